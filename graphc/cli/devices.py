@@ -1,0 +1,51 @@
+"""`graphc devices`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graphc.cli.commands import Result
+from graphc.errors import Error, byte_count
+from graphc.runtime import toolchain
+from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.context import CudaContext
+from graphc.runtime.registry import one_context
+
+
+def devices() -> Result:
+    """List what this machine offers, and what is missing to use its GPU."""
+    rows = [_row("cpu", True, f"NumPy {np.__version__}"), _emulator(), *_gpus()]
+    lines = [
+        f"{row['name']:9} {'ready' if row['usable'] else 'unusable':9} {row['detail']}" for row in rows
+    ]
+    return Result("\n".join(lines), {"devices": rows})
+
+
+def _row(name: str, usable: bool, detail: object) -> dict[str, Any]:
+    return {"name": name, "usable": usable, "detail": str(detail)}
+
+
+def _emulator() -> dict[str, Any]:
+    try:
+        return _row("emulator", True, toolchain.version(toolchain.host_compiler()).splitlines()[0])
+    except Error as error:
+        return _row("emulator", False, error)
+
+
+def _gpus() -> Iterator[dict[str, Any]]:
+    if missing := driver.missing_requirements():
+        yield _row("cuda", False, "; ".join(missing))
+        return
+    for ordinal in range(driver.load().pycuda.Device.count()):
+        try:
+            context = one_context(f"cuda:{ordinal}")
+        except Error as error:
+            yield _row(f"cuda:{ordinal}", False, error)
+            continue
+        assert isinstance(context, CudaContext)
+        card, free = context.card, byte_count(context.free_bytes())
+        detail = f"{context.model}, {card.arch}, {card.multiprocessors} multiprocessors, {free} free"
+        yield _row(context.name, True, detail)

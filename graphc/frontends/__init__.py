@@ -1,0 +1,1 @@
+"""The ways to declare a graph as data: networkx, and the model file."""

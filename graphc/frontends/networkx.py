@@ -1,0 +1,49 @@
+"""A model declared with networkx alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import networkx as nx
+
+from graphc.errors import Error
+from graphc.frontends.declarations import Declaration, build
+from graphc.ir.site import Site, user_line
+from graphc.model.graph import Graph
+
+
+def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Graph:
+    """A graph whose nodes have the attributes of a model file's, and whose edges have a `slot`."""
+    place = user_line()
+    if not isinstance(declared, nx.DiGraph):
+        raise Error(f"{place}: expected a DiGraph or a MultiDiGraph, not {type(declared).__name__}")
+    declarations = []
+    for node, attributes in declared.nodes(data=True):
+        options = dict(attributes)
+        op, listed = options.pop("op", None), options.pop("in", None)
+        try:
+            operands = _operands(declared, node, listed)
+        except Error as error:
+            raise Site(str(op), place, str(node)).error(error) from None
+        declarations.append(Declaration(str(node), place, op, operands, options))
+    graph = Graph(declared.graph.get("seed", 0) if seed is None else seed)
+    build(graph, declarations)
+    return graph
+
+
+def _operands(declared: nx.DiGraph[Any], node: Hashable, listed: Any) -> list[Any]:
+    edges = [(str(source), slot) for source, _, slot in declared.in_edges(node, data="slot")]
+    if listed is not None:
+        operands = list(listed) if isinstance(listed, list | tuple) else [listed]
+        names = {operand for operand in operands if isinstance(operand, str)}
+        if strays := [source for source, _ in edges if source not in names]:
+            raise Error(f"there is an edge from {strays[0]!r}, which `in` does not list")
+        return operands
+    if len(edges) == 1 and edges[0][1] is None:
+        return [edges[0][0]]
+    by_slot = {slot: source for source, slot in edges}
+    if by_slot.keys() != set(range(len(edges))):
+        found = ", ".join(f"{source!r} has slot {slot!r}" for source, slot in edges)
+        raise Error(f"its edges need the slots {list(range(len(edges)))}, one each, but {found}")
+    return [by_slot[slot] for slot in range(len(edges))]

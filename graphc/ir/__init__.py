@@ -1,0 +1,1 @@
+"""The intermediate representation: types, the op graph, and scalar and index expressions."""

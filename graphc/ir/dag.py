@@ -1,0 +1,114 @@
+"""The op graph."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from graphc.ir.op import Op
+from graphc.ir.site import Site
+from graphc.ir.types import TensorType
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    type: TensorType
+    site: Site
+
+
+class Dag:
+    """Ops in a `MultiDiGraph`, whose edge keys are operand slots.
+
+    Nodes are numbered as they are added, after their operands, so numeric order is a
+    topological order.
+    """
+
+    def __init__(self) -> None:
+        self.nx: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+
+    def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
+        type_ = op.infer(*(self[operand].type for operand in operands))
+        node = len(self.nx)
+        self.nx.add_node(node, node=Node(op, type_, site))
+        for slot, operand in enumerate(operands):
+            self.nx.add_edge(operand, node, key=slot)
+        return node
+
+    def replace_op(self, node: int, op: Op) -> None:
+        self.nx.nodes[node]["node"] = Node(op, self[node].type, self[node].site)
+
+    def operands(self, node: int) -> list[int]:
+        slots = {slot: source for source, keys in self.nx.pred[node].items() for slot in keys}
+        return [slots[slot] for slot in range(len(slots))]
+
+    def users(self, node: int) -> list[int]:
+        return list(self.nx.successors(node))
+
+    def needed_by(self, nodes: Iterable[int]) -> list[int]:
+        """`nodes` and their ancestors, in topological order."""
+        layers = nx.bfs_layers(self.nx.reverse(copy=False), list(set(nodes)))
+        return sorted(node for layer in layers for node in layer)
+
+    def back_to(self, stops: Container[int], nodes: Iterable[int]) -> list[int]:
+        """`nodes` and their ancestors as far as the first `stops`, in topological order."""
+        pending = list(nodes)
+        found = set(pending)
+        while pending:
+            if (node := pending.pop()) not in stops:
+                pending += (fresh := set(self.nx.pred[node]) - found)
+                found |= fresh
+        return sorted(found)
+
+    def affected_by(self, nodes: Iterable[int]) -> set[int]:
+        """`nodes` and their descendants."""
+        return {node for layer in nx.bfs_layers(self.nx, list(set(nodes))) for node in layer}
+
+    def __getitem__(self, node: int) -> Node:
+        record: Node = self.nx.nodes[node]["node"]
+        return record
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.nx)
+
+    def __len__(self) -> int:
+        return len(self.nx)
+
+
+@dataclass(frozen=True)
+class Computation:
+    """A pure function: the nodes that it returns, and the new value of each state it updates."""
+
+    dag: Dag
+    outputs: tuple[int, ...]
+    updates: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return (*self.outputs, *self.updates.values())
+
+    def live_nodes(self) -> list[int]:
+        return self.dag.needed_by(self.results)
+
+    def verify(self) -> None:
+        """Raise `AssertionError` if a pass has broken the graph."""
+        dag = self.dag
+        for node in self.live_nodes():
+            slots = sorted(slot for _, _, slot in dag.nx.in_edges(node, keys=True))
+            assert slots == list(range(len(slots))), f"%{node} has operand slots {slots}"
+            operands = dag.operands(node)
+            assert all(operand < node for operand in operands), f"%{node} precedes an operand"
+            inferred = dag[node].op.infer(*(dag[operand].type for operand in operands))
+            assert inferred == dag[node].type, f"%{node} is {dag[node].type}, not {inferred}"
+
+    def __str__(self) -> str:
+        numbers = {node: f"%{number}" for number, node in enumerate(self.live_nodes())}
+        lines = []
+        for node, number in numbers.items():
+            operands = ", ".join(numbers[operand] for operand in self.dag.operands(node))
+            lines.append(f"{number}: {self.dag[node].type} = {self.dag[node].op}({operands})")
+        lines += [f"{name} <- {numbers[node]}" for name, node in self.updates.items()]
+        lines.append(f"return {', '.join(numbers[node] for node in self.outputs)}")
+        return "\n".join(lines)

@@ -1,0 +1,95 @@
+"""The base class of ops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from graphc.errors import Error
+from graphc.ir import dims
+from graphc.ir.dims import Dim
+from graphc.ir.scalar import Element, Scalar
+from graphc.ir.types import TensorType
+
+
+class Kind(Enum):
+    """How an op takes part in fusion."""
+
+    STORED = auto()  # already in memory: an input, a param or an array constant
+    VIEW = auto()  # an index map or a literal: free, and repeated wherever it is read
+    MAP = auto()  # arithmetic on single elements
+    REDUCTION = auto()
+    ANCHOR = auto()  # has a template of its own
+
+
+@dataclass(frozen=True)
+class Op:
+    """All that the compiler knows of one primitive. Its fields are its attributes.
+
+    Ops with the same text give the same value on the same operands.
+    """
+
+    kind: ClassVar[Kind]
+
+    @property
+    def name(self) -> str:
+        """The operation that makes this op again from its operands and `arguments`."""
+        raise NotImplementedError
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.attributes
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the instructions that one element takes."""
+        return 0
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def infer(self, *operands: Any, **_: Any) -> TensorType:
+        """The result's type, given the operands' types. Raises `Error` if they do not fit."""
+        raise NotImplementedError
+
+    def reference(self, *operands: Any, **_: Any) -> Any:
+        """The result, computed by NumPy. This is the op's meaning, and what `cpu` runs."""
+        raise NotImplementedError
+
+    def gradient(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
+        """The gradient for operand `slot`, given `grad` for the result `out`; None for zero."""
+        raise Error(f"{self.name} has no gradient")
+
+    def lower(self, at: Element) -> Scalar:
+        """One element of a view or a map."""
+        raise NotImplementedError
+
+    def named_sizes(self) -> Iterator[str]:
+        for attribute in self.attributes.values():
+            for item in attribute if isinstance(attribute, tuple) else (attribute,):
+                if isinstance(item, Dim):
+                    yield from sorted(dims.names_in(item))
+
+    def bound(self, sizes: Mapping[str, int]) -> Op:
+        """This op, with numbers in place of named sizes."""
+        if next(self.named_sizes(), None) is None:
+            return self
+        changes = _map_sizes(self.attributes, lambda size: dims.evaluate(size, sizes))
+        return dataclasses.replace(self, **changes)
+
+    def __str__(self) -> str:
+        attributes = ", ".join(f"{key}={value}" for key, value in self.attributes.items())
+        return f"{self.name}[{attributes}]" if attributes else self.name
+
+
+def _map_sizes(attributes: dict[str, Any], change: Callable[[Dim], int]) -> dict[str, Any]:
+    def changed(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(changed, item))
+        return change(item) if isinstance(item, Dim) else item
+
+    return {key: changed(attribute) for key, attribute in attributes.items()}

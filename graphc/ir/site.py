@@ -1,0 +1,45 @@
+"""Where the user wrote a node. Every pass hands this on, for errors and kernel names."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+
+from graphc.errors import Error
+from graphc.ir.types import TensorType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(eq=False)
+class Site:
+    """One call by the user. All the nodes that it makes share the site, and so its name."""
+
+    operation: str
+    place: str
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.operation
+
+    def error(self, problem: object, operands: Sequence[tuple[str, TensorType]] = ()) -> Error:
+        """`problem`, as an error that says where it happened and on what."""
+        width = max((len(label) for label, _ in operands), default=0)
+        lines = [f"  {label:{width}}  {type_}" for label, type_ in operands]
+        return Error("\n".join([f"{self}: {problem}", *lines]))
+
+    def __str__(self) -> str:
+        node = f"node {self.name!r} ({self.operation})" if self.name else self.operation
+        return f"{self.place}: {node}"
+
+
+def user_line() -> str:
+    """The file and line of the nearest caller outside graphc."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,44 @@
+"""State: the arrays that a graph keeps between calls."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from graphc.ir.types import TensorType
+
+
+class Role(Enum):
+    """What a piece of state is for. The value is the prefix of its name."""
+
+    OPTIMIZER = "optimizer/"
+    RANDOM = "random/"
+    FAULT = "fault/"
+    PARAM = ""
+
+    @staticmethod
+    def of(name: str) -> Role:
+        return next(role for role in Role if name.startswith(role.value))
+
+
+# Zero until an index is out of range; then the number of the check that failed.
+FAULT_FLAG = Role.FAULT.value + "flag"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """The declaration of one piece of state. `initial` is called when it is first needed."""
+
+    type: TensorType
+    initial: Callable[[], np.ndarray]
+    trainable: bool = False
+
+
+def stable_key(seed: int, name: str) -> int:
+    """64 bits that depend on a seed and a name alone, so that adding a node disturbs no other."""
+    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

@@ -1,0 +1,60 @@
+"""What every kernel family provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from graphc.passes.part import Part
+
+THREADS = 256  # nearly every part takes this many, which lets parts share a launch
+WARP = 32
+_VECTOR_BYTES = 16
+_WIDEST_VECTOR = 8
+
+
+class Layout(ABC):
+    """How a part's work is dealt out to blocks and threads. A block computes one tile."""
+
+    template: ClassVar[str]
+
+    @property
+    def threads(self) -> int:
+        return THREADS
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
+
+    @property
+    @abstractmethod
+    def tiles(self) -> int: ...
+
+    @abstractmethod
+    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+        """The generated statements that the template places."""
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_above(number: int) -> int:
+    """The least power of two that is not below `number`."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def widest_vector(part: Part) -> int:
+    """As many elements as make 16 bytes of the part's widest full-sized buffer."""
+    types = [part.dag[node].type for node in part.reads + part.writes]
+    sizes = [type_.dtype.itemsize for type_ in types if type_.count >= part.group.elements]
+    return min(_VECTOR_BYTES // max(sizes, default=4), _WIDEST_VECTOR)
+
+
+def dividing(width: int, extent: int) -> int:
+    """The widest vector, up to `width`, that divides `extent`."""
+    return min(width, extent & -extent)

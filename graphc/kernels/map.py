@@ -1,0 +1,50 @@
+"""Maps: each thread computes one vector."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.ir.index import Index
+from graphc.kernels.layout import THREADS, Layout, ceil_div, widest_vector
+from graphc.kernels.writer import PartTracer, Sweep, Writer, vector_index
+from graphc.passes.part import Part
+
+
+@dataclass(frozen=True)
+class MapLayout(Layout):
+    template = "map.cu.j2"
+    elements: int
+    width: int
+
+    @staticmethod
+    def choose(part: Part) -> MapLayout:
+        elements = part.group.elements
+        return MapLayout(elements, widest_vector(part) if elements > THREADS else 1)
+
+    @property
+    def leftover(self) -> int:
+        """The elements after the last whole vector, which go one to a thread."""
+        return self.elements % self.width
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.elements // self.width, THREADS)
+
+    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+        def sweep(offset: Index, width: int) -> Sweep:
+            tracer = PartTracer(part)
+            tracer.define_maps(part.group.members, offset)
+            values = [tracer.to_store[node] for node in part.writes]
+            sweep = Writer(part, tracer, buffers, values).sweep(width, "at")
+            for node, value in zip(part.writes, values, strict=True):
+                sweep.store(node, offset, value)
+            return sweep
+
+        whole = self.elements - self.leftover
+        tail = sweep(Index.variable("at", self.leftover) + whole, 1) if self.leftover else None
+        return {"vectors": sweep(vector_index("at", whole, self.width), self.width), "tail": tail}
+
+    def __str__(self) -> str:
+        return f"map of {self.elements}, {self.width} to a thread"

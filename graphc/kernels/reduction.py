@@ -1,0 +1,178 @@
+"""Chains of maps and reductions over the same lines: softmax, layer norm, a bias's gradient.
+
+Several threads, the lanes, share a line. They sweep it once for each reduction that needs an
+earlier one's result, and keep it in registers between sweeps if it fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.card import Card
+from graphc.ir.index import Index
+from graphc.ir.scalar import Given, Scalar, walk
+from graphc.kernels import spelling
+from graphc.kernels.layout import (
+    THREADS,
+    WARP,
+    Layout,
+    ceil_div,
+    dividing,
+    power_of_two_above,
+    widest_vector,
+)
+from graphc.kernels.writer import PartTracer, Sweep, Writer, vector_index
+from graphc.ops.reduce import Lines, Reduce
+from graphc.passes.part import Part
+
+_ELEMENTS_PER_LANE = 32  # what stays in registers
+_MOST_THREADS = 1024
+_THREADS_TO_FILL = 1024  # for each multiprocessor
+_COLUMNS_ABREAST = 8  # vectors: one 128-byte cache line
+_WIDEST_ACCUMULATOR = 8  # bytes
+# The registers that kept values may take, by the size of the block.
+_KEPT_WORDS = {256: 128, 512: 64, 1024: 32}
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    name: str
+    type: str
+    combine: str
+    identity: str
+
+
+@dataclass(frozen=True)
+class Pass:
+    sweep: Sweep
+    accumulators: list[Accumulator]
+
+
+@dataclass(frozen=True)
+class ReductionLayout(Layout):
+    """Rows have their vectors along the line. Columns have them across `width` lines."""
+
+    template = "reduction.cu.j2"
+    lines: Lines
+    width: int
+    lanes: int  # threads that share a line
+    abreast: int  # neighbouring threads that take neighbouring columns
+
+    @staticmethod
+    def choose(part: Part, lines: Lines, card: Card) -> ReductionLayout:
+        is_rows = lines.inner == 1
+        width = dividing(widest_vector(part), lines.length if is_rows else lines.inner)
+        teams = lines.count if is_rows else lines.count // width
+        to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, teams))
+        if is_rows:
+            to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
+            wanted = max(to_hold, min(to_fill, THREADS), _COLUMNS_ABREAST)
+            lanes = min(wanted, power_of_two_above(lines.length // width), _MOST_THREADS)
+            return ReductionLayout(lines, width, lanes, 1)
+        abreast = min(power_of_two_above(lines.inner // width), _COLUMNS_ABREAST)
+        lanes = min(to_fill, power_of_two_above(lines.length), THREADS // abreast)
+        return ReductionLayout(lines, width, lanes, abreast if lanes * abreast < WARP else THREADS // lanes)
+
+    @property
+    def is_rows(self) -> bool:
+        return self.lines.inner == 1
+
+    @property
+    def line_width(self) -> int:
+        """The lines that one thread works on at once."""
+        return 1 if self.is_rows else self.width
+
+    @property
+    def along_width(self) -> int:
+        return self.width // self.line_width
+
+    @property
+    def threads(self) -> int:
+        return max(THREADS, self.lanes)
+
+    @property
+    def lines_per_tile(self) -> int:
+        return self.threads // self.lanes * self.line_width
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.lines.count, self.lines_per_tile)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.lines.length, self.lanes * self.along_width)
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.lanes == 1 or self.lanes * self.abreast <= WARP:
+            return 0
+        slots = self.threads // WARP * min(self.abreast, WARP)
+        return slots * self.line_width * _WIDEST_ACCUMULATOR
+
+    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+        if self.steps * self.width <= _ELEMENTS_PER_LANE:
+            writer, code = self._write(part, buffers, self.steps)
+            if writer.peak_kept_words() <= _KEPT_WORDS[self.threads]:
+                return code
+        return self._write(part, buffers, None)[1]
+
+    def _write(
+        self, part: Part, buffers: Mapping[int, str], steps: int | None
+    ) -> tuple[Writer, dict[str, Any]]:
+        dag, lines = part.dag, self.lines
+        line = vector_index("line", lines.count, self.line_width)
+        element = lines.offset(line, vector_index("at", lines.length, self.along_width))
+        tracer, terms = self._trace(part, line, element)
+        stores = {node: tracer.to_store[node] for node in part.writes}
+        full = [node for node in stores if dag[node].type.count == lines.elements]
+        roots = [*(term for _, term in terms.values()), *stores.values()]
+        writer = Writer(part, tracer, buffers, roots, steps)
+
+        # A sweep can begin once the totals that it needs are known.
+        depths: dict[Scalar, int] = {}
+
+        def depth(*scalars: Scalar) -> int:
+            return max((depths[each] + 1 for each in walk(scalars) if each in depths), default=0)
+
+        for total, (_, term) in terms.items():
+            depths[total] = depth(term)
+        # Stores wait for the last sweep, since they may overwrite what the others read.
+        last = max(*depths.values(), depth(*(stores[node] for node in full)))
+        passes = [Pass(writer.sweep(self.width, "at"), []) for _ in range(last + 1)]
+        for total in sorted(terms, key=depths.__getitem__):
+            (op, term), current = terms[total], passes[depths[total]]
+            so_far = current.sweep.value(total)
+            combined = spelling.call(f"gc::{op.combine}", so_far, current.sweep.value(term))
+            current.sweep.assign(so_far.code, combined)
+            identity = spelling.literal(op.identity(total.dtype), total.dtype).code
+            type_ = spelling.register_type(total.dtype)
+            current.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
+        for node in full:
+            passes[-1].sweep.store(node, element, stores.pop(node))
+        per_line = writer.sweep(self.line_width) if stores else None
+        for node, value in stores.items():
+            assert per_line is not None
+            per_line.store(node, line, value)
+        return writer, {"passes": passes, "per_line": per_line, "is_unrolled": steps is not None}
+
+    def _trace(
+        self, part: Part, line: Index, element: Index
+    ) -> tuple[PartTracer, dict[Given, tuple[Reduce, Scalar]]]:
+        """The members' expressions, and for each reduction's total the term that it takes in."""
+        dag, tracer = part.dag, PartTracer(part)
+        terms: dict[Given, tuple[Reduce, Scalar]] = {}
+        for member in part.group.members:
+            op, type_ = dag[member].op, dag[member].type
+            if isinstance(op, Reduce):
+                total = Given(type_.dtype, f"{op.name}{len(terms)}", line, self.line_width > 1)
+                terms[total] = op, tracer.read_at(dag.operands(member)[0], element)
+                tracer.define(member, total)
+            else:
+                tracer.define_maps([member], element if type_.count == self.lines.elements else line)
+        return tracer, terms
+
+    def __str__(self) -> str:
+        kind = "rows" if self.is_rows else "columns"
+        return f"{self.lines.count} {kind} of {self.lines.length}, {self.lanes} threads to each"

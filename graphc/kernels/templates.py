@@ -1,0 +1,46 @@
+"""The templates and headers that ship with graphc."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphc.kernels import spelling
+
+if TYPE_CHECKING:
+    import jinja2
+
+DIRECTORY = Path(str(resources.files("graphc.templates")))
+INCLUDE = DIRECTORY / "include"
+EMULATOR = DIRECTORY / "emulator"
+
+
+def render(template: str, /, **variables: Any) -> str:
+    return _environment().get_template(template).render(variables)
+
+
+@functools.cache
+def digest(directory: Path) -> str:
+    """Changes whenever a file in `directory` does."""
+    files = sorted(path for path in directory.iterdir() if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    import jinja2  # `cpu` renders nothing, and need not wait for it
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("graphc.templates", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.filters["kind"] = lambda statement: type(statement).__name__
+    environment.filters["register_type"] = spelling.register_type
+    return environment

@@ -1,0 +1,1 @@
+"""What users hold: a graph, its params, and the programs compiled from it."""

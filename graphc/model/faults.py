@@ -1,0 +1,72 @@
+"""The host's side of the fault flag, which `passes.guard` sets on the device."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir.state import FAULT_FLAG
+from graphc.runtime.context import Buffer, Context, Event
+from graphc.runtime.host import bytes_of
+
+
+class FaultWatch:
+    """Raises a fault at the next call, read or save, and then lowers the flag."""
+
+    def __init__(self, lock: threading.RLock, state: dict[str, Buffer]) -> None:
+        self._lock, self._state = lock, state
+        self._messages: dict[int, dict[str, None]] = defaultdict(dict)
+        self._signal: Buffer | None = None
+        self._latest: Event | None = None  # of the last call that could have raised the flag
+        self._clearings = 0
+
+    def learn(self, messages: Mapping[int, str]) -> None:
+        for code, message in messages.items():
+            self._messages[code][message] = None
+
+    def signal(self, context: Context) -> Buffer:
+        """Where a call on `context` is to copy the flag, for `check` to see."""
+        if self._signal is None or self._signal.context is not context:
+            self.check(wait=True)
+            self._signal = context.allocate_signal()
+        return self._signal
+
+    def follow(self, verdict: Buffer, event: Event) -> Callable[[], None]:
+        """Note a call that leaves the flag in `verdict`. Its results run the returned check."""
+        self._latest = event
+        return functools.partial(self._check_result, verdict, event, self._clearings)
+
+    def check(self, wait: bool) -> None:
+        """Raise the fault of an earlier call. Without `wait`, only one that has happened by now."""
+        if self._latest is None or self._signal is None:
+            return
+        if wait:
+            self._latest.wait()
+        if code := int(bytes_of(self._signal).view(np.int32)[0]):
+            self._clear()
+            raise self._error(code)
+        if wait:
+            self._latest = None
+
+    def _check_result(self, verdict: Buffer, event: Event, clearings: int) -> None:
+        if code := int(verdict.context.download(verdict, event).view(np.int32)[0]):
+            with self._lock:
+                if clearings == self._clearings:
+                    self._clear()
+            raise self._error(code)
+
+    def _clear(self) -> None:
+        if self._latest is not None:
+            self._latest.wait()
+        self._state.pop(FAULT_FLAG, None)
+        self._signal = self._latest = None
+        self._clearings += 1
+
+    def _error(self, code: int) -> Error:
+        places = "\nor ".join(self._messages[code])
+        return Error(f"{places}. No update has been applied from that call on.")

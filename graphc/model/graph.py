@@ -1,0 +1,48 @@
+"""`Graph`: a model's nodes, together with the values of its params."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+import networkx as nx
+
+from graphc.model import checkpoint, export
+from graphc.model.store import Params, Store
+from graphc.ops.builder import Builder
+from graphc.ops.value import Value
+from graphc.runtime.context import Closing
+
+
+class Graph(Builder, Closing):
+    """A model. `seed` decides its initial weights and its random numbers."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__(seed)
+        self.store = Store(self.variables)
+        self.params = Params(self.store)
+        self.outputs: dict[str, Value] = {}  # those that a model file declares
+        self.train_options: dict[str, Any] = {}  # a model file's defaults for `graphc.train`
+        self.programs: weakref.WeakSet[Closing] = weakref.WeakSet()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the params, the optimizer state and the random state, as safetensors."""
+        checkpoint.save(self.store, path)
+
+    def restore(self, path: str | os.PathLike[str], *, strict: bool = True) -> list[str]:
+        """Read what `save` wrote. With `strict=False`, load what matches and return the rest."""
+        return checkpoint.restore(self.store, path, strict)
+
+    def to_networkx(self) -> nx.MultiDiGraph[str]:
+        """The primitive ops, with the params' present values, as `from_networkx` reads them."""
+        return export.to_networkx(self, self.params)
+
+    def close(self) -> None:
+        """Free the params and the programs. Arrays that are still held stay valid."""
+        for program in list(self.programs):
+            program.close()
+        self.store.close()
+
+    def __repr__(self) -> str:
+        return f"Graph({len(self.dag)} nodes, inputs {list(self.inputs)}, params {list(self.params)})"

@@ -1,0 +1,103 @@
+"""A program's inputs: checking what a call passes, and reading the named sizes off it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error, unknown
+from graphc.ir import dims
+from graphc.ir.dag import Computation
+from graphc.ir.dims import Dim
+from graphc.ir.host import as_host_array
+from graphc.ir.site import user_line
+from graphc.ir.types import as_integer
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Input
+from graphc.runtime.array import Array
+from graphc.runtime.context import Context
+
+
+class Signature:
+    def __init__(self, graph: Builder, computation: Computation) -> None:
+        ops = [computation.dag[node].op for node in computation.live_nodes()]
+        self._declared = graph.inputs
+        self.size_names = sorted({name for op in ops for name in op.named_sizes()})
+        needed = [op.key for op in ops if isinstance(op, Input)]
+        self._dtypes = {name: graph.inputs[name].dtype for name in needed}
+        told = {str(size) for name in needed for size in graph.inputs[name].shape}
+        # A size may be needed though no input that has it is, as in g.zeros(("batch", 3)).
+        self._untold = set(self.size_names) - told
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._dtypes)
+
+    def accept(self, given: Mapping[str, Any], context: Context) -> dict[str, Array | np.ndarray]:
+        """The inputs that matter, in their declared types: on `context` already, or on the host."""
+        dtypes = self._dtypes
+        if self._untold or given.keys() != dtypes.keys():
+            self._check_names(given)
+            dtypes = dtypes | {
+                name: self._declared[name].dtype
+                for name in given
+                if self._untold.intersection(map(str, self._declared[name].shape))
+            }
+        accepted: dict[str, Array | np.ndarray] = {}
+        for name, dtype in dtypes.items():
+            data = given[name]
+            if type(data) is Array and data.dtype == dtype and data.buffer.context is context:
+                accepted[name] = data
+                continue
+            try:
+                accepted[name] = as_host_array(data, dtype)
+            except Error as error:
+                raise self._error(name, error) from None
+        return accepted
+
+    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        sources: dict[str, str] = {}
+        for name, shape in shapes.items():
+            for size, extent in zip(self._declared[name].shape, shape, strict=False):
+                if isinstance(size, Dim) and size.is_name and str(size) not in sizes:
+                    sizes[str(size)], sources[str(size)] = extent, name
+        for name, shape in shapes.items():
+            declared = self._declared[name].shape
+            known = all(dims.names_in(size) <= sizes.keys() for size in declared)
+            if len(shape) != len(declared):
+                raise self._error(name, f"got shape {tuple(shape)}")
+            if known and tuple(shape) != tuple(dims.evaluate(size, sizes) for size in declared):
+                others = (size for size in map(str, declared) if sources.get(size, name) != name)
+                why = "".join(f", and {size} is {sizes[size]} in {sources[size]!r}" for size in others)
+                raise self._error(name, f"got shape {tuple(shape)}{why}")
+        return self.checked_sizes(sizes)
+
+    def checked_sizes(self, sizes: Mapping[str, Any]) -> dict[str, int]:
+        """Of `sizes`, those that the program depends on."""
+        shapes = (value.shape for value in self._declared.values())
+        known = {name for shape in shapes for size in shape for name in dims.names_in(size)}
+        for name, size in sizes.items():
+            if name not in known and name not in self.size_names:
+                raise unknown("size", name, sorted(known))
+            if as_integer(size, f"the size {name!r}") < 0:
+                raise Error(f"the size {name!r} cannot be {size}")
+        if missing := [name for name in self.size_names if name not in sizes]:
+            raise Error(f"{user_line()}: nothing gives the size {missing[0]!r}")
+        return {name: int(sizes[name]) for name in self.size_names}
+
+    def _check_names(self, given: Mapping[str, Any]) -> None:
+        for name in given:
+            if name not in self._declared:
+                raise Error(f"{user_line()}: {unknown('input', name, self._declared)}")
+        for name in self._dtypes:
+            if name not in given:
+                raise self._error(name, "it is missing")
+
+    def _error(self, name: str, problem: object) -> Error:
+        value = self._declared[name]
+        return Error(
+            f"{user_line()}: input {name!r} ({value.type}, declared at {value.site.place}): {problem}"
+        )

@@ -1,0 +1,35 @@
+"""Layers, activations and losses. All are compositions of ops, which the general fuser makes fast."""
+
+from graphc.nn.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
+from graphc.nn.layers import dense, dropout, layer_norm
+from graphc.nn.losses import (
+    accuracy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    half_squared_distance,
+    mse_loss,
+    one_hot,
+)
+from graphc.ops.elementwise import relu, sigmoid, tanh
+
+__all__ = [
+    "accuracy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dense",
+    "dropout",
+    "elu",
+    "gelu",
+    "half_squared_distance",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "mse_loss",
+    "one_hot",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]

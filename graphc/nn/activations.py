@@ -1,0 +1,117 @@
+"""Activations that are compositions. 16-bit inputs are computed in float32 and rounded once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from graphc.errors import unknown
+from graphc.ir.types import Axes
+from graphc.ops import reduce
+from graphc.ops.elementwise import (
+    erf,
+    exp,
+    expm1,
+    identity,
+    isfinite,
+    log,
+    logaddexp,
+    relu,
+    sigmoid,
+    stop_gradient,
+    tanh,
+    where,
+)
+from graphc.ops.operation import operation
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+
+
+@operation
+def gelu(x: Value, approximate: str = "none") -> Value:
+    """x times the normal distribution's CDF, exactly or with `approximate="tanh"`."""
+    wide = wide_float(x)
+    if approximate == "none":
+        cdf = 0.5 + 0.5 * erf(wide * math.sqrt(0.5))
+    elif approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+        cdf = sigmoid(math.sqrt(8 / math.pi) * wide * (1 + 0.044715 * wide * wide))
+    else:
+        raise unknown("approximation", approximate, ["none", "tanh"])
+    return like_float(wide * cdf, x)
+
+
+@operation
+def silu(x: Value) -> Value:
+    """x times sigmoid(x)."""
+    wide = wide_float(x)
+    return like_float(wide * sigmoid(wide), x)
+
+
+@operation
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), without overflow."""
+    return logaddexp(x, 0)
+
+
+@operation
+def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
+    """x where it is positive, else `negative_slope` times x."""
+    return where(x > 0, x, x * negative_slope)
+
+
+@operation
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    """x where it is positive, else alpha (exp(x) - 1)."""
+    # The inner choice keeps an overflow in the unused branch out of the gradient.
+    return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
+
+
+def _less_maximum(x: Value, axis: Axes) -> Value:
+    """A shift that changes neither a softmax nor its gradient, and keeps exp from overflowing."""
+    wide = wide_float(x)
+    shifted: Value = wide - stop_gradient(reduce.max(wide, axis, keepdims=True))
+    return shifted
+
+
+@operation
+def softmax(x: Value, axis: Axes = -1) -> Value:
+    """exp(x), scaled to sum to 1 along an axis."""
+    powers = exp(_less_maximum(x, axis))
+    return like_float(powers * (1 / reduce.sum(powers, axis, keepdims=True)), x)
+
+
+@operation
+def log_softmax(x: Value, axis: Axes = -1) -> Value:
+    """The logarithm of `softmax`, without underflow."""
+    shifted = _less_maximum(x, axis)
+    return like_float(shifted - log(reduce.sum(exp(shifted), axis, keepdims=True)), x)
+
+
+@operation
+def logsumexp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """log(sum(exp(x))), without overflow."""
+    wide = wide_float(x)
+    peak = stop_gradient(reduce.max(wide, axis, keepdims=True))
+    peak = where(isfinite(peak), peak, 0)
+    total = reduce.sum(exp(wide - peak), axis, keepdims=keepdims)
+    return like_float(log(total) + peak.reshape(total.shape), x)
+
+
+_BY_NAME: dict[str, Callable[[Value], Value]] = {
+    function.__name__: function
+    for function in (
+        *(relu, sigmoid, tanh, gelu, silu, softplus, leaky_relu, elu),
+        *(softmax, log_softmax, identity),
+    )
+}
+
+
+def as_activation(spec: Any) -> Callable[[Value], Value]:
+    """From a name, a function or None."""
+    if spec is None or callable(spec):
+        return spec or identity
+    if not isinstance(spec, str) or spec not in _BY_NAME:
+        raise unknown("activation", spec, _BY_NAME)
+    return _BY_NAME[spec]

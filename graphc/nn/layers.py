@@ -1,0 +1,88 @@
+"""Layers. Each makes its own params, as `name.weight` and `name.bias`; equal names share them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.types import Shape, ShapeLike, TensorType, as_integer, as_shape
+from graphc.nn.activations import as_activation
+from graphc.ops import reduce
+from graphc.ops.creation import is_training
+from graphc.ops.elementwise import rsqrt, square, where
+from graphc.ops.operation import operation
+from graphc.ops.random import uniform
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+
+
+def _layer_name(x: Value, kind: str, name: str | None) -> str:
+    name = x.graph.next_name(kind) if name is None else name
+    if (site := x.graph.site) is not None and site.name is None:
+        site.name = name
+    return name
+
+
+def _layer_param(x: Value, name: str, shape: Shape, init: Any) -> Value:
+    dtype = dtypes.floating(x.dtype)
+    if name in x.graph.states:
+        return x.graph.state(name, TensorType(shape, dtype), init)
+    return x.graph.param(name, shape=shape, init=init, dtype=dtype)
+
+
+@operation
+def dense(
+    x: Value,
+    units: int,
+    *,
+    activation: Any = None,
+    bias: bool = True,
+    init: Any = "glorot_uniform",
+    bias_init: Any = "zeros",
+    name: str | None = None,
+) -> Value:
+    """activation(x @ weight + bias), with a weight of shape (inputs, units)."""
+    if x.ndim == 0:
+        raise Error("the input needs an axis of features")
+    units, activate = as_integer(units, "units"), as_activation(activation)
+    name = _layer_name(x, "dense", name)
+    y = x @ _layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
+    return activate(y + _layer_param(x, f"{name}.bias", (units,), bias_init) if bias else y)
+
+
+@operation
+def layer_norm(
+    x: Value,
+    normalized_shape: ShapeLike | None = None,
+    *,
+    eps: float = 1e-5,
+    elementwise_affine: bool = True,
+    bias: bool = True,
+    name: str | None = None,
+) -> Value:
+    """x at mean 0 and variance 1 over its last axes (by default one), scaled and shifted."""
+    shape = x.shape[-1:] if normalized_shape is None else as_shape(normalized_shape)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise Error(f"the input does not end in the shape {shape}")
+    axes, wide = range(-len(shape), 0), wide_float(x)
+    # The mean comes off first: E[x²] - E[x]² would cancel.
+    centred = wide - reduce.mean(wide, axes, keepdims=True)
+    y = centred * rsqrt(reduce.mean(square(centred), axes, keepdims=True) + eps)
+    if elementwise_affine:
+        name = _layer_name(x, "layer_norm", name)
+        y = y * _layer_param(x, f"{name}.weight", shape, "ones")
+        y = y + _layer_param(x, f"{name}.bias", shape, "zeros") if bias else y
+    return like_float(y, x)
+
+
+@operation
+def dropout(x: Value, p: float = 0.5, *, name: str | None = None) -> Value:
+    """In training, zeroes each element with probability p and scales the rest by 1 / (1 - p)."""
+    if not isinstance(p, int | float) or not 0 <= p <= 1:
+        raise Error(f"p must be a number from 0 to 1, not {p!r}")
+    if p == 0:
+        return x
+    is_kept = uniform(x.graph, x.shape, name=name) >= p
+    scaled = like_float(wide_float(x) * (1 / (1 - p) if p < 1 else 0), x)
+    return where(is_training(x.graph), where(is_kept, scaled, 0), x)

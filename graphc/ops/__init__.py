@@ -1,0 +1,27 @@
+"""The primitives, one family a module, each beside the functions that build with it."""
+
+from graphc.ops import (
+    builder,
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    movement,
+    random,
+    reduce,
+    slicing,
+    subscript,
+)
+
+__all__ = [
+    "builder",
+    "creation",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "movement",
+    "random",
+    "reduce",
+    "slicing",
+    "subscript",
+]

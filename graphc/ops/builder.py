@@ -1,0 +1,161 @@
+"""Building a graph: its nodes, their names, and the state that it declares."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error, unknown
+from graphc.initializers import as_initializer, is_initializer
+from graphc.ir import dtypes
+from graphc.ir.dag import Dag
+from graphc.ir.host import as_host_array
+from graphc.ir.op import Op
+from graphc.ir.site import Site, user_line
+from graphc.ir.state import Role, Variable, stable_key
+from graphc.ir.types import ShapeLike, TensorType, as_integer, as_shape
+from graphc.ops import creation, random
+from graphc.ops.creation import Input, State
+from graphc.ops.operation import operation
+from graphc.ops.value import Value
+
+
+class Builder:
+    """The half of `graphc.Graph` that needs no device. Passes build with it too."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = as_integer(seed, "the seed")
+        self.dag = Dag()
+        self.values: list[Value] = []
+        self.names: dict[str, Value] = {}
+        self.inputs: dict[str, Value] = {}
+        self.states: dict[str, Value] = {}
+        self.variables: dict[str, Variable] = {}
+        self.site: Site | None = None
+        self._numbered: Counter[str] = Counter()
+
+    constant = creation.constant
+    full = creation.full
+    zeros = creation.zeros
+    ones = creation.ones
+    arange = creation.arange
+    eye = creation.eye
+
+    @operation
+    def input(self, name: str, shape: ShapeLike, dtype: Any = "float32") -> Value:
+        """An array that each call supplies. A string in `shape` names a size that may vary."""
+        value = self.apply(Input(name, as_shape(shape), dtypes.as_dtype(dtype))).named(name)
+        self.inputs[name] = value
+        return value
+
+    @operation
+    def param(
+        self,
+        name: str,
+        value: Any = None,
+        *,
+        shape: ShapeLike | None = None,
+        init: Any = None,
+        dtype: Any = None,
+        trainable: bool = True,
+    ) -> Value:
+        """An array that lives between calls, from a `value`, or from a `shape` and an `init`."""
+        self._check_name(name)
+        if Role.of(name) is not Role.PARAM:
+            raise Error(f"names that begin with {Role.of(name).value!r} are reserved")
+        if value is not None and init is not None:
+            raise Error("give a value or an init, not both")
+        if value is None and shape is None:
+            raise Error("give a value, or a shape and an init")
+        dtype = None if dtype is None else dtypes.as_dtype(dtype)
+        if value is not None:
+            init = as_host_array(value, dtype)
+            dtype, shape = init.dtype, init.shape if shape is None else shape
+        type_ = TensorType(as_shape(shape), dtypes.FLOAT32 if dtype is None else dtype)
+        return self.state(name, type_, "zeros" if init is None else init, trainable).named(name)
+
+    def state(self, name: str, type_: TensorType, init: Any, trainable: bool = False) -> Value:
+        """The state called `name`, declared now if it is new."""
+        if name not in self.states:
+            if not all(isinstance(size, int) for size in type_.shape):
+                raise Error(f"{name!r} would be {type_}, but a param's sizes must be numbers")
+            initial = _initial_value(init, type_, stable_key(self.seed, name))
+            trainable = bool(trainable) and type_.dtype in dtypes.FLOATS
+            self.variables[name] = Variable(type_, initial, trainable)
+            with self.building(Site("param", self.site.place if self.site else user_line(), name)):
+                self.states[name] = self.apply(State(name, type_.shape, type_.dtype))
+        elif self.states[name].type != type_:
+            raise Error(f"{name!r} is already {self.states[name].type}, and cannot be {type_}")
+        return self.states[name]
+
+    def apply(self, op: Op, *operands: Value) -> Value:
+        """Add a node."""
+        site = self.site or Site(op.name, user_line())
+        node = self.dag.add(op, [operand.node for operand in operands], site)
+        self.values.append(Value(self, node))
+        return self.values[node]
+
+    @contextmanager
+    def building(self, site: Site, operands: Sequence[Value] = ()) -> Iterator[None]:
+        """Attribute to `site` the nodes that the block adds and the errors that it raises."""
+        outer, self.site = self.site, site
+        try:
+            yield
+        except Error as error:
+            if outer is not None:
+                raise
+            raise site.error(error, [(x.site.label, x.type) for x in operands]) from None
+        finally:
+            self.site = outer
+
+    def next_name(self, kind: str) -> str:
+        """`dense_0`, `dense_1` and so on, for what the user left unnamed."""
+        self._numbered[kind] += 1
+        return f"{kind}_{self._numbered[kind] - 1}"
+
+    def name_value(self, value: Value, name: str) -> None:
+        if self.names.get(name) is value:
+            return
+        self._check_name(name)
+        is_first_name = value.site.name not in self.names and not isinstance(value.op, State)
+        self.names[name] = value
+        if is_first_name:
+            value.site.name = name
+            earlier = (self.values[node] for node in range(value.node, -1, -1))
+            for sibling in itertools.takewhile(lambda x: x.site is value.site, earlier):
+                random.adopt_name(sibling, name)
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.names:
+            raise unknown("value", name, self.names)
+        return self.names[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def _check_name(self, name: Any) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error(f"a name must be a non-empty string, not {name!r}")
+        if name in self.names:
+            raise Error(f"the name {name!r} is taken, at {self.names[name].site.place}")
+
+
+def _initial_value(init: Any, type_: TensorType, key: int) -> Callable[[], np.ndarray]:
+    """A function that gives the first value. What can be checked without drawing is checked now."""
+
+    def fitted(data: Any) -> np.ndarray:
+        array = as_host_array(data, type_.dtype)
+        if array.ndim and array.shape != type_.shape:
+            raise Error(f"the initial value has shape {array.shape}, not {type_.shape}")
+        return np.broadcast_to(array, type_.extents)
+
+    if is_initializer(init):
+        draw = as_initializer(init)
+        return lambda: fitted(draw(np.random.default_rng(key), type_.extents))
+    fixed = fitted(np.array(as_host_array(init, type_.dtype)))
+    return lambda: fixed

@@ -1,0 +1,239 @@
+"""Elementwise functions: each with its NumPy reference, its types and its derivatives.
+
+A derivative takes the result's gradient g, the result y, and the operands.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.scalar import Call, Element, Scalar
+from graphc.ir.types import TensorType
+from graphc.ops import promotion
+from graphc.ops.formula import COSTLY, MODERATE, Domain, Map, binary, unary
+from graphc.ops.operation import operation, values_in
+from graphc.ops.value import Value
+
+ANY, NUMBERS, FLOATS = Domain.ANY, Domain.NUMBERS, Domain.FLOATS
+
+
+def _special(name: str, reference: Any, derivative: Any, cost: int = COSTLY) -> Any:
+    return unary(name, reference, FLOATS, derivative, cost=cost)
+
+
+def _comparison(name: str, reference: Any, symbol: str, domain: Domain = ANY) -> Any:
+    return binary(name, reference, domain, symbol=symbol, is_predicate=True)
+
+
+def _erf(x: np.ndarray) -> Any:
+    from scipy import special  # slow to import, and seldom needed
+
+    return special.erf(x)
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
+    if base.dtype in dtypes.FLOATS:
+        return np.power(base, exponent)
+    # NumPy raises for a negative power of an integer. A kernel cannot, so both truncate.
+    inverse = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))
+
+
+def _winner_takes(g: Value, wins: Value, ties: Value) -> Value:
+    return where(wins, g, where(ties, g / 2, 0))
+
+
+# fmt: off
+add = binary("add", np.add, ANY, lambda g, y, a, b: g, lambda g, y, a, b: g, symbol="+")
+subtract = binary("subtract", np.subtract, NUMBERS,
+                  lambda g, y, a, b: g, lambda g, y, a, b: -g, symbol="-")
+multiply = binary("multiply", np.multiply, ANY,
+                  lambda g, y, a, b: g * b, lambda g, y, a, b: g * a, symbol="*")
+divide = binary("divide", np.divide, FLOATS,
+                lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y,
+                symbol="/", cost=MODERATE)
+floor_divide = binary("floor_divide", np.floor_divide, NUMBERS, cost=COSTLY)
+remainder = binary("remainder", np.remainder, NUMBERS,
+                   lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b), cost=COSTLY)
+pow = binary("pow", _power, NUMBERS,
+             lambda g, y, a, b: g * b * a ** where(b == 0, 0, b - 1),
+             lambda g, y, a, b: g * y * log(where(a == 0, 1, a)), cost=COSTLY)
+maximum = binary("maximum", np.maximum, ANY,
+                 lambda g, y, a, b: _winner_takes(g, a > b, a == b),
+                 lambda g, y, a, b: _winner_takes(g, b > a, a == b))
+minimum = binary("minimum", np.minimum, ANY,
+                 lambda g, y, a, b: _winner_takes(g, a < b, a == b),
+                 lambda g, y, a, b: _winner_takes(g, b < a, a == b))
+atan2 = binary("atan2", np.arctan2, FLOATS,
+               lambda g, y, a, b: g * b / (a * a + b * b),
+               lambda g, y, a, b: -g * a / (a * a + b * b), cost=COSTLY)
+hypot = binary("hypot", np.hypot, FLOATS,
+               lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y), cost=COSTLY)
+logaddexp = binary("logaddexp", np.logaddexp, FLOATS,
+                   lambda g, y, a, b: g * sigmoid(a - b), lambda g, y, a, b: g * sigmoid(b - a),
+                   cost=COSTLY)
+copysign = binary("copysign", np.copysign, FLOATS, lambda g, y, a, b: g * sign(a) * sign(y))
+nextafter = binary("nextafter", np.nextafter, FLOATS, lambda g, y, a, b: g,
+                   cost=MODERATE, takes_type=True)
+# fmt: on
+
+positive = unary("positive", np.positive, NUMBERS, lambda g, y, x: g, symbol="+")
+negative = unary("negative", np.negative, NUMBERS, lambda g, y, x: -g, symbol="-")
+abs = unary("abs", np.abs, ANY, lambda g, y, x: g * sign(x))
+square = unary("square", np.square, NUMBERS, lambda g, y, x: g * (2 * x))
+relu = unary("relu", lambda x: np.maximum(x, 0), NUMBERS, lambda g, y, x: where(y > 0, g, 0))
+sign = unary("sign", np.sign, NUMBERS)
+ceil = unary("ceil", np.ceil, NUMBERS)
+floor = unary("floor", np.floor, NUMBERS)
+round = unary("round", np.round, NUMBERS)
+trunc = unary("trunc", np.trunc, NUMBERS)
+
+reciprocal = _special("reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, MODERATE)
+sqrt = _special("sqrt", np.sqrt, lambda g, y, x: g / (2 * y), MODERATE)
+rsqrt = _special("rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: g * -0.5 * y * y * y, MODERATE)
+exp = _special("exp", np.exp, lambda g, y, x: g * y, MODERATE)
+expm1 = _special("expm1", np.expm1, lambda g, y, x: g * exp(x))
+log = _special("log", np.log, lambda g, y, x: g / x)
+log1p = _special("log1p", np.log1p, lambda g, y, x: g / (1 + x))
+log2 = _special("log2", np.log2, lambda g, y, x: g / (x * math.log(2)))
+log10 = _special("log10", np.log10, lambda g, y, x: g / (x * math.log(10)))
+sin = _special("sin", np.sin, lambda g, y, x: g * cos(x))
+cos = _special("cos", np.cos, lambda g, y, x: -g * sin(x))
+tan = _special("tan", np.tan, lambda g, y, x: g * (1 + y * y))
+asin = _special("asin", np.arcsin, lambda g, y, x: g * rsqrt((1 - x) * (1 + x)))
+acos = _special("acos", np.arccos, lambda g, y, x: -g * rsqrt((1 - x) * (1 + x)))
+atan = _special("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
+sinh = _special("sinh", np.sinh, lambda g, y, x: g * cosh(x))
+cosh = _special("cosh", np.cosh, lambda g, y, x: g * sinh(x))
+tanh = _special("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
+asinh = _special("asinh", np.arcsinh, lambda g, y, x: g / hypot(x, 1))
+acosh = _special("acosh", np.arccosh, lambda g, y, x: g * rsqrt(x - 1) * rsqrt(x + 1))
+atanh = _special("atanh", np.arctanh, lambda g, y, x: g / ((1 - x) * (1 + x)))
+erf = _special("erf", _erf, lambda g, y, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
+sigmoid = _special("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: g * (y * (1 - y)))
+
+equal = _comparison("equal", np.equal, "==")
+not_equal = _comparison("not_equal", np.not_equal, "!=")
+less = _comparison("less", np.less, "<")
+less_equal = _comparison("less_equal", np.less_equal, "<=")
+greater = _comparison("greater", np.greater, ">")
+greater_equal = _comparison("greater_equal", np.greater_equal, ">=")
+logical_and = _comparison("logical_and", np.logical_and, "&&", Domain.TRUTHS)
+logical_or = _comparison("logical_or", np.logical_or, "||", Domain.TRUTHS)
+logical_xor = _comparison("logical_xor", np.logical_xor, "!=", Domain.TRUTHS)
+logical_not = unary("logical_not", np.logical_not, Domain.TRUTHS, symbol="!", is_predicate=True)
+isfinite = unary("isfinite", np.isfinite, FLOATS, is_predicate=True)
+isinf = unary("isinf", np.isinf, FLOATS, is_predicate=True)
+isnan = unary("isnan", np.isnan, FLOATS, is_predicate=True)
+signbit = unary("signbit", np.signbit, FLOATS, is_predicate=True)
+
+bitwise_and = binary("bitwise_and", np.bitwise_and, Domain.BITS)
+bitwise_or = binary("bitwise_or", np.bitwise_or, Domain.BITS)
+bitwise_xor = binary("bitwise_xor", np.bitwise_xor, Domain.BITS)
+bitwise_invert = unary("bitwise_invert", np.invert, Domain.BITS)
+bitwise_left_shift = binary("bitwise_left_shift", np.left_shift, Domain.INTEGERS)
+bitwise_right_shift = binary("bitwise_right_shift", np.right_shift, Domain.INTEGERS)
+
+
+@dataclass(frozen=True)
+class Where(Map):
+    name = "where"
+
+    def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
+        self.check_shapes(condition, x1, x2)
+        return x1
+
+    def reference(self, condition: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
+        return np.where(condition, x1, x2)
+
+    def gradient(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
+        return where(condition, grad, 0) if slot == 1 else where(condition, 0, grad)
+
+    def lower(self, at: Element) -> Scalar:
+        return Call(at.type.dtype, "?", tuple(at.read(slot, at.position) for slot in range(3)))
+
+
+@dataclass(frozen=True)
+class Cast(Map):
+    name = "astype"
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.dtype)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(dtypes.widened(x.dtype), copy=False).astype(self.dtype)
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+        return astype(grad, x.dtype)
+
+    def lower(self, at: Element) -> Scalar:
+        x = at.read(0, at.position)
+        is_wide_already = x.dtype in dtypes.HALVES and self.dtype == dtypes.FLOAT32
+        return x if is_wide_already else Call(self.dtype, "cast", (x,), takes_type=True)
+
+
+@dataclass(frozen=True)
+class Copy(Map):
+    """The same numbers, as a node of their own. No gradient flows through it."""
+
+    name = "stop_gradient"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
+        return None
+
+    def lower(self, at: Element) -> Scalar:
+        return at.read(0, at.position)
+
+
+@operation
+def where(condition: Any, x1: Any, x2: Any) -> Value:
+    """x1 where `condition` holds, and x2 elsewhere."""
+    like, dtype = values_in([condition, x1, x2])[0], promotion.result_type([x1, x2])
+    operands = [
+        promotion.as_value(condition, like, dtypes.BOOL),
+        *(promotion.as_value(x, like, dtype) for x in (x1, x2)),
+    ]
+    return like.graph.apply(Where(), *promotion.broadcast(operands))
+
+
+@operation
+def clip(x: Value, min: Any = None, max: Any = None) -> Value:
+    """x, held between `min` and `max`. Either may be absent."""
+    low, high = dtypes.extremes(x.dtype)
+    if min is not None and not (type(min) is int and min <= low):
+        x = maximum(x, min)
+    if max is not None and not (type(max) is int and max >= high):
+        x = minimum(x, max)
+    return x
+
+
+@operation
+def astype(x: Value, dtype: Any) -> Value:
+    """x, rounded to another type."""
+    dtype = dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else x.graph.apply(Cast(dtype), x)
+
+
+@operation
+def stop_gradient(x: Value) -> Value:
+    """x, as a constant to `grad`."""
+    return x.graph.apply(Copy(), x)
+
+
+@operation
+def identity(x: Value) -> Value:
+    """x itself: a second name for it."""
+    return x

@@ -1,0 +1,208 @@
+"""Gather and scatter, by indices that are data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dims import Size
+from graphc.ir.host import as_numbers
+from graphc.ir.index import Index, Lookup
+from graphc.ir.op import Kind, Op
+from graphc.ir.scalar import Call, Element, Literal, Scalar
+from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
+from graphc.ops import promotion
+from graphc.ops.creation import zeros_like
+from graphc.ops.elementwise import where
+from graphc.ops.formula import Map
+from graphc.ops.movement import broadcast_to, reshape
+from graphc.ops.operation import operation
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class CheckedIndex(Map):
+    """An index made safe: wrapped if negative, and 0 if out of range.
+
+    `passes.guard` finds these nodes and raises the fault flag for what they hide.
+    """
+
+    name, cost = "checked_index", 3
+    size: Size
+    wraps: bool
+
+    @property
+    def lowest(self) -> Size:
+        return -self.size if self.wraps else 0
+
+    @property
+    def valid(self) -> str:
+        return f"the valid ones are {self.lowest} to {self.size - 1}"
+
+    def infer(self, index: TensorType) -> TensorType:
+        if index.dtype not in dtypes.INTEGERS:
+            raise Error(f"indices must be integers, not {index.dtype}")
+        if self.size == 0 and isinstance(index.size, int) and index.size > 0:
+            raise Error("an index is out of range: the axis is empty")
+        return TensorType(index.shape, dtypes.common(index.dtype, dtypes.INT32))
+
+    def reference(self, index: np.ndarray) -> np.ndarray:
+        wide = index.astype(dtypes.INT64)
+        wrapped = np.where(wide < 0, wide + self.size, wide)
+        is_valid = (wide >= self.lowest) & (wide < self.size)
+        return np.where(is_valid, wrapped, 0).astype(dtypes.common(index.dtype, dtypes.INT32))
+
+    def lower(self, at: Element) -> Scalar:
+        bounds = (Literal(dtypes.INT64, bound) for bound in (self.lowest, self.size))
+        operands = (at.read(0, at.position), *bounds)
+        return Call(at.type.dtype, "checked_index", operands, takes_type=True)
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """Its indices are in range already."""
+
+    name, kind, cost = "take", Kind.MAP, 6
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        return TensorType(with_axis(x.shape, self.axis, *indices.shape), x.dtype)
+
+    def reference(self, x: np.ndarray, indices: np.ndarray) -> Any:
+        return np.take(x, indices, self.axis)
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
+        return scatter_checked(zeros_like(x), indices, grad, self.axis, adds=True)
+
+    def lower(self, at: Element) -> Scalar:
+        end = self.axis + len(at.operands[1].shape)
+        index = at.read(1, at.position[self.axis : end])
+        along = Index.of(Lookup(index, at.operands[0].extents[self.axis] - 1))
+        return at.read(0, (*at.position[: self.axis], along, *at.position[end:]))
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """x with updates added or set at a vector of in-range indices, in their order."""
+
+    kind = Kind.ANCHOR
+    axis: int
+    adds: bool
+
+    @property
+    def name(self) -> str:
+        return "scatter_add" if self.adds else "scatter"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"axis": self.axis}
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        result, key = x.copy(), (*[slice(None)] * self.axis, indices)
+        if self.adds:
+            np.add.at(result, key, updates)
+        else:
+            result[key] = updates
+        return result
+
+    def gradient(
+        self, slot: int, grad: Value, out: Value, x: Value, indices: Value, updates: Value
+    ) -> Value:
+        if slot == 0 and self.adds:
+            return grad
+        if slot == 0:
+            return scatter_checked(grad, indices, 0, self.axis, adds=False)
+        taken = take_checked(grad, indices, self.axis)
+        if self.adds:
+            return taken
+        # Of the updates to one place, only the last is seen.
+        order = x.graph.arange(indices.size)
+        nobody = x.graph.full(x.shape[self.axis], -1, dtypes.INT64)
+        last = take_checked(scatter_checked(nobody, indices, order, 0, adds=False), indices, 0)
+        return where(reshape(last == order, (indices.size, *[1] * (x.ndim - self.axis - 1))), taken, 0)
+
+
+@operation
+def checked_index(indices: Value, size: Size, wraps: bool = True) -> Value:
+    """Indices for an axis of `size`, made non-negative. One out of range is an error."""
+    return indices.graph.apply(CheckedIndex(as_size(size), bool(wraps)), indices)
+
+
+def as_checked_index(indices: Any, like: Value, size: Size) -> Value:
+    """Like `checked_index`, but constant indices are checked at once, where the size is known."""
+    if isinstance(indices, Value):
+        return checked_index(promotion.as_value(indices, like), size)
+    array = as_numbers(indices)
+    if array.size and array.dtype.kind not in "iu":
+        raise Error(f"indices must be integers, not {array.dtype}")
+    if not isinstance(size, int):
+        return checked_index(like.graph.constant(array, dtypes.INT64), size)
+    op = CheckedIndex(size, wraps=True)
+    if (outside := array[(array < -size) | (array >= size)]).size:
+        raise Error(f"index {outside[0]} is out of range: {op.valid}")
+    return like.graph.constant(op.reference(array.astype(dtypes.INT64)))
+
+
+def take_checked(x: Value, indices: Value, axis: int) -> Value:
+    return x.graph.apply(Take(axis), x, indices)
+
+
+def scatter_checked(x: Value, indices: Value, updates: Any, axis: int, adds: bool) -> Value:
+    dtype = dtypes.widened(x.dtype) if adds else x.dtype
+    updates = promotion.as_value(updates, x, x.dtype).astype(dtype)
+    updates = broadcast_to(updates, with_axis(x.shape, axis, *indices.shape))
+    updates = reshape(updates, with_axis(x.shape, axis, indices.size))
+    operands = x.astype(dtype), reshape(indices, indices.size), updates
+    return x.graph.apply(Scatter(axis, adds), *operands).astype(x.dtype)
+
+
+def flat_index(indices: list[Value], sizes: Shape) -> Value:
+    """In-range indices into several axes, as one index into those axes merged."""
+    flat, *rest = indices
+    for index, size in zip(rest, sizes[1:], strict=True):
+        flat = flat.astype(dtypes.INT64) * size + index
+    return flat
+
+
+@operation
+def take(x: Any, indices: Any, axis: int | None = None) -> Value:
+    """The slices of x at `indices` along an axis; without one, the elements of x flattened."""
+    x = x if isinstance(x, Value) else promotion.as_value(x, indices)
+    x, axis = (reshape(x, x.size), 0) if axis is None else (x, as_axis(axis, x.ndim))
+    return take_checked(x, as_checked_index(indices, x, x.shape[axis]), axis)
+
+
+@operation
+def take_along_axis(x: Value, indices: Any, axis: int = -1) -> Value:
+    """For each line of x along an axis, the elements that the same line of `indices` names."""
+    axis = as_axis(axis, x.ndim)
+    along = as_checked_index(indices, x, x.shape[axis])
+    if along.ndim != x.ndim:
+        raise Error("the indices must have as many dimensions as the array")
+    broadcast_shapes(with_axis(x.shape, axis), with_axis(along.shape, axis))
+    position = [
+        along if each == axis else x.graph.arange(size).reshape(size, *[1] * (x.ndim - each - 1))
+        for each, size in enumerate(x.shape)
+    ]
+    return take_checked(reshape(x, x.size), flat_index(position, x.shape), 0)
+
+
+@operation
+def scatter_add(x: Value, indices: Any, updates: Any, axis: int = 0) -> Value:
+    """x with `updates` added to its slices at `indices`. Repeated indices add up, in order."""
+    axis = as_axis(axis, x.ndim)
+    return scatter_checked(x, as_checked_index(indices, x, x.shape[axis]), updates, axis, True)
+
+
+@operation
+def scatter(x: Value, indices: Any, updates: Any, axis: int = 0) -> Value:
+    """x with `updates` in place of its slices at `indices`. Of repeated ones, the last wins."""
+    axis = as_axis(axis, x.ndim)
+    return scatter_checked(x, as_checked_index(indices, x, x.shape[axis]), updates, axis, False)

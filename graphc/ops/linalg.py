@@ -1,0 +1,60 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dims import may_equal
+from graphc.ir.op import Kind, Op
+from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
+from graphc.ops import promotion
+from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
+from graphc.ops.operation import operation
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """(*batch, m, k) times (*batch, k, n). 16-bit floats accumulate in float32."""
+
+    name, kind = "matmul", Kind.ANCHOR
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        if not may_equal(a.shape[-1], b.shape[-2]):
+            raise Error("inner sizes differ")
+        if not same_shape(a.shape[:-2], b.shape[:-2]):
+            raise Error("batch sizes differ")
+        return TensorType((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> Any:
+        wide = dtypes.widened(a.dtype)
+        result = a.astype(wide, copy=False) @ b.astype(wide, copy=False)
+        return result.astype(a.dtype, copy=False)
+
+    def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
+        return grad @ b.mT if slot == 0 else a.mT @ grad
+
+
+@operation
+def matmul(x1: Any, x2: Any) -> Value:
+    """The matrix product. Vectors and leading batch axes are treated as in NumPy."""
+    a, b = promotion.promote([x1, x2])
+    if a.ndim == 0 or b.ndim == 0:
+        raise Error("a scalar has no matrix product: use *")
+    if a.ndim == 1:
+        return squeeze(matmul(expand_dims(a, 0), b), -2 if b.ndim > 1 else -1)
+    if b.ndim == 1:
+        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+    if a.dtype not in dtypes.FLOATS and a.dtype.itemsize < 4:
+        return matmul(a.astype(dtypes.INT32), b).astype(a.dtype)
+    if a.ndim > 2 and b.ndim == 2:
+        # One tall product, whose gradient for b is one product too.
+        rows = matmul(reshape(a, (product(a.shape[:-1]), a.shape[-1])), b)
+        return reshape(rows, (*a.shape[:-1], b.shape[-1]))
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.graph.apply(MatMul(), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))

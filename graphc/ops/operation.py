@@ -1,0 +1,53 @@
+"""The vocabulary: every function that adds nodes to a graph, by the name a model file uses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from graphc import ops
+from graphc.errors import Error
+from graphc.ir.site import Site, user_line
+from graphc.ops.value import Value
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+VOCABULARY: dict[str, Callable[..., Any]] = {}
+
+
+def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Enter `function` in the vocabulary, and tie its nodes and errors to the caller's line."""
+    VOCABULARY[function.__name__] = wrapped = located(function)
+    return wrapped
+
+
+def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Tie the nodes and errors of `function` to the caller's line. The outermost call wins."""
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        operands = values_in([*args, *kwargs.values()])
+        graph = operands[0].graph if operands else next(iter(args), None)
+        if isinstance(graph, ops.builder.Builder) and graph.site is not None:
+            return function(*args, **kwargs)
+        site = Site(function.__name__, user_line())
+        if not isinstance(graph, ops.builder.Builder):
+            raise site.error("needs a value of a graph; g.constant(...) makes one from an array")
+        with graph.building(site, operands):
+            if any(operand.graph is not graph for operand in operands):
+                raise Error("the operands belong to different graphs")
+            return function(*args, **kwargs)
+
+    return call
+
+
+def values_in(arguments: Iterable[Any]) -> list[Value]:
+    """The values among `arguments`, and in those that are lists or tuples."""
+    return [
+        item
+        for argument in arguments
+        for item in (argument if isinstance(argument, list | tuple) else (argument,))
+        if isinstance(item, Value)
+    ]

@@ -1,0 +1,149 @@
+"""Random numbers, made on the device by a counter-based generator.
+
+Every random node has a stream: a key, from the seed and the node's name, and a count of its
+draws. An element is a pure function of those two and its offset, so no device, fusion or
+launch shape can change it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.index import Index, flatten
+from graphc.ir.op import Kind, Op
+from graphc.ir.scalar import Call, Coordinate, Element, Scalar
+from graphc.ir.state import Role, Variable, stable_key
+from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape
+from graphc.ops import elementwise
+from graphc.ops.operation import operation
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+
+if TYPE_CHECKING:
+    from graphc.ops.builder import Builder
+
+STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
+
+
+@dataclass(frozen=True)
+class Uniform(Op):
+    """Numbers in [0, 1). `passes.streams` gives it its operand, the stream's state."""
+
+    name, kind, cost = "uniform", Kind.MAP, 30
+    shape: Shape
+    dtype: DType
+    stream: str
+    is_named: bool
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        name = self.stream.removeprefix(Role.RANDOM.value)
+        return {"shape": self.shape, "dtype": self.dtype, "name": name}
+
+    @property
+    def per_block(self) -> int:
+        """How many elements one block of 128 random bits makes."""
+        return 2 if self.dtype == dtypes.FLOAT64 else 4
+
+    def infer(self, *stream: TensorType) -> TensorType:
+        if self.dtype not in dtypes.FLOATS:
+            raise Error(f"random numbers are floats, not {self.dtype}")
+        return TensorType(as_shape(self.shape), self.dtype)
+
+    def reference(self, stream: np.ndarray) -> np.ndarray:
+        type_, (key, draws) = self.infer(), stream.astype(np.uint64)
+        words = philox(key, np.arange(-(-type_.count // self.per_block), dtype=np.uint64), draws)
+        bits = words << 32 if self.per_block == 4 else words[:, 0::2] << 32 | words[:, 1::2]
+        # As many bits as the type holds exactly, so that nothing rounds up to 1.
+        digits = ml_dtypes.finfo(self.dtype).nmant + 1
+        numbers = (bits >> np.uint64(64 - digits)).astype(np.float64) * 2.0**-digits
+        return numbers.reshape(-1)[: type_.count].reshape(type_.extents).astype(self.dtype)
+
+    def lower(self, at: Element) -> Scalar:
+        offset = flatten(at.position, at.type.extents)
+        key, draws = (at.read(0, [Index(offset=field)]) for field in range(2))
+        block = Coordinate(dtypes.INT64, offset // self.per_block)
+        word = Coordinate(dtypes.INT32, offset % self.per_block)
+        return Call(self.dtype, "uniform", (key, draws, block, word), takes_type=True)
+
+
+def philox(key: Any, low: np.ndarray, high: Any) -> np.ndarray:
+    """Philox4x32-10 (Salmon et al., SC 2011): four 32-bit words for each 128-bit counter."""
+    mask = np.uint64(0xFFFFFFFF)
+    a, b, c, d = low & mask, low >> 32, np.full_like(low, high & mask), high >> 32
+    key_low, key_high = key & mask, key >> 32
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = second >> 32 ^ b ^ key_low, second & mask, first >> 32 ^ d ^ key_high, first & mask
+        key_low, key_high = (key_low + 0x9E3779B9) & mask, (key_high + 0xBB67AE85) & mask
+    return np.stack([a, b, c, d], axis=-1)
+
+
+def _open_stream(graph: Builder, name: str) -> str:
+    """Declare a stream. Nodes that share a name still draw different numbers."""
+    names = (f"{Role.RANDOM.value}{name}{f'#{n}' if n > 1 else ''}" for n in itertools.count(1))
+    stream = next(each for each in names if each not in graph.variables)
+    start = np.array([stable_key(graph.seed, stream), 0], np.uint64).astype(np.int64)
+    graph.variables[stream] = Variable(STREAM, lambda: start)
+    return stream
+
+
+def adopt_name(value: Value, name: str) -> None:
+    """If `value` is a random node that so far has only a number, name its stream."""
+    if isinstance(op := value.op, Uniform) and not op.is_named:
+        del value.graph.variables[op.stream]
+        renamed = dataclasses.replace(op, stream=_open_stream(value.graph, name), is_named=True)
+        value.graph.dag.replace_op(value.node, renamed)
+
+
+@operation
+def uniform(
+    graph: Builder,
+    shape: ShapeLike,
+    low: Any = 0.0,
+    high: Any = 1.0,
+    *,
+    dtype: Any = "float32",
+    name: str | None = None,
+) -> Value:
+    """Numbers spread evenly from `low` up to `high`, fresh on every call."""
+    sizes, dtype = as_shape(shape), dtypes.as_dtype(dtype)
+    stream = _open_stream(graph, name or graph.next_name("random"))
+    unit = graph.apply(Uniform(sizes, dtype, stream, is_named=name is not None))
+    is_unit = all(type(x) in (int, float) for x in (low, high)) and (low, high) == (0, 1)
+    return unit if is_unit else unit * (high - low) + low
+
+
+@operation
+def normal(
+    graph: Builder,
+    shape: ShapeLike,
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    *,
+    dtype: Any = "float32",
+    name: str | None = None,
+) -> Value:
+    """Normally distributed numbers, fresh on every call."""
+    dtype = dtypes.as_dtype(dtype)
+    pairs = uniform(graph, (*as_shape(shape), 2), dtype=dtypes.widened(dtype), name=name)
+    # Box and Muller's transform. 1 - u is never zero.
+    radius = elementwise.sqrt(-2 * elementwise.log(1 - pairs[..., 0]))
+    standard = radius * elementwise.cos(2 * np.pi * pairs[..., 1])
+    return elementwise.astype(standard * std + mean, dtype)
+
+
+@operation
+def bernoulli(p: Value, *, name: str | None = None) -> Value:
+    """1 with probability p, else 0, in the shape and type of p, fresh on every call."""
+    wide = wide_float(p)
+    return like_float(uniform(p.graph, p.shape, dtype=wide.dtype, name=name) < wide, p)

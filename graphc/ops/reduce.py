@@ -1,0 +1,279 @@
+"""Reductions and cumulative sums."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dims, dtypes
+from graphc.ir.dims import Size
+from graphc.ir.dtypes import DType
+from graphc.ir.index import Index, flatten
+from graphc.ir.op import Kind, Op
+from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
+from graphc.ops import elementwise, movement, slicing
+from graphc.ops.elementwise import where
+from graphc.ops.operation import operation
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Lines:
+    """An array seen as (outer, length, inner): outer * inner lines along the middle axis."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @staticmethod
+    def along(x: TensorType, first: int, last: int) -> Lines:
+        runs = x.extents[:first], x.extents[first : last + 1], x.extents[last + 1 :]
+        return Lines(*map(math.prod, runs))
+
+    @property
+    def count(self) -> int:
+        return self.outer * self.inner
+
+    @property
+    def elements(self) -> int:
+        return self.count * self.length
+
+    def offset(self, line: Index, along: Index) -> Index:
+        """Where in the array element `along` of a line is."""
+        position = line // self.inner, along, line % self.inner
+        return flatten(position, (self.outer, self.length, self.inner))
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Combines elements along adjacent axes, which stay with size 1."""
+
+    kind = Kind.REDUCTION
+    combine: ClassVar[str]  # an elementwise function, in NumPy and in math.cuh
+    takes_empty: ClassVar[bool] = True
+    axis: tuple[int, ...]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"axis": self.axis, "keepdims": True}
+
+    def identity(self, dtype: DType) -> Any:
+        return getattr(np, self.combine).identity
+
+    def lines(self, x: TensorType) -> Lines:
+        return Lines.along(x, self.axis[0], self.axis[-1])
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not self.takes_empty and 0 in [x.shape[axis] for axis in self.axis]:
+            raise Error(f"an empty axis has no {self.combine}")
+        shape = tuple(1 if axis in self.axis else size for axis, size in enumerate(x.shape))
+        return TensorType(shape, x.dtype)
+
+    def reference(self, x: np.ndarray) -> Any:
+        # NumPy adds pairwise only along contiguous memory; float64 makes up for the rest.
+        wide = dtypes.FLOAT64 if self.combine == "add" and x.dtype == dtypes.FLOAT32 else x.dtype
+        total = getattr(np, self.combine).reduce(x, self.axis, wide, keepdims=True)
+        return total.astype(x.dtype, copy=False)
+
+
+class Sum(Reduce):
+    name, combine = "sum", "add"
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+        return movement.broadcast_to(grad, x.shape)
+
+
+class Product(Reduce):
+    name, combine = "prod", "multiply"
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+        # The product of the others, without dividing by a zero.
+        is_zero = x == 0
+        nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
+        other_zeros = sum(is_zero, self.axis, keepdims=True) - is_zero
+        # A lone other zero stays a factor, so that the second derivative is right too.
+        lone_zero = sum(zeros, self.axis, keepdims=True) - zeros
+        factor = where(other_zeros == 0, 1, where(other_zeros == 1, lone_zero, 0))
+        return grad * factor * (prod(nonzero, self.axis, keepdims=True) / nonzero)
+
+
+class _Extreme(Reduce):
+    takes_empty = False
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+        is_extreme = x == out
+        return where(is_extreme, grad / sum(is_extreme, self.axis, keepdims=True), 0)
+
+
+class Max(_Extreme):
+    name, combine = "max", "maximum"
+
+    def identity(self, dtype: DType) -> Any:
+        return dtypes.extremes(dtype)[0]
+
+
+class Min(_Extreme):
+    name, combine = "min", "minimum"
+
+    def identity(self, dtype: DType) -> Any:
+        return dtypes.extremes(dtype)[1]
+
+
+class AnyTrue(Reduce):
+    name, combine = "any", "logical_or"
+
+
+class AllTrue(Reduce):
+    name, combine = "all", "logical_and"
+
+
+@dataclass(frozen=True)
+class CumulativeSum(Op):
+    name, kind = "cumulative_sum", Kind.ANCHOR
+    axis: int
+
+    def lines(self, x: TensorType) -> Lines:
+        return Lines.along(x, self.axis, self.axis)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.cumsum(x, self.axis, x.dtype)
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+        return slicing.flip(cumulative_sum(slicing.flip(grad, self.axis), self.axis), self.axis)
+
+
+def _reduce(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
+    """One node for each run of adjacent axes, innermost first. 16-bit floats are widened."""
+    axes = sorted(as_axes(axis, x.ndim))
+    runs = itertools.groupby(axes, lambda each: each - axes.index(each))
+    result = x.astype(dtypes.widened(x.dtype))
+    for run in reversed([tuple(run) for _, run in runs]):
+        result = x.graph.apply(op(run), result)
+    result = result.astype(x.dtype)
+    return result if keepdims else movement.squeeze(result, axes)
+
+
+def _summable(x: Value, dtype: Any) -> Value:
+    if dtype is not None:
+        return x.astype(dtype)
+    return x if x.dtype in dtypes.FLOATS else x.astype(dtypes.INT64)
+
+
+def _count(x: Value, axis: Axes) -> Size:
+    return product([x.shape[each] for each in as_axes(axis, x.ndim)])
+
+
+def wide_float(x: Value) -> Value:
+    """x in the type that statistics on it are computed in."""
+    return x.astype(dtypes.widened(dtypes.floating(x.dtype)))
+
+
+def like_float(result: Value, x: Value) -> Value:
+    """A result computed from `wide_float(x)`, in the type that the caller expects."""
+    return result.astype(dtypes.floating(x.dtype))
+
+
+@operation
+def sum(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Value:
+    """The sum. Integers and booleans add up as int64."""
+    return _reduce(Sum, _summable(x, dtype), axis, keepdims)
+
+
+@operation
+def prod(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Value:
+    """The product. Integers and booleans multiply as int64."""
+    return _reduce(Product, _summable(x, dtype), axis, keepdims)
+
+
+@operation
+def max(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The greatest element, or NaN if there is one. Ties share the gradient."""
+    return _reduce(Max, x, axis, keepdims)
+
+
+@operation
+def min(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The least element, or NaN if there is one. Ties share the gradient."""
+    return _reduce(Min, x, axis, keepdims)
+
+
+@operation
+def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Whether any element is not zero."""
+    return _reduce(AnyTrue, x.astype(dtypes.BOOL), axis, keepdims)
+
+
+@operation
+def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Whether no element is zero."""
+    return _reduce(AllTrue, x.astype(dtypes.BOOL), axis, keepdims)
+
+
+@operation
+def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """The arithmetic mean."""
+    return like_float(sum(wide_float(x), axis, keepdims=keepdims) / _count(x, axis), x)
+
+
+@operation
+def var(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
+    """The variance: squared deviations from the mean, over their count less `correction`."""
+    wide = wide_float(x)
+    squares = elementwise.square(wide - mean(wide, axis, keepdims=True))
+    freedom = elementwise.relu(x.graph.constant(_count(x, axis), wide.dtype) - correction)
+    return like_float(sum(squares, axis, keepdims=keepdims) / freedom, x)
+
+
+@operation
+def std(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
+    """The square root of `var`."""
+    variance = var(wide_float(x), axis, correction=correction, keepdims=keepdims)
+    return like_float(elementwise.sqrt(variance), x)
+
+
+def _first_extreme(op: type[Reduce], x: Value, axis: int | None, keepdims: bool) -> Value:
+    if axis is None:
+        first = _first_extreme(op, movement.reshape(x, -1), 0, keepdims=False)
+        return movement.reshape(first, (1,) * x.ndim) if keepdims else first
+    axis = as_axis(axis, x.ndim)
+    x = x.astype(dtypes.widened(x.dtype))
+    is_extreme = x == _reduce(op, x, axis, keepdims=True)
+    if x.dtype in dtypes.FLOATS:
+        is_extreme = is_extreme | elementwise.isnan(x)
+    extent = x.shape[axis]
+    position = x.graph.arange(extent).reshape(extent, *[1] * (x.ndim - axis - 1))
+    return min(where(is_extreme, position, extent), axis, keepdims=keepdims)
+
+
+@operation
+def argmax(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first greatest element, or of the first NaN."""
+    return _first_extreme(Max, x, axis, keepdims)
+
+
+@operation
+def argmin(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """The index of the first least element, or of the first NaN."""
+    return _first_extreme(Min, x, axis, keepdims)
+
+
+@operation
+def cumulative_sum(
+    x: Value, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
+) -> Value:
+    """Running totals along an axis, which only a vector may leave out."""
+    if axis is None and x.ndim > 1:
+        raise Error("an array of several dimensions needs an axis")
+    x = _summable(x if x.ndim else movement.reshape(x, 1), dtype)
+    axis = as_axis(axis or 0, x.ndim)
+    totals = x.graph.apply(CumulativeSum(axis), x.astype(dtypes.widened(x.dtype))).astype(x.dtype)
+    widths = [(int(include_initial and each == axis), 0) for each in range(x.ndim)]
+    return slicing.pad(totals, widths)

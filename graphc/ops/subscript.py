@@ -1,0 +1,165 @@
+"""NumPy's indexing, `x[key]` and `x.at[key]`, in terms of slices, gathers and scatters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dims, dtypes
+from graphc.ir.dims import Dim, Size
+from graphc.ir.host import as_numbers
+from graphc.ir.types import product
+from graphc.ops import promotion
+from graphc.ops.indexing import as_checked_index, flat_index, scatter_checked, take_checked
+from graphc.ops.movement import broadcast_to, moveaxis, reshape
+from graphc.ops.operation import located
+from graphc.ops.slicing import narrow, overlay, resolve_slice
+from graphc.ops.value import Value
+
+
+class _Selection:
+    """The part of x that a key selects: first by slices and integers, then by index arrays."""
+
+    def __init__(self, x: Value, key: Any) -> None:
+        items = _expand(key if isinstance(key, tuple) else (key,), x)
+        self.cuts: list[tuple[Value, int, Size, int]] = []  # the array before each cut, and where
+        shape: list[Size] = []
+        arrays: dict[int, Value] = {}
+        axis = 0
+        for item in items:
+            if item is None:
+                shape.append(1)
+            elif item is not Ellipsis:
+                extent = x.shape[axis]
+                if _is_array(item):
+                    arrays[len(shape)] = as_checked_index(item, x, extent)
+                    shape.append(extent)
+                else:
+                    start, size, step = _resolve(item, extent, axis)
+                    self.cuts.append((x, axis, start, step))
+                    x = narrow(x, axis, start, size, step)
+                    shape += [size] if isinstance(item, slice) else []
+                axis += 1
+        self.cut_shape = x.shape
+        self.part = reshape(x, shape)
+        self.indices: Value | None = None
+        if arrays:
+            self._merge_indexed_axes(arrays, items)
+
+    def _merge_indexed_axes(self, arrays: dict[int, Value], items: list[Any]) -> None:
+        # As in NumPy: indices that stand together leave their result there, others in front.
+        picks = [n for n, item in enumerate(items) if not _is_basic(item)]
+        are_together = picks[-1] - picks[0] == len(picks) - 1
+        self.sources = list(arrays)
+        self.axis = self.sources[0] if are_together else 0
+        self.targets = range(self.axis, self.axis + len(arrays))
+        moved = moveaxis(self.part, self.sources, self.targets)
+        self.moved_shape = shape = moved.shape
+        sizes = shape[self.axis : self.targets.stop]
+        self.part = reshape(moved, (*shape[: self.axis], product(sizes), *shape[self.targets.stop :]))
+        self.indices = flat_index(list(arrays.values()), sizes)
+
+    def get(self) -> Value:
+        if self.indices is None:
+            return self.part
+        return take_checked(self.part, self.indices, self.axis)
+
+    def put(self, new: Any, adds: bool) -> Value:
+        """All of x, with `new` added to the selection or set in its place."""
+        if self.indices is None:
+            part = broadcast_to(promotion.as_value(new, self.part, self.part.dtype), self.part.shape)
+            part = self.part + part if adds else part
+        else:
+            part = scatter_checked(self.part, self.indices, new, self.axis, adds)
+            part = moveaxis(reshape(part, self.moved_shape), self.targets, self.sources)
+        part = reshape(part, self.cut_shape)
+        for whole, axis, start, step in reversed(self.cuts):
+            is_all = (start, step, part.shape) == (0, 1, whole.shape)
+            part = part if is_all else overlay(whole, part, axis, start, step)
+        return part
+
+
+@located
+def getitem(x: Value, key: Any) -> Value:
+    return _Selection(x, key).get()
+
+
+@located
+def at(x: Value, key: Any, new: Any, adds: bool) -> Value:
+    return _Selection(x, key).put(new, adds)
+
+
+@dataclass(frozen=True, eq=False)
+class At:
+    """`x.at`, and with a key, `x.at[key]`."""
+
+    x: Value
+    key: Any = ()
+
+    def __getitem__(self, key: Any) -> At:
+        return At(self.x, key)
+
+    def set(self, new: Any) -> Value:
+        return at(self.x, self.key, new, adds=False)
+
+    def add(self, addend: Any) -> Value:
+        return at(self.x, self.key, addend, adds=True)
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or item is Ellipsis or isinstance(item, slice)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Value | np.ndarray)
+
+
+def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
+    """The key with a slice for every axis that it leaves out, and masks as index arrays."""
+    items = [_as_item(item) for item in key]
+    if (ellipses := sum(item is Ellipsis for item in items)) > 1:
+        raise Error("an index can hold only one '...'")
+    used = sum(_axes_used(item) for item in items)
+    if used > x.ndim:
+        raise Error(f"{used} indices are too many for {x.ndim} dimensions")
+    expanded: list[Any] = []
+    for item in items if ellipses else [*items, Ellipsis]:
+        if item is Ellipsis:
+            expanded += [item, *[slice(None)] * (x.ndim - used)]
+        elif _is_mask(item):
+            axis = sum(map(_axes_used, expanded))
+            if item.ndim == 0 or item.shape != x.shape[axis : axis + item.ndim]:
+                raise Error(f"a mask of shape {item.shape} does not fit at axis {axis}")
+            expanded += np.nonzero(item)
+        else:
+            expanded.append(item)
+    return expanded
+
+
+def _as_item(item: Any) -> Any:
+    if isinstance(item, Value):
+        if item.dtype == dtypes.BOOL:
+            raise Error("a computed mask would give a shape that depends on data: use graphc.where")
+        return item
+    if _is_basic(item) or type(item) in (int, Dim):
+        return item
+    return int(item) if isinstance(item, np.integer) else as_numbers(item)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype == dtypes.BOOL
+
+
+def _axes_used(item: Any) -> int:
+    return 0 if item is None or item is Ellipsis else item.ndim if _is_mask(item) else 1
+
+
+def _resolve(item: slice | Size, extent: Size, axis: int) -> tuple[Size, Size, int]:
+    if isinstance(item, slice):
+        return resolve_slice(item, extent)
+    if isinstance(item, int) and isinstance(extent, int) and not -extent <= item < extent:
+        raise Error(f"index {item} is outside axis {axis}, of size {extent}")
+    return dims.from_front(item, extent), 1, 1

@@ -1,0 +1,7 @@
+"""Optimizers, with PyTorch's formulas and defaults. They build updates for `graphc.compile`."""
+
+from graphc.optim.clipping import clip_grad_norm, clip_grad_value
+from graphc.optim.optimizer import Optimizer
+from graphc.optim.rules import SGD, Adam, AdamW
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "clip_grad_value"]

@@ -1,0 +1,108 @@
+"""What all optimizers share: finding the params, their gradients and their state."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.site import Site, user_line
+from graphc.ir.state import Role
+from graphc.ir.types import TensorType
+from graphc.ops.creation import State
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+from graphc.optim.clipping import clip_grad_norm
+from graphc.passes.gradient import gradients
+
+
+class Slots:
+    """One param's optimizer state. It is keyed by param and slot, whichever optimizer asks."""
+
+    def __init__(self, param: Value, name: str) -> None:
+        self.updates: dict[Value, Value] = {}
+        self._graph, self._prefix = param.graph, f"{Role.OPTIMIZER.value}{name}/"
+        self._type = TensorType(param.shape, dtypes.widened(param.dtype))
+
+    def __getitem__(self, slot: str) -> Value:
+        """The old value of an array like the param, which starts at zero."""
+        return self._graph.state(self._prefix + slot, self._type, 0)
+
+    def update(self, slot: str, new: Value) -> Value:
+        self.updates[self[slot]] = new
+        return new
+
+    def step(self) -> Value:
+        """The number of this step, from 1."""
+        count = self._graph.state(self._prefix + "step", TensorType((), dtypes.INT64), 0)
+        self.updates[count] = count + 1
+        return self.updates[count]
+
+
+class Optimizer(ABC):
+    """`lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
+
+    With `max_grad_norm`, the gradients are first clipped by their joint norm.
+    """
+
+    def __init__(self, lr: float | Value, max_grad_norm: float | None = None) -> None:
+        if isinstance(lr, Value) and lr.shape != ():
+            raise Error(f"{user_line()}: lr must be a scalar, not {lr.type}")
+        self.lr = lr if isinstance(lr, Value) else checked_number("lr", lr)
+        self.max_grad_norm = (
+            None if max_grad_norm is None else checked_number("max_grad_norm", max_grad_norm)
+        )
+
+    @abstractmethod
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Value:
+        """The param's new value. 16-bit params arrive as float32."""
+
+    def minimize(self, loss: Value, params: Iterable[Value | str] | None = None) -> dict[Value, Value]:
+        """Updates that take one step down `loss`, for the trainable params that it depends on."""
+        site = Site("minimize", user_line())
+        if not isinstance(loss, Value):
+            raise site.error(f"the loss must be a value of a graph, not {type(loss).__name__}")
+        graph = loss.graph
+        with graph.building(site, [loss]):
+            if params is None:
+                params = [x for name, x in graph.states.items() if graph.variables[name].trainable]
+            params = [params] if isinstance(params, Value | str) else params
+            chosen = [graph[param] if isinstance(param, str) else param for param in params]
+            found = gradients(loss, [x for x in chosen if graph.variables[_name_of(x)].trainable])
+            if not found:
+                raise Error("the loss depends on no trainable param")
+        return self.apply_gradients(found)
+
+    def apply_gradients(self, gradients: Mapping[Value, Value]) -> dict[Value, Value]:
+        """Updates that take one step with the given gradient for each param."""
+        clipped = list(gradients.values())
+        if self.max_grad_norm is not None and clipped:
+            clipped = clip_grad_norm(clipped, self.max_grad_norm)
+        updates: dict[Value, Value] = {}
+        for param, gradient in zip(gradients, clipped, strict=True):
+            name = _name_of(param)
+            with param.graph.building(Site(f"{name} update", user_line()), [param, gradient]):
+                if gradient.shape != param.shape:
+                    raise Error("the gradient's shape differs from the param's")
+                wide, slots = wide_float(param), Slots(param, name)
+                lr = self.lr.astype(wide.dtype) if isinstance(self.lr, Value) else self.lr
+                new = self.step(wide, gradient.astype(wide.dtype), lr, slots)
+                updates |= {param: like_float(new, param), **slots.updates}
+        return updates
+
+
+def checked_number(name: str, number: Any, below: float = math.inf) -> float:
+    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < below:
+        limit = "" if below == math.inf else f" and below {below}"
+        raise Error(f"{name} must be a number, at least 0{limit}, not {number!r}")
+    return float(number)
+
+
+def _name_of(param: Any) -> str:
+    if not isinstance(param, Value) or not isinstance(op := param.op, State):
+        raise Error(f"{param!r} is not a param")
+    return op.key

@@ -1,0 +1,105 @@
+"""The update rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graphc.errors import Error
+from graphc.ops.elementwise import expm1, maximum, rsqrt, sqrt, square, where
+from graphc.ops.value import Value
+from graphc.optim.optimizer import Optimizer, Slots, checked_number
+
+
+class SGD(Optimizer):
+    """Gradient descent, with momentum if asked."""
+
+    def __init__(
+        self,
+        lr: float | Value = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_grad_norm)
+        self.momentum = checked_number("momentum", momentum)
+        self.dampening = checked_number("dampening", dampening)
+        self.weight_decay = checked_number("weight_decay", weight_decay)
+        self.nesterov = nesterov
+        if nesterov and (not momentum or dampening):
+            raise Error("nesterov needs momentum, and no dampening")
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * param
+        if not self.momentum:
+            return param - lr * gradient
+        pushed = gradient
+        if self.dampening:
+            pushed = where(slots.step() == 1, gradient, (1 - self.dampening) * gradient)
+        velocity = slots.update("momentum", self.momentum * slots["momentum"] + pushed)
+        return param - lr * (gradient + self.momentum * velocity if self.nesterov else velocity)
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient."""
+
+    def __init__(
+        self,
+        lr: float | Value = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_grad_norm)
+        if not isinstance(betas, list | tuple) or len(betas) != 2:
+            raise Error(f"betas must be two numbers, not {betas!r}")
+        self.betas = tuple(checked_number("each of betas", beta, below=1) for beta in betas)
+        self.eps = checked_number("eps", eps)
+        self.weight_decay = checked_number("weight_decay", weight_decay)
+        self.amsgrad = amsgrad
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * param
+        return param - self._change(gradient, lr, slots)
+
+    def _change(self, gradient: Value, lr: Any, slots: Slots) -> Any:
+        first, second = self.betas
+        mean = slots.update("mean", first * slots["mean"] + (1 - first) * gradient)
+        power = slots.update("power", second * slots["power"] + (1 - second) * square(gradient))
+        if self.amsgrad:
+            power = slots.update("peak_power", maximum(slots["peak_power"], power))
+        count = slots.step().astype(gradient.dtype)
+        # 1 - beta ** count, without the cancellation.
+        debias = [-expm1(count * (math.log(beta) if beta else -math.inf)) for beta in self.betas]
+        return lr / debias[0] * mean / (sqrt(power) * rsqrt(debias[1]) + self.eps)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        lr: float | Value = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, amsgrad, max_grad_norm=max_grad_norm)
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        return param * (1 - lr * self.weight_decay) - self._change(gradient, lr, slots)
+
+
+BY_NAME: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}

@@ -1,0 +1,1 @@
+"""Passes: functions from graph to graph. `pipeline` lists them in order."""

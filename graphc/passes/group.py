@@ -1,0 +1,104 @@
+"""A group of roots that one loop can compute, and the rule for when two groups are one."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from graphc.ir.dag import Dag
+from graphc.ir.index import Index
+from graphc.ir.op import Kind
+from graphc.ir.scalar import loads_in
+from graphc.ir.trace import Tracer
+from graphc.ops.linalg import MatMul
+from graphc.ops.reduce import Lines, Reduce
+
+# Beyond these a kernel gains little, and registers and compile time suffer.
+_MOST_MEMBERS = 32
+_MOST_SOURCES = 64
+
+
+@dataclass(frozen=True)
+class Read:
+    """One way in which a root reads memory while it visits `visits` elements."""
+
+    source: int
+    visits: int
+    offset: Index | None  # in terms of the visited element; None if it follows no pattern
+
+    @property
+    def element(self) -> Index:
+        return Index.variable("element", self.visits)
+
+    def is_of_same_element(self, dag: Dag) -> bool:
+        return dag[self.source].type.count == self.visits and self.offset == self.element
+
+    def is_of_own_line(self, dag: Dag, lines: Lines | None) -> bool:
+        if lines is None or (dag[self.source].type.count, self.visits) != (lines.count, lines.elements):
+            return False
+        outer = self.element // (lines.length * lines.inner)
+        return self.offset == outer * lines.inner + self.element % lines.inner
+
+
+@dataclass(frozen=True)
+class Group:
+    """A map over `elements`; or reductions of `lines`, with maps; or an anchor and its epilogue.
+
+    Every member has either all the elements, or one for each line. All visit them in row-major
+    order, so a member can take another's value from a register.
+    """
+
+    members: tuple[int, ...]
+    reads: tuple[Read, ...]
+    elements: int
+    lines: Lines | None = None
+    anchor: int | None = None
+
+    @staticmethod
+    def of(dag: Dag, root: int, stored: Container[int]) -> Group:
+        op, operands = dag[root].op, dag.operands(root)
+        visited = dag[operands[0] if isinstance(op, Reduce) else root].type
+        reads = []
+        if op.kind is not Kind.ANCHOR:
+            tracer, element = Tracer(dag, stored), Index.variable("element", visited.count)
+            is_reduction = isinstance(op, Reduce)
+            value = tracer.read_at(operands[0], element) if is_reduction else tracer.compute_at(root, element)
+            reads = [Read(load.node, visited.count, load.offset) for load in loads_in(value)]
+        loaded = {read.source for read in reads}
+        others = (node for node in dag.back_to(stored, operands) if node not in loaded)
+        reads += [Read(node, 0, None) for node in others if node in stored]
+        lines = op.lines(visited) if isinstance(op, Reduce) else None
+        anchor = root if op.kind is Kind.ANCHOR else None
+        return Group((root,), tuple(reads), visited.count, lines, anchor)
+
+    @property
+    def sources(self) -> list[int]:
+        """The nodes that it loads."""
+        return sorted({read.source for read in self.reads}.difference(self.members))
+
+    @property
+    def is_map(self) -> bool:
+        return self.lines is None and self.anchor is None
+
+    def joined(self, other: Group, dag: Dag) -> Group | None:
+        """Both groups as one, if one loop fits both and they read each other only in step."""
+        host, guest = (other, self) if self.is_map else (self, other)
+        if not host._admits(guest, dag):
+            return None
+        for reader, writer in ((self, other), (other, self)):
+            for read in reader.reads:
+                if read.source in writer.members and not (
+                    read.is_of_same_element(dag) or read.is_of_own_line(dag, host.lines)
+                ):
+                    return None
+        members = tuple(sorted(self.members + other.members))
+        both = Group(members, self.reads + other.reads, host.elements, host.lines, host.anchor)
+        return both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
+
+    def _admits(self, guest: Group, dag: Dag) -> bool:
+        if not guest.is_map:
+            return self.lines is not None and self.lines == guest.lines
+        if self.lines is not None:
+            return guest.elements in (self.lines.elements, self.lines.count)
+        takes_maps = self.anchor is None or isinstance(dag[self.anchor].op, MatMul)
+        return takes_maps and guest.elements == self.elements

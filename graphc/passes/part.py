@@ -1,0 +1,45 @@
+"""A part: a fused group as the later stages see it. A kernel is one part, or several side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphc.ir.dag import Dag
+from graphc.ir.op import Op
+from graphc.passes.group import Group
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    dag: Dag
+    group: Group
+    writes: tuple[int, ...]  # the members that are needed elsewhere
+    overwrites: Mapping[int, int]  # a written member -> the source whose memory it takes
+
+    @cached_property
+    def reads(self) -> tuple[int, ...]:
+        return tuple(self.group.sources)
+
+    @cached_property
+    def nodes(self) -> tuple[int, ...]:
+        """The members and all that is computed on the way to them, in topological order."""
+        reached = self.dag.back_to(self.reads, self.group.members)
+        return tuple(node for node in reached if node not in self.reads)
+
+    @property
+    def anchor(self) -> Op | None:
+        return None if self.group.anchor is None else self.dag[self.group.anchor].op
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for parts that differ only in their names and buffers, which can share code."""
+        dag = self.dag
+        local = {node: number for number, node in enumerate(self.reads + self.nodes)}
+        return (
+            tuple(dag[node].type for node in self.reads),
+            tuple((str(dag[node].op), *map(local.get, dag.operands(node))) for node in self.nodes),
+            tuple(map(local.get, self.group.members)),
+            tuple((local[node], local.get(self.overwrites.get(node, -1))) for node in self.writes),
+        )

@@ -1,0 +1,79 @@
+"""Giving each matrix product the form that runs best."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ir import dtypes
+from graphc.ops import reduce
+from graphc.ops.builder import Builder
+from graphc.ops.linalg import MatMul
+from graphc.ops.movement import Transpose, reshape
+from graphc.ops.value import Value
+from graphc.passes.rewrite import rewrite
+
+
+def absorb_transposes(computation: Computation) -> Computation:
+    """(a @ b).T is b.T @ a.T, after which what follows can fuse onto the product."""
+    dag, live = computation.dag, set(computation.live_nodes())
+    results = set(computation.results)
+    # Nodes are copied in order, so this tells of each product in turn whether it is shared.
+    sharing = (
+        node in results or len(live.intersection(dag.users(node))) > 1
+        for node in sorted(live)
+        if isinstance(dag[node].op, MatMul)
+    )
+    unshared: set[Value] = set()
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, MatMul) and not next(sharing):
+            unshared.add(product := graph.apply(op, *operands))
+            return product
+        if _swaps_last_axes(op) and operands[0] in unshared:
+            a, b = operands[0].operands
+            return _transposed(b) @ _transposed(a)
+        return None
+
+    return rewrite(computation, rule).finish()
+
+
+def expand_thin_products(computation: Computation) -> Computation:
+    """With a vector for an operand, a product is a map or a reduction, and fuses like one."""
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op, MatMul):
+            return None
+        a, b = operands
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        if k == 1:
+            return reshape(a * b, (*a.shape[:-1], n))
+        if n == 1:
+            return reshape(_times_vector(a, b), (*a.shape[:-1], n))
+        if m == 1:
+            return reshape(_times_vector(_transposed(b), a.mT), (*a.shape[:-1], n))
+        return None
+
+    return rewrite(computation, rule).finish()
+
+
+def _times_vector(matrix: Value, column: Value) -> Value:
+    """Reduces along whichever axis keeps the matrix in the order that it has in memory."""
+    wide = dtypes.widened(matrix.dtype)
+    if _swaps_last_axes(matrix.op):
+        terms, axis = _transposed(matrix).astype(wide) * column.astype(wide), -2
+    else:
+        terms, axis = matrix.astype(wide) * column.mT.astype(wide), -1
+    return reduce.sum(terms, axis, dtype=wide).astype(matrix.dtype)
+
+
+def _transposed(x: Value) -> Value:
+    return x.operands[0] if _swaps_last_axes(x.op) else x.mT
+
+
+def _swaps_last_axes(op: Op) -> bool:
+    if not isinstance(op, Transpose):
+        return False
+    rank = len(op.axes)
+    return op.axes == (*range(rank - 2), rank - 1, rank - 2)

@@ -1,0 +1,49 @@
+"""The driver that passes share: copy a computation, letting a rule replace any node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ir.site import Site
+from graphc.ops.builder import Builder
+from graphc.ops.value import Value
+
+# Takes the new graph, a node's op and its new operands. None keeps the node as it is.
+Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Value | None]
+
+
+@dataclass
+class Draft:
+    """A computation that a pass is still adding to."""
+
+    graph: Builder
+    outputs: list[Value]
+    updates: dict[str, Value]
+
+    def finish(self) -> Computation:
+        updates = {name: value.node for name, value in self.updates.items()}
+        return Computation(self.graph.dag, tuple(value.node for value in self.outputs), updates)
+
+
+def rewrite(
+    computation: Computation, rule: Rule | None = None, into: Builder | None = None
+) -> Draft:
+    """Copy the nodes that the results need, which is all that removing dead code takes."""
+    graph, dag = Builder() if into is None else into, computation.dag
+    copies: dict[int, Value] = {}
+    for node in computation.live_nodes():
+        op, operands = dag[node].op, [copies[operand] for operand in dag.operands(node)]
+        with graph.building(dag[node].site, operands):
+            replacement = rule(graph, op, operands) if rule else None
+            copies[node] = graph.apply(op, *operands) if replacement is None else replacement
+    updates = {name: copies[node] for name, node in computation.updates.items()}
+    return Draft(graph, [copies[node] for node in computation.outputs], updates)
+
+
+def compiler_site(operation: str) -> Site:
+    """The site of nodes that no line of the user's asked for."""
+    return Site(operation, "graphc")

@@ -1,0 +1,91 @@
+"""The first half of fusion: which nodes are computed once, and which wherever they are read."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from graphc.ir.dag import Computation, Dag
+from graphc.ir.op import Kind
+from graphc.ops.linalg import MatMul
+from graphc.ops.movement import Reshape
+from graphc.ops.slicing import Concat, Overlay
+
+_REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
+_LARGEST_EXPRESSION = 48  # nodes
+_RESHAPE_SIZE = 8  # each reshape can multiply the size of an index expression
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What it takes to compute one element of a node from the nearest roots."""
+
+    cost: int
+    size: int
+    sources: frozenset[int]
+
+
+def choose_roots(computation: Computation) -> list[int]:
+    """The nodes that are computed exactly once, in topological order.
+
+    Results, reductions and anchors are roots. Another node becomes one only if its expression
+    has grown too large, or if it would otherwise be repeated at a loss.
+    """
+    dag, live = computation.dag, computation.live_nodes()
+    results, reads = set(computation.results), _reads_per_element(dag, live)
+    expressions: dict[int, _Expression] = {}
+    roots = []
+    for node in live:
+        op = dag[node].op
+        inner = [expressions[operand] for operand in set(dag.operands(node))]
+        expression = _Expression(
+            op.cost + sum(each.cost for each in inner),
+            _own_size(dag, node) + sum(each.size for each in inner),
+            frozenset().union(*(each.sources for each in inner)),
+        )
+        is_root = (
+            node in results
+            or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
+            or expression.size > _LARGEST_EXPRESSION
+            or (op.kind is Kind.MAP and not _can_repeat(dag, node, expression, reads[node]))
+        )
+        if is_root and dag[node].type.count:
+            roots.append(node)
+        is_stored = is_root or op.kind is Kind.STORED
+        expressions[node] = _Expression(0, 1, frozenset([node])) if is_stored else expression
+    return roots
+
+
+def _can_repeat(dag: Dag, node: int, expression: _Expression, reads: float) -> bool:
+    if reads <= 1 + 1e-9:
+        return True
+    type_ = dag[node].type
+    source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
+    reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
+    return reads < math.inf and expression.cost <= _REPEATABLE_COST and reads_no_more
+
+
+def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
+    """How often each element of a node is read, on average, looking through views."""
+    reads = dict.fromkeys(live, 0.0)
+    for user in reversed(live):
+        op = dag[user].op
+        for operand in set(dag.operands(user)):
+            if isinstance(op, MatMul):
+                share = math.inf  # once for every tile, in the loop that matters most
+            elif isinstance(op, Concat | Overlay) or op.kind in (Kind.REDUCTION, Kind.ANCHOR):
+                share = 1.0
+            else:
+                share = dag[user].type.count / max(dag[operand].type.count, 1)
+            reads[operand] += share * (reads[user] if op.kind is Kind.VIEW else 1) if share else 0
+    return reads
+
+
+def _own_size(dag: Dag, node: int) -> int:
+    if isinstance(dag[node].op, Reshape):
+        before, after = (
+            [size for size in dag[each].type.shape if size != 1]
+            for each in (*dag.operands(node), node)
+        )
+        return 1 if before == after else _RESHAPE_SIZE
+    return 1

@@ -1,0 +1,165 @@
+"""Dead code, common subexpressions, constants and identities.
+
+Every rule is exact: it keeps NaNs, infinities and the sign of zero. That is why x * 0 and
+x + 0 are not among them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation
+from graphc.ir.op import Kind, Op
+from graphc.ir.types import TensorType
+from graphc.ops import elementwise
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Constant, Full, State
+from graphc.ops.elementwise import Cast, Copy, Where
+from graphc.ops.formula import Elementwise, Map
+from graphc.ops.indexing import CheckedIndex, Scatter
+from graphc.ops.linalg import MatMul
+from graphc.ops.movement import Broadcast, Reshape, Transpose, permute_dims, reshape
+from graphc.ops.reduce import CumulativeSum, Reduce
+from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
+from graphc.ops.value import Value
+from graphc.passes.rewrite import rewrite
+
+_LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
+
+
+def simplify(computation: Computation) -> Computation:
+    dag = computation.dag
+    draft = rewrite(computation, into=_SimplifyingBuilder())
+    for name, value in list(draft.updates.items()):
+        is_unchanged = isinstance(value.op, State) and value.op.key == name
+        if is_unchanged or dag[computation.updates[name]].type.count == 0:
+            del draft.updates[name]
+    return draft.finish()
+
+
+class _SimplifyingBuilder(Builder):
+    """Applies the rules as nodes are added, so what a rule builds is simplified in turn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._existing: dict[tuple[Any, ...], Value] = {}
+
+    def apply(self, op: Op, *operands: Value) -> Value:
+        key = (str(op), *(operand.node for operand in operands))
+        if key not in self._existing:
+            type_ = op.infer(*(operand.type for operand in operands))
+            results = (rule(self, op, operands, type_) for rule in _RULES)
+            simpler = next((result for result in results if result is not None), None)
+            self._existing[key] = super().apply(op, *operands) if simpler is None else simpler
+        return self._existing[key]
+
+
+def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
+    """After this rule no kernel meets an empty array."""
+    if type_.count == 0:
+        return None if isinstance(op, Full) else graph.zeros(type_.shape, type_.dtype)
+    if all(operand.size != 0 for operand in operands):
+        return None
+    match op:
+        case Reduce():
+            return graph.full(type_.shape, op.identity(type_.dtype), type_.dtype)
+        case MatMul():
+            return graph.zeros(type_.shape, type_.dtype)
+        case Concat(axis):
+            return concat([part for part in operands if part.size != 0], axis)
+        case Overlay() | Scatter():
+            return operands[0]
+    return None
+
+
+def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
+    ops = [operand.op for operand in operands]
+    # A folded index check could not fail.
+    if not ops or isinstance(op, CheckedIndex):
+        return None
+    with np.errstate(all="ignore"):
+        if all(isinstance(each, Full) for each in ops):
+            numbers = [each.reference().flat[:1] for each in ops]
+            if isinstance(op, Map):
+                return graph.full(type_.shape, op.reference(*numbers), type_.dtype)
+            if op.kind is Kind.VIEW and len(ops) == 1:
+                return graph.full(type_.shape, numbers[0], type_.dtype)
+        largest = max(type_.count, *(operand.type.count for operand in operands))
+        is_constant = all(isinstance(each, Constant | Full) for each in ops)
+        if is_constant and op.kind is not Kind.VIEW and largest <= _LARGEST_FOLDED:
+            return graph.constant(op.reference(*(each.reference() for each in ops)), type_.dtype)
+    return None
+
+
+def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
+    x = operands[0] if operands else None
+    if x is None:
+        return None
+    match op, x.op:
+        case Reshape() | Broadcast() | Reduce(), _ if type_ == x.type:
+            return x
+        case Narrow(step=1), _ if type_ == x.type:
+            return x
+        case CumulativeSum(axis), _ if x.shape[axis] == 1:
+            return x
+        case Overlay(step=1), _ if type_ == operands[1].type:
+            return operands[1]
+        case Reshape(shape), Reshape():
+            return reshape(x.operands[0], shape)
+        case Transpose(axes), Transpose(earlier):
+            return permute_dims(x.operands[0], [earlier[axis] for axis in axes])
+        case Narrow(axis, start, step, size), Narrow(inner_axis, first, stride) if axis == inner_axis:
+            return narrow(x.operands[0], axis, first + start * stride, size, step * stride)
+    return None
+
+
+def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
+    numbers = [x.op.fill_value if isinstance(x.op, Full) else None for x in operands]
+    match op:
+        case Copy():
+            return operands[0]
+        case Where() if numbers[0] is not None:
+            return operands[1 if numbers[0] else 2]
+        case Cast(dtype) if isinstance(operands[0].op, Cast):
+            (source,), through = operands[0].operands, operands[0].dtype
+            # A widened 16-bit float may be an unrounded intermediate, which this cast must round.
+            is_lossless = np.can_cast(source.dtype, through) and source.dtype.itemsize < 8
+            if is_lossless and source.dtype not in dtypes.HALVES:
+                return source.astype(dtype)
+        case Elementwise():
+            return _arithmetic(op.name, operands, numbers)
+    return None
+
+
+def _arithmetic(name: str, operands: Sequence[Value], numbers: Sequence[Any]) -> Value | None:
+    x = operands[0]
+    match name, numbers:
+        case ("multiply" | "divide" | "pow", [_, 1]) | ("positive", _):
+            return x
+        case "multiply", [1, _]:
+            return operands[1]
+        case "subtract", [_, 0 as zero] if math.copysign(1, zero) > 0:
+            return x
+        case "negative", _ if x.op.name == "negative":
+            return x.operands[0]
+        case "pow", [_, 2]:
+            return elementwise.square(x)
+        case "pow", [_, 0.5]:  # as in NumPy, where (-inf) ** 0.5 is therefore NaN
+            return elementwise.sqrt(x)
+        case "divide", [_, float(divisor)] if _has_exact_inverse(divisor):
+            return elementwise.multiply(x, 1 / divisor)
+    return None
+
+
+def _has_exact_inverse(number: float) -> bool:
+    """Whether it is a power of two that even float16 can invert."""
+    fraction, exponent = math.frexp(number)
+    return abs(fraction) == 0.5 and abs(exponent - 1) <= 14
+
+
+_RULES = (_empty, _fold, _movement, _algebra)

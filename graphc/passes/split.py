@@ -1,0 +1,94 @@
+"""Splitting long sums, so that they fill the card.
+
+A few long lines would keep a few blocks busy. Each is cut into pieces, and a second, ordinary
+node combines the pieces in a fixed order: no atomics, so the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graphc.card import Card
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ir.types import with_axis
+from graphc.ops import reduce
+from graphc.ops.builder import Builder
+from graphc.ops.linalg import MatMul
+from graphc.ops.movement import reshape, swapaxes
+from graphc.ops.reduce import CumulativeSum, Reduce
+from graphc.ops.slicing import narrow, pad
+from graphc.ops.value import Value
+from graphc.passes.rewrite import rewrite
+
+_BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
+_LEAST_PIECE = 1 << 13  # elements
+_SERIAL_STEPS = 64  # of a running total, for one thread or warp
+_WARP = 32
+_ALIGNMENT = 8  # pieces start where vector loads can
+
+
+def split_long_sums(computation: Computation, card: Card) -> Computation:
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        match op:
+            case Reduce():
+                return _split_reduction(op, operands[0], card)
+            case MatMul():
+                return _split_product(operands[0], operands[1], card)
+            case CumulativeSum(axis):
+                return _split_running_total(operands[0], axis, card)
+        return None
+
+    return rewrite(computation, rule).finish()
+
+
+def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
+    lines = op.lines(x.type)
+    blocks = lines.outer * math.ceil(lines.inner / _WARP)
+    per_block = lines.length * min(lines.inner, _WARP)
+    if per_block <= _BLOCK_LIMIT or blocks >= 2 * card.multiprocessors:
+        return None
+    pieces = min(math.ceil(4 * card.multiprocessors / blocks), per_block // _LEAST_PIECE)
+    whole = reshape(x, (lines.outer, lines.length, lines.inner))
+    partial = x.graph.apply(type(op)((2,)), _cut(whole, 1, pieces, op.identity(x.dtype)))
+    return reshape(x.graph.apply(type(op)((1,)), partial), op.infer(x.type).shape)
+
+
+def _split_product(a: Value, b: Value, card: Card) -> Value | None:
+    (*batch, m, k), n = a.type.extents, b.type.extents[-1]
+    side = min(max(min(m, n), 32), 128)
+    tiles = math.prod(batch) * math.ceil(m / side) * math.ceil(n / side)
+    pieces = min(card.multiprocessors // tiles, k // (8 * side))
+    if pieces < 2:
+        return None
+    wide = dtypes.widened(a.dtype)
+    left = swapaxes(_cut(a.astype(wide), a.ndim - 1, pieces, 0), -2, -3)
+    right = _cut(b.astype(wide), b.ndim - 2, pieces, 0)
+    return reduce.sum(left @ right, -3, dtype=wide).astype(a.dtype)
+
+
+def _split_running_total(x: Value, axis: int, card: Card) -> Value:
+    lines = CumulativeSum(axis).lines(x.type)
+    lanes = _WARP if lines.inner == 1 else 1
+    pieces = lines.length // (lanes * _SERIAL_STEPS)
+    if pieces < 4 or lines.count * lanes >= 1024 * card.multiprocessors:
+        return x.graph.apply(CumulativeSum(axis), x)
+    whole = reshape(x, (lines.outer, lines.length, lines.inner))
+    within = x.graph.apply(CumulativeSum(2), _cut(whole, 1, pieces, 0))
+    earlier = _split_running_total(within[:, :-1, -1:], 1, card)
+    totals = within + pad(earlier, [(0, 0), (1, 0), (0, 0), (0, 0)])
+    return reshape(narrow(reshape(totals, (lines.outer, -1, lines.inner)), 1, 0, lines.length), x.shape)
+
+
+def _cut(x: Value, axis: int, pieces: int, filler: Any) -> Value:
+    """One axis as about `pieces` pieces. An exact division is preferred, since it needs no border."""
+    extent = x.type.extents[axis]
+    nearby = range(pieces, max(pieces * 2 // 3, 1), -1)
+    pieces = next((count for count in nearby if extent % (count * _ALIGNMENT) == 0), pieces)
+    length = math.ceil(extent / (pieces * _ALIGNMENT)) * _ALIGNMENT
+    pieces = math.ceil(extent / length)
+    widths = with_axis([(0, 0)] * x.ndim, axis, (0, pieces * length - extent))
+    return reshape(pad(x, widths, constant_values=filler), with_axis(x.shape, axis, pieces, length))

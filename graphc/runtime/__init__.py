@@ -1,0 +1,1 @@
+"""Running plans: contexts, their memory, and the arrays in it."""

@@ -1,0 +1,1 @@
+"""The `cuda` device. Only this package imports PyCUDA and cuda-bindings, and only on demand."""

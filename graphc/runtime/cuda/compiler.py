@@ -1,0 +1,48 @@
+"""Compiling kernels with PyCUDA: a few modules, in parallel, through the disk cache."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from graphc.errors import Error
+from graphc.kernels import templates
+from graphc.kernels.source import KernelCode
+from graphc.runtime import cache, toolchain
+from graphc.runtime.cuda import driver
+
+# Starting nvcc costs as much as several kernels. The count is fixed, so that a cache made on one
+# machine serves another.
+_MOST_MODULES = 16
+
+
+def compile_modules(codes: Sequence[KernelCode], arch: str) -> list[tuple[Sequence[KernelCode], bytes]]:
+    """Cubins, each with the kernels that it holds."""
+    batches = [codes[first::_MOST_MODULES] for first in range(min(len(codes), _MOST_MODULES))]
+    sources = ["\n".join(code.source for code in batch) for batch in batches]
+    nvcc = toolchain.nvcc()
+    key = [arch, *toolchain.NVCC_FLAGS, templates.digest(templates.INCLUDE), toolchain.version(nvcc)]
+
+    def cubin(source: str) -> bytes:
+        return cache.remember([source, *key], lambda: _compile(source, nvcc, arch))
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(zip(batches, pool.map(cubin, sources), strict=True))
+
+
+def _compile(source: str, nvcc: str, arch: str) -> bytes:
+    try:
+        cubin: bytes = importlib.import_module("pycuda.compiler").compile(
+            source,
+            nvcc=nvcc,
+            options=list(toolchain.NVCC_FLAGS),
+            arch=arch,
+            include_dirs=[str(templates.INCLUDE)],
+            no_extern_c=True,
+            cache_dir=False,  # PyCUDA's own cache can be left half written
+        )
+    except driver.load().pycuda.CompileError as error:
+        raise Error(f"{nvcc} failed:\n{error.stderr or error}") from None
+    return cubin

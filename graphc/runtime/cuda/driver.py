@@ -1,0 +1,103 @@
+"""Loading PyCUDA and cuda-bindings, and turning their failures into ours."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+from graphc.errors import Error
+from graphc.runtime import toolchain
+
+_MODULES = {"PyCUDA": "pycuda.driver", "cuda-bindings": "cuda.bindings.driver"}
+_INSTALL = "run `pip install '.[cuda]'` in graphc's folder"
+
+
+@dataclass(frozen=True)
+class Driver:
+    pycuda: Any
+    bindings: Any  # for what PyCUDA lacks: CUDA graphs
+    process: int
+
+
+@functools.cache
+def _load() -> Driver:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise Error("no NVIDIA driver is installed (libcuda.so.1 was not found)") from None
+    if absent := _absent_packages():
+        raise Error(absent)
+    try:
+        pycuda, bindings = map(importlib.import_module, _MODULES.values())
+    except ImportError as error:
+        raise Error(f"a package is broken ({error}); {_INSTALL}") from None
+    try:
+        pycuda.init()
+    except pycuda.Error as error:
+        raise Error(f"the NVIDIA driver found no usable GPU ({error})") from None
+    return Driver(pycuda, bindings, os.getpid())
+
+
+def _absent_packages() -> str | None:
+    def is_installed(module: str) -> bool:
+        try:
+            return importlib.util.find_spec(module) is not None
+        except ImportError:
+            return False
+
+    absent = [package for package, module in _MODULES.items() if not is_installed(module)]
+    return f"{' and '.join(absent)} must be installed: {_INSTALL}" if absent else None
+
+
+def missing_requirements() -> list[str]:
+    """All that stands between this machine and using a GPU."""
+    missing = []
+    for requirement in (load, toolchain.nvcc):
+        try:
+            requirement()
+        except Error as error:
+            missing.append(str(error))
+    absent = _absent_packages()
+    return missing if absent is None or absent in missing else [*missing, absent]
+
+
+def load() -> Driver:
+    driver = _load()
+    if driver.process != os.getpid():
+        raise Error("a forked process cannot use CUDA: start it with multiprocessing's 'spawn'")
+    return driver
+
+
+def checked(reply: tuple[Any, ...]) -> Any:
+    """The first value in a reply of cuda-bindings, which begins with a status."""
+    if reply[0]:
+        raise Error(f"the GPU driver reported {reply[0].name}")
+    return reply[1] if len(reply) > 1 else None
+
+
+class Current:
+    """`with` makes a GPU's primary context current.
+
+    Nothing stays pushed in between, so any thread may call, other libraries find the stack as
+    they left it, and PyCUDA has no cause to abort at exit.
+    """
+
+    def __init__(self, name: str, device: Any) -> None:
+        self._name = name
+        self._pycuda = load().pycuda
+        self._context = device.retain_primary_context()
+
+    def __enter__(self) -> None:
+        self._context.push()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._pycuda.Context.pop()
+        if isinstance(error, self._pycuda.Error):
+            raise Error(f"{self._name} failed: {error}") from None

@@ -1,0 +1,93 @@
+"""Device memory and pinned host memory, both pooled because the driver allocates slowly."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from graphc.runtime.cuda import driver
+
+CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
+_MOST_PINNED_BYTES = 256 << 20
+
+
+class Lease:
+    """Puts an item back on its free list when the last reference goes.
+
+    That may happen on any thread and at any moment, so it must not call the driver.
+    """
+
+    __slots__ = ("_free", "item")
+
+    def __init__(self, item: Any, free: list[Any]) -> None:
+        self.item = item
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self.item)
+
+
+class DevicePool:
+    """A block can be reused at once, since whatever still uses it is earlier in the same stream."""
+
+    def __init__(self, current: driver.Current) -> None:
+        self._current = current
+        self._free: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+
+    def take(self, nbytes: int) -> Lease | None:
+        """A lease on an address and its allocation, or None if the card is full."""
+        # Sixteen classes to each power of two waste at most 6%.
+        step = max(512, 1 << nbytes.bit_length() >> 5)
+        size = max(-(-nbytes // step), 1) * step
+        free = self._free[size]
+        try:
+            return Lease(free.pop(), free)
+        except IndexError:
+            pycuda = driver.load().pycuda
+        with self._current:
+            try:
+                allocation = pycuda.mem_alloc(size)
+            except pycuda.MemoryError:
+                return None
+        return Lease((int(allocation), allocation), free)
+
+    def release_free_blocks(self) -> None:
+        """The stream must be idle."""
+        with self._current:
+            for free in list(self._free.values()):
+                while free:
+                    free.pop()[1].free()
+
+
+class Staging:
+    """Pinned buffers for one stream's transfers. The caller makes the context current."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._pycuda = driver.load().pycuda
+        self._used: dict[int, deque[tuple[np.ndarray, Any]]] = defaultdict(deque)
+        self._pinned_bytes = 0
+
+    @contextmanager
+    def borrow(self, nbytes: int) -> Iterator[np.ndarray]:
+        """Pinned bytes, which are not lent again until the block's transfers have finished."""
+        size = max(4096, 1 << (nbytes - 1).bit_length())
+        used = self._used[size]
+        if used and (used[0][1].query() or self._pinned_bytes + size > _MOST_PINNED_BYTES):
+            pinned, event = used.popleft()
+            event.synchronize()
+        else:
+            pinned = self._pycuda.pagelocked_empty(size, np.uint8)
+            event = self._pycuda.Event(self._pycuda.event_flags.DISABLE_TIMING)
+            self._pinned_bytes += size
+        yield pinned[:nbytes]
+        used.append((pinned, event.record(self._stream)))
+
+    def clear(self) -> None:
+        """The stream must be idle."""
+        self._used.clear()
+        self._pinned_bytes = 0

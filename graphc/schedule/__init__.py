@@ -1,0 +1,1 @@
+"""From fused parts to a plan: launches in order, and a place in memory for every buffer."""

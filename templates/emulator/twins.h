@@ -1,0 +1,39 @@
+// The functions of include/hardware.cuh, for a CPU. The GPU suite holds both to the same results.
+#pragma once
+
+namespace gc {
+
+template <typename T>
+T* shared() {
+  return reinterpret_cast<T*>(emulator::running.shared);
+}
+
+inline void expect_aligned(const void* address, int alignment) {
+  if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
+}
+
+inline float from_float16(uint16_t bits) {
+  const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13;
+  // Scaling moves the exponent to float's bias, and turns subnormals into normals.
+  const float x = (bits & 0x7c00) == 0x7c00 ? __uint_as_float(magnitude | 0x7f800000)
+                                            : __uint_as_float(magnitude) * 0x1p112f;
+  return bits >> 15 ? -x : x;
+}
+
+inline uint16_t to_float16(double x) {
+  if (x != x) return 0x7fff;
+  const uint64_t bits = __builtin_bit_cast(uint64_t, x);
+  const uint16_t sign = bits >> 63 << 15;
+  const int exponent = int(bits >> 52 & 0x7ff) - 1023;
+  if (exponent > 15) return sign | 0x7c00;
+  const int binade = exponent < -14 ? -14 : exponent;
+  // The count of units in the last place. If it rounds up, it carries into the exponent.
+  const int units = int(::rint(::fabs(x) * __builtin_ldexp(1, 10 - binade)));
+  return sign | (((binade + 14) << 10) + units);
+}
+
+inline uint32_t to_float16_pair(float low, float high) {
+  return uint32_t(to_float16(high)) << 16 | to_float16(low);
+}
+
+}  // namespace gc

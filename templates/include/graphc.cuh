@@ -1,0 +1,8 @@
+// Everything that generated kernels call. Compile them with -std=c++17 -fmad=false.
+#pragma once
+
+#include "math.cuh"
+#include "random.cuh"
+#include "team.cuh"
+#include "tiles.cuh"
+#include "vector.cuh"

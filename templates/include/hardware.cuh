@@ -1,0 +1,70 @@
+// All that is particular to a GPU: inline PTX and shared memory. Each function here has a twin in
+// emulator/twins.h.
+#pragma once
+
+#include <stdint.h>
+
+#define GC_INLINE __device__ __forceinline__
+
+#ifdef GRAPHC_EMULATOR
+#include "twins.h"
+#else
+
+namespace gc {
+
+template <typename T>
+GC_INLINE T* shared() {
+  extern __shared__ __align__(16) unsigned char memory[];
+  return reinterpret_cast<T*>(memory);
+}
+
+// The card itself faults on a misaligned vector.
+GC_INLINE void expect_aligned(const void*, int) {}
+
+GC_INLINE float from_float16(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+GC_INLINE uint16_t to_float16(double x) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
+  return bits;
+}
+
+// Two roundings in one instruction, which runs at four times the rate of a single one.
+GC_INLINE uint32_t to_float16_pair(float low, float high) {
+  uint32_t bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+#else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 h, %1; cvt.rn.f16.f32 l, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(bits) : "f"(high), "f"(low));
+#endif
+  return bits;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define GC_HAS_AMPERE_ARITHMETIC
+
+GC_INLINE uint32_t to_bfloat16_pair(float low, float high) {
+  uint32_t bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+GC_INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+GC_INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+}  // namespace gc
+
+#endif
