@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,9 @@ from graphc.kernels import spelling
 if TYPE_CHECKING:
     import jinja2
 
-DIRECTORY = Path(str(resources.files("graphc.templates")))
+# Inside the package once it is installed, and beside it in a checkout.
+_PACKAGE = Path(__file__).parent.parent
+DIRECTORY = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
 INCLUDE = DIRECTORY / "include"
 EMULATOR = DIRECTORY / "emulator"
 
@@ -34,7 +35,7 @@ def _environment() -> jinja2.Environment:
     import jinja2  # `cpu` renders nothing, and need not wait for it
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("graphc.templates", ""),
+        loader=jinja2.FileSystemLoader(DIRECTORY),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -114,6 +114,23 @@ class IsTraining(Op):
         return TensorType((), dtypes.BOOL)
 
 
+@dataclass(frozen=True)
+class Seed(Op):
+    """The gradient of a loss with respect to itself. `simplify` makes it a constant.
+
+    Until then it keeps the loss alive, so that a program of gradients alone still refuses sizes
+    at which the loss has no meaning.
+    """
+
+    name, kind = "ones_like", Kind.VIEW
+
+    def infer(self, loss: TensorType) -> TensorType:
+        return loss
+
+    def gradient(self, slot: int, grad: Value, out: Value, loss: Value) -> None:
+        return None
+
+
 @operation
 def constant(graph: Builder, value: Any, dtype: Any = None) -> Value:
     """A fixed array, a number, or a named size as a number."""

@@ -18,7 +18,7 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
 from graphc.ops import elementwise
 from graphc.ops.builder import Builder
-from graphc.ops.creation import Constant, Full, State
+from graphc.ops.creation import Constant, Full, Seed, State
 from graphc.ops.elementwise import Cast, Copy, Where
 from graphc.ops.formula import Elementwise, Map
 from graphc.ops.indexing import CheckedIndex, Scatter
@@ -121,6 +121,8 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
 def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     numbers = [x.op.fill_value if isinstance(x.op, Full) else None for x in operands]
     match op:
+        case Seed():
+            return graph.ones(type_.shape, type_.dtype)
         case Copy():
             return operands[0]
         case Where() if numbers[0] is not None:
@@ -162,4 +164,4 @@ def _has_exact_inverse(number: float) -> bool:
     return abs(fraction) == 0.5 and abs(exponent - 1) <= 14
 
 
-_RULES = (_empty, _fold, _movement, _algebra)
+_RULES = (_empty, _algebra, _fold, _movement)

@@ -122,7 +122,7 @@ GC_INLINE Wide<T> nextafter(Wide<T> from, Wide<T> toward) {
   } else {
     from = cast<T>(from), toward = cast<T>(toward);
     if (from != from || toward != toward) return nan;
-    if (from == toward) return toward;
+    if (from == toward) return is_same<T, float16> ? from : toward;  // NumPy's signs of zero
     T next = from == 0 ? copysign(0.0f, toward) : from;
     next.bits += from == 0 || (toward > from) == (from > 0) ? 1 : -1;
     return float(next);

@@ -56,6 +56,11 @@ template <typename T, typename From>
 GC_INLINE Wide<T> cast(From x) {
   if constexpr (is_same<T, float16> && is_same<From, double>) {
     return from_float16(to_float16(x));  // by way of float it would round twice
+  } else if constexpr (is_same<T, bfloat16> && is_same<From, double>) {
+    // Rounding to an odd float first keeps the second rounding right.
+    const float nearest = float(x);
+    const uint32_t toward_zero = __float_as_uint(nearest) - (x < 0 ? nearest < x : nearest > x);
+    return cast<T>(nearest == x || x != x ? nearest : __uint_as_float(toward_zero | 1));
   } else if constexpr (is_same<T, bfloat16>) {
     return __uint_as_float(T::pack(0, float(x)));
   } else if constexpr (is_half<T>) {

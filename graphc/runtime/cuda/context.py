@@ -139,6 +139,10 @@ class CudaContext(Context):
             replay.launch([region.address for region in regions], self._stream_handle)
             return self._record()
 
+    @property
+    def pooled_bytes(self) -> int:
+        return self._pool.nbytes
+
     def free_bytes(self) -> int:
         with self._current:
             return int(self._pycuda.mem_get_info()[0])

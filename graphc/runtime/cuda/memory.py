@@ -36,6 +36,7 @@ class DevicePool:
 
     def __init__(self, current: driver.Current) -> None:
         self._current = current
+        self.nbytes = 0  # taken from the driver, in use or not
         self._free: dict[int, list[tuple[int, Any]]] = defaultdict(list)
 
     def take(self, nbytes: int) -> Lease | None:
@@ -53,14 +54,16 @@ class DevicePool:
                 allocation = pycuda.mem_alloc(size)
             except pycuda.MemoryError:
                 return None
+        self.nbytes += size
         return Lease((int(allocation), allocation), free)
 
     def release_free_blocks(self) -> None:
         """The stream must be idle."""
         with self._current:
-            for free in list(self._free.values()):
+            for size, free in list(self._free.items()):
                 while free:
                     free.pop()[1].free()
+                    self.nbytes -= size
 
 
 class Staging:

@@ -1,0 +1,1 @@
+"""graphc against its peers, in one run. See docs/benchmarks.md."""

@@ -1,0 +1,57 @@
+"""Timing, checking, and the record of one comparison."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+GPU = "cuda:0"
+_ROUNDS = 6  # the first is a warm-up
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds for one step: ours, and each configuration of the peers."""
+
+    case: str
+    ours: float
+    peers: dict[str, float]
+    peak_bytes: int | None = None
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.fastest_peer] / self.ours
+
+
+def seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 20, steps: int = 1) -> float:
+    """The median wall time of one step, where a call makes `steps` of them."""
+    wait(call())
+    times = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        wait(result)
+        times.append((time.perf_counter() - start) / calls / steps)
+    return statistics.median(times[1:])
+
+
+def our_seconds(call: Callable[[], Any], calls: int = 20, steps: int = 1) -> float:
+    return seconds(call, lambda result: result.sync(), calls, steps)
+
+
+def check(case: str, actual: Any, expected: Any, tolerance: float) -> None:
+    """A time counts only if the result is right."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error <= tolerance:
+        raise AssertionError(f"{case}: the relative error is {error:.1e}, above {tolerance:.0e}")

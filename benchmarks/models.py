@@ -1,0 +1,26 @@
+"""Our side of each workload: ordinary models, written with the public API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import graphc
+from graphc import nn, optim
+
+
+def mlp_step(on: Any, batch: int = 128, inputs: int = 784, hidden: int = 1024) -> graphc.Program:
+    g = graphc.Graph()
+    x, target = g.input("x", (batch, inputs)), g.input("target", (batch, 1))
+    init = {"op": "normal", "std": 0.03}
+    h = nn.dense(x, hidden, activation="sigmoid", init=init, name="hidden")
+    loss = nn.binary_cross_entropy_with_logits(nn.dense(h, 1, init=init, name="out"), target)
+    return graphc.compile(loss, updates=optim.SGD(0.01, momentum=0.9).minimize(loss), on=on)
+
+
+def softmax(on: Any, shape: tuple[int, int]) -> graphc.Program:
+    return graphc.compile(graphc.softmax(graphc.Graph().input("x", shape, "bfloat16")), on=on)
+
+
+def layer_norm_gelu(on: Any, shape: tuple[int, int]) -> graphc.Program:
+    x = graphc.Graph().input("x", shape, "bfloat16")
+    return graphc.compile(graphc.gelu(nn.layer_norm(x, name="norm")), on=on)

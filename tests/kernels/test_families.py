@@ -1,0 +1,154 @@
+"""Each template, at shapes that reach all its branches, against float64."""
+
+import itertools
+
+import numpy as np
+import pytest
+from scipy import special
+
+import graphc
+from graphc import nn
+from graphc.card import H100
+from graphc.ir import dtypes
+from graphc.kernels import matmul
+from tests.helpers import assert_close, evaluate, integers, normal, plan_of
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8"])
+def test_maps_with_and_without_a_tail(dtype, cuda_device):
+    arrays = [integers(-5, 5, *shape, dtype=dtype) for shape in [(1, 1), (255, 1), (257, 1), (64, 32), (33, 63)]]
+
+    def apply(*arrays):
+        return [x * x[:1] - x[:, :1] for x in arrays]
+
+    np.testing.assert_equal(evaluate(apply, *arrays, on=cuda_device), apply(*arrays))
+
+
+LINES = [
+    *[(1, 2, 1), (300, 3, 1), (33, 10, 1), (5, 64, 1), (9, 1000, 1), (3, 1027, 1), (2, 9000, 1)],
+    *[(2, 32768, 1), (2, 40_001, 1), (1, 200_000, 1), (3, 70_001, 1)],
+    *[(1, 2, 2), (1, 128, 1024), (1, 77, 10), (7, 5, 3), (3, 300, 36), (1, 3, 9000), (1, 30_011, 6)],
+]
+
+
+@pytest.mark.parametrize("shape", LINES, ids=str)
+def test_reductions_and_chains_of_them(shape, cuda_device):
+    x = normal(*shape) + 1
+    half, wide = x.astype("bfloat16"), x.astype("float64")
+
+    def ours(x, half):
+        return [
+            graphc.sum(x, 1),
+            graphc.argmax(x, 1),
+            graphc.softmax(x, 1),
+            graphc.var(x.astype("float64"), 1),
+            graphc.softmax(half, 1),
+        ]
+
+    expected = [wide.sum(1), wide.argmax(1), special.softmax(wide, 1), wide.var(1)]
+    expected.append(special.softmax(half.astype("float64"), 1))
+    for actual, wanted in zip(evaluate(ours, x, half, on=cuda_device), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((1 << 24,), 0), ((3, 5_000_001), 1), ((1 << 22, 4), 0), ((4096, 4096), 0), ((4096, 4096), 1), ((1 << 22, 4), 1)],
+)
+def test_reductions_fill_the_card_at_any_shape(shape, axis):
+    plan = graphc.compile(graphc.sum(graphc.Graph().input("x", shape), axis), on="cpu").plan()
+    assert plan.kernels[0].code.blocks >= 2 * H100.multiprocessors
+    assert len(plan.kernels) <= 2
+
+
+@pytest.mark.parametrize(
+    ("itemsize", "tile"), [(size, tile) for size, tiles in matmul._TILES.items() for tile in tiles], ids=str
+)
+def test_every_matmul_tile_in_every_transposition(itemsize, tile, cuda_device, monkeypatch):
+    monkeypatch.setattr(matmul, "_TILES", {itemsize: [tile]})
+    dtype = f"float{8 * itemsize}"
+    shapes = [(132, 72, 136), (131, 67, 130)]
+    arrays = [normal(*shape, dtype=dtype) for m, k, n in shapes for shape in ((m, k), (k, m), (k, n), (n, k))]
+
+    def apply(*arrays):
+        a, at, b, bt, c, ct, d, dt = arrays
+        return [a @ b, at.T @ bt.T, c @ dt.T, ct.T @ d]
+
+    expected = apply(*(x.astype("float64") for x in arrays))
+    for actual, wanted in zip(evaluate(apply, *arrays, on=cuda_device), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+def test_matmul_with_views_and_an_epilogue_of_two_outputs(dtype, cuda_device):
+    a, b, bias = (normal(*shape, dtype=dtype) for shape in [(2, 40, 3, 20), (3, 41, 24), (24,)])
+
+    def ours(a, b, bias):
+        z = graphc.permute_dims(a, (0, 2, 1, 3)) @ b[:, 1::2] + bias
+        return z, graphc.tanh(z)
+
+    assert len(plan_of(ours, a, b, bias).kernels) == 1
+    z = a.astype("float64").transpose(0, 2, 1, 3) @ b.astype("float64")[:, 1::2] + bias.astype("float64")
+    for actual, wanted in zip(evaluate(ours, a, b, bias, on=cuda_device), (z, np.tanh(z)), strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(8, 4096, 8), (33, 5003, 10), (2, 40_000, 2)])
+def test_a_long_inner_size_is_split(m, k, n, cuda_device):
+    a, b = normal(m, k), normal(k, n, seed=1)
+    assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks >= 16
+    assert_close(evaluate(graphc.matmul, a, b, on=cuda_device), a.astype("float64") @ b)
+
+
+def test_thin_products_in_every_orientation(cuda_device):
+    a, u, v = normal(70, 130), normal(70), normal(130)
+
+    def apply(a, u, v):
+        return [a @ v, u @ a, a.T @ u, v @ a.T, u[:, None] @ v[None], v @ v]
+
+    expected = apply(*(x.astype("float64") for x in (a, u, v)))
+    for actual, wanted in zip(evaluate(apply, a, u, v, on=cuda_device), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 1), (70, 100, 1), (1, 100_003, 1), (2, 3000, 3), (3, 9, 300)], ids=str)
+def test_running_totals(shape, cuda_device):
+    x = integers(-9, 9, *shape)
+    totals = evaluate(lambda x: graphc.cumulative_sum(x, 1), x, on=cuda_device)
+    np.testing.assert_array_equal(totals, x.cumsum(1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"), [((1, 9000, 1), 70), ((1, 50, 70), 333), ((40, 7, 1), 65), ((3, 1, 5), 4)], ids=str
+)
+def test_scatters_apply_updates_in_order(shape, count, cuda_device):
+    x, indices = normal(*shape), integers(-shape[1], shape[1], count)
+    updates = normal(shape[0], count, shape[2], seed=1)
+    added, assigned = x.copy(), x.copy()
+    np.add.at(added, (slice(None), indices), updates)
+    assigned[:, indices] = updates
+
+    def ours(x, indices, updates):
+        return x.at[:, indices].add(updates), x.at[:, indices].set(updates)
+
+    np.testing.assert_equal(evaluate(ours, x, indices, updates, on=cuda_device), [added, assigned])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns"), list(itertools.product([1000, 8192], [768, 4096, 5001])))
+def test_large_rows(rows, columns):
+    x = normal(rows, columns)
+
+    def ours(x):
+        loss = graphc.sum(graphc.gelu(nn.layer_norm(x, name="norm")) * graphc.softmax(x))
+        return [loss, *graphc.grad(loss, [x, x.graph["norm.weight"]])]
+
+    for actual, wanted in zip(evaluate(ours, x, on="cuda:0"), evaluate(ours, x), strict=True):
+        assert_close(actual, wanted, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "k", "n"), [(2048, 2048, 2048), (1001, 777, 3003), (300, 40_000, 300)])
+def test_large_products(m, k, n):
+    a, b = normal(m, k), normal(k, n, seed=1)
+    assert_close(evaluate(graphc.matmul, a, b, on="cuda:0"), a.astype("float64") @ b)

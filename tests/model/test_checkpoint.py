@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import graphc
+from graphc import nn, optim
+from graphc.ir import dtypes
+from tests.helpers import normal, to_numpy
+
+
+def model(on="cpu", seed=0, units=3):
+    g = graphc.Graph(seed)
+    loss = graphc.mean(nn.dropout(nn.dense(g.input("x", (8, 4)), units, name="out")) ** 2)
+    step = graphc.compile(loss, updates=optim.Adam(0.1).minimize(loss), on=on)
+    return g, lambda count: [float(step(x=normal(8, 4))) for _ in range(count)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "weights.safetensors"
+
+
+def test_a_restored_run_continues_to_the_bit(device, path):
+    (g, run), (fresh, run_fresh) = model(device), model(device, seed=1)
+    run(3)
+    g.save(path)
+    assert fresh.restore(path) == []
+    assert run_fresh(3) == run(3)
+    assert {"out.weight", "optimizer/out.weight/mean", "random/random_0"} < set(safetensors.numpy.load_file(path))
+
+
+def test_every_type_and_rank_is_kept(path):
+    def graph(number):
+        g = graphc.Graph()
+        for dtype in dtypes.ALL:
+            for shape in [(), (0, 2), (2, 3)]:
+                g.param(f"{dtype}{shape}", np.full(shape, number, dtype))
+        return g
+
+    graph(1).save(path)
+    (restored := graph(0)).restore(path)
+    for name, expected in to_numpy(dict(graph(1).params)).items():
+        np.testing.assert_array_equal(restored.params[name], expected, strict=True)
+
+
+def test_optimizer_state_is_optional_on_both_sides(path):
+    g, run = model()
+    run(2)
+    g.save(path)
+    bare = graphc.Graph()
+    nn.dense(bare.input("x", (8, 4)), 3, name="out")
+    bare.restore(path)
+    np.testing.assert_array_equal(bare.params["out.bias"], g.params["out.bias"])
+    bare.save(path)
+    fresh, run_fresh = model()
+    for each in (g, fresh):
+        each.restore(path)
+    assert run(2) == run_fresh(2)
+
+
+def test_a_mismatch_is_refused_whole_unless_asked(path):
+    g = graphc.Graph()
+    g.param("out.weight", np.ones((4, 3), "float32"))
+    g.param("out.bias", np.ones(5, "float32"))
+    g.param("extra", 1.0)
+    g.save(path)
+    other, _ = model()
+    before = other.params["out.weight"].numpy()
+    with pytest.raises(graphc.Error, match=r"'out.bias' is float32\[5\] in the file, but float32\[3\]"):
+        other.restore(path)
+    np.testing.assert_array_equal(other.params["out.weight"], before)
+    assert sorted(other.restore(path, strict=False)) == ["extra", "out.bias"]
+    assert other.params["out.weight"].numpy().min() == 1
+
+
+def test_files_that_cannot_be_used(path):
+    g, _ = model()
+    with pytest.raises(graphc.Error, match="no such file"):
+        g.restore(path)
+    g.save(path)
+    with pytest.raises(graphc.Error, match="cannot write"):
+        g.save(path / "below")
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(graphc.Error, match="not a whole safetensors file"):
+        g.restore(path)
+    safetensors.numpy.save_file({}, path, {"graphc": "2"})
+    with pytest.raises(graphc.Error, match="has format 2"):
+        g.restore(path)

@@ -1,0 +1,218 @@
+"""At least one example for every op that is not elementwise, each with an independent reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+
+import graphc as gc
+from graphc import nn
+from graphc.ops import indexing, slicing
+from tests.helpers import integers, normal
+
+
+@dataclass
+class Example:
+    op: str
+    ours: Callable
+    reference: Callable
+    arrays: tuple
+
+
+def floats(*shape, seed=0):
+    return normal(*shape, dtype="float64", seed=seed)
+
+
+CUBE, MATRIX, VECTOR = floats(3, 4, 5), floats(4, 6), floats(6)
+LABELS = np.array([5, 0, 2, 2], "int32")
+ROWS = np.array([[3, -1], [0, 3]], "int32")
+EXAMPLES = []
+
+
+def add(op, ours, reference, *arrays):
+    EXAMPLES.append(Example(op, ours, reference, arrays))
+
+
+def like_numpy(op, array, *arguments, **options):
+    def call(module):
+        return lambda x: getattr(module, op)(x, *arguments, **options)
+
+    add(op, call(gc), call(np), array)
+
+
+def assigned(x, key, new):
+    x = x.copy()
+    x[key] = new
+    return x
+
+
+def added(x, key, addend):
+    x = x.copy()
+    np.add.at(x, key, addend)
+    return x
+
+
+def standardized(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def log_p(x):
+    return special.log_softmax(x, -1)
+
+
+for name in ("sum", "prod", "max", "min", "mean", "var", "std"):
+    like_numpy(name, CUBE)
+    like_numpy(name, CUBE, axis=(0, 2), keepdims=True)
+    like_numpy(name, CUBE, axis=1)
+like_numpy("prod", assigned(MATRIX, ([0, 1, 1], [0, 2, 3]), 0), axis=1)
+like_numpy("var", CUBE, axis=-1, correction=1)
+like_numpy("sum", integers(-100, 100, 7, 9, dtype="int8"), axis=0)
+like_numpy("max", integers(-100, -1, 7, 9, dtype="int16"), axis=1)
+like_numpy("min", integers(1, 255, 7, 9, dtype="uint8"))
+like_numpy("sum", CUBE > 0, axis=(1, 2))
+for name in ("any", "all"):
+    like_numpy(name, CUBE > -1, axis=2)
+    like_numpy(name, integers(0, 2, 3, 8), axis=0)
+for name in ("argmax", "argmin"):
+    like_numpy(name, CUBE)
+    like_numpy(name, CUBE, axis=1, keepdims=True)
+    like_numpy(name, integers(0, 3, 9, 7), axis=-1)
+like_numpy("cumulative_sum", floats(40))
+like_numpy("cumulative_sum", CUBE, axis=1, include_initial=True)
+like_numpy("cumulative_sum", integers(-9, 9, 3, 70), axis=1)
+
+like_numpy("reshape", CUBE, (6, -1))
+like_numpy("expand_dims", MATRIX, axis=(0, -1))
+like_numpy("squeeze", floats(1, 4, 1), axis=2)
+like_numpy("permute_dims", CUBE, (1, 2, 0))
+like_numpy("transpose", CUBE)
+like_numpy("swapaxes", CUBE, 0, 1)
+like_numpy("matrix_transpose", CUBE)
+like_numpy("moveaxis", CUBE, (0, 1), (-1, 0))
+like_numpy("broadcast_to", floats(4, 1), (2, 4, 3))
+like_numpy("tile", MATRIX, (2, 1, 3))
+like_numpy("repeat", MATRIX, 3, axis=0)
+like_numpy("repeat", MATRIX, 2)
+like_numpy("flip", CUBE)
+like_numpy("flip", CUBE, axis=1)
+like_numpy("roll", MATRIX, 2, axis=1)
+like_numpy("roll", MATRIX, -7)
+like_numpy("pad", MATRIX, ((1, 2), (0, 3)), constant_values=2.5)
+for mode in ("edge", "reflect", "wrap"):
+    like_numpy("pad", MATRIX, (5, 2), mode=mode)
+like_numpy("unstack", CUBE, axis=1)
+like_numpy("split", MATRIX, 3, axis=1)
+like_numpy("split", MATRIX, [1, 3])
+like_numpy("tril", CUBE, k=1)
+like_numpy("triu", MATRIX, k=-1)
+like_numpy("clip", MATRIX, -0.5, 0.7)
+like_numpy("clip", MATRIX, max=0.1)
+like_numpy("take", MATRIX, [[5, -1], [0, 23]])
+like_numpy("zeros_like", MATRIX)
+like_numpy("ones_like", LABELS)
+like_numpy("full_like", MATRIX, 3)
+add("flatten", gc.flatten, lambda x: x.reshape(3, 20), CUBE)
+add("identity", gc.identity, lambda x: x, MATRIX)
+add("astype", lambda x: gc.astype(x, "int16"), lambda x: x.astype("int16"), integers(0, 1 << 20, 9))
+add("where", lambda a, b: gc.where(a > 0, a, b), lambda a, b: np.where(a > 0, a, b), MATRIX, VECTOR)
+add("concat", lambda *x: gc.concat(x, axis=-1), lambda *x: np.concat(x, -1), MATRIX, floats(4, 3))
+add("concat", lambda x: gc.concat([x / n for n in range(1, 71)]), lambda x: (x / np.arange(1, 71)[:, None]).ravel(), VECTOR)
+add("stack", lambda *x: gc.stack(x, axis=1), lambda *x: np.stack(x, 1), MATRIX, MATRIX + 1)
+add("slice", lambda x: slicing.slice(x, 1, -2, None, -2), lambda x: x[:, -2::-2], MATRIX)
+add("narrow", lambda x: slicing.narrow(x, 1, 1, 2, 3), lambda x: x[:, 1::3], MATRIX)
+add(
+    "overlay",
+    lambda x, part: slicing.overlay(x, part, 1, 5, -2),
+    lambda x, part: assigned(x, np.s_[:, ::-2], part),
+    MATRIX,
+    floats(4, 3),
+)
+
+add("take", lambda x, i: gc.take(x, i, axis=1), lambda x, i: np.take(x, i, axis=1), CUBE, ROWS)
+add("take", lambda x, i: gc.take(x, i, axis=0), lambda x, i: x[i], floats(1, 3), np.array([0, -1]))
+add("take_along_axis", gc.take_along_axis, lambda x, i: np.take_along_axis(x, i, -1), MATRIX, integers(-6, 6, 4, 3))
+add("checked_index", lambda i: indexing.checked_index(i, 4), lambda i: i % 4, ROWS)
+add("scatter_add", gc.scatter_add, added, MATRIX, ROWS, floats(2, 2, 6))
+add("scatter", gc.scatter, assigned, MATRIX, ROWS, floats(2, 2, 6))
+add(
+    "scatter_add",
+    lambda x, i, u: gc.scatter_add(x, i, u, axis=1),
+    lambda x, i, u: added(x, (slice(None), i), u),
+    CUBE,
+    ROWS,
+    floats(5),
+)
+
+for a, b in [
+    ((4, 5), (5, 3)),
+    ((5,), (5,)),
+    ((5,), (2, 5, 3)),
+    ((4, 5), (5,)),
+    ((4, 1), (1, 3)),
+    ((2, 4, 5), (5, 3)),
+    ((2, 1, 4, 5), (3, 5, 2)),
+]:
+    add("matmul", gc.matmul, np.matmul, floats(*a), floats(*b, seed=1))
+add("matmul", gc.matmul, np.matmul, integers(-99, 99, 4, 5, dtype="int8"), integers(-99, 99, 5, 3, dtype="int8"))
+add("matmul", gc.matmul, np.matmul, MATRIX > 1, floats(6, 3) > 0)
+
+add("constant", lambda x: x + x.graph.constant(VECTOR), lambda x: x + VECTOR, MATRIX)
+add("full", lambda x: x * x.graph.full(6, 2.5), lambda x: x * 2.5, MATRIX)
+add("zeros", lambda x: x + x.graph.zeros((2, 1, 1)), lambda x: x + np.zeros((2, 1, 1)), MATRIX)
+add("ones", lambda x: x + x.graph.ones(6, "int8"), lambda x: x + 1, MATRIX)
+add("arange", lambda x: x + x.graph.arange(20, 3, -3), lambda x: x + np.arange(20, 3, -3), MATRIX)
+add("arange", lambda x: x + x.graph.arange(0, 1.5, 0.25), lambda x: x + np.arange(0, 1.5, 0.25), MATRIX)
+add("eye", lambda x: x * x.graph.eye(4, 6, k=1), lambda x: x * np.eye(4, 6, k=1), MATRIX)
+
+add("softmax", gc.softmax, lambda x: special.softmax(x, -1), MATRIX)
+add("softmax", lambda x: gc.softmax(x, axis=(0, 2)), lambda x: special.softmax(x, (0, 2)), CUBE)
+add("log_softmax", lambda x: gc.log_softmax(x, axis=0), lambda x: special.log_softmax(x, 0), MATRIX)
+add("logsumexp", lambda x: gc.logsumexp(x, axis=1), lambda x: special.logsumexp(x, 1), CUBE)
+add("gelu", gc.gelu, lambda x: x * stats.norm.cdf(x), MATRIX)
+add(
+    "gelu",
+    lambda x: gc.gelu(x, approximate="tanh"),
+    lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    MATRIX,
+)
+add("silu", gc.silu, lambda x: x * special.expit(x), MATRIX)
+add("softplus", gc.softplus, lambda x: np.log1p(np.exp(x)), assigned(MATRIX, (0, 0), 0))
+add("leaky_relu", lambda x: gc.leaky_relu(x, 0.2), lambda x: np.maximum(x, 0.2 * x), MATRIX)
+add("elu", lambda x: gc.elu(x, 1.5), lambda x: np.where(x > 0, x, 1.5 * np.expm1(x)), MATRIX)
+
+add("layer_norm", nn.layer_norm, lambda x: standardized(x, -1), MATRIX)
+add("layer_norm", lambda x: nn.layer_norm(x, (4, 5)), lambda x: standardized(x, (1, 2)), CUBE)
+add(
+    "dense",
+    lambda x: nn.dense(x, 3, activation="tanh", init=floats(6, 3), bias_init=0.5),
+    lambda x: np.tanh(x @ floats(6, 3) + 0.5),
+    MATRIX,
+)
+add("one_hot", lambda i: nn.one_hot(i, 6, "float64"), lambda i: np.eye(6)[i], LABELS)
+add("cross_entropy", nn.cross_entropy, lambda x, i: -log_p(x)[range(4), i].mean(), MATRIX, LABELS)
+add(
+    "cross_entropy",
+    lambda x, i: nn.cross_entropy(x, i, reduction="none", label_smoothing=0.1),
+    lambda x, i: -(log_p(x) * (0.9 * np.eye(6)[i] + 0.1 / 6)).sum(1),
+    MATRIX,
+    LABELS,
+)
+add(
+    "cross_entropy",
+    lambda x, p: nn.cross_entropy(x, p, reduction="sum"),
+    lambda x, p: -(p * log_p(x)).sum(),
+    MATRIX,
+    special.softmax(floats(4, 6, seed=1), -1),
+)
+add(
+    "binary_cross_entropy_with_logits",
+    nn.binary_cross_entropy_with_logits,
+    lambda z, t: -(t * special.log_expit(z) + (1 - t) * special.log_expit(-z)).mean(),
+    assigned(MATRIX, (0, 0), 0),
+    special.expit(floats(4, 6, seed=1)),
+)
+add("mse_loss", nn.mse_loss, lambda a, b: ((a - b) ** 2).mean(), MATRIX, MATRIX[::-1])
+add("half_squared_distance", nn.half_squared_distance, lambda a, b: ((a - b) ** 2).sum() / 8, MATRIX, MATRIX[::-1])
+add("accuracy", nn.accuracy, lambda x, i: np.float32(0.75), np.eye(6)[[5, 0, 1, 2]] + MATRIX / 99, LABELS)
+add("accuracy", nn.accuracy, lambda z, t: np.float32(0.5), np.array([[2.0], [-1.0]]), np.array([1, 1]))
