@@ -29,7 +29,9 @@ def run(name: str) -> list[Comparison]:
     for case in getattr(importlib.import_module(f"benchmarks.{module}"), function)():
         cases.append(case)
         times = f"{case.ours * 1e6:12.1f} us {case.peers[case.fastest_peer] * 1e6:12.1f} us"
-        print(f"{name:17} {case.case:26} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True)
+        print(
+            f"{name:17} {case.case:26} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True
+        )
     graphc.contexts(GPU)[0].close()
     return cases
 

@@ -22,7 +22,9 @@ _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "C
 
 
 def first_call() -> Iterator[Comparison]:
-    yield Comparison("mlp", _in_fresh_process("ours"), {"torch.compile": _in_fresh_process("torch")})
+    yield Comparison(
+        "mlp", _in_fresh_process("ours"), {"torch.compile": _in_fresh_process("torch")}
+    )
 
 
 def _in_fresh_process(side: str) -> float:

@@ -32,7 +32,9 @@ class Comparison:
         return self.peers[self.fastest_peer] / self.ours
 
 
-def seconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 20, steps: int = 1) -> float:
+def seconds(
+    call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 20, steps: int = 1
+) -> float:
     """The median wall time of one step, where a call makes `steps` of them."""
     wait(call())
     times = []

@@ -15,7 +15,9 @@ from benchmarks.measure import GPU, Comparison, check, our_seconds
 BATCHES = 92
 
 
-def torch_step(params: list[torch.Tensor], x: torch.Tensor, target: torch.Tensor) -> Callable[[], None]:
+def torch_step(
+    params: list[torch.Tensor], x: torch.Tensor, target: torch.Tensor
+) -> Callable[[], None]:
     """With the gradient by hand, which is the fastest form for PyTorch."""
     velocities = [torch.zeros_like(param) for param in params]
 
@@ -54,7 +56,9 @@ def mlp() -> Iterator[Comparison]:
     batches = [{"x": x, "target": target} for x, target in zip(*on_gpu, strict=True)]
 
     def in_torch(dtype: torch.dtype) -> tuple[list[torch.Tensor], Callable[[], None]]:
-        *params, x, target = (torch.tensor(a, dtype=dtype, device="cuda") for a in (*start, xs[0], targets[0]))
+        *params, x, target = (
+            torch.tensor(a, dtype=dtype, device="cuda") for a in (*start, xs[0], targets[0])
+        )
         return params, torch_step(params, x, target)
 
     expected, reference_step = in_torch(torch.float64)

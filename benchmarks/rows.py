@@ -13,7 +13,9 @@ from benchmarks.measure import GPU, Comparison, check, our_seconds
 
 
 def rows(shape: tuple[int, int] = (32768, 4096)) -> Iterator[Comparison]:
-    x, gain = (torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in (shape, shape[1:]))
+    x, gain = (
+        torch.randn(size, dtype=torch.bfloat16, device="cuda") for size in (shape, shape[1:])
+    )
     ours = graphc.array(peers.to_numpy(x), on=GPU)
     norm = models.layer_norm_gelu(GPU, shape)
     norm.graph.params.update(dict.fromkeys(norm.graph.params, peers.to_numpy(gain)))

@@ -13,14 +13,15 @@ from graphc.nn.activations import (
 )
 from graphc.ops.creation import full_like, is_training, ones_like, zeros_like
 from graphc.ops.elementwise import (
-    abs, acos, acosh, add, asin, asinh, astype, atan, atan2, atanh, bitwise_and, bitwise_invert,
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
     bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, copysign, cos,
     cosh, divide, equal, erf, exp, expm1, floor, floor_divide, greater, greater_equal, hypot,
-    identity, isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp,
-    logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative,
-    nextafter, not_equal, positive, pow, reciprocal, relu, remainder, round, rsqrt, sigmoid, sign,
-    signbit, sin, sinh, sqrt, square, stop_gradient, subtract, tan, tanh, trunc, where,
+    isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp, logical_and,
+    logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative, nextafter,
+    not_equal, positive, pow, reciprocal, relu, remainder, round, rsqrt, sigmoid, sign, signbit,
+    sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )
+from graphc.ops.passing import astype, identity, stop_gradient, where
 from graphc.ops.indexing import scatter, scatter_add, take, take_along_axis
 from graphc.ops.linalg import matmul
 from graphc.ops.movement import (

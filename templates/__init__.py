@@ -1,1 +1,1 @@
-"""CUDA templates, the headers that they include, and the emulator. Installed as `graphc.templates`."""
+"""CUDA templates, the headers that they include, and the emulator."""

@@ -32,7 +32,11 @@ def declare(*arrays):
 def to_numpy(results):
     if isinstance(results, dict):
         return {key: to_numpy(result) for key, result in results.items()}
-    return [to_numpy(each) for each in results] if isinstance(results, list | tuple) else results.numpy()
+    return (
+        [to_numpy(each) for each in results]
+        if isinstance(results, list | tuple)
+        else results.numpy()
+    )
 
 
 def evaluate(function, *arrays, on="cpu"):
@@ -41,7 +45,9 @@ def evaluate(function, *arrays, on="cpu"):
     program = graphc.compile(function(*inputs), on=on)
     first = to_numpy(program(feed))
     if on != "cpu":
-        np.testing.assert_equal(_bits(to_numpy(program(feed))), _bits(first), "a second run differs")
+        np.testing.assert_equal(
+            _bits(to_numpy(program(feed))), _bits(first), "a second run differs"
+        )
     return first
 
 
@@ -66,7 +72,10 @@ def assert_close(actual, expected, tolerance=None, label=""):
     actual, expected = actual.astype("float64"), expected.astype("float64")
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(actual[~finite], expected[~finite], label)
-    error, norm = np.linalg.norm(actual[finite] - expected[finite]), np.linalg.norm(expected[finite])
+    error, norm = (
+        np.linalg.norm(actual[finite] - expected[finite]),
+        np.linalg.norm(expected[finite]),
+    )
     assert error <= tolerance * norm, f"{label} is off by {error:.2e}, in a norm of {norm:.2e}"
 
 

@@ -22,7 +22,9 @@ def test_a_nan_wins_a_comparing_reduction(length, device):
     def ours(x):
         return [f(x, axis=1) for f in (graphc.argmax, graphc.argmin, graphc.max, graphc.min)]
 
-    np.testing.assert_equal(evaluate(ours, x, on=device), [x.argmax(1), x.argmin(1), x.max(1), x.min(1)])
+    np.testing.assert_equal(
+        evaluate(ours, x, on=device), [x.argmax(1), x.argmin(1), x.max(1), x.min(1)]
+    )
 
 
 def test_empty_arrays(device):
@@ -30,9 +32,21 @@ def test_empty_arrays(device):
 
     def apply(m, a, b):
         joined = m.concat([a, a @ b + 1], axis=1)
-        return [a @ b, b @ a, m.sum(a, 1), m.prod(a), m.all(b, 0), m.max(b, 1), m.exp(a), joined, m.pad(a, 1)]
+        return [
+            a @ b,
+            b @ a,
+            m.sum(a, 1),
+            m.prod(a),
+            m.all(b, 0),
+            m.max(b, 1),
+            m.exp(a),
+            joined,
+            m.pad(a, 1),
+        ]
 
-    np.testing.assert_equal(evaluate(lambda a, b: apply(graphc, a, b), a, b, on=device), apply(np, a, b))
+    np.testing.assert_equal(
+        evaluate(lambda a, b: apply(graphc, a, b), a, b, on=device), apply(np, a, b)
+    )
     assert np.isnan(evaluate(graphc.mean, a, on=device))
     with pytest.raises(graphc.Error, match="an empty axis has no maximum"):
         evaluate(graphc.max, a)
@@ -42,7 +56,10 @@ def test_an_empty_batch(device):
     x = graphc.Graph().input("x", ("batch", 3))
     logits = nn.dense(x, 2, name="d")
     outputs = [graphc.softmax(logits), *graphc.grad(graphc.sum(logits), [x.graph["d.weight"]])]
-    np.testing.assert_equal(to_numpy(graphc.compile(outputs, on=device)(x=np.zeros((0, 3)))), [np.zeros((0, 2)), np.zeros((3, 2))])
+    np.testing.assert_equal(
+        to_numpy(graphc.compile(outputs, on=device)(x=np.zeros((0, 3)))),
+        [np.zeros((0, 2)), np.zeros((3, 2))],
+    )
 
 
 @pytest.mark.gpu
@@ -51,7 +68,13 @@ def test_more_than_two_billion_elements():
     made = (g.arange(262144)[:, None] * 7 + g.arange(8960)).astype("uint8")
     table = graphc.compile(made, on="cuda:0")()
     t, row = g.input("t", made.shape, "uint8"), g.input("row", (), "int32")
-    outputs = t[row], t[239674], graphc.sum(t, axis=1)[239674], graphc.sum(t), t.at[row].set(9)[-22470]
+    outputs = (
+        t[row],
+        t[239674],
+        graphc.sum(t, axis=1)[239674],
+        graphc.sum(t),
+        t.at[row].set(9)[-22470],
+    )
     results = to_numpy(graphc.compile(outputs, on="cuda:0")(t=table, row=239674))
     expected = (239674 * 7 + np.arange(8960)).astype("uint8")
     total = expected.sum(dtype="int64")
@@ -63,7 +86,9 @@ def test_wide_offsets_are_used_only_where_they_are_needed():
     def source(rows):
         g = graphc.Graph()
         table, row = g.input("table", (rows, 8960)), g.input("row", (), "int32")
-        return "".join(kernel.source for kernel in graphc.compile(table[row], on="cpu").plan().kernels)
+        return "".join(
+            kernel.source for kernel in graphc.compile(table[row], on="cpu").plan().kernels
+        )
 
     assert "int64_t(checked_index" in source(262144).replace("gc::", "")
     assert "const int64_t" not in source(1000)
@@ -86,7 +111,7 @@ def test_a_named_size_of_one_does_not_broadcast(device):
     (gradient,) = graphc.grad(graphc.sum(x[1:] + np.ones((3, 5))), [x])
     program = graphc.compile(gradient, on=device)
     assert program(x=np.ones(6)).numpy().tolist() == [0, 3, 3, 3, 3, 3]
-    with pytest.raises(graphc.Error, match="add: .* does not broadcast"):
+    with pytest.raises(graphc.Error, match=r"add: .* does not broadcast"):
         program(x=np.ones(2))
 
 
@@ -109,9 +134,19 @@ def test_16_bit_floats_accumulate_in_float32(dtype, device):
     def ours(large, ones):
         running = graphc.cumulative_sum(ones, axis=1)[0, -1]
         scattered = ones.at[np.zeros(4095, int)].add(ones[0])[0, 0]
-        return graphc.mean(large), graphc.sum(ones[0]), (ones @ ones.T)[0, 0], ones[0] @ ones[1], running, scattered
+        return (
+            graphc.mean(large),
+            graphc.sum(ones[0]),
+            (ones @ ones.T)[0, 0],
+            ones[0] @ ones[1],
+            running,
+            scattered,
+        )
 
-    assert [float(x) for x in evaluate(ours, large, ones, on=device)] == [float(large[0]), *[4096] * 5]
+    assert [float(x) for x in evaluate(ours, large, ones, on=device)] == [
+        float(large[0]),
+        *[4096] * 5,
+    ]
 
 
 def test_no_rewrite_hides_a_nan_or_a_sign(device):
@@ -123,7 +158,9 @@ def test_no_rewrite_hides_a_nan_or_a_sign(device):
     with np.errstate(all="ignore"):
         for actual, expected in zip(evaluate(apply, x, on=device), apply(x), strict=True):
             np.testing.assert_array_equal(actual, expected)
-            np.testing.assert_array_equal(np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0]))
+            np.testing.assert_array_equal(
+                np.signbit(actual[actual == 0]), np.signbit(expected[expected == 0])
+            )
 
 
 def test_random_nodes_are_not_merged(device):
@@ -134,9 +171,14 @@ def test_random_nodes_are_not_merged(device):
 
 def test_misaligned_vectors(device):
     x = normal(1025)
-    np.testing.assert_equal(evaluate(lambda x: [x[n:] + 1 for n in range(5)], x, on=device), [x[n:] + 1 for n in range(5)])
+    np.testing.assert_equal(
+        evaluate(lambda x: [x[n:] + 1 for n in range(5)], x, on=device),
+        [x[n:] + 1 for n in range(5)],
+    )
     y = graphc.Graph().input("y", (1024,))
-    np.testing.assert_array_equal(graphc.compile(y + 1, on=device)(y=graphc.array(x, on=device)[1:]), x[1:] + 1)
+    np.testing.assert_array_equal(
+        graphc.compile(y + 1, on=device)(y=graphc.array(x, on=device)[1:]), x[1:] + 1
+    )
 
 
 def test_a_variance_does_not_cancel(device):
@@ -150,8 +192,18 @@ def test_losses_are_exact_at_extreme_logits(device):
     logits = f32(1e4, -1e4, -INF)[None]
 
     def ours(logits, labels, z):
-        losses = nn.cross_entropy(logits, labels), nn.binary_cross_entropy_with_logits(z, f32(0, 0), reduction="sum")
-        return [*losses, *graphc.grad(losses[0], [logits]), *graphc.grad(losses[1], [z]), graphc.softmax(logits * 3e33)]
+        losses = (
+            nn.cross_entropy(logits, labels),
+            nn.binary_cross_entropy_with_logits(z, f32(0, 0), reduction="sum"),
+        )
+        return [
+            *losses,
+            *graphc.grad(losses[0], [logits]),
+            *graphc.grad(losses[1], [z]),
+            graphc.softmax(logits * 3e33),
+        ]
 
     results = evaluate(ours, logits, np.array([1]), logits[0, :2], on=device)
-    np.testing.assert_equal(results, [2e4, 1e4, np.array([[1, -1, 0]]), np.array([1, 0]), np.array([[1, 0, 0]])])
+    np.testing.assert_equal(
+        results, [2e4, 1e4, np.array([[1, -1, 0]]), np.array([1, 0]), np.array([[1, 0, 0]])]
+    )

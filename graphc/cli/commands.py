@@ -27,7 +27,9 @@ class Result:
 def train(model: str, **options: Any) -> Result:
     """Train a model."""
     result = graphc.train(graphc.load(model), **options)
-    lines = [f"trained {result['epochs']} epochs on {result['context']} in {result['seconds']:.1f} s"]
+    lines = [
+        f"trained {result['epochs']} epochs on {result['context']} in {result['seconds']:.1f} s"
+    ]
     lines += [f"training loss: {loss:.4f}" for loss in result["losses"][-1:]]
     lines += [f"holdout {name}: {value:.4f}" for name, value in result["holdout"].items()]
     return Result("\n".join(lines), result)
@@ -98,7 +100,9 @@ def _main_program(model: str, on: str | None, inference: bool) -> graphc.Program
 
 def _sizes(program: graphc.Program, given: Sequence[str]) -> dict[str, int]:
     """A size that is not given is taken to be the training batch."""
-    sizes = dict.fromkeys(program.size_names, program.graph.train_options.get("batch", DEFAULT_BATCH))
+    sizes = dict.fromkeys(
+        program.size_names, program.graph.train_options.get("batch", DEFAULT_BATCH)
+    )
     for pair in given:
         name, _, number = pair.partition("=")
         if not number.isdecimal():

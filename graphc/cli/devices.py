@@ -19,7 +19,8 @@ def devices() -> Result:
     """List what this machine offers, and what is missing to use its GPU."""
     rows = [_row("cpu", True, f"NumPy {np.__version__}"), _emulator(), *_gpus()]
     lines = [
-        f"{row['name']:9} {'ready' if row['usable'] else 'unusable':9} {row['detail']}" for row in rows
+        f"{row['name']:9} {'ready' if row['usable'] else 'unusable':9} {row['detail']}"
+        for row in rows
     ]
     return Result("\n".join(lines), {"devices": rows})
 
@@ -47,5 +48,7 @@ def _gpus() -> Iterator[dict[str, Any]]:
             continue
         assert isinstance(context, CudaContext)
         card, free = context.card, byte_count(context.free_bytes())
-        detail = f"{context.model}, {card.arch}, {card.multiprocessors} multiprocessors, {free} free"
+        detail = (
+            f"{context.model}, {card.arch}, {card.multiprocessors} multiprocessors, {free} free"
+        )
         yield _row(context.name, True, detail)

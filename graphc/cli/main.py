@@ -21,28 +21,41 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[..., commands.Result], has_model: bool = True) -> Any:
-        sub = subparsers.add_parser(function.__name__, help=function.__doc__, description=function.__doc__)
+        sub = subparsers.add_parser(
+            function.__name__, help=function.__doc__, description=function.__doc__
+        )
         sub.set_defaults(function=function)
         if has_model:
             sub.add_argument("model", metavar="MODEL", help="a model file, in YAML or JSON")
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         return sub
 
-    train, run, explain, emit = map(command, (commands.train, commands.run, commands.explain, commands.emit))
+    train, run = command(commands.train), command(commands.run)
+    explain, emit = command(commands.explain), command(commands.emit)
     command(devices.devices, has_model=False)
     for sub in (train, run, explain):
-        sub.add_argument("--on", metavar="SPEC", help="cpu, emulator or cuda:0; by default, the best")
+        sub.add_argument(
+            "--on", metavar="SPEC", help="cpu, emulator or cuda:0; by default, the best"
+        )
     for sub in (explain, emit):
         sub.add_argument(
-            "--size", action="append", default=[], metavar="NAME=N", help="a named size, such as batch=64"
+            "--size",
+            action="append",
+            default=[],
+            metavar="NAME=N",
+            help="a named size, such as batch=64",
         )
-        sub.add_argument("--inference", action="store_true", help="the outputs, not the training step")
+        sub.add_argument(
+            "--inference", action="store_true", help="the outputs, not the training step"
+        )
     train.add_argument("--data", metavar="F", help="an .npz or .npy file, in place of the model's")
     train.add_argument("--epochs", type=int, metavar="N")
     train.add_argument("--out", metavar="W", help="keep the weights in this safetensors file")
     train.add_argument("--resume", action="store_true", help="carry on from --out, if it exists")
     run.add_argument("--data", metavar="F", required=True, help="an .npz or .npy file")
-    run.add_argument("--weights", metavar="W", help="a safetensors file; by default, the initial ones")
+    run.add_argument(
+        "--weights", metavar="W", help="a safetensors file; by default, the initial ones"
+    )
     run.add_argument("--out", metavar="F", help="write the outputs to this .npz or .npy file")
     emit.add_argument("--out", metavar="DIR", required=True)
     emit.add_argument("--arch", default="sm_90a", help="the GPU to plan for (default: sm_90a)")
@@ -63,7 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush again
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or the exit would flush again
         return 141
     return 0
 

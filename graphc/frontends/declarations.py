@@ -48,7 +48,9 @@ def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
     for declared in _in_order(by_name):
         with graph.building(declared.site):
             operands = [
-                (numbers[each] if each in numbers else graph[each]) if isinstance(each, str) else each
+                (numbers[each] if each in numbers else graph[each])
+                if isinstance(each, str)
+                else each
                 for each in declared.operands
             ]
         with graph.building(declared.site, values_in(operands)):
@@ -58,9 +60,9 @@ def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
             else:
                 for number, value in enumerate(result):
                     value.named(f"{declared.name}.{number}")
-        if declared.op == "constant" and declared.options.keys() == {"value"}:
-            if isinstance(number := declared.options["value"], int | float):
-                numbers[declared.name] = number
+        is_untyped = declared.op == "constant" and declared.options.keys() == {"value"}
+        if is_untyped and isinstance(number := declared.options["value"], int | float):
+            numbers[declared.name] = number
 
 
 def check_keys(function: Callable[..., Any], options: Mapping[str, Any]) -> None:

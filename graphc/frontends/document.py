@@ -53,7 +53,9 @@ def read_document(path: Path) -> Any:
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     try:
-        return _Reader(path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))).document()
+        return _Reader(
+            path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        ).document()
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else str(path)
@@ -68,7 +70,7 @@ class _Reader:
         self._values = 0
 
     def document(self) -> Any:
-        documents = []
+        documents: list[Any] = []
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 if (value := self._value(event, 0)) is not None and documents:
@@ -114,7 +116,9 @@ class _Reader:
             if not isinstance(key, yaml.ScalarEvent):
                 raise Error(f"{place}: a key must be a name")
             if key.value in section:
-                raise Error(f"{place}: {key.value!r} is already given at {section.places[key.value]}")
+                raise Error(
+                    f"{place}: {key.value!r} is already given at {section.places[key.value]}"
+                )
             section.places[key.value] = place
             section[key.value] = self._value(next(self._events), depth + 1)
         return section

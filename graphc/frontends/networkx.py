@@ -33,7 +33,9 @@ def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Grap
 
 
 def _operands(declared: nx.DiGraph[Any], node: Hashable, listed: Any) -> list[Any]:
-    edges = [(str(source), slot) for source, _, slot in declared.in_edges(node, data="slot")]
+    edges = [
+        (str(source), edge.get("slot")) for source, _, edge in declared.in_edges(node, data=True)
+    ]
     if listed is not None:
         operands = list(listed) if isinstance(listed, list | tuple) else [listed]
         names = {operand for operand in operands if isinstance(operand, str)}

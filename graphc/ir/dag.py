@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import networkx as nx
 
@@ -41,7 +42,9 @@ class Dag:
         self.nx.nodes[node]["node"] = Node(op, self[node].type, self[node].site)
 
     def operands(self, node: int) -> list[int]:
-        slots = {slot: source for source, keys in self.nx.pred[node].items() for slot in keys}
+        slots: dict[Any, int] = {
+            slot: source for source, keys in self.nx.pred[node].items() for slot in keys
+        }
         return [slots[slot] for slot in range(len(slots))]
 
     def users(self, node: int) -> list[int]:

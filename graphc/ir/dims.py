@@ -53,14 +53,14 @@ class Dim:
     def is_name(self) -> bool:
         return self._text.isidentifier()
 
-    def __add__(self, other: Any) -> Size:
+    def __add__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
             return _leave_to_values(other)
         total = Counter(self._terms)
         total.update(_terms(other))
         return _collect(total)
 
-    def __mul__(self, other: Any) -> Size:
+    def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
             return _leave_to_values(other)
         total: Counter[tuple[_Factor, ...]] = Counter()
@@ -75,13 +75,13 @@ class Dim:
     def __neg__(self) -> Size:
         return self * -1
 
-    def __sub__(self, other: Any) -> Size:
+    def __sub__(self, other: Any) -> Any:
         return self + -other
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
-    def __floordiv__(self, other: Any) -> Size:
+    def __floordiv__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
             return _leave_to_values(other)
         return _divide(self, other)
@@ -91,6 +91,9 @@ class Dim:
 
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other
+
+    def __rmod__(self, other: int) -> Size:
+        return other - other // self * self
 
     def __truediv__(self, other: Any) -> Any:
         return _leave_to_values(other)

@@ -28,6 +28,11 @@ class Layout(ABC):
         return 0
 
     @property
+    def resident_blocks(self) -> int | None:
+        """The blocks that must fit a multiprocessor. Left to itself, nvcc may spill to fit more."""
+        return None
+
+    @property
     @abstractmethod
     def tiles(self) -> int: ...
 

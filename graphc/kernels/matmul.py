@@ -112,6 +112,10 @@ class MatmulLayout(Layout):
         return self.product.batch * self.tiles_down * self.tiles_across
 
     @property
+    def resident_blocks(self) -> int:
+        return 2 if self.tile.thread_rows * self.tile.thread_columns <= 32 else 1
+
+    @property
     def shared_bytes(self) -> int:
         """Two stages of both panels; later, four rows of every thread's sums."""
         tile = self.tile
@@ -159,7 +163,9 @@ def _loader(part: Part, buffers: Mapping[int, str], node: int, names: tuple[str,
     axes = dict(zip(names, (rows, columns), strict=True))
 
     # Vectors go along whichever axis is contiguous in memory.
-    probe = PartTracer(part).read(node, (*leading, *(Index.variable(*axis) for axis in axes.items())))
+    probe = PartTracer(part).read(
+        node, (*leading, *(Index.variable(*axis) for axis in axes.items()))
+    )
     terms = (term for load in loads_in(probe) for term in load.offset.terms)
     contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
     along = names[0] if contiguous & set(names) == {names[0]} else names[1]

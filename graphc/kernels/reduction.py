@@ -73,7 +73,9 @@ class ReductionLayout(Layout):
             return ReductionLayout(lines, width, lanes, 1)
         abreast = min(power_of_two_above(lines.inner // width), _COLUMNS_ABREAST)
         lanes = min(to_fill, power_of_two_above(lines.length), THREADS // abreast)
-        return ReductionLayout(lines, width, lanes, abreast if lanes * abreast < WARP else THREADS // lanes)
+        return ReductionLayout(
+            lines, width, lanes, abreast if lanes * abreast < WARP else THREADS // lanes
+        )
 
     @property
     def is_rows(self) -> bool:
@@ -170,7 +172,9 @@ class ReductionLayout(Layout):
                 terms[total] = op, tracer.read_at(dag.operands(member)[0], element)
                 tracer.define(member, total)
             else:
-                tracer.define_maps([member], element if type_.count == self.lines.elements else line)
+                tracer.define_maps(
+                    [member], element if type_.count == self.lines.elements else line
+                )
         return tracer, terms
 
     def __str__(self) -> str:

@@ -31,7 +31,9 @@ class RunningTotalLayout(Layout):
 
     def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
         (result,), lines, tracer = part.group.members, self.lines, PartTracer(part)
-        offset = lines.offset(Index.variable("line", lines.count), Index.variable("at", lines.length))
+        offset = lines.offset(
+            Index.variable("line", lines.count), Index.variable("at", lines.length)
+        )
         term = tracer.read_at(part.dag.operands(result)[0], offset)
         sweep = Writer(part, tracer, buffers, [term]).sweep(1, "at")
         sweep.assign("term", sweep.value(term))

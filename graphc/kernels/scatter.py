@@ -1,4 +1,4 @@
-"""Scatters without atomics: each warp owns a patch of the result and applies its updates in order."""
+"""Scatters without atomics: each warp owns a patch of the result, and updates it in order."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ class ScatterLayout(Layout):
     lines: Lines
     updates: int
     patch_rows: int
+    adds: bool
 
     @staticmethod
     def choose(part: Part, op: Scatter, card: Card) -> ScatterLayout:
@@ -33,7 +34,7 @@ class ScatterLayout(Layout):
         lines = Lines.along(part.dag[result].type, op.axis, op.axis)
         updates = part.dag[part.dag.operands(result)[1]].type.count
         patches_down = max(_WARPS_TO_FILL * card.multiprocessors // ceil_div(lines.count, WARP), 1)
-        return ScatterLayout(lines, updates, ceil_div(lines.length, patches_down))
+        return ScatterLayout(lines, updates, ceil_div(lines.length, patches_down), op.adds)
 
     @property
     def patch_columns(self) -> int:
@@ -59,15 +60,16 @@ class ScatterLayout(Layout):
             sweep = Writer(part, tracer, buffers, [scalar]).sweep(1, "row", "column", "update")
             target = target or f"{buffers[result]}[{sweep.offset(lines.offset(column, row))}]"
             value = sweep.value(scalar)
-            sweep.assign(target, spelling.call("gc::add", spelling.Text(target), value) if adds else value)
+            sweep.assign(
+                target, spelling.call("gc::add", spelling.Text(target), value) if adds else value
+            )
             return sweep
 
-        assert isinstance(op := part.anchor, Scatter)
         source = Lines(lines.outer, self.updates, lines.inner).offset(column, update)
         return {
             "fill": write(0, lines.offset(column, row), None),
             "lookup": write(1, update, "target"),
-            "apply": write(2, source, None, op.adds),
+            "apply": write(2, source, None, self.adds),
         }
 
     def __str__(self) -> str:

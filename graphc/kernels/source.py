@@ -1,4 +1,4 @@
-"""The source of one kernel: a `__device__` body for each part, and a `__global__` that deals out tiles."""
+"""A kernel's source: a `__device__` body for each part, and a `__global__` that deals out tiles."""
 
 from __future__ import annotations
 
@@ -62,6 +62,8 @@ class KernelCode:
         self.argument_count = len(arguments_of(bodies))
         self.blocks = sum(body.layout.tiles for body in bodies)
         self.threads = bodies[0].layout.threads
+        wishes = (body.layout.resident_blocks for body in bodies)
+        self.resident_blocks = min(filter(None, wishes), default=None)
         self.shared_bytes = max(body.layout.shared_bytes for body in bodies)
 
     @cached_property
@@ -69,7 +71,8 @@ class KernelCode:
         parameters = self._parameters()
         ends = itertools.accumulate(body.layout.tiles for body in self._bodies)
         bodies = [
-            self._describe(body, number, parameters) | {"start": end - body.layout.tiles, "end": end}
+            self._describe(body, number, parameters)
+            | {"start": end - body.layout.tiles, "end": end}
             for number, (body, end) in enumerate(zip(self._bodies, ends, strict=True))
         ]
         return templates.render(
@@ -84,7 +87,10 @@ class KernelCode:
         taken: set[str] = set()
         parameters = {}
         for node in arguments_of(self._bodies):
-            stem, suffix = spelling.identifier(spelling.label_of(dag, node)), suffixes.get(node, "in")
+            stem, suffix = (
+                spelling.identifier(spelling.label_of(dag, node)),
+                suffixes.get(node, "in"),
+            )
             names = (f"{stem}{count if count > 1 else ''}_{suffix}" for count in itertools.count(1))
             taken.add(name := next(name for name in names if name not in taken))
             type_ = dag[node].type
@@ -92,7 +98,9 @@ class KernelCode:
             parameters[node] = Parameter(name, storage, str(type_), node in suffixes)
         return parameters
 
-    def _describe(self, body: Body, number: int, parameters: dict[int, Parameter]) -> dict[str, Any]:
+    def _describe(
+        self, body: Body, number: int, parameters: dict[int, Parameter]
+    ) -> dict[str, Any]:
         part, layout = body.part, body.layout
         own = {node: parameters[node] for node in _buffer_nodes(part)}
         buffers = {node: parameter.name for node, parameter in own.items()}

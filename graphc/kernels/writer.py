@@ -107,7 +107,7 @@ class Writer:
         dag, part = self.part.dag, self.part
         if node is None:
             label = "value"
-        elif node in part.reads or dag[node].site.name and node in part.group.members:
+        elif node in part.reads or (dag[node].site.name and node in part.group.members):
             label = spelling.label_of(dag, node)
         else:
             label = dag[node].op.name
@@ -122,7 +122,7 @@ class Writer:
 
 
 class Sweep:
-    """One loop over vectors of `width` elements, as the lists of statements that a template places."""
+    """One loop over vectors of `width` elements: lists of statements for a template to place."""
 
     def __init__(self, writer: Writer, width: int, loop_variables: frozenset[str]) -> None:
         self.width = width
@@ -181,13 +181,15 @@ class Sweep:
         text = self._spell(scalar, level)
         is_inlined = (
             writer.uses[scalar] <= 1
-            and (level == user_level or self.width == 1 and level != Level.ONCE)
+            and (level == user_level or (self.width == 1 and level != Level.ONCE))
             and len(text.code) <= _LONGEST_INLINED
             and not isinstance(scalar, Load)
         )
         if is_inlined:
             return text
-        name = writer.fresh_name(scalar.node if isinstance(scalar, Load) else writer.tracer.origins.get(scalar))
+        name = writer.fresh_name(
+            scalar.node if isinstance(scalar, Load) else writer.tracer.origins.get(scalar)
+        )
         self._add(level, Let(register_type(scalar.dtype), name, text.code))
         return self._remember(scalar, level, Text(name))
 
@@ -209,7 +211,9 @@ class Sweep:
             text = Text(f"{name}[step]" + f"[{ELEMENT}]" * (len(extents) - 1))
             owner._add(Level.ONCE, Declare(register_type(scalar.dtype), name, extents))
             owner._add(level, Assign(text.code, owner._names[scalar].code))
-            words = writer.steps * extents[-1] ** (len(extents) - 1) * -(-scalar.dtype.itemsize // 4)
+            words = (
+                writer.steps * extents[-1] ** (len(extents) - 1) * -(-scalar.dtype.itemsize // 4)
+            )
             writer.kept[scalar] = Kept(text, words, owner._number, self._number)
         writer.kept[scalar].last = self._number
         return writer.kept[scalar].text

@@ -1,4 +1,4 @@
-"""A graph's state as a safetensors file. Params keep their own names, so other tools can read it."""
+"""A graph's state as a safetensors file. Params keep their names, so other tools can read it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ from graphc.model.store import Store
 FORMAT = 1
 
 
-def save(store: Store, path: str | os.PathLike[str], notes: Mapping[str, str] | None = None) -> None:
+def save(
+    store: Store, path: str | os.PathLike[str], notes: Mapping[str, str] | None = None
+) -> None:
     with store.lock:
         store.faults.check(wait=True)
         tensors = {name: store.read(name).numpy() for name in _saved_names(store)}
     with replacing(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(tensors, {"graphc": str(FORMAT), **(notes or {})}))
+        scratch.write_bytes(
+            safetensors.numpy.save(tensors, {"graphc": str(FORMAT), **(notes or {})})
+        )
 
 
 def restore(store: Store, path: str | os.PathLike[str], strict: bool) -> list[str]:
@@ -33,7 +37,9 @@ def restore(store: Store, path: str | os.PathLike[str], strict: bool) -> list[st
     for name, tensor in tensors.items():
         found = TensorType(tensor.shape, tensor.dtype)
         if name in store.variables and found != store.variables[name].type:
-            problems[name] = f"is {found} in the file, but {store.variables[name].type} in the graph"
+            problems[name] = (
+                f"is {found} in the file, but {store.variables[name].type} in the graph"
+            )
         elif name not in store.variables and Role.of(name) is Role.PARAM:
             problems[name] = "is in the file, but not in the graph"
     absent = [name for name in _saved_names(store) if name not in tensors]

@@ -45,4 +45,6 @@ class Graph(Builder, Closing):
         self.store.close()
 
     def __repr__(self) -> str:
-        return f"Graph({len(self.dag)} nodes, inputs {list(self.inputs)}, params {list(self.params)})"
+        return (
+            f"Graph({len(self.dag)} nodes, inputs {list(self.inputs)}, params {list(self.params)})"
+        )

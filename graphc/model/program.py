@@ -81,7 +81,9 @@ class Program(Closing):
         """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
         if mapping is not None:
             if not isinstance(mapping, Mapping):
-                raise Error(f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}")
+                raise Error(
+                    f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}"
+                )
             inputs = {**mapping, **inputs}
         accepted = self._signature.accept(inputs, self._context)
         shapes = tuple([(name, data.shape) for name, data in accepted.items()])
@@ -117,7 +119,9 @@ class Program(Closing):
         for value in self._outputs:
             shape = tuple(dims.evaluate(size, sizes) for size in value.shape)
             outputs.append((shape, value.dtype, math.prod(shape) * value.dtype.itemsize))
-        return _Loaded(plan, self._context.load(plan), self._context.upload(plan.constants), outputs)
+        return _Loaded(
+            plan, self._context.load(plan), self._context.upload(plan.constants), outputs
+        )
 
     def _run(self, loaded: _Loaded, accepted: Mapping[str, Array | np.ndarray]) -> list[Array]:
         plan, context, faults = loaded.plan, self._context, self._store.faults

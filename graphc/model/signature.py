@@ -71,7 +71,9 @@ class Signature:
                 raise self._error(name, f"got shape {tuple(shape)}")
             if known and tuple(shape) != tuple(dims.evaluate(size, sizes) for size in declared):
                 others = (size for size in map(str, declared) if sources.get(size, name) != name)
-                why = "".join(f", and {size} is {sizes[size]} in {sources[size]!r}" for size in others)
+                why = "".join(
+                    f", and {size} is {sizes[size]} in {sources[size]!r}" for size in others
+                )
                 raise self._error(name, f"got shape {tuple(shape)}{why}")
         return self.checked_sizes(sizes)
 
@@ -98,6 +100,5 @@ class Signature:
 
     def _error(self, name: str, problem: object) -> Error:
         value = self._declared[name]
-        return Error(
-            f"{user_line()}: input {name!r} ({value.type}, declared at {value.site.place}): {problem}"
-        )
+        declared = f"{value.type}, declared at {value.site.place}"
+        return Error(f"{user_line()}: input {name!r} ({declared}): {problem}")

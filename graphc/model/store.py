@@ -24,7 +24,9 @@ class Store:
     """One buffer for each piece of state, made on first use and moved to where it is needed."""
 
     def __init__(self, variables: dict[str, Variable]) -> None:
-        variables[FAULT_FLAG] = Variable(TensorType((), dtypes.INT32), lambda: np.zeros((), np.int32))
+        variables[FAULT_FLAG] = Variable(
+            TensorType((), dtypes.INT32), lambda: np.zeros((), np.int32)
+        )
         self.variables = variables
         self.lock = threading.RLock()
         self.home: Context | None = None  # where a program last used the state
@@ -33,7 +35,9 @@ class Store:
         self._lent: dict[str, weakref.ref[Buffer]] = {}
         self.faults = FaultWatch(self.lock, self._buffers)
 
-    def bind(self, names: Iterable[str], updated: Collection[str], context: Context) -> list[Buffer]:
+    def bind(
+        self, names: Iterable[str], updated: Collection[str], context: Context
+    ) -> list[Buffer]:
         """The buffers for a call that will overwrite those in `updated`."""
         if self._lent:
             self._copy_lent(updated)
@@ -139,7 +143,7 @@ class Params(MutableMapping[str, Array]):
         return name in self._store.variables and Role.of(str(name)) is Role.PARAM
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self._store.read(name) if name in self else default
 
     def __repr__(self) -> str:
         types: Mapping[str, Variable] = self._store.variables

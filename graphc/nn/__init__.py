@@ -1,4 +1,4 @@
-"""Layers, activations and losses. All are compositions of ops, which the general fuser makes fast."""
+"""Layers, activations and losses. All are compositions of ops, which fusion makes fast."""
 
 from graphc.nn.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
 from graphc.nn.layers import dense, dropout, layer_norm

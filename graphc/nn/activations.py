@@ -9,21 +9,9 @@ from typing import Any
 from graphc.errors import unknown
 from graphc.ir.types import Axes
 from graphc.ops import reduce
-from graphc.ops.elementwise import (
-    erf,
-    exp,
-    expm1,
-    identity,
-    isfinite,
-    log,
-    logaddexp,
-    relu,
-    sigmoid,
-    stop_gradient,
-    tanh,
-    where,
-)
+from graphc.ops.elementwise import erf, exp, expm1, isfinite, log, logaddexp, relu, sigmoid, tanh
 from graphc.ops.operation import operation
+from graphc.ops.passing import identity, stop_gradient, where
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
 

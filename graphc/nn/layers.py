@@ -10,8 +10,9 @@ from graphc.ir.types import Shape, ShapeLike, TensorType, as_integer, as_shape
 from graphc.nn.activations import as_activation
 from graphc.ops import reduce
 from graphc.ops.creation import is_training
-from graphc.ops.elementwise import rsqrt, square, where
+from graphc.ops.elementwise import rsqrt, square
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.random import uniform
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value

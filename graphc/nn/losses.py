@@ -9,9 +9,10 @@ from graphc.ir import dtypes
 from graphc.ir.types import Shape, same_shape
 from graphc.nn.activations import log_softmax, softplus
 from graphc.ops import reduce
-from graphc.ops.elementwise import square, where
+from graphc.ops.elementwise import square
 from graphc.ops.indexing import checked_index
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.promotion import as_value
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
@@ -59,7 +60,9 @@ def cross_entropy(
 
 
 @operation
-def binary_cross_entropy_with_logits(logits: Value, target: Any, *, reduction: str = "mean") -> Value:
+def binary_cross_entropy_with_logits(
+    logits: Value, target: Any, *, reduction: str = "mean"
+) -> Value:
     """The cross entropy of sigmoid(logits) against targets from 0 to 1, exact at any logit."""
     z = wide_float(logits)
     t = _target(target, z, z.shape, z.dtype)

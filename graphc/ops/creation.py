@@ -207,7 +207,9 @@ def arange(
 
 
 @operation
-def eye(graph: Builder, n_rows: Any, n_cols: Any = None, k: int = 0, dtype: Any = "float32") -> Value:
+def eye(
+    graph: Builder, n_rows: Any, n_cols: Any = None, k: int = 0, dtype: Any = "float32"
+) -> Value:
     """Ones on the k-th diagonal, zeros elsewhere."""
     rows, columns = arange(graph, n_rows), arange(graph, n_rows if n_cols is None else n_cols)
     diagonal: Value = rows[:, None] + k == columns

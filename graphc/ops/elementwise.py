@@ -6,24 +6,20 @@ A derivative takes the result's gradient g, the result y, and the operands.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphc.ir import dtypes
-from graphc.ir.dtypes import DType
-from graphc.ir.scalar import Call, Element, Scalar
-from graphc.ir.types import TensorType
-from graphc.ops import promotion
-from graphc.ops.formula import COSTLY, MODERATE, Domain, Map, binary, unary
-from graphc.ops.operation import operation, values_in
+from graphc.ops.formula import COSTLY, MODERATE, Domain, Unary, binary, unary
+from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.value import Value
 
 ANY, NUMBERS, FLOATS = Domain.ANY, Domain.NUMBERS, Domain.FLOATS
 
 
-def _special(name: str, reference: Any, derivative: Any, cost: int = COSTLY) -> Any:
+def _special(name: str, reference: Any, derivative: Any, cost: int = COSTLY) -> Unary:
     return unary(name, reference, FLOATS, derivative, cost=cost)
 
 
@@ -45,9 +41,21 @@ def _power(base: np.ndarray, exponent: np.ndarray) -> Any:
     return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))
 
 
+def _nextafter(start: np.ndarray, toward: np.ndarray) -> Any:
+    # Between two zeros C gives the second. For float16, only some versions of NumPy do.
+    return np.where(start == toward, toward, np.nextafter(start, toward))
+
+
 def _winner_takes(g: Value, wins: Value, ties: Value) -> Value:
     return where(wins, g, where(ties, g / 2, 0))
 
+
+# Derivatives refer to these before they are defined.
+sign: Unary
+log: Unary
+cos: Unary
+cosh: Unary
+sigmoid: Unary
 
 # fmt: off
 add = binary("add", np.add, ANY, lambda g, y, a, b: g, lambda g, y, a, b: g, symbol="+")
@@ -79,7 +87,7 @@ logaddexp = binary("logaddexp", np.logaddexp, FLOATS,
                    lambda g, y, a, b: g * sigmoid(a - b), lambda g, y, a, b: g * sigmoid(b - a),
                    cost=COSTLY)
 copysign = binary("copysign", np.copysign, FLOATS, lambda g, y, a, b: g * sign(a) * sign(y))
-nextafter = binary("nextafter", np.nextafter, FLOATS, lambda g, y, a, b: g,
+nextafter = binary("nextafter", _nextafter, FLOATS, lambda g, y, a, b: g,
                    cost=MODERATE, takes_type=True)
 # fmt: on
 
@@ -141,74 +149,6 @@ bitwise_left_shift = binary("bitwise_left_shift", np.left_shift, Domain.INTEGERS
 bitwise_right_shift = binary("bitwise_right_shift", np.right_shift, Domain.INTEGERS)
 
 
-@dataclass(frozen=True)
-class Where(Map):
-    name = "where"
-
-    def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
-        self.check_shapes(condition, x1, x2)
-        return x1
-
-    def reference(self, condition: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
-        return np.where(condition, x1, x2)
-
-    def gradient(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
-        return where(condition, grad, 0) if slot == 1 else where(condition, 0, grad)
-
-    def lower(self, at: Element) -> Scalar:
-        return Call(at.type.dtype, "?", tuple(at.read(slot, at.position) for slot in range(3)))
-
-
-@dataclass(frozen=True)
-class Cast(Map):
-    name = "astype"
-    dtype: DType
-
-    def infer(self, x: TensorType) -> TensorType:
-        return TensorType(x.shape, self.dtype)
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x.astype(dtypes.widened(x.dtype), copy=False).astype(self.dtype)
-
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
-        return astype(grad, x.dtype)
-
-    def lower(self, at: Element) -> Scalar:
-        x = at.read(0, at.position)
-        is_wide_already = x.dtype in dtypes.HALVES and self.dtype == dtypes.FLOAT32
-        return x if is_wide_already else Call(self.dtype, "cast", (x,), takes_type=True)
-
-
-@dataclass(frozen=True)
-class Copy(Map):
-    """The same numbers, as a node of their own. No gradient flows through it."""
-
-    name = "stop_gradient"
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return x
-
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
-        return None
-
-    def lower(self, at: Element) -> Scalar:
-        return at.read(0, at.position)
-
-
-@operation
-def where(condition: Any, x1: Any, x2: Any) -> Value:
-    """x1 where `condition` holds, and x2 elsewhere."""
-    like, dtype = values_in([condition, x1, x2])[0], promotion.result_type([x1, x2])
-    operands = [
-        promotion.as_value(condition, like, dtypes.BOOL),
-        *(promotion.as_value(x, like, dtype) for x in (x1, x2)),
-    ]
-    return like.graph.apply(Where(), *promotion.broadcast(operands))
-
-
 @operation
 def clip(x: Value, min: Any = None, max: Any = None) -> Value:
     """x, held between `min` and `max`. Either may be absent."""
@@ -217,23 +157,4 @@ def clip(x: Value, min: Any = None, max: Any = None) -> Value:
         x = maximum(x, min)
     if max is not None and not (type(max) is int and max >= high):
         x = minimum(x, max)
-    return x
-
-
-@operation
-def astype(x: Value, dtype: Any) -> Value:
-    """x, rounded to another type."""
-    dtype = dtypes.as_dtype(dtype)
-    return x if x.dtype == dtype else x.graph.apply(Cast(dtype), x)
-
-
-@operation
-def stop_gradient(x: Value) -> Value:
-    """x, as a constant to `grad`."""
-    return x.graph.apply(Copy(), x)
-
-
-@operation
-def identity(x: Value) -> Value:
-    """x itself: a second name for it."""
     return x

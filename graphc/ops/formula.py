@@ -21,6 +21,7 @@ from graphc.ops.value import Value
 
 # Takes the result's gradient, the result and the operands; gives one operand's gradient.
 Derivative: TypeAlias = Callable[..., Any]
+Unary: TypeAlias = Callable[[Any], Value]
 
 CHEAP, MODERATE, COSTLY = 1, 10, 30
 
@@ -113,7 +114,7 @@ def unary(
     domain: Domain,
     derivative: Derivative | None = None,
     **options: Any,
-) -> Callable[[Any], Value]:
+) -> Unary:
     formula = Formula(name, reference, domain, (derivative,), **options)
 
     def function(x: Any) -> Value:

@@ -17,10 +17,10 @@ from graphc.ir.scalar import Call, Element, Literal, Scalar
 from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
 from graphc.ops import promotion
 from graphc.ops.creation import zeros_like
-from graphc.ops.elementwise import where
 from graphc.ops.formula import Map
 from graphc.ops.movement import broadcast_to, reshape
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.value import Value
 
 
@@ -105,7 +105,8 @@ class Scatter(Op):
         return x
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        result, key = x.copy(), (*[slice(None)] * self.axis, indices)
+        key: Any = (*[slice(None)] * self.axis, indices)
+        result = x.copy()
         if self.adds:
             np.add.at(result, key, updates)
         else:
@@ -126,7 +127,9 @@ class Scatter(Op):
         order = x.graph.arange(indices.size)
         nobody = x.graph.full(x.shape[self.axis], -1, dtypes.INT64)
         last = take_checked(scatter_checked(nobody, indices, order, 0, adds=False), indices, 0)
-        return where(reshape(last == order, (indices.size, *[1] * (x.ndim - self.axis - 1))), taken, 0)
+        return where(
+            reshape(last == order, (indices.size, *[1] * (x.ndim - self.axis - 1))), taken, 0
+        )
 
 
 @operation

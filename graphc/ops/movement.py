@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +11,10 @@ import numpy as np
 from graphc import ops
 from graphc.errors import Error
 from graphc.ir import dims, index
-from graphc.ir.dims import Dim, Size
-from graphc.ir.dtypes import BOOL
+from graphc.ir.dims import Size
 from graphc.ir.index import Index
 from graphc.ir.op import Kind, Op
-from graphc.ir.scalar import Call, Element, Holds, Scalar
+from graphc.ir.scalar import Element, Scalar
 from graphc.ir.types import (
     Axes,
     Shape,
@@ -25,7 +22,6 @@ from graphc.ir.types import (
     TensorType,
     as_axes,
     as_axis,
-    as_integer,
     as_shape,
     as_size,
     as_sizes,
@@ -33,7 +29,6 @@ from graphc.ir.types import (
     same_shape,
     with_axis,
 )
-from graphc.ops import promotion
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
 

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ir import dims, dtypes
+from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
 from graphc.ops import elementwise, movement, slicing
-from graphc.ops.elementwise import where
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.value import Value
 
 

@@ -18,7 +18,17 @@ from graphc.ir.dtypes import BOOL
 from graphc.ir.index import within
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Holds, Scalar
-from graphc.ir.types import Axes, TensorType, as_axes, as_axis, as_integer, as_shape, as_size, same_shape, with_axis
+from graphc.ir.types import (
+    Axes,
+    TensorType,
+    as_axes,
+    as_axis,
+    as_integer,
+    as_shape,
+    as_size,
+    same_shape,
+    with_axis,
+)
 from graphc.ops import promotion
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
@@ -163,8 +173,8 @@ def resolve_slice(key: builtins.slice, extent: Size) -> tuple[Size, Size, int]:
     start, stop = (None if bound is None else as_size(bound) for bound in (key.start, key.stop))
     step = 1 if key.step is None else _as_step(key.step)
     if step < 0:
-        mirrored = (None if bound is None else -1 - bound for bound in (start, stop))
-        first, size, _ = resolve_slice(builtins.slice(*mirrored, -step), extent)
+        start, stop = (None if bound is None else -1 - bound for bound in (start, stop))
+        first, size, _ = resolve_slice(builtins.slice(start, stop, -step), extent)
         return extent - 1 - first, size, step
 
     # A named bound is taken to lie inside the axis, so that x[:time] has exactly that size.
@@ -273,13 +283,13 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
 @operation
 def tril(x: Value, k: int = 0) -> Value:
     """x with zeros above the k-th diagonal."""
-    return ops.elementwise.where(_diagonal_numbers(x) <= k, x, ops.creation.zeros_like(x))
+    return ops.passing.where(_diagonal_numbers(x) <= k, x, ops.creation.zeros_like(x))
 
 
 @operation
 def triu(x: Value, k: int = 0) -> Value:
     """x with zeros below the k-th diagonal."""
-    return ops.elementwise.where(_diagonal_numbers(x) >= k, x, ops.creation.zeros_like(x))
+    return ops.passing.where(_diagonal_numbers(x) >= k, x, ops.creation.zeros_like(x))
 
 
 def _diagonal_numbers(x: Value) -> Any:

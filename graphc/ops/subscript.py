@@ -59,7 +59,9 @@ class _Selection:
         moved = moveaxis(self.part, self.sources, self.targets)
         self.moved_shape = shape = moved.shape
         sizes = shape[self.axis : self.targets.stop]
-        self.part = reshape(moved, (*shape[: self.axis], product(sizes), *shape[self.targets.stop :]))
+        self.part = reshape(
+            moved, (*shape[: self.axis], product(sizes), *shape[self.targets.stop :])
+        )
         self.indices = flat_index(list(arrays.values()), sizes)
 
     def get(self) -> Value:
@@ -70,7 +72,9 @@ class _Selection:
     def put(self, new: Any, adds: bool) -> Value:
         """All of x, with `new` added to the selection or set in its place."""
         if self.indices is None:
-            part = broadcast_to(promotion.as_value(new, self.part, self.part.dtype), self.part.shape)
+            part = broadcast_to(
+                promotion.as_value(new, self.part, self.part.dtype), self.part.shape
+            )
             part = self.part + part if adds else part
         else:
             part = scatter_checked(self.part, self.indices, new, self.axis, adds)

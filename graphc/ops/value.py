@@ -96,7 +96,7 @@ class Value:
         return self
 
     def astype(self, dtype: Any) -> Value:
-        return ops.elementwise.astype(self, dtype)
+        return ops.passing.astype(self, dtype)
 
     def reshape(self, *shape: Any) -> Value:
         return ops.movement.reshape(self, shape[0] if len(shape) == 1 else shape)

@@ -61,7 +61,9 @@ class Optimizer(ABC):
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Value:
         """The param's new value. 16-bit params arrive as float32."""
 
-    def minimize(self, loss: Value, params: Iterable[Value | str] | None = None) -> dict[Value, Value]:
+    def minimize(
+        self, loss: Value, params: Iterable[Value | str] | None = None
+    ) -> dict[Value, Value]:
         """Updates that take one step down `loss`, for the trainable params that it depends on."""
         site = Site("minimize", user_line())
         if not isinstance(loss, Value):

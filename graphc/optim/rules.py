@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.errors import Error
-from graphc.ops.elementwise import expm1, maximum, rsqrt, sqrt, square, where
+from graphc.ops.elementwise import expm1, maximum, rsqrt, sqrt, square
+from graphc.ops.passing import where
 from graphc.ops.value import Value
 from graphc.optim.optimizer import Optimizer, Slots, checked_number
 

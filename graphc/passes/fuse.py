@@ -10,7 +10,7 @@ import networkx as nx
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ops.creation import State
-from graphc.ops.elementwise import Copy
+from graphc.ops.passing import Copy
 from graphc.passes.group import Group
 from graphc.passes.part import Part
 from graphc.passes.precedence import Precedence
@@ -80,7 +80,9 @@ class _Fuser:
         for key in self.order.in_order():
             group = self.groups[key]
             writes = tuple(node for node in group.members if self._is_written(node))
-            own = {node: overwrites[node] for node in writes if overwrites.get(node) in group.sources}
+            own = {
+                node: overwrites[node] for node in writes if overwrites.get(node) in group.sources
+            }
             parts[key] = Part(dag, group, writes, own)
         graph: nx.DiGraph[Part] = nx.DiGraph()
         graph.add_nodes_from(parts.values())

@@ -34,7 +34,10 @@ class Read:
         return dag[self.source].type.count == self.visits and self.offset == self.element
 
     def is_of_own_line(self, dag: Dag, lines: Lines | None) -> bool:
-        if lines is None or (dag[self.source].type.count, self.visits) != (lines.count, lines.elements):
+        if lines is None or (dag[self.source].type.count, self.visits) != (
+            lines.count,
+            lines.elements,
+        ):
             return False
         outer = self.element // (lines.length * lines.inner)
         return self.offset == outer * lines.inner + self.element % lines.inner
@@ -62,7 +65,11 @@ class Group:
         if op.kind is not Kind.ANCHOR:
             tracer, element = Tracer(dag, stored), Index.variable("element", visited.count)
             is_reduction = isinstance(op, Reduce)
-            value = tracer.read_at(operands[0], element) if is_reduction else tracer.compute_at(root, element)
+            value = (
+                tracer.read_at(operands[0], element)
+                if is_reduction
+                else tracer.compute_at(root, element)
+            )
             reads = [Read(load.node, visited.count, load.offset) for load in loads_in(value)]
         loaded = {read.source for read in reads}
         others = (node for node in dag.back_to(stored, operands) if node not in loaded)
@@ -93,7 +100,9 @@ class Group:
                     return None
         members = tuple(sorted(self.members + other.members))
         both = Group(members, self.reads + other.reads, host.elements, host.lines, host.anchor)
-        return both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
+        return (
+            both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
+        )
 
     def _admits(self, guest: Group, dag: Dag) -> bool:
         if not guest.is_map:

@@ -10,8 +10,8 @@ from graphc.ir.dag import Computation
 from graphc.ir.state import FAULT_FLAG, stable_key
 from graphc.ops import reduce
 from graphc.ops.creation import State
-from graphc.ops.elementwise import where
 from graphc.ops.indexing import CheckedIndex
+from graphc.ops.passing import where
 from graphc.passes.rewrite import compiler_site, rewrite
 
 

@@ -1,4 +1,4 @@
-"""A part: a fused group as the later stages see it. A kernel is one part, or several side by side."""
+"""A part: a fused group, with its buffers. A kernel is one part, or several side by side."""
 
 from __future__ import annotations
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ir import dtypes
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.linalg import MatMul

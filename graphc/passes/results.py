@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
-from graphc.ops.elementwise import stop_gradient
 from graphc.ops.movement import Reshape
+from graphc.ops.passing import stop_gradient
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
+from graphc.ops.creation import State
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape
 from graphc.ops.slicing import Concat, Overlay
@@ -47,7 +48,7 @@ def choose_roots(computation: Computation) -> list[int]:
             node in results
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
-            or (op.kind is Kind.MAP and not _can_repeat(dag, node, expression, reads[node]))
+            or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, reads[node]))
         )
         if is_root and dag[node].type.count:
             roots.append(node)
@@ -56,9 +57,13 @@ def choose_roots(computation: Computation) -> list[int]:
     return roots
 
 
-def _can_repeat(dag: Dag, node: int, expression: _Expression, reads: float) -> bool:
+def _can_repeat(computation: Computation, node: int, expression: _Expression, reads: float) -> bool:
     if reads <= 1 + 1e-9:
         return True
+    dag = computation.dag
+    ops = [dag[source].op for source in expression.sources]
+    if any(isinstance(op, State) and op.key in computation.updates for op in ops):
+        return False  # the update would have to wait for the last repetition
     type_ = dag[node].type
     source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
     reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes

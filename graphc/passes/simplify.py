@@ -19,11 +19,11 @@ from graphc.ir.types import TensorType
 from graphc.ops import elementwise
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Constant, Full, Seed, State
-from graphc.ops.elementwise import Cast, Copy, Where
 from graphc.ops.formula import Elementwise, Map
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Broadcast, Reshape, Transpose, permute_dims, reshape
+from graphc.ops.passing import Cast, Copy, Where
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
@@ -113,7 +113,9 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
             return reshape(x.operands[0], shape)
         case Transpose(axes), Transpose(earlier):
             return permute_dims(x.operands[0], [earlier[axis] for axis in axes])
-        case Narrow(axis, start, step, size), Narrow(inner_axis, first, stride) if axis == inner_axis:
+        case Narrow(axis, start, step, size), Narrow(inner_axis, first, stride) if (
+            axis == inner_axis
+        ):
             return narrow(x.operands[0], axis, first + start * stride, size, step * stride)
     return None
 

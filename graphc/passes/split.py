@@ -27,6 +27,7 @@ from graphc.passes.rewrite import rewrite
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
 _LEAST_PIECE = 1 << 13  # elements
 _SERIAL_STEPS = 64  # of a running total, for one thread or warp
+_LEAST_SPLIT_DEPTH = 1024
 _WARP = 32
 _ALIGNMENT = 8  # pieces start where vector loads can
 
@@ -62,7 +63,7 @@ def _split_product(a: Value, b: Value, card: Card) -> Value | None:
     side = min(max(min(m, n), 32), 128)
     tiles = math.prod(batch) * math.ceil(m / side) * math.ceil(n / side)
     pieces = min(card.multiprocessors // tiles, k // (8 * side))
-    if pieces < 2:
+    if pieces < 2 or k < _LEAST_SPLIT_DEPTH:
         return None
     wide = dtypes.widened(a.dtype)
     left = swapaxes(_cut(a.astype(wide), a.ndim - 1, pieces, 0), -2, -3)
@@ -80,11 +81,13 @@ def _split_running_total(x: Value, axis: int, card: Card) -> Value:
     within = x.graph.apply(CumulativeSum(2), _cut(whole, 1, pieces, 0))
     earlier = _split_running_total(within[:, :-1, -1:], 1, card)
     totals = within + pad(earlier, [(0, 0), (1, 0), (0, 0), (0, 0)])
-    return reshape(narrow(reshape(totals, (lines.outer, -1, lines.inner)), 1, 0, lines.length), x.shape)
+    return reshape(
+        narrow(reshape(totals, (lines.outer, -1, lines.inner)), 1, 0, lines.length), x.shape
+    )
 
 
 def _cut(x: Value, axis: int, pieces: int, filler: Any) -> Value:
-    """One axis as about `pieces` pieces. An exact division is preferred, since it needs no border."""
+    """One axis as about `pieces` pieces. An exact division is best: it needs no border."""
     extent = x.type.extents[axis]
     nearby = range(pieces, max(pieces * 2 // 3, 1), -1)
     pieces = next((count for count in nearby if extent % (count * _ALIGNMENT) == 0), pieces)

@@ -33,7 +33,12 @@ class Buffer:
     __slots__ = ("__weakref__", "address", "context", "host", "nbytes", "owner")
 
     def __init__(
-        self, context: Context, address: int, nbytes: int, owner: Any, host: np.ndarray | None = None
+        self,
+        context: Context,
+        address: int,
+        nbytes: int,
+        owner: Any,
+        host: np.ndarray | None = None,
     ) -> None:
         self.context = context
         self.address = address

@@ -34,7 +34,9 @@ class _Evaluation:
     def __init__(self, part: Part, plan: Plan) -> None:
         dag = part.dag
         self._part = part
-        self._buffers = {node: (plan.places[node], dag[node].type) for node in part.reads + part.writes}
+        self._buffers = {
+            node: (plan.places[node], dag[node].type) for node in part.reads + part.writes
+        }
         last_user = {operand: node for node in part.nodes for operand in dag.operands(node)}
         self._steps = [
             (

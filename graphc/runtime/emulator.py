@@ -89,7 +89,9 @@ def _build(source: str, links: bool) -> bytes:
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as directory:
-            main, fibers, output = (Path(directory, name) for name in ("main.cpp", "fibers.o", "out"))
+            main, fibers, output = (
+                Path(directory, name) for name in ("main.cpp", "fibers.o", "out")
+            )
             main.write_text(source)
             if links:
                 fibers.write_bytes(_fibers())

@@ -24,7 +24,7 @@ def nvcc() -> str:
             return found
     raise Error(
         "nvcc, the CUDA compiler, is not on the PATH: install the CUDA toolkit,"
-        " or run `pip install 'cuda-toolkit[nvcc,cudart,cccl]'`"
+        " or run `pip install '.[nvcc]'` in graphc's folder"
     )
 
 
@@ -45,7 +45,7 @@ def host_compiler() -> str:
 
 @functools.cache
 def version(compiler: str) -> str:
-    """What `--version` prints. It is cached by the file's identity, so a warm start runs nothing."""
+    """What `--version` prints. Cached by the file's identity, so a warm start runs nothing."""
     stat = os.stat(compiler)
     identity = [os.path.realpath(compiler), str(stat.st_size), str(stat.st_mtime_ns)]
     return cache.remember(identity, lambda: run(compiler, "--version").encode()).decode()

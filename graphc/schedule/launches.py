@@ -38,7 +38,9 @@ def group_into_launches(parts: nx.DiGraph[Part], card: Card) -> list[list[Body]]
         body = Body(part, choose_layout(part, card))
         is_small = body.layout.tiles <= _SMALL_TILES * card.multiprocessors
         ready = max((launch_of[each] + 1 for each in parts.predecessors(part)), default=0)
-        candidates = range(max(ready, len(launches) - _LOOK_BACK), len(launches)) if is_small else ()
+        candidates = (
+            range(max(ready, len(launches) - _LOOK_BACK), len(launches)) if is_small else ()
+        )
         number = next((n for n in candidates if launches[n].admits(body)), len(launches))
         if number == len(launches):
             launches.append(_Launch(is_small))

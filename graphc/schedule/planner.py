@@ -74,10 +74,11 @@ class _Memory:
         return packed
 
     def _share_scratch(self, launches: Sequence[Sequence[Body]], region: int) -> Arena:
-        """Intermediates hold their memory from the launch that writes them to the last that reads."""
+        """An intermediate holds memory from the launch that writes it to the last that reads."""
         arena = Arena()
         temporaries = [
-            [node for node in arguments_of(bodies) if node not in self.places] for bodies in launches
+            [node for node in arguments_of(bodies) if node not in self.places]
+            for bodies in launches
         ]
         last_use = {node: number for number, nodes in enumerate(temporaries) for node in nodes}
         for number, nodes in enumerate(temporaries):

@@ -34,7 +34,7 @@ class Dataset:
 
     @staticmethod
     def of(data: Any, graph: Graph, names: Sequence[str]) -> Dataset:
-        """The inputs called `names`, from a file or a mapping, checked and in their declared types."""
+        """The inputs called `names`, from a file or a mapping, in their declared types."""
         is_file = isinstance(data, str | os.PathLike)
         if not is_file and not isinstance(data, Mapping):
             raise Error(f"data must be a file or a mapping of arrays, not {type(data).__name__}")
@@ -74,7 +74,9 @@ class Dataset:
             take(graph.input(str(number), column.shape, column.dtype), rows, 0)
             for number, column in enumerate(columns.values())
         ]
-        return Dataset(columns, fixed, self.rows, compile(selected, on=context) if selected else None)
+        return Dataset(
+            columns, fixed, self.rows, compile(selected, on=context) if selected else None
+        )
 
     def batches(self, size: int, order: np.ndarray | None = None) -> Iterator[tuple[int, Batch]]:
         """Each batch, with its number of rows. The last takes what is left."""
@@ -98,5 +100,7 @@ def _checked(arrays: Mapping[str, Any], name: str, graph: Graph, source: object)
             raise Error(f"got shape {data.shape}")
     except Error as error:
         place = declared.site.place
-        raise Error(f"{source}: input {name!r} ({declared.type}, declared at {place}): {error}") from None
+        raise Error(
+            f"{source}: input {name!r} ({declared.type}, declared at {place}): {error}"
+        ) from None
     return data

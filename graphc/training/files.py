@@ -27,10 +27,14 @@ def read_arrays(path: str | os.PathLike[str], wanted: Sequence[str]) -> dict[str
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 if len(wanted) != 1:
-                    raise Error(f"{path} holds one array, but {_listed(wanted)} are needed: use .npz")
+                    raise Error(
+                        f"{path} holds one array, but {_listed(wanted)} are needed: use .npz"
+                    )
                 return {wanted[0]: loaded}
             if missing := [name for name in wanted if name not in loaded.files]:
-                raise Error(f"{path} has no array named {missing[0]!r}; it has {_listed(loaded.files)}")
+                raise Error(
+                    f"{path} has no array named {missing[0]!r}; it has {_listed(loaded.files)}"
+                )
             return {name: loaded[name] for name in wanted}
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
@@ -47,7 +51,7 @@ def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray])
     check_writable(path, len(plain))
     with replacing(path) as scratch, scratch.open("wb") as file:
         if Path(path).suffix == ".npy":
-            np.save(file, *plain.values())
+            np.save(file, next(iter(plain.values())))
             return
         # np.savez takes the names as keywords, and so cannot write one called "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -89,7 +89,9 @@ class _Job:
 
         for key in ("data", "minimize"):
             if key not in options:
-                raise Error(f"training needs `{key}`, as an argument or in the file's `train` section")
+                raise Error(
+                    f"training needs `{key}`, as an argument or in the file's `train` section"
+                )
         loss = value(options["minimize"])
         report = options.get("report") or {loss.site.name or "loss": loss}
         if not isinstance(report, Mapping):
@@ -97,7 +99,9 @@ class _Job:
         reported = {name: value(each) for name, each in report.items()}
         for name, each in reported.items():
             if each.size != 1:
-                raise each.site.error(f"{name!r} is {each.type}, and only one number can be reported")
+                raise each.site.error(
+                    f"{name!r} is {each.type}, and only one number can be reported"
+                )
         return _Job(
             options["data"],
             options.get("holdout", 0),
@@ -109,7 +113,9 @@ class _Job:
         )
 
 
-def _datasets(graph: Graph, job: _Job, step: Program, evaluate: Program) -> tuple[Dataset, Dataset | None]:
+def _datasets(
+    graph: Graph, job: _Job, step: Program, evaluate: Program
+) -> tuple[Dataset, Dataset | None]:
     share = job.holdout if isinstance(job.holdout, int | float) else None
     names = dict.fromkeys(step.input_names + (evaluate.input_names if share else []))
     everything = Dataset.of(job.data, graph, list(names))
@@ -161,7 +167,9 @@ def _run_epochs(
         for epoch in range(len(losses), job.epochs):
             bar.set_description(f"epoch {epoch + 1}/{job.epochs}", refresh=False)
             mean, pending = 0.0, []
-            for rows, batch in data.batches(job.batch, _permutation(graph, f"epoch {epoch}", data.rows)):
+            for rows, batch in data.batches(
+                job.batch, _permutation(graph, f"epoch {epoch}", data.rows)
+            ):
                 pending.append((rows / data.rows, step(batch)))
                 if len(pending) > _STEPS_IN_FLIGHT:
                     share, loss = pending.pop(0)

@@ -19,7 +19,7 @@ GC_FROM_LIBM(log10) GC_FROM_LIBM(log1p) GC_FROM_LIBM(log2) GC_FROM_LIBM(rint) GC
 GC_FROM_LIBM(sin) GC_FROM_LIBM(sinh) GC_FROM_LIBM(sqrt) GC_FROM_LIBM(tan) GC_FROM_LIBM(tanh)
 GC_FROM_LIBM(trunc)
 GC_BINARY_FROM_LIBM(atan2) GC_BINARY_FROM_LIBM(copysign) GC_BINARY_FROM_LIBM(fmod)
-GC_BINARY_FROM_LIBM(hypot) GC_BINARY_FROM_LIBM(pow)
+GC_BINARY_FROM_LIBM(pow)
 
 #undef GC_FROM_LIBM
 #undef GC_BINARY_FROM_LIBM
@@ -66,6 +66,15 @@ template <typename T> GC_INLINE bool isnan(T x) { return x != x; }
 template <typename T> GC_INLINE bool isinf(T x) { return fabs(x) == infinity; }
 template <typename T> GC_INLINE bool isfinite(T x) { return fabs(x) < infinity; }
 template <typename T> GC_INLINE bool signbit(T x) { return copysign(T(1), x) < 0; }
+
+// The library's rounding error would turn the largest finite numbers into infinity.
+template <typename T>
+GC_INLINE T hypot(T a, T b) {
+  const T large = maximum(fabs(a), fabs(b)), small = minimum(fabs(a), fabs(b));
+  if (small < large * T(0x1p-30)) return large;
+  if constexpr (is_same<T, float>) return ::hypotf(a, b);
+  else return ::hypot(a, b);
+}
 
 template <typename T> GC_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
@@ -122,7 +131,7 @@ GC_INLINE Wide<T> nextafter(Wide<T> from, Wide<T> toward) {
   } else {
     from = cast<T>(from), toward = cast<T>(toward);
     if (from != from || toward != toward) return nan;
-    if (from == toward) return is_same<T, float16> ? from : toward;  // NumPy's signs of zero
+    if (from == toward) return toward;
     T next = from == 0 ? copysign(0.0f, toward) : from;
     next.bits += from == 0 || (toward > from) == (from > 0) ? 1 : -1;
     return float(next);

@@ -43,7 +43,12 @@ def test_named_sizes_serve_wherever_a_number_does(device):
     for b, t in [(2, 3), (1, 1)]:
         data = np.arange(b * t * 4, dtype="float32").reshape(b, t, 4)
         steps = np.concat([np.diff(data, axis=1), np.ones((b, 1, 4))], axis=1)
-        expected = [data.reshape(-1, 2), steps + data, table[:t] + np.arange(t) / b, data[-1, -1] * t]
+        expected = [
+            data.reshape(-1, 2),
+            steps + data,
+            table[:t] + np.arange(t) / b,
+            data[-1, -1] * t,
+        ]
         np.testing.assert_equal(to_numpy(program(x=data)), expected)
     with pytest.raises(graphc.Error, match="index 9 is outside axis 0"):
         program(x=np.zeros((1, 10, 4)))

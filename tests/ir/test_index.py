@@ -32,7 +32,9 @@ def combine(children):
     )
 
 
-variables = st.sampled_from([(Index.variable(*axis), lambda p, n=axis[0]: p[n]) for axis in EXTENTS.items()])
+variables = st.sampled_from(
+    [(Index.variable(*axis), lambda p, n=axis[0]: p[n]) for axis in EXTENTS.items()]
+)
 
 
 @settings(max_examples=400, deadline=None, derandomize=True)

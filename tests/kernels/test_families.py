@@ -16,7 +16,10 @@ from tests.helpers import assert_close, evaluate, integers, normal, plan_of
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8"])
 def test_maps_with_and_without_a_tail(dtype, cuda_device):
-    arrays = [integers(-5, 5, *shape, dtype=dtype) for shape in [(1, 1), (255, 1), (257, 1), (64, 32), (33, 63)]]
+    arrays = [
+        integers(-5, 5, *shape, dtype=dtype)
+        for shape in [(1, 1), (255, 1), (257, 1), (64, 32), (33, 63)]
+    ]
 
     def apply(*arrays):
         return [x * x[:1] - x[:, :1] for x in arrays]
@@ -27,7 +30,15 @@ def test_maps_with_and_without_a_tail(dtype, cuda_device):
 LINES = [
     *[(1, 2, 1), (300, 3, 1), (33, 10, 1), (5, 64, 1), (9, 1000, 1), (3, 1027, 1), (2, 9000, 1)],
     *[(2, 32768, 1), (2, 40_001, 1), (1, 200_000, 1), (3, 70_001, 1)],
-    *[(1, 2, 2), (1, 128, 1024), (1, 77, 10), (7, 5, 3), (3, 300, 36), (1, 3, 9000), (1, 30_011, 6)],
+    *[
+        (1, 2, 2),
+        (1, 128, 1024),
+        (1, 77, 10),
+        (7, 5, 3),
+        (3, 300, 36),
+        (1, 3, 9000),
+        (1, 30_011, 6),
+    ],
 ]
 
 
@@ -53,7 +64,14 @@ def test_reductions_and_chains_of_them(shape, cuda_device):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((1 << 24,), 0), ((3, 5_000_001), 1), ((1 << 22, 4), 0), ((4096, 4096), 0), ((4096, 4096), 1), ((1 << 22, 4), 1)],
+    [
+        ((1 << 24,), 0),
+        ((3, 5_000_001), 1),
+        ((1 << 22, 4), 0),
+        ((4096, 4096), 0),
+        ((4096, 4096), 1),
+        ((1 << 22, 4), 1),
+    ],
 )
 def test_reductions_fill_the_card_at_any_shape(shape, axis):
     plan = graphc.compile(graphc.sum(graphc.Graph().input("x", shape), axis), on="cpu").plan()
@@ -62,13 +80,19 @@ def test_reductions_fill_the_card_at_any_shape(shape, axis):
 
 
 @pytest.mark.parametrize(
-    ("itemsize", "tile"), [(size, tile) for size, tiles in matmul._TILES.items() for tile in tiles], ids=str
+    ("itemsize", "tile"),
+    [(size, tile) for size, tiles in matmul._TILES.items() for tile in tiles],
+    ids=str,
 )
 def test_every_matmul_tile_in_every_transposition(itemsize, tile, cuda_device, monkeypatch):
     monkeypatch.setattr(matmul, "_TILES", {itemsize: [tile]})
     dtype = f"float{8 * itemsize}"
     shapes = [(132, 72, 136), (131, 67, 130)]
-    arrays = [normal(*shape, dtype=dtype) for m, k, n in shapes for shape in ((m, k), (k, m), (k, n), (n, k))]
+    arrays = [
+        normal(*shape, dtype=dtype)
+        for m, k, n in shapes
+        for shape in ((m, k), (k, m), (k, n), (n, k))
+    ]
 
     def apply(*arrays):
         a, at, b, bt, c, ct, d, dt = arrays
@@ -88,8 +112,12 @@ def test_matmul_with_views_and_an_epilogue_of_two_outputs(dtype, cuda_device):
         return z, graphc.tanh(z)
 
     assert len(plan_of(ours, a, b, bias).kernels) == 1
-    z = a.astype("float64").transpose(0, 2, 1, 3) @ b.astype("float64")[:, 1::2] + bias.astype("float64")
-    for actual, wanted in zip(evaluate(ours, a, b, bias, on=cuda_device), (z, np.tanh(z)), strict=True):
+    z = a.astype("float64").transpose(0, 2, 1, 3) @ b.astype("float64")[:, 1::2] + bias.astype(
+        "float64"
+    )
+    for actual, wanted in zip(
+        evaluate(ours, a, b, bias, on=cuda_device), (z, np.tanh(z)), strict=True
+    ):
         assert_close(actual, wanted)
 
 
@@ -111,7 +139,9 @@ def test_thin_products_in_every_orientation(cuda_device):
         assert_close(actual, wanted)
 
 
-@pytest.mark.parametrize("shape", [(1, 5, 1), (70, 100, 1), (1, 100_003, 1), (2, 3000, 3), (3, 9, 300)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 5, 1), (70, 100, 1), (1, 100_003, 1), (2, 3000, 3), (3, 9, 300)], ids=str
+)
 def test_running_totals(shape, cuda_device):
     x = integers(-9, 9, *shape)
     totals = evaluate(lambda x: graphc.cumulative_sum(x, 1), x, on=cuda_device)
@@ -119,7 +149,9 @@ def test_running_totals(shape, cuda_device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "count"), [((1, 9000, 1), 70), ((1, 50, 70), 333), ((40, 7, 1), 65), ((3, 1, 5), 4)], ids=str
+    ("shape", "count"),
+    [((1, 9000, 1), 70), ((1, 50, 70), 333), ((40, 7, 1), 65), ((3, 1, 5), 4)],
+    ids=str,
 )
 def test_scatters_apply_updates_in_order(shape, count, cuda_device):
     x, indices = normal(*shape), integers(-shape[1], shape[1], count)
@@ -135,7 +167,9 @@ def test_scatters_apply_updates_in_order(shape, count, cuda_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "columns"), list(itertools.product([1000, 8192], [768, 4096, 5001])))
+@pytest.mark.parametrize(
+    ("rows", "columns"), list(itertools.product([1000, 8192], [768, 4096, 5001]))
+)
 def test_large_rows(rows, columns):
     x = normal(rows, columns)
 
@@ -148,7 +182,9 @@ def test_large_rows(rows, columns):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "k", "n"), [(2048, 2048, 2048), (1001, 777, 3003), (300, 40_000, 300)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(2048, 2048, 2048), (1001, 777, 3003), (300, 40_000, 300)]
+)
 def test_large_products(m, k, n):
     a, b = normal(m, k), normal(k, n, seed=1)
     assert_close(evaluate(graphc.matmul, a, b, on="cuda:0"), a.astype("float64") @ b)

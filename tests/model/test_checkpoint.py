@@ -26,7 +26,9 @@ def test_a_restored_run_continues_to_the_bit(device, path):
     g.save(path)
     assert fresh.restore(path) == []
     assert run_fresh(3) == run(3)
-    assert {"out.weight", "optimizer/out.weight/mean", "random/random_0"} < set(safetensors.numpy.load_file(path))
+    assert {"out.weight", "optimizer/out.weight/mean", "random/random_0"} < set(
+        safetensors.numpy.load_file(path)
+    )
 
 
 def test_every_type_and_rank_is_kept(path):
@@ -66,7 +68,9 @@ def test_a_mismatch_is_refused_whole_unless_asked(path):
     g.save(path)
     other, _ = model()
     before = other.params["out.weight"].numpy()
-    with pytest.raises(graphc.Error, match=r"'out.bias' is float32\[5\] in the file, but float32\[3\]"):
+    with pytest.raises(
+        graphc.Error, match=r"'out.bias' is float32\[5\] in the file, but float32\[3\]"
+    ):
         other.restore(path)
     np.testing.assert_array_equal(other.params["out.weight"], before)
     assert sorted(other.restore(path, strict=False)) == ["extra", "out.bias"]

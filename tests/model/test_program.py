@@ -23,7 +23,9 @@ def test_results_come_in_the_structure_of_the_outputs(device):
     results = graphc.compile(outputs, on=device)({"x": [1, 2]})
     assert isinstance(results["twice"], list)
     assert int(results["pair"].second) == 3
-    np.testing.assert_equal(to_numpy(results), {"same": [1, 2], "twice": [[2, 3]] * 2, "pair": [[-1, -2], 3]})
+    np.testing.assert_equal(
+        to_numpy(results), {"same": [1, 2], "twice": [[2, 3]] * 2, "pair": [[-1, -2], 3]}
+    )
 
 
 def test_inputs_of_any_layout_and_type(device):
@@ -34,7 +36,12 @@ def test_inputs_of_any_layout_and_type(device):
         __dlpack__, __dlpack_device__ = data.__dlpack__, data.__dlpack_device__
 
     for given in (
-        *(data.tolist(), np.asfortranarray(data), data.astype(">f8"), np.repeat(data, 2, 1)[:, ::2]),
+        *(
+            data.tolist(),
+            np.asfortranarray(data),
+            data.astype(">f8"),
+            np.repeat(data, 2, 1)[:, ::2],
+        ),
         *(graphc.array(data, on="cpu"), graphc.array(data, on=device, dtype="float32"), Foreign()),
     ):
         np.testing.assert_array_equal(program(x=given), data * 2)
@@ -78,7 +85,10 @@ def test_params_follow_the_programs_that_need_them(cuda_device):
 
 def test_calls_from_several_threads(device):
     g, step = counter(device)
-    threads = [threading.Thread(target=lambda: [step(by=[1, 1, 1]).numpy() for _ in range(50)]) for _ in range(4)]
+    threads = [
+        threading.Thread(target=lambda: [step(by=[1, 1, 1]).numpy() for _ in range(50)])
+        for _ in range(4)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -88,7 +98,9 @@ def test_calls_from_several_threads(device):
 
 def test_plans_are_cached_and_the_cache_is_bounded(monkeypatch):
     made, make_plan = [], program_module.make_plan
-    monkeypatch.setattr(program_module, "make_plan", lambda *a: made.append(a[1]["n"]) or make_plan(*a))
+    monkeypatch.setattr(
+        program_module, "make_plan", lambda *a: made.append(a[1]["n"]) or make_plan(*a)
+    )
     program = graphc.compile(graphc.sum(graphc.Graph().input("x", ("n",))), on="cpu")
     many = list(range(3, 3 + program_module.PLANS_KEPT))
     for n in [1, 2, 1, 2, *many, 1]:

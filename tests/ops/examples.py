@@ -117,7 +117,12 @@ add("identity", gc.identity, lambda x: x, MATRIX)
 add("astype", lambda x: gc.astype(x, "int16"), lambda x: x.astype("int16"), integers(0, 1 << 20, 9))
 add("where", lambda a, b: gc.where(a > 0, a, b), lambda a, b: np.where(a > 0, a, b), MATRIX, VECTOR)
 add("concat", lambda *x: gc.concat(x, axis=-1), lambda *x: np.concat(x, -1), MATRIX, floats(4, 3))
-add("concat", lambda x: gc.concat([x / n for n in range(1, 71)]), lambda x: (x / np.arange(1, 71)[:, None]).ravel(), VECTOR)
+add(
+    "concat",
+    lambda x: gc.concat([x / n for n in range(1, 71)]),
+    lambda x: (x / np.arange(1, 71)[:, None]).ravel(),
+    VECTOR,
+)
 add("stack", lambda *x: gc.stack(x, axis=1), lambda *x: np.stack(x, 1), MATRIX, MATRIX + 1)
 add("slice", lambda x: slicing.slice(x, 1, -2, None, -2), lambda x: x[:, -2::-2], MATRIX)
 add("narrow", lambda x: slicing.narrow(x, 1, 1, 2, 3), lambda x: x[:, 1::3], MATRIX)
@@ -131,7 +136,13 @@ add(
 
 add("take", lambda x, i: gc.take(x, i, axis=1), lambda x, i: np.take(x, i, axis=1), CUBE, ROWS)
 add("take", lambda x, i: gc.take(x, i, axis=0), lambda x, i: x[i], floats(1, 3), np.array([0, -1]))
-add("take_along_axis", gc.take_along_axis, lambda x, i: np.take_along_axis(x, i, -1), MATRIX, integers(-6, 6, 4, 3))
+add(
+    "take_along_axis",
+    gc.take_along_axis,
+    lambda x, i: np.take_along_axis(x, i, -1),
+    MATRIX,
+    integers(-6, 6, 4, 3),
+)
 add("checked_index", lambda i: indexing.checked_index(i, 4), lambda i: i % 4, ROWS)
 add("scatter_add", gc.scatter_add, added, MATRIX, ROWS, floats(2, 2, 6))
 add("scatter", gc.scatter, assigned, MATRIX, ROWS, floats(2, 2, 6))
@@ -154,7 +165,13 @@ for a, b in [
     ((2, 1, 4, 5), (3, 5, 2)),
 ]:
     add("matmul", gc.matmul, np.matmul, floats(*a), floats(*b, seed=1))
-add("matmul", gc.matmul, np.matmul, integers(-99, 99, 4, 5, dtype="int8"), integers(-99, 99, 5, 3, dtype="int8"))
+add(
+    "matmul",
+    gc.matmul,
+    np.matmul,
+    integers(-99, 99, 4, 5, dtype="int8"),
+    integers(-99, 99, 5, 3, dtype="int8"),
+)
 add("matmul", gc.matmul, np.matmul, MATRIX > 1, floats(6, 3) > 0)
 
 add("constant", lambda x: x + x.graph.constant(VECTOR), lambda x: x + VECTOR, MATRIX)
@@ -162,7 +179,12 @@ add("full", lambda x: x * x.graph.full(6, 2.5), lambda x: x * 2.5, MATRIX)
 add("zeros", lambda x: x + x.graph.zeros((2, 1, 1)), lambda x: x + np.zeros((2, 1, 1)), MATRIX)
 add("ones", lambda x: x + x.graph.ones(6, "int8"), lambda x: x + 1, MATRIX)
 add("arange", lambda x: x + x.graph.arange(20, 3, -3), lambda x: x + np.arange(20, 3, -3), MATRIX)
-add("arange", lambda x: x + x.graph.arange(0, 1.5, 0.25), lambda x: x + np.arange(0, 1.5, 0.25), MATRIX)
+add(
+    "arange",
+    lambda x: x + x.graph.arange(0, 1.5, 0.25),
+    lambda x: x + np.arange(0, 1.5, 0.25),
+    MATRIX,
+)
 add("eye", lambda x: x * x.graph.eye(4, 6, k=1), lambda x: x * np.eye(4, 6, k=1), MATRIX)
 
 add("softmax", gc.softmax, lambda x: special.softmax(x, -1), MATRIX)
@@ -213,6 +235,24 @@ add(
     special.expit(floats(4, 6, seed=1)),
 )
 add("mse_loss", nn.mse_loss, lambda a, b: ((a - b) ** 2).mean(), MATRIX, MATRIX[::-1])
-add("half_squared_distance", nn.half_squared_distance, lambda a, b: ((a - b) ** 2).sum() / 8, MATRIX, MATRIX[::-1])
-add("accuracy", nn.accuracy, lambda x, i: np.float32(0.75), np.eye(6)[[5, 0, 1, 2]] + MATRIX / 99, LABELS)
-add("accuracy", nn.accuracy, lambda z, t: np.float32(0.5), np.array([[2.0], [-1.0]]), np.array([1, 1]))
+add(
+    "half_squared_distance",
+    nn.half_squared_distance,
+    lambda a, b: ((a - b) ** 2).sum() / 8,
+    MATRIX,
+    MATRIX[::-1],
+)
+add(
+    "accuracy",
+    nn.accuracy,
+    lambda x, i: np.float32(0.75),
+    np.eye(6)[[5, 0, 1, 2]] + MATRIX / 99,
+    LABELS,
+)
+add(
+    "accuracy",
+    nn.accuracy,
+    lambda z, t: np.float32(0.5),
+    np.array([[2.0], [-1.0]]),
+    np.array([1, 1]),
+)

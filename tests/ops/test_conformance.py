@@ -50,12 +50,18 @@ def test_values_and_gradients(op, device):
 
     def all_examples(*inputs):
         inputs = iter(inputs)
-        return [with_gradients(each.ours)(*(next(inputs) for _ in each.arrays)) for each in examples]
+        return [
+            with_gradients(each.ours)(*(next(inputs) for _ in each.arrays)) for each in examples
+        ]
 
     arrays = [array for example in examples for array in example.arrays]
     on_device, on_cpu = (evaluate(all_examples, *arrays, on=on) for on in (device, "cpu"))
-    for example, (results, gradients), (_, on_host) in zip(examples, on_device, on_cpu, strict=True):
-        for actual, expected in zip(results, as_list(example.reference(*example.arrays)), strict=True):
+    for example, (results, gradients), (_, on_host) in zip(
+        examples, on_device, on_cpu, strict=True
+    ):
+        for actual, expected in zip(
+            results, as_list(example.reference(*example.arrays)), strict=True
+        ):
             assert actual.dtype == np.asarray(expected).dtype
             assert_close(actual, expected)
         for actual, expected in zip(gradients, on_host, strict=True):

@@ -13,13 +13,14 @@ from tests.helpers import TOLERANCES, declare, evaluate
 from tests.ops.examples import Example
 
 FLOAT_UNARY = """acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p log2 log10
-    reciprocal rsqrt sigmoid sin sinh sqrt tan tanh isfinite isinf isnan signbit""".split()
+    reciprocal rsqrt sigmoid sin sinh sqrt tan tanh isfinite isinf isnan
+    signbit""".split()
 FLOAT_BINARY = "atan2 copysign divide hypot logaddexp nextafter".split()
 NUMBER_UNARY = "ceil floor negative positive relu round sign square trunc".split()
-NUMBER_BINARY = "floor_divide pow remainder subtract".split()
+NUMBER_BINARY = ["floor_divide", "pow", "remainder", "subtract"]
 ANY_UNARY = ["abs", "logical_not"]
-ANY_BINARY = """add multiply maximum minimum equal not_equal less less_equal greater greater_equal
-    logical_and logical_or logical_xor""".split()
+ANY_BINARY = """add multiply maximum minimum equal not_equal less less_equal greater
+    greater_equal logical_and logical_or logical_xor""".split()
 BIT_BINARY = ["bitwise_and", "bitwise_or", "bitwise_xor"]
 SHIFTS = ["bitwise_left_shift", "bitwise_right_shift"]
 UNARY = [*FLOAT_UNARY, *NUMBER_UNARY, *ANY_UNARY, "bitwise_invert"]
@@ -29,6 +30,7 @@ REFERENCES = {
     "erf": special.erf,
     "sigmoid": special.expit,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "nextafter": lambda a, b: np.where(a == b, b, np.nextafter(a, b)),
     "relu": lambda x: np.maximum(x, 0),
 }
 # Either zero may come out of these when both are offered.
@@ -41,7 +43,9 @@ def smooth_examples():
     signs = np.array([1, -1, 1, -1])
     positive = ("log", "log2", "log10", "sqrt", "rsqrt", "pow")
     examples = []
-    for name in FLOAT_UNARY + FLOAT_BINARY + NUMBER_UNARY + NUMBER_BINARY + ["abs"] + ANY_BINARY[:4]:
+    for name in (
+        FLOAT_UNARY + FLOAT_BINARY + NUMBER_UNARY + NUMBER_BINARY + ["abs"] + ANY_BINARY[:4]
+    ):
         if not name.startswith(("is", "signbit")):
             first = a + 1 if name == "acosh" else a if name in positive else a * signs
             arrays = (first,) if name in UNARY else (first, b * signs[::-1])
@@ -58,7 +62,9 @@ def edge_values(dtype):
         return np.array([value for value in values if value >= info.min], dtype)
     info = ml_dtypes.finfo(dtype)
     values = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 20.25, 100, info.smallest_subnormal, info.max, np.inf]
-    return np.array([*values, *(-float(value) for value in values), np.nan], "float64").astype(dtype)
+    return np.array([*values, *(-float(value) for value in values), np.nan], "float64").astype(
+        dtype
+    )
 
 
 def functions_for(dtype):
@@ -81,7 +87,10 @@ def reference(name, a, b):
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_every_function_at_every_edge(dtype, device):
-    a, b = (np.array(x, dtype) for x in zip(*itertools.product(edge_values(dtype), repeat=2), strict=True))
+    a, b = (
+        np.array(x, dtype)
+        for x in zip(*itertools.product(edge_values(dtype), repeat=2), strict=True)
+    )
     names = functions_for(dtype)
 
     def ours(a, b):
@@ -109,10 +118,15 @@ def test_casts_between_all_types(source, device):
     small = x[(x >= 0) & (x < 127)]
 
     def ours(x, small):
-        return [(small if source in dtypes.FLOATS and to in dtypes.INTEGERS else x).astype(to) for to in dtypes.ALL]
+        return [
+            (small if source in dtypes.FLOATS and to in dtypes.INTEGERS else x).astype(to)
+            for to in dtypes.ALL
+        ]
 
     with np.errstate(all="ignore"):
-        for actual, expected in zip(evaluate(ours, x, small, on=device), ours(x, small), strict=True):
+        for actual, expected in zip(
+            evaluate(ours, x, small, on=device), ours(x, small), strict=True
+        ):
             assert actual.dtype == expected.dtype
             np.testing.assert_array_equal(actual.astype("float64"), expected.astype("float64"))
 
@@ -131,13 +145,18 @@ def test_every_16_bit_float_converts_exactly(half, cuda_device):
             return every.astype("float32"), floats.astype(half), doubles.astype(half)
 
         results = evaluate(ours, every, floats, doubles, on=cuda_device)
-        for actual, expected in zip(results, ours(every, floats, doubles), strict=True):
+        # Just above a tie rounds up, which a double that is first rounded to float would not.
+        for actual, expected in zip(
+            results, ours(every, floats, np.nextafter(ties, np.inf)), strict=True
+        ):
             np.testing.assert_array_equal(actual.astype("float32"), expected.astype("float32"))
 
 
 def test_an_explicit_cast_rounds_inside_a_fused_kernel(device):
     x = np.array([1.001, 257.0, 1e10], "float32")
-    results = evaluate(lambda x: [x.astype(half).astype("float32") - x for half in dtypes.HALVES], x, on=device)
+    results = evaluate(
+        lambda x: [x.astype(half).astype("float32") - x for half in dtypes.HALVES], x, on=device
+    )
     with np.errstate(over="ignore"):
         for actual, half in zip(results, dtypes.HALVES, strict=True):
             np.testing.assert_array_equal(actual, x.astype(half).astype("float32") - x)
@@ -169,7 +188,9 @@ def test_promotion(first, second, expected):
 
 def test_nothing_becomes_float64_unasked():
     (x,), _ = declare(np.arange(3))
-    assert {y.dtype.name for y in (x / x, graphc.mean(x), graphc.exp(x), graphc.var(x))} == {"float32"}
+    assert {y.dtype.name for y in (x / x, graphc.mean(x), graphc.exp(x), graphc.var(x))} == {
+        "float32"
+    }
 
 
 def test_a_python_integer_outside_the_type():
@@ -189,4 +210,7 @@ def test_operators_work_in_both_directions():
     for ours in (lambda a: apply(a, y), lambda a: apply(x, a - x + y)):
         for actual, expected in zip(evaluate(ours, x), apply(x, y), strict=True):
             np.testing.assert_allclose(actual, expected)
-    assert np.array(evaluate(lambda a: [-a, +a, abs(a), ~a], x)).tolist() == np.array([-x, +x, abs(x), ~x]).tolist()
+    assert (
+        np.array(evaluate(lambda a: [-a, +a, abs(a), ~a], x)).tolist()
+        == np.array([-x, +x, abs(x), ~x]).tolist()
+    )

@@ -17,13 +17,19 @@ def draws(build, on="cpu", seed=0, calls=1):
 def test_philox_gives_the_published_answers():
     """From the known-answer file of Random123, the generator's reference implementation."""
     zero, ones = np.uint64(0), np.uint64(2**64 - 1)
-    assert philox(zero, np.array([zero]), zero).tolist() == [[0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]]
-    assert philox(ones, np.array([ones]), ones).tolist() == [[0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]]
+    assert philox(zero, np.array([zero]), zero).tolist() == [
+        [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    ]
+    assert philox(ones, np.array([ones]), ones).tolist() == [
+        [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]
+    ]
 
 
 def test_bits_depend_on_neither_device_nor_fusion(cuda_device):
     def plain(g):
-        return [random.uniform(g, (37, 12), dtype=dtype, name=str(dtype)) for dtype in dtypes.FLOATS]
+        return [
+            random.uniform(g, (37, 12), dtype=dtype, name=str(dtype)) for dtype in dtypes.FLOATS
+        ]
 
     for fused, expected in zip(
         draws(lambda g: [x.T[::-1] for x in plain(g)], cuda_device, calls=2),
@@ -31,13 +37,19 @@ def test_bits_depend_on_neither_device_nor_fusion(cuda_device):
         strict=True,
     ):
         assert [x[::-1].T.tobytes() for x in fused] == [x.tobytes() for x in expected]
-    assert [x.tobytes() for x in draws(plain, cuda_device)[0]] == [x.tobytes() for x in draws(plain)[0]]
+    assert [x.tobytes() for x in draws(plain, cuda_device)[0]] == [
+        x.tobytes() for x in draws(plain)[0]
+    ]
 
 
 def test_distributions(device):
     def build(g):
         p = g.full((20_000,), 0.3)
-        return random.uniform(g, 20_000, -1, 3), random.normal(g, 20_000, 2, 0.5), random.bernoulli(p)
+        return (
+            random.uniform(g, 20_000, -1, 3),
+            random.normal(g, 20_000, 2, 0.5),
+            random.bernoulli(p),
+        )
 
     ((uniform, normal, bernoulli),) = draws(build, device)
     assert stats.kstest(uniform, stats.uniform(-1, 4).cdf).pvalue > 1e-3

@@ -11,9 +11,27 @@ from tests.ops.examples import added, assigned
 X = normal(4, 5, 6)
 I, J = np.array([3, 0, 3]), np.array([[1], [-2]])  # noqa: E741
 KEYS = [
-    *(s_[1], s_[-1, 2, 3], s_[()], s_[...], s_[1:3], s_[::-1, 4:0:-2], s_[..., ::4], s_[3:1], s_[-99:99]),
+    *(
+        s_[1],
+        s_[-1, 2, 3],
+        s_[()],
+        s_[...],
+        s_[1:3],
+        s_[::-1, 4:0:-2],
+        s_[..., ::4],
+        s_[3:1],
+        s_[-99:99],
+    ),
     *(s_[None, 2, ..., None], s_[:, None, 1:], s_[I], s_[:, J], s_[I, J], s_[I, :, J], s_[1, :, I]),
-    *(s_[:, 2, I], s_[1:, I, ::2], s_[I, None, I], s_[[0, 2]], s_[[]], s_[:, I, ..., J], s_[np.int8(2)]),
+    *(
+        s_[:, 2, I],
+        s_[1:, I, ::2],
+        s_[I, None, I],
+        s_[[0, 2]],
+        s_[[]],
+        s_[:, I, ..., J],
+        s_[np.int8(2)],
+    ),
     *(s_[np.array([True, False, True, True])], s_[:, X[0] > 0], s_[np.array(2), 1:]),
 ]
 
@@ -33,7 +51,13 @@ def test_keys_mean_what_they_do_in_numpy(form, device):
 
 def test_indices_that_arrive_at_run_time(device):
     def ours(x, t, i):
-        return x[t], x[:, t, i], x.at[t].set(7), x.at[:, i].add(x[:, :1]), x.at[t, 1:3].set(x[0, :2])
+        return (
+            x[t],
+            x[:, t, i],
+            x.at[t].set(7),
+            x.at[:, i].add(x[:, :1]),
+            x.at[t, 1:3].set(x[0, :2]),
+        )
 
     expected = [X[-2], X[:, -2, I], assigned(X, -2, 7), added(X, s_[:, I], X[:, :1])]
     expected.append(assigned(X, s_[-2, 1:3], X[0, :2]))

@@ -7,7 +7,10 @@ import graphc
 from graphc import optim
 from tests.helpers import assert_close, normal
 
-START, TARGETS = normal(5, dtype="float64"), normal(6, 5, dtype="float64") * np.c_[[9, 1, 1, 1, 1, 1]]
+START, TARGETS = (
+    normal(5, dtype="float64"),
+    normal(6, 5, dtype="float64") * np.c_[[9, 1, 1, 1, 1, 1]],
+)
 RATES = [0.1, 0.05, 0.2, 0.1, 0.01, 0.1]
 
 
@@ -29,7 +32,9 @@ def adam(betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False, decoupled=
         g = p - target + weight_decay * p
         m, v = betas[0] * m + (1 - betas[0]) * g, betas[1] * v + (1 - betas[1]) * g * g
         peak = np.maximum(peak, v) if amsgrad else v
-        p = p * (1 - lr * decoupled) - lr * m / (1 - betas[0] ** t) / (np.sqrt(peak / (1 - betas[1] ** t)) + eps)
+        p = p * (1 - lr * decoupled) - lr * m / (1 - betas[0] ** t) / (
+            np.sqrt(peak / (1 - betas[1] ** t)) + eps
+        )
     return p
 
 
@@ -90,7 +95,8 @@ def test_clipping_by_value():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: optim.SGD(-1), lambda: optim.SGD(nesterov=True), lambda: optim.Adam(betas=(0.9, 1))]
+    "make",
+    [lambda: optim.SGD(-1), lambda: optim.SGD(nesterov=True), lambda: optim.Adam(betas=(0.9, 1))],
 )
 def test_settings_that_make_no_sense(make):
     with pytest.raises(graphc.Error, match=r"must be|needs"):

@@ -18,7 +18,11 @@ def test_a_step_of_the_mlp_takes_three_kernels_and_updates_in_place():
 @pytest.mark.parametrize("shape", [(32768, 4096), (8, 50257), (4, 7, 33), (10,)], ids=str)
 @pytest.mark.parametrize(
     "function",
-    [graphc.softmax, lambda x: graphc.gelu(nn.layer_norm(x)), lambda x: graphc.argmax(x * 2, axis=-1)],
+    [
+        graphc.softmax,
+        lambda x: graphc.gelu(nn.layer_norm(x)),
+        lambda x: graphc.argmax(x * 2, axis=-1),
+    ],
 )
 def test_a_chain_over_rows_is_one_kernel(function, shape, dtype):
     plan = graphc.compile(function(graphc.Graph().input("x", shape, dtype)), on="cpu").plan()
@@ -40,7 +44,9 @@ def test_normal_numbers_are_made_where_they_are_used():
 
 
 def test_small_independent_kernels_share_a_launch():
-    plan = plan_of(lambda a, b: [graphc.sum(a, 0), graphc.max(b), a @ a.T, -b], normal(9, 7), normal(40))
+    plan = plan_of(
+        lambda a, b: [graphc.sum(a, 0), graphc.max(b), a @ a.T, -b], normal(9, 7), normal(40)
+    )
     assert [len(kernel.bodies) for kernel in plan.kernels] == [3]
 
 
@@ -48,7 +54,10 @@ def test_a_transposed_weight_is_still_updated_by_its_products_epilogue():
     g = graphc.Graph()
     w, x = g.param("w", shape=(512, 256)), g.input("x", (8, 256))
     loss = graphc.sum(graphc.tanh(x @ w.T))
-    assert graphc.compile(loss, updates=optim.Adam().minimize(loss), on="cpu").plan().scratch_bytes < w.type.nbytes
+    assert (
+        graphc.compile(loss, updates=optim.Adam().minimize(loss), on="cpu").plan().scratch_bytes
+        < w.type.nbytes
+    )
 
 
 def test_repeated_layers_share_their_code():
@@ -63,10 +72,14 @@ TANGLES = {
     "a reduction read across its lines": lambda m, x: x - m.sum(x, axis=1),
     "a map read transposed": lambda m, x: (y := m.exp(x)) + y.T,
     "a map read shifted": lambda m, x: (y := m.sin(x))[1:] * y[:-1],
-    "rows, then columns, then both": lambda m, x: (y := x / m.sum(x * x, axis=1)[:, None]) - m.max(y, axis=0),
+    "rows, then columns, then both": lambda m, x: (
+        (y := x / m.sum(x * x, axis=1)[:, None]) - m.max(y, axis=0)
+    ),
     "a path around a product": lambda m, x: (y := m.tanh(x)) + y @ y,
     "an epilogue that feeds a product": lambda m, x: (y := m.tanh(x @ x)) * (y @ x),
-    "a gather that ignores its index": lambda m, x: m.broadcast_to(x[0], (12, 12))[m.argmax(x, axis=0)],
+    "a gather that ignores its index": lambda m, x: m.broadcast_to(x[0], (12, 12))[
+        m.argmax(x, axis=0)
+    ],
     "many reshapes": lambda m, x: [x := x.reshape(n, -1).T for n in (3, 16, 9, 2, 8) * 6][-1],
     "a long chain": lambda m, x: [x := m.sin(x) + x * 0.5 for _ in range(60)][-1],
 }

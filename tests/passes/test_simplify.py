@@ -18,7 +18,7 @@ def ops_left(function):
         (lambda x: [graphc.exp(x), -x][1], ["negative"]),
         (lambda x: graphc.exp(x) + graphc.exp(x), ["exp", "add"]),
         (lambda x: x + graphc.exp(x.graph.ones((4, 6)) * 2), ["full", "add"]),
-        (lambda x: x + graphc.sum(x.graph.constant(np.eye(3), 'float32')), ["full", "add"]),
+        (lambda x: x + graphc.sum(x.graph.constant(np.eye(3), "float32")), ["full", "add"]),
         (lambda x: (x.T.T.reshape(24).reshape(4, 6) * 1 / 1 - 0) ** 1, []),
         (lambda x: x[1:][::-1][1:], ["narrow"]),
         (lambda x: x**2 / 4, ["square", "full", "multiply"]),

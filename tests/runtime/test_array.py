@@ -8,9 +8,13 @@ from tests.helpers import normal
 DATA = normal(3, 4, 5)
 
 
-@pytest.mark.parametrize("key", [1, s_[-1, 2, 3], s_[1:], s_[2, 9:], s_[:, 1], s_[..., ::-2], s_[[2, 0]], ()], ids=str)
+@pytest.mark.parametrize(
+    "key", [1, s_[-1, 2, 3], s_[1:], s_[2, 9:], s_[:, 1], s_[..., ::-2], s_[[2, 0]], ()], ids=str
+)
 def test_indexing(key, device):
-    np.testing.assert_array_equal(graphc.array(DATA, on=device)[key].numpy(), DATA[key], strict=True)
+    np.testing.assert_array_equal(
+        graphc.array(DATA, on=device)[key].numpy(), DATA[key], strict=True
+    )
 
 
 def test_conversions(device):

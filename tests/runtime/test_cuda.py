@@ -33,7 +33,7 @@ def test_close_gives_memory_back():
 
 def test_running_out_of_memory_leaves_the_context_usable():
     g = graphc.Graph()
-    with pytest.raises(graphc.Error, match="has no room for 4096.0 GiB"):
+    with pytest.raises(graphc.Error, match=r"has no room for 4096\.0 GiB"):
         graphc.compile(g.ones(1 << 40), on="cuda:0")()
     np.testing.assert_array_equal(graphc.compile(g.ones(3), on="cuda:0")(), [1, 1, 1])
 

@@ -18,12 +18,19 @@ from graphc.runtime.cuda import driver
 _MOST_MODULES = 16
 
 
-def compile_modules(codes: Sequence[KernelCode], arch: str) -> list[tuple[Sequence[KernelCode], bytes]]:
+def compile_modules(
+    codes: Sequence[KernelCode], arch: str
+) -> list[tuple[Sequence[KernelCode], bytes]]:
     """Cubins, each with the kernels that it holds."""
     batches = [codes[first::_MOST_MODULES] for first in range(min(len(codes), _MOST_MODULES))]
     sources = ["\n".join(code.source for code in batch) for batch in batches]
     nvcc = toolchain.nvcc()
-    key = [arch, *toolchain.NVCC_FLAGS, templates.digest(templates.INCLUDE), toolchain.version(nvcc)]
+    key = [
+        arch,
+        *toolchain.NVCC_FLAGS,
+        templates.digest(templates.INCLUDE),
+        toolchain.version(nvcc),
+    ]
 
     def cubin(source: str) -> bytes:
         return cache.remember([source, *key], lambda: _compile(source, nvcc, arch))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class CudaContext(Context):
             self._stream, self._download_stream = (self._pycuda.Stream(_NON_BLOCKING) for _ in "12")
         self._stream_handle = bindings.CUstream(self._stream.handle)
         self._uploads, self._downloads = Staging(self._stream), Staging(self._download_stream)
-        atexit.register(self._close_quietly)
+        atexit.register(self._outlive_the_interpreter)
 
     def _open_device(self, ordinal: int) -> Any:
         if ordinal >= (count := self._pycuda.Device.count()):
@@ -113,7 +113,9 @@ class CudaContext(Context):
             for start in range(0, data.size, CHUNK_BYTES):
                 chunk = data[start : start + CHUNK_BYTES]
                 with self._downloads.borrow(chunk.size) as pinned:
-                    self._pycuda.memcpy_dtoh_async(pinned, buffer.address + start, self._download_stream)
+                    self._pycuda.memcpy_dtoh_async(
+                        pinned, buffer.address + start, self._download_stream
+                    )
                     self._download_stream.synchronize()
                     chunk[:] = pinned
         return data
@@ -121,7 +123,9 @@ class CudaContext(Context):
     def duplicate(self, buffer: Buffer) -> Buffer:
         copy = self.allocate(buffer.nbytes)
         with self._current:
-            self._pycuda.memcpy_dtod_async(copy.address, buffer.address, buffer.nbytes, self._stream)
+            self._pycuda.memcpy_dtod_async(
+                copy.address, buffer.address, buffer.nbytes, self._stream
+            )
         return copy
 
     def record(self) -> Event:
@@ -171,9 +175,12 @@ class CudaContext(Context):
         while self._retired:
             self._retired.pop().destroy()
 
-    def _close_quietly(self) -> None:
-        with suppress(Error):
-            self.close()
+    def _outlive_the_interpreter(self) -> None:
+        """Every PyCUDA object ends on one of our free lists, and is left for the driver to reclaim.
+
+        PyCUDA would warn of each one that was made on another thread.
+        """
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
 class _CudaExecutable(Executable):

@@ -20,7 +20,9 @@ class _Node:
     def __init__(self, kernel: Kernel, handle: Any, addresses: Sequence[int]) -> None:
         self.handle = handle
         self.arguments = np.array(_pointers(kernel, addresses), np.uint64)
-        self._table = self.arguments.ctypes.data + 8 * np.arange(len(self.arguments), dtype=np.uint64)
+        self._table = self.arguments.ctypes.data + 8 * np.arange(
+            len(self.arguments), dtype=np.uint64
+        )
         self.parameters = checked(driver.load().bindings.cuGraphKernelNodeGetParams(handle))
         self.parameters.kernelParams = self._table.ctypes.data
         self.parameters.extra = 0
@@ -39,7 +41,9 @@ class Replay:
         for codes, cubin in cubins:
             module = self._pycuda.module_from_buffer(cubin)
             for code in codes:
-                self._functions[code] = module.get_function(code.name).prepare("P" * code.argument_count)
+                self._functions[code] = module.get_function(code.name).prepare(
+                    "P" * code.argument_count
+                )
         self._graph: Any = None
         self._instance: Any = None
         self._addresses: Sequence[int] = ()
@@ -50,14 +54,18 @@ class Replay:
         if self._instance is None:
             self._capture(addresses)
         elif addresses != self._addresses:
-            moved = {}
+            moved: set[_Node] = set()
             for region, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)):
                 if new != old:
                     for node, slot, offset in self._users[region]:
                         node.arguments[slot] = new + offset
-                        moved[node] = None
+                        moved.add(node)
             for node in moved:
-                checked(bindings.cuGraphExecKernelNodeSetParams(self._instance, node.handle, node.parameters))
+                checked(
+                    bindings.cuGraphExecKernelNodeSetParams(
+                        self._instance, node.handle, node.parameters
+                    )
+                )
         self._addresses = addresses
         checked(bindings.cuGraphLaunch(self._instance, stream))
 

@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# PyCUDA builds only where there is a driver. Where there is no nvcc, NVIDIA's wheel supplies it.
+comma := ,
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
+HAS_NVCC := $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvcc 2>/dev/null)
+NVCC := $(if $(HAS_NVCC),,$(comma)nvcc)
+CUDA := $(if $(HAS_GPU),.venv/has-cuda)
+
+.PHONY: demo test test-full lint snapshots docs
+
+demo: .venv/has-base $(CUDA)
+	$(BIN)/graphc train examples/mnist.yaml
+
+test: .venv/has-test $(CUDA)
+	$(BIN)/pytest -q -n auto -m 'not slow'
+
+test-full: .venv/has-test $(CUDA)
+	$(BIN)/pytest -q -n auto $(ONLY)
+
+snapshots: .venv/has-test
+	$(BIN)/pytest -q tests/kernels/test_snapshots.py -k as_reviewed --update-snapshots
+
+docs: .venv/has-base
+	$(BIN)/python scripts/op_reference.py > docs/ops.md
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/has-base: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/has-test: .venv/has-base
+	$(BIN)/pip install -q -e '.[test$(NVCC)]'
+	touch $@
+
+.venv/has-docs: .venv/has-base
+	$(BIN)/python scripts/op_reference.py > docs/ops.md
+
+lint: .venv/has-base
+	$(BIN)/pip install -q -e '.[lint]'
+	touch $@
+
+.venv/has-cuda: .venv/has-base
+	$(if $(HAS_NVCC),,$(BIN)/pip install -q -e '.[nvcc]')
+	scripts/install-cuda-extra $(BIN)/python
+	touch $@

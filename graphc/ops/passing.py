@@ -1,0 +1,104 @@
+"""Maps that pass a number on without arithmetic: a choice, a cast and a copy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.scalar import Call, Element, Scalar
+from graphc.ir.types import TensorType
+from graphc.ops import promotion
+from graphc.ops.formula import Map
+from graphc.ops.operation import operation, values_in
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Where(Map):
+    name = "where"
+
+    def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
+        self.check_shapes(condition, x1, x2)
+        return x1
+
+    def reference(self, condition: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
+        return np.where(condition, x1, x2)
+
+    def gradient(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
+        return where(condition, grad, 0) if slot == 1 else where(condition, 0, grad)
+
+    def lower(self, at: Element) -> Scalar:
+        return Call(at.type.dtype, "?", tuple(at.read(slot, at.position) for slot in range(3)))
+
+
+@dataclass(frozen=True)
+class Cast(Map):
+    name = "astype"
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.dtype)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(dtypes.widened(x.dtype), copy=False).astype(self.dtype)
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+        return astype(grad, x.dtype)
+
+    def lower(self, at: Element) -> Scalar:
+        x = at.read(0, at.position)
+        is_wide_already = x.dtype in dtypes.HALVES and self.dtype == dtypes.FLOAT32
+        return x if is_wide_already else Call(self.dtype, "cast", (x,), takes_type=True)
+
+
+@dataclass(frozen=True)
+class Copy(Map):
+    """The same numbers, as a node of their own. No gradient flows through it."""
+
+    name = "stop_gradient"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
+        return None
+
+    def lower(self, at: Element) -> Scalar:
+        return at.read(0, at.position)
+
+
+@operation
+def where(condition: Any, x1: Any, x2: Any) -> Value:
+    """x1 where `condition` holds, and x2 elsewhere."""
+    like, dtype = values_in([condition, x1, x2])[0], promotion.result_type([x1, x2])
+    operands = [
+        promotion.as_value(condition, like, dtypes.BOOL),
+        *(promotion.as_value(x, like, dtype) for x in (x1, x2)),
+    ]
+    return like.graph.apply(Where(), *promotion.broadcast(operands))
+
+
+@operation
+def astype(x: Value, dtype: Any) -> Value:
+    """x, rounded to another type."""
+    dtype = dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else x.graph.apply(Cast(dtype), x)
+
+
+@operation
+def stop_gradient(x: Value) -> Value:
+    """x, as a constant to `grad`."""
+    return x.graph.apply(Copy(), x)
+
+
+@operation
+def identity(x: Value) -> Value:
+    """x itself: a second name for it."""
+    return x

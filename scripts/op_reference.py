@@ -1,0 +1,58 @@
+"""Prints docs/ops.md, from the vocabulary."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import graphc
+from graphc.ops.operation import VOCABULARY
+
+TITLES = {
+    "builder": "Inputs and params",
+    "creation": "Constants",
+    "elementwise": "Elementwise",
+    "passing": "Choices and casts",
+    "movement": "Shapes",
+    "slicing": "Cutting and joining",
+    "indexing": "Gather and scatter",
+    "reduce": "Reductions",
+    "linalg": "Products",
+    "random": "Random numbers",
+    "activations": "Activations",
+    "layers": "Layers",
+    "losses": "Losses and metrics",
+}
+INTRODUCTION = """\
+# Ops
+
+Each name is an `op` of the [model file](model-file.md), with its operands under `in` and its other
+arguments as keys. The prefix says where Python finds it; a name without one exists only in model
+files. An op means what it means in NumPy 2, with the exceptions in [numerics](numerics.md).
+`make docs` generates this page."""
+
+
+def call_text(name: str, function: Callable[..., Any]) -> str:
+    homes = {"graphc.": graphc, "nn.": graphc.nn, "random.": graphc.random, "g.": graphc.Graph}
+    prefix = next((p for p, home in homes.items() if getattr(home, name, None) is function), "")
+    signature = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    shown = inspect.Signature(parameters[1:] if prefix == "g." else parameters)
+    return f"`{prefix}{name}{shown}`"
+
+
+def main() -> None:
+    print(INTRODUCTION)
+    for module, title in TITLES.items():
+        print(f"\n## {title}\n")
+        ours = {n: f for n, f in VOCABULARY.items() if f.__module__.endswith(f".{module}")}
+        if module == "elementwise":
+            formulas = sorted(n for n, f in VOCABULARY.items() if f.__module__.endswith(".formula"))
+            print(f"In `graphc`: {', '.join(f'`{name}`' for name in formulas)}.\n")
+        print("| Op | Meaning |\n|---|---|")
+        for name, function in ours.items():
+            print(f"| {call_text(name, function)} | {' '.join(str(function.__doc__).split())} |")
+
+
+main()

@@ -1,0 +1,81 @@
+"""Plans and sources as they were last reviewed, and what nvcc makes of them.
+
+`make snapshots` rewrites the files.
+"""
+
+import re
+
+import pytest
+
+import graphc
+from benchmarks import models
+from graphc import nn, optim
+from graphc.card import Card
+from graphc.kernels import templates
+from graphc.runtime import toolchain
+from tests.helpers import ROOT
+
+SNAPSHOTS = ROOT / "tests" / "snapshots"
+
+
+def of_inputs(function, *types):
+    g = graphc.Graph()
+    inputs = (g.input(name, *type_) for name, type_ in zip("abc", types, strict=False))
+    return graphc.compile(function(*inputs), on="cpu")
+
+
+def embedding_step():
+    g = graphc.Graph()
+    table, ids = g.param("table", shape=(1000, 64)), g.input("ids", (128,), "int32")
+    loss = graphc.mean(nn.dropout(table[ids], 0.1) ** 2)
+    return graphc.compile(loss, updates=optim.Adam().minimize(loss), on="cpu")
+
+
+PROGRAMS = {
+    "map": lambda: of_inputs(lambda a, b: graphc.pad(a, 4)[:-1] * b, [(1001, 64), "float16"], [72]),
+    "softmax": lambda: models.softmax("cpu", (32768, 4096)),
+    "layer_norm_gelu": lambda: models.layer_norm_gelu("cpu", (32768, 4096)),
+    "long_rows": lambda: of_inputs(graphc.log_softmax, [(512, 32768)]),
+    "columns": lambda: of_inputs(lambda a: graphc.var(a, axis=0), [(100_000, 96)]),
+    "running_total": lambda: of_inputs(lambda a: graphc.cumulative_sum(a, 1), [(64, 1024)]),
+    "matmul": lambda: of_inputs(lambda a, b: graphc.relu(a @ b.T), [(4000, 520)], [(4096, 520)]),
+    "matmul_float64": lambda: of_inputs(graphc.matmul, *[[(3, 512, 512), "float64"]] * 2),
+    "mlp": lambda: models.mlp_step("cpu"),
+    "embedding": embedding_step,
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_plan_and_the_source_are_as_reviewed(name, request):
+    plan = PROGRAMS[name]().plan()
+    for suffix, text in (
+        (".txt", f"{plan}\n"),
+        (".cu", "\n".join(code.source for code in plan.codes)),
+    ):
+        path = SNAPSHOTS / f"{name}{suffix}"
+        if request.config.getoption("--update-snapshots"):
+            path.write_text(text)
+        assert text == path.read_text(), "if the change is meant, run `make snapshots`"
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", pytest.param("sm_75", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_nvcc_spills_nothing_and_loads_vectors(name, arch, tmp_path):
+    plan = PROGRAMS[name]().plan_for(Card.typical(arch), {})
+    source = tmp_path / "kernels.cu"
+    source.write_text("\n".join(code.source for code in plan.codes))
+    flags = [
+        *toolchain.NVCC_FLAGS,
+        f"-arch={arch}",
+        f"-I{templates.INCLUDE}",
+        "--cubin",
+        "-Xptxas=-v",
+    ]
+    report = toolchain.run(
+        toolchain.nvcc(), *flags, source, "--keep", "--keep-dir", tmp_path, "-o", tmp_path / "out"
+    )
+    assert "warning" not in report
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    assert frames == [("0", "0")] * len(plan.codes), report
+    has_vectors = re.search(r"ld\.global(\.nc)?\.v[24]\.", (tmp_path / "kernels.ptx").read_text())
+    assert bool(has_vectors) == (name != "running_total")

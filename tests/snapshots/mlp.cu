@@ -1,0 +1,420 @@
+// hidden_k0: 128 blocks of 256 threads, with 36864 bytes of shared memory.
+//   x_in              float32[128, 784]
+//   hidden_weight_in  float32[784, 1024]
+//   hidden_bias_in    float32[1024]
+//   hidden_out        float32[128, 1024]
+
+#include "graphc.cuh"
+
+// Product 128 x 784 x 1024, in tiles of 32 x 32.
+__device__ __forceinline__ void hidden_k0_part0(
+    const int tile,
+    const float* __restrict__ x_in,
+    const float* __restrict__ hidden_weight_in,
+    const float* __restrict__ hidden_bias_in,
+    float* __restrict__ hidden_out) {
+  const int first_row = tile / 32 % 4 * 32;
+  const int first_column = tile % 32 * 32;
+
+  const auto load_a = [&](const int row, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (k < 784) {
+      const auto x_0 = gc::load<4>(&x_in[row * 784 + k]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = x_0[i];
+      }
+    }
+    return values;
+  };
+  const auto load_b = [&](const int column, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (k < 784) {
+      const auto hidden_weight_0 = gc::load<4>(&hidden_weight_in[k * 1024 + column]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = hidden_weight_0[i];
+      }
+    }
+    return values;
+  };
+  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+    const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
+    gc::Vector<float, 4> hidden_1;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      hidden_1[i] = gc::sigmoid(sums[i] + hidden_bias_0[i]);
+    }
+    gc::store(&hidden_out[row * 1024 + column], hidden_1);
+  };
+
+  // Two stages: the next panels travel from memory while these are multiplied.
+  gc::Panel<float, 32, 64, 4, gc::along_k> a(gc::shared<float>());
+  gc::Panel<float, 32, 64, 4, gc::across_k> b(a.end());
+  gc::Accumulators<float, 32, 32, 8, 4> sums;
+  a.fetch(load_a, first_row, 0);
+  b.fetch(load_b, first_column, 0);
+  int stage = 0;
+  #pragma unroll 1
+  for (int next_k = 64; next_k < 848; next_k += 64, stage ^= 1) {
+    a.commit(stage);
+    b.commit(stage);
+    __syncthreads();
+    if (next_k < 784) {
+      a.fetch(load_a, first_row, next_k);
+      b.fetch(load_b, first_column, next_k);
+    }
+    sums.add_product(a, b, stage);
+  }
+  sums.deliver<4>(finish, first_row, first_column);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 2) hidden_k0(
+    const float* __restrict__ x_in,
+    const float* __restrict__ hidden_weight_in,
+    const float* __restrict__ hidden_bias_in,
+    float* __restrict__ hidden_out) {
+  hidden_k0_part0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
+}
+
+// out_out_gradient_hidden_gradient_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
+//   target_in            float32[128, 1]
+//   hidden_in            float32[128, 1024]
+//   out_weight_in        float32[1024, 1]
+//   out_bias_in          float32[1]
+//   out_out              float32[128, 1]
+//   out_gradient_out     float32[128, 1]
+//   hidden_gradient_out  float32[128, 1024]
+
+#include "graphc.cuh"
+
+// 128 rows of 1024, 256 threads to each.
+__device__ __forceinline__ void out_k1_part0(
+    const int tile,
+    const float* __restrict__ target_in,
+    const float* __restrict__ hidden_in,
+    const float* __restrict__ out_weight_in,
+    const float* __restrict__ out_bias_in,
+    float* __restrict__ out_out,
+    float* __restrict__ out_gradient_out,
+    float* __restrict__ hidden_gradient_out) {
+  using Team = gc::Team<256, 1>;
+  const int lane = Team::lane();
+  [[maybe_unused]] const int line = tile * 1 + Team::number();
+
+  float out_weight_1_kept[1][4];
+  float hidden_0_kept[1][4];
+  float sum0 = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < 1; ++step) {
+    [[maybe_unused]] const int at = step * 1024 + lane * 4;
+    const auto hidden_0 = gc::load<4>(&hidden_in[line * 1024 + at]);
+    const auto out_weight_1 = gc::load<4>(&out_weight_in[at]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sum0 = gc::add(sum0, hidden_0[i] * out_weight_1[i]);
+      out_weight_1_kept[step][i] = out_weight_1[i];
+      hidden_0_kept[step][i] = hidden_0[i];
+    }
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  const float target_2 = target_in[line];
+  const float out_bias_3 = out_bias_in[0];
+  const float out_4 = sum0 + out_bias_3;
+  const float add_5 = 0.0078125f * (1.0f - target_2) * gc::sigmoid(out_4) + -(0.0078125f * target_2 * gc::sigmoid(-out_4));
+  #pragma unroll
+  for (int step = 0; step < 1; ++step) {
+    [[maybe_unused]] const int at = step * 1024 + lane * 4;
+    gc::Vector<float, 4> multiply_7;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float multiply_6 = add_5 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
+      multiply_7[i] = multiply_6;
+    }
+    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_7);
+  }
+
+  if (lane == 0) {
+    out_out[line] = out_4;
+    out_gradient_out[line] = add_5;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) out_out_gradient_hidden_gradient_k1(
+    const float* __restrict__ target_in,
+    const float* __restrict__ hidden_in,
+    const float* __restrict__ out_weight_in,
+    const float* __restrict__ out_bias_in,
+    float* __restrict__ out_out,
+    float* __restrict__ out_gradient_out,
+    float* __restrict__ hidden_gradient_out) {
+  out_k1_part0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in, out_out,
+      out_gradient_out, hidden_gradient_out);
+}
+
+// binary_cross_entropy_with_logits_out_gra_k2: 178 blocks of 256 threads, with 25600 bytes of shared memory.
+//   target_in                             float32[128, 1]
+//   out_in                                float32[128, 1]
+//   binary_cross_entropy_with_logits_out  float32[]
+//   out_bias_io                           float32[1]
+//   out_gradient_in                       float32[128, 1]
+//   out_bias_momentum_io                  float32[1]
+//   hidden_in                             float32[128, 1024]
+//   out_weight_io                         float32[1024, 1]
+//   out_weight_momentum_io                float32[1024, 1]
+//   hidden_bias_io                        float32[1024]
+//   hidden_gradient_in                    float32[128, 1024]
+//   hidden_bias_momentum_io               float32[1024]
+//   x_in                                  float32[128, 784]
+//   hidden_weight_io                      float32[784, 1024]
+//   hidden_weight_momentum_io             float32[784, 1024]
+
+#include "graphc.cuh"
+
+// 1 rows of 128, 32 threads to each.
+__device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
+    const int tile,
+    const float* __restrict__ target_in,
+    const float* __restrict__ out_in,
+    float* __restrict__ binary_cross_entropy_with_logits_out) {
+  using Team = gc::Team<32, 1>;
+  const int lane = Team::lane();
+  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 8 + Team::number();
+  const bool is_live = wanted < 1;
+  [[maybe_unused]] const int line = is_live ? wanted : 0;
+
+  float sum0 = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < 1; ++step) {
+    [[maybe_unused]] const int at = step * 128 + lane * 4;
+    const auto target_0 = gc::load<4>(&target_in[at]);
+    const auto out_1 = gc::load<4>(&out_in[at]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float add_2 = target_0[i] * gc::logaddexp(-out_1[i], 0.0f) + (1.0f - target_0[i]) * gc::logaddexp(out_1[i], 0.0f);
+      sum0 = gc::add(sum0, add_2);
+    }
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  if (lane == 0 && is_live) {
+    const float multiply_3 = sum0 * 0.0078125f;
+    binary_cross_entropy_with_logits_out[0] = multiply_3;
+  }
+}
+
+// 1 rows of 128, 32 threads to each.
+__device__ __forceinline__ void out_gradient_k2_part1(
+    const int tile,
+    float* __restrict__ out_bias_io,
+    const float* __restrict__ out_gradient_in,
+    float* __restrict__ out_bias_momentum_io) {
+  using Team = gc::Team<32, 1>;
+  const int lane = Team::lane();
+  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 8 + Team::number();
+  const bool is_live = wanted < 1;
+  [[maybe_unused]] const int line = is_live ? wanted : 0;
+
+  float sum0 = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < 1; ++step) {
+    [[maybe_unused]] const int at = step * 128 + lane * 4;
+    const auto out_gradient_0 = gc::load<4>(&out_gradient_in[at]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sum0 = gc::add(sum0, out_gradient_0[i]);
+    }
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  if (lane == 0 && is_live) {
+    const float out_bias_momentum_1 = out_bias_momentum_io[0];
+    const float add_2 = 0.9f * out_bias_momentum_1 + sum0;
+    const float out_bias_3 = out_bias_io[0];
+    const float subtract_4 = out_bias_3 - 0.01f * add_2;
+    out_bias_momentum_io[0] = add_2;
+    out_bias_io[0] = subtract_4;
+  }
+}
+
+// 1024 columns of 128, 32 threads to each.
+__device__ __forceinline__ void out_gradient_k2_part2(
+    const int tile,
+    const float* __restrict__ hidden_in,
+    float* __restrict__ out_weight_io,
+    const float* __restrict__ out_gradient_in,
+    float* __restrict__ out_weight_momentum_io) {
+  using Team = gc::Team<32, 8>;
+  const int lane = Team::lane();
+  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+
+  auto sum0 = gc::Vector<float, 4>::of(0.0f);
+  #pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    [[maybe_unused]] const int at = step * 32 + lane;
+    const auto hidden_0 = gc::load<4>(&hidden_in[at * 1024 + line]);
+    const float out_gradient_1 = out_gradient_in[at];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sum0[i] = gc::add(sum0[i], hidden_0[i] * out_gradient_1);
+    }
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  if (lane == 0) {
+    const auto out_weight_momentum_2 = gc::load<4>(&out_weight_momentum_io[line]);
+    const auto out_weight_5 = gc::load<4>(&out_weight_io[line]);
+    gc::Vector<float, 4> add_4;
+    gc::Vector<float, 4> subtract_6;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float add_3 = 0.9f * out_weight_momentum_2[i] + sum0[i];
+      add_4[i] = add_3;
+      subtract_6[i] = out_weight_5[i] - 0.01f * add_3;
+    }
+    gc::store(&out_weight_momentum_io[line], add_4);
+    gc::store(&out_weight_io[line], subtract_6);
+  }
+}
+
+// 1024 columns of 128, 32 threads to each.
+__device__ __forceinline__ void hidden_gradient_k2_part3(
+    const int tile,
+    float* __restrict__ hidden_bias_io,
+    const float* __restrict__ hidden_gradient_in,
+    float* __restrict__ hidden_bias_momentum_io) {
+  using Team = gc::Team<32, 8>;
+  const int lane = Team::lane();
+  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+
+  auto sum0 = gc::Vector<float, 4>::of(0.0f);
+  #pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    [[maybe_unused]] const int at = step * 32 + lane;
+    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[at * 1024 + line]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sum0[i] = gc::add(sum0[i], hidden_gradient_0[i]);
+    }
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  if (lane == 0) {
+    const auto hidden_bias_momentum_1 = gc::load<4>(&hidden_bias_momentum_io[line]);
+    const auto hidden_bias_4 = gc::load<4>(&hidden_bias_io[line]);
+    gc::Vector<float, 4> add_3;
+    gc::Vector<float, 4> subtract_5;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float add_2 = 0.9f * hidden_bias_momentum_1[i] + sum0[i];
+      add_3[i] = add_2;
+      subtract_5[i] = hidden_bias_4[i] - 0.01f * add_2;
+    }
+    gc::store(&hidden_bias_momentum_io[line], add_3);
+    gc::store(&hidden_bias_io[line], subtract_5);
+  }
+}
+
+// Product 784 x 128 x 1024, in tiles of 128 x 64.
+__device__ __forceinline__ void hidden_gradient_k2_part4(
+    const int tile,
+    const float* __restrict__ x_in,
+    float* __restrict__ hidden_weight_io,
+    const float* __restrict__ hidden_gradient_in,
+    float* __restrict__ hidden_weight_momentum_io) {
+  const int first_row = tile / 16 % 7 * 128;
+  const int first_column = tile % 16 * 64;
+
+  const auto load_a = [&](const int row, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (row < 784) {
+      const auto x_0 = gc::load<4>(&x_in[k * 784 + row]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = x_0[i];
+      }
+    }
+    return values;
+  };
+  const auto load_b = [&](const int column, const int k) {
+    gc::Vector<float, 4> values = {};
+    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[k * 1024 + column]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i] = hidden_gradient_0[i];
+    }
+    return values;
+  };
+  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+    if (row < 784) {
+      const auto hidden_weight_momentum_0 = gc::load<4>(&hidden_weight_momentum_io[row * 1024 + column]);
+      gc::Vector<float, 4> add_2;
+      const auto hidden_weight_3 = gc::load<4>(&hidden_weight_io[row * 1024 + column]);
+      gc::Vector<float, 4> subtract_4;
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float add_1 = 0.9f * hidden_weight_momentum_0[i] + sums[i];
+        add_2[i] = add_1;
+        subtract_4[i] = hidden_weight_3[i] - 0.01f * add_1;
+      }
+      gc::store(&hidden_weight_momentum_io[row * 1024 + column], add_2);
+      gc::store(&hidden_weight_io[row * 1024 + column], subtract_4);
+    }
+  };
+
+  // Two stages: the next panels travel from memory while these are multiplied.
+  gc::Panel<float, 128, 16, 4, gc::across_k> a(gc::shared<float>());
+  gc::Panel<float, 64, 16, 4, gc::across_k> b(a.end());
+  gc::Accumulators<float, 128, 64, 8, 4> sums;
+  a.fetch(load_a, first_row, 0);
+  b.fetch(load_b, first_column, 0);
+  int stage = 0;
+  #pragma unroll 1
+  for (int next_k = 16; next_k < 144; next_k += 16, stage ^= 1) {
+    a.commit(stage);
+    b.commit(stage);
+    __syncthreads();
+    if (next_k < 128) {
+      a.fetch(load_a, first_row, next_k);
+      b.fetch(load_b, first_column, next_k);
+    }
+    sums.add_product(a, b, stage);
+  }
+  sums.deliver<4>(finish, first_row, first_column);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 2) binary_cross_entropy_with_logits_out_gra_k2(
+    const float* __restrict__ target_in,
+    const float* __restrict__ out_in,
+    float* __restrict__ binary_cross_entropy_with_logits_out,
+    float* __restrict__ out_bias_io,
+    const float* __restrict__ out_gradient_in,
+    float* __restrict__ out_bias_momentum_io,
+    const float* __restrict__ hidden_in,
+    float* __restrict__ out_weight_io,
+    float* __restrict__ out_weight_momentum_io,
+    float* __restrict__ hidden_bias_io,
+    const float* __restrict__ hidden_gradient_in,
+    float* __restrict__ hidden_bias_momentum_io,
+    const float* __restrict__ x_in,
+    float* __restrict__ hidden_weight_io,
+    float* __restrict__ hidden_weight_momentum_io) {
+  if (blockIdx.x < 1) {
+    binary_cross_entropy_with_logits_k2_part0(blockIdx.x, target_in, out_in,
+        binary_cross_entropy_with_logits_out);
+  } else if (blockIdx.x < 2) {
+    out_gradient_k2_part1(blockIdx.x - 1, out_bias_io, out_gradient_in, out_bias_momentum_io);
+  } else if (blockIdx.x < 34) {
+    out_gradient_k2_part2(blockIdx.x - 2, hidden_in, out_weight_io, out_gradient_in,
+        out_weight_momentum_io);
+  } else if (blockIdx.x < 66) {
+    hidden_gradient_k2_part3(blockIdx.x - 34, hidden_bias_io, hidden_gradient_in,
+        hidden_bias_momentum_io);
+  } else {
+    hidden_gradient_k2_part4(blockIdx.x - 66, x_in, hidden_weight_io, hidden_gradient_in,
+        hidden_weight_momentum_io);
+  }
+}

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from tests.helpers import EXAMPLES, run_python
+
+# Each runs on the default context, which on a GPU host is the GPU.
+pytestmark = pytest.mark.parametrize("host", ["any", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def output_of(*arguments):
+    done = run_python(*arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_mnist(host):
+    on = {"any": "cpu", "gpu": "cuda:0"}[host]
+    done = run_python("-m", "graphc", "train", EXAMPLES / "mnist.yaml", "--on", on, "--json")
+    assert "epoch 10/10: 100%" in done.stderr
+    assert json.loads(done.stdout)["holdout"]["accuracy"] >= 0.90
+
+
+def test_vector_add(host):
+    output = output_of(EXAMPLES / "vector_add.py")
+    assert "__global__" in output
+    assert f"[1. 2. 3. 4. 5.] on {'cuda' if host == 'gpu' else ''}" in output
+
+
+def test_networkx_model(host):
+    assert output_of(EXAMPLES / "networkx_model.py") == "weights: [2. 6. 5. 3. 1.]\n"
+
+
+def test_four_against_nine(host):
+    assert float(output_of(EXAMPLES / "four_against_nine.py").split()[-1]) <= 0.08

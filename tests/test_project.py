@@ -1,0 +1,38 @@
+import re
+import shutil
+import zipfile
+
+import pytest
+
+from tests.helpers import EXAMPLES, ROOT, run_python
+
+
+def test_the_readmes_program_runs():
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    done = run_python(script=program, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) > 0.9
+
+
+def test_the_op_reference_is_current():
+    generated = run_python(ROOT / "scripts" / "op_reference.py").stdout
+    assert generated == (ROOT / "docs" / "ops.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.slow
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build")
+    )
+    built = run_python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        wheel.extractall(tmp_path / "site")
+        shipped = {name for name in wheel.namelist() if name.startswith("graphc/")}
+    files = (path for folder in ("graphc", "templates") for path in (source / folder).rglob("*.*"))
+    names = {str(path.relative_to(source)) for path in files if path.suffix != ".pyc"}
+    assert shipped == {re.sub("^templates", "graphc/templates", name) for name in names}
+    done = run_python(
+        "-m", "graphc", "emit", EXAMPLES / "mnist.yaml", "--out", "cuda", cwd=tmp_path / "site"
+    )
+    assert done.returncode == 0, done.stderr
