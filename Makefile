@@ -41,10 +41,7 @@ lint: .venv/has-lint
 	$(BIN)/pip install -q -e '.[test$(NVCC)]'
 	touch $@
 
-.venv/has-docs: .venv/has-base
-	$(BIN)/python scripts/op_reference.py > docs/ops.md
-
-lint: .venv/has-base
+.venv/has-lint: .venv/has-base
 	$(BIN)/pip install -q -e '.[lint]'
 	touch $@
 

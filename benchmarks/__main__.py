@@ -20,6 +20,8 @@ WORKLOADS = {
     "mlp": "mlp.mlp",
     "rows": "rows.rows",
     "compile": "first_call.first_call",
+    "two_contexts": "scaling.two_contexts",
+    "data_parallel": "scaling.data_parallel",
 }
 
 

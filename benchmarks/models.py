@@ -24,3 +24,19 @@ def softmax(on: Any, shape: tuple[int, int]) -> graphc.Program:
 def layer_norm_gelu(on: Any, shape: tuple[int, int]) -> graphc.Program:
     x = graphc.Graph().input("x", shape, "bfloat16")
     return graphc.compile(graphc.gelu(nn.layer_norm(x, name="norm")), on=on)
+
+
+def two_products(on: Any, size: int) -> graphc.Program:
+    g = graphc.Graph()
+    a, b, c, d = (g.param(name, shape=(size, size), init="normal") for name in "abcd")
+    return graphc.compile([a @ b, c @ d], on=on)
+
+
+def four_layers_step(on: Any, width: int) -> graphc.Program:
+    g = graphc.Graph()
+    x, target = (g.input(name, ("batch", width)) for name in ("x", "target"))
+    for activation in ("relu", "relu", "relu", None):
+        x = nn.dense(x, width, activation=activation)
+    loss = nn.mse_loss(x, target)
+    updates = optim.SGD(0.1, momentum=0.9).minimize(loss)
+    return graphc.compile(loss, updates=updates, on=on, parallel="data")

@@ -2,7 +2,7 @@
 
 # fmt: off
 # isort: off
-from graphc import nn, optim, random
+from graphc import collectives, nn, optim, random
 from graphc.errors import Error
 from graphc.frontends.model_file import load
 from graphc.frontends.networkx import from_networkx
@@ -11,6 +11,7 @@ from graphc.model.program import Program, compile
 from graphc.nn.activations import (
     elu, gelu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus,
 )
+from graphc.ops.collective import here, replicate, shard
 from graphc.ops.creation import full_like, is_training, ones_like, zeros_like
 from graphc.ops.elementwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
@@ -46,17 +47,18 @@ __all__ = [
     "Array", "Context", "Error", "Graph", "Plan", "Program", "Value", "abs", "acos", "acosh", "add",
     "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "broadcast_to", "ceil", "clip", "compile", "concat", "contexts", "copysign",
-    "cos", "cosh", "cumulative_sum", "divide", "elu", "equal", "erf", "exp", "expand_dims", "expm1",
-    "flatten", "flip", "floor", "floor_divide", "from_networkx", "full_like", "gelu", "grad",
-    "greater", "greater_equal", "hypot", "identity", "is_training", "isfinite", "isinf", "isnan",
-    "leaky_relu", "less", "less_equal", "load", "log", "log10", "log1p", "log2", "log_softmax",
-    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply",
-    "negative", "nextafter", "nn", "not_equal", "ones_like", "optim", "pad", "permute_dims",
-    "positive", "pow", "prod", "random", "reciprocal", "relu", "remainder", "repeat", "reshape",
-    "roll", "round", "rsqrt", "scatter", "scatter_add", "sigmoid", "sign", "signbit", "silu", "sin",
-    "sinh", "softmax", "softplus", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where", "zeros_like",
+    "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
+    "copysign", "cos", "cosh", "cumulative_sum", "divide", "elu", "equal", "erf", "exp",
+    "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide", "from_networkx",
+    "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot", "identity",
+    "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal", "load", "log",
+    "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
+    "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal",
+    "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random", "reciprocal",
+    "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scatter",
+    "scatter_add", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax",
+    "softplus", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
+    "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train", "transpose",
+    "tril", "triu", "trunc", "unstack", "var", "where", "zeros_like",
 ]

@@ -20,6 +20,7 @@ TITLES = {
     "reduce": "Reductions",
     "linalg": "Products",
     "random": "Random numbers",
+    "collective": "Several contexts",
     "activations": "Activations",
     "layers": "Layers",
     "losses": "Losses and metrics",

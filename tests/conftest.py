@@ -38,3 +38,21 @@ def device(request):
 def cuda_device(request):
     """The devices that run the generated CUDA."""
     return request.param
+
+
+_SEVERAL = {
+    "cpu": lambda count: f"cpu/{count}",
+    "emulator": lambda count: f"emulator/{count}",
+    "shares": lambda count: f"cuda:0/{count}",
+    "repeats": lambda count: ["cuda:0"] * count,
+    "cards": lambda count: [f"cuda:{number % 2}" for number in range(count)],
+}
+_ON_GPUS = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("shares", "repeats", "cards")]
+
+
+@pytest.fixture(params=["cpu", "emulator", *_ON_GPUS])
+def several(request):
+    """A function that gives so many contexts of one kind."""
+    if request.param == "cards" and len(graphc.contexts("cuda:all")) < 2:
+        pytest.skip("needs two GPUs")
+    return lambda count: graphc.contexts(_SEVERAL[request.param](count))

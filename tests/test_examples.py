@@ -31,5 +31,10 @@ def test_networkx_model(host):
     assert output_of(EXAMPLES / "networkx_model.py") == "weights: [2. 6. 5. 3. 1.]\n"
 
 
+def test_two_contexts(host):
+    output = output_of(EXAMPLES / "two_contexts.py", {"any": "cpu/2", "gpu": "cuda:0/2"}[host], 64)
+    assert [float(line.split()[-1]) > 0 for line in output.splitlines()[1:]] == [True] * 6
+
+
 def test_four_against_nine(host):
     assert float(output_of(EXAMPLES / "four_against_nine.py").split()[-1]) <= 0.08

@@ -35,10 +35,10 @@ def train(model: str, **options: Any) -> Result:
     return Result("\n".join(lines), result)
 
 
-def run(model: str, data: str, weights: str | None, on: str | None, out: str | None) -> Result:
+def run(model: str, data: str, weights: str | None, out: str | None, **where: Any) -> Result:
     """Compute a model's outputs."""
     graph = graphc.load(model)
-    program = graphc.compile(_outputs(graph), on=on)
+    program = graphc.compile(_outputs(graph), **where)
     if out is not None:
         files.check_writable(out, len(graph.outputs))
     if weights is not None:
@@ -54,9 +54,9 @@ def run(model: str, data: str, weights: str | None, on: str | None, out: str | N
     return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
 
 
-def explain(model: str, on: str | None, size: Sequence[str], inference: bool) -> Result:
-    """Show a model's kernels and memory."""
-    program = _main_program(model, on, inference)
+def explain(model: str, size: Sequence[str], inference: bool, **where: Any) -> Result:
+    """Show each context's kernels, transfers and memory, and the predicted time."""
+    program = _main_program(model, inference, **where)
     plan = program.plan(**_sizes(program, size))
     kernels = [
         {
@@ -66,12 +66,28 @@ def explain(model: str, on: str | None, size: Sequence[str], inference: bool) ->
         }
         for kernel in plan.kernels
     ]
-    return Result(str(plan), {"kernels": kernels, "peak_bytes": plan.peak_bytes})
+    transfers = [
+        {
+            "value": each.label,
+            "from": each.source,
+            "to": each.context,
+            "bytes": each.reads[0].nbytes,
+        }
+        for each in plan.transfers
+    ]
+    contexts = [
+        {"name": target.name, "bytes": plan.nbytes(number), "limit": target.memory_limit}
+        for number, target in enumerate(plan.targets)
+    ]
+    totals = {"peak_bytes": plan.peak_bytes, "predicted_seconds": plan.predicted_seconds}
+    return Result(
+        str(plan), {"contexts": contexts, "kernels": kernels, "transfers": transfers, **totals}
+    )
 
 
 def emit(model: str, out: str, arch: str, size: Sequence[str], inference: bool) -> Result:
     """Write a model's CUDA sources, with the headers that they include. Needs no GPU."""
-    program = _main_program(model, "cpu", inference)
+    program = _main_program(model, inference, on="cpu")
     plan = program.plan_for(Card.typical(arch), _sizes(program, size))
     sources = {f"{code.name}.cu": code.source for code in plan.codes}
     headers = {path.name: path.read_text() for path in sorted(templates.INCLUDE.glob("*.cuh"))}
@@ -79,7 +95,7 @@ def emit(model: str, out: str, arch: str, size: Sequence[str], inference: bool) 
         with replacing(Path(out, name)) as scratch:
             scratch.write_text(text)
     paths = [str(Path(out, name)) for name in sources]
-    return Result("\n".join(paths), {"arch": plan.card.arch, "files": paths})
+    return Result("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
 
 
 def _outputs(graph: graphc.Graph) -> dict[str, graphc.Value]:
@@ -88,14 +104,14 @@ def _outputs(graph: graphc.Graph) -> dict[str, graphc.Value]:
     return graph.outputs
 
 
-def _main_program(model: str, on: str | None, inference: bool) -> graphc.Program:
+def _main_program(model: str, inference: bool, **where: Any) -> graphc.Program:
     """The training step if the file describes one, else the outputs."""
     graph = graphc.load(model)
     loss = graph.train_options.get("minimize")
     if inference or loss is None:
-        return graphc.compile(_outputs(graph), on=on)
+        return graphc.compile(_outputs(graph), **where)
     optimizer = graph.train_options.get("optimizer") or Adam()
-    return graphc.compile(loss, updates=optimizer.minimize(loss), on=on)
+    return graphc.compile(loss, updates=optimizer.minimize(loss), **where)
 
 
 def _sizes(program: graphc.Program, given: Sequence[str]) -> dict[str, int]:

@@ -10,9 +10,7 @@ import numpy as np
 from graphc.cli.commands import Result
 from graphc.errors import Error, byte_count
 from graphc.runtime import toolchain
-from graphc.runtime.cuda import driver
-from graphc.runtime.cuda.context import CudaContext
-from graphc.runtime.registry import one_context
+from graphc.runtime.cuda import driver, gpu
 
 
 def devices() -> Result:
@@ -40,15 +38,15 @@ def _gpus() -> Iterator[dict[str, Any]]:
     if missing := driver.missing_requirements():
         yield _row("cuda", False, "; ".join(missing))
         return
-    for ordinal in range(driver.load().pycuda.Device.count()):
+    for each in map(gpu.numbered, range(gpu.count())):
+        name, card = f"cuda:{each.ordinal}", each.card
         try:
-            context = one_context(f"cuda:{ordinal}")
+            holder = each.lock.holder()
+            each.check_supported()
         except Error as error:
-            yield _row(f"cuda:{ordinal}", False, error)
+            yield _row(name, False, error)
             continue
-        assert isinstance(context, CudaContext)
-        card, free = context.card, byte_count(context.free_bytes())
-        detail = (
-            f"{context.model}, {card.arch}, {card.multiprocessors} multiprocessors, {free} free"
-        )
-        yield _row(context.name, True, detail)
+        size = f"{card.multiprocessors} multiprocessors, {byte_count(each.total_bytes)}"
+        lock = f"locked by {holder}" if holder else "not locked"
+        detail = f"{each.model}, {card.arch}, {size}, {lock}"
+        yield _row(name, True, detail) | {"uuid": each.uuid, "locked_by": holder}

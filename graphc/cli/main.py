@@ -35,8 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     command(devices.devices, has_model=False)
     for sub in (train, run, explain):
         sub.add_argument(
-            "--on", metavar="SPEC", help="cpu, emulator or cuda:0; by default, the best"
+            "--on", metavar="SPEC", help="such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"
         )
+        sub.add_argument("--parallel", choices=["data"], help="share each batch among the contexts")
     for sub in (explain, emit):
         sub.add_argument(
             "--size",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -54,7 +55,9 @@ def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
                 for each in declared.operands
             ]
         with graph.building(declared.site, values_in(operands)):
-            result = _call(graph, declared, operands)
+            pin = declared.options.get("context")
+            with nullcontext() if pin is None else graph.context(pin):
+                result = _call(graph, declared, operands)
             if isinstance(result, Value):
                 result.named(declared.name)
             else:
@@ -65,14 +68,18 @@ def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
             numbers[declared.name] = number
 
 
-def check_keys(function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+def check_keys(
+    function: Callable[..., Any], options: Mapping[str, Any], also: Sequence[str] = ()
+) -> None:
     """Refuse keys that `function` does not take, and plain values of the wrong type."""
     parameters = inspect.signature(function).parameters
     known = [name for name in parameters if name not in _TAKES_GRAPH]
     for key, option in options.items():
-        if key not in known:
-            raise unknown("key", key, known)
-        kind, wanted = _PLAIN_TYPES.get(parameters[key].annotation, (object, ""))
+        if key not in (*known, *also):
+            raise unknown("key", key, [*known, *also])
+        kind, wanted = _PLAIN_TYPES.get(
+            parameters[key].annotation if key in known else "", (object, "")
+        )
         if not isinstance(option, kind):
             raise Error(f"{key} must be {wanted}, not {option!r}")
 
@@ -104,7 +111,8 @@ def _call(graph: Graph, declared: Declaration, operands: list[Any]) -> Any:
     if not isinstance(declared.op, str) or declared.op not in VOCABULARY:
         raise unknown("op", declared.op, VOCABULARY)
     function, options = VOCABULARY[declared.op], dict(declared.options)
-    check_keys(function, options)
+    check_keys(function, options, also=["context"])
+    options.pop("context", None)
     signature = inspect.signature(function)
     first = next(iter(signature.parameters))
     if "name" in signature.parameters:

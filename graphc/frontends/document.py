@@ -60,7 +60,10 @@ def read_document(path: Path) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise Error(f"{place}: this is not valid YAML or JSON: {problem}") from None
+        # As a literal, so that a tab or an unusual space shows.
+        lines = text.split("\n")[mark.line :][:1] if mark else []
+        shown = "".join(f"\n  {each[:100]!r}" for each in lines)
+        raise Error(f"{place}: this is not valid YAML or JSON: {problem}{shown}") from None
 
 
 class _Reader:

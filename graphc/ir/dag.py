@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import networkx as nx
 
@@ -29,31 +28,33 @@ class Dag:
 
     def __init__(self) -> None:
         self.nx: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+        # Passes read these far more often than networkx's views can afford. No edge ever changes.
+        self._nodes: list[Node] = []
+        self._operands: dict[int, list[int]] = {}
 
     def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
         type_ = op.infer(*(self[operand].type for operand in operands))
-        node = len(self.nx)
-        self.nx.add_node(node, node=Node(op, type_, site))
+        self.nx.add_node(node := len(self._nodes))
+        self._nodes.append(Node(op, type_, site))
         for slot, operand in enumerate(operands):
             self.nx.add_edge(operand, node, key=slot)
         return node
 
     def replace_op(self, node: int, op: Op) -> None:
-        self.nx.nodes[node]["node"] = Node(op, self[node].type, self[node].site)
+        self._nodes[node] = Node(op, self[node].type, self[node].site)
 
     def operands(self, node: int) -> list[int]:
-        slots: dict[Any, int] = {
-            slot: source for source, keys in self.nx.pred[node].items() for slot in keys
-        }
-        return [slots[slot] for slot in range(len(slots))]
+        if node not in self._operands:
+            edges = sorted((slot, x) for x, slots in self.nx.pred[node].items() for slot in slots)
+            self._operands[node] = [source for _, source in edges]
+        return self._operands[node]
 
     def users(self, node: int) -> list[int]:
         return list(self.nx.successors(node))
 
     def needed_by(self, nodes: Iterable[int]) -> list[int]:
         """`nodes` and their ancestors, in topological order."""
-        layers = nx.bfs_layers(self.nx.reverse(copy=False), list(set(nodes)))
-        return sorted(node for layer in layers for node in layer)
+        return self.back_to((), nodes)
 
     def back_to(self, stops: Container[int], nodes: Iterable[int]) -> list[int]:
         """`nodes` and their ancestors as far as the first `stops`, in topological order."""
@@ -61,7 +62,7 @@ class Dag:
         found = set(pending)
         while pending:
             if (node := pending.pop()) not in stops:
-                pending += (fresh := set(self.nx.pred[node]) - found)
+                pending += (fresh := set(self.operands(node)) - found)
                 found |= fresh
         return sorted(found)
 
@@ -70,8 +71,7 @@ class Dag:
         return {node for layer in nx.bfs_layers(self.nx, list(set(nodes))) for node in layer}
 
     def __getitem__(self, node: int) -> Node:
-        record: Node = self.nx.nodes[node]["node"]
-        return record
+        return self._nodes[node]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.nx)

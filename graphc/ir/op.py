@@ -12,7 +12,8 @@ from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dims import Dim
 from graphc.ir.scalar import Element, Scalar
-from graphc.ir.types import TensorType
+from graphc.ir.sharding import Division
+from graphc.ir.types import Shape, TensorType
 
 
 class Kind(Enum):
@@ -67,6 +68,15 @@ class Op:
     def lower(self, at: Element) -> Scalar:
         """One element of a view or a map."""
         raise NotImplementedError
+
+    def divide(self, *slot_split_operands: Any, **_: Any) -> Division | None:
+        """How to work on pieces when operand `slot` is `split`. None if it must be gathered."""
+        return None
+
+    def resized(self, shape: Shape) -> Op:
+        """This op, for a piece of the result that has `shape`."""
+        changes: dict[str, Any] = {"shape": shape} if "shape" in self.attributes else {}
+        return dataclasses.replace(self, **changes) if changes else self
 
     def named_sizes(self) -> Iterator[str]:
         for attribute in self.attributes.values():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import FrameType
 
 from graphc.errors import Error
@@ -21,6 +21,14 @@ class Site:
     operation: str
     place: str
     name: str | None = None
+    context: str | int | None = None  # the pin: a name of the model's, and once bound, a number
+    _moved: dict[str | int | None, Site] = field(default_factory=dict, init=False, repr=False)
+
+    def on(self, context: str | int | None) -> Site:
+        """This site, pinned elsewhere."""
+        if context != self.context and context not in self._moved:
+            self._moved[context] = replace(self, context=context)
+        return self._moved.get(context, self)
 
     @property
     def label(self) -> str:

@@ -45,6 +45,9 @@ def _attributes(value: Value, params: Any) -> dict[str, Any]:
         attributes["trainable"] = value.graph.variables[op.key].trainable
     elif isinstance(op, State):
         attributes["value"] = value.graph.variables[op.key].initial()
+    attributes = attributes | (
+        {} if value.site.context is None else {"context": value.site.context}
+    )
     return {key: _plain(key, item) for key, item in attributes.items()}
 
 

@@ -1,4 +1,4 @@
-"""The host's side of the fault flag, which `passes.guard` sets on the device."""
+"""Faults that hold back a graph's updates: the flag of `passes.guard`, and failed kernels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.state import FAULT_FLAG
+from graphc.runtime.array import Array, Spread
 from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.host import bytes_of
 
@@ -18,8 +19,12 @@ from graphc.runtime.host import bytes_of
 class FaultWatch:
     """Raises a fault at the next call, read or save, and then lowers the flag."""
 
-    def __init__(self, lock: threading.RLock, state: dict[str, Buffer]) -> None:
+    def __init__(
+        self, lock: threading.RLock, state: dict[str, tuple[Spread, list[Buffer]]]
+    ) -> None:
         self._lock, self._state = lock, state
+        # All the state's buffers share this list, so one failed update holds back the later ones.
+        self.failed_updates: list[Error] = []
         self._messages: dict[int, dict[str, None]] = defaultdict(dict)
         self._signal: Buffer | None = None
         self._latest: Event | None = None  # of the last call that could have raised the flag
@@ -36,13 +41,15 @@ class FaultWatch:
             self._signal = context.allocate_signal()
         return self._signal
 
-    def follow(self, verdict: Buffer, event: Event) -> Callable[[], None]:
+    def follow(self, verdict: Array, signalled: Event) -> Callable[[], None]:
         """Note a call that leaves the flag in `verdict`. Its results run the returned check."""
-        self._latest = event
-        return functools.partial(self._check_result, verdict, event, self._clearings)
+        self._latest = signalled
+        return functools.partial(self._check_result, verdict, self._clearings)
 
     def check(self, wait: bool) -> None:
         """Raise the fault of an earlier call. Without `wait`, only one that has happened by now."""
+        if self.failed_updates:
+            self._raise_failed_update()
         if self._latest is None or self._signal is None:
             return
         if wait:
@@ -53,8 +60,14 @@ class FaultWatch:
         if wait:
             self._latest = None
 
-    def _check_result(self, verdict: Buffer, event: Event, clearings: int) -> None:
-        if code := int(verdict.context.download(verdict, event).view(np.int32)[0]):
+    def _raise_failed_update(self) -> None:
+        for context in {each for spread, _ in self._state.values() for each in spread.contexts}:
+            context.sync()
+        failure = self.failed_updates.pop()
+        raise Error(f"{failure}. That call's updates are incomplete, and no later one was applied.")
+
+    def _check_result(self, verdict: Array, clearings: int) -> None:
+        if code := int(verdict):
             with self._lock:
                 if clearings == self._clearings:
                     self._clear()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,16 +14,21 @@ from graphc.card import Card
 from graphc.errors import Error, unknown
 from graphc.ir import dims
 from graphc.ir.dag import Computation
-from graphc.ir.dtypes import DType
+from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import Site, user_line
+from graphc.ir.types import TensorType
+from graphc.model.call import Call, Scratch
 from graphc.model.graph import Graph
 from graphc.model.signature import Signature
+from graphc.ops.collective import Shard
 from graphc.ops.creation import State
 from graphc.ops.promotion import as_value
 from graphc.ops.value import Value
+from graphc.passes.specialize import BATCH, Setting
+from graphc.runtime import registry
 from graphc.runtime.array import Array
-from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Closing, Executable
-from graphc.runtime.registry import one_context
+from graphc.runtime.context import Closing, Context
+from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Plan
 from graphc.schedule.planner import make_plan
 
@@ -31,24 +36,14 @@ PLANS_KEPT = 32
 _T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    plan: Plan
-    executable: Executable
-    constants: Buffer
-    outputs: list[tuple[tuple[int, ...], DType, int]]  # shape, dtype and bytes
-
-
 class Program(Closing):
     """A compiled function of a graph's inputs and params. Call it with the inputs by name."""
 
     def __init__(
-        self, graph: Graph, outputs: Any, updates: Mapping[str, Value], on: Any, training: bool
+        self, graph: Graph, outputs: Any, updates: Mapping[str, Value], on: Any, setting: Setting
     ) -> None:
         self.graph = graph
         self._store = graph.store
-        self._context = one_context(graph.store.home if on is None else on)
-        self._training = training
         self._outputs = list(_leaves(outputs))
         self._rebuild = _rebuilder(outputs)
         self._computation = Computation(
@@ -57,9 +52,16 @@ class Program(Closing):
             {name: value.node for name, value in updates.items()},
         )
         self._signature = Signature(graph, self._computation)
+        contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
+        self._contexts = tuple(contexts)
+        self._setting = (
+            self._spread_out(setting, pins)
+            if len(contexts) > 1
+            else replace(setting, splits_batch=False)
+        )
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._loaded: OrderedDict[Hashable, _Loaded] = OrderedDict()
-        self._scratch: Buffer | None = None  # one for all plans, since calls run one after another
+        self._calls: OrderedDict[Hashable, Call] = OrderedDict()
+        self._scratch = Scratch()
         self._is_closed = False
         graph.programs.add(self)
 
@@ -74,8 +76,8 @@ class Program(Closing):
         return list(self._signature.size_names)
 
     @property
-    def contexts(self) -> list[Any]:
-        return [self._context]
+    def contexts(self) -> list[Context]:
+        return list(self._contexts)
 
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
@@ -85,67 +87,83 @@ class Program(Closing):
                     f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}"
                 )
             inputs = {**mapping, **inputs}
-        accepted = self._signature.accept(inputs, self._context)
+        accepted = self._signature.accept(inputs)
         shapes = tuple([(name, data.shape) for name, data in accepted.items()])
+        given = self._shardings(accepted) if len(self._contexts) > 1 else ()
         with self._store.lock:
-            loaded = _cached(self._loaded, shapes, lambda: self._load(dict(shapes)))
-            return self._rebuild(iter(self._run(loaded, accepted)))
+            call = _cached(self._calls, (shapes, given), lambda: self._load(dict(shapes), given))
+            return self._rebuild(iter(call.run(accepted, self._scratch)))
 
     def plan(self, /, **sizes: int) -> Plan:
         """The kernels and memory for these named sizes. Nothing is compiled or allocated."""
-        return self.plan_for(self._context.card, sizes)
+        return self._plan([context.target for context in self._contexts], sizes)
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
-        sizes = self._signature.checked_sizes(sizes)
-        arguments = self._computation, sizes, self._training, self._context.name, card
-        with self._store.lock:
-            return _cached(self._plans, (card, *sizes.values()), lambda: make_plan(*arguments))
+        """The plan if every context were such a card, with no limit to its memory."""
+        names, speed = map(str, self._contexts), Speed.of_gpu(card)
+        return self._plan([Target(name, card, speed, name, None) for name in names], sizes)
 
     def close(self) -> None:
         """Free the kernels and the scratch memory. Results and params stay valid."""
         with self._store.lock:
             self._is_closed = True
-            self._loaded.clear()
-            self._scratch = None
-            self._context.close()
+            self._calls.clear()
+            self._scratch = Scratch()
+            for context in self._contexts:
+                context.trim()
 
-    def _load(self, shapes: Mapping[str, tuple[int, ...]]) -> _Loaded:
+    def _spread_out(self, setting: Setting, pins: Mapping[str, int]) -> Setting:
+        """Several contexts are used by sharding if anything asks for it, and else by placement."""
+        graph, live = self.graph, self._computation.live_nodes()
+        has_hints = any(isinstance(graph.dag[node].op, Shard) for node in live)
+        if setting.splits_batch and not has_hints and BATCH not in self.size_names:
+            problem = f"no size is named {BATCH!r}, so every context will do all the work"
+            warnings.warn(f"{user_line()}: {problem}", stacklevel=4)
+        shapes = {name: value.shape for name, value in graph.inputs.items() if setting.splits_batch}
+        axes = {name: shape.index(BATCH) for name, shape in shapes.items() if BATCH in shape}
+        setting = replace(setting, axes={**axes, **graph.stored_axes})
+        if has_hints or setting.splits_batch:
+            return replace(setting, is_sharded=True)
+        return replace(setting, pins=pins)
+
+    def _shardings(
+        self, inputs: Mapping[str, Array | np.ndarray]
+    ) -> tuple[tuple[str, Sharding], ...]:
+        """Inputs that are spread over the contexts stay so, unless pins call them elsewhere."""
+        return tuple(
+            (name, data.spread.split or REPLICATED)
+            for name, data in inputs.items()
+            if isinstance(data, Array)
+            and data.spread.contexts == self._contexts
+            and not self._setting.pins
+            and (data.spread.split or not self._setting.is_sharded)
+        )
+
+    def _plan(
+        self,
+        targets: Sequence[Target],
+        sizes: Mapping[str, int],
+        given: tuple[tuple[str, Sharding], ...] = (),
+    ) -> Plan:
+        sizes, setting = self._signature.checked_sizes(sizes), self._setting
+        is_sharded = setting.is_sharded or bool(given)
+        setting = replace(setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
+        with self._store.lock:
+            key = *targets, *sizes.values(), given
+            return _cached(self._plans, key, lambda: make_plan(self._computation, setting, targets))
+
+    def _load(
+        self, shapes: Mapping[str, tuple[int, ...]], given: tuple[tuple[str, Sharding], ...]
+    ) -> Call:
         if self._is_closed:
             raise Error(f"{user_line()}: the program is closed")
         sizes = self._signature.sizes_of(shapes)
-        plan = self.plan(**sizes)
-        self._store.faults.learn(plan.faults)
-        outputs = []
-        for value in self._outputs:
-            shape = tuple(dims.evaluate(size, sizes) for size in value.shape)
-            outputs.append((shape, value.dtype, math.prod(shape) * value.dtype.itemsize))
-        return _Loaded(
-            plan, self._context.load(plan), self._context.upload(plan.constants), outputs
-        )
-
-    def _run(self, loaded: _Loaded, accepted: Mapping[str, Array | np.ndarray]) -> list[Array]:
-        plan, context, faults = loaded.plan, self._context, self._store.faults
-        # Unguarded updates may not start until the earlier calls are known to be sound.
-        faults.check(wait=bool(plan.updated) and not plan.faults)
-        flags = [context.allocate(4), faults.signal(context)] if plan.faults else []
-        regions = [self._on_device(accepted[name]) for name in plan.inputs]
-        regions += self._store.bind(plan.states, plan.updated, context)
-        results = [context.allocate(nbytes) for _, _, nbytes in loaded.outputs]
-        if self._scratch is None or self._scratch.nbytes < plan.scratch_bytes:
-            self._scratch = None  # released first, so that both need not fit
-            self._scratch = context.allocate(plan.scratch_bytes)
-        event = loaded.executable.run([*regions, *results, *flags, loaded.constants, self._scratch])
-        check = faults.follow(flags[0], event) if flags else None
-        return [
-            Array(buffer, shape, dtype, event, check)
-            for buffer, (shape, dtype, _) in zip(results, loaded.outputs, strict=True)
+        plan = self._plan([context.target for context in self._contexts], sizes, given)
+        outputs = [
+            TensorType(tuple(dims.evaluate(size, sizes) for size in value.shape), value.dtype)
+            for value in self._outputs
         ]
-
-    def _on_device(self, data: Array | np.ndarray) -> Buffer:
-        if not isinstance(data, Array):
-            return self._context.upload(data)
-        is_aligned = data.buffer.address % VECTOR_ALIGNMENT == 0
-        return data.buffer if is_aligned else self._context.duplicate(data.buffer)
+        return Call(plan, self._contexts, outputs, self._store)
 
 
 def compile(
@@ -153,14 +171,18 @@ def compile(
     *,
     updates: Mapping[Any, Any] | None = None,
     on: Any = None,
+    parallel: str | None = None,
     training: bool | None = None,
 ) -> Program:
     """A program that computes `outputs` and gives each param in `updates` its new value.
 
     `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
     params. `training` switches on dropout, and defaults to whether there are updates.
+    With several contexts, `parallel="data"` gives each a share of the size named `batch`.
     """
     site = Site("compile", user_line())
+    if parallel not in (None, "data"):
+        raise site.error(unknown("kind of parallelism", parallel, ["data"]))
     if not isinstance(updates := {} if updates is None else updates, Mapping):
         raise site.error("updates must map params to their new values")
     if strays := [leaf for leaf in _leaves(outputs) if not isinstance(leaf, Value)]:
@@ -172,7 +194,8 @@ def compile(
         raise site.error("the values belong to different graphs")
     with graph.building(site):
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
-    return Program(graph, outputs, checked, on, bool(updates if training is None else training))
+    training = bool(updates if training is None else training)
+    return Program(graph, outputs, checked, on, Setting({}, training, splits_batch=bool(parallel)))
 
 
 def _checked_update(graph: Graph, param: Any, new: Any) -> tuple[str, Value]:

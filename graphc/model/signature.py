@@ -17,7 +17,6 @@ from graphc.ir.types import as_integer
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input
 from graphc.runtime.array import Array
-from graphc.runtime.context import Context
 
 
 class Signature:
@@ -35,8 +34,8 @@ class Signature:
     def names(self) -> list[str]:
         return list(self._dtypes)
 
-    def accept(self, given: Mapping[str, Any], context: Context) -> dict[str, Array | np.ndarray]:
-        """The inputs that matter, in their declared types: on `context` already, or on the host."""
+    def accept(self, given: Mapping[str, Any]) -> dict[str, Array | np.ndarray]:
+        """The inputs that matter, in their declared types."""
         dtypes = self._dtypes
         if self._untold or given.keys() != dtypes.keys():
             self._check_names(given)
@@ -48,7 +47,7 @@ class Signature:
         accepted: dict[str, Array | np.ndarray] = {}
         for name, dtype in dtypes.items():
             data = given[name]
-            if type(data) is Array and data.dtype == dtype and data.buffer.context is context:
+            if isinstance(data, Array) and data.dtype == dtype:
                 accepted[name] = data
                 continue
             try:

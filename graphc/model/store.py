@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,13 +15,13 @@ from graphc.ir.host import as_host_array
 from graphc.ir.state import FAULT_FLAG, Role, Variable
 from graphc.ir.types import TensorType
 from graphc.model.faults import FaultWatch
-from graphc.runtime.array import Array
+from graphc.runtime import registry
+from graphc.runtime.array import Array, Spread, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
-from graphc.runtime.registry import one_context
 
 
 class Store:
-    """One buffer for each piece of state, made on first use and moved to where it is needed."""
+    """The buffers of each piece of state, made on first use and moved to where they are needed."""
 
     def __init__(self, variables: dict[str, Variable]) -> None:
         variables[FAULT_FLAG] = Variable(
@@ -29,38 +29,32 @@ class Store:
         )
         self.variables = variables
         self.lock = threading.RLock()
-        self.home: Context | None = None  # where a program last used the state
+        self.home: Sequence[Context] | None = None  # where a program last used the state
         self.is_closed = False
-        self._buffers: dict[str, Buffer] = {}
-        self._lent: dict[str, weakref.ref[Buffer]] = {}
-        self.faults = FaultWatch(self.lock, self._buffers)
+        self._held: dict[str, tuple[Spread, list[Buffer]]] = {}
+        self._lent: dict[str, list[weakref.ref[Buffer]]] = {}
+        self.faults = FaultWatch(self.lock, self._held)
 
-    def bind(
-        self, names: Iterable[str], updated: Collection[str], context: Context
-    ) -> list[Buffer]:
-        """The buffers for a call that will overwrite those in `updated`."""
-        if self._lent:
-            self._copy_lent(updated)
-        bound = []
-        for name in names:
-            buffer = self._buffers.get(name)
-            if buffer is None or buffer.context is not context:
-                buffer = self._move(name, context)
-            bound.append(buffer)
-        if bound:
-            self.home = context
-        return bound
+    def bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
+        """The buffers for one call."""
+        lies, buffers = self._held.get(name) or self._hold(name, self._initial(name), spread)
+        if lies != spread:
+            if not (is_updated or lies.split or spread.split) and {*spread.contexts} <= {
+                *lies.contexts
+            }:
+                return [buffers[lies.contexts.index(context)] for context in spread.contexts]
+            _, buffers = self._hold(name, self._lend(name), spread)
+        # An `Array` never changes, so one that is still held keeps the old buffers.
+        if is_updated and name in self._lent and any(view() for view in self._lent.pop(name)):
+            _, buffers = self._keep(name, spread, list(map(duplicate, buffers)))
+        return buffers
 
     def read(self, name: str) -> Array:
         with self.lock:
             self.faults.check(wait=True)
-            buffer = self._buffers.get(name) or self._move(name, self.home or one_context("cpu"))
-            view = self._lent[name]() if name in self._lent else None
-            if view is None:
-                view = buffer.view(0, buffer.nbytes)
-                self._lent[name] = weakref.ref(view)
-            type_ = self.variables[name].type
-            return Array(view, type_.extents, type_.dtype, buffer.context.record())
+            if name not in self._held:
+                self._hold(name, self._initial(name), self._default_spread())
+            return self._lend(name)
 
     def write(self, name: str, value: Any) -> None:
         type_ = self.variables[name].type
@@ -73,49 +67,61 @@ class Store:
             raise Error(f"cannot set {name!r}, which is {type_}: {error}") from None
         with self.lock:
             self._check_open()
-            if isinstance(data, Array):
-                self._replace(name, data.context.duplicate(data.buffer))
-                self.home = self.home or data.context
+            if name in self._held and self.home:
+                spread = self._held[name][0]
+            elif isinstance(data, Array):
+                spread = data.spread
+                self.home = self.home or spread.contexts
             else:
-                self._replace(name, (self.home or one_context("cpu")).upload(data))
+                spread = self._default_spread()
+            self._hold(name, data, spread)
 
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
-        self._buffers.pop(name, None)
+        self._held.pop(name, None)
         self._lent.pop(name, None)
 
     def close(self) -> None:
         with self.lock:
-            contexts = {buffer.context for buffer in self._buffers.values()}
+            contexts = {context for spread, _ in self._held.values() for context in spread.contexts}
             self.is_closed = True
-            self._buffers.clear()
+            self._held.clear()
             for context in contexts:
-                context.close()
+                context.trim()
 
     def _check_open(self) -> None:
         if self.is_closed:
             raise Error("the graph is closed")
 
-    def _replace(self, name: str, buffer: Buffer) -> None:
-        self.reset(name)
-        self._buffers[name] = buffer
-
-    def _move(self, name: str, context: Context) -> Buffer:
+    def _initial(self, name: str) -> np.ndarray:
         self._check_open()
-        if (old := self._buffers.get(name)) is None:
-            data = self.variables[name].initial()
-        else:
-            data = old.context.download(old, old.context.record())
-        self._replace(name, context.upload(data))
-        return self._buffers[name]
+        return self.variables[name].initial()
 
-    def _copy_lent(self, updated: Collection[str]) -> None:
-        """An `Array` never changes, so one that is still held keeps the old buffer."""
-        for name in [name for name in self._lent if name in updated]:
-            if self._lent[name]() is not None:
-                old = self._buffers[name]
-                self._buffers[name] = old.context.duplicate(old)
-            del self._lent[name]
+    def _default_spread(self) -> Spread:
+        return Spread((self.home[0] if self.home else registry.one_context("cpu"),))
+
+    def _hold(
+        self, name: str, data: Array | np.ndarray, spread: Spread
+    ) -> tuple[Spread, list[Buffer]]:
+        return self._keep(name, spread, buffers_for(data, spread, copy=True))
+
+    def _keep(
+        self, name: str, spread: Spread, buffers: list[Buffer]
+    ) -> tuple[Spread, list[Buffer]]:
+        for buffer in buffers:
+            buffer.failures = self.faults.failed_updates
+        self._lent.pop(name, None)
+        self._held[name] = spread, buffers
+        return self._held[name]
+
+    def _lend(self, name: str) -> Array:
+        (spread, buffers), type_ = self._held[name], self.variables[name].type
+        earlier = [view() for view in self._lent.get(name, ())] or [None] * len(buffers)
+        views = [view or x.view(0, x.nbytes) for view, x in zip(earlier, buffers, strict=True)]
+        self._lent[name] = list(map(weakref.ref, views))
+        pieces = zip(views, spread.shapes(type_.extents), strict=True)
+        shards = [Array(x, shape, type_.dtype, x.context.record()) for x, shape in pieces]
+        return joined(shards, spread.split)
 
 
 class Params(MutableMapping[str, Array]):

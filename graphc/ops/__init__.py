@@ -2,6 +2,7 @@
 
 from graphc.ops import (
     builder,
+    collective,
     creation,
     elementwise,
     indexing,
@@ -16,6 +17,7 @@ from graphc.ops import (
 
 __all__ = [
     "builder",
+    "collective",
     "creation",
     "elementwise",
     "indexing",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,10 @@ class Builder:
         self.inputs: dict[str, Value] = {}
         self.states: dict[str, Value] = {}
         self.variables: dict[str, Variable] = {}
+        self.context_names: list[str] = []
+        self.stored_axes: dict[str, int | None] = {}  # what `shard` asked of inputs and params
         self.site: Site | None = None
+        self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 
     constant = creation.constant
@@ -87,7 +90,8 @@ class Builder:
             initial = _initial_value(init, type_, stable_key(self.seed, name))
             trainable = bool(trainable) and type_.dtype in dtypes.FLOATS
             self.variables[name] = Variable(type_, initial, trainable)
-            with self.building(Site("param", self.site.place if self.site else user_line(), name)):
+            around = self.site or Site("param", user_line())
+            with self.building(Site("param", around.place, name, around.context)):
                 self.states[name] = self.apply(State(name, type_.shape, type_.dtype))
         elif self.states[name].type != type_:
             raise Error(f"{name!r} is already {self.states[name].type}, and cannot be {type_}")
@@ -96,6 +100,7 @@ class Builder:
     def apply(self, op: Op, *operands: Value) -> Value:
         """Add a node."""
         site = self.site or Site(op.name, user_line())
+        site = site if self._pin is None else site.on(self._pin)
         node = self.dag.add(op, [operand.node for operand in operands], site)
         self.values.append(Value(self, node))
         return self.values[node]
@@ -112,6 +117,22 @@ class Builder:
             raise site.error(error, [(x.site.label, x.type) for x in operands]) from None
         finally:
             self.site = outer
+
+    def context(self, name: str) -> AbstractContextManager[None]:
+        """Pins the nodes that a `with` block makes to a context, which `compile` binds by name."""
+        if not isinstance(name, str) or not name:
+            raise Error(f"a context's name must be a non-empty string, not {name!r}")
+        if name not in self.context_names:
+            self.context_names.append(name)
+        return self.pinned(name)
+
+    @contextmanager
+    def pinned(self, context: str | int | None) -> Iterator[None]:
+        outer, self._pin = self._pin, context
+        try:
+            yield
+        finally:
+            self._pin = outer
 
     def next_name(self, kind: str) -> str:
         """`dense_0`, `dense_1` and so on, for what the user left unnamed."""

@@ -17,6 +17,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Coordinate, Element, Literal, Scalar
+from graphc.ir.sharding import Division, Split
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape, as_size
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
@@ -115,29 +116,36 @@ class IsTraining(Op):
 
 
 @dataclass(frozen=True)
-class Seed(Op):
-    """The gradient of a loss with respect to itself. `simplify` makes it a constant.
+class Like(Op):
+    """One number, in its operand's shape. It becomes `Full` once the graph is sharded.
 
-    Until then it keeps the loss alive, so that a program of gradients alone still refuses sizes
-    at which the loss has no meaning.
+    Until then it follows its operand's split. It also keeps the operand alive, so that a program
+    of gradients alone still refuses sizes at which the loss has no meaning.
     """
 
-    name, kind = "ones_like", Kind.VIEW
+    name, kind = "full_like", Kind.VIEW
+    fill_value: bool | int | float | Dim
+    dtype: DType
 
-    def infer(self, loss: TensorType) -> TensorType:
-        return loss
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, loss: Value) -> None:
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
         return None
+
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
+        return Division((split,), split)
+
+    def as_full(self, x: TensorType) -> Full:
+        return Full(x.shape, self.fill_value, self.dtype)
 
 
 @operation
 def constant(graph: Builder, value: Any, dtype: Any = None) -> Value:
     """A fixed array, a number, or a named size as a number."""
-    dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(value, Dim):
-        return graph.apply(Full((), value, dtypes.INT64 if dtype is None else dtype))
-    array = as_host_array(value, dtype)
+        return full(graph, (), value, dtype)
+    array = as_host_array(value, None if dtype is None else dtypes.as_dtype(dtype))
     if array.size == 1:
         return graph.apply(Full(array.shape, array.item(), array.dtype))
     array = np.array(array, order="C")
@@ -148,10 +156,17 @@ def constant(graph: Builder, value: Any, dtype: Any = None) -> Value:
 @operation
 def full(graph: Builder, shape: ShapeLike, fill_value: Any, dtype: Any = None) -> Value:
     """An array of one repeated number."""
-    number = constant(graph, fill_value, dtype).op
-    if not isinstance(number, Full):
+    return graph.apply(Full(as_shape(shape), *_one_number(fill_value, dtype)))
+
+
+def _one_number(number: Any, dtype: Any) -> tuple[Any, DType]:
+    dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    if isinstance(number, Dim):
+        return number, dtypes.INT64 if dtype is None else dtype
+    array = as_host_array(number, dtype)
+    if array.size != 1:
         raise Error("the fill value must be one number")
-    return graph.apply(Full(as_shape(shape), number.fill_value, number.dtype))
+    return array.item(), array.dtype
 
 
 @operation
@@ -169,7 +184,7 @@ def ones(graph: Builder, shape: ShapeLike, dtype: Any = "float32") -> Value:
 @operation
 def full_like(x: Value, fill_value: Any, dtype: Any = None) -> Value:
     """One repeated number, in the shape and type of x."""
-    return full(x.graph, x.shape, fill_value, x.dtype if dtype is None else dtype)
+    return x.graph.apply(Like(*_one_number(fill_value, x.dtype if dtype is None else dtype)), x)
 
 
 @operation

@@ -14,6 +14,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
+from graphc.ir.sharding import Division, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import promotion
 from graphc.ops.operation import operation
@@ -60,6 +61,9 @@ class Map(Op):
     @property
     def cost(self) -> int:
         return CHEAP
+
+    def divide(self, slot: int, split: Split, *operands: TensorType) -> Division:
+        return Division((split,) * len(operands), split)
 
     @staticmethod
     def check_shapes(first: TensorType, *rest: TensorType) -> None:

@@ -14,6 +14,7 @@ from graphc.ir.host import as_numbers
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Literal, Scalar
+from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Split
 from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
 from graphc.ops import promotion
 from graphc.ops.creation import zeros_like
@@ -78,6 +79,15 @@ class Take(Op):
     def gradient(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
         return scatter_checked(zeros_like(x), indices, grad, self.axis, adds=True)
 
+    def divide(
+        self, slot: int, split: Split, x: TensorType, indices: TensorType
+    ) -> Division | None:
+        if slot == 1:
+            return Division((REPLICATED, split), split.along(self.axis + split.axis))
+        shift = len(indices.shape) - 1 if split.axis > self.axis else 0
+        result = split.along(split.axis + shift)
+        return None if split.axis == self.axis else Division((split, REPLICATED), result)
+
     def lower(self, at: Element) -> Scalar:
         end = self.axis + len(at.operands[1].shape)
         index = at.read(1, at.position[self.axis : end])
@@ -103,6 +113,12 @@ class Scatter(Op):
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         return x
+
+    def divide(self, slot: int, split: Split, *_: TensorType) -> Division | None:
+        if slot != 1 and split.axis != self.axis:
+            return Division((split, REPLICATED, split), split)
+        operands = PARTIAL, split.along(0), split.along(self.axis)
+        return Division(operands, PARTIAL) if self.adds and slot > 0 else None
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
         key: Any = (*[slice(None)] * self.axis, indices)

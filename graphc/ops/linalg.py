@@ -11,6 +11,7 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dims import may_equal
 from graphc.ir.op import Kind, Op
+from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Split
 from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
 from graphc.ops import promotion
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
@@ -38,6 +39,14 @@ class MatMul(Op):
 
     def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
         return grad @ b.mT if slot == 0 else a.mT @ grad
+
+    def divide(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Division:
+        rows, columns = len(a.shape) - 2, len(a.shape) - 1
+        if split.axis < rows:
+            return Division((split, split), split)
+        if split.axis == (rows, columns)[slot]:
+            return Division((split, REPLICATED) if slot == 0 else (REPLICATED, split), split)
+        return Division((split.along(columns), split.along(rows)), PARTIAL)
 
 
 @operation

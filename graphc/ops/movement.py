@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from graphc.ir.dims import Size
 from graphc.ir.index import Index
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Element, Scalar
+from graphc.ir.sharding import Division, Split
 from graphc.ir.types import (
     Axes,
     Shape,
@@ -50,6 +52,19 @@ class Reshape(Op):
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return reshape(grad, x.shape)
 
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
+        """Possible if some axis of the result is cut at the same elements."""
+        shape, inner = self.infer(x).extents, math.prod(x.extents[split.axis + 1 :])
+        outer = math.prod(x.extents[: split.axis])
+        for axis, extent in enumerate(shape):
+            stride = math.prod(shape[axis + 1 :])
+            is_aligned = stride and all(size * inner % stride == 0 for size in split.sizes)
+            is_new = extent == 1 and x.shape[split.axis] != 1
+            if math.prod(shape[:axis]) == outer and is_aligned and not is_new:
+                sizes = tuple(size * inner // stride for size in split.sizes)
+                return Division((split,), Split(axis, sizes)) if sum(sizes) == extent else None
+        return None
+
     def lower(self, at: Element) -> Scalar:
         offset = index.flatten(at.position, at.type.extents)
         return at.read(0, index.unflatten(offset, at.operands[0].extents))
@@ -74,6 +89,9 @@ class Transpose(Op):
 
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return permute_dims(grad, self.inverse)
+
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
+        return Division((split,), split.along(self.axes.index(split.axis)))
 
     def lower(self, at: Element) -> Scalar:
         return at.read(0, (at.position[axis] for axis in self.inverse))
@@ -105,6 +123,9 @@ class Broadcast(Op):
 
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return ops.reduce.sum(grad, self.repeated, keepdims=True)
+
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
+        return None if split.axis in self.repeated else Division((split,), split)
 
     def lower(self, at: Element) -> Scalar:
         position = enumerate(at.position)

@@ -15,6 +15,7 @@ from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
+from graphc.ir.sharding import PARTIAL, Division, Split
 from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
 from graphc.ops import elementwise, movement, slicing
 from graphc.ops.operation import operation
@@ -73,6 +74,9 @@ class Reduce(Op):
             raise Error(f"an empty axis has no {self.combine}")
         shape = tuple(1 if axis in self.axis else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
+
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
+        return Division((split,), PARTIAL if split.axis in self.axis else split)
 
     def reference(self, x: np.ndarray) -> Any:
         # NumPy adds pairwise only along contiguous memory; float64 makes up for the rest.
@@ -133,9 +137,8 @@ class AllTrue(Reduce):
 
 
 @dataclass(frozen=True)
-class CumulativeSum(Op):
+class CumulativeSum(slicing.AlongAxis):
     name, kind = "cumulative_sum", Kind.ANCHOR
-    axis: int
 
     def lines(self, x: TensorType) -> Lines:
         return Lines.along(x, self.axis, self.axis)

@@ -18,6 +18,7 @@ from graphc.ir.dtypes import BOOL
 from graphc.ir.index import within
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Holds, Scalar
+from graphc.ir.sharding import Division, Split
 from graphc.ir.types import (
     Axes,
     TensorType,
@@ -38,11 +39,20 @@ _CONCAT_FAN_IN = 8  # every element tests each part, so long lists join as a tre
 
 
 @dataclass(frozen=True)
-class _Strided(Op):
-    """Concerns the elements at start, start + step, ... along one axis."""
+class AlongAxis(Op):
+    """Treats every line along one axis alike, so it can be split along any other."""
+
+    axis: int
+
+    def divide(self, slot: int, split: Split, *operands: TensorType) -> Division | None:
+        return None if split.axis == self.axis else Division((split,) * len(operands), split)
+
+
+@dataclass(frozen=True)
+class _Strided(AlongAxis):
+    """Concerns the elements at start, start + step, ... along the axis."""
 
     kind = Kind.VIEW
-    axis: int
     start: Size
     step: int
 
@@ -112,9 +122,8 @@ class Overlay(_Strided):
 
 
 @dataclass(frozen=True)
-class Concat(Op):
+class Concat(AlongAxis):
     name, kind, cost = "concat", Kind.VIEW, 2
-    axis: int
 
     def infer(self, *parts: TensorType) -> TensorType:
         rank, rest = len(parts[0].shape), with_axis(parts[0].shape, self.axis)

@@ -87,7 +87,8 @@ class Optimizer(ABC):
         updates: dict[Value, Value] = {}
         for param, gradient in zip(gradients, clipped, strict=True):
             name = _name_of(param)
-            with param.graph.building(Site(f"{name} update", user_line()), [param, gradient]):
+            site = Site(f"{name} update", user_line(), context=param.site.context)
+            with param.graph.building(site, [param, gradient]):
                 if gradient.shape != param.shape:
                     raise Error("the gradient's shape differs from the param's")
                 wide, slots = wide_float(param), Slots(param, name)

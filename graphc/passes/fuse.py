@@ -109,7 +109,8 @@ class _Fuser:
             self.order.try_order(reader, writer) for reader in readers if reader != writer
         ):
             return new
-        copy = self.dag.add(Copy(), [new], self.dag[state].site)
+        site = self.dag[state].site.on(self.groups[writer].pin)
+        copy = self.dag.add(Copy(), [new], site)
         self.add(copy)
         self.results.add(copy)
         for reader in readers:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.site import Site
-from graphc.ops.creation import Seed, zeros_like
+from graphc.ops.creation import ones_like, zeros_like
 from graphc.ops.operation import located
 from graphc.ops.value import Value
 
@@ -28,7 +28,7 @@ def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
     graph, dag = loss.graph, loss.graph.dag
     affected = dag.affected_by(value.node for value in values)
     between = [graph.values[node] for node in dag.needed_by([loss.node]) if node in affected]
-    terms: dict[Value, list[Value]] = defaultdict(list, {loss: [graph.apply(Seed(), loss)]})
+    terms: dict[Value, list[Value]] = defaultdict(list, {loss: [ones_like(loss)]})
     totals: dict[Value, Value] = {}
     sites: dict[Site, Site] = {}
     for out in reversed(between):
@@ -46,7 +46,7 @@ def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
 
 
 def _gradient_site(site: Site) -> Site:
-    return Site(f"{site.label} gradient", site.place)
+    return Site(f"{site.label} gradient", site.place, context=site.context)
 
 
 def _check(loss: Value, values: Sequence[Value]) -> None:

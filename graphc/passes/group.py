@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphc.ir.dag import Dag
 from graphc.ir.index import Index
@@ -56,6 +56,7 @@ class Group:
     elements: int
     lines: Lines | None = None
     anchor: int | None = None
+    pin: str | int | None = None
 
     @staticmethod
     def of(dag: Dag, root: int, stored: Container[int]) -> Group:
@@ -76,7 +77,7 @@ class Group:
         reads += [Read(node, 0, None) for node in others if node in stored]
         lines = op.lines(visited) if isinstance(op, Reduce) else None
         anchor = root if op.kind is Kind.ANCHOR else None
-        return Group((root,), tuple(reads), visited.count, lines, anchor)
+        return Group((root,), tuple(reads), visited.count, lines, anchor, dag[root].site.context)
 
     @property
     def sources(self) -> list[int]:
@@ -90,7 +91,8 @@ class Group:
     def joined(self, other: Group, dag: Dag) -> Group | None:
         """Both groups as one, if one loop fits both and they read each other only in step."""
         host, guest = (other, self) if self.is_map else (self, other)
-        if not host._admits(guest, dag):
+        pins = {self.pin, other.pin} - {None}
+        if len(pins) > 1 or not host._admits(guest, dag):
             return None
         for reader, writer in ((self, other), (other, self)):
             for read in reader.reads:
@@ -99,7 +101,8 @@ class Group:
                 ):
                     return None
         members = tuple(sorted(self.members + other.members))
-        both = Group(members, self.reads + other.reads, host.elements, host.lines, host.anchor)
+        pin = pins.pop() if pins else None
+        both = replace(host, members=members, reads=self.reads + other.reads, pin=pin)
         return (
             both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
         )

@@ -14,6 +14,8 @@ from graphc.ops.indexing import CheckedIndex
 from graphc.ops.passing import where
 from graphc.passes.rewrite import compiler_site, rewrite
 
+FLAG_OUTPUTS = 2
+
 
 def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]]:
     """The guarded computation, and the message for each code that its fault flag can take.
@@ -42,5 +44,5 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
             old = graph.apply(State(name, new.shape, new.dtype))
             draft.updates[name] = where(is_clear, new, old)
     draft.updates[FAULT_FLAG] = flag
-    draft.outputs += [flag, flag]
+    draft.outputs += [flag] * FLAG_OUTPUTS
     return draft.finish(), messages

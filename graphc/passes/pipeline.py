@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphc.card import Card
 from graphc.ir.dag import Computation
-from graphc.passes.guard import guard_updates
+from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.products import absorb_transposes, expand_thin_products
 from graphc.passes.results import separate_results
+from graphc.passes.shard import Sharded, shard
 from graphc.passes.simplify import simplify
-from graphc.passes.specialize import specialize
+from graphc.passes.specialize import Setting, drop_hints, specialize
 from graphc.passes.split import split_long_sums
+from graphc.passes.storage import choose_storage
 from graphc.passes.streams import attach_streams
 
 
-def optimize(
-    computation: Computation, sizes: Mapping[str, int], training: bool, card: Card
-) -> tuple[Computation, dict[int, str]]:
-    """The computation, ready to be fused, and the messages for its fault codes."""
-    computation = specialize(computation, sizes, training)
+@dataclass(frozen=True)
+class Optimized:
+    computation: Computation  # ready to be fused
+    faults: dict[int, str]
+    sharded: Sharded | None
+
+
+def optimize(computation: Computation, setting: Setting, cards: Sequence[Card]) -> Optimized:
+    computation = specialize(computation, setting)
     computation = simplify(computation)
     computation = attach_streams(computation)
     computation, faults = guard_updates(computation)
+    sharded = None
+    if setting.is_sharded:
+        storage = choose_storage(computation, len(cards), setting.given, setting.axes)
+        sharded = shard(computation, len(cards), storage, FLAG_OUTPUTS if faults else 0)
+        computation = sharded.computation
+    computation = simplify(drop_hints(computation))
     computation = absorb_transposes(computation)
     computation = expand_thin_products(computation)
-    computation = split_long_sums(computation, card)
+    computation = split_long_sums(computation, min(cards, key=lambda card: card.multiprocessors))
     computation = simplify(computation)
     computation = separate_results(computation)
     computation.verify()
-    return computation, faults
+    return Optimized(computation, faults, sharded)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
+from graphc.ir.site import Site
+from graphc.ops.collective import Here, here
+from graphc.ops.creation import State
 from graphc.ops.movement import Reshape
-from graphc.ops.passing import stop_gradient
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 
@@ -14,16 +16,21 @@ def separate_results(computation: Computation) -> Computation:
     """Results keep their bytes but not their shapes: in memory a reshape changes nothing."""
     draft = rewrite(computation)
     taken: set[Value] = set()
+    leaves = {op.key: x.site for x in draft.graph.values if isinstance(op := x.op, State)}
 
-    def own(value: Value) -> Value:
-        if isinstance(value.op, Reshape):
+    def own(value: Value, site: Site) -> Value:
+        """`value`, or a copy of it, that nothing else claims and that is pinned like `site`."""
+        while isinstance(value.op, Reshape | Here):
             (value,) = value.operands
-        if value in taken or value.op.kind in (Kind.STORED, Kind.VIEW):
-            with draft.graph.building(value.site):
-                value = stop_gradient(value)
+        is_elsewhere = site.context not in (None, value.site.context)
+        if value in taken or is_elsewhere or value.op.kind in (Kind.STORED, Kind.VIEW):
+            with draft.graph.building(site):
+                value = here(value)
         taken.add(value)
         return value
 
-    draft.updates = {name: own(value) for name, value in draft.updates.items()}
-    draft.outputs = [own(value) for value in draft.outputs]
+    for name, value in draft.updates.items():
+        is_pinned = name in leaves and leaves[name].context is not None
+        draft.updates[name] = own(value, leaves[name] if is_pinned else value.site)
+    draft.outputs = [own(value, value.site) for value in draft.outputs]
     return draft.finish()

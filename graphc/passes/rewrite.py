@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
@@ -30,14 +30,18 @@ class Draft:
 
 
 def rewrite(
-    computation: Computation, rule: Rule | None = None, into: Builder | None = None
+    computation: Computation,
+    rule: Rule | None = None,
+    into: Builder | None = None,
+    pins: Mapping[Any, int] | None = None,
 ) -> Draft:
     """Copy the nodes that the results need, which is all that removing dead code takes."""
     graph, dag = Builder() if into is None else into, computation.dag
     copies: dict[int, Value] = {}
     for node in computation.live_nodes():
         op, operands = dag[node].op, [copies[operand] for operand in dag.operands(node)]
-        with graph.building(dag[node].site, operands):
+        site = dag[node].site
+        with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):
             replacement = rule(graph, op, operands) if rule else None
             copies[node] = graph.apply(op, *operands) if replacement is None else replacement
     updates = {name: copies[node] for name, node in computation.updates.items()}

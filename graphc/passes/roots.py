@@ -34,6 +34,7 @@ def choose_roots(computation: Computation) -> list[int]:
     """
     dag, live = computation.dag, computation.live_nodes()
     results, reads = set(computation.results), _reads_per_element(dag, live)
+    crossing = _read_on_other_contexts(dag, live)
     expressions: dict[int, _Expression] = {}
     roots = []
     for node in live:
@@ -46,6 +47,7 @@ def choose_roots(computation: Computation) -> list[int]:
         )
         is_root = (
             node in results
+            or node in crossing
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
             or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, reads[node]))
@@ -84,6 +86,17 @@ def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
                 share = dag[user].type.count / max(dag[operand].type.count, 1)
             reads[operand] += share * (reads[user] if op.kind is Kind.VIEW else 1) if share else 0
     return reads
+
+
+def _read_on_other_contexts(dag: Dag, live: list[int]) -> set[int]:
+    """The pinned maps that would be computed elsewhere if they were repeated in their readers."""
+    readers: dict[int, set[str | int | None]] = {node: set() for node in live}
+    for user in reversed(live):
+        pins = readers[user] if dag[user].op.kind is Kind.VIEW else {dag[user].site.context}
+        for operand in dag.operands(user):
+            readers[operand] |= pins
+    maps = (node for node in live if dag[node].op.kind is Kind.MAP)
+    return {n for n in maps if (pin := dag[n].site.context) is not None and readers[n] - {pin}}
 
 
 def _own_size(dag: Dag, node: int) -> int:

@@ -18,7 +18,8 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
 from graphc.ops import elementwise
 from graphc.ops.builder import Builder
-from graphc.ops.creation import Constant, Full, Seed, State
+from graphc.ops.collective import Here, Shard
+from graphc.ops.creation import Constant, Full, Like, State
 from graphc.ops.formula import Elementwise, Map
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.linalg import MatMul
@@ -50,7 +51,8 @@ class _SimplifyingBuilder(Builder):
         self._existing: dict[tuple[Any, ...], Value] = {}
 
     def apply(self, op: Op, *operands: Value) -> Value:
-        key = (str(op), *(operand.node for operand in operands))
+        pin = None if op.kind is Kind.STORED or self.site is None else self.site.context
+        key = (str(op), pin, *(operand.node for operand in operands))
         if key not in self._existing:
             type_ = op.infer(*(operand.type for operand in operands))
             results = (rule(self, op, operands, type_) for rule in _RULES)
@@ -62,7 +64,9 @@ class _SimplifyingBuilder(Builder):
 def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     """After this rule no kernel meets an empty array."""
     if type_.count == 0:
-        return None if isinstance(op, Full) else graph.zeros(type_.shape, type_.dtype)
+        return (
+            None if isinstance(op, Full | Like | Shard) else graph.zeros(type_.shape, type_.dtype)
+        )
     if all(operand.size != 0 for operand in operands):
         return None
     match op:
@@ -79,8 +83,8 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
 
 def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     ops = [operand.op for operand in operands]
-    # A folded index check could not fail.
-    if not ops or isinstance(op, CheckedIndex):
+    # A folded index check could not fail, and a folded hint would be lost.
+    if not ops or isinstance(op, CheckedIndex | Like | Shard | Here):
         return None
     with np.errstate(all="ignore"):
         if all(isinstance(each, Full) for each in ops):
@@ -123,8 +127,8 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
 def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     numbers = [x.op.fill_value if isinstance(x.op, Full) else None for x in operands]
     match op:
-        case Seed():
-            return graph.ones(type_.shape, type_.dtype)
+        case Here() | Shard():
+            return None
         case Copy():
             return operands[0]
         case Where() if numbers[0] is not None:

@@ -1,23 +1,55 @@
-"""Binding what is known only at a call: named sizes, and whether this is training."""
+"""Binding what is known only at a call, and dropping the hints once they have served."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
+from graphc.ir.sharding import Sharding
 from graphc.ops.builder import Builder
-from graphc.ops.creation import IsTraining
+from graphc.ops.collective import Shard
+from graphc.ops.creation import IsTraining, Like
+from graphc.ops.random import Uniform
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 
+BATCH = "batch"  # the size that parallel="data" splits
 
-def specialize(computation: Computation, sizes: Mapping[str, int], training: bool) -> Computation:
+
+@dataclass(frozen=True)
+class Setting:
+    """All that a plan depends on, besides the graph and the hardware."""
+
+    sizes: Mapping[str, int]
+    training: bool = False
+    pins: Mapping[str, int] = field(default_factory=dict)  # the model's context names, bound
+    is_sharded: bool = False
+    splits_batch: bool = False
+    given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that lie so already
+    axes: Mapping[str, int | None] = field(default_factory=dict)  # asked for, of inputs and params
+
+
+def specialize(computation: Computation, setting: Setting) -> Computation:
     """Types are inferred afresh, which catches sizes that turn out not to fit."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         if isinstance(op, IsTraining):
-            return graph.constant(training)
-        return graph.apply(op.bound(sizes), *operands)
+            return graph.constant(setting.training)
+        value = graph.apply(op.bound(setting.sizes), *operands)
+        # Other values take their split from the inputs, and random ones have none to follow.
+        if setting.splits_batch and isinstance(op, Uniform) and BATCH in op.shape:
+            return graph.apply(Shard(op.shape.index(BATCH), is_firm=False), value)
+        return value
+
+    return rewrite(computation, rule, pins=setting.pins).finish()
+
+
+def drop_hints(computation: Computation) -> Computation:
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, Like):
+            return graph.apply(op.as_full(operands[0].type))
+        return operands[0] if isinstance(op, Shard) else None
 
     return rewrite(computation, rule).finish()

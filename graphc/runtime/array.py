@@ -1,10 +1,10 @@
-"""`Array`: data on a context, perhaps still being computed."""
+"""`Array`: data on one context or several, perhaps still being computed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,27 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
-from graphc.runtime.context import Buffer, Context, Event
-from graphc.runtime.registry import one_context
+from graphc.ir.sharding import Split
+from graphc.ir.types import as_axis, with_axis
+from graphc.runtime import registry
+from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+
+
+class Spread(NamedTuple):
+    """Where an array lies: in pieces, or whole on each context."""
+
+    contexts: tuple[Context, ...]
+    split: Split | None = None
+
+    def shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        split, numbers = self.split, range(len(self.contexts))
+        return [shape if split is None else split.shape_of(shape, number) for number in numbers]
 
 
 class Array:
     """Its content never changes. Reading it waits for the work that makes it, and no other."""
 
-    __slots__ = ("__weakref__", "_check", "_event", "buffer", "dtype", "shape")
+    __slots__ = ("__weakref__", "_check", "buffer", "dtype", "event", "shape")
 
     def __init__(
         self,
@@ -32,11 +45,28 @@ class Array:
         self.buffer = buffer
         self.shape = shape
         self.dtype = dtype
-        self._event = event
+        self.event = event
         self._check = check  # raises if a fault spoiled the content
+
+    @staticmethod
+    def from_shards(shards: Sequence[Array], axis: int | None = None) -> Array:
+        """One array, from its pieces along `axis`; or with no axis, from copies of it."""
+        axis = check_shards(shards := list(shards), axis)
+        split = None if axis is None else Split(axis, tuple(each.shape[axis] for each in shards))
+        return joined(shards, split)
+
+    @property
+    def shards(self) -> list[Array]:
+        """What each of its contexts holds."""
+        return [self]
+
+    @property
+    def spread(self) -> Spread:
+        return Spread((self.buffer.context,))
 
     @property
     def context(self) -> Context:
+        """Where it is; or, of several, the first."""
         return self.buffer.context
 
     @property
@@ -49,19 +79,22 @@ class Array:
 
     def ready(self) -> bool:
         """Whether it can be read without waiting."""
-        return self._event.is_done()
+        return all(shard.event.is_done() for shard in self.shards)
 
     def sync(self) -> Array:
         """Wait until it is computed."""
-        self._event.wait()
-        if self._check is not None:
-            self._check()
+        for shard in self.shards:
+            shard.event.wait()
+            if shard._check is not None and not shard.buffer.failures:
+                shard._check()
+            if shard.buffer.failures:
+                raise Error(*shard.buffer.failures[0].args)
         return self
 
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
         self.sync()
-        return self.context.download(self.buffer, self._event).view(self.dtype).reshape(self.shape)
+        return self.context.download(self.buffer).view(self.dtype).reshape(self.shape)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -69,9 +102,8 @@ class Array:
         return self.numpy().item()
 
     def to(self, context: Any) -> Array:
-        """The same data on another context."""
-        target = one_context(context)
-        return self if target is self.context else array(self.numpy(), on=target)
+        """The same data on another context, or a copy on each of several. Returns at once."""
+        return arranged(self, Spread(tuple(registry.contexts(context))))
 
     def __getitem__(self, key: Any) -> Array:
         """As in NumPy. A contiguous part is a view; any other is gathered on the host."""
@@ -79,7 +111,10 @@ class Array:
             start, shape = window
             itemsize = self.dtype.itemsize
             view = self.buffer.view(start * itemsize, math.prod(shape) * itemsize)
-            return Array(view, shape, self.dtype, self._event, self._check)
+            return Array(view, shape, self.dtype, self.event, self._check)
+        return self._gathered(key)
+
+    def _gathered(self, key: Any) -> Array:
         try:
             return array(self.numpy()[key], on=self.context)
         except IndexError as error:
@@ -114,14 +149,146 @@ class Array:
         return str(self.numpy())
 
     def __repr__(self) -> str:
-        return f"Array({self.dtype}{list(self.shape)} on {self.context})"
+        contexts, split = self.spread
+        how = "" if split is None else f", split along axis {split.axis}"
+        return f"Array({self.dtype}{list(self.shape)} on {', '.join(map(str, contexts))}{how})"
 
 
-def array(data: Any, *, on: Any = None, dtype: Any = None) -> Array:
-    """A copy of `data` on a context."""
-    context = one_context(on)
-    host = as_host_array(data, None if dtype is None else dtypes.as_dtype(dtype))
-    return Array(context.upload(host), host.shape, host.dtype, context.record())
+class _Distributed(Array):
+    """Its own buffer and event are those of the first shard."""
+
+    __slots__ = ("_shards", "_spread")
+
+    def __init__(self, shards: Sequence[Array], split: Split | None) -> None:
+        first = shards[0]
+        shape = first.shape if split is None else split.whole_shape(first.shape)
+        super().__init__(first.buffer, shape, first.dtype, first.event, first._check)
+        self._shards, self._spread = shards, Spread(tuple(x.context for x in shards), split)
+
+    @property
+    def shards(self) -> list[Array]:
+        return list(self._shards)
+
+    @property
+    def spread(self) -> Spread:
+        return self._spread
+
+    def numpy(self) -> np.ndarray:
+        if (split := self._spread.split) is None:
+            return self._shards[0].numpy()
+        return np.concatenate([shard.numpy() for shard in self._shards], split.axis)
+
+    def __getitem__(self, key: Any) -> Array:
+        if (split := self._spread.split) is None:
+            return joined([shard[key] for shard in self._shards], None)
+        items = key if isinstance(key, tuple) else (key,)
+        if len(items) > split.axis and all(map(_is_integer, items[: split.axis + 1])):
+            index = _wrapped(items[split.axis], split.axis, self.shape[split.axis])
+            shard, own = next(
+                x for x in zip(self._shards, split.ranges, strict=True) if index in x[1]
+            )
+            return shard[with_axis(items, split.axis, index - own.start)]
+        return self._gathered(key)
+
+
+def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = None) -> Array:
+    """A copy of `data` on a context. On several it is split along `axis`, or else replicated."""
+    contexts = tuple(registry.contexts(on))
+    if not isinstance(data, Array) or dtype is not None:
+        data = as_host_array(data, None if dtype is None else dtypes.as_dtype(dtype))
+    axis = None if axis is None else as_axis(axis, data.ndim)
+    if axis is None or len(contexts) == 1:
+        return arranged(data, Spread(contexts))
+    return arranged(data, Spread(contexts, Split.evenly(axis, data.shape[axis], len(contexts))))
+
+
+def joined(shards: Sequence[Array], split: Split | None) -> Array:
+    return shards[0] if len(shards) == 1 else _Distributed(shards, split)
+
+
+def check_shards(shards: Sequence[Array], axis: int | None) -> int | None:
+    """They must be of one type, but for their sizes along `axis`. Returns it, from the front."""
+    if not shards or not all(type(shard) is Array for shard in shards):
+        raise Error("expected a list of Arrays, each on one context; graphc.array makes them")
+    first = shards[0]
+    axis = None if axis is None else as_axis(axis, first.ndim)
+    for shard in shards:
+        a, b = (x.shape if axis is None else with_axis(x.shape, axis) for x in (first, shard))
+        if (a, first.ndim, first.dtype) != (b, shard.ndim, shard.dtype):
+            raise Error(f"the parts do not match: {first!r} and {shard!r}")
+    return axis
+
+
+def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
+    """`data`, lying as `spread` says."""
+    if isinstance(data, Array) and data.spread == spread:
+        return data
+    check = data._check if isinstance(data, Array) else None
+    pieces = zip(buffers_for(data, spread), spread.shapes(data.shape), strict=True)
+    shards = [Array(x, shape, data.dtype, x.context.record(), check) for x, shape in pieces]
+    return joined(shards, spread.split)
+
+
+def buffers_for(data: Array | np.ndarray, spread: Spread, copy: bool = False) -> list[Buffer]:
+    """Aligned buffers that hold `data` as `spread` says. Unless `copy`, perhaps its own."""
+    contexts, split = spread
+    if isinstance(data, Array):
+        if data.spread == spread:
+            return [_usable(shard.buffer, copy) for shard in data.shards]
+        if all(
+            each is None or each.is_contiguous(data.shape) for each in (split, data.spread.split)
+        ):
+            wanted = zip(contexts, _byte_ranges(data, spread), strict=True)
+            return [_fetch(data, context, bytes_, copy) for context, bytes_ in wanted]
+        data = data.numpy()
+    if split is None:
+        return [context.upload(data) for context in contexts]
+    pieces = np.split(data, [each.stop for each in split.ranges[:-1]], split.axis)
+    return [context.upload(piece) for context, piece in zip(contexts, pieces, strict=True)]
+
+
+def duplicate(buffer: Buffer) -> Buffer:
+    copy = buffer.context.allocate(buffer.nbytes)
+    buffer.context.copy(copy, buffer)
+    return copy
+
+
+def _usable(buffer: Buffer, copy: bool) -> Buffer:
+    return duplicate(buffer) if copy or buffer.address % VECTOR_ALIGNMENT else buffer
+
+
+def _byte_ranges(data: Array, spread: Spread) -> list[range]:
+    """Of the whole array, for each context."""
+    if spread.split is None:
+        return [range(data.size * data.dtype.itemsize)] * len(spread.contexts)
+    stride = math.prod(data.shape[spread.split.axis + 1 :]) * data.dtype.itemsize
+    return [range(each.start * stride, each.stop * stride) for each in spread.split.ranges]
+
+
+def _fetch(data: Array, context: Context, wanted: range, copy: bool) -> Buffer:
+    """A range of an array's bytes on a context, from whichever shards have them."""
+    held = list(zip(data.shards, _byte_ranges(data, data.spread), strict=True))
+    for shard, own in held:
+        if shard.context is context and own.start <= wanted.start and wanted.stop <= own.stop:
+            return _usable(shard.buffer.view(wanted.start - own.start, len(wanted)), copy)
+    buffer = context.allocate(len(wanted))
+    for shard, own in held if data.spread.split else held[:1]:
+        if common := range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
+            source = shard.buffer.view(common.start - own.start, len(common))
+            context.wait_for(shard.event)
+            context.copy(buffer.view(common.start - wanted.start, len(common)), source)
+            shard.context.hold(source, until=context.record())
+    return buffer
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+def _wrapped(index: Any, axis: int, extent: int) -> int:
+    if not -extent <= index < extent:
+        raise Error(f"index {index} is outside axis {axis}, of size {extent}")
+    return int(index) % extent
 
 
 def _contiguous_window(
@@ -133,10 +300,8 @@ def _contiguous_window(
     start = 0
     for axis, (item, extent) in enumerate(zip(key, shape, strict=False)):
         stride = math.prod(shape[axis + 1 :])
-        if isinstance(item, int | np.integer) and not isinstance(item, bool):
-            if not -extent <= item < extent:
-                raise Error(f"index {item} is outside axis {axis}, of size {extent}")
-            start += int(item) % extent * stride
+        if _is_integer(item):
+            start += _wrapped(item, axis, extent) * stride
         elif isinstance(item, slice) and axis == len(key) - 1 and item.step in (None, 1):
             rows = range(extent)[item]
             return start + rows.start * stride, (len(rows), *shape[axis + 1 :])

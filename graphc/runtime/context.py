@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from graphc.card import Card
-from graphc.schedule.plan import Plan
+from graphc.errors import Error
+from graphc.schedule.cost import Speed, Target
+from graphc.schedule.plan import Step
+from graphc.schedule.streams import MAIN_STREAM
 
 VECTOR_ALIGNMENT = 16  # kernels take it of every buffer
+
+Batch: TypeAlias = Mapping[int, Step]  # steps that are enqueued as one, by their numbers
 
 
 class Closing(ABC):
@@ -30,7 +35,7 @@ class Closing(ABC):
 class Buffer:
     """Bytes on a context. They are released with the last reference to `owner`."""
 
-    __slots__ = ("__weakref__", "address", "context", "host", "nbytes", "owner")
+    __slots__ = ("__weakref__", "address", "context", "failures", "host", "nbytes", "owner")
 
     def __init__(
         self,
@@ -45,14 +50,33 @@ class Buffer:
         self.nbytes = nbytes
         self.owner = owner
         self.host = host  # the same bytes, if the host can see them
+        self.failures: list[Error] = []  # of work that should have written them
 
     def view(self, offset: int, nbytes: int) -> Buffer:
         host = None if self.host is None else self.host[offset : offset + nbytes]
-        return Buffer(self.context, self.address + offset, nbytes, self, host)
+        view = Buffer(self.context, self.address + offset, nbytes, self, host)
+        view.failures = self.failures
+        return view
+
+    def reused(self) -> Buffer:
+        """The same memory, for content that owes nothing to the old."""
+        return Buffer(self.context, self.address, self.nbytes, self, self.host)
+
+
+def attempt(work: Callable[[], object], reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
+    """Queued work has no caller to raise to, so a failure travels with the data that it spoils."""
+    try:
+        if not (failure := next((each.failures[0] for each in reads if each.failures), None)):
+            work()
+            return
+    except Exception as error:
+        failure = Error(str(error) if isinstance(error, Error) else repr(error))
+    for buffer in writes:
+        buffer.failures[:] = [failure]
 
 
 class Event(ABC):
-    """A point in a context's queue."""
+    """A point in one of a context's streams."""
 
     __slots__ = ()
 
@@ -63,19 +87,26 @@ class Event(ABC):
     def wait(self) -> None: ...
 
 
-class Executable(ABC):
-    """A plan that is compiled and loaded."""
-
-    @abstractmethod
-    def run(self, regions: Sequence[Buffer]) -> Event:
-        """Enqueue the plan's kernels."""
+# Enqueues a loaded batch on a stream, given the plan's regions.
+Launcher: TypeAlias = Callable[[int, Sequence[Buffer]], None]
 
 
 class Context(Closing):
-    """A queue of work with its own memory. `graphc.contexts` makes them."""
+    """A queue of work with its own memory. `graphc.contexts` makes them.
+
+    A context equals its name. Programs are planned to stay within its `memory_limit`, in bytes.
+    """
 
     name: str
     card: Card
+    speed: Speed
+    memory: str  # see `Target`
+    memory_limit: int | None
+    takes_whole_plans = True  # a batch may span streams, and orders them itself
+
+    @property
+    def target(self) -> Target:
+        return Target(self.name, self.card, self.speed, self.memory, self.memory_limit)
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
@@ -89,30 +120,50 @@ class Context(Closing):
         """Enqueue a copy of `array`, which may be changed as soon as this returns."""
 
     @abstractmethod
-    def download(self, buffer: Buffer, after: Event) -> np.ndarray:
-        """A copy of the bytes. It waits for `after`, and for no later work."""
+    def download(self, buffer: Buffer) -> np.ndarray:
+        """A copy of bytes that are finished. It waits for no other work."""
 
     @abstractmethod
-    def duplicate(self, buffer: Buffer) -> Buffer:
-        """Enqueue a copy of one of this context's buffers."""
+    def copy(self, destination: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> None:
+        """Enqueue a copy from any context to this one."""
 
     @abstractmethod
-    def record(self) -> Event:
-        """The point after all the work so far."""
+    def record(self, stream: int = MAIN_STREAM) -> Event:
+        """The point after all the stream's work so far."""
 
     @abstractmethod
-    def load(self, plan: Plan) -> Executable: ...
+    def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
+        """Hold back the stream's later work until an event of any context. Returns at once."""
+
+    @abstractmethod
+    def load(self, batches: Sequence[Batch]) -> list[Launcher]: ...
 
     @abstractmethod
     def free_bytes(self) -> int | None:
         """The memory that is left, or None if it is the host's."""
 
+    def discard(self, buffer: Buffer) -> None:
+        """Note that no later work depends on what the buffer holds."""
+
+    def hold(self, buffer: Buffer, until: Event) -> None:
+        """Keep a buffer from being reused while another context reads it."""
+
     def sync(self) -> None:
         """Wait for all the work so far."""
         self.record().wait()
 
+    def trim(self) -> None:
+        """Give back all memory that nothing refers to."""
+
     def close(self) -> None:
-        """Give back all memory that nothing refers to. Arrays that are still held stay valid."""
+        """Give back unused memory and the card's lock. Arrays that are still held stay valid."""
+        self.trim()
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __repr__(self) -> str:
         return self.name

@@ -2,40 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphc.errors import Error
 from graphc.passes.part import Part
-from graphc.runtime.context import Buffer, Event, Executable
-from graphc.runtime.host import Finished, HostContext, bytes_of
-from graphc.schedule.plan import Plan
+from graphc.runtime.context import Buffer, Event
+from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
+from graphc.runtime.worker import Mark, Worker
+from graphc.schedule.cost import HOST_SPEED
+from graphc.schedule.plan import Kernel
+from graphc.schedule.streams import MAIN_STREAM
 
 
 class CpuContext(HostContext):
-    def load(self, plan: Plan) -> Executable:
-        return _CpuExecutable(plan)
+    """One worker thread serves all the streams, in the order of the plan."""
+
+    speed = HOST_SPEED
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._worker = Worker(name)
+
+    def enqueue(self, work: Callable[[], object], stream: int) -> None:
+        self._worker.submit(work)
+
+    def record(self, stream: int = MAIN_STREAM) -> Event:
+        return self._worker.mark()
+
+    def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
+        if not (isinstance(event, Mark) and (event.worker is self._worker or event.is_done())):
+            self._worker.submit(lambda: wait_quietly(event))
+
+    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]:
+        return list(map(_evaluator, kernels))
 
 
-class _CpuExecutable(Executable):
-    def __init__(self, plan: Plan) -> None:
-        self._parts = [
-            _Evaluation(body.part, plan) for kernel in plan.kernels for body in kernel.bodies
-        ]
+def _evaluator(kernel: Kernel) -> Evaluator:
+    parts = [_Evaluation(body.part, kernel) for body in kernel.bodies]
 
-    def run(self, regions: Sequence[Buffer]) -> Event:
-        with np.errstate(all="ignore"):
-            for part in self._parts:
-                part.run(regions)
-        return Finished()
+    def evaluate(regions: Sequence[Buffer]) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                for part in parts:
+                    part.run(regions)
+        except MemoryError as error:
+            raise Error(f"{kernel.context} ran out of memory in {kernel.name}: {error}") from None
+
+    return evaluate
 
 
 class _Evaluation:
-    def __init__(self, part: Part, plan: Plan) -> None:
+    def __init__(self, part: Part, kernel: Kernel) -> None:
         dag = part.dag
         self._part = part
         self._buffers = {
-            node: (plan.places[node], dag[node].type) for node in part.reads + part.writes
+            node: (kernel.spans[node], dag[node].type) for node in part.reads + part.writes
         }
         last_user = {operand: node for node in part.nodes for operand in dag.operands(node)}
         self._steps = [
@@ -51,7 +74,7 @@ class _Evaluation:
     def run(self, regions: Sequence[Buffer]) -> None:
         memory = {
             node: np.ndarray(type_.extents, type_.dtype, bytes_of(regions[region]), offset)
-            for node, ((region, offset), type_) in self._buffers.items()
+            for node, ((region, offset, _), type_) in self._buffers.items()
         }
         values = {node: memory[node] for node in self._part.reads}
         for node, reference, operands, finished in self._steps:

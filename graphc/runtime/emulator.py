@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from graphc.errors import Error
 from graphc.kernels import templates
 from graphc.kernels.source import KernelCode
-from graphc.runtime import cache, toolchain
-from graphc.runtime.context import Buffer, Event, Executable
-from graphc.runtime.host import Finished, HostContext
-from graphc.schedule.plan import Plan
+from graphc.runtime import cache, shuffled, toolchain
+from graphc.runtime.context import Buffer, Event
+from graphc.runtime.host import Evaluator, HostContext, bytes_of
+from graphc.schedule.cost import Speed
+from graphc.schedule.plan import Kernel
+from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 _POISON = 0xFF  # a NaN in every float type
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
@@ -24,14 +27,44 @@ class EmulatorContext(HostContext):
     """Fresh memory is poisoned, and so are the margins, which must stay that way."""
 
     margin = 1024
+    speed = Speed.of_gpu(HostContext.card)
+    takes_whole_plans = False  # so that the streams of one context are shuffled too
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._streams = [shuffled.Stream() for _ in range(STREAM_COUNT)]
 
     def allocate(self, nbytes: int) -> Buffer:
         buffer = super().allocate(nbytes)
         buffer.owner.fill(_POISON)
         return buffer
 
-    def load(self, plan: Plan) -> Executable:
-        return _EmulatedExecutable(self, plan)
+    def discard(self, buffer: Buffer) -> None:
+        self.enqueue(lambda: bytes_of(buffer).fill(_POISON), MAIN_STREAM)
+
+    def enqueue(self, work: Callable[[], object], stream: int) -> None:
+        self._streams[stream].append(work)
+
+    def record(self, stream: int = MAIN_STREAM) -> Event:
+        return self._streams[stream].mark()
+
+    def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
+        self._streams[stream].append(event)
+
+    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]:
+        library = Library(list(dict.fromkeys(kernel.code for kernel in kernels)))
+        return [functools.partial(self._run, library, each, itertools.count()) for each in kernels]
+
+    def _run(
+        self, library: Library, kernel: Kernel, runs: Iterator[int], regions: Sequence[Buffer]
+    ) -> None:
+        buffers = [regions[span.region] for span in kernel.arguments]
+        if any(buffer.context is not self for buffer in buffers):
+            raise Error(f"kernel {kernel.name} on {self} was handed memory of another context")
+        addresses = [regions[span.region].address + span.offset for span in kernel.arguments]
+        library.launch(kernel.code, addresses, next(runs) % 2)
+        if not all(map(_has_clean_margins, buffers)):
+            raise Error(f"kernel {kernel.name} wrote outside its buffers")
 
 
 class Library:
@@ -52,27 +85,6 @@ class Library:
         shape = code.blocks, code.threads, code.shared_bytes
         if failure := self._library.launch(entry, arguments, *shape, parity):
             raise Error(f"kernel {code.name} failed in the emulator: {failure.decode()}")
-
-
-class _EmulatedExecutable(Executable):
-    def __init__(self, context: EmulatorContext, plan: Plan) -> None:
-        self._context, self._plan = context, plan
-        self._library = Library(plan.codes)
-        self._runs = 0
-
-    def run(self, regions: Sequence[Buffer]) -> Event:
-        if any(region.context is not self._context for region in regions):
-            raise Error(f"{self._context} was handed memory of another context")
-        scratch = regions[-1].host
-        assert scratch is not None
-        scratch.fill(_POISON)
-        self._runs += 1
-        for kernel in self._plan.kernels:
-            addresses = [regions[region].address + offset for region, offset in kernel.arguments]
-            self._library.launch(kernel.code, addresses, self._runs % 2)
-            if not all(_has_clean_margins(regions[place.region]) for place in kernel.arguments):
-                raise Error(f"kernel {kernel.name} wrote outside its buffers")
-        return Finished()
 
 
 def _has_clean_margins(buffer: Buffer) -> bool:

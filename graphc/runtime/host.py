@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
 import numpy as np
 
 from graphc.card import H100
 from graphc.errors import Error, byte_count
-from graphc.runtime.context import Buffer, Context, Event
+from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, attempt
 from graphc.schedule.arena import ALIGNMENT
+from graphc.schedule.plan import Kernel
+from graphc.schedule.streams import MAIN_STREAM
 
-
-class Finished(Event):
-    def is_done(self) -> bool:
-        return True
-
-    def wait(self) -> None:
-        pass
+Evaluator = Callable[[Sequence[Buffer]], None]  # runs a kernel on the plan's regions
 
 
 def bytes_of(buffer: Buffer) -> np.ndarray:
@@ -23,14 +25,28 @@ def bytes_of(buffer: Buffer) -> np.ndarray:
     return buffer.host
 
 
+def wait_quietly(event: Event) -> None:
+    """A context that has failed says so again to whatever reads its memory."""
+    with suppress(Error):
+        event.wait()
+
+
 class HostContext(Context):
-    """Does its work as it is enqueued. It plans for an H100, so its plans are a GPU's."""
+    """It plans its kernels for an H100, so they are a GPU's."""
 
     card = H100
+    memory = "host"
     margin = 0  # spare bytes on either side of a buffer
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    @abstractmethod
+    def enqueue(self, work: Callable[[], object], stream: int) -> None: ...
+
+    @abstractmethod
+    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]: ...
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
@@ -49,15 +65,33 @@ class HostContext(Context):
         bytes_of(buffer).view(array.dtype).reshape(array.shape)[...] = array
         return buffer
 
-    def download(self, buffer: Buffer, after: Event) -> np.ndarray:
-        after.wait()
+    def download(self, buffer: Buffer) -> np.ndarray:
         return bytes_of(buffer).copy()
 
-    def duplicate(self, buffer: Buffer) -> Buffer:
-        return self.upload(bytes_of(buffer))
+    def copy(self, destination: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> None:
+        def work() -> None:
+            data = source.context.download(source) if source.host is None else source.host
+            bytes_of(destination)[:] = data
 
-    def record(self) -> Event:
-        return Finished()
+        self.enqueue(lambda: attempt(work, [source], [destination]), stream)
+
+    def load(self, batches: Sequence[Batch]) -> list[Launcher]:
+        own = [[step for step in each.values() if isinstance(step, Kernel)] for each in batches]
+        kernels = [kernel for each in own for kernel in each]
+        evaluators = dict(zip(kernels, self.evaluators(kernels), strict=True))
+
+        def run(kernels: Sequence[Kernel], regions: Sequence[Buffer]) -> None:
+            for kernel in kernels:
+                attempt(
+                    functools.partial(evaluators[kernel], regions),
+                    (regions[span.region] for span in kernel.reads),
+                    (regions[span.region] for span in kernel.writes),
+                )
+
+        def launch(kernels: Sequence[Kernel], stream: int, regions: Sequence[Buffer]) -> None:
+            self.enqueue(lambda: run(kernels, regions), stream)
+
+        return [functools.partial(launch, each) for each in own]
 
     def free_bytes(self) -> None:
         return None

@@ -6,13 +6,20 @@ import glob
 import re
 import threading
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graphc.errors import Error, unknown
 from graphc.runtime.context import Context
 from graphc.runtime.cpu import CpuContext
+from graphc.runtime.cuda import gpu
+from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
+
+_SPEC = re.compile(r"(cpu|emulator|cuda)(?::(\d+|all|free))?(?:/(\d+))?(?:#(\d+))?")
+_EXAMPLES = ("cpu", "emulator", "cuda:0", "cuda:all", "cuda:free", "cpu/2", "cuda:0/2")
+_MOST_SHARES = 256
 
 _open: dict[str, Context] = {}
 _lock = threading.Lock()
@@ -22,50 +29,99 @@ def contexts(spec: Any = None) -> list[Context]:
     """The contexts that a spec names. The same spec gives the same contexts."""
     if spec is None:
         return [_default()]
-    if isinstance(spec, Context):
-        return [spec]
-    if isinstance(spec, list | tuple) and spec:
-        return [context for each in spec for context in contexts(each)]
-    if not isinstance(spec, str):
-        raise Error(f"expected a context, or a spec such as 'cuda:0', not {spec!r}")
-    return [_named(name.strip()) for name in spec.split(",")]
+    return [context for _, context in _parse(spec, Counter())]
 
 
 def one_context(spec: Any) -> Context:
     first, *others = contexts(spec)
     if others:
-        raise Error(f"{spec!r} names several contexts, and a program runs on one")
+        raise Error(f"{spec!r} names several contexts, where one is needed")
     return first
 
 
-def _named(name: str) -> Context:
-    if name == "cpu":
-        return _shared(name, CpuContext)
-    if name == "emulator":
-        return _shared(name, EmulatorContext)
-    if match := re.fullmatch(r"cuda(?::(\d+))?", name):
-        from graphc.runtime.cuda.context import CudaContext
-
-        ordinal = int(match[1] or 0)
-        return _shared(f"cuda:{ordinal}", lambda name: CudaContext(name, ordinal))
-    raise unknown("context", name, ["cpu", "emulator", "cuda:0"])
-
-
-def _shared(name: str, make: Callable[[str], Context]) -> Context:
-    with _lock:
-        if name not in _open:
-            _open[name] = make(name)
-        return _open[name]
+def bind(spec: Any, names: Sequence[str]) -> tuple[list[Context], dict[str, int]]:
+    """The distinct contexts of a spec, and the number of the one for each of a model's names."""
+    pairs = [(None, _default())] if spec is None else list(_parse(spec, Counter()))
+    distinct = list(dict.fromkeys(context for _, context in pairs))
+    bound: dict[str, int] = {}
+    for name, context in pairs:
+        if name is not None and name not in names:
+            raise unknown("context name", name, names)
+        if name in bound:
+            raise Error(f"the name {name!r} is bound to several contexts")
+        bound |= {} if name is None else {name: distinct.index(context)}
+    spare = [n for n in range(len(distinct)) if n not in bound.values()] or range(len(distinct))
+    unbound = [name for name in names if name not in bound]
+    return distinct, bound | {name: spare[n % len(spare)] for n, name in enumerate(unbound)}
 
 
 def has_card() -> bool:
     return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
 
 
+def _parse(spec: Any, seen: Counter[str]) -> Iterator[tuple[str | None, Context]]:
+    """Each context, with the model's name for it if the spec gives one."""
+    if isinstance(spec, Context):
+        yield None, spec
+    elif isinstance(spec, Mapping) and spec:
+        for name, each in spec.items():
+            yield from ((name, context) for _, context in _parse(each, seen))
+    elif isinstance(spec, list | tuple) and spec:
+        for each in spec:
+            yield from _parse(each, seen)
+    elif isinstance(spec, str):
+        for item in spec.split(","):
+            name, _, text = (part.strip() for part in item.rpartition("="))
+            yield from ((name or None, context) for context in _named(text, seen))
+    else:
+        raise Error(f"expected a context, or a spec such as 'cuda:0', not {spec!r}")
+
+
+def _named(text: str, seen: Counter[str]) -> Iterator[Context]:
+    """A device that is `seen` again gives another context."""
+    if not (match := _SPEC.fullmatch(text)) or (match[2] and match[1] != "cuda"):
+        raise unknown("context", text, _EXAMPLES)
+    kind, which, shares = match[1], match[2] or "0", int(match[3] or 1)
+    if not 1 <= shares <= _MOST_SHARES:
+        raise Error(f"{text}: a device can have from 1 to {_MOST_SHARES} shares")
+    try:
+        for ordinal in _ordinals(which, seen) if kind == "cuda" else [None]:
+            device = kind if ordinal is None else f"cuda:{ordinal}"
+            stem = device if shares == 1 else f"{device}/{shares}"
+            numbers = [int(match[4])] if match[4] else range(seen[stem], seen[stem] + shares)
+            seen[stem] = max(seen[stem], numbers[-1] + 1)
+            for number in numbers:
+                name = stem if (shares, number) == (1, 0) else f"{stem}#{number}"
+                context = _shared(name, kind, ordinal, number % shares, shares)
+                if which == "free":
+                    assert isinstance(context, CudaContext)
+                    context.gpu.lock.add_user(context)
+                yield context
+    except Error as error:
+        raise Error(f"{text} cannot be used: {error}") from None
+
+
+def _ordinals(which: str, seen: Counter[str]) -> Sequence[int | None]:
+    if which == "free":
+        ordinal = gpu.claim_free(lambda ordinal: not seen[f"free:{ordinal}"])
+        seen[f"free:{ordinal}"] += 1
+        return [ordinal]
+    return range(gpu.count()) if which == "all" else [int(which)]
+
+
+def _shared(name: str, kind: str, ordinal: int | None, share: int, shares: int) -> Context:
+    with _lock:
+        if name not in _open and ordinal is not None:
+            _open[name] = CudaContext(name, gpu.numbered(ordinal), share, shares)
+        elif name not in _open:
+            _open[name] = CpuContext(name) if kind == "cpu" else EmulatorContext(name)
+        return _open[name]
+
+
 def _default() -> Context:
     try:
-        return _named("cuda:0")
+        return one_context("cuda:0")
     except Error as error:
         if has_card():
             warnings.warn(f"graphc is running on the CPU. {error}", RuntimeWarning, stacklevel=2)
-    return _named("cpu")
+    return one_context("cpu")

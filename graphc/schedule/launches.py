@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Sequence
 
-import networkx as nx
-
-from graphc.card import Card
-from graphc.kernels.choose import choose_layout
-from graphc.kernels.source import Body, arguments_of
-from graphc.passes.part import Part
+from graphc.kernels.source import arguments_of
+from graphc.schedule.cost import Target
+from graphc.schedule.tasks import Task
 
 _LOOK_BACK = 8  # launches. Moving a part further would keep its results alive for long.
 _MOST_BODIES = 16
@@ -17,33 +15,40 @@ _MOST_ARGUMENTS = 256  # of the 512 pointers that a launch can take
 _SMALL_TILES = 2  # for each multiprocessor. A larger part gains nothing by sharing a launch.
 
 
-@dataclass
-class _Launch:
-    is_small: bool
-    bodies: list[Body] = field(default_factory=list)
+def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Task]:
+    """Folds tasks into earlier ones. The result is in an order that their waits allow."""
+    shared: list[Task] = []
+    position: dict[Task, int] = {}
+    recent: dict[int, deque[Task | None]] = defaultdict(lambda: deque(maxlen=_LOOK_BACK))
+    for task in tasks:
+        target = targets[task.context]
+        is_small = 0 < task.tiles <= _SMALL_TILES * target.card.multiprocessors
+        earlier = sorted({position[each] for each in task.after})
+        task.after = [shared[each] for each in earlier]
+        ready = max(earlier, default=-1)
+        candidates = filter(None, recent[task.context] if is_small else ())
+        host = next((x for x in candidates if position[x] > ready and _admits(x, task)), None)
+        if host is None:
+            position[task] = len(shared)
+            shared.append(task)
+            if task.bodies:
+                recent[task.context].append(task if is_small else None)
+        else:
+            position[task] = position[host]
+            host.bodies += task.bodies
+            host.reads += task.reads
+            host.writes += task.writes
+            host.after += [each for each in task.after if each not in host.after]
+            host.seconds += task.seconds - target.speed.launch
+    return shared
 
-    def admits(self, body: Body) -> bool:
-        return (
-            self.is_small
-            and self.bodies[0].layout.threads == body.layout.threads
-            and len(self.bodies) < _MOST_BODIES
-            and len(arguments_of([*self.bodies, body])) <= _MOST_ARGUMENTS
-        )
 
-
-def group_into_launches(parts: nx.DiGraph[Part], card: Card) -> list[list[Body]]:
-    launches: list[_Launch] = []
-    launch_of: dict[Part, int] = {}
-    for part in parts:
-        body = Body(part, choose_layout(part, card))
-        is_small = body.layout.tiles <= _SMALL_TILES * card.multiprocessors
-        ready = max((launch_of[each] + 1 for each in parts.predecessors(part)), default=0)
-        candidates = (
-            range(max(ready, len(launches) - _LOOK_BACK), len(launches)) if is_small else ()
-        )
-        number = next((n for n in candidates if launches[n].admits(body)), len(launches))
-        if number == len(launches):
-            launches.append(_Launch(is_small))
-        launches[number].bodies.append(body)
-        launch_of[part] = number
-    return [launch.bodies for launch in launches]
+def _admits(host: Task, task: Task) -> bool:
+    # Neither may come to wait for another context on the other's account.
+    transfers = [{each for each in x.after if not each.bodies} for x in (host, task)]
+    return (
+        transfers[0] == transfers[1]
+        and host.bodies[0].layout.threads == task.bodies[0].layout.threads
+        and len(host.bodies) < _MOST_BODIES
+        and len(arguments_of(host.bodies + task.bodies)) <= _MOST_ARGUMENTS
+    )

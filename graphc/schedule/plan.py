@@ -2,34 +2,82 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 
-from graphc.card import Card
-from graphc.errors import byte_count
-from graphc.ir.types import TensorType
+from graphc import schedule
+from graphc.ir.sharding import Split
 from graphc.kernels.source import Body, KernelCode
+from graphc.schedule.cost import Target
+from graphc.schedule.streams import Lane
 
 
-class Place(NamedTuple):
-    """Where a buffer is: in which of a plan's regions, and how many bytes into it."""
+class Use(Enum):
+    INPUT = "inputs"
+    STATE = "state"
+    OUTPUT = "outputs"
+    CONSTANTS = "constants"
+    SCRATCH = "scratch"
 
+
+@dataclass(frozen=True)
+class Region:
+    """A block of memory that each call supplies."""
+
+    use: Use
+    key: str
+    context: int
+    nbytes: int
+
+
+class Span(NamedTuple):
     region: int
-    offset: int = 0
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The regions that hold an input, a piece of state or an output: its pieces, or its copies."""
+
+    regions: tuple[int | None, ...]  # None for a piece that nothing touches
+    contexts: tuple[int, ...]
+    split: Split | None
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """One launch."""
+class Step:
+    """Runs after the earlier steps of its stream, and after the steps that it `waits` for."""
 
-    code: KernelCode
+    lane: Lane
     context: str
+    waits: tuple[int, ...]
+    reads: tuple[Span, ...]
+    writes: tuple[Span, ...]
+
+
+class Boundary(Step):
+    """Opens or closes the call on a context. It stands for what other calls do to the memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Step):
+    """Copies `reads[0]`, on another context, to `writes[0]`."""
+
+    label: str
+    source: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel(Step):
+    code: KernelCode
     bodies: tuple[Body, ...]
-    arguments: tuple[Place, ...]
+    spans: Mapping[int, Span]  # of each node that the bodies read or write
+    arguments: tuple[Span, ...]
 
     @property
     def name(self) -> str:
@@ -46,22 +94,26 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The kernels and memory of a program at one set of sizes.
+    """The kernels, transfers and memory of a program at one set of sizes."""
 
-    A call supplies its regions in this order: inputs, states, outputs, constants, scratch.
-    """
-
-    context: str
-    card: Card
-    kernels: tuple[Kernel, ...]
-    inputs: Mapping[str, TensorType]
-    states: Mapping[str, TensorType]
+    targets: tuple[Target, ...]
+    steps: tuple[Step, ...]
+    regions: tuple[Region, ...]
+    inputs: Mapping[str, Binding]
+    states: Mapping[str, Binding]
+    outputs: tuple[Binding, ...]
     updated: frozenset[str]
-    outputs: tuple[TensorType, ...]
-    constants: np.ndarray  # bytes
-    scratch_bytes: int
-    places: Mapping[int, Place]  # of every node that is in memory
+    constants: Mapping[int, np.ndarray]  # the bytes of those regions
     faults: Mapping[int, str]  # see `passes.guard`
+    predicted_seconds: float
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [step for step in self.steps if isinstance(step, Transfer)]
 
     @property
     def codes(self) -> list[KernelCode]:
@@ -69,45 +121,20 @@ class Plan:
         return list(dict.fromkeys(kernel.code for kernel in self.kernels))
 
     @property
-    def memory(self) -> dict[str, int]:
-        return {
-            "inputs": sum(type_.nbytes for type_ in self.inputs.values()),
-            "state": sum(type_.nbytes for type_ in self.states.values()),
-            "outputs": sum(type_.nbytes for type_ in self.outputs),
-            "constants": self.constants.nbytes,
-            "scratch": self.scratch_bytes,
-        }
+    def peak_bytes(self) -> int:
+        """The memory that one call needs on all its contexts, with inputs, params and outputs."""
+        return self.nbytes()
 
     @property
-    def peak_bytes(self) -> int:
-        """The memory that one call needs, its inputs, params and outputs included."""
-        return sum(self.memory.values())
+    def scratch_bytes(self) -> int:
+        return self.nbytes(use=Use.SCRATCH)
+
+    def nbytes(self, context: int | None = None, use: Use | None = None) -> int:
+        return sum(
+            region.nbytes
+            for region in self.regions
+            if context in (None, region.context) and use in (None, region.use)
+        )
 
     def __str__(self) -> str:
-        count = len(self.kernels)
-        uses = ", ".join(f"{use} {byte_count(size)}" for use, size in self.memory.items() if size)
-        lines = [
-            f"{count} kernel{'s' * (count != 1)} on {self.context}, planned for {self.card.arch}",
-            f"memory: {byte_count(self.peak_bytes)} ({uses})",
-        ]
-        for kernel in self.kernels:
-            lines += ["", f"{kernel.name} <<<{kernel.code.blocks}, {kernel.code.threads}>>>"]
-            lines += itertools.chain.from_iterable(map(self._describe, kernel.bodies))
-        return "\n".join(lines)
-
-    def _describe(self, body: Body) -> list[str]:
-        part = body.part
-        names = [*self.inputs, *self.states, *(f"output {n}" for n in range(len(self.outputs)))]
-
-        def buffer(node: int) -> str:
-            region, offset = self.places[node]
-            if region < len(names):
-                return f"{names[region]} {part.dag[node].type}"
-            where = ("constants", "scratch")[region - len(names)]
-            return f"{part.dag[node].site.label} {part.dag[node].type} at {where}+{offset}"
-
-        return [
-            f"  {', '.join(body.labels)}: {body.layout}",
-            *(f"    reads  {buffer(node)}" for node in part.reads),
-            *(f"    writes {buffer(node)}" for node in part.writes),
-        ]
+        return schedule.text.describe(self)

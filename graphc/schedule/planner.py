@@ -1,91 +1,76 @@
-"""Making a plan."""
+"""Making a plan: of the placements that fit in memory, the one predicted to be fastest."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from graphc.card import Card
+from graphc.errors import Error, byte_count
 from graphc.ir.dag import Computation
-from graphc.ir.types import TensorType
-from graphc.kernels.source import Body, KernelCode, arguments_of, structure_of
-from graphc.ops.creation import Constant, Input, State
-from graphc.passes.fuse import fuse
-from graphc.passes.pipeline import optimize
-from graphc.schedule.arena import Arena
-from graphc.schedule.launches import group_into_launches
-from graphc.schedule.plan import Kernel, Place, Plan
+from graphc.passes.fuse import Fused, fuse
+from graphc.passes.pipeline import Optimized, optimize
+from graphc.passes.specialize import Setting
+from graphc.schedule.assemble import assemble
+from graphc.schedule.cost import Target
+from graphc.schedule.place import only_on, place
+from graphc.schedule.plan import Plan
+from graphc.schedule.races import find_race
+from graphc.schedule.text import largest_buffers
+
+_WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and spreading has risks
+_ATTEMPTS = 8
 
 
-def make_plan(
-    computation: Computation, sizes: Mapping[str, int], training: bool, context: str, card: Card
-) -> Plan:
-    optimized, faults = optimize(computation, sizes, training, card)
-    fused = fuse(optimized)
-    launches = group_into_launches(fused.parts, card)
-    memory = _Memory(fused.computation, launches)
-    codes: dict[Hashable, KernelCode] = {}
-    kernels = []
-    for bodies in launches:
-        if (structure := structure_of(bodies)) not in codes:
-            codes[structure] = KernelCode(bodies, len(codes))
-        arguments = tuple(memory.places[node] for node in arguments_of(bodies))
-        kernels.append(Kernel(codes[structure], context, tuple(bodies), arguments))
-    return Plan(
-        context=context,
-        card=card,
-        kernels=tuple(kernels),
-        inputs=memory.inputs,
-        states=memory.states,
-        updated=frozenset(fused.computation.updates),
-        outputs=tuple(optimized.dag[node].type for node in optimized.outputs),
-        constants=memory.constants,
-        scratch_bytes=memory.scratch.size,
-        places=memory.places,
-        faults=faults,
+def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
+    optimized = optimize(computation, setting, [target.card for target in targets])
+    fused = fuse(optimized.computation)
+    plan = _spread(optimized, fused, targets)
+    if len(targets) > 1 and not setting.is_sharded:
+        fastest = max(range(len(targets)), key=lambda each: targets[each].speed.multiply_adds)
+        together = assemble(
+            optimized, fused, place(fused, targets, only_on(fastest, len(targets))), targets
+        )
+        is_worth_it = plan.predicted_seconds < _WORTH_SPREADING * together.predicted_seconds
+        if not any(_excess(together)) and (any(_excess(plan)) or not is_worth_it):
+            plan = together
+    if any(excess := _excess(plan)):
+        raise _too_large(plan, excess.index(max(excess)))
+    race = find_race(plan)
+    assert race is None, race
+    return plan
+
+
+def _spread(optimized: Optimized, fused: Fused, targets: Sequence[Target]) -> Plan:
+    """Placement only estimates memory, so a context that overflows gets less the next time."""
+    budgets = [math.inf if each.memory_limit is None else each.memory_limit for each in targets]
+    attempts: list[Plan] = []
+    for _ in range(_ATTEMPTS if len(targets) > 1 and not optimized.sharded else 1):
+        placement = place(fused, targets, budgets)
+        for overlaps in (True, False):  # streams that overlap cannot share memory
+            attempts.append(assemble(optimized, fused, placement, targets, overlaps))
+            if not any(excess := _excess(attempts[-1])):
+                return attempts[-1]
+        for context, nbytes in enumerate(excess):
+            if nbytes:
+                budgets[context] = (
+                    min(budgets[context], placement.estimated_bytes[context]) - nbytes / 2
+                )
+    return min(attempts, key=lambda plan: max(_excess(plan)))
+
+
+def _excess(plan: Plan) -> list[int]:
+    return [
+        0 if target.memory_limit is None else max(plan.nbytes(number) - target.memory_limit, 0)
+        for number, target in enumerate(plan.targets)
+    ]
+
+
+def _too_large(plan: Plan, context: int) -> Error:
+    target = plan.targets[context]
+    needed, limit = byte_count(plan.nbytes(context)), byte_count(target.memory_limit or 0)
+    spread = f"even spread over {len(plan.targets)} contexts, " if len(plan.targets) > 1 else ""
+    buffers = "".join(f"\n  {line}" for line in largest_buffers(plan, context))
+    return Error(
+        f"{spread}the program needs {needed} on {target.name}, whose memory limit is {limit}."
+        f" Its largest buffers are:{buffers}"
     )
-
-
-class _Memory:
-    """A place for every node that a kernel reads or writes. An update takes its state's place."""
-
-    def __init__(self, computation: Computation, launches: Sequence[Sequence[Body]]) -> None:
-        dag = self._dag = computation.dag
-        used = sorted({node for bodies in launches for node in arguments_of(bodies)})
-        inputs = {op.key: node for node in used if isinstance(op := dag[node].op, Input)}
-        states = {op.key: node for node in used if isinstance(op := dag[node].op, State)}
-        states = {**computation.updates, **states}
-        self.inputs: dict[str, TensorType] = {key: dag[node].type for key, node in inputs.items()}
-        self.states: dict[str, TensorType] = {key: dag[node].type for key, node in states.items()}
-        regions = [*inputs.values(), *states.values(), *computation.outputs]
-        self.places = {node: Place(region) for region, node in enumerate(regions)}
-        self.places |= {new: self.places[states[key]] for key, new in computation.updates.items()}
-        self.constants = self._pack_constants(used, len(regions))
-        self.scratch = self._share_scratch(launches, len(regions) + 1)
-
-    def _pack_constants(self, used: Sequence[int], region: int) -> np.ndarray:
-        arena = Arena()
-        arrays = {node: op.value for node in used if isinstance(op := self._dag[node].op, Constant)}
-        self.places |= {node: Place(region, arena.allocate(x.nbytes)) for node, x in arrays.items()}
-        packed = np.zeros(arena.size, np.uint8)
-        for node, array in arrays.items():
-            packed[self.places[node].offset :][: array.nbytes] = array.reshape(-1).view(np.uint8)
-        return packed
-
-    def _share_scratch(self, launches: Sequence[Sequence[Body]], region: int) -> Arena:
-        """An intermediate holds memory from the launch that writes it to the last that reads."""
-        arena = Arena()
-        temporaries = [
-            [node for node in arguments_of(bodies) if node not in self.places]
-            for bodies in launches
-        ]
-        last_use = {node: number for number, nodes in enumerate(temporaries) for node in nodes}
-        for number, nodes in enumerate(temporaries):
-            for node in nodes:
-                if node not in self.places:
-                    self.places[node] = Place(region, arena.allocate(self._dag[node].type.nbytes))
-            for node in nodes:
-                if last_use[node] == number:
-                    arena.release(self.places[node].offset, self._dag[node].type.nbytes)
-        return arena

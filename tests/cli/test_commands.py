@@ -39,6 +39,27 @@ def test_explain(graphc_json, capsys):
     assert "product 7 x 784 x 1024" in capsys.readouterr().out
 
 
+def test_several_contexts(graphc_json, capsys):
+    where = "--on", "cpu/3", "--parallel", "data"
+    spread, alone = (
+        graphc_json("train", MNIST, "--epochs", 1, *x) for x in (where, ("--on", "cpu"))
+    )
+    assert spread["losses"] == pytest.approx(alone["losses"], rel=1e-3)
+    plan = graphc_json("explain", MNIST, *where)
+    names = {context["name"] for context in plan["contexts"]}
+    assert {each["to"] for each in plan["transfers"]} == names == {*spread["context"].split(",")}
+    assert plan["predicted_seconds"] > 0
+
+
+def test_a_model_file_pins_nodes(graphc_json, tmp_path):
+    (model := tmp_path / "model.yaml").write_text(
+        "graphc: 1\ninputs: {x: {shape: [4]}}\noutputs: [b]\nnodes:\n"
+        "  a: {op: exp, in: [x], context: left}\n  b: {op: sin, in: [a], context: right}\n"
+    )
+    plan = graphc_json("explain", model, "--on", "right=cpu,left=emulator")
+    assert [kernel["context"] for kernel in plan["kernels"]] == ["emulator", "cpu"]
+
+
 def test_what_emit_writes_compiles_as_it_stands(graphc_json, tmp_path):
     emitted = graphc_json("emit", MNIST, "--out", tmp_path / "cuda", "--arch", "sm_75")
     assert len(emitted["files"]) > 3

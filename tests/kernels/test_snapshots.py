@@ -10,7 +10,7 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn, optim
-from graphc.card import Card
+from graphc.card import H100, Card
 from graphc.kernels import templates
 from graphc.runtime import toolchain
 from tests.helpers import ROOT
@@ -47,7 +47,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_plan_and_the_source_are_as_reviewed(name, request):
-    plan = PROGRAMS[name]().plan()
+    plan = PROGRAMS[name]().plan_for(H100, {})
     for suffix, text in (
         (".txt", f"{plan}\n"),
         (".cu", "\n".join(code.source for code in plan.codes)),

@@ -99,7 +99,7 @@ def test_calls_from_several_threads(device):
 def test_plans_are_cached_and_the_cache_is_bounded(monkeypatch):
     made, make_plan = [], program_module.make_plan
     monkeypatch.setattr(
-        program_module, "make_plan", lambda *a: made.append(a[1]["n"]) or make_plan(*a)
+        program_module, "make_plan", lambda *a: made.append(a[1].sizes["n"]) or make_plan(*a)
     )
     program = graphc.compile(graphc.sum(graphc.Graph().input("x", ("n",))), on="cpu")
     many = list(range(3, 3 + program_module.PLANS_KEPT))

@@ -1,82 +1,92 @@
-"""A context on a GPU: a stream, and the memory that it uses."""
+"""A context on a GPU: its streams, and the memory that they use."""
 
 from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphc.card import OLDEST_CAPABILITY, Card
 from graphc.errors import Error, byte_count
-from graphc.runtime.context import Buffer, Context, Event, Executable
+from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, attempt
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import compile_modules
-from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
-from graphc.runtime.cuda.replay import Replay
-from graphc.schedule.plan import Plan
-
-_NON_BLOCKING = 1  # a stream that does not wait for other libraries' default stream
+from graphc.runtime.cuda.gpu import Gpu
+from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
+from graphc.runtime.cuda.replay import Replay, load_functions
+from graphc.runtime.host import bytes_of
+from graphc.runtime.worker import Worker
+from graphc.schedule.cost import Speed
+from graphc.schedule.plan import Kernel
+from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 
 class CudaEvent(Event):
-    __slots__ = ("_current", "_lease")
+    __slots__ = ("_current", "issued", "lease")
 
-    def __init__(self, current: driver.Current, lease: Lease) -> None:
-        self._current, self._lease = current, lease
+    def __init__(self, current: driver.Current, lease: Lease, issued: Event | None) -> None:
+        self._current, self.lease = current, lease
+        self.issued = issued  # until then, the driver has not heard of it
 
     def is_done(self) -> bool:
+        if self.issued is not None and not self.issued.is_done():
+            return False
         with self._current:
-            return bool(self._lease.item.query())
+            return bool(self.lease.item.query())
 
     def wait(self) -> None:
+        if self.issued is not None:
+            self.issued.wait()
         with self._current:
-            self._lease.item.synchronize()
+            self.lease.item.synchronize()
 
 
 class CudaContext(Context):
-    def __init__(self, name: str, ordinal: int) -> None:
-        self.name = name
-        try:
-            if missing := driver.missing_requirements():
-                raise Error("; ".join(missing))
-            self._pycuda, bindings = driver.load().pycuda, driver.load().bindings
-            device = self._open_device(ordinal)
-        except Error as error:
-            raise Error(f"{name} cannot be used: {error}") from None
-        self.model: str = device.name()
-        self._current = driver.Current(name, device)
-        self._lock = threading.RLock()
-        self._download_lock = threading.Lock()
+    """Work goes straight to the driver, unless it must wait for the host.
+
+    Then it goes through a worker, as does all that follows until the worker has caught up.
+    """
+
+    def __init__(self, name: str, gpu: Gpu, share: int, shares: int) -> None:
+        green, units = (
+            (None, gpu.card.multiprocessors) if shares == 1 else gpu.shares(shares)[share]
+        )
+        self.name, self.gpu, self.model = name, gpu, gpu.model
+        self.card = replace(gpu.card, multiprocessors=units)
+        self.speed, self.memory = Speed.of_gpu(self.card), gpu.uuid
+        self.memory_limit = gpu.total_bytes // shares
+        self._pycuda, bindings = driver.load().pycuda, driver.load().bindings
+        self._current = driver.Current(name, gpu.primary, green)
+        self._lock, self._download_lock = threading.RLock(), threading.Lock()
+        self._worker = Worker(name)
         self._pool = DevicePool(self._current)
         self._spare_events: list[Any] = []
         self._spare_signals: list[np.ndarray] = []
         self._retired: list[Replay] = []
+        self._held: deque[tuple[Event, Buffer]] = deque()
         with self._current:
+            self._streams = [driver.new_stream() for _ in range(STREAM_COUNT)]
             # Downloads have a stream of their own, so that they do not queue behind later work.
-            self._stream, self._download_stream = (self._pycuda.Stream(_NON_BLOCKING) for _ in "12")
-        self._stream_handle = bindings.CUstream(self._stream.handle)
-        self._uploads, self._downloads = Staging(self._stream), Staging(self._download_stream)
+            self._downloads = Staging(driver.new_stream())
+        self._handles = [bindings.CUstream(stream.handle) for stream in self._streams]
+        self._uploads = [Staging(stream) for stream in self._streams]
+        gpu.contexts.append(self)
         atexit.register(self._outlive_the_interpreter)
 
-    def _open_device(self, ordinal: int) -> Any:
-        if ordinal >= (count := self._pycuda.Device.count()):
-            raise Error(f"this machine has {count} GPU{'s' * (count != 1)}")
-        device = self._pycuda.Device(ordinal)
-        major, minor = device.compute_capability()
-        multiprocessors = device.get_attribute(self._pycuda.device_attribute.MULTIPROCESSOR_COUNT)
-        self.card = Card(10 * major + minor, multiprocessors)
-        if self.card.capability < OLDEST_CAPABILITY:
-            raise Error(f"the {device.name()} is {self.card.arch}, and graphc needs sm_75 or later")
-        return device
-
     def allocate(self, nbytes: int) -> Buffer:
+        if self._held:
+            self._release_held()
         lease = self._pool.take(nbytes)
         if lease is None:
-            self.close()
+            for neighbour in self.gpu.contexts:
+                neighbour.trim()
             lease = self._pool.take(nbytes)
         if lease is None:
             free = byte_count(self.free_bytes())
@@ -86,62 +96,68 @@ class CudaContext(Context):
     def allocate_signal(self) -> Buffer:
         with self._lock, self._current:
             if self._spare_signals:
-                self._stream.synchronize()  # its last owner's kernels may still write to it
                 host = self._spare_signals.pop()
+                self.sync()  # its last owner's kernels may still write to it
             else:
-                mapped = self._pycuda.host_alloc_flags.DEVICEMAP
-                host = self._pycuda.pagelocked_empty(4, np.uint8, mem_flags=mapped)
+                flags = self._pycuda.host_alloc_flags.DEVICEMAP
+                host = self._pycuda.pagelocked_empty(4, np.uint8, mem_flags=flags)
             host.fill(0)
             address = int(host.base.get_device_pointer())  # type: ignore[union-attr]
         return Buffer(self, address, 4, Lease(host, self._spare_signals), host)
 
     def upload(self, array: np.ndarray) -> Buffer:
         buffer = self.allocate(array.nbytes)
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        with self._lock, self._current:
-            for start in range(0, data.size, CHUNK_BYTES):
-                chunk = data[start : start + CHUNK_BYTES]
-                with self._uploads.borrow(chunk.size) as pinned:
-                    pinned[:] = chunk
-                    self._pycuda.memcpy_htod_async(buffer.address + start, pinned, self._stream)
+        with self._lock:
+            own = np.array(array, order="C", copy=self._worker.is_busy or None)
+            data = own.reshape(-1).view(np.uint8)
+            self._issue(lambda: self._uploads[MAIN_STREAM].upload(buffer.address, data))
         return buffer
 
-    def download(self, buffer: Buffer, after: Event) -> np.ndarray:
-        after.wait()
-        data = np.empty(buffer.nbytes, np.uint8)
+    def download(self, buffer: Buffer) -> np.ndarray:
         with self._download_lock, self._current:
-            for start in range(0, data.size, CHUNK_BYTES):
-                chunk = data[start : start + CHUNK_BYTES]
-                with self._downloads.borrow(chunk.size) as pinned:
-                    self._pycuda.memcpy_dtoh_async(
-                        pinned, buffer.address + start, self._download_stream
-                    )
-                    self._download_stream.synchronize()
-                    chunk[:] = pinned
-        return data
+            return self._downloads.download(buffer.address, buffer.nbytes)
 
-    def duplicate(self, buffer: Buffer) -> Buffer:
-        copy = self.allocate(buffer.nbytes)
-        with self._current:
-            self._pycuda.memcpy_dtod_async(
-                copy.address, buffer.address, buffer.nbytes, self._stream
-            )
-        return copy
+    def copy(self, destination: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> None:
+        def work() -> None:
+            other, pycuda = source.context, self._pycuda
+            arguments = destination.address, source.address, source.nbytes
+            if not isinstance(other, CudaContext):
+                self._uploads[stream].upload(destination.address, bytes_of(source))
+            elif other.gpu is self.gpu:
+                pycuda.memcpy_dtod_async(*arguments, self._streams[stream])
+            else:
+                self.gpu.link_to(other.gpu)
+                ends = self.gpu.primary, other.gpu.primary
+                pycuda.memcpy_peer_async(*arguments, *ends, self._streams[stream])
 
-    def record(self) -> Event:
-        with self._current:
-            return self._record()
+        self._issue(lambda: attempt(work, [source], [destination]))
 
-    def load(self, plan: Plan) -> Executable:
-        cubins = compile_modules(plan.codes, self.card.arch)
+    def record(self, stream: int = MAIN_STREAM) -> Event:
+        try:
+            event = self._spare_events.pop()
+        except IndexError:
+            with self._current:
+                event = driver.new_event()
+        lease = Lease(event, self._spare_events)
+        issued = self._issue(lambda: lease.item.record(self._streams[stream]))
+        return CudaEvent(self._current, lease, issued)
+
+    def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
+        if isinstance(event, CudaEvent):
+            own = self._streams[stream]
+            self._issue(lambda: own.wait_for_event(event.lease.item), after=event.issued)
+        else:
+            self._issue(lambda: None, after=event)
+
+    def load(self, batches: Sequence[Batch]) -> list[Launcher]:
+        steps = (step for batch in batches for step in batch.values())
+        codes = list(dict.fromkeys(step.code for step in steps if isinstance(step, Kernel)))
+        cubins = compile_modules(codes, self.card.arch)
         with self._lock, self._current:
             self._destroy_retired()
-            return _CudaExecutable(self, Lease(Replay(plan, cubins), self._retired))
-
-    def replay(self, replay: Replay, regions: Sequence[Buffer]) -> Event:
-        with self._current:
-            replay.launch([region.address for region in regions], self._stream_handle)
-            return self._record()
+            functions = load_functions(cubins)
+            replays = [Lease(Replay(batch, functions), self._retired) for batch in batches]
+        return [functools.partial(self._replay, replay) for replay in replays]
 
     @property
     def pooled_bytes(self) -> int:
@@ -151,27 +167,57 @@ class CudaContext(Context):
         with self._current:
             return int(self._pycuda.mem_get_info()[0])
 
-    def close(self) -> None:
-        with self._lock, self._download_lock, self._current:
-            self._stream.synchronize()
+    def hold(self, buffer: Buffer, until: Event) -> None:
+        self._held.append((until, buffer))
+
+    def trim(self) -> None:
+        for event, _ in list(self._held):
+            event.wait()
+        self._release_held()
+        with self._lock, self._current:
+            self.sync()
             self._destroy_retired()
             self._pool.release_free_blocks()
-            self._uploads.clear()
-            self._downloads.clear()
             self._spare_events.clear()
             self._spare_signals.clear()
+            with self._download_lock:
+                for staging in (*self._uploads, self._downloads):
+                    staging.clear()
 
-    def _record(self) -> Event:
+    def close(self) -> None:
         try:
-            event = self._spare_events.pop()
-        except IndexError:
-            event = self._pycuda.Event(self._pycuda.event_flags.DISABLE_TIMING)
-        event.record(self._stream)
-        return CudaEvent(self._current, Lease(event, self._spare_events))
+            self.trim()
+        finally:
+            self.gpu.lock.remove_user(self)
+
+    def _issue(self, work: Callable[[], object], after: Event | None = None) -> Event | None:
+        """Returns None if the work is with the driver, else the event of its getting there."""
+
+        def later() -> None:
+            with suppress(Error), self._current:  # a failed context fails again when it is read
+                if after is not None:
+                    after.wait()
+                work()
+
+        with self._lock:
+            if self._worker.is_busy or (after is not None and not after.is_done()):
+                self._worker.submit(later)
+                return self._worker.mark()
+            with self._current:
+                work()
+        return None
+
+    def _replay(self, lease: Lease, stream: int, regions: Sequence[Buffer]) -> None:
+        self._issue(lambda: lease.item.launch(regions, self._handles[stream]))
+
+    def _release_held(self) -> None:
+        with self._lock:
+            while self._held and self._held[0][0].is_done():
+                self._held.popleft()
 
     def _destroy_retired(self) -> None:
         if self._retired:
-            self._stream.synchronize()
+            self.sync()
         while self._retired:
             self._retired.pop().destroy()
 
@@ -181,11 +227,3 @@ class CudaContext(Context):
         PyCUDA would warn of each one that was made on another thread.
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-
-
-class _CudaExecutable(Executable):
-    def __init__(self, context: CudaContext, replay: Lease) -> None:
-        self._context, self._replay = context, replay
-
-    def run(self, regions: Sequence[Buffer]) -> Event:
-        return self._context.replay(self._replay.item, regions)

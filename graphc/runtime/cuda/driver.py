@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import threading
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -15,12 +16,13 @@ from graphc.runtime import toolchain
 
 _MODULES = {"PyCUDA": "pycuda.driver", "cuda-bindings": "cuda.bindings.driver"}
 _INSTALL = "run `pip install '.[cuda]'` in graphc's folder"
+_NON_BLOCKING = 1  # a stream that does not wait for other libraries' default stream
 
 
 @dataclass(frozen=True)
 class Driver:
     pycuda: Any
-    bindings: Any  # for what PyCUDA lacks: CUDA graphs
+    bindings: Any  # for what PyCUDA lacks: CUDA graphs and green contexts
     process: int
 
 
@@ -80,24 +82,50 @@ def checked(reply: tuple[Any, ...]) -> Any:
     return reply[1] if len(reply) > 1 else None
 
 
+def new_stream() -> Any:
+    return load().pycuda.Stream(_NON_BLOCKING)
+
+
+def new_event() -> Any:
+    return load().pycuda.Event(load().pycuda.event_flags.DISABLE_TIMING)
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Current] = []
+
+
+_entered = _Entered()
+
+
 class Current:
-    """`with` makes a GPU's primary context current.
+    """`with` makes a GPU's primary context current, or a green context within it.
 
     Nothing stays pushed in between, so any thread may call, other libraries find the stack as
     they left it, and PyCUDA has no cause to abort at exit.
     """
 
-    def __init__(self, name: str, device: Any) -> None:
-        self._name = name
-        self._pycuda = load().pycuda
-        self._context = device.retain_primary_context()
+    def __init__(self, name: str, primary: Any, green: Any = None) -> None:
+        self._name, self._primary, self._green = name, primary, green
+        self._pycuda, self._bindings = load().pycuda, load().bindings
 
     def __enter__(self) -> None:
-        self._context.push()
+        self._primary.push()
+        _entered.stack.append(self)
+        self._narrow()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._pycuda.Context.pop()
+        stack = _entered.stack
+        stack.pop()
+        if stack:
+            stack[-1]._narrow()
         if isinstance(error, self._pycuda.Error):
             raise Error(f"{self._name} failed: {error}") from None
+
+    def _narrow(self) -> None:
+        """PyCUDA knows only the primary context, and the green one takes its place unseen."""
+        if self._green is not None:
+            checked(self._bindings.cuCtxSetCurrent(self._green))

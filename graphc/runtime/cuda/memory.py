@@ -11,7 +11,7 @@ import numpy as np
 
 from graphc.runtime.cuda import driver
 
-CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
+_CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
 _MOST_PINNED_BYTES = 256 << 20
 
 
@@ -32,7 +32,7 @@ class Lease:
 
 
 class DevicePool:
-    """A block can be reused at once, since whatever still uses it is earlier in the same stream."""
+    """A block can be reused at once, since every call begins and ends on the main stream."""
 
     def __init__(self, current: driver.Current) -> None:
         self._current = current
@@ -75,8 +75,25 @@ class Staging:
         self._used: dict[int, deque[tuple[np.ndarray, Any]]] = defaultdict(deque)
         self._pinned_bytes = 0
 
+    def upload(self, address: int, data: np.ndarray) -> None:
+        for start in range(0, data.size, _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            with self._borrow(chunk.size) as pinned:
+                pinned[:] = chunk
+                self._pycuda.memcpy_htod_async(address + start, pinned, self._stream)
+
+    def download(self, address: int, nbytes: int) -> np.ndarray:
+        data = np.empty(nbytes, np.uint8)
+        for start in range(0, nbytes, _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            with self._borrow(chunk.size) as pinned:
+                self._pycuda.memcpy_dtoh_async(pinned, address + start, self._stream)
+                self._stream.synchronize()
+                chunk[:] = pinned
+        return data
+
     @contextmanager
-    def borrow(self, nbytes: int) -> Iterator[np.ndarray]:
+    def _borrow(self, nbytes: int) -> Iterator[np.ndarray]:
         """Pinned bytes, which are not lent again until the block's transfers have finished."""
         size = max(4096, 1 << (nbytes - 1).bit_length())
         used = self._used[size]
@@ -85,7 +102,7 @@ class Staging:
             event.synchronize()
         else:
             pinned = self._pycuda.pagelocked_empty(size, np.uint8)
-            event = self._pycuda.Event(self._pycuda.event_flags.DISABLE_TIMING)
+            event = driver.new_event()
             self._pinned_bytes += size
         yield pinned[:nbytes]
         used.append((pinned, event.record(self._stream)))

@@ -1,28 +1,37 @@
-"""A plan's launches, captured once as a CUDA graph and replayed by every call."""
+"""A batch of launches, captured once as a CUDA graph and replayed by every call."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphc.kernels.source import KernelCode
+from graphc.runtime.context import Batch, Buffer
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked
-from graphc.schedule.plan import Kernel, Plan
+from graphc.schedule.plan import Kernel
+
+
+def load_functions(cubins: Sequence[tuple[Sequence[KernelCode], bytes]]) -> dict[KernelCode, Any]:
+    functions = {}
+    for codes, cubin in cubins:
+        module = driver.load().pycuda.module_from_buffer(cubin)
+        for code in codes:
+            functions[code] = module.get_function(code.name).prepare("P" * code.argument_count)
+    return functions
 
 
 class _Node:
     """One kernel of the graph, with its own copy of its arguments."""
 
-    def __init__(self, kernel: Kernel, handle: Any, addresses: Sequence[int]) -> None:
+    def __init__(self, kernel: Kernel, handle: Any) -> None:
         self.handle = handle
-        self.arguments = np.array(_pointers(kernel, addresses), np.uint64)
-        self._table = self.arguments.ctypes.data + 8 * np.arange(
-            len(self.arguments), dtype=np.uint64
-        )
+        self.arguments = np.zeros(len(kernel.arguments), np.uint64)
+        slots = np.arange(len(self.arguments), dtype=np.uint64)
+        self._table = self.arguments.ctypes.data + 8 * slots
         self.parameters = checked(driver.load().bindings.cuGraphKernelNodeGetParams(handle))
         self.parameters.kernelParams = self._table.ctypes.data
         self.parameters.extra = 0
@@ -34,75 +43,75 @@ class Replay:
     The caller makes the context current.
     """
 
-    def __init__(self, plan: Plan, cubins: Sequence[tuple[Sequence[KernelCode], bytes]]) -> None:
-        self._plan = plan
-        self._pycuda, self._bindings = driver.load().pycuda, driver.load().bindings
-        self._functions: dict[KernelCode, Any] = {}
-        for codes, cubin in cubins:
-            module = self._pycuda.module_from_buffer(cubin)
-            for code in codes:
-                self._functions[code] = module.get_function(code.name).prepare(
-                    "P" * code.argument_count
-                )
-        self._graph: Any = None
-        self._instance: Any = None
-        self._addresses: Sequence[int] = ()
+    def __init__(self, batch: Batch, functions: Mapping[KernelCode, Any]) -> None:
+        self._bindings, self._functions = driver.load().bindings, functions
         self._users: dict[int, list[tuple[_Node, int, int]]] = defaultdict(list)
+        self._graph, handles = self._capture(batch)
+        for kernel, handle in handles.items():
+            node = _Node(kernel, handle)
+            for slot, span in enumerate(kernel.arguments):
+                self._users[span.region].append((node, slot, span.offset))
+        self._written = {span.region for kernel in handles for span in kernel.writes}
+        self._addresses = dict.fromkeys(self._users, 0)
+        self._instance = checked(self._bindings.cuGraphInstantiate(self._graph, 0))
 
-    def launch(self, addresses: Sequence[int], stream: Any) -> None:
-        bindings = self._bindings
-        if self._instance is None:
-            self._capture(addresses)
-        elif addresses != self._addresses:
-            moved: set[_Node] = set()
-            for region, (new, old) in enumerate(zip(addresses, self._addresses, strict=True)):
-                if new != old:
-                    for node, slot, offset in self._users[region]:
-                        node.arguments[slot] = new + offset
-                        moved.add(node)
-            for node in moved:
-                checked(
-                    bindings.cuGraphExecKernelNodeSetParams(
-                        self._instance, node.handle, node.parameters
-                    )
+    def launch(self, regions: Sequence[Buffer], stream: Any) -> None:
+        bindings, addresses = self._bindings, self._addresses
+        moved: set[_Node] = set()
+        failures = []
+        for region, old in addresses.items():
+            buffer = regions[region]
+            failures += buffer.failures
+            if buffer.address != old:
+                addresses[region] = buffer.address
+                for node, slot, offset in self._users[region]:
+                    node.arguments[slot] = buffer.address + offset
+                    moved.add(node)
+        for node in moved:
+            checked(
+                bindings.cuGraphExecKernelNodeSetParams(
+                    self._instance, node.handle, node.parameters
                 )
-        self._addresses = addresses
-        checked(bindings.cuGraphLaunch(self._instance, stream))
+            )
+        if not failures:
+            checked(bindings.cuGraphLaunch(self._instance, stream))
+            return
+        for region in self._written:
+            regions[region].failures[:] = failures[:1]
 
     def destroy(self) -> None:
-        """The stream must be idle."""
-        if self._instance is not None:
-            checked(self._bindings.cuGraphExecDestroy(self._instance))
-            checked(self._bindings.cuGraphDestroy(self._graph))
-        self._instance = None
-        self._functions.clear()
+        """The context must be idle."""
+        checked(self._bindings.cuGraphExecDestroy(self._instance))
+        checked(self._bindings.cuGraphDestroy(self._graph))
+        self._functions = {}
 
-    def _capture(self, addresses: Sequence[int]) -> None:
-        bindings, stream = self._bindings, self._pycuda.Stream(1)
+    def _capture(self, batch: Batch) -> tuple[Any, dict[Kernel, Any]]:
+        """The graph, with null pointers for arguments, and each kernel's node."""
+        bindings = self._bindings
+        streams = {lane: driver.new_stream() for lane in {step.lane for step in batch.values()}}
+        awaited = {number for step in batch.values() for number in step.waits if number in batch}
+        events = {number: driver.new_event() for number in awaited}
+        origin = streams[batch[min(batch)].lane].handle
         mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        handles = []
-        checked(bindings.cuStreamBeginCapture(stream.handle, mode))
+        handles = {}
+        checked(bindings.cuStreamBeginCapture(origin, mode))
         try:
-            for kernel in self._plan.kernels:
-                code = kernel.code
-                self._functions[code].prepared_async_call(
-                    (code.blocks, 1),
-                    (code.threads, 1, 1),
-                    stream,
-                    *_pointers(kernel, addresses),
-                    shared_size=code.shared_bytes,
-                )
-                checked(capture := bindings.cuStreamGetCaptureInfo(stream.handle))
-                handles.append(bindings.CUgraphNode(int(capture[4][0])))  # the newest node
+            for number, step in batch.items():
+                stream = streams[step.lane]
+                for earlier in awaited.intersection(step.waits):
+                    stream.wait_for_event(events[earlier])
+                if isinstance(step, Kernel):
+                    handles[step] = self._capture_launch(step.code, stream)
+                if number in events:
+                    events[number].record(stream)
         finally:
-            ended = bindings.cuStreamEndCapture(stream.handle)
-        self._graph = checked(ended)
-        for kernel, handle in zip(self._plan.kernels, handles, strict=True):
-            node = _Node(kernel, handle, addresses)
-            for slot, (region, offset) in enumerate(kernel.arguments):
-                self._users[region].append((node, slot, offset))
-        self._instance = checked(bindings.cuGraphInstantiate(self._graph, 0))
+            ended = bindings.cuStreamEndCapture(origin)
+        return checked(ended), handles
 
-
-def _pointers(kernel: Kernel, addresses: Sequence[int]) -> list[int]:
-    return [addresses[region] + offset for region, offset in kernel.arguments]
+    def _capture_launch(self, code: KernelCode, stream: Any) -> Any:
+        shape, pointers = ((code.blocks, 1), (code.threads, 1, 1)), [0] * code.argument_count
+        self._functions[code].prepared_async_call(
+            *shape, stream, *pointers, shared_size=code.shared_bytes
+        )
+        checked(capture := self._bindings.cuStreamGetCaptureInfo(stream.handle))
+        return self._bindings.CUgraphNode(int(capture[4][0]))  # the newest node

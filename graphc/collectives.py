@@ -1,0 +1,100 @@
+"""Collectives on lists with one part for each context.
+
+The parts are `Array`s, or values of a graph that are pinned to contexts, in which case the
+collective becomes part of that graph. Uneven sizes divide as in `np.array_split`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphc.errors import Error
+from graphc.ir.sharding import Split
+from graphc.ir.types import TensorType, as_axis
+from graphc.model.graph import Graph
+from graphc.model.program import Program, compile
+from graphc.ops import collective
+from graphc.ops.operation import located
+from graphc.ops.value import Value
+from graphc.runtime.array import Array, array, check_shards
+from graphc.runtime.context import Context
+
+__all__ = ["all_gather", "all_reduce", "broadcast", "reduce_scatter", "scatter", "split"]
+
+_Rule = Callable[[Sequence[Value], int], list[Value]]
+
+
+def scatter(data: Any, contexts: Any, axis: int = 0) -> list[Array]:
+    """A piece of `data` on each context."""
+    return array(data, on=contexts, axis=axis).shards
+
+
+def broadcast(data: Any, contexts: Any) -> list[Array]:
+    """A copy of `data` on each context."""
+    return array(data, on=contexts).shards
+
+
+def all_reduce(parts: Sequence[Any]) -> list[Any]:
+    """The sum of the parts, with the same bits on every context."""
+    return _apply(_all_reduce, parts, None)
+
+
+def all_gather(parts: Sequence[Any], axis: int = 0) -> list[Any]:
+    """The parts joined along `axis`, on every context."""
+    return _apply(collective.all_gather, parts, axis, joins=True)
+
+
+def reduce_scatter(parts: Sequence[Any], axis: int = 0) -> list[Any]:
+    """Each context's piece of the sum of the parts."""
+    return _apply(_reduce_scatter, parts, axis)
+
+
+def split(replicas: Sequence[Any], axis: int = 0) -> list[Any]:
+    """Each context's piece of its own copy. Nothing travels."""
+    return _apply(_split, replicas, axis)
+
+
+def _all_reduce(parts: Sequence[Value], _: int) -> list[Value]:
+    if not isinstance(parts[0].size, int):
+        total = functools.reduce(lambda a, b: a + b, parts)  # no fixed size to divide
+        return [collective.here(total) for _ in collective.beside(parts)]
+    return collective.all_reduce(parts)
+
+
+def _reduce_scatter(parts: Sequence[Value], axis: int) -> list[Value]:
+    return collective.reduce_scatter(parts, _even_split(parts, axis))
+
+
+def _split(parts: Sequence[Value], axis: int) -> list[Value]:
+    return collective.split(parts, _even_split(parts, axis))
+
+
+def _even_split(parts: Sequence[Value], axis: int) -> Split:
+    if not isinstance(extent := parts[0].shape[axis], int):
+        raise Error(f"the named size {extent} cannot be divided here; graphc.shard can")
+    return Split.evenly(axis, extent, len(parts))
+
+
+def _apply(rule: _Rule, parts: Sequence[Any], axis: int | None, joins: bool = False) -> list[Any]:
+    parts = list(parts) if isinstance(parts, list | tuple) else []
+    if parts and all(isinstance(part, Value) for part in parts):
+        if not joins and len({part.type for part in parts}) > 1:
+            raise Error(f"the parts do not match: {', '.join(map(repr, parts))}")
+        return located(rule)(parts, 0 if axis is None else as_axis(axis, parts[0].ndim))
+    check_shards(parts, axis if joins else None)
+    axis = 0 if axis is None else as_axis(axis, parts[0].ndim)
+    layout = tuple((TensorType(part.shape, part.dtype), part.context) for part in parts)
+    return _program(rule, axis, layout)({str(number): part for number, part in enumerate(parts)})
+
+
+@functools.lru_cache(maxsize=16)
+def _program(rule: _Rule, axis: int, layout: tuple[tuple[TensorType, Context], ...]) -> Program:
+    graph, parts = Graph(), []
+    for number, (type_, context) in enumerate(layout):
+        with graph.context(context.name):
+            parts.append(graph.input(str(number), type_.shape, type_.dtype))
+    results = located(rule)(parts, axis)
+    delivered = [collective.here(results[number]) for number, _ in collective.beside(parts)]
+    return compile(delivered, on={context.name: context for _, context in layout})

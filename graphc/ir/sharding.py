@@ -1,0 +1,59 @@
+"""How a value lies on several contexts, and how an op can work on such pieces."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from graphc.ir.types import with_axis
+
+
+@dataclass(frozen=True)
+class Split:
+    """Context i holds `sizes[i]` slices along `axis`."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def evenly(axis: int, extent: int, count: int) -> Split:
+        """As `np.array_split` divides."""
+        return Split(axis, tuple(extent // count + (i < extent % count) for i in range(count)))
+
+    @property
+    def ranges(self) -> list[range]:
+        return [range(*ends) for ends in itertools.pairwise(itertools.accumulate((0, *self.sizes)))]
+
+    def along(self, axis: int) -> Split:
+        return Split(axis, self.sizes)
+
+    def shape_of(self, shape: tuple[int, ...], index: int) -> tuple[int, ...]:
+        return with_axis(shape, self.axis, self.sizes[index])
+
+    def whole_shape(self, piece: tuple[int, ...]) -> tuple[int, ...]:
+        return with_axis(piece, self.axis, sum(self.sizes))
+
+    def is_contiguous(self, shape: tuple[int, ...]) -> bool:
+        """Whether each piece is one stretch of the whole array's memory."""
+        return all(extent == 1 for extent in shape[: self.axis])
+
+
+class Unsplit(Enum):
+    """Every context holds an array of the whole shape."""
+
+    REPLICATED = "replicated"
+    PARTIAL = "partial"  # the value is the sum of the arrays, or their reduction by some other op
+
+
+Sharding: TypeAlias = Split | Unsplit
+REPLICATED, PARTIAL = Unsplit.REPLICATED, Unsplit.PARTIAL
+
+
+@dataclass(frozen=True)
+class Division:
+    """If the operands lie like this, each context can apply the op to its own pieces."""
+
+    operands: tuple[Sharding, ...]
+    result: Sharding

@@ -1,0 +1,98 @@
+"""A loaded plan, and the memory that one call hands it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.types import TensorType
+from graphc.model.store import Store
+from graphc.passes.guard import FLAG_OUTPUTS
+from graphc.runtime.array import Array, Spread, buffers_for, joined
+from graphc.runtime.context import Buffer, Context
+from graphc.runtime.executor import Executable
+from graphc.schedule.plan import Binding, Plan, Use
+
+_UNUSED = -1  # a spare slot takes the pieces that nothing touches
+
+
+class Scratch:
+    """One block on each context serves all of a program's plans, since its calls run in turn."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[str, Buffer] = {}
+
+    def take(self, context: Context, nbytes: int) -> Buffer:
+        blocks, name = self._blocks, context.name
+        if name not in blocks or blocks[name].nbytes < nbytes:
+            blocks.pop(name, None)  # released first, so that both need not fit
+            blocks[name] = context.allocate(nbytes)
+        context.discard(blocks[name])
+        return blocks[name].reused()
+
+
+class Call:
+    def __init__(
+        self, plan: Plan, contexts: Sequence[Context], outputs: Sequence[TensorType], store: Store
+    ) -> None:
+        def resolved(binding: Binding) -> tuple[list[int], Spread]:
+            spread = Spread(tuple(contexts[number] for number in binding.contexts), binding.split)
+            return [_UNUSED if number is None else number for number in binding.regions], spread
+
+        self._plan, self._contexts, self._store = plan, contexts, store
+        self._executable = Executable(plan, contexts)
+        self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
+        self._states = [(name, *resolved(binding)) for name, binding in plan.states.items()]
+        self._outputs = []
+        for type_, binding in zip(outputs, plan.outputs, strict=False):
+            numbers, spread = resolved(binding)
+            pieces = list(zip(numbers, binding.contexts, spread.shapes(type_.extents), strict=True))
+            self._outputs.append((pieces, type_.dtype, binding.split))
+        flags = plan.outputs[-FLAG_OUTPUTS:] if plan.faults else ()
+        self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in flags]
+        self._fresh, self._scratch = (
+            [(n, contexts[x.context], x.nbytes) for n, x in enumerate(plan.regions) if x.use is use]
+            for use in (Use.OUTPUT, Use.SCRATCH)
+        )
+        self._regions: list[Any] = [None] * (len(plan.regions) + 1)
+        for number, data in plan.constants.items():
+            self._regions[number] = contexts[plan.regions[number].context].upload(data)
+        store.faults.learn(plan.faults)
+
+    def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
+        """The caller holds the store's lock."""
+        store, updated, regions = self._store, self._plan.updated, self._regions.copy()
+        # Unguarded updates may not start until the earlier calls are known to be sound.
+        store.faults.check(wait=bool(updated) and not self._flags)
+        for name, numbers, spread in self._inputs:
+            for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
+                regions[number] = buffer
+        for number, context, nbytes in self._fresh:
+            regions[number] = context.allocate(nbytes)
+        for number, context, nbytes in self._scratch:
+            regions[number] = scratch.take(context, nbytes)
+        if self._flags:
+            (verdict, verdict_on), (signal, signal_on) = self._flags
+            regions[signal] = store.faults.signal(self._contexts[signal_on])
+        for name, numbers, spread in self._states:
+            for number, buffer in zip(
+                numbers, store.bind(name, spread, name in updated), strict=True
+            ):
+                regions[number] = buffer
+        if self._states:
+            store.home = self._contexts
+        events = self._executable.run(regions)
+        check = None
+        if self._flags:
+            flag = Array(regions[verdict], (), dtypes.INT32, events[verdict_on])
+            check = store.faults.follow(flag, events[signal_on])
+        return [
+            joined(
+                [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in pieces],
+                split,
+            )
+            for pieces, dtype, split in self._outputs
+        ]

@@ -1,0 +1,141 @@
+"""Values on several contexts: hints for the sharding pass, and the collectives that it inserts.
+
+A collective takes one value for each context, pinned there. It is ordinary slicing, joining and
+adding: the scheduler makes a transfer wherever a node reads one that is pinned elsewhere.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.ir import dtypes
+from graphc.ir.sharding import Split
+from graphc.ir.types import as_axis
+from graphc.ops import elementwise
+from graphc.ops.creation import Input, State
+from graphc.ops.movement import reshape
+from graphc.ops.operation import operation
+from graphc.ops.passing import Copy
+from graphc.ops.slicing import concat, narrow
+from graphc.ops.value import Value
+
+_ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
+
+
+class _Transparent(Copy):
+    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+        return grad
+
+
+@dataclass(frozen=True)
+class Shard(_Transparent):
+    """Asks for its operand split along an axis, or with none, replicated."""
+
+    axis: int | None
+    is_firm: bool = True  # the user's wish, which operands yield to
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "replicate" if self.axis is None else "shard"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {} if self.axis is None else {"axis": self.axis}
+
+
+class Here(_Transparent):
+    """A copy that no pass removes, so that a value exists on its own context."""
+
+    name = "here"
+
+
+@operation
+def shard(x: Value, axis: int) -> Value:
+    """x, split along an axis over the program's contexts. A param or an input is stored so."""
+    return _hint(x, as_axis(axis, x.ndim))
+
+
+@operation
+def replicate(x: Value) -> Value:
+    """x, whole on each of the program's contexts. A param or an input is stored so."""
+    return _hint(x, None)
+
+
+def _hint(x: Value, axis: int | None) -> Value:
+    if isinstance(op := x.op, Input | State):
+        x.graph.stored_axes[op.key] = axis
+    return x.graph.apply(Shard(axis), x)
+
+
+@operation
+def here(x: Value) -> Value:
+    """A copy of x, made on the context that this node is pinned to."""
+    return x.graph.apply(Here(), x)
+
+
+def beside(parts: Sequence[Value]) -> Iterator[tuple[int, Value]]:
+    """Each part with its number. What the loop's body builds is pinned where that part is."""
+    for number, part in enumerate(parts):
+        with part.graph.pinned(part.site.context):
+            yield number, part
+
+
+def _cut(
+    parts: Sequence[Value], axis: int, ranges: Callable[[int], Sequence[range]]
+) -> list[list[Value]]:
+    """For each context, its piece of every part. A piece is cut before it travels."""
+    pieces = [
+        [here(narrow(part, axis, each.start, len(each))) for each in ranges(number)]
+        for number, part in beside(parts)
+    ]
+    return [list(received) for received in zip(*pieces, strict=True)]
+
+
+def all_gather(parts: Sequence[Value], axis: int) -> list[Value]:
+    sent = [here(part) for _, part in beside(parts)]
+    return [here(concat(sent, axis)) for _ in beside(parts)]
+
+
+def split(replicas: Sequence[Value], into: Split) -> list[Value]:
+    ranges = into.ranges
+    return [narrow(x, into.axis, ranges[n].start, len(ranges[n])) for n, x in beside(replicas)]
+
+
+def reduce_scatter(parts: Sequence[Value], into: Split, combine: str = "add") -> list[Value]:
+    """Every element is combined on one context, in the order of the parts."""
+    received, dtype = _cut(parts, into.axis, lambda _: into.ranges), parts[0].dtype
+    function, wide = getattr(elementwise, combine), dtypes.widened(dtype)
+    return [
+        here(functools.reduce(function, (x.astype(wide) for x in received[number])).astype(dtype))
+        for number, _ in beside(parts)
+    ]
+
+
+def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
+    """A reduce-scatter and an all-gather, so that all the results have the same bits."""
+    count, shape = parts[0].type.count, parts[0].shape
+    blocks = Split.evenly(0, -(-count // _ALIGNMENT), len(parts))
+    sizes = (
+        len(range(count)[each.start * _ALIGNMENT : each.stop * _ALIGNMENT])
+        for each in blocks.ranges
+    )
+    flat = [reshape(part, count) for _, part in beside(parts)]
+    totals = all_gather(reduce_scatter(flat, Split(0, tuple(sizes)), combine), 0)
+    return [reshape(total, shape) for _, total in beside(totals)]
+
+
+def resplit(parts: Sequence[Value], old: Split, new: Split) -> list[Value]:
+    """From one split to another. Each element travels at most once."""
+
+    def ranges(number: int) -> list[range]:
+        if old.axis != new.axis:
+            return new.ranges
+        own = old.ranges[number]
+        local = range(len(own))
+        return [local[max(x.start - own.start, 0) : max(x.stop - own.start, 0)] for x in new.ranges]
+
+    received = _cut(parts, new.axis, ranges)
+    return [here(concat(received[number], old.axis)) for number, _ in beside(parts)]

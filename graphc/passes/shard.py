@@ -1,0 +1,242 @@
+"""Sharding: one graph becomes a copy for each context, with collectives between them.
+
+Every value is replicated, split along an axis, or a partial result. Each op says how it can work
+on split operands, and where they lie otherwise a collective is inserted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Sharding, Split
+from graphc.ir.types import TensorType
+from graphc.ops import collective
+from graphc.ops.builder import Builder
+from graphc.ops.collective import Shard, beside, here
+from graphc.ops.creation import Input, Like, State
+from graphc.ops.movement import Reshape, Transpose, reshape
+from graphc.ops.reduce import Reduce
+from graphc.ops.slicing import concat, narrow
+from graphc.ops.value import Value
+from graphc.passes.rewrite import Draft, compiler_site
+from graphc.passes.storage import Storage
+
+# Gradients are exchanged a bucket at a time: large enough to pay for the launches, and small enough
+# that the first is under way while the backward pass goes on.
+_BUCKET_BYTES = 8 << 20
+_RELUCTANCE = 1000  # to move a value away from a split that the user asked for
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """The new computation has a leaf or a result for each piece of the old one's."""
+
+    computation: Computation
+    storage: Storage
+    outputs: tuple[tuple[Sharding, int], ...]  # how each lies, and in how many pieces
+
+
+def piece_key(name: str, number: int) -> str:
+    return f"{name}[{number}]"
+
+
+def shard(computation: Computation, count: int, storage: Storage, flags: int) -> Sharded:
+    """The last `flags` outputs are wanted on the first context only."""
+    sharder = _Sharder(computation, count, storage)
+    for node in computation.live_nodes():
+        with sharder.graph.building(computation.dag[node].site):
+            sharder.add(node)
+    updates: dict[str, Value] = {}
+    outputs, shardings = [], []
+    for name, node in computation.updates.items():
+        pieces = sharder.deliver(node, storage.of_state(name))
+        updates |= {piece_key(name, number): piece for number, piece in enumerate(pieces)}
+    for position, node in enumerate(computation.outputs):
+        sharding = REPLICATED if sharder.natural[node] is PARTIAL else sharder.natural[node]
+        pieces = sharder.deliver(node, sharding)
+        pieces = pieces[:1] if position >= len(computation.outputs) - flags else pieces
+        shardings.append((sharding, len(pieces)))
+        outputs += pieces
+    return Sharded(Draft(sharder.graph, outputs, updates).finish(), storage, tuple(shardings))
+
+
+class _Sharder:
+    def __init__(self, computation: Computation, count: int, storage: Storage) -> None:
+        self.dag, self.count, self.storage = computation.dag, count, storage
+        self.graph = Builder()
+        self.natural: dict[int, Sharding] = {}  # how each node comes out
+        self._pieces: dict[tuple[int, Sharding], list[Value]] = {}
+        self._combine: dict[int, str] = {}  # of the partial nodes
+        self._unreduced: dict[int, None] = {}
+        self._asked_for: set[int] = set()
+
+    def add(self, node: int) -> None:
+        op, operands, type_ = self.dag[node].op, self.dag.operands(node), self.dag[node].type
+        if isinstance(op, Input | State):
+            self._add_leaf(node, op)
+        elif isinstance(op, Shard):
+            wanted = self._hinted(op, operands[0])
+            self._record(node, wanted, self.pieces(operands[0], wanted), is_asked_for=op.is_firm)
+        elif self._keeps_partial(op, operands):
+            for operand in operands:
+                self._unreduced.pop(operand, None)
+            self._combine[node] = self._combine[operands[0]]
+            self._apply(node, Division((PARTIAL,) * len(operands), PARTIAL))
+        elif isinstance(op, Like) and self.natural[operands[0]] is PARTIAL:
+            pieces = [self.graph.apply(op.as_full(type_)) for _ in self._contexts()]
+            self._record(node, REPLICATED, pieces)
+        else:
+            self._combine[node] = op.combine if isinstance(op, Reduce) else "add"
+            self._apply(node, self._cheapest_division(node))
+
+    def pieces(self, node: int, wanted: Sharding) -> list[Value]:
+        """The node's value on each context, lying as `wanted`."""
+        if (node, wanted) not in self._pieces:
+            if self.natural[node] is PARTIAL and wanted is REPLICATED:
+                self._all_reduce(self._bucket_of(node))
+            else:
+                self._pieces[node, wanted] = self._convert(node, wanted)
+        return self._pieces[node, wanted]
+
+    def deliver(self, node: int, wanted: Sharding) -> list[Value]:
+        with self.graph.building(self.dag[node].site):
+            return [here(piece) for _, piece in beside(self.pieces(node, wanted))]
+
+    def _contexts(self) -> Iterator[int]:
+        for number in range(self.count):
+            with self.graph.pinned(number):
+                yield number
+
+    def _record(
+        self, node: int, sharding: Sharding, pieces: list[Value], is_asked_for: bool = False
+    ) -> None:
+        self.natural[node], self._pieces[node, sharding] = sharding, pieces
+        if sharding is PARTIAL:
+            self._unreduced[node] = None
+        if is_asked_for and isinstance(sharding, Split):
+            self._asked_for.add(node)
+
+    def _add_leaf(self, node: int, op: Input | State) -> None:
+        is_state = isinstance(op, State)
+        sharding = self.storage.of_state(op.key) if is_state else self.storage.of_input(op.key)
+        pieces = [
+            self.graph.apply(
+                type(op)(piece_key(op.key, n), self._local(node, sharding, n).shape, op.dtype)
+            )
+            for n in self._contexts()
+        ]
+        self._record(node, sharding, pieces, is_asked_for=is_state)
+
+    def _local(self, node: int, sharding: Sharding, number: int) -> TensorType:
+        type_ = self.dag[node].type
+        if not isinstance(sharding, Split):
+            return type_
+        return TensorType(sharding.shape_of(type_.extents, number), type_.dtype)
+
+    def _hinted(self, op: Shard, operand: int) -> Sharding:
+        if op.axis is None:
+            return REPLICATED
+        if isinstance(own := self.natural[operand], Split) and own.axis == op.axis:
+            return own
+        return Split.evenly(op.axis, self.dag[operand].type.extents[op.axis], self.count)
+
+    def _keeps_partial(self, op: Op, operands: Sequence[int]) -> bool:
+        """Whether to put off the exchange, so that it can share a bucket."""
+        if not operands or not all(each in self._unreduced for each in operands):
+            return False
+        is_sum = op.name == "add" and all(self._combine[each] == "add" for each in operands)
+        return is_sum or isinstance(op, Reshape | Transpose)
+
+    def _cheapest_division(self, node: int) -> Division:
+        dag, operands = self.dag, self.dag.operands(node)
+        types = [dag[operand].type for operand in operands]
+        offers = (
+            dag[node].op.divide(slot, sharding, *types)
+            for slot, operand in enumerate(operands)
+            if isinstance(sharding := self.natural[operand], Split)
+        )
+
+        def bytes_moved(division: Division) -> int:
+            moved = dag[node].type.nbytes if division.result is PARTIAL else 0
+            for operand, wanted in zip(operands, division.operands, strict=True):
+                if (operand, wanted) not in self._pieces and (
+                    operand,
+                    REPLICATED,
+                ) not in self._pieces:
+                    moved += dag[operand].type.nbytes * (
+                        _RELUCTANCE if operand in self._asked_for else 1
+                    )
+            return moved
+
+        everywhere = Division((REPLICATED,) * len(operands), REPLICATED)
+        return min(filter(None, offers), key=bytes_moved, default=everywhere)
+
+    def _apply(self, node: int, division: Division) -> None:
+        op, operands = self.dag[node].op, self.dag.operands(node)
+        arguments = list(map(self.pieces, operands, division.operands))
+        pieces = []
+        for number in self._contexts():
+            own, type_ = (
+                [each[number] for each in arguments],
+                self._local(node, division.result, number),
+            )
+            if isinstance(op, Reduce) and own[0].size == 0:
+                pieces.append(self.graph.full(type_.shape, op.identity(type_.dtype), type_.dtype))
+            else:
+                pieces.append(self.graph.apply(op.resized(type_.shape), *own))
+        follows = any(
+            operand in self._asked_for and wanted == self.natural[operand]
+            for operand, wanted in zip(operands, division.operands, strict=True)
+        )
+        self._record(node, division.result, pieces, follows)
+
+    def _convert(self, node: int, wanted: Sharding) -> list[Value]:
+        natural = self.natural[node]
+        own = self._pieces[node, natural]
+        if wanted is PARTIAL:
+            first, type_ = self.pieces(node, REPLICATED)[0], self.dag[node].type
+            return [
+                self.graph.zeros(type_.shape, type_.dtype) if n else first for n in self._contexts()
+            ]
+        if not isinstance(wanted, Split):
+            assert isinstance(natural, Split)
+            return collective.all_gather(own, natural.axis)
+        if (node, REPLICATED) in self._pieces:
+            return collective.split(self._pieces[node, REPLICATED], wanted)
+        if isinstance(natural, Split):
+            return collective.resplit(own, natural, wanted)
+        self._unreduced.pop(node, None)
+        return collective.reduce_scatter(own, wanted, self._combine[node])
+
+    def _bucket_of(self, node: int) -> list[int]:
+        """`node`, with the partial values of its kind that were computed about the same time."""
+        kind = self.dag[node].type.dtype, self._combine[node]
+        bucket: list[int] = []
+        for each in sorted({node, *self._unreduced}):
+            if (self.dag[each].type.dtype, self._combine[each]) == kind:
+                bucket.append(each)
+                if sum(self.dag[member].type.nbytes for member in bucket) >= _BUCKET_BYTES:
+                    if node in bucket:
+                        break
+                    bucket = []
+        return bucket
+
+    def _all_reduce(self, bucket: list[int]) -> None:
+        counts = {node: self.dag[node].type.count for node in bucket}
+        bucket.sort(key=lambda node: -(counts[node] & -counts[node]))  # keeps vectors aligned
+        with self.graph.building(compiler_site("all-reduce")):
+            packed = [
+                concat([reshape(self._pieces[node, PARTIAL][n], counts[node]) for node in bucket])
+                for n in self._contexts()
+            ]
+            totals, start = collective.all_reduce(packed, self._combine[bucket[0]]), 0
+            for node in bucket:
+                self._unreduced.pop(node, None)
+                self._pieces[node, REPLICATED] = [
+                    reshape(narrow(total, 0, start, counts[node]), self.dag[node].type.shape)
+                    for _, total in beside(totals)
+                ]
+                start += counts[node]

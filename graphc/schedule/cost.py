@@ -1,0 +1,68 @@
+"""The cost model. Its constants are fixed, so that a plan never depends on a measurement.
+
+`python -m benchmarks.cost_model` sets them beside measured kernels.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphc.card import Card
+from graphc.kernels.matmul import Product
+from graphc.ops.linalg import MatMul
+from graphc.passes.part import Part
+
+
+@dataclass(frozen=True)
+class Speed:
+    multiply_adds: float  # a second, in a float32 product
+    instructions: float  # a second, in the units of `Op.cost`
+    bandwidth: float  # bytes a second
+    launch: float  # seconds for a kernel that does nothing
+    handoff: float  # seconds that the host takes to enqueue an event or a transfer
+
+    @staticmethod
+    def of_gpu(card: Card) -> Speed:
+        units = card.multiprocessors
+        return Speed(160e9 * units, 200e9 * units, min(40e9 * units, 3e12), 2e-6, 10e-6)
+
+
+HOST_SPEED = Speed(
+    multiply_adds=70e9, instructions=12e9, bandwidth=2.5e9, launch=2e-4, handoff=1e-4
+)
+_BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the scheduler knows of a context."""
+
+    name: str
+    card: Card
+    speed: Speed
+    memory: str  # contexts with equal names here copy to each other without crossing a bus
+    memory_limit: int | None
+
+
+def part_seconds(part: Part, speed: Speed) -> float:
+    """Without the launch."""
+    dag, elements = part.dag, part.group.elements
+    is_product = isinstance(part.anchor, MatMul)
+    # A gather reads no more of a table than it writes.
+    counts = {node: dag[node].type.count for node in part.reads + part.writes}
+    moved = sum(
+        (count if is_product else min(count, elements)) * dag[node].type.dtype.itemsize
+        for node, count in counts.items()
+    )
+    work = sum(dag[node].op.cost * min(dag[node].type.count, elements) for node in part.nodes)
+    computing = work / speed.instructions
+    if is_product:
+        computing += elements * Product.of(part).k / speed.multiply_adds
+    return max(computing, moved / speed.bandwidth)
+
+
+def transfer_seconds(nbytes: int, source: Target, destination: Target) -> float:
+    bandwidth = (
+        source.speed.bandwidth / 2 if source.memory == destination.memory else _BUS_BANDWIDTH
+    )
+    return source.speed.handoff + destination.speed.handoff + nbytes / bandwidth

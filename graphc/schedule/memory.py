@@ -1,0 +1,106 @@
+"""A place in memory for every value that a task reads or writes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from graphc.ir.dag import Computation
+from graphc.ops.creation import Constant, Input, State
+from graphc.schedule.arena import Arena
+from graphc.schedule.place import pinned_input
+from graphc.schedule.plan import Region, Span, Use
+from graphc.schedule.streams import Lane, Timeline
+from graphc.schedule.tasks import Copy
+
+
+class Memory:
+    """Inputs, state and outputs are regions of their own. An update takes its state's region."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        timeline: Timeline,
+        state_contexts: Mapping[str, int],
+        output_contexts: Sequence[int],
+    ) -> None:
+        dag = self._dag = computation.dag
+        self.regions: list[Region] = []
+        self.spans: dict[Copy, Span] = {}
+        self.constants: dict[int, np.ndarray] = {}  # the bytes of those regions
+        self._users: dict[Copy, list[int]] = defaultdict(list)
+        for number, slot in enumerate(timeline.slots):
+            for copy in slot.task.reads + slot.task.writes if slot.task else ():
+                self._users[copy].append(number)
+        states: dict[str, list[Copy]] = defaultdict(list)
+        for copy in sorted(self._users):
+            op = dag[copy.node].op
+            if isinstance(op, Input) and pinned_input(dag[copy.node]) in (None, copy.context):
+                self._add_region(Use.INPUT, op.key, [copy])
+            elif isinstance(op, State) and state_contexts[op.key] == copy.context:
+                states[op.key].append(copy)
+        for key, node in computation.updates.items():
+            states[key].append(Copy(node, state_contexts[key]))
+        for key, copies in states.items():
+            self._add_region(Use.STATE, key, copies)
+        for number, output in enumerate(zip(computation.outputs, output_contexts, strict=True)):
+            self._add_region(Use.OUTPUT, str(number), [Copy(*output)])
+        self._pack_constants()
+        self._share_scratch(timeline)
+
+    def _nbytes(self, copy: Copy) -> int:
+        return self._dag[copy.node].type.nbytes
+
+    def _add_region(self, use: Use, key: str, copies: Sequence[Copy]) -> None:
+        nbytes = self._nbytes(copies[0])
+        self.spans |= dict.fromkeys(copies, Span(len(self.regions), 0, nbytes))
+        self.regions.append(Region(use, key, copies[0].context, nbytes))
+
+    def _pack_constants(self) -> None:
+        arrays: dict[int, dict[Copy, np.ndarray]] = defaultdict(dict)
+        for copy in self._users:
+            if isinstance(op := self._dag[copy.node].op, Constant):
+                arrays[copy.context][copy] = op.value.reshape(-1).view(np.uint8)
+        for context, own in arrays.items():
+            arena, region = Arena(), len(self.regions)
+            self.spans |= {
+                copy: Span(region, arena.allocate(x.size), x.size) for copy, x in own.items()
+            }
+            packed = self.constants[region] = np.zeros(arena.size, np.uint8)
+            for copy, data in own.items():
+                packed[self.spans[copy].offset :][: data.size] = data
+            self.regions.append(Region(Use.CONSTANTS, "constants", context, arena.size))
+
+    def _share_scratch(self, timeline: Timeline) -> None:
+        """Each stream has an arena, and takes a block back once it knows all its users are done.
+
+        So sharing memory never adds a wait.
+        """
+        arenas: dict[Lane, Arena] = defaultdict(Arena)
+        offsets: dict[Copy, tuple[Lane, int]] = {}
+        dying: dict[int, list[Copy]] = defaultdict(list)
+        dead: dict[Lane, list[Copy]] = defaultdict(list)
+        for number, slot in enumerate(timeline.slots):
+            waiting, dead[slot.lane] = dead[slot.lane], []
+            for copy in waiting:
+                if all(timeline.clocks.precedes(user, number) for user in self._users[copy]):
+                    arenas[slot.lane].release(offsets[copy][1], self._nbytes(copy))
+                else:
+                    dead[slot.lane].append(copy)
+            for copy in slot.task.writes if slot.task else ():
+                if copy not in self.spans:
+                    offsets[copy] = slot.lane, arenas[slot.lane].allocate(self._nbytes(copy))
+                    dying[self._users[copy][-1]].append(copy)
+            for copy in dying.pop(number, ()):
+                dead[offsets[copy][0]].append(copy)
+        starts: dict[Lane, tuple[int, int]] = {}
+        for context in sorted({lane.context for lane in arenas}):
+            size = 0
+            for lane in sorted(lane for lane in arenas if lane.context == context):
+                starts[lane] = len(self.regions), size
+                size += arenas[lane].size
+            self.regions.append(Region(Use.SCRATCH, "scratch", context, size))
+        for copy, (lane, offset) in offsets.items():
+            self.spans[copy] = Span(starts[lane][0], starts[lane][1] + offset, self._nbytes(copy))

@@ -1,0 +1,69 @@
+"""A plan as people read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphc.errors import byte_count
+from graphc.ir.dag import Node
+from graphc.schedule.plan import Boundary, Kernel, Plan, Span, Step, Transfer, Use
+
+
+def describe(plan: Plan) -> str:
+    counts = [_counted(len(plan.kernels), "kernel")]
+    counts += [_counted(len(plan.transfers), "transfer")] if plan.transfers else []
+    lines = [f"{' and '.join(counts)}, predicted to take {plan.predicted_seconds * 1e6:,.0f} µs"]
+    for number, target in enumerate(plan.targets):
+        uses = ", ".join(
+            f"{use.value} {byte_count(n)}" for use in Use if (n := plan.nbytes(number, use))
+        )
+        limit = "" if target.memory_limit is None else f" of {byte_count(target.memory_limit)}"
+        memory = f"{byte_count(plan.nbytes(number))}{limit} ({uses})" if uses else "unused"
+        lines += ["", f"{target.name}, planned for {target.card.arch}: {memory}"]
+        for position, step in enumerate(plan.steps):
+            if step.lane.context == number:
+                lines += _step_lines(plan, position, step)
+    return "\n".join(lines)
+
+
+def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
+    found = {
+        (span.nbytes, _buffer(plan, span, body.part.dag[node], with_offset=False))
+        for kernel in plan.kernels
+        if kernel.lane.context == context
+        for body in kernel.bodies
+        for node in body.part.reads + body.part.writes
+        for span in [kernel.spans[node]]
+    }
+    return [f"{byte_count(nbytes)}  {text}" for nbytes, text in sorted(found, reverse=True)[:count]]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _step_lines(plan: Plan, position: int, step: Step) -> Iterator[str]:
+    order = f", on stream {step.lane.stream}" if step.lane.stream else ""
+    order += f", after {', '.join(f'#{each}' for each in step.waits)}" if step.waits else ""
+    if isinstance(step, Boundary):
+        if step.waits:
+            yield f"  #{position} end{order}"
+        elif any(position in other.waits for other in plan.steps):
+            yield f"  #{position} begin"
+    elif isinstance(step, Transfer):
+        yield f"  #{position} transfer {step.label} from {step.source}{order}"
+    elif isinstance(step, Kernel):
+        yield f"  #{position} {step.name} <<<{step.code.blocks}, {step.code.threads}>>>{order}"
+        for body in step.bodies:
+            yield f"      {', '.join(body.labels)}: {body.layout}"
+            for verb, nodes in (("reads ", body.part.reads), ("writes", body.part.writes)):
+                for node in nodes:
+                    yield f"        {verb} {_buffer(plan, step.spans[node], body.part.dag[node])}"
+
+
+def _buffer(plan: Plan, span: Span, node: Node, with_offset: bool = True) -> str:
+    region = plan.regions[span.region]
+    if region.use in (Use.INPUT, Use.STATE):
+        return f"{region.key} {node.type}"
+    where = f"output {region.key}" if region.use is Use.OUTPUT else f"{region.key}+{span.offset}"
+    return f"{node.site.label} {node.type}" + f" at {where}" * with_offset

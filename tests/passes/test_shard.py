@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+
+import graphc
+from graphc import nn, optim
+from graphc.passes import shard as shard_pass
+from graphc.schedule.plan import Kernel
+from tests.helpers import assert_close, declare, evaluate, integers, normal, to_numpy
+from tests.ops.examples import EXAMPLES
+from tests.ops.test_conformance import as_list, with_gradients
+
+
+def classifier(on, is_hybrid=False, optimizer=None):
+    g = graphc.Graph(seed=3)
+    x, label = g.input("x", ("batch", 3, 4)), g.input("label", ("batch",), "int32")
+    hidden = nn.dense(graphc.flatten(x, 1), 10, activation="tanh", name="early")
+    hidden = nn.dropout(nn.layer_norm(hidden - graphc.mean(hidden, axis=0)), 0.25)
+    for name in ("first", "second"):
+        hidden = nn.dense(hidden, 9, activation="relu", name=name)
+        hidden = nn.dropout(graphc.shard(hidden, 1) if is_hybrid else hidden, 0.1)
+    loss = nn.cross_entropy(nn.dense(hidden, 5, name="out"), label)
+    updates = (optimizer or optim.SGD(0.2, momentum=0.9)).minimize(loss)
+    return graphc.compile(loss, updates=updates, on=on, parallel="data")
+
+
+def batch(rows, seed=0):
+    return {"x": normal(rows, 3, 4, seed=seed), "label": integers(0, 5, rows, seed=seed)}
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["data", "hybrid"])
+@pytest.mark.parametrize("count", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
+def test_params_equal_those_of_one_context_after_every_step(count, is_hybrid, several):
+    step, reference = classifier(several(count), is_hybrid), classifier("cpu")
+    for seed in range(4):
+        assert_close(step(batch(11, seed)), reference(batch(11, seed)), 1e-5)
+        for name, param in step.graph.params.items():
+            assert_close(param, reference.graph.params[name], 1e-5, name)
+    replicas = step.graph.params["early.weight"].shards
+    assert [each.context for each in replicas] == step.contexts
+    assert len({each.numpy().tobytes() for each in replicas}) == 1
+    for name in ("first.weight", "second.bias"):
+        units = (
+            [len(each) for each in np.array_split(range(9), count)] if is_hybrid else [9] * count
+        )
+        assert [each.shape[-1] for each in step.graph.params[name].shards] == units
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["data", "hybrid"])
+def test_any_batch_works_and_checkpoints_do_not_depend_on_the_contexts(is_hybrid, tmp_path):
+    step, reference = (classifier(on, is_hybrid, optim.Adam(eps=1e-3)) for on in ("cpu/3", "cpu"))
+    for rows in (2, 5):
+        assert_close(step(batch(rows)), reference(batch(rows)), 1e-5)
+    step.graph.save(tmp_path / "weights")
+    resumed = classifier("cpu/2", not is_hybrid, optim.Adam(eps=1e-3))
+    resumed.graph.restore(tmp_path / "weights")
+    for _ in range(2):
+        assert_close(resumed(batch(7)), reference(batch(7)), 1e-5)
+
+
+def test_linear_regression_converges_on_every_replica(several):
+    contexts, weights = several(2), np.float32([2, 6, 5, 0, 1])
+    samples = np.random.default_rng(0).integers(0, 2, (50, 5)).astype("float32")
+    g = graphc.Graph()
+    x, y = g.input("x", ("batch", 5)), g.input("y", ("batch",))
+    w, b = g.param("w", np.zeros(5, "float32")), g.param("b", np.float32(0))
+    loss = graphc.mean((x @ w + b - y) ** 2) / 2
+    step = graphc.compile(loss, updates=optim.SGD(0.1).minimize(loss), on=contexts, parallel="data")
+    for number in range(2000):
+        rows = samples[2 * number % 50 :][:2]
+        step(x=rows, y=rows @ weights)
+    assert len(g.params["w"].shards) == 2
+    for replica in g.params["w"].shards:
+        np.testing.assert_allclose(replica, weights, atol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", sorted({example.op for example in EXAMPLES}))
+def test_every_op_means_the_same_on_split_operands(op):
+    contexts = graphc.contexts("cpu/3")
+    for example in (each for each in EXAMPLES if each.op == op and len(each.arrays)):
+        function = with_gradients(example.ours)
+        expected = evaluate(function, *example.arrays)
+        inputs, feed = declare(*example.arrays)
+        program = graphc.compile(function(*inputs), on=contexts)
+        for name, axis in [(key, axis) for key, x in feed.items() for axis in range(x.ndim)]:
+            actual = to_numpy(
+                program(feed | {name: graphc.array(feed[name], on=contexts, axis=axis)})
+            )
+            for ours, theirs in zip(
+                *(as_list(x[0]) + x[1] for x in (actual, expected)), strict=True
+            ):
+                assert_close(ours, theirs, label=f"{name} split along {axis}")
+
+
+def test_gradients_are_exchanged_in_buckets_while_the_backward_pass_goes_on(monkeypatch):
+    def plan():
+        x = graphc.Graph().input("x", ("batch", 1024))
+        for _ in range(6):
+            x = nn.dense(x, 1024, activation="relu")
+        loss = graphc.mean(x * x)
+        updates = optim.SGD(0.1).minimize(loss)
+        return graphc.compile(loss, updates=updates, on="emulator/2", parallel="data").plan(
+            batch=4096
+        )
+
+    bucketed = plan()
+    own = [step for step in bucketed.steps if step.lane.context == 0]
+    kernels = [step for step in own if isinstance(step, Kernel)]
+    products = [x for x in kernels if any("product" in str(body.layout) for body in x.bodies)]
+    first = next(x for x in own if x in bucketed.transfers and x.reads[0].nbytes > 4)
+    assert own.index(first) < own.index(products[-1])
+    assert first.lane != products[-1].lane
+    monkeypatch.setattr(shard_pass, "_BUCKET_BYTES", 1)
+    assert 2 * len(bucketed.transfers) < len(plan().transfers)
+
+
+def test_assigning_a_param_sets_every_replica_and_other_programs_share_it(several):
+    g = graphc.Graph()
+    x, w = g.input("x", ("batch", 2)), g.param("w", np.ones(2, "float32"))
+    step = graphc.compile(x * w, updates={w: w + x.sum(0)}, on=several(2), parallel="data")
+    assert [each.shape for each in step(x=np.ones((3, 2))).shards] == [(2, 2), (1, 2)]
+    held, g.params["w"] = g.params["w"], [5, 6]
+    assert graphc.compile(w * 2)().numpy().tolist() == [10, 12]
+    assert [each.numpy().tolist() for each in g.params["w"].shards] == [[5, 6]] * 2
+    graphc.compile([], updates={w: -w}, on=several(2)[1])()
+    step(x=np.ones((1, 2)))
+    assert [each.numpy().tolist() for each in g.params["w"].shards] == [[-4, -5]] * 2
+    assert held.numpy().tolist() == [4, 4]
+
+
+def test_a_bad_index_on_one_replica_holds_back_them_all(several):
+    step = classifier(several(2))
+    step(batch(4))
+    before = step.graph.params["out.bias"].numpy()
+    with pytest.raises(graphc.Error, match="out of range"):
+        float(step(batch(4) | {"label": [0, 1, 2, 5]}))
+    for replica in step.graph.params["out.bias"].shards:
+        np.testing.assert_array_equal(replica, before)
+
+
+def test_misuse_is_named():
+    x = graphc.Graph().input("x", ("rows", 2))
+    with pytest.warns(UserWarning, match="no size is named 'batch'"):
+        graphc.compile(x + 1, on="cpu/2", parallel="data")
+    with pytest.raises(graphc.Error, match="did you mean 'data'"):
+        graphc.compile(x + 1, parallel="date")
+    with pytest.raises(graphc.Error, match="axis 2 does not exist"):
+        graphc.shard(x, 2)
