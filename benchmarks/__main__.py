@@ -18,6 +18,11 @@ from benchmarks.measure import GPU, Comparison
 # A workload's module is imported only when it runs, since most import a peer.
 WORKLOADS = {
     "mlp": "mlp.mlp",
+    "matmul_f32_large": "matmul.float32_large",
+    "matmul_f32_small": "matmul.float32_small",
+    "matmul_bf16": "matmul.bfloat16",
+    "matmul_tf32": "matmul.tf32",
+    "matmul_f64": "matmul.float64",
     "rows": "rows.rows",
     "compile": "first_call.first_call",
     "two_contexts": "scaling.two_contexts",

@@ -32,6 +32,7 @@ CASES = {
     "instructions": (8192, chain(graphc.tanh, 12)),
     "small products": (512, chain(lambda x: x @ x, 8)),
     "large product": (4096, lambda x: x @ x),
+    "the same by FMA": (4096, lambda x: graphc.matmul(x, x, precision="fma")),
     "small transfers": (32, chain(there_and_back, 4)),
     "large transfers": (4096, chain(there_and_back, 4)),
 }

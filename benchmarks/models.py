@@ -17,6 +17,12 @@ def mlp_step(on: Any, batch: int = 128, inputs: int = 784, hidden: int = 1024) -
     return graphc.compile(loss, updates=optim.SGD(0.01, momentum=0.9).minimize(loss), on=on)
 
 
+def product(on: Any, m: int, k: int, n: int, dtype: str, precision: str | None) -> graphc.Program:
+    g = graphc.Graph()
+    a, b = g.input("a", (m, k), dtype), g.input("b", (k, n), dtype)
+    return graphc.compile(a @ b, on=on, precision=precision)
+
+
 def softmax(on: Any, shape: tuple[int, int]) -> graphc.Program:
     return graphc.compile(graphc.softmax(graphc.Graph().input("x", shape, "bfloat16")), on=on)
 
@@ -29,7 +35,7 @@ def layer_norm_gelu(on: Any, shape: tuple[int, int]) -> graphc.Program:
 def two_products(on: Any, size: int) -> graphc.Program:
     g = graphc.Graph()
     a, b, c, d = (g.param(name, shape=(size, size), init="normal") for name in "abcd")
-    return graphc.compile([a @ b, c @ d], on=on)
+    return graphc.compile([a @ b, c @ d], on=on, precision="fma")
 
 
 def four_layers_step(on: Any, width: int) -> graphc.Program:
@@ -39,4 +45,4 @@ def four_layers_step(on: Any, width: int) -> graphc.Program:
         x = nn.dense(x, width, activation=activation)
     loss = nn.mse_loss(x, target)
     updates = optim.SGD(0.1, momentum=0.9).minimize(loss)
-    return graphc.compile(loss, updates=updates, on=on, parallel="data")
+    return graphc.compile(loss, updates=updates, on=on, parallel="data", precision="fma")

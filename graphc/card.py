@@ -10,6 +10,7 @@ from graphc.errors import Error
 OLDEST_CAPABILITY = 75
 # For planning without a GPU: the T4, A100, A10, L40 and H100.
 _TYPICAL_MULTIPROCESSORS = {75: 40, 80: 108, 86: 72, 89: 142, 90: 132}
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for a block; else 99
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Card:
     @property
     def arch(self) -> str:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_KIB.get(self.capability, 99) << 10
 
     @staticmethod
     def typical(arch: str) -> Card:

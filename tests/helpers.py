@@ -39,10 +39,10 @@ def to_numpy(results):
     )
 
 
-def evaluate(function, *arrays, on="cpu"):
+def evaluate(function, *arrays, on="cpu", **options):
     """`function` of the arrays. The emulator runs it in both orders of threads."""
     inputs, feed = declare(*arrays)
-    program = graphc.compile(function(*inputs), on=on)
+    program = graphc.compile(function(*inputs), on=on, **options)
     first = to_numpy(program(feed))
     if on != "cpu":
         np.testing.assert_equal(
@@ -57,8 +57,8 @@ def _bits(results):
     return [_bits(each) for each in (results.values() if isinstance(results, dict) else results)]
 
 
-def plan_of(function, *arrays):
-    return graphc.compile(function(*declare(*arrays)[0]), on="cpu").plan()
+def plan_of(function, *arrays, **options):
+    return graphc.compile(function(*declare(*arrays)[0]), on="cpu", **options).plan()
 
 
 def assert_close(actual, expected, tolerance=None, label=""):

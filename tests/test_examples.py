@@ -36,5 +36,10 @@ def test_two_contexts(host):
     assert [float(line.split()[-1]) > 0 for line in output.splitlines()[1:]] == [True] * 6
 
 
+def test_large_product(host):
+    sizes = {"any": (50, 1000), "gpu": ()}[host]
+    assert float(output_of(EXAMPLES / "large_product.py", *sizes).split()[-1]) <= 1e-6
+
+
 def test_four_against_nine(host):
     assert float(output_of(EXAMPLES / "four_against_nine.py").split()[-1]) <= 0.08

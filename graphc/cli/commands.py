@@ -12,6 +12,7 @@ from graphc.card import Card
 from graphc.errors import Error
 from graphc.files import replacing
 from graphc.kernels import templates
+from graphc.kernels.product import ProductLayout
 from graphc.optim import Adam
 from graphc.training import files
 from graphc.training.dataset import Dataset
@@ -35,10 +36,10 @@ def train(model: str, **options: Any) -> Result:
     return Result("\n".join(lines), result)
 
 
-def run(model: str, data: str, weights: str | None, out: str | None, **where: Any) -> Result:
+def run(model: str, data: str, weights: str | None, out: str | None, **options: Any) -> Result:
     """Compute a model's outputs."""
     graph = graphc.load(model)
-    program = graphc.compile(_outputs(graph), **where)
+    program = graphc.compile(_outputs(graph), **options)
     if out is not None:
         files.check_writable(out, len(graph.outputs))
     if weights is not None:
@@ -54,9 +55,9 @@ def run(model: str, data: str, weights: str | None, out: str | None, **where: An
     return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
 
 
-def explain(model: str, size: Sequence[str], inference: bool, **where: Any) -> Result:
+def explain(model: str, size: Sequence[str], inference: bool, **options: Any) -> Result:
     """Show each context's kernels, transfers and memory, and the predicted time."""
-    program = _main_program(model, inference, **where)
+    program = _main_program(model, inference, **options)
     plan = program.plan(**_sizes(program, size))
     kernels = [
         {
@@ -85,9 +86,20 @@ def explain(model: str, size: Sequence[str], inference: bool, **where: Any) -> R
     )
 
 
-def emit(model: str, out: str, arch: str, size: Sequence[str], inference: bool) -> Result:
+def tune(model: str, size: Sequence[str], inference: bool, **options: Any) -> Result:
+    """Time other tiles for a model's matrix products, and remember the fastest."""
+    program = _main_program(model, inference, **options)
+    program.tune(**_sizes(program, size))
+    bodies = (body for x in program.plan(**_sizes(program, size)).kernels for body in x.bodies)
+    products = [f"{x.labels[0]}: {x.layout}" for x in bodies if isinstance(x.layout, ProductLayout)]
+    return Result("\n".join(products), {"products": products})
+
+
+def emit(
+    model: str, out: str, arch: str, size: Sequence[str], inference: bool, precision: str | None
+) -> Result:
     """Write a model's CUDA sources, with the headers that they include. Needs no GPU."""
-    program = _main_program(model, inference, on="cpu")
+    program = _main_program(model, inference, on="cpu", precision=precision)
     plan = program.plan_for(Card.typical(arch), _sizes(program, size))
     sources = {f"{code.name}.cu": code.source for code in plan.codes}
     headers = {path.name: path.read_text() for path in sorted(templates.INCLUDE.glob("*.cuh"))}
@@ -104,14 +116,14 @@ def _outputs(graph: graphc.Graph) -> dict[str, graphc.Value]:
     return graph.outputs
 
 
-def _main_program(model: str, inference: bool, **where: Any) -> graphc.Program:
+def _main_program(model: str, inference: bool, **options: Any) -> graphc.Program:
     """The training step if the file describes one, else the outputs."""
     graph = graphc.load(model)
     loss = graph.train_options.get("minimize")
     if inference or loss is None:
-        return graphc.compile(_outputs(graph), **where)
+        return graphc.compile(_outputs(graph), **options)
     optimizer = graph.train_options.get("optimizer") or Adam()
-    return graphc.compile(loss, updates=optimizer.minimize(loss), **where)
+    return graphc.compile(loss, updates=optimizer.minimize(loss), **options)
 
 
 def _sizes(program: graphc.Program, given: Sequence[str]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import graphc
 from graphc.cli import commands, devices
+from graphc.ops.linalg import PRECISIONS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,13 +33,16 @@ def _parser() -> argparse.ArgumentParser:
 
     train, run = command(commands.train), command(commands.run)
     explain, emit = command(commands.explain), command(commands.emit)
+    tune = command(commands.tune)
     command(devices.devices, has_model=False)
-    for sub in (train, run, explain):
+    for sub in (train, run, explain, emit, tune):
+        sub.add_argument("--precision", choices=PRECISIONS, help="of matrix products")
+    for sub in (train, run, explain, tune):
         sub.add_argument(
             "--on", metavar="SPEC", help="such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"
         )
         sub.add_argument("--parallel", choices=["data"], help="share each batch among the contexts")
-    for sub in (explain, emit):
+    for sub in (explain, emit, tune):
         sub.add_argument(
             "--size",
             action="append",

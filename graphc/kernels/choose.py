@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from graphc.card import Card
 from graphc.kernels.layout import Layout
 from graphc.kernels.map import MapLayout
@@ -9,20 +11,46 @@ from graphc.kernels.matmul import MatmulLayout
 from graphc.kernels.reduction import ReductionLayout
 from graphc.kernels.running_total import RunningTotalLayout
 from graphc.kernels.scatter import ScatterLayout
+from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
+from graphc.kernels.transposing import TransposingLayout
 from graphc.ops.indexing import Scatter
-from graphc.ops.linalg import MatMul
 from graphc.ops.reduce import CumulativeSum
+from graphc.ops.tiled import TiledProduct
+from graphc.passes import tiles
 from graphc.passes.part import Part
+from graphc.passes.tiles import FmaTile, Product, Tile, WarpgroupTile, WarpTile
 
 
-def choose_layout(part: Part, card: Card) -> Layout:
+def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> Layout:
+    """`winners` has the name of the fastest tile for each product that has been tuned."""
     match part.anchor:
-        case MatMul():
-            return MatmulLayout.choose(part, card)
+        case TiledProduct():
+            best, *others = equivalent_tiles(part, card)
+            winner = None if winners is None else winners.get(part.fingerprint)
+            return product_layout(part, next((x for x in others if repr(x) == winner), best), card)
         case Scatter() as scatter:
             return ScatterLayout.choose(part, scatter, card)
         case CumulativeSum() as total:
             return RunningTotalLayout.choose(part, total)
     if part.group.lines is not None:
         return ReductionLayout.choose(part, part.group.lines, card)
-    return MapLayout.choose(part)
+    return TransposingLayout.choose(part) or MapLayout.choose(part)
+
+
+def equivalent_tiles(part: Part, card: Card) -> list[Tile]:
+    """The model's choice, and then the others that give its bits."""
+    product = Product.of(part)
+    best, _ = tiles.best_tile(product, card)
+    return [
+        best,
+        *(x for x in tiles.candidates(product, card) if x != best and x.order == best.order),
+    ]
+
+
+def product_layout(part: Part, tile: Tile, card: Card) -> Layout:
+    if isinstance(tile, WarpgroupTile):
+        return WarpgroupLayout.of(part, tile, card)
+    if isinstance(tile, WarpTile):
+        return WarpLayout.of(part, tile, card)
+    assert isinstance(tile, FmaTile)
+    return MatmulLayout(Product.of(part), tile)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from graphc.ir.dtypes import DType
 from graphc.passes.part import Part
 
 THREADS = 256  # nearly every part takes this many, which lets parts share a launch
@@ -14,10 +16,33 @@ _VECTOR_BYTES = 16
 _WIDEST_VECTOR = 8
 
 
+@dataclass(frozen=True)
+class TensorMap:
+    """A stack of matrices, as the copy engine is told of it. All counts are of elements."""
+
+    name: str
+    read: int  # its buffer's position among those that the part reads
+    dtype: DType
+    offset: int
+    extents: tuple[int, int, int]  # the length of a line, the lines, and the matrices
+    strides: tuple[int, int]  # of the last two
+
+
 class Layout(ABC):
     """How a part's work is dealt out to blocks and threads. A block computes one tile."""
 
     template: ClassVar[str]
+    header: ClassVar[str] = "graphc.cuh"
+    shares_launches: ClassVar[bool] = True
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that run together, and can reach each other's shared memory."""
+        return 1
+
+    @property
+    def tensor_maps(self) -> list[TensorMap]:
+        return []
 
     @property
     def threads(self) -> int:

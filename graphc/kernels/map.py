@@ -33,18 +33,22 @@ class MapLayout(Layout):
         return ceil_div(self.elements // self.width, THREADS)
 
     def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
-        def sweep(offset: Index, width: int) -> Sweep:
-            tracer = PartTracer(part)
-            tracer.define_maps(part.group.members, offset)
-            values = [tracer.to_store[node] for node in part.writes]
-            sweep = Writer(part, tracer, buffers, values).sweep(width, "at")
-            for node, value in zip(part.writes, values, strict=True):
-                sweep.store(node, offset, value)
-            return sweep
-
-        whole = self.elements - self.leftover
-        tail = sweep(Index.variable("at", self.leftover) + whole, 1) if self.leftover else None
-        return {"vectors": sweep(vector_index("at", whole, self.width), self.width), "tail": tail}
+        whole, tail = self.elements - self.leftover, None
+        if self.leftover:
+            tail = map_sweep(part, buffers, Index.variable("at", self.leftover) + whole, 1)
+        vectors = map_sweep(part, buffers, vector_index("at", whole, self.width), self.width)
+        return {"vectors": vectors, "tail": tail}
 
     def __str__(self) -> str:
         return f"map of {self.elements}, {self.width} to a thread"
+
+
+def map_sweep(part: Part, buffers: Mapping[int, str], offset: Index, width: int) -> Sweep:
+    """Computes and stores the members' vector at `offset`, which moves with the variable `at`."""
+    tracer = PartTracer(part)
+    tracer.define_maps(part.group.members, offset)
+    values = [tracer.to_store[node] for node in part.writes]
+    sweep = Writer(part, tracer, buffers, values).sweep(width, "at")
+    for node, value in zip(part.writes, values, strict=True):
+        sweep.store(node, offset, value)
+    return sweep

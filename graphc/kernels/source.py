@@ -65,6 +65,9 @@ class KernelCode:
         wishes = (body.layout.resident_blocks for body in bodies)
         self.resident_blocks = min(filter(None, wishes), default=None)
         self.shared_bytes = max(body.layout.shared_bytes for body in bodies)
+        self.headers = list(dict.fromkeys(["graphc.cuh", *(body.layout.header for body in bodies)]))
+        # Only a body that has the launch to itself has these. Its reads are the first arguments.
+        self.cluster, self.tensor_maps = bodies[0].layout.cluster, bodies[0].layout.tensor_maps
 
     @cached_property
     def source(self) -> str:

@@ -44,4 +44,5 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["kind"] = lambda statement: type(statement).__name__
     environment.filters["register_type"] = spelling.register_type
+    environment.filters["storage_type"] = spelling.storage_type
     return environment

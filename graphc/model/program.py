@@ -22,10 +22,11 @@ from graphc.model.graph import Graph
 from graphc.model.signature import Signature
 from graphc.ops.collective import Shard
 from graphc.ops.creation import State
+from graphc.ops.linalg import checked_precision
 from graphc.ops.promotion import as_value
 from graphc.ops.value import Value
 from graphc.passes.specialize import BATCH, Setting
-from graphc.runtime import registry
+from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.schedule.cost import Speed, Target
@@ -103,6 +104,16 @@ class Program(Closing):
         names, speed = map(str, self._contexts), Speed.of_gpu(card)
         return self._plan([Target(name, card, speed, name, None) for name in names], sizes)
 
+    def tune(self, /, **sizes: int) -> None:
+        """Time other tiles for the matrix products. All later plans use the winners.
+
+        No result changes by a bit.
+        """
+        with self._store.lock:
+            tuning.tune(self.plan(**sizes), self._contexts)
+            self._plans.clear()
+            self._calls.clear()
+
     def close(self) -> None:
         """Free the kernels and the scratch memory. Results and params stay valid."""
         with self._store.lock:
@@ -173,12 +184,14 @@ def compile(
     on: Any = None,
     parallel: str | None = None,
     training: bool | None = None,
+    precision: str | None = None,
 ) -> Program:
     """A program that computes `outputs` and gives each param in `updates` its new value.
 
     `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
     params. `training` switches on dropout, and defaults to whether there are updates.
     With several contexts, `parallel="data"` gives each a share of the size named `batch`.
+    `precision` applies to the matrix products that have none of their own.
     """
     site = Site("compile", user_line())
     if parallel not in (None, "data"):
@@ -193,9 +206,12 @@ def compile(
     if any(value.graph is not graph for value in values):
         raise site.error("the values belong to different graphs")
     with graph.building(site):
+        precision = checked_precision(precision) or "float32"
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
     training = bool(updates if training is None else training)
-    return Program(graph, outputs, checked, on, Setting({}, training, splits_batch=bool(parallel)))
+    return Program(
+        graph, outputs, checked, on, Setting({}, training, precision, splits_batch=bool(parallel))
+    )
 
 
 def _checked_update(graph: Graph, param: Any, new: Any) -> tuple[str, Value]:

@@ -11,6 +11,7 @@ from graphc.nn.activations import as_activation
 from graphc.ops import reduce
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import rsqrt, square
+from graphc.ops.linalg import matmul
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.random import uniform
@@ -41,6 +42,7 @@ def dense(
     bias: bool = True,
     init: Any = "glorot_uniform",
     bias_init: Any = "zeros",
+    precision: str | None = None,
     name: str | None = None,
 ) -> Value:
     """activation(x @ weight + bias), with a weight of shape (inputs, units)."""
@@ -48,7 +50,8 @@ def dense(
         raise Error("the input needs an axis of features")
     units, activate = as_integer(units, "units"), as_activation(activation)
     name = _layer_name(x, "dense", name)
-    y = x @ _layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
+    weight = _layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
+    y = matmul(x, weight, precision=precision)
     return activate(y + _layer_param(x, f"{name}.bias", (units,), bias_init) if bias else y)
 
 

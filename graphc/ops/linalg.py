@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphc.errors import Error
+from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.dims import may_equal
 from graphc.ir.op import Kind, Op
@@ -18,12 +19,21 @@ from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
 
+PRECISIONS = ("float32", "tf32", "fma")
+
+
+def checked_precision(precision: str | None) -> str | None:
+    if precision is not None and precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
+    return precision
+
 
 @dataclass(frozen=True)
 class MatMul(Op):
     """(*batch, m, k) times (*batch, k, n). 16-bit floats accumulate in float32."""
 
     name, kind = "matmul", Kind.ANCHOR
+    precision: str | None = None  # None leaves it to `compile`
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         if not may_equal(a.shape[-1], b.shape[-2]):
@@ -38,7 +48,7 @@ class MatMul(Op):
         return result.astype(a.dtype, copy=False)
 
     def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
-        return grad @ b.mT if slot == 0 else a.mT @ grad
+        return grad.graph.apply(self, *((grad, b.mT) if slot == 0 else (a.mT, grad)))
 
     def divide(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Division:
         rows, columns = len(a.shape) - 2, len(a.shape) - 1
@@ -50,20 +60,23 @@ class MatMul(Op):
 
 
 @operation
-def matmul(x1: Any, x2: Any) -> Value:
-    """The matrix product. Vectors and leading batch axes are treated as in NumPy."""
+def matmul(x1: Any, x2: Any, *, precision: str | None = None) -> Value:
+    """The matrix product, with NumPy's vectors and batches. `precision`: float32, tf32 or fma."""
+    times = functools.partial(matmul, precision=checked_precision(precision))
     a, b = promotion.promote([x1, x2])
     if a.ndim == 0 or b.ndim == 0:
         raise Error("a scalar has no matrix product: use *")
     if a.ndim == 1:
-        return squeeze(matmul(expand_dims(a, 0), b), -2 if b.ndim > 1 else -1)
+        return squeeze(times(expand_dims(a, 0), b), -2 if b.ndim > 1 else -1)
     if b.ndim == 1:
-        return squeeze(matmul(a, expand_dims(b, 1)), -1)
+        return squeeze(times(a, expand_dims(b, 1)), -1)
     if a.dtype not in dtypes.FLOATS and a.dtype.itemsize < 4:
-        return matmul(a.astype(dtypes.INT32), b).astype(a.dtype)
+        return times(a.astype(dtypes.INT32), b).astype(a.dtype)
     if a.ndim > 2 and b.ndim == 2:
         # One tall product, whose gradient for b is one product too.
-        rows = matmul(reshape(a, (product(a.shape[:-1]), a.shape[-1])), b)
+        rows = times(reshape(a, (product(a.shape[:-1]), a.shape[-1])), b)
         return reshape(rows, (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.graph.apply(MatMul(), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
+    return a.graph.apply(
+        MatMul(precision), *(broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +32,11 @@ class Part:
     @property
     def anchor(self) -> Op | None:
         return None if self.group.anchor is None else self.dag[self.group.anchor].op
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the structure, in any process."""
+        return hashlib.sha256(repr(self.structure).encode()).hexdigest()
 
     @cached_property
     def structure(self) -> Hashable:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from graphc.card import Card
 from graphc.ir.dag import Computation
+from graphc.passes.engines import choose_engines
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.products import absorb_transposes, expand_thin_products
 from graphc.passes.results import separate_results
@@ -38,8 +39,10 @@ def optimize(computation: Computation, setting: Setting, cards: Sequence[Card]) 
     computation = simplify(drop_hints(computation))
     computation = absorb_transposes(computation)
     computation = expand_thin_products(computation)
-    computation = split_long_sums(computation, min(cards, key=lambda card: card.multiprocessors))
-    computation = simplify(computation)
+    card = min(cards, key=lambda card: (card.capability, card.multiprocessors))
+    computation = simplify(split_long_sums(computation, card))
+    has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
+    computation = choose_engines(computation, card, has_wgmma, setting.precision)
     computation = separate_results(computation)
     computation.verify()
     return Optimized(computation, faults, sharded)

@@ -33,7 +33,7 @@ def absorb_transposes(computation: Computation) -> Computation:
             return product
         if _swaps_last_axes(op) and operands[0] in unshared:
             a, b = operands[0].operands
-            return _transposed(b) @ _transposed(a)
+            return graph.apply(operands[0].op, transposed(b), transposed(a))
         return None
 
     return rewrite(computation, rule).finish()
@@ -52,7 +52,7 @@ def expand_thin_products(computation: Computation) -> Computation:
         if n == 1:
             return reshape(_times_vector(a, b), (*a.shape[:-1], n))
         if m == 1:
-            return reshape(_times_vector(_transposed(b), a.mT), (*a.shape[:-1], n))
+            return reshape(_times_vector(transposed(b), a.mT), (*a.shape[:-1], n))
         return None
 
     return rewrite(computation, rule).finish()
@@ -61,15 +61,19 @@ def expand_thin_products(computation: Computation) -> Computation:
 def _times_vector(matrix: Value, column: Value) -> Value:
     """Reduces along whichever axis keeps the matrix in the order that it has in memory."""
     wide = dtypes.widened(matrix.dtype)
-    if _swaps_last_axes(matrix.op):
-        terms, axis = _transposed(matrix).astype(wide) * column.astype(wide), -2
+    if is_transposed(matrix):
+        terms, axis = transposed(matrix).astype(wide) * column.astype(wide), -2
     else:
         terms, axis = matrix.astype(wide) * column.mT.astype(wide), -1
     return reduce.sum(terms, axis, dtype=wide).astype(matrix.dtype)
 
 
-def _transposed(x: Value) -> Value:
-    return x.operands[0] if _swaps_last_axes(x.op) else x.mT
+def transposed(x: Value) -> Value:
+    return x.operands[0] if is_transposed(x) else x.mT
+
+
+def is_transposed(x: Value) -> bool:
+    return _swaps_last_axes(x.op)
 
 
 def _swaps_last_axes(op: Op) -> bool:

@@ -24,6 +24,7 @@ class Setting:
 
     sizes: Mapping[str, int]
     training: bool = False
+    precision: str = "float32"
     pins: Mapping[str, int] = field(default_factory=dict)  # the model's context names, bound
     is_sharded: bool = False
     splits_batch: bool = False

@@ -11,14 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.card import Card
-from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import with_axis
-from graphc.ops import reduce
 from graphc.ops.builder import Builder
-from graphc.ops.linalg import MatMul
-from graphc.ops.movement import reshape, swapaxes
+from graphc.ops.movement import reshape
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import narrow, pad
 from graphc.ops.value import Value
@@ -27,7 +24,6 @@ from graphc.passes.rewrite import rewrite
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
 _LEAST_PIECE = 1 << 13  # elements
 _SERIAL_STEPS = 64  # of a running total, for one thread or warp
-_LEAST_SPLIT_DEPTH = 1024
 _WARP = 32
 _ALIGNMENT = 8  # pieces start where vector loads can
 
@@ -37,8 +33,6 @@ def split_long_sums(computation: Computation, card: Card) -> Computation:
         match op:
             case Reduce():
                 return _split_reduction(op, operands[0], card)
-            case MatMul():
-                return _split_product(operands[0], operands[1], card)
             case CumulativeSum(axis):
                 return _split_running_total(operands[0], axis, card)
         return None
@@ -56,19 +50,6 @@ def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
     whole = reshape(x, (lines.outer, lines.length, lines.inner))
     partial = x.graph.apply(type(op)((2,)), _cut(whole, 1, pieces, op.identity(x.dtype)))
     return reshape(x.graph.apply(type(op)((1,)), partial), op.infer(x.type).shape)
-
-
-def _split_product(a: Value, b: Value, card: Card) -> Value | None:
-    (*batch, m, k), n = a.type.extents, b.type.extents[-1]
-    side = min(max(min(m, n), 32), 128)
-    tiles = math.prod(batch) * math.ceil(m / side) * math.ceil(n / side)
-    pieces = min(card.multiprocessors // tiles, k // (8 * side))
-    if pieces < 2 or k < _LEAST_SPLIT_DEPTH:
-        return None
-    wide = dtypes.widened(a.dtype)
-    left = swapaxes(_cut(a.astype(wide), a.ndim - 1, pieces, 0), -2, -3)
-    right = _cut(b.astype(wide), b.ndim - 2, pieces, 0)
-    return reduce.sum(left @ right, -3, dtype=wide).astype(a.dtype)
 
 
 def _split_running_total(x: Value, axis: int, card: Card) -> Value:

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphc.card import Card
 from graphc.errors import Error
+from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
 from graphc.schedule.streams import MAIN_STREAM
@@ -102,11 +103,13 @@ class Context(Closing):
     speed: Speed
     memory: str  # see `Target`
     memory_limit: int | None
+    runs_cuda = True
     takes_whole_plans = True  # a batch may span streams, and orders them itself
 
     @property
     def target(self) -> Target:
-        return Target(self.name, self.card, self.speed, self.memory, self.memory_limit)
+        winners = Winners(self.card) if self.runs_cuda else None
+        return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...

@@ -20,6 +20,7 @@ class CpuContext(HostContext):
     """One worker thread serves all the streams, in the order of the plan."""
 
     speed = HOST_SPEED
+    runs_cuda = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from graphc.errors import Error
 from graphc.kernels import templates
+from graphc.kernels.layout import TensorMap
 from graphc.kernels.source import KernelCode
 from graphc.runtime import cache, shuffled, toolchain
 from graphc.runtime.context import Buffer, Event
@@ -81,10 +82,20 @@ class Library:
 
     def launch(self, code: KernelCode, addresses: Sequence[int], parity: int) -> None:
         entry = getattr(self._library, f"enter_{code.name}")
-        arguments = (ctypes.c_void_p * len(addresses))(*addresses)
-        shape = code.blocks, code.threads, code.shared_bytes
+        maps = [_twin_of(each, addresses[each.read]) for each in code.tensor_maps]
+        slots = [*addresses, *map(ctypes.addressof, maps)]
+        arguments = (ctypes.c_void_p * len(slots))(*slots)
+        shape = code.blocks, code.cluster, code.threads, code.shared_bytes
         if failure := self._library.launch(entry, arguments, *shape, parity):
             raise Error(f"kernel {code.name} failed in the emulator: {failure.decode()}")
+
+
+def _twin_of(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int64]:
+    size = tensor_map.dtype.itemsize
+    strides = (stride * size for stride in tensor_map.strides)
+    return (ctypes.c_int64 * 7)(
+        address + tensor_map.offset * size, size, *tensor_map.extents, *strides
+    )
 
 
 def _has_clean_margins(buffer: Buffer) -> bool:

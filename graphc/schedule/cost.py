@@ -5,31 +5,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphc.card import Card
-from graphc.kernels.matmul import Product
 from graphc.ops.linalg import MatMul
 from graphc.passes.part import Part
+from graphc.passes.tiles import Product, best_tile
 
 
 @dataclass(frozen=True)
 class Speed:
-    multiply_adds: float  # a second, in a float32 product
+    multiply_adds: float  # a second, in a float32 product by FMA
     instructions: float  # a second, in the units of `Op.cost`
     bandwidth: float  # bytes a second
     launch: float  # seconds for a kernel that does nothing
     handoff: float  # seconds that the host takes to enqueue an event or a transfer
+    card: Card | None = None  # if products run as `passes.tiles` models them
 
     @staticmethod
     def of_gpu(card: Card) -> Speed:
         units = card.multiprocessors
-        return Speed(160e9 * units, 200e9 * units, min(40e9 * units, 3e12), 2e-6, 10e-6)
+        return Speed(160e9 * units, 200e9 * units, min(40e9 * units, 3e12), 2e-6, 10e-6, card)
 
 
 HOST_SPEED = Speed(
     multiply_adds=70e9, instructions=12e9, bandwidth=2.5e9, launch=2e-4, handoff=1e-4
 )
+CYCLES_A_SECOND = 1.75e9
 _BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
 
 
@@ -42,6 +45,7 @@ class Target:
     speed: Speed
     memory: str  # contexts with equal names here copy to each other without crossing a bus
     memory_limit: int | None
+    winners: Mapping[str, str] | None = None  # of tuning
 
 
 def part_seconds(part: Part, speed: Speed) -> float:
@@ -57,7 +61,11 @@ def part_seconds(part: Part, speed: Speed) -> float:
     work = sum(dag[node].op.cost * min(dag[node].type.count, elements) for node in part.nodes)
     computing = work / speed.instructions
     if is_product:
-        computing += elements * Product.of(part).k / speed.multiply_adds
+        product = Product.of(part)
+        if speed.card is None:
+            computing += elements * product.piece / speed.multiply_adds
+        else:
+            computing += best_tile(product, speed.card)[1] / CYCLES_A_SECOND
     return max(computing, moved / speed.bandwidth)
 
 

@@ -23,6 +23,7 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
     for task in tasks:
         target = targets[task.context]
         is_small = 0 < task.tiles <= _SMALL_TILES * target.card.multiprocessors
+        is_small &= all(body.layout.shares_launches for body in task.bodies)
         earlier = sorted({position[each] for each in task.after})
         task.after = [shared[each] for each in earlier]
         ready = max(earlier, default=-1)

@@ -54,7 +54,7 @@ class _Placer:
     def __init__(self, fused: Fused, targets: Sequence[Target], budgets: Sequence[float]) -> None:
         self.targets, self.budgets, self.placement = targets, budgets, Placement()
         self.dag, updates = fused.computation.dag, fused.computation.updates
-        self.outputs = set(fused.computation.outputs)
+        self.graph, self.outputs = fused.parts, set(fused.computation.outputs)
         self.free_at = [0.0] * len(targets)
         self.lasting = [0] * len(targets)  # bytes of inputs, state and outputs
         self.passing = [0] * len(targets)  # the most that any one part needs besides
@@ -86,7 +86,8 @@ class _Placer:
             lasting, passing = self._bytes(part, context)
             lasting += sum(self.state_bytes[name] for name in homeless)
             needed = self.lasting[context] + lasting + max(self.passing[context], passing)
-            return max(needed - self.budgets[context], 0), self._finish(part, context)
+            seconds = self._finish(part, context) + self._reunion(part, context)
+            return max(needed - self.budgets[context], 0), seconds
 
         context = min(range(len(self.targets)), key=preference) if bound is None else bound
         self.placement.parts[part] = context
@@ -149,6 +150,16 @@ class _Placer:
         speed = self.targets[context].speed
         start = max([self.free_at[context], *(self._arrival(node, context) for node in part.reads)])
         return start + speed.launch + part_seconds(part, speed)
+
+    def _reunion(self, part: Part, context: int) -> float:
+        """The transfer to come, if the part's only reader has another operand elsewhere."""
+        readers, placed = list(self.graph.successors(part)), self.placement.parts
+        siblings = self.graph.predecessors(readers[0]) if len(readers) == 1 else ()
+        away = (each for each in siblings if placed.get(each, context) != context)
+        if (sibling := next(away, None)) is None:
+            return 0
+        nbytes = min(sum(self.dag[n].type.nbytes for n in x.writes) for x in (part, sibling))
+        return transfer_seconds(nbytes, self.targets[context], self.targets[placed[sibling]])
 
 
 def only_on(context: int, count: int) -> list[float]:

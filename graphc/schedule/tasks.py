@@ -76,7 +76,7 @@ def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) ->
             if origin != context and wanted not in writers:
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
                 add(Task(context, [], [Copy(wanted.node, origin)], [wanted], seconds))
-        body = Body(part, choose_layout(part, target.card))
+        body = Body(part, choose_layout(part, target.card, target.winners))
         add(
             Task(
                 context,

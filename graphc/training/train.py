@@ -39,6 +39,7 @@ def train(
     epochs: int | None = None,
     on: Any = None,
     parallel: str | None = None,
+    precision: str | None = None,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
     progress: bool = True,
@@ -52,8 +53,16 @@ def train(
     given |= {"holdout": holdout, "batch": batch, "epochs": epochs}
     job = _Job.of(graph, graph.train_options | {k: v for k, v in given.items() if v is not None})
     started = time.perf_counter()
-    step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, parallel=parallel)
-    evaluate = compile(job.report, on=step.contexts if on is None else on, parallel=parallel)
+    step = compile(
+        job.loss,
+        updates=job.optimizer.minimize(job.loss),
+        on=on,
+        parallel=parallel,
+        precision=precision,
+    )
+    evaluate = compile(
+        job.report, on=step.contexts if on is None else on, parallel=parallel, precision=precision
+    )
     training, held = _datasets(graph, job, step, evaluate)
     if resume and out is None:
         raise Error("to resume, name the checkpoint with --out")

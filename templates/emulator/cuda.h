@@ -8,6 +8,8 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __grid_constant__
 
 namespace emulator {
 
@@ -23,14 +25,20 @@ struct Running {
 extern __thread Running running;
 
 void wait_for_block();
+void wait_for_cluster();
+void wait_for_change(const unsigned* word);
+unsigned char* shared_of(int rank);  // in the cluster
 // Every lane of the warp offers a value, and gets all 32.
 const uint64_t* exchange(uint64_t offered);
 void fail(const char* why);
 
-// Calls a kernel with the pointers in `arguments`.
-template <int... Slots, typename... Pointers>
-void call(void (*kernel)(Pointers...), void* const* arguments) {
-  kernel(static_cast<Pointers>(arguments[Slots])...);
+// A pointer is passed as it is, and anything else by its address.
+template <typename T> T* argument(void* slot, T**) { return static_cast<T*>(slot); }
+template <typename T> T argument(void* slot, T*) { return *static_cast<T*>(slot); }
+
+template <int... Slots, typename... Parameters>
+void call(void (*kernel)(Parameters...), void* const* arguments) {
+  kernel(argument(arguments[Slots], static_cast<Parameters*>(nullptr))...);
 }
 
 }  // namespace emulator

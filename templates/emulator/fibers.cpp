@@ -1,4 +1,4 @@
-// Runs a kernel on the CPU: one block at a time, each of its threads a fiber.
+// Runs a kernel on the CPU: one cluster of blocks at a time, each of its threads a fiber.
 //
 // A fiber runs until it waits at a barrier, so a missing barrier shows as a wrong result. Some
 // show in only one order of the threads, so the order alternates between blocks and launches.
@@ -72,8 +72,8 @@ struct Barrier {
 
 struct Fiber {
   Context context;
-  const Barrier* awaited;
-  unsigned awaited_phase;
+  const unsigned* awaited;  // it sleeps while this holds `seen`
+  unsigned seen;
   bool is_done;
 };
 
@@ -83,18 +83,27 @@ struct Warp {
 };
 
 struct Block {
+  Barrier barrier;
+  std::vector<Fiber> fibers;
+  std::vector<Warp> warps;
+  std::vector<unsigned char> shared;
+};
+
+struct Cluster {
   Entry entry;
   void* const* arguments;
   Context scheduler;
   Barrier barrier;
-  std::vector<Fiber> fibers;
-  std::vector<Warp> warps;
+  std::vector<Block> blocks;
   const char* failure = nullptr;
 };
 
+__thread Cluster* cluster;
 __thread Block* block;
 
-void yield() { switch_to(block->fibers[running.thread.x].context, block->scheduler); }
+Fiber& own_fiber() { return block->fibers[running.thread.x]; }
+
+void yield() { switch_to(own_fiber().context, cluster->scheduler); }
 
 void release_if_complete(Barrier& barrier) {
   if (barrier.arrived > 0 && barrier.arrived == barrier.expected) {
@@ -105,60 +114,85 @@ void release_if_complete(Barrier& barrier) {
 
 // The last to arrive yields too, so that the threads always resume in the scheduler's order.
 void wait_at(Barrier& barrier) {
-  Fiber& fiber = block->fibers[running.thread.x];
-  fiber.awaited = &barrier;
-  fiber.awaited_phase = barrier.phase;
+  own_fiber().awaited = &barrier.phase;
+  own_fiber().seen = barrier.phase;
   ++barrier.arrived;
   release_if_complete(barrier);
   yield();
 }
 
 void run_thread() {
-  block->entry(block->arguments);
-  block->fibers[running.thread.x].is_done = true;
-  --block->barrier.expected;  // as on a GPU, a thread that has left is not waited for
-  release_if_complete(block->barrier);
+  cluster->entry(cluster->arguments);
+  own_fiber().is_done = true;
+  for (Barrier* barrier : {&block->barrier, &cluster->barrier}) {
+    --barrier->expected;  // as on a GPU, a thread that has left is not waited for
+    release_if_complete(*barrier);
+  }
   yield();
 }
 
 // Runs one warp as far as it can go alone, which is the schedule likeliest to expose a race.
 int run_warp(int warp, bool is_reversed) {
   int resumed = 0;
-  for (int before = -1; resumed > before && !block->failure;) {
+  for (int before = -1; resumed > before;) {
     before = resumed;
-    for (int n = 0; n < 32; ++n) {
+    for (int n = 0; n < 32 && !cluster->failure; ++n) {
       running.thread.x = warp * 32 + (is_reversed ? 31 - n : n);
-      Fiber& fiber = block->fibers[running.thread.x];
-      if (fiber.is_done || (fiber.awaited && fiber.awaited->phase == fiber.awaited_phase)) continue;
-      switch_to(block->scheduler, fiber.context);
+      Fiber& fiber = own_fiber();
+      if (fiber.is_done || (fiber.awaited && *fiber.awaited == fiber.seen)) continue;
+      switch_to(cluster->scheduler, fiber.context);
       ++resumed;
     }
   }
   return resumed;
 }
 
-void run_block(char* stacks, bool is_reversed) {
-  const int threads = block->fibers.size(), warps = block->warps.size();
-  block->barrier = {threads};
-  for (Warp& warp : block->warps) warp.barrier = {32};
+void reset(Block& fresh, char* stacks) {
+  const int threads = fresh.fibers.size();
+  memset(fresh.shared.data(), poison, fresh.shared.size());
+  fresh.barrier = {threads};
+  for (Warp& warp : fresh.warps) warp.barrier = {32};
   for (int thread = 0; thread < threads; ++thread) {
-    Fiber& fiber = block->fibers[thread];
+    Fiber& fiber = fresh.fibers[thread];
     fiber.awaited = nullptr;
     fiber.is_done = false;
     // Staggered, or the tops of all the stacks would share a few cache sets.
     const size_t size = stack_bytes - thread % 64 * 64;
     prepare(fiber.context, stacks + thread * stack_bytes, size, run_thread);
   }
-  while (block->barrier.expected > 0 && !block->failure) {
+}
+
+void run_cluster(int first_block, bool is_reversed) {
+  const int per_block = cluster->blocks[0].warps.size(), warps = cluster->blocks.size() * per_block;
+  cluster->barrier = {32 * warps};
+  while (cluster->barrier.expected > 0 && !cluster->failure) {
     int resumed = 0;
-    for (int n = 0; n < warps; ++n) resumed += run_warp(is_reversed ? warps - 1 - n : n, is_reversed);
-    if (resumed == 0 && !block->failure) block->failure = "threads wait at a barrier for ever";
+    for (int n = 0; n < warps; ++n) {
+      const int warp = is_reversed ? warps - 1 - n : n, rank = warp / per_block;
+      block = &cluster->blocks[rank];
+      running.block.x = first_block + rank;
+      running.shared = block->shared.data();
+      resumed += run_warp(warp % per_block, is_reversed);
+    }
+    if (resumed == 0 && !cluster->failure) cluster->failure = "threads wait at a barrier for ever";
   }
 }
 
 }  // namespace
 
 void wait_for_block() { wait_at(block->barrier); }
+void wait_for_cluster() { wait_at(cluster->barrier); }
+
+void wait_for_change(const unsigned* word) {
+  own_fiber().awaited = word;
+  own_fiber().seen = *word;
+  yield();
+}
+
+unsigned char* shared_of(int rank) {
+  if (cluster->blocks[rank].barrier.expected == 0) fail("a block that has ended was written to");
+  return cluster->blocks[rank].shared.data();
+}
 
 const uint64_t* exchange(uint64_t offered) {
   Warp& warp = block->warps[running.thread.x / 32];
@@ -169,28 +203,30 @@ const uint64_t* exchange(uint64_t offered) {
 }
 
 void fail(const char* why) {
-  block->failure = why;
-  block->fibers[running.thread.x].is_done = true;
+  cluster->failure = why;
+  own_fiber().is_done = true;
   yield();
 }
 
 // Returns null, or what went wrong.
-extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, int threads,
-                              int shared_bytes, int parity) {
-  static thread_local std::unique_ptr<char[]> stacks(new char[1024 * stack_bytes]);
-  std::vector<unsigned char> shared(shared_bytes + fence_bytes);
+extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, int together,
+                              int threads, int shared_bytes, int parity) {
+  const std::unique_ptr<char[]> stacks(new char[together * threads * stack_bytes]);
   const std::vector<unsigned char> fence(fence_bytes, poison);
-  Block current = {entry, arguments};
-  current.fibers.resize(threads);
-  current.warps.resize(threads / 32);
-  block = &current;
-  running.shared = shared.data();
-  for (int n = 0; n < blocks && !current.failure; ++n) {
-    running.block.x = parity ? blocks - 1 - n : n;
-    memset(shared.data(), poison, shared.size());
-    run_block(stacks.get(), (running.block.x + parity) % 2);
-    if (memcmp(&shared[shared_bytes], fence.data(), fence_bytes)) {
-      return "a store went past the end of shared memory";
+  Cluster current = {entry, arguments};
+  current.blocks.assign(together, {{}, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
+                                   std::vector<unsigned char>(shared_bytes + fence_bytes)});
+  cluster = &current;
+  for (int n = 0; n < blocks && !current.failure; n += together) {
+    for (int rank = 0; rank < together; ++rank) {
+      reset(current.blocks[rank], stacks.get() + rank * threads * stack_bytes);
+    }
+    const int first = parity ? blocks - together - n : n;
+    run_cluster(first, (first / together + parity) % 2);
+    for (const Block& each : current.blocks) {
+      if (memcmp(&each.shared[shared_bytes], fence.data(), fence_bytes)) {
+        return "a store went past the end of shared memory";
+      }
     }
   }
   return current.failure;

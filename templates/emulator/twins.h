@@ -8,6 +8,10 @@ T* shared() {
   return reinterpret_cast<T*>(emulator::running.shared);
 }
 
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const unsigned char*>(pointer) - emulator::running.shared;
+}
+
 inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }

@@ -1,8 +1,9 @@
-// Everything that generated kernels call. Compile them with -std=c++17 -fmad=false.
+// What all generated kernels may call. Compile them with -std=c++17 -fmad=false.
 #pragma once
 
 #include "math.cuh"
 #include "random.cuh"
 #include "team.cuh"
+#include "tf32.cuh"
 #include "tiles.cuh"
 #include "vector.cuh"

@@ -1,4 +1,4 @@
-// All that is particular to a GPU: inline PTX and shared memory. Each function here has a twin in
+// The inline PTX that every card has, and shared memory. Each function here has a twin in
 // emulator/twins.h.
 #pragma once
 
@@ -14,9 +14,13 @@ namespace gc {
 
 template <typename T>
 GC_INLINE T* shared() {
-  extern __shared__ __align__(16) unsigned char memory[];
+  extern __shared__ __align__(1024) unsigned char memory[];
   return reinterpret_cast<T*>(memory);
 }
+
+GC_INLINE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+constexpr int64_t longest_wait = 1ll << 34;  // cycles: about ten seconds
 
 // The card itself faults on a misaligned vector.
 GC_INLINE void expect_aligned(const void*, int) {}

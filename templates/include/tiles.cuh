@@ -2,11 +2,9 @@
 #pragma once
 
 #include "math.cuh"
-#include "vector.cuh"
+#include "product.cuh"
 
 namespace gc {
-
-enum Direction { along_k, across_k };
 
 // Extent x Depth elements of an operand, on their way through registers to shared memory. There
 // they lie with k outermost, whichever way the operand's vectors run.

@@ -23,7 +23,9 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 template <int N, typename T>
 GC_INLINE Vector<Wide<T>, N> load(const T* from) {
   expect_aligned(from, alignof(Vector<T, N>));
-  if constexpr (is_half<T>) {
+  if constexpr (is_half<T> && N == 1) {
+    return {{float(*from)}};
+  } else if constexpr (is_half<T>) {
     const auto pairs = *reinterpret_cast<const Vector<uint32_t, N / 2>*>(from);
     Vector<float, N> wide;
 #pragma unroll

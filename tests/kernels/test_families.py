@@ -9,8 +9,6 @@ from scipy import special
 import graphc
 from graphc import nn
 from graphc.card import H100
-from graphc.ir import dtypes
-from graphc.kernels import matmul
 from tests.helpers import assert_close, evaluate, integers, normal, plan_of
 
 
@@ -79,55 +77,6 @@ def test_reductions_fill_the_card_at_any_shape(shape, axis):
     assert len(plan.kernels) <= 2
 
 
-@pytest.mark.parametrize(
-    ("itemsize", "tile"),
-    [(size, tile) for size, tiles in matmul._TILES.items() for tile in tiles],
-    ids=str,
-)
-def test_every_matmul_tile_in_every_transposition(itemsize, tile, cuda_device, monkeypatch):
-    monkeypatch.setattr(matmul, "_TILES", {itemsize: [tile]})
-    dtype = f"float{8 * itemsize}"
-    shapes = [(132, 72, 136), (131, 67, 130)]
-    arrays = [
-        normal(*shape, dtype=dtype)
-        for m, k, n in shapes
-        for shape in ((m, k), (k, m), (k, n), (n, k))
-    ]
-
-    def apply(*arrays):
-        a, at, b, bt, c, ct, d, dt = arrays
-        return [a @ b, at.T @ bt.T, c @ dt.T, ct.T @ d]
-
-    expected = apply(*(x.astype("float64") for x in arrays))
-    for actual, wanted in zip(evaluate(apply, *arrays, on=cuda_device), expected, strict=True):
-        assert_close(actual, wanted)
-
-
-@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
-def test_matmul_with_views_and_an_epilogue_of_two_outputs(dtype, cuda_device):
-    a, b, bias = (normal(*shape, dtype=dtype) for shape in [(2, 40, 3, 20), (3, 41, 24), (24,)])
-
-    def ours(a, b, bias):
-        z = graphc.permute_dims(a, (0, 2, 1, 3)) @ b[:, 1::2] + bias
-        return z, graphc.tanh(z)
-
-    assert len(plan_of(ours, a, b, bias).kernels) == 1
-    z = a.astype("float64").transpose(0, 2, 1, 3) @ b.astype("float64")[:, 1::2] + bias.astype(
-        "float64"
-    )
-    for actual, wanted in zip(
-        evaluate(ours, a, b, bias, on=cuda_device), (z, np.tanh(z)), strict=True
-    ):
-        assert_close(actual, wanted)
-
-
-@pytest.mark.parametrize(("m", "k", "n"), [(8, 4096, 8), (33, 5003, 10), (2, 40_000, 2)])
-def test_a_long_inner_size_is_split(m, k, n, cuda_device):
-    a, b = normal(m, k), normal(k, n, seed=1)
-    assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks >= 16
-    assert_close(evaluate(graphc.matmul, a, b, on=cuda_device), a.astype("float64") @ b)
-
-
 def test_thin_products_in_every_orientation(cuda_device):
     a, u, v = normal(70, 130), normal(70), normal(130)
 
@@ -181,10 +130,13 @@ def test_large_rows(rows, columns):
         assert_close(actual, wanted, 1e-5)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("m", "k", "n"), [(2048, 2048, 2048), (1001, 777, 3003), (300, 40_000, 300)]
-)
-def test_large_products(m, k, n):
-    a, b = normal(m, k), normal(k, n, seed=1)
-    assert_close(evaluate(graphc.matmul, a, b, on="cuda:0"), a.astype("float64") @ b)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_transposing_maps(dtype, cuda_device):
+    shapes = [(64, 128), (17, 50), (3, 70, 24), (130, 33)]
+    arrays = [integers(-50, 50, *shape, dtype=dtype) for shape in shapes]
+
+    def apply(*arrays):
+        return [x.mT * 2 for x in arrays]
+
+    assert str(plan_of(apply, *arrays)).count("transposing") == len(shapes)
+    np.testing.assert_equal(evaluate(apply, *arrays, on=cuda_device), apply(*arrays))

@@ -24,6 +24,14 @@ def of_inputs(function, *types):
     return graphc.compile(function(*inputs), on="cpu")
 
 
+def layer(dtype, precision=None):
+    def apply(a, b, c):
+        z = graphc.matmul(a, b.T, precision=precision) + c
+        return z, graphc.relu(z)
+
+    return of_inputs(apply, [(4000, 2056), dtype], [(4096, 2056), dtype], [(4096,), dtype])
+
+
 def embedding_step():
     g = graphc.Graph()
     table, ids = g.param("table", shape=(1000, 64)), g.input("ids", (128,), "int32")
@@ -38,10 +46,24 @@ PROGRAMS = {
     "long_rows": lambda: of_inputs(graphc.log_softmax, [(512, 32768)]),
     "columns": lambda: of_inputs(lambda a: graphc.var(a, axis=0), [(100_000, 96)]),
     "running_total": lambda: of_inputs(lambda a: graphc.cumulative_sum(a, 1), [(64, 1024)]),
-    "matmul": lambda: of_inputs(lambda a, b: graphc.relu(a @ b.T), [(4000, 520)], [(4096, 520)]),
-    "matmul_float64": lambda: of_inputs(graphc.matmul, *[[(3, 512, 512), "float64"]] * 2),
+    "matmul": lambda: layer("float32"),
+    "matmul_fma": lambda: layer("float32", "fma"),
+    "matmul_tf32": lambda: layer("float32", "tf32"),
+    "matmul_bfloat16": lambda: layer("bfloat16"),
+    "matmul_float16": lambda: of_inputs(graphc.matmul, *[[(2048, 2048), "float16"]] * 2),
+    "matmul_float64": lambda: of_inputs(graphc.matmul, *[[(3, 1024, 1024), "float64"]] * 2),
+    "transpose": lambda: of_inputs(lambda a: a.T, [(4096, 1000)]),
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
+}
+
+# On sm_90a, and on sm_80.
+TENSOR_CORE_INSTRUCTIONS = {
+    "matmul": (r"wgmma\S+f32.tf32.tf32", r"mma.sync\S+f32.tf32.tf32"),
+    "matmul_tf32": (r"wgmma\S+f32.tf32.tf32", r"mma.sync\S+f32.tf32.tf32"),
+    "matmul_bfloat16": (r"wgmma\S+f32.bf16.bf16", r"mma.sync\S+f32.bf16.bf16"),
+    "matmul_float16": (r"wgmma\S+f32.f16.f16", r"mma.sync\S+f32.f16.f16"),
+    "matmul_float64": (r"mma.sync.aligned.m16n8k8\S+f64", r"mma.sync.aligned.m8n8k4\S+f64"),
 }
 
 
@@ -60,7 +82,7 @@ def test_the_plan_and_the_source_are_as_reviewed(name, request):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", pytest.param("sm_75", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_nvcc_spills_nothing_and_loads_vectors(name, arch, tmp_path):
+def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path):
     plan = PROGRAMS[name]().plan_for(Card.typical(arch), {})
     source = tmp_path / "kernels.cu"
     source.write_text("\n".join(code.source for code in plan.codes))
@@ -77,5 +99,10 @@ def test_nvcc_spills_nothing_and_loads_vectors(name, arch, tmp_path):
     assert "warning" not in report
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
     assert frames == [("0", "0")] * len(plan.codes), report
-    has_vectors = re.search(r"ld\.global(\.nc)?\.v[24]\.", (tmp_path / "kernels.ptx").read_text())
-    assert bool(has_vectors) == (name != "running_total")
+    assert "Performance Loss" not in report  # what ptxas says when it serializes wgmma
+    ptx = (tmp_path / "kernels.ptx").read_text()
+    if name in TENSOR_CORE_INSTRUCTIONS and arch != "sm_75":
+        assert re.search(TENSOR_CORE_INSTRUCTIONS[name][arch == "sm_80"], ptx)
+        assert ("cp.async.bulk.tensor" if "wgmma" in ptx else "cp.async.cg") in ptx
+    else:
+        assert bool(re.search(r"(ld|st)\.global(\.nc)?\.v[24]\.", ptx)) == (name != "running_total")

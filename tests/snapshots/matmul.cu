@@ -1,76 +1,156 @@
-// matmul_relu_k0: 1024 blocks of 256 threads, with 33792 bytes of shared memory.
-//   a_in      float32[4000, 520]
-//   b_in      float32[4096, 520]
-//   relu_out  float32[4000, 4096]
+// matmul_k0: 8032 blocks of 256 threads, with 0 bytes of shared memory.
+//   a_in         float32[4000, 2056]
+//   matmul_out   float32[4000, 2056]
+//   matmul2_out  float32[4000, 2056]
 
 #include "graphc.cuh"
 
-// Product 4000 x 520 x 4096, in tiles of 128 x 128.
+// Map of 8224000, 4 to a thread.
 __device__ __forceinline__ void matmul_k0_part0(
     const int tile,
     const float* __restrict__ a_in,
-    const float* __restrict__ b_in,
-    float* __restrict__ relu_out) {
-  const int first_row = tile / 32 % 32 * 128;
-  const int first_column = tile % 32 * 128;
-
-  const auto load_a = [&](const int row, const int k) {
-    gc::Vector<float, 4> values = {};
-    if (row < 4000 && k < 520) {
-      const auto a_0 = gc::load<4>(&a_in[row * 520 + k]);
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = a_0[i];
-      }
+    float* __restrict__ matmul_out,
+    float* __restrict__ matmul2_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  if (at < 8224000) {
+    const auto a_0 = gc::load<4>(&a_in[at]);
+    gc::Vector<float, 4> tf32_high_2;
+    gc::Vector<float, 4> tf32_low_3;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float tf32_high_1 = gc::tf32_high(a_0[i]);
+      tf32_high_2[i] = tf32_high_1;
+      tf32_low_3[i] = gc::tf32_low(a_0[i], tf32_high_1);
     }
-    return values;
-  };
-  const auto load_b = [&](const int column, const int k) {
-    gc::Vector<float, 4> values = {};
-    if (k < 520) {
-      const auto b_0 = gc::load<4>(&b_in[column * 520 + k]);
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = b_0[i];
-      }
-    }
-    return values;
-  };
-  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    if (row < 4000) {
-      gc::Vector<float, 4> relu_0;
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        relu_0[i] = gc::relu(sums[i]);
-      }
-      gc::store(&relu_out[row * 4096 + column], relu_0);
-    }
-  };
-
-  // Two stages: the next panels travel from memory while these are multiplied.
-  gc::Panel<float, 128, 16, 4, gc::along_k> a(gc::shared<float>());
-  gc::Panel<float, 128, 16, 4, gc::along_k> b(a.end());
-  gc::Accumulators<float, 128, 128, 8, 8> sums;
-  a.fetch(load_a, first_row, 0);
-  b.fetch(load_b, first_column, 0);
-  int stage = 0;
-  #pragma unroll 1
-  for (int next_k = 16; next_k < 536; next_k += 16, stage ^= 1) {
-    a.commit(stage);
-    b.commit(stage);
-    __syncthreads();
-    if (next_k < 520) {
-      a.fetch(load_a, first_row, next_k);
-      b.fetch(load_b, first_column, next_k);
-    }
-    sums.add_product(a, b, stage);
+    gc::store(&matmul_out[at], tf32_high_2);
+    gc::store(&matmul2_out[at], tf32_low_3);
   }
-  sums.deliver<4>(finish, first_row, first_column);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) matmul_relu_k0(
+extern "C" __global__ void __launch_bounds__(256) matmul_k0(
     const float* __restrict__ a_in,
+    float* __restrict__ matmul_out,
+    float* __restrict__ matmul2_out) {
+  matmul_k0_part0(blockIdx.x, a_in, matmul_out, matmul2_out);
+}
+
+// matmul_k1: 8224 blocks of 256 threads, with 0 bytes of shared memory.
+//   b_in         float32[4096, 2056]
+//   matmul_out   float32[4096, 2056]
+//   matmul2_out  float32[4096, 2056]
+
+#include "graphc.cuh"
+
+// Map of 8421376, 4 to a thread.
+__device__ __forceinline__ void matmul_k1_part0(
+    const int tile,
     const float* __restrict__ b_in,
-    float* __restrict__ relu_out) {
-  matmul_k0_part0(blockIdx.x, a_in, b_in, relu_out);
+    float* __restrict__ matmul_out,
+    float* __restrict__ matmul2_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  const auto b_0 = gc::load<4>(&b_in[at]);
+  gc::Vector<float, 4> tf32_high_2;
+  gc::Vector<float, 4> tf32_low_3;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float tf32_high_1 = gc::tf32_high(b_0[i]);
+    tf32_high_2[i] = tf32_high_1;
+    tf32_low_3[i] = gc::tf32_low(b_0[i], tf32_high_1);
+  }
+  gc::store(&matmul_out[at], tf32_high_2);
+  gc::store(&matmul2_out[at], tf32_low_3);
+}
+
+extern "C" __global__ void __launch_bounds__(256) matmul_k1(
+    const float* __restrict__ b_in,
+    float* __restrict__ matmul_out,
+    float* __restrict__ matmul2_out) {
+  matmul_k1_part0(blockIdx.x, b_in, matmul_out, matmul2_out);
+}
+
+// matmul_add_relu_k2: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+//   c_in        float32[4096]
+//   matmul_in   float32[4000, 2056]
+//   matmul2_in  float32[4000, 2056]
+//   matmul3_in  float32[4096, 2056]
+//   matmul4_in  float32[4096, 2056]
+//   add_out     float32[4000, 4096]
+//   relu_out    float32[4000, 4096]
+
+#include "graphc.cuh"
+#include "warpgroup_product.cuh"
+
+// Product 4000 x 2056 x 4096, by 3 x TF32 wgmma in tiles of 128 x 128.
+__device__ __forceinline__ void matmul_k2_part0(
+    const int tile,
+    const float* __restrict__ c_in,
+    const float* __restrict__ matmul_in,
+    const float* __restrict__ matmul2_in,
+    const float* __restrict__ matmul3_in,
+    const float* __restrict__ matmul4_in,
+    float* __restrict__ add_out,
+    float* __restrict__ relu_out,
+    const gc::TensorMap& a_map,
+    const gc::TensorMap& b_map,
+    const gc::TensorMap& a_low_map,
+    const gc::TensorMap& b_low_map) {
+  using Product = gc::WarpgroupProduct<float, 128, 128, gc::along_k, gc::along_k, 2, 3, 1>;
+  Product::prepare();
+  if (Product::is_producer()) {
+    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
+    Product::Producer producer;
+    if (threadIdx.x != 0) return;
+    for (int next = tile; next < 1024; next += 132) {
+      const auto place = gc::place_in_bands<32, 32>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
+      for (int step = 0; step < 65; ++step) {
+        const int k = step * 32;
+        producer.claim_stage();
+        producer.load_a(0, a_map, first_row, k, 0);
+        producer.load_b(0, b_map, first_column, k, 0);
+        producer.load_a(1, a_low_map, first_row, k, 0);
+        producer.load_b(1, b_low_map, first_column, k, 0);
+      }
+    }
+    producer.wait_for_consumers();
+  } else {
+    Product::Consumer consumer;
+    for (int next = tile; next < 1024; next += 132) {
+      const auto place = gc::place_in_bands<32, 32>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+        if (row < 4000) {
+          const auto c_0 = gc::load<4>(&c_in[column]);
+          gc::Vector<float, 4> add_2;
+          gc::Vector<float, 4> relu_3;
+          #pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const float add_1 = sums[i] + c_0[i];
+            add_2[i] = add_1;
+            relu_3[i] = gc::relu(add_1);
+          }
+          gc::store(&add_out[row * 4096 + column], add_2);
+          gc::store(&relu_out[row * 4096 + column], relu_3);
+        }
+      };
+      consumer.multiply(65);
+      consumer.deliver<float, 4>(finish, first_row, first_column);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) matmul_add_relu_k2(
+    const float* __restrict__ c_in,
+    const float* __restrict__ matmul_in,
+    const float* __restrict__ matmul2_in,
+    const float* __restrict__ matmul3_in,
+    const float* __restrict__ matmul4_in,
+    float* __restrict__ add_out,
+    float* __restrict__ relu_out,
+    const __grid_constant__ gc::TensorMap a_map,
+    const __grid_constant__ gc::TensorMap b_map,
+    const __grid_constant__ gc::TensorMap a_low_map,
+    const __grid_constant__ gc::TensorMap b_low_map) {
+  matmul_k2_part0(blockIdx.x, c_in, matmul_in, matmul2_in, matmul3_in, matmul4_in, add_out,
+      relu_out, a_map, b_map, a_low_map, b_low_map);
 }

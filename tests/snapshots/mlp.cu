@@ -6,15 +6,16 @@
 
 #include "graphc.cuh"
 
-// Product 128 x 784 x 1024, in tiles of 32 x 32.
+// Product 128 x 784 x 1024, by FMA in tiles of 32 x 32.
 __device__ __forceinline__ void hidden_k0_part0(
     const int tile,
     const float* __restrict__ x_in,
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
     float* __restrict__ hidden_out) {
-  const int first_row = tile / 32 % 4 * 32;
-  const int first_column = tile % 32 * 32;
+  const auto place = gc::place_in_bands<4, 32>(tile);
+  const int first_row = place.down * 32, first_column = place.across * 32;
+  const int first_k = 0;
 
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
@@ -52,8 +53,8 @@ __device__ __forceinline__ void hidden_k0_part0(
   gc::Panel<float, 32, 64, 4, gc::along_k> a(gc::shared<float>());
   gc::Panel<float, 32, 64, 4, gc::across_k> b(a.end());
   gc::Accumulators<float, 32, 32, 8, 4> sums;
-  a.fetch(load_a, first_row, 0);
-  b.fetch(load_b, first_column, 0);
+  a.fetch(load_a, first_row, first_k);
+  b.fetch(load_b, first_column, first_k);
   int stage = 0;
   #pragma unroll 1
   for (int next_k = 64; next_k < 848; next_k += 64, stage ^= 1) {
@@ -61,8 +62,8 @@ __device__ __forceinline__ void hidden_k0_part0(
     b.commit(stage);
     __syncthreads();
     if (next_k < 784) {
-      a.fetch(load_a, first_row, next_k);
-      b.fetch(load_b, first_column, next_k);
+      a.fetch(load_a, first_row, first_k + next_k);
+      b.fetch(load_b, first_column, first_k + next_k);
     }
     sums.add_product(a, b, stage);
   }
@@ -318,15 +319,16 @@ __device__ __forceinline__ void hidden_gradient_k2_part3(
   }
 }
 
-// Product 784 x 128 x 1024, in tiles of 128 x 64.
+// Product 784 x 128 x 1024, by FMA in tiles of 128 x 64.
 __device__ __forceinline__ void hidden_gradient_k2_part4(
     const int tile,
     const float* __restrict__ x_in,
     float* __restrict__ hidden_weight_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_weight_momentum_io) {
-  const int first_row = tile / 16 % 7 * 128;
-  const int first_column = tile % 16 * 64;
+  const auto place = gc::place_in_bands<7, 16>(tile);
+  const int first_row = place.down * 128, first_column = place.across * 64;
+  const int first_k = 0;
 
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
@@ -369,8 +371,8 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
   gc::Panel<float, 128, 16, 4, gc::across_k> a(gc::shared<float>());
   gc::Panel<float, 64, 16, 4, gc::across_k> b(a.end());
   gc::Accumulators<float, 128, 64, 8, 4> sums;
-  a.fetch(load_a, first_row, 0);
-  b.fetch(load_b, first_column, 0);
+  a.fetch(load_a, first_row, first_k);
+  b.fetch(load_b, first_column, first_k);
   int stage = 0;
   #pragma unroll 1
   for (int next_k = 16; next_k < 144; next_k += 16, stage ^= 1) {
@@ -378,8 +380,8 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
     b.commit(stage);
     __syncthreads();
     if (next_k < 128) {
-      a.fetch(load_a, first_row, next_k);
-      b.fetch(load_b, first_column, next_k);
+      a.fetch(load_a, first_row, first_k + next_k);
+      b.fetch(load_b, first_column, first_k + next_k);
     }
     sums.add_product(a, b, stage);
   }

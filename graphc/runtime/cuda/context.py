@@ -18,9 +18,10 @@ from graphc.errors import Error, byte_count
 from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, attempt
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import compile_modules
+from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
-from graphc.runtime.cuda.replay import Replay, load_functions
+from graphc.runtime.cuda.replay import Replay
 from graphc.runtime.host import bytes_of
 from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Speed

@@ -12,29 +12,31 @@ from graphc.kernels.source import KernelCode
 from graphc.runtime.context import Batch, Buffer
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked
+from graphc.runtime.cuda.functions import Function, TensorMapArgument
 from graphc.schedule.plan import Kernel
-
-
-def load_functions(cubins: Sequence[tuple[Sequence[KernelCode], bytes]]) -> dict[KernelCode, Any]:
-    functions = {}
-    for codes, cubin in cubins:
-        module = driver.load().pycuda.module_from_buffer(cubin)
-        for code in codes:
-            functions[code] = module.get_function(code.name).prepare("P" * code.argument_count)
-    return functions
 
 
 class _Node:
     """One kernel of the graph, with its own copy of its arguments."""
 
-    def __init__(self, kernel: Kernel, handle: Any) -> None:
-        self.handle = handle
-        self.arguments = np.zeros(len(kernel.arguments), np.uint64)
-        slots = np.arange(len(self.arguments), dtype=np.uint64)
-        self._table = self.arguments.ctypes.data + 8 * slots
-        self.parameters = checked(driver.load().bindings.cuGraphKernelNodeGetParams(handle))
-        self.parameters.kernelParams = self._table.ctypes.data
-        self.parameters.extra = 0
+    def __init__(self, code: KernelCode, handle: Any) -> None:
+        self._bindings, self._handle = driver.load().bindings, handle
+        self.pointers = np.zeros(code.argument_count, np.uint64)
+        self._maps = [TensorMapArgument(each) for each in code.tensor_maps]
+        self._table = np.zeros(len(self.pointers) + len(self._maps), np.uint64)
+        self._table[: len(self.pointers)] = self.pointers.ctypes.data + 8 * np.arange(
+            len(self.pointers)
+        )
+        self._parameters = checked(self._bindings.cuGraphKernelNodeGetParams(handle))
+        self._parameters.kernelParams = self._table.ctypes.data
+        self._parameters.extra = 0
+
+    def update(self, instance: Any) -> None:
+        for slot, each in enumerate(self._maps, len(self.pointers)):
+            self._table[slot] = each.encoded(int(self.pointers[each.read]))
+        checked(
+            self._bindings.cuGraphExecKernelNodeSetParams(instance, self._handle, self._parameters)
+        )
 
 
 class Replay:
@@ -43,12 +45,12 @@ class Replay:
     The caller makes the context current.
     """
 
-    def __init__(self, batch: Batch, functions: Mapping[KernelCode, Any]) -> None:
+    def __init__(self, batch: Batch, functions: Mapping[KernelCode, Function]) -> None:
         self._bindings, self._functions = driver.load().bindings, functions
         self._users: dict[int, list[tuple[_Node, int, int]]] = defaultdict(list)
         self._graph, handles = self._capture(batch)
         for kernel, handle in handles.items():
-            node = _Node(kernel, handle)
+            node = _Node(kernel.code, handle)
             for slot, span in enumerate(kernel.arguments):
                 self._users[span.region].append((node, slot, span.offset))
         self._written = {span.region for kernel in handles for span in kernel.writes}
@@ -65,14 +67,10 @@ class Replay:
             if buffer.address != old:
                 addresses[region] = buffer.address
                 for node, slot, offset in self._users[region]:
-                    node.arguments[slot] = buffer.address + offset
+                    node.pointers[slot] = buffer.address + offset
                     moved.add(node)
         for node in moved:
-            checked(
-                bindings.cuGraphExecKernelNodeSetParams(
-                    self._instance, node.handle, node.parameters
-                )
-            )
+            node.update(self._instance)
         if not failures:
             checked(bindings.cuGraphLaunch(self._instance, stream))
             return
@@ -109,9 +107,6 @@ class Replay:
         return checked(ended), handles
 
     def _capture_launch(self, code: KernelCode, stream: Any) -> Any:
-        shape, pointers = ((code.blocks, 1), (code.threads, 1, 1)), [0] * code.argument_count
-        self._functions[code].prepared_async_call(
-            *shape, stream, *pointers, shared_size=code.shared_bytes
-        )
+        self._functions[code].launch_blank(stream)
         checked(capture := self._bindings.cuStreamGetCaptureInfo(stream.handle))
         return self._bindings.CUgraphNode(int(capture[4][0]))  # the newest node

@@ -1,0 +1,36 @@
+"""Each tile's predicted time beside its measured one:  python -m benchmarks.tiles"""
+
+from __future__ import annotations
+
+import graphc
+from benchmarks import models
+from benchmarks.measure import GPU
+from graphc.kernels.choose import equivalent_tiles
+from graphc.passes.tiles import Product
+from graphc.runtime import tuning
+from graphc.schedule.cost import CYCLES_A_SECOND
+
+PRODUCTS = [
+    (4096, 4096, 4096, "bfloat16", None),
+    (8192, 768, 3072, "bfloat16", None),
+    (1024, 1024, 1024, "bfloat16", None),
+    (64, 4096, 8192, "bfloat16", None),
+    (8192, 8192, 8192, "float32", "tf32"),
+    (4096, 4096, 4096, "float32", None),
+    (1024, 1024, 1024, "float32", None),
+    (128, 784, 4096, "float32", None),
+    (4096, 4096, 4096, "float64", None),
+]
+
+if __name__ == "__main__":
+    (context,) = graphc.contexts(GPU)
+    for arguments in PRODUCTS:
+        kernels = models.product(context, *arguments).plan().kernels
+        (part,) = (body.part for each in kernels for body in each.bodies if body.part.anchor)
+        product = Product.of(part)
+        print(product, *filter(None, arguments[3:]))
+        measured = tuning.measure(part, equivalent_tiles(part, context.card), context)
+        for tile, seconds in measured.items():
+            predicted = tile.cycles(product, context.card) / CYCLES_A_SECOND
+            times = f"predicted {predicted * 1e6:8.1f} us, measured {seconds * 1e6:8.1f} us"
+            print(f"  {tile!s:52} {times}")

@@ -1,0 +1,109 @@
+"""Matrix products on tensor cores: by warps from sm_80 on, and by warpgroups on Hopper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from graphc.card import Card
+from graphc.kernels.layout import THREADS, WARP, TensorMap, dividing
+from graphc.kernels.product import ProductLayout, operands_of
+from graphc.passes.operands import Strided, find_strided
+from graphc.passes.part import Part
+from graphc.passes.tiles import STRIP_BYTES, Product, WarpgroupTile, WarpTile
+
+_Tile = TypeVar("_Tile", WarpTile, WarpgroupTile)
+_WARPGROUP = 128  # threads, which compute 64 rows
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One plane of a or b."""
+
+    side: str
+    plane: int
+    read: int  # its buffer's position among those that the part reads
+    extent: int  # its size across k
+    lies: Strided
+
+    @property
+    def name(self) -> str:
+        return self.side + "_low" * self.plane
+
+
+@dataclass(frozen=True)
+class _TensorCoreLayout(ProductLayout[_Tile]):
+    operands: tuple[Operand, ...]
+    stages: int
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, part: Part, tile: _Tile, card: Card) -> Self:
+        product, operands = Product.of(part), []
+        for number, node in enumerate(operands_of(part)):
+            plane, slot = divmod(number, 2)
+            found = find_strided(part.dag, node, slot)
+            assert found is not None, "choose_engines prepares every operand"
+            read, extent = part.reads.index(found[0]), (product.m, product.n)[slot]
+            operands.append(Operand("ab"[slot], plane, read, extent, found[1]))
+        return cls(product, tile, tuple(operands), tile.stages(product, card), card.multiprocessors)
+
+    @property
+    def resident_blocks(self) -> int:
+        return 1
+
+    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+        width = dividing(16 // self.product.result.itemsize, self.product.n)
+        pointers = [buffers[node] for node in part.reads]
+        return {"epilogue": self.epilogue(part, buffers, width), "pointers": pointers}
+
+
+class WarpLayout(_TensorCoreLayout[WarpTile]):
+    template, header = "warp_product.cu.j2", "warp_product.cuh"
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * self.tile.stage_bytes(self.product), THREADS // WARP * STRIP_BYTES)
+
+
+class WarpgroupLayout(_TensorCoreLayout[WarpgroupTile]):
+    """Persistent: there is at most one block for each multiprocessor, and it takes many tiles."""
+
+    template, header = "warpgroup_product.cu.j2", "warpgroup_product.cuh"
+    shares_launches = False
+
+    @property
+    def threads(self) -> int:
+        return (self.tile.rows // 64 + 1) * _WARPGROUP
+
+    @property
+    def cluster(self) -> int:
+        return self.tile.cluster
+
+    @property
+    def all_tiles(self) -> int:
+        return self.tile.count(self.product)
+
+    @property
+    def tiles(self) -> int:
+        return min(self.all_tiles, self.multiprocessors // self.cluster * self.cluster)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.tile.stage_bytes(self.product) + self.tile.spare_bytes
+
+    @property
+    def tensor_maps(self) -> list[TensorMap]:
+        product, maps = self.product, []
+        for each in self.operands:
+            lies = each.lies
+            length, lines = (product.k, each.extent)[:: 1 if lies.is_along_k else -1]
+            extents = length, lines, product.batch if lies.batch_stride else 1
+            strides = lies.pitch, lies.batch_stride or lies.pitch
+            maps.append(
+                TensorMap(
+                    f"{each.name}_map", each.read, product.dtype, lies.offset, extents, strides
+                )
+            )
+        return maps

@@ -1,0 +1,71 @@
+"""Maps that read across the order in which they write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.ir.index import Digit, Index
+from graphc.kernels.layout import Layout, ceil_div, dividing, widest_vector
+from graphc.kernels.map import map_sweep
+from graphc.kernels.writer import vector_index
+from graphc.passes.part import Part
+
+_LEAST_EXTENT = 16
+
+
+@dataclass(frozen=True)
+class TransposingLayout(Layout):
+    """Neighbouring rows are adjacent in what is read, and neighbouring columns in what is written.
+
+    So a warp takes a patch of both, and all its accesses use whole sectors.
+    """
+
+    template = "transposing.cu.j2"
+    rows: int
+    columns: int
+    width: int
+    warp_rows: int
+
+    @staticmethod
+    def choose(part: Part) -> TransposingLayout | None:
+        elements = part.group.elements
+        for read in part.group.reads:
+            type_ = part.dag[read.source].type
+            terms = read.offset.terms if read.offset and 2 * type_.count > elements else ()
+            for atom, scale in terms:
+                if isinstance(atom, Digit) and abs(scale) == 1 and atom.base == read.element:
+                    columns, warp_rows = atom.divisor, 16 if type_.dtype.itemsize < 4 else 8
+                    if min(columns, atom.high + 1) >= _LEAST_EXTENT and elements % columns == 0:
+                        width = dividing(widest_vector(part), columns)
+                        return TransposingLayout(elements // columns, columns, width, warp_rows)
+        return None
+
+    @property
+    def tile_rows(self) -> int:
+        return 4 * self.warp_rows
+
+    @property
+    def tile_columns(self) -> int:
+        return self.threads // self.tile_rows * self.width * self.steps
+
+    @property
+    def steps(self) -> int:
+        return 2
+
+    @property
+    def tiles_across(self) -> int:
+        return ceil_div(self.columns, self.tile_columns)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.rows, self.tile_rows) * self.tiles_across
+
+    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+        row = Index.variable("row", self.rows)
+        offset = row * self.columns + vector_index("at", self.columns, self.width)
+        return {"vectors": map_sweep(part, buffers, offset, self.width)}
+
+    def __str__(self) -> str:
+        return f"transposing map of {self.rows} x {self.columns}"

@@ -1,0 +1,129 @@
+"""Choosing how each matrix product runs, and preparing its operands for that.
+
+All that decides a product's bits is settled here, from its shape and the card alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from graphc.card import Card
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ir.types import with_axis
+from graphc.ops import reduce
+from graphc.ops.builder import Builder
+from graphc.ops.collective import here
+from graphc.ops.linalg import MatMul
+from graphc.ops.slicing import narrow, pad
+from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
+from graphc.ops.value import Value
+from graphc.passes.operands import find_strided
+from graphc.passes.products import is_transposed, transposed
+from graphc.passes.rewrite import rewrite
+from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
+
+_LAUNCH_CYCLES = 4000
+_PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+_PIECE_UNIT = 64  # every tile's depth divides it
+_LEAST_PIECE, _LEAST_SPLIT_DEPTH = 256, 1024
+_LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
+
+
+def choose_engines(
+    computation: Computation, card: Card, has_wgmma: bool, default_precision: str
+) -> Computation:
+    # An operand that several products share is prepared once on each context.
+    prepared = functools.cache(lambda pin, *arguments: _prepare(*arguments))
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op, MatMul):
+            return None
+        plain, precision = (
+            Product.plain(*(x.type for x in operands)),
+            op.precision or default_precision,
+        )
+        ways = [
+            way for engine in _engines(plain, precision, card, has_wgmma) for way in _splits(engine)
+        ]
+        directions = [_direction(x, slot) for slot, x in enumerate(operands)]
+        way = min(ways, key=lambda each: _cycles(each, directions, card))
+        if way.engine is not Engine.FMA:
+            pin, needs = graph.site and graph.site.context, (way.planes, _needs_lines_along_k(way))
+            pairs = zip(
+                *(prepared(pin, x, slot, *needs) for slot, x in enumerate(operands)), strict=True
+            )
+            operands = [plane for pair in pairs for plane in pair]
+        result = graph.apply(TiledProduct(precision, way.engine, way.piece), *operands)
+        if way.pieces > 1:
+            result = reduce.sum(result, -3, dtype=result.dtype).astype(plain.dtype)
+        return result
+
+    return rewrite(computation, rule).finish()
+
+
+def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Iterator[Product]:
+    yield plain
+    is_suitable = plain.dtype in dtypes.FLOATS and max(plain.m, plain.k, plain.n) < _LARGEST_EXTENT
+    if is_suitable and precision != "fma" and card.capability >= 80:
+        planes = 2 if plain.dtype == dtypes.FLOAT32 and precision != "tf32" else 1
+        has_wgmma &= plain.dtype != dtypes.FLOAT64
+        yield replace(plain, engine=Engine.WARPGROUP if has_wgmma else Engine.WARP, planes=planes)
+
+
+def _splits(whole: Product) -> Iterator[Product]:
+    """A few tiles of a long k would leave the card idle. Pieces are added in a fixed order."""
+    yield whole
+    for count in _PIECE_COUNTS if whole.k >= _LEAST_SPLIT_DEPTH else ():
+        if (piece := math.ceil(whole.k / count / _PIECE_UNIT) * _PIECE_UNIT) >= _LEAST_PIECE:
+            yield replace(whole, piece=piece)
+
+
+def _cycles(way: Product, directions: Sequence[bool | None], card: Card) -> float:
+    """With those of preparing the operands, and of adding up the pieces."""
+    copied = sum(
+        extent * way.k * (1 + way.planes) * way.dtype.itemsize
+        for extent, direction in zip((way.m, way.n), directions, strict=True)
+        if way.engine is not Engine.FMA
+        and (way.planes > 1 or _needs_copy(direction, _needs_lines_along_k(way)))
+    )
+    added = (way.pieces > 1) * way.pieces * way.m * way.n * way.result.itemsize
+    rate = MEMORY_RATE * card.multiprocessors
+    others = (_LAUNCH_CYCLES + way.batch * nbytes / rate for nbytes in (copied, added) if nbytes)
+    return best_tile(way, card)[1] + sum(others)
+
+
+def _needs_lines_along_k(way: Product) -> bool:
+    """wgmma transposes only 16-bit operands."""
+    return way.engine is Engine.WARPGROUP and way.dtype == dtypes.FLOAT32
+
+
+def _direction(x: Value, slot: int) -> bool | None:
+    """Whether the operand's lines run along k. None if it has none that tensor cores can load."""
+    found = find_strided(x.graph.dag, x.node, slot)
+    return None if found is None else found[1].is_along_k
+
+
+def _needs_copy(direction: bool | None, needs_along_k: bool) -> bool:
+    return direction is None or (needs_along_k and not direction)
+
+
+def _prepare(x: Value, slot: int, planes: int, needs_along_k: bool) -> list[Value]:
+    if planes == 1 and not _needs_copy(_direction(x, slot), needs_along_k):
+        return [x]
+    # A copy keeps the order that the operand has in memory, if it may.
+    turns = slot == 1 if needs_along_k else is_transposed(x)
+    lines = transposed(x) if turns else x
+    length, last = lines.type.extents[-1], lines.ndim - 1
+    if spare := -length % (16 // x.dtype.itemsize):
+        lines = pad(lines, with_axis([(0, 0)] * lines.ndim, last, (0, spare)))
+    if planes == 1:
+        copies = [here(lines)]
+    else:
+        copies = [high := x.graph.apply(HighPart(), lines), x.graph.apply(LowPart(), lines, high)]
+    copies = [narrow(each, last, 0, length) for each in copies] if spare else copies
+    return [each.mT for each in copies] if turns else copies

@@ -1,0 +1,255 @@
+"""The tiles that each engine offers, and a model of the cycles that a product takes with each.
+
+`python -m benchmarks.tiles` sets the model beside measured times.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphc.card import Card
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.types import TensorType
+from graphc.ops.tiled import Engine, TiledProduct
+from graphc.passes.part import Part
+
+LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
+STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
+MEMORY_RATE = 13  # bytes a cycle, for each multiprocessor, when all of them use the card's memory
+_CACHE_RATE = 40  # the same, from L2
+
+
+class _Rates(NamedTuple):
+    """Multiply-adds a cycle, for each multiprocessor."""
+
+    fma: int
+    fma64: int
+    mma16: int  # TF32 has half of it
+    mma64: int
+
+
+_RATES = {75: _Rates(64, 2, 0, 0), 80: _Rates(64, 32, 1024, 64), 90: _Rates(128, 64, 1100, 128)}
+_OTHER_RATES = _Rates(128, 2, 512, 2)
+_WGMMA_RATE = 1900
+
+
+@dataclass(frozen=True)
+class Product:
+    """`batch` products of (m, k) by (k, n), each summed in pieces of k."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    dtype: DType
+    engine: Engine
+    piece: int
+    planes: int = 1  # of each operand: two for a high and a low part
+
+    @staticmethod
+    def plain(a: TensorType, b: TensorType) -> Product:
+        *batch, m, k = a.extents
+        return Product(math.prod(batch), m, k, b.extents[-1], a.dtype, Engine.FMA, k)
+
+    @staticmethod
+    def of(part: Part) -> Product:
+        op = part.anchor
+        assert part.group.anchor is not None
+        assert isinstance(op, TiledProduct)
+        a, b, *lows = (part.dag[node].type for node in part.dag.operands(part.group.anchor))
+        plain = Product.plain(a, b)
+        sizes = plain.batch, plain.m, plain.k, plain.n
+        return Product(*sizes, a.dtype, op.engine, op.piece, 2 if lows else 1)
+
+    @property
+    def pieces(self) -> int:
+        return math.ceil(self.k / self.piece)
+
+    @property
+    def result(self) -> DType:
+        return self.dtype if self.pieces == 1 else dtypes.widened(self.dtype)
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        pieces = f", k in {self.pieces} pieces" if self.pieces > 1 else ""
+        return f"{batch}{self.m} x {self.k} x {self.n}{pieces}"
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """A block's share of a product."""
+
+    rows: int
+    columns: int
+
+    def depth(self, product: Product) -> int:
+        """The share of k that one step takes."""
+        return LINE_BYTES // product.dtype.itemsize
+
+    def steps(self, product: Product) -> int:
+        return math.ceil(product.piece / self.depth(product))
+
+    def tiles_down(self, product: Product) -> int:
+        return math.ceil(product.m / self.rows)
+
+    def count(self, product: Product) -> int:
+        across = math.ceil(product.n / self.columns)
+        return product.batch * product.pieces * self.tiles_down(product) * across
+
+    def cycles(self, product: Product, card: Card) -> float:
+        waves = math.ceil(self.count(product) / card.multiprocessors)
+        elements = product.batch * product.planes * product.k * (product.m + product.n)
+        reading = elements * product.dtype.itemsize / (MEMORY_RATE * card.multiprocessors)
+        # The small second term makes a difference between tiles that memory bounds alike.
+        computing = self.startup + waves * self.own_cycles(product, card)
+        return max(computing, reading + self.startup) + computing / 16
+
+    @property
+    def startup(self) -> int:
+        return 0
+
+    @property
+    def order(self) -> object:
+        """Tiles of one engine give the same bits if this is equal."""
+        return None
+
+    def fits(self, product: Product, card: Card) -> bool:
+        return True
+
+    @abstractmethod
+    def own_cycles(self, product: Product, card: Card) -> float: ...
+
+    def _tensor_step(self, product: Product, rate: float, lines: float) -> float:
+        """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
+        terms = self.rows * self.columns * self.depth(product) * (2 * product.planes - 1)
+        return max(terms / rate, product.planes * lines * LINE_BYTES / _CACHE_RATE)
+
+
+@dataclass(frozen=True)
+class FmaTile(Tile):
+    step: int
+    thread_rows: int
+    thread_columns: int
+
+    def depth(self, product: Product) -> int:
+        return self.step
+
+    @property
+    def order(self) -> object:
+        """A small tile needs few threads, so teams of them each take a slice of every step."""
+        slices = 256 * self.thread_rows * self.thread_columns // (self.rows * self.columns)
+        return (slices, self.step) if slices > 1 else None
+
+    def own_cycles(self, product: Product, card: Card) -> float:
+        rates = _RATES.get(card.capability, _OTHER_RATES)
+        rate = rates.fma64 if product.dtype.itemsize == 8 else rates.fma
+        per_k = self.rows * self.columns / rate + (self.rows + self.columns) / 6  # 6 loads a cycle
+        return self.steps(product) * self.step * per_k + 1000
+
+
+@dataclass(frozen=True)
+class WarpTile(Tile):
+    warps_down: int  # of eight
+
+    def stage_bytes(self, product: Product) -> int:
+        """With the padding of templates/include/warp_product.cuh, whichever way the lines run."""
+        depth, size = self.depth(product), product.dtype.itemsize
+        panels = ((x + 8) * depth * size + x * 32 for x in (self.rows, self.columns))
+        return product.planes * sum(panels)
+
+    def stages(self, product: Product, card: Card) -> int:
+        return min(card.shared_bytes // self.stage_bytes(product), 4)
+
+    def fits(self, product: Product, card: Card) -> bool:
+        words = (2 * product.planes - 1) * dtypes.widened(product.dtype).itemsize // 4
+        return self.rows * self.columns * words <= 128 * 256 and self.stages(product, card) >= 2
+
+    def own_cycles(self, product: Product, card: Card) -> float:
+        rates, size = _RATES.get(card.capability, _OTHER_RATES), product.dtype.itemsize
+        rate = rates.mma64 if size == 8 else rates.mma16 * 2 / size
+        step = self._tensor_step(product, rate, self.rows + self.columns) + 250
+        return self.steps(product) * step + 1500 + self.rows * self.columns / 8
+
+
+@dataclass(frozen=True)
+class WarpgroupTile(Tile):
+    cluster: int = 1  # blocks, one below the other, that share their loads of b
+
+    @property
+    def startup(self) -> int:
+        return 2500 + 800 * (self.cluster - 1)
+
+    def tiles_down(self, product: Product) -> int:
+        return math.ceil(product.m / (self.rows * self.cluster)) * self.cluster
+
+    def stage_bytes(self, product: Product) -> int:
+        return product.planes * (self.rows + self.columns) * LINE_BYTES
+
+    @property
+    def spare_bytes(self) -> int:
+        """A strip for each consumer warp, and the barriers."""
+        return self.rows // 16 * STRIP_BYTES + 128
+
+    def stages(self, product: Product, card: Card) -> int:
+        return min((card.shared_bytes - self.spare_bytes) // self.stage_bytes(product), 8)
+
+    def fits(self, product: Product, card: Card) -> bool:
+        return self.columns * product.planes <= 256  # or the sums would not fit the registers
+
+    def own_cycles(self, product: Product, card: Card) -> float:
+        # A narrow tile reads shared memory as fast as that can go.
+        rate = _WGMMA_RATE * 2 / product.dtype.itemsize * self.columns / (self.columns + 12)
+        step = self._tensor_step(product, rate, self.rows + self.columns / self.cluster)
+        finishing = self.rows * self.columns * product.result.itemsize / 24
+        return self.steps(product) * step + finishing + 300
+
+
+_FMA_TILES = {
+    4: [
+        FmaTile(128, 128, 16, 8, 8),
+        FmaTile(128, 64, 16, 8, 4),
+        FmaTile(64, 128, 16, 4, 8),
+        FmaTile(64, 64, 32, 8, 4),
+        FmaTile(64, 32, 32, 8, 4),
+        FmaTile(32, 64, 32, 4, 8),
+        FmaTile(32, 32, 64, 8, 4),
+        FmaTile(32, 16, 64, 4, 4),
+        FmaTile(16, 32, 64, 4, 4),
+    ],
+    8: [FmaTile(64, 64, 16, 4, 4), FmaTile(32, 32, 32, 4, 4)],
+}
+_WARP_TILES = [
+    WarpTile(128, 256, 2),
+    WarpTile(128, 128, 2),
+    WarpTile(128, 64, 4),
+    WarpTile(64, 64, 2),
+    WarpTile(32, 64, 2),
+    WarpTile(16, 128, 1),
+]
+_WARPGROUP_TILES = [
+    *(WarpgroupTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
+    WarpgroupTile(128, 64),
+    *(WarpgroupTile(64, columns) for columns in (256, 128, 64)),
+]
+
+
+def candidates(product: Product, card: Card) -> list[Tile]:
+    tiles: dict[Engine, Sequence[Tile]] = {
+        Engine.FMA: _FMA_TILES[max(product.dtype.itemsize, 4)],
+        Engine.WARP: _WARP_TILES,
+        Engine.WARPGROUP: _WARPGROUP_TILES,
+    }
+    return [tile for tile in tiles[product.engine] if tile.fits(product, card)]
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tile(product: Product, card: Card) -> tuple[Tile, float]:
+    """With its cycles."""
+    timed = ((tile, tile.cycles(product, card)) for tile in candidates(product, card))
+    return min(timed, key=lambda pair: pair[1])

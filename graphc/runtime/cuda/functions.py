@@ -1,0 +1,87 @@
+"""Loaded kernels, and their arguments that are more than pointers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphc.kernels.layout import TensorMap
+from graphc.kernels.source import KernelCode
+from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.driver import checked
+
+_BOX_LINES, _LINE_BYTES = 64, 128  # see templates/include/hopper.cuh
+_DATA_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "TFLOAT32"}
+
+
+class Function:
+    def __init__(self, code: KernelCode, module: Any, cubin: bytes) -> None:
+        nbytes = _argument_bytes(code, cubin) if code.tensor_maps else 8 * code.argument_count
+        self._code, self._blank = code, bytes(nbytes)
+        self._function = module.get_function(code.name).prepare(f"{nbytes}s")
+        attribute = driver.load().pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._function.set_attribute(attribute, code.shared_bytes)
+
+    def launch_blank(self, stream: Any) -> None:
+        """With zeros for arguments, on a stream that is being captured."""
+        code = self._code
+        shape = (code.blocks, 1), (code.threads, 1, 1)
+        self._function.prepared_async_call(
+            *shape, stream, self._blank, shared_size=code.shared_bytes
+        )
+
+
+def load_functions(
+    cubins: Sequence[tuple[Sequence[KernelCode], bytes]],
+) -> dict[KernelCode, Function]:
+    functions = {}
+    for codes, cubin in cubins:
+        module = driver.load().pycuda.module_from_buffer(cubin)
+        for code in codes:
+            functions[code] = Function(code, module, cubin)
+    return functions
+
+
+def _argument_bytes(code: KernelCode, cubin: bytes) -> int:
+    """Only the compiler knows how it has padded the tensor maps, and PyCUDA cannot ask."""
+    bindings = driver.load().bindings
+    module = checked(bindings.cuModuleLoadData(cubin))
+    try:
+        function = checked(bindings.cuModuleGetFunction(module, code.name.encode()))
+        checked(
+            last := bindings.cuFuncGetParamInfo(
+                function, code.argument_count + len(code.tensor_maps) - 1
+            )
+        )
+        return int(last[1] + last[2])
+    finally:
+        bindings.cuModuleUnload(module)
+
+
+class TensorMapArgument:
+    def __init__(self, described: TensorMap) -> None:
+        bindings = self._bindings = driver.load().bindings
+        size, u32, u64 = described.dtype.itemsize, bindings.cuuint32_t, bindings.cuuint64_t
+        name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype.name]}"
+        self.read, self._offset = described.read, described.offset * size
+        self._type = bindings.CUtensorMapDataType[name]
+        self._layout = (
+            list(map(u64, described.extents)),
+            [u64(stride * size) for stride in described.strides],
+            [u32(_LINE_BYTES // size), u32(_BOX_LINES), u32(1)],
+            [u32(1)] * 3,
+            bindings.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            bindings.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            bindings.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            bindings.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        self._address: int | None = None
+        self._map: Any = None
+
+    def encoded(self, address: int) -> int:
+        """Where the host has the map of the buffer at `address`."""
+        if address != self._address:
+            encode = self._bindings.cuTensorMapEncodeTiled
+            self._map = checked(encode(self._type, 3, address + self._offset, *self._layout))
+            self._address = address
+        return int(self._map.getPtr())

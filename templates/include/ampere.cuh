@@ -1,0 +1,78 @@
+// The instructions that products use from sm_80 on. Each has a twin in emulator/ampere_twins.h.
+#pragma once
+
+#include "types.cuh"
+
+namespace gc {
+
+// What a register holds of an operand: two 16-bit floats, or one wider number.
+template <typename T> struct WordOf { using Type = uint32_t; };
+template <> struct WordOf<double> { using Type = double; };
+template <typename T> using Word = typename WordOf<T>::Type;
+
+}  // namespace gc
+
+#ifdef GRAPHC_EMULATOR
+#include "ampere_twins.h"
+#else
+
+namespace gc {
+
+// Starts to copy `bytes` to shared memory, and fills the rest of 16 with zeros.
+GC_INLINE void copy_async(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+GC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int Pending>
+GC_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+
+// Four matrices of 8 rows of 16 bytes. Each lane names a row, and gets a word of each matrix.
+template <bool Transposes>
+GC_INLINE void load_matrices(uint32_t (&words)[4], const void* row) {
+#define GC_LDMATRIX(modifier)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])         \
+               : "r"(shared_address(row)) : "memory")
+  if constexpr (Transposes) GC_LDMATRIX(".trans");
+  else GC_LDMATRIX("");
+#undef GC_LDMATRIX
+}
+
+GC_INLINE uint32_t round_to_tf32(uint32_t bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// The warp adds a product of 16 rows and 8 columns, 8 words deep, to four sums in each lane.
+template <typename T>
+GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1) {
+#define GC_MMA(types, sum, word)                                                              \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                \
+      : word(a[0]), word(a[1]), word(a[2]), word(a[3]), word(b0), word(b1))
+  if constexpr (is_same<T, bfloat16>) {
+    GC_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
+  } else if constexpr (is_same<T, float16>) {
+    GC_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
+  } else if constexpr (is_same<T, float>) {
+    GC_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", "r");
+  } else {
+#if __CUDA_ARCH__ >= 900
+    GC_MMA("m16n8k8.row.col.f64.f64.f64.f64", "+d", "d");
+#else
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+d"(sums[n % 2 * 2]), "+d"(sums[n % 2 * 2 + 1]) : "d"(a[n]), "d"(n < 2 ? b0 : b1));
+    }
+#endif
+  }
+#undef GC_MMA
+}
+
+}  // namespace gc
+
+#endif

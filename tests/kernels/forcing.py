@@ -1,0 +1,38 @@
+"""Making every product take one engine or tile, whatever the model would choose."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+from graphc.ops.tiled import Engine
+from graphc.passes import engines, tiles
+
+ENGINES = {
+    tiles.FmaTile: Engine.FMA,
+    tiles.WarpTile: Engine.WARP,
+    tiles.WarpgroupTile: Engine.WARPGROUP,
+}
+
+
+@contextmanager
+def forcing(engine, tile=None, piece=None):
+    def ways(plain, precision, card, has_wgmma):
+        *_, last = engines_of(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP)
+        return [plain if engine is Engine.FMA else last]
+
+    def splits(whole):
+        return [replace(whole, piece=min(piece or whole.k, whole.k))]
+
+    def only(product, card):
+        return [tile] if tile else candidates(product, card)
+
+    engines_of, candidates = engines._engines, tiles.candidates
+    with (
+        mock.patch.multiple(engines, _engines=ways, _splits=splits),
+        mock.patch.object(tiles, "candidates", only),
+    ):
+        tiles.best_tile.cache_clear()
+        try:
+            yield
+        finally:
+            tiles.best_tile.cache_clear()

@@ -1,0 +1,174 @@
+"""The three templates of matrix products, in every tile and layout, against float64."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import graphc
+from graphc import nn, optim
+from graphc.card import H100
+from graphc.ir import dtypes
+from graphc.ops.tiled import Engine
+from graphc.passes import tiles
+from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
+from tests.kernels.forcing import ENGINES, forcing
+
+KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "tf32": "tf32"}
+TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
+each_engine = pytest.mark.parametrize("engine", Engine, ids=lambda engine: engine.name)
+
+
+def dtype_of(kind):
+    return "float32" if kind == "tf32" else kind
+
+
+def every_tile():
+    for engine in Engine:
+        for kind in ("float32", "float64") if engine is Engine.FMA else KINDS:
+            planes = 2 if kind == "float32" else 1
+            product = tiles.Product(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
+            if (engine, kind) != (Engine.WARPGROUP, "float64"):
+                for number, tile in enumerate(tiles.candidates(product, H100)):
+                    is_slow = number > 0 and kind not in ("bfloat16", "float32")
+                    yield pytest.param(kind, tile, marks=[pytest.mark.slow] * is_slow)
+
+
+def check(function, arrays, on, kind="float32"):
+    expected = function(*(x.astype("float64") for x in arrays))
+    results = evaluate(function, *arrays, on=on, precision=KINDS[kind])
+    for number, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert_close(actual, wanted, TOLERANCES.get(kind, TF32_TOLERANCE), f"result {number}")
+
+
+@pytest.mark.parametrize(("kind", "tile"), list(every_tile()), ids=str)
+def test_every_tile_in_every_transposition(kind, tile, cuda_device):
+    sizes = [(136, 72, 264), (131, 67, 130)]
+    shapes = [shape for m, k, n in sizes for shape in ((m, k), (k, m), (k, n), (n, k))]
+
+    def apply(a, at, b, bt, c, ct, d, dt):
+        return [a @ b, at.T @ bt.T, c @ dt.T, ct.T @ d]
+
+    with forcing(ENGINES[type(tile)], tile):
+        check(apply, [normal(*x, dtype=dtype_of(kind)) for x in shapes], cuda_device, kind)
+
+
+@each_engine
+@pytest.mark.parametrize("kind", ["bfloat16", "float32"])
+def test_batches_slices_and_pieces_of_k(kind, engine, cuda_device):
+    shapes = [(3, 24, 600), (3, 600, 40), (600, 40), (32, 624)]
+
+    def apply(a, b, shared, wide):
+        return [a @ b, shared.T @ b, wide[8:, 16:616] @ shared, wide[::-1, 1:601] @ b[1, :, ::2]]
+
+    with forcing(engine, piece=256):
+        check(apply, [normal(*shape, dtype=kind) for shape in shapes], cuda_device, kind)
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_a_persistent_block_takes_many_tiles(cluster, cuda_device):
+    a, b = normal(70, 130, 8, dtype="bfloat16"), normal(70, 8, 8, dtype="bfloat16")
+    with forcing(Engine.WARPGROUP, tiles.WarpgroupTile(128, 128, cluster)):
+        assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks == H100.multiprocessors
+        check(lambda a, b: [a @ b], [a, b], cuda_device, "bfloat16")
+
+
+@each_engine
+@pytest.mark.parametrize("dtype", dtypes.FLOATS, ids=str)
+def test_views_and_an_epilogue_of_several_outputs(dtype, engine, cuda_device):
+    shapes = [(40, 3, 32), (3, 64, 24), (24,), (3, 40, 24)]
+    arrays = [normal(*shape, dtype=dtype) for shape in shapes]
+
+    def apply(a, b, bias, residual):
+        xp = np if isinstance(a, np.ndarray) else graphc
+        z = xp.permute_dims(a, (1, 0, 2)) @ b[:, 1::2] + bias
+        return z, xp.maximum(z, 0) + residual
+
+    with forcing(engine):
+        is_split_first = dtype == dtypes.FLOAT32 and engine is not Engine.FMA
+        assert len(plan_of(apply, *arrays).kernels) == 1 + is_split_first
+        check(apply, arrays, cuda_device, dtype.name)
+
+
+@each_engine
+def test_an_optimizer_updates_in_the_epilogue(engine, cuda_device):
+    def trained(on):
+        g = graphc.Graph()
+        loss = graphc.mean(nn.dense(g.input("x", (48, 72)), 40, bias=False, name="layer") ** 2)
+        step = graphc.compile(loss, updates=optim.Adam(0.01).minimize(loss), on=on)
+        for seed in range(3):
+            step(x=normal(48, 72, seed=seed))
+        return g.params["layer.weight"].numpy(), step.plan()
+
+    expected, _ = trained("cpu")
+    with forcing(engine):
+        actual, plan = trained(cuda_device)
+    parts = [body.part for kernel in plan.kernels for body in kernel.bodies]
+    assert any(part.anchor and len(part.overwrites) == 3 for part in parts)
+    assert_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(8, 4096, 8), (33, 5003, 10), (2, 40_000, 2)])
+def test_a_long_inner_size_is_split(m, k, n, cuda_device):
+    a, b = normal(m, k), normal(k, n, seed=1)
+    assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks >= 12
+    check(lambda a, b: [a @ b], [a, b], cuda_device)
+
+
+def widely_scaled(rng, shape):
+    return rng.standard_normal(shape) * 10 ** rng.uniform(-12, 12, shape)
+
+
+DRAWS = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "positive": lambda rng, shape: rng.random(shape),
+    "widely scaled": widely_scaled,
+}
+tensor_cores = pytest.mark.parametrize(
+    "engine", [Engine.WARP, Engine.WARPGROUP], ids=lambda engine: engine.name
+)
+
+
+@tensor_cores
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize("k", [8, 1000, 40_000])
+def test_tensor_cores_give_float32_accuracy(k, draw, engine, cuda_device):
+    rng = np.random.default_rng(k)
+    a, b = (DRAWS[draw](rng, shape).astype("float32") for shape in [(16, k), (k, 16)])
+    with forcing(engine):
+        assert_close(evaluate(graphc.matmul, a, b, on=cuda_device), a.astype("float64") @ b, 1e-6)
+
+
+@tensor_cores
+def test_products_of_small_integers_are_exact(engine, cuda_device):
+    a, b = (integers(-4095, 4096, 16, 72, dtype="float32"), integers(-50, 50, 72, 16))
+    b = b.astype("float32")
+    with forcing(engine):
+        results = evaluate(lambda a, b: [a @ b, b.T @ a.T], a, b, on=cuda_device)
+    exact = a.astype("int64") @ b.astype("int64")
+    np.testing.assert_equal(results, [exact, exact.T])
+
+
+@tensor_cores
+def test_the_ends_of_the_range_come_out_as_in_numpy(engine, cuda_device):
+    limits = np.finfo("float32")
+    sizes = [0, 1, 1 + 2**-20, 1e-30, 1e30, limits.max, limits.tiny * 1.2345678, np.inf, np.nan]
+    values = np.array([*sizes, *np.negative(sizes)], "float32")
+    a, b = np.zeros((len(values), 8), "float32"), np.zeros((8, len(values)), "float32")
+    a[:, 3] = b[3] = values
+    with forcing(engine), np.errstate(all="ignore"):
+        actual, expected = evaluate(graphc.matmul, a, b, on=cuda_device), a @ b
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=4 * limits.smallest_subnormal)
+
+
+def test_precision_selects_the_engine():
+    def plan(own=None, **options):
+        a = normal(1024, 1024)
+        return str(plan_of(functools.partial(graphc.matmul, precision=own), a, a, **options))
+
+    assert "by 3 x TF32 wgmma" in plan()
+    assert "by wgmma" in plan("tf32") == plan(precision="tf32")
+    assert "by FMA" in plan("fma", precision="tf32")
+    for mistake in ({"own": "tf23"}, {"precision": "tf23"}):
+        with pytest.raises(graphc.Error, match=r"unknown precision 'tf23'.*tf32"):
+            plan(**mistake)

@@ -1,0 +1,73 @@
+// matmul_add_relu_k0: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+//   a_in      bfloat16[4000, 2056]
+//   b_in      bfloat16[4096, 2056]
+//   c_in      bfloat16[4096]
+//   add_out   bfloat16[4000, 4096]
+//   relu_out  bfloat16[4000, 4096]
+
+#include "graphc.cuh"
+#include "warpgroup_product.cuh"
+
+// Product 4000 x 2056 x 4096, by wgmma in tiles of 128 x 256.
+__device__ __forceinline__ void matmul_k0_part0(
+    const int tile,
+    const gc::bfloat16* __restrict__ a_in,
+    const gc::bfloat16* __restrict__ b_in,
+    const gc::bfloat16* __restrict__ c_in,
+    gc::bfloat16* __restrict__ add_out,
+    gc::bfloat16* __restrict__ relu_out,
+    const gc::TensorMap& a_map,
+    const gc::TensorMap& b_map) {
+  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 256, gc::along_k, gc::along_k, 1, 4, 2>;
+  Product::prepare();
+  if (Product::is_producer()) {
+    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
+    Product::Producer producer;
+    if (threadIdx.x != 0) return;
+    for (int next = tile; next < 512; next += 132) {
+      const auto place = gc::place_in_bands<32, 16>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      for (int step = 0; step < 33; ++step) {
+        const int k = step * 64;
+        producer.claim_stage();
+        producer.load_a(0, a_map, first_row, k, 0);
+        producer.load_b(0, b_map, first_column, k, 0);
+      }
+    }
+    producer.wait_for_consumers();
+  } else {
+    Product::Consumer consumer;
+    for (int next = tile; next < 512; next += 132) {
+      const auto place = gc::place_in_bands<32, 16>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
+        if (row < 4000) {
+          const auto c_0 = gc::load<8>(&c_in[column]);
+          gc::Vector<float, 8> add_2;
+          gc::Vector<float, 8> relu_3;
+          #pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            const float add_1 = gc::cast<gc::bfloat16>(sums[i]) + c_0[i];
+            add_2[i] = add_1;
+            relu_3[i] = gc::relu(gc::cast<gc::bfloat16>(add_1));
+          }
+          gc::store(&add_out[row * 4096 + column], add_2);
+          gc::store(&relu_out[row * 4096 + column], relu_3);
+        }
+      };
+      consumer.multiply(33);
+      consumer.deliver<gc::bfloat16, 8>(finish, first_row, first_column);
+    }
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_add_relu_k0(
+    const gc::bfloat16* __restrict__ a_in,
+    const gc::bfloat16* __restrict__ b_in,
+    const gc::bfloat16* __restrict__ c_in,
+    gc::bfloat16* __restrict__ add_out,
+    gc::bfloat16* __restrict__ relu_out,
+    const __grid_constant__ gc::TensorMap a_map,
+    const __grid_constant__ gc::TensorMap b_map) {
+  matmul_k0_part0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out, a_map, b_map);
+}

@@ -1,0 +1,60 @@
+// matmul_k0: 128 blocks of 384 threads, with 229504 bytes of shared memory.
+//   a_in        float16[2048, 2048]
+//   b_in        float16[2048, 2048]
+//   matmul_out  float16[2048, 2048]
+
+#include "graphc.cuh"
+#include "warpgroup_product.cuh"
+
+// Product 2048 x 2048 x 2048, by wgmma in tiles of 128 x 256.
+__device__ __forceinline__ void matmul_k0_part0(
+    const int tile,
+    const gc::float16* __restrict__ a_in,
+    const gc::float16* __restrict__ b_in,
+    gc::float16* __restrict__ matmul_out,
+    const gc::TensorMap& a_map,
+    const gc::TensorMap& b_map) {
+  using Product = gc::WarpgroupProduct<gc::float16, 128, 256, gc::along_k, gc::across_k, 1, 4, 2>;
+  Product::prepare();
+  if (Product::is_producer()) {
+    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
+    Product::Producer producer;
+    if (threadIdx.x != 0) return;
+    for (int next = tile; next < 128; next += 128) {
+      const auto place = gc::place_in_bands<16, 8>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      for (int step = 0; step < 32; ++step) {
+        const int k = step * 64;
+        producer.claim_stage();
+        producer.load_a(0, a_map, first_row, k, 0);
+        producer.load_b(0, b_map, first_column, k, 0);
+      }
+    }
+    producer.wait_for_consumers();
+  } else {
+    Product::Consumer consumer;
+    for (int next = tile; next < 128; next += 128) {
+      const auto place = gc::place_in_bands<16, 8>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
+        gc::Vector<float, 8> matmul_0;
+        #pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          matmul_0[i] = sums[i];
+        }
+        gc::store(&matmul_out[row * 2048 + column], matmul_0);
+      };
+      consumer.multiply(32);
+      consumer.deliver<gc::float16, 8>(finish, first_row, first_column);
+    }
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_k0(
+    const gc::float16* __restrict__ a_in,
+    const gc::float16* __restrict__ b_in,
+    gc::float16* __restrict__ matmul_out,
+    const __grid_constant__ gc::TensorMap a_map,
+    const __grid_constant__ gc::TensorMap b_map) {
+  matmul_k0_part0(blockIdx.x, a_in, b_in, matmul_out, a_map, b_map);
+}

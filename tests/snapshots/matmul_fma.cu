@@ -1,0 +1,88 @@
+// matmul_add_relu_k0: 1024 blocks of 256 threads, with 33792 bytes of shared memory.
+//   a_in      float32[4000, 2056]
+//   b_in      float32[4096, 2056]
+//   c_in      float32[4096]
+//   add_out   float32[4000, 4096]
+//   relu_out  float32[4000, 4096]
+
+#include "graphc.cuh"
+
+// Product 4000 x 2056 x 4096, by FMA in tiles of 128 x 128.
+__device__ __forceinline__ void matmul_k0_part0(
+    const int tile,
+    const float* __restrict__ a_in,
+    const float* __restrict__ b_in,
+    const float* __restrict__ c_in,
+    float* __restrict__ add_out,
+    float* __restrict__ relu_out) {
+  const auto place = gc::place_in_bands<32, 32>(tile);
+  const int first_row = place.down * 128, first_column = place.across * 128;
+  const int first_k = 0;
+
+  const auto load_a = [&](const int row, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (row < 4000 && k < 2056) {
+      const auto a_0 = gc::load<4>(&a_in[row * 2056 + k]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = a_0[i];
+      }
+    }
+    return values;
+  };
+  const auto load_b = [&](const int column, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (k < 2056) {
+      const auto b_0 = gc::load<4>(&b_in[column * 2056 + k]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = b_0[i];
+      }
+    }
+    return values;
+  };
+  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+    if (row < 4000) {
+      const auto c_0 = gc::load<4>(&c_in[column]);
+      gc::Vector<float, 4> add_2;
+      gc::Vector<float, 4> relu_3;
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float add_1 = sums[i] + c_0[i];
+        add_2[i] = add_1;
+        relu_3[i] = gc::relu(add_1);
+      }
+      gc::store(&add_out[row * 4096 + column], add_2);
+      gc::store(&relu_out[row * 4096 + column], relu_3);
+    }
+  };
+
+  // Two stages: the next panels travel from memory while these are multiplied.
+  gc::Panel<float, 128, 16, 4, gc::along_k> a(gc::shared<float>());
+  gc::Panel<float, 128, 16, 4, gc::along_k> b(a.end());
+  gc::Accumulators<float, 128, 128, 8, 8> sums;
+  a.fetch(load_a, first_row, first_k);
+  b.fetch(load_b, first_column, first_k);
+  int stage = 0;
+  #pragma unroll 1
+  for (int next_k = 16; next_k < 2072; next_k += 16, stage ^= 1) {
+    a.commit(stage);
+    b.commit(stage);
+    __syncthreads();
+    if (next_k < 2056) {
+      a.fetch(load_a, first_row, first_k + next_k);
+      b.fetch(load_b, first_column, first_k + next_k);
+    }
+    sums.add_product(a, b, stage);
+  }
+  sums.deliver<4>(finish, first_row, first_column);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) matmul_add_relu_k0(
+    const float* __restrict__ a_in,
+    const float* __restrict__ b_in,
+    const float* __restrict__ c_in,
+    float* __restrict__ add_out,
+    float* __restrict__ relu_out) {
+  matmul_k0_part0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out);
+}
