@@ -25,6 +25,11 @@ class Card:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
     @property
+    def largest_cluster(self) -> int:
+        """The most blocks that can run together and reach each other's shared memory."""
+        return 8 if self.capability == 90 else 1
+
+    @property
     def shared_bytes(self) -> int:
         return _SHARED_KIB.get(self.capability, 99) << 10
 

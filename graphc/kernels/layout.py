@@ -33,7 +33,10 @@ class Layout(ABC):
 
     template: ClassVar[str]
     header: ClassVar[str] = "graphc.cuh"
-    shares_launches: ClassVar[bool] = True
+
+    @property
+    def shares_launches(self) -> bool:
+        return self.cluster == 1 and not self.tensor_maps
 
     @property
     def cluster(self) -> int:

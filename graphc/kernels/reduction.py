@@ -59,16 +59,22 @@ class ReductionLayout(Layout):
     width: int
     lanes: int  # threads that share a line
     abreast: int  # neighbouring threads that take neighbouring columns
+    blocks: int = 1  # a cluster, whose registers hold a row that is too long for one block's
 
     @staticmethod
     def choose(part: Part, lines: Lines, card: Card) -> ReductionLayout:
-        is_rows = lines.inner == 1
-        width = dividing(widest_vector(part), lines.length if is_rows else lines.inner)
+        is_rows, widest = lines.inner == 1, widest_vector(part)
+        width = dividing(widest, lines.length if is_rows else lines.inner)
         teams = lines.count if is_rows else lines.count // width
         to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, teams))
         if is_rows:
             to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
-            wanted = max(to_hold, min(to_fill, THREADS), _COLUMNS_ABREAST)
+            blocks = min(to_hold // THREADS, card.largest_cluster)
+            if _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS and _sweeps_again(part, lines):
+                return ReductionLayout(lines, width, to_hold, 1, blocks)
+            # A thread with only a few bytes in flight would leave the memory idle.
+            to_coalesce = min(power_of_two_above(lines.length // widest), _COLUMNS_ABREAST)
+            wanted = max(to_hold, min(to_fill, THREADS), to_coalesce)
             lanes = min(wanted, power_of_two_above(lines.length // width), _MOST_THREADS)
             return ReductionLayout(lines, width, lanes, 1)
         abreast = min(power_of_two_above(lines.inner // width), _COLUMNS_ABREAST)
@@ -92,15 +98,24 @@ class ReductionLayout(Layout):
 
     @property
     def threads(self) -> int:
-        return max(THREADS, self.lanes)
+        return max(THREADS, self.lanes // self.blocks)
+
+    @property
+    def cluster(self) -> int:
+        return self.blocks
+
+    @property
+    def unrolling(self) -> int:
+        """Of a loop that is too long to unroll whole: narrower vectors need more in flight."""
+        return max(4, 16 // self.width)
 
     @property
     def lines_per_tile(self) -> int:
-        return self.threads // self.lanes * self.line_width
+        return self.threads * self.blocks // self.lanes * self.line_width
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.lines.count, self.lines_per_tile)
+        return ceil_div(self.lines.count, self.lines_per_tile) * self.blocks
 
     @property
     def steps(self) -> int:
@@ -180,3 +195,9 @@ class ReductionLayout(Layout):
     def __str__(self) -> str:
         kind = "rows" if self.is_rows else "columns"
         return f"{self.lines.count} {kind} of {self.lines.length}, {self.lanes} threads to each"
+
+
+def _sweeps_again(part: Part, lines: Lines) -> bool:
+    """Whether a line's elements are needed again once one of its totals is known."""
+    group = part.group
+    return any(x.source in group.members and x.is_of_own_line(part.dag, lines) for x in group.reads)

@@ -71,7 +71,6 @@ class WarpgroupLayout(_TensorCoreLayout[WarpgroupTile]):
     """Persistent: there is at most one block for each multiprocessor, and it takes many tiles."""
 
     template, header = "warpgroup_product.cu.j2", "warpgroup_product.cuh"
-    shares_launches = False
 
     @property
     def threads(self) -> int:

@@ -36,9 +36,10 @@ class TransposingLayout(Layout):
             terms = read.offset.terms if read.offset and 2 * type_.count > elements else ()
             for atom, scale in terms:
                 if isinstance(atom, Digit) and abs(scale) == 1 and atom.base == read.element:
-                    columns, warp_rows = atom.divisor, 16 if type_.dtype.itemsize < 4 else 8
+                    columns = atom.divisor
                     if min(columns, atom.high + 1) >= _LEAST_EXTENT and elements % columns == 0:
                         width = dividing(widest_vector(part), columns)
+                        warp_rows = 4 if width == 1 else 16 if type_.dtype.itemsize < 4 else 8
                         return TransposingLayout(elements // columns, columns, width, warp_rows)
         return None
 
@@ -52,7 +53,7 @@ class TransposingLayout(Layout):
 
     @property
     def steps(self) -> int:
-        return 2
+        return max(2, 8 // self.width)
 
     @property
     def tiles_across(self) -> int:

@@ -27,7 +27,7 @@ from graphc.passes.products import is_transposed, transposed
 from graphc.passes.rewrite import rewrite
 from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
 
-_LAUNCH_CYCLES = 4000
+_LAUNCH_CYCLES = 6000
 _PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _PIECE_UNIT = 64  # every tile's depth divides it
 _LEAST_PIECE, _LEAST_SPLIT_DEPTH = 256, 1024

@@ -22,7 +22,7 @@ from graphc.passes.part import Part
 LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
 STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 MEMORY_RATE = 13  # bytes a cycle, for each multiprocessor, when all of them use the card's memory
-_CACHE_RATE = 40  # the same, from L2
+_CACHE_RATE = 56  # the same, from L2
 
 
 class _Rates(NamedTuple):
@@ -128,7 +128,9 @@ class Tile(ABC):
     def _tensor_step(self, product: Product, rate: float, lines: float) -> float:
         """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
         terms = self.rows * self.columns * self.depth(product) * (2 * product.planes - 1)
-        return max(terms / rate, product.planes * lines * LINE_BYTES / _CACHE_RATE)
+        loading = product.planes * lines * LINE_BYTES / _CACHE_RATE
+        # Even loads that are hidden take power, which the arithmetic then lacks.
+        return max(terms / rate, loading) + loading / 8
 
 
 @dataclass(frozen=True)
@@ -234,7 +236,6 @@ _WARP_TILES = [
 ]
 _WARPGROUP_TILES = [
     *(WarpgroupTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
-    WarpgroupTile(128, 64),
     *(WarpgroupTile(64, columns) for columns in (256, 128, 64)),
 ]
 

@@ -26,7 +26,7 @@ class Speed:
     @staticmethod
     def of_gpu(card: Card) -> Speed:
         units = card.multiprocessors
-        return Speed(160e9 * units, 200e9 * units, min(40e9 * units, 3e12), 2e-6, 10e-6, card)
+        return Speed(160e9 * units, 400e9 * units, min(40e9 * units, 3e12), 1.5e-6, 25e-6, card)
 
 
 HOST_SPEED = Speed(

@@ -190,7 +190,7 @@ void wait_for_change(const unsigned* word) {
 }
 
 unsigned char* shared_of(int rank) {
-  if (cluster->blocks[rank].barrier.expected == 0) fail("a block that has ended was written to");
+  if (cluster->blocks[rank].barrier.expected == 0) fail("a block that has ended was reached into");
   return cluster->blocks[rank].shared.data();
 }
 

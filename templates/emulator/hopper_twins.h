@@ -8,11 +8,6 @@ namespace emulator {
 // Pieces of 16 bytes trade places within each line of 128, according to the line's address.
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
-template <typename T>
-T* in_block(int rank, T* own) {
-  return reinterpret_cast<T*>(shared_of(rank) + gc::shared_address(own));
-}
-
 }  // namespace emulator
 
 namespace gc {
@@ -37,10 +32,9 @@ struct Barrier {
 
 inline void initialize(Barrier* barrier, unsigned arrivals) { *barrier = {0, 0, arrivals, arrivals}; }
 inline void publish_barriers() {}
-inline void sync_cluster() { emulator::wait_for_cluster(); }
 inline void arrive_expecting(Barrier* barrier, int bytes) { barrier->change(1, bytes); }
 inline void arrive(Barrier* barrier) { barrier->change(1, 0); }
-inline void arrive_at(Barrier* barrier, int rank) { arrive(emulator::in_block(rank, barrier)); }
+inline void arrive_at(Barrier* barrier, int rank) { arrive(in_block(rank, barrier)); }
 
 inline void wait(Barrier* barrier, int parity) {
   while (barrier->phase % 2 == parity) emulator::wait_for_change(&barrier->phase);

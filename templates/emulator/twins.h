@@ -12,6 +12,13 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<const unsigned char*>(pointer) - emulator::running.shared;
 }
 
+inline void sync_cluster() { emulator::wait_for_cluster(); }
+
+template <typename T>
+T* in_block(int rank, T* own) {
+  return reinterpret_cast<T*>(emulator::shared_of(rank) + shared_address(own));
+}
+
 inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }

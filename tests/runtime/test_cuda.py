@@ -31,8 +31,11 @@ def test_close_gives_memory_back():
     assert context.pooled_bytes < 1 << 28
 
 
-def test_running_out_of_memory_leaves_the_context_usable():
+def test_running_out_of_memory_leaves_the_context_usable(monkeypatch):
     g = graphc.Graph()
+    with pytest.raises(graphc.Error, match=r"needs 4096\.0 GiB on cuda:0, whose memory limit"):
+        graphc.compile(g.ones(1 << 40), on="cuda:0")()
+    monkeypatch.setattr(graphc.contexts("cuda:0")[0], "memory_limit", None)
     with pytest.raises(graphc.Error, match=r"has no room for 4096\.0 GiB"):
         graphc.compile(g.ones(1 << 40), on="cuda:0")()
     np.testing.assert_array_equal(graphc.compile(g.ones(3), on="cuda:0")(), [1, 1, 1])

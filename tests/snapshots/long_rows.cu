@@ -1,4 +1,4 @@
-// log_softmax_k0: 512 blocks of 1024 threads, with 256 bytes of shared memory.
+// log_softmax_k0: 2048 blocks of 256 threads, with 64 bytes of shared memory.
 //   a_in             float32[512, 32768]
 //   log_softmax_out  float32[512, 32768]
 
@@ -9,9 +9,9 @@ __device__ __forceinline__ void log_softmax_k0_part0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
-  using Team = gc::Team<1024, 1>;
+  using Team = gc::Team<1024, 1, 4>;
   const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
+  [[maybe_unused]] const int line = tile / 4;
 
   float a_0_kept[8][4];
   float max0 = -gc::infinity;
@@ -54,7 +54,7 @@ __device__ __forceinline__ void log_softmax_k0_part0(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(1024) log_softmax_k0(
+extern "C" __global__ void __cluster_dims__(4) __launch_bounds__(256) log_softmax_k0(
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
   log_softmax_k0_part0(blockIdx.x, a_in, log_softmax_out);

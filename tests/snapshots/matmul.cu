@@ -94,7 +94,7 @@ __device__ __forceinline__ void matmul_k2_part0(
     const gc::TensorMap& b_map,
     const gc::TensorMap& a_low_map,
     const gc::TensorMap& b_low_map) {
-  using Product = gc::WarpgroupProduct<float, 128, 128, gc::along_k, gc::along_k, 2, 3, 1>;
+  using Product = gc::WarpgroupProduct<float, 128, 128, gc::along_k, gc::along_k, 2, 3, 2>;
   Product::prepare();
   if (Product::is_producer()) {
     // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
@@ -139,7 +139,7 @@ __device__ __forceinline__ void matmul_k2_part0(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) matmul_add_relu_k2(
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_add_relu_k2(
     const float* __restrict__ c_in,
     const float* __restrict__ matmul_in,
     const float* __restrict__ matmul2_in,

@@ -18,6 +18,7 @@ class Function:
     def __init__(self, code: KernelCode, module: Any, cubin: bytes) -> None:
         nbytes = _argument_bytes(code, cubin) if code.tensor_maps else 8 * code.argument_count
         self._code, self._blank = code, bytes(nbytes)
+        self._module = module  # PyCUDA's own hold on it does not survive the interpreter's exit
         self._function = module.get_function(code.name).prepare(f"{nbytes}s")
         attribute = driver.load().pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._function.set_attribute(attribute, code.shared_bytes)
@@ -64,7 +65,7 @@ class TensorMapArgument:
         size, u32, u64 = described.dtype.itemsize, bindings.cuuint32_t, bindings.cuuint64_t
         name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype.name]}"
         self.read, self._offset = described.read, described.offset * size
-        self._type = bindings.CUtensorMapDataType[name]
+        self._type = getattr(bindings.CUtensorMapDataType, name)
         self._layout = (
             list(map(u64, described.extents)),
             [u64(stride * size) for stride in described.strides],
