@@ -18,6 +18,10 @@ from benchmarks.measure import GPU, Comparison
 # A workload's module is imported only when it runs, since most import a peer.
 WORKLOADS = {
     "mlp": "mlp.mlp",
+    "linreg": "loops.linreg",
+    "rbm": "rbm.rbm",
+    "reservoir": "loops.reservoir",
+    "lstm": "loops.lstm",
     "matmul_f32_large": "matmul.float32_large",
     "matmul_f32_small": "matmul.float32_small",
     "matmul_bf16": "matmul.bfloat16",
@@ -35,7 +39,7 @@ def run(name: str) -> list[Comparison]:
     cases = []
     for case in getattr(importlib.import_module(f"benchmarks.{module}"), function)():
         cases.append(case)
-        times = f"{case.ours * 1e6:12.1f} us {case.peers[case.fastest_peer] * 1e6:12.1f} us"
+        times = f"{case.ours * 1e6:12.2f} us {case.peers[case.fastest_peer] * 1e6:12.2f} us"
         print(
             f"{name:17} {case.case:26} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True
         )

@@ -53,7 +53,6 @@ def mlp() -> Iterator[Comparison]:
     step = models.mlp_step(GPU)
     start = [param.numpy() for param in step.graph.params.values()]
     on_gpu = [graphc.array(each, on=GPU) for each in (xs, targets)]
-    batches = [{"x": x, "target": target} for x, target in zip(*on_gpu, strict=True)]
 
     def in_torch(dtype: torch.dtype) -> tuple[list[torch.Tensor], Callable[[], None]]:
         *params, x, target = (
@@ -62,18 +61,13 @@ def mlp() -> Iterator[Comparison]:
         return params, torch_step(params, x, target)
 
     expected, reference_step = in_torch(torch.float64)
-    for _ in range(20):
-        step(batches[0])
+    step.loop(x=np.repeat(xs[:1], BATCHES, 0), target=np.repeat(targets[:1], BATCHES, 0))
+    for _ in range(BATCHES):
         reference_step()
     for (name, ours), theirs, first in zip(step.graph.params.items(), expected, start, strict=True):
         check(name, ours.numpy() - first, peers.to_numpy(theirs) - first, 1e-3)
 
-    def epoch() -> graphc.Array:
-        for batch in batches:
-            loss = step(batch)
-        return loss
-
-    ours = our_seconds(epoch, 3, BATCHES)
+    ours = our_seconds(lambda: step.loop(x=on_gpu[0], target=on_gpu[1]), 3, BATCHES)
     theirs = peers.torch_modes(in_torch(torch.float32)[1], calls=100)
     theirs |= peers.jax_scans(jax_step, (start, [0 * p for p in start]), (xs, targets), BATCHES)
-    yield Comparison("784-1024-1, batch 128", ours, theirs, step.plan().peak_bytes)
+    yield Comparison("784-1024-1, batch 128", ours, theirs, step.loop_plan(BATCHES).peak_bytes)

@@ -46,3 +46,21 @@ def four_layers_step(on: Any, width: int) -> graphc.Program:
     loss = nn.mse_loss(x, target)
     updates = optim.SGD(0.1, momentum=0.9).minimize(loss)
     return graphc.compile(loss, updates=updates, on=on, parallel="data", precision="fma")
+
+
+def linreg_step(on: Any, inputs: int = 5) -> graphc.Program:
+    g = graphc.Graph()
+    x, target = g.input("x", (inputs,)), g.input("target", ())
+    loss = 0.5 * (x @ g.param("w", shape=inputs) + g.param("b", shape=()) - target) ** 2
+    return graphc.compile(loss, updates=optim.SGD(0.1).minimize(loss), on=on)
+
+
+def reservoir(on: Any, steps: int, inputs: int, units: int) -> graphc.Program:
+    x = graphc.Graph().input("x", (1, steps, inputs))
+    states, _ = nn.reservoir(x, units=units, leak=0.1, input_scaling=0.17, name="pool")
+    return graphc.compile(states, on=on)
+
+
+def lstm(on: Any, batch: int, steps: int, units: int) -> graphc.Program:
+    x = graphc.Graph().input("x", (batch, steps, units), "float16")
+    return graphc.compile(nn.lstm(x, hidden_size=units, name="lstm"), on=on)

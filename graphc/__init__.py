@@ -2,7 +2,7 @@
 
 # fmt: off
 # isort: off
-from graphc import collectives, nn, optim, random
+from graphc import collectives, estimators, nn, optim, random
 from graphc.errors import Error
 from graphc.frontends.model_file import load
 from graphc.frontends.networkx import from_networkx
@@ -32,6 +32,7 @@ from graphc.ops.movement import (
 from graphc.ops.reduce import (
     all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, std, sum, var,
 )
+from graphc.ops.scan import scan
 from graphc.ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from graphc.ops.value import Value
 from graphc.passes.gradient import grad
@@ -48,7 +49,8 @@ __all__ = [
     "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
-    "copysign", "cos", "cosh", "cumulative_sum", "divide", "elu", "equal", "erf", "exp",
+    "copysign", "cos", "cosh", "cumulative_sum", "divide", "elu", "equal", "erf", "estimators",
+    "exp",
     "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide", "from_networkx",
     "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot", "identity",
     "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal", "load", "log",
@@ -56,7 +58,8 @@ __all__ = [
     "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
     "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal",
     "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random", "reciprocal",
-    "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scatter",
+    "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scan",
+    "scatter",
     "scatter_add", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax",
     "softplus", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
     "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train", "transpose",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphc.errors import Error
@@ -32,6 +33,11 @@ class Card:
     @property
     def shared_bytes(self) -> int:
         return _SHARED_KIB.get(self.capability, 99) << 10
+
+    @staticmethod
+    def weakest(cards: Sequence[Card]) -> Card:
+        """What is planned for it runs on any of them."""
+        return Card(min(x.capability for x in cards), min(x.multiprocessors for x in cards))
 
     @staticmethod
     def typical(arch: str) -> Card:

@@ -22,6 +22,18 @@ def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
     return lambda rng, shape: rng.random(shape, np.float32) * (high - low) + low
 
 
+def spectral(radius: float = 1.0) -> Initializer:
+    """A normal matrix, scaled so that its largest eigenvalue, real or not, has this magnitude."""
+
+    def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+        if len(shape) != 2 or shape[0] != shape[1]:
+            raise Error(f"only a square matrix has a spectral radius, and this is {shape}")
+        matrix = rng.standard_normal(shape)
+        return matrix * (radius / np.abs(np.linalg.eigvals(matrix)).max(initial=1e-300))
+
+    return draw
+
+
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
     """Inputs and outputs of one unit: of (inputs, units), or of a filter (out, in, *window)."""
     if len(shape) > 2:
@@ -53,6 +65,7 @@ _BY_NAME: dict[str, Callable[..., Initializer]] = {
     "ones": lambda: lambda rng, shape: 1,
     "normal": normal,
     "uniform": uniform,
+    "spectral": spectral,
     **{
         f"{family}_{law}": _scaled(gain, fan, law == "normal")
         for family, (gain, fan) in _FAMILIES.items()

@@ -23,6 +23,7 @@ TITLES = {
     "collective": "Several contexts",
     "activations": "Activations",
     "layers": "Layers",
+    "recurrent": "Recurrent layers",
     "losses": "Losses and metrics",
 }
 INTRODUCTION = """\

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import graphc
+from tests.schedule.ways import WAYS, running_loops
 
 
 def pytest_addoption(parser):
@@ -38,6 +39,19 @@ def device(request):
 def cuda_device(request):
     """The devices that run the generated CUDA."""
     return request.param
+
+
+_WAYS = [("cpu", None), ("cpu", "replayed")]
+_WAYS += [("emulator", way) for way in WAYS]
+_WAYS += [pytest.param(("cuda:0", way), marks=pytest.mark.gpu) for way in WAYS]
+
+
+@pytest.fixture(params=_WAYS, ids=lambda pair: f"{pair[0]}-{pair[1]}")
+def looping(request):
+    """A device, on which every loop is made to run in one way."""
+    on, way = request.param
+    with running_loops(way):
+        yield on
 
 
 _SEVERAL = {

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from tests.helpers import EXAMPLES, run_python
 
@@ -43,3 +44,29 @@ def test_large_product(host):
 
 def test_four_against_nine(host):
     assert float(output_of(EXAMPLES / "four_against_nine.py").split()[-1]) <= 0.08
+
+
+@pytest.mark.parametrize(("name", "most"), [("digits", 0.12), ("speakers", 0.05)])
+def test_reservoirs(name, most, host):
+    assert float(output_of(EXAMPLES / f"reservoir_{name}.py").split()[-1]) <= most
+
+
+def test_deep_belief_net(host, tmp_path):
+    hidden, most = {"any": (256, 0.03), "gpu": (4096, 0.012)}[host]
+    output = output_of(EXAMPLES / "deep_belief_net.py", hidden, tmp_path / "filters.png")
+    *layers, features = (line.partition(": ")[2] for line in output.splitlines())
+    errors = [list(map(float, layer.split())) for layer in layers]
+    assert errors[0][4] <= most
+    assert [each[4] < each[0] for each in errors] == [True] * 3
+    assert features == f"(5000, {hidden // 8})"
+    with Image.open(tmp_path / "filters.png") as picture:
+        assert (picture.size, picture.getextrema()[1] - picture.getextrema()[0] > 200) == (
+            (280, 280),
+            True,
+        )
+
+
+def test_own_cell(host):
+    output = output_of(EXAMPLES / "own_cell.py")
+    assert "persistent loop of 29 steps" in output
+    assert float(output.split()[-1]) >= 0.85

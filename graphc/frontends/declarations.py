@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,10 +13,12 @@ import networkx as nx
 
 import graphc.nn  # noqa: F401 (its layers enter the vocabulary)
 from graphc.errors import Error, unknown
+from graphc.frontends.scans import ScanDeclaration
 from graphc.ir.site import Site
 from graphc.model.graph import Graph
 from graphc.ops.operation import VOCABULARY, values_in
 from graphc.ops.value import Value
+from graphc.trees import leaves
 
 _TAKES_GRAPH = ("graph", "self")
 _PLAIN_TYPES: dict[str, tuple[Any, str]] = {
@@ -40,32 +42,94 @@ class Declaration:
         return Site(str(self.op or "no op"), self.place, self.name)
 
 
+def declarations_in(nodes: Mapping[str, Any], place: str) -> Iterator[Declaration]:
+    """Of a mapping from names to nodes. One that was read from a file knows their lines."""
+    for name, node in nodes.items():
+        own_place = getattr(nodes, "places", {}).get(name, place)
+        if not isinstance(node := {} if node is None else node, Mapping):
+            raise Error(f"{own_place}: {name}: expected keys and values, not {node!r}")
+        options = dict(node)
+        op, operands = options.pop("op", None), options.pop("in", [])
+        operands = operands if isinstance(operands, list) else [operands]
+        yield Declaration(str(name), own_place, op, operands, options)
+
+
+class _Scope:
+    """The names of a graph, or those of a scan's body, which hide the ones around them."""
+
+    def __init__(self, graph: Graph, around: _Scope | None = None, prefix: str = "") -> None:
+        self.graph, self.around, self.prefix = graph, around, prefix
+        self.own: dict[str, Any] = {}
+
+    def find(self, operand: Any) -> Any:
+        if not isinstance(operand, str):
+            return operand
+        if operand in self.own:
+            return self.own[operand]
+        if self.around is None or self.prefix + operand in self.graph.states:  # a layer's param
+            return self.graph[self.prefix + operand]
+        return self.around.find(operand)
+
+    def define(self, name: str, value: Value) -> None:
+        self.own[name] = value if self.around else value.named(name)
+
+
 def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
-    by_name: dict[str, Declaration] = {}
+    _build(_Scope(graph), declarations)
+
+
+def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
+    graph, by_name = scope.graph, dict[str, Declaration]()
     for declared in declarations:
         if (first := by_name.setdefault(declared.name, declared)) is not declared:
             raise declared.site.error(f"the name is taken, at {first.place}")
-    numbers: dict[str, Any] = {}  # a bare number takes the type of the value that it meets
-    for declared in _in_order(by_name):
+    for declared in _in_order(by_name, is_body=scope.around is not None):
+        name, declared = declared.name, replace(declared, name=scope.prefix + declared.name)
         with graph.building(declared.site):
-            operands = [
-                (numbers[each] if each in numbers else graph[each])
-                if isinstance(each, str)
-                else each
-                for each in declared.operands
-            ]
-        with graph.building(declared.site, values_in(operands)):
+            operands = list(map(scope.find, declared.operands))
             pin = declared.options.get("context")
-            with nullcontext() if pin is None else graph.context(pin):
-                result = _call(graph, declared, operands)
+            pinned = nullcontext() if pin is None else graph.context(pin)
+        with graph.building(declared.site, values_in(operands)), pinned:
+            result = (
+                _scan(scope, declared)
+                if declared.op == "scan"
+                else _call(graph, declared, operands)
+            )
             if isinstance(result, Value):
-                result.named(declared.name)
+                scope.define(name, result)
             else:
-                for number, value in enumerate(result):
-                    value.named(f"{declared.name}.{number}")
+                named = result.items() if isinstance(result, dict) else enumerate(leaves(result))
+                for key, value in named:
+                    scope.define(f"{name}.{key}", value)
         is_untyped = declared.op == "constant" and declared.options.keys() == {"value"}
         if is_untyped and isinstance(number := declared.options["value"], int | float):
-            numbers[declared.name] = number
+            scope.own[name] = number  # which takes the type of the value that it meets
+
+
+def _scan(scope: _Scope, declared: Declaration) -> dict[str, Value]:
+    if declared.operands:
+        raise Error("a scan takes its operands under `carry` and `xs`, and not under `in`")
+    graph, scan = scope.graph, ScanDeclaration.of(declared.options)
+
+    def body(given: dict[str, Value]) -> Callable[[Any], Any]:
+        inside = _Scope(graph, scope, f"{declared.name}.")
+        inside.own |= given
+        with graph.unattributed():
+            _build(inside, list(declarations_in(scan.nodes, declared.place)))
+        return inside.find
+
+    return scan.build(graph, scope.find, body)
+
+
+def _names_needed(declared: Declaration) -> Iterator[str]:
+    yield from (operand for operand in declared.operands if isinstance(operand, str))
+    if declared.op == "scan":
+        try:
+            scan = ScanDeclaration.of(declared.options)
+        except Error as error:
+            raise declared.site.error(error) from None
+        nodes = declarations_in(scan.nodes, declared.place)
+        yield from scan.outside_names(name for node in nodes for name in _names_needed(node))
 
 
 def check_keys(
@@ -84,18 +148,20 @@ def check_keys(
             raise Error(f"{key} must be {wanted}, not {option!r}")
 
 
-def _in_order(by_name: Mapping[str, Declaration]) -> list[Declaration]:
+def _in_order(by_name: Mapping[str, Declaration], is_body: bool) -> list[Declaration]:
     """As declared, except that a node follows its operands."""
     needs: nx.DiGraph[str] = nx.DiGraph()
     needs.add_nodes_from(by_name)
     for declared in by_name.values():
-        for operand in declared.operands:
-            if isinstance(operand, str):
-                # `parts.0` and `layer.weight` come from the node before the dot.
-                source = operand if operand in by_name else operand.rpartition(".")[0]
-                if source not in by_name:
-                    raise declared.site.error(unknown("node", operand, by_name))
+        for operand in _names_needed(declared):
+            # `parts.0` and `layer.weight` come from the node before the dot.
+            source = operand
+            while source and source not in by_name:
+                source = source.rpartition(".")[0]
+            if source in by_name:
                 needs.add_edge(source, declared.name)
+            elif not is_body:
+                raise declared.site.error(unknown("node", operand, by_name))
     rank = {name: number for number, name in enumerate(by_name)}
     try:
         return [by_name[name] for name in nx.lexicographical_topological_sort(needs, rank.get)]
@@ -109,7 +175,7 @@ def _call(graph: Graph, declared: Declaration, operands: list[Any]) -> Any:
     if declared.op is None:
         raise Error("every node needs an op")
     if not isinstance(declared.op, str) or declared.op not in VOCABULARY:
-        raise unknown("op", declared.op, VOCABULARY)
+        raise unknown("op", declared.op, [*VOCABULARY, "scan"])
     function, options = VOCABULARY[declared.op], dict(declared.options)
     check_keys(function, options, also=["context"])
     options.pop("context", None)

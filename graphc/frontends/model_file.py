@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphc.errors import Error, unknown
-from graphc.frontends.declarations import Declaration, build, check_keys
+from graphc.frontends.declarations import Declaration, build, check_keys, declarations_in
 from graphc.frontends.document import Section, read_document
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
@@ -63,13 +63,10 @@ def _check_known(section: Section, keys: Iterable[str]) -> None:
 
 
 def _declarations(section: Section, op: str | None) -> Iterator[Declaration]:
-    for name, place in section.places.items():
-        options = dict(_section(section, name))
-        if op is not None:
-            yield Declaration(name, place, op, [], options)
-        else:
-            node_op, operands = options.pop("op", None), _as_list(options.pop("in", []))
-            yield Declaration(name, place, node_op, operands, options)
+    if op is None:
+        yield from declarations_in(section, section.place)
+    for name, place in section.places.items() if op else ():
+        yield Declaration(name, place, op, [], dict(_section(section, name)))
 
 
 def _as_list(items: Any) -> list[Any]:

@@ -23,7 +23,8 @@ def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Grap
         options = dict(attributes)
         op, listed = options.pop("op", None), options.pop("in", None)
         try:
-            operands = _operands(declared, node, listed)
+            # A scan names what it uses, and the edges into it only show that.
+            operands = [] if op == "scan" else _operands(declared, node, listed)
         except Error as error:
             raise Site(str(op), place, str(node)).error(error) from None
         declarations.append(Declaration(str(node), place, op, operands, options))
@@ -39,6 +40,7 @@ def _operands(declared: nx.DiGraph[Any], node: Hashable, listed: Any) -> list[An
     if listed is not None:
         operands = list(listed) if isinstance(listed, list | tuple) else [listed]
         names = {operand for operand in operands if isinstance(operand, str)}
+        names |= {name.rpartition(".")[0] for name in names}
         if strays := [source for source, _ in edges if source not in names]:
             raise Error(f"there is an edge from {strays[0]!r}, which `in` does not list")
         return operands

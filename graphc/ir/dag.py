@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import networkx as nx
 
@@ -17,6 +17,7 @@ class Node:
     op: Op
     type: TensorType
     site: Site
+    loops: frozenset[str]  # the scans in whose bodies it lies
 
 
 class Dag:
@@ -35,13 +36,14 @@ class Dag:
     def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
         type_ = op.infer(*(self[operand].type for operand in operands))
         self.nx.add_node(node := len(self._nodes))
-        self._nodes.append(Node(op, type_, site))
+        loops = op.loops(frozenset().union(*(self[operand].loops for operand in operands)))
+        self._nodes.append(Node(op, type_, site, loops))
         for slot, operand in enumerate(operands):
             self.nx.add_edge(operand, node, key=slot)
         return node
 
     def replace_op(self, node: int, op: Op) -> None:
-        self._nodes[node] = Node(op, self[node].type, self[node].site)
+        self._nodes[node] = replace(self[node], op=op)
 
     def operands(self, node: int) -> list[int]:
         if node not in self._operands:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from graphc.errors import Error
 from graphc.ir import dims
-from graphc.ir.dims import Dim
+from graphc.ir.dims import Dim, Size
 from graphc.ir.scalar import Element, Scalar
 from graphc.ir.sharding import Division
 from graphc.ir.types import Shape, TensorType
@@ -72,6 +72,14 @@ class Op:
     def divide(self, *slot_split_operands: Any, **_: Any) -> Division | None:
         """How to work on pieces when operand `slot` is `split`. None if it must be gathered."""
         return None
+
+    def stacked(self, length: Size) -> Op | None:
+        """This op, for operands and a result with a new first axis. None if there is no such op."""
+        return None
+
+    def loops(self, of_operands: frozenset[str]) -> frozenset[str]:
+        """The scans with whose steps the result changes."""
+        return of_operands
 
     def resized(self, shape: Shape) -> Op:
         """This op, for a piece of the result that has `shape`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphc.card import Card
+from graphc.kernels.direct import DirectLayout
 from graphc.kernels.layout import Layout
 from graphc.kernels.map import MapLayout
 from graphc.kernels.matmul import MatmulLayout
@@ -14,11 +15,12 @@ from graphc.kernels.scatter import ScatterLayout
 from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
 from graphc.kernels.transposing import TransposingLayout
 from graphc.ops.indexing import Scatter
+from graphc.ops.loop import Loop
 from graphc.ops.reduce import CumulativeSum
 from graphc.ops.tiled import TiledProduct
 from graphc.passes import tiles
 from graphc.passes.part import Part
-from graphc.passes.tiles import FmaTile, Product, Tile, WarpgroupTile, WarpTile
+from graphc.passes.tiles import DirectTile, FmaTile, Product, Tile, WarpgroupTile, WarpTile
 
 
 def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> Layout:
@@ -28,6 +30,8 @@ def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> 
             best, *others = equivalent_tiles(part, card)
             winner = None if winners is None else winners.get(part.fingerprint)
             return product_layout(part, next((x for x in others if repr(x) == winner), best), card)
+        case Loop(way=Layout() as persistent):
+            return persistent
         case Scatter() as scatter:
             return ScatterLayout.choose(part, scatter, card)
         case CumulativeSum() as total:
@@ -52,5 +56,7 @@ def product_layout(part: Part, tile: Tile, card: Card) -> Layout:
         return WarpgroupLayout.of(part, tile, card)
     if isinstance(tile, WarpTile):
         return WarpLayout.of(part, tile, card)
+    if isinstance(tile, DirectTile):
+        return DirectLayout.of(part, tile)
     assert isinstance(tile, FmaTile)
     return MatmulLayout(Product.of(part), tile)

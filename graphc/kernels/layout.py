@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from graphc.ir.dtypes import DType
+from graphc.kernels.buffers import Buffers
 from graphc.passes.part import Part
 
 THREADS = 256  # nearly every part takes this many, which lets parts share a launch
@@ -33,6 +33,20 @@ class Layout(ABC):
 
     template: ClassVar[str]
     header: ClassVar[str] = "graphc.cuh"
+
+    @property
+    def headers(self) -> list[str]:
+        return [self.header]
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether its threads read what others have written in the same launch."""
+        return False
+
+    @property
+    def is_grid_wide(self) -> bool:
+        """Whether all its blocks wait for each other, and so must be resident at once."""
+        return False
 
     @property
     def shares_launches(self) -> bool:
@@ -65,7 +79,7 @@ class Layout(ABC):
     def tiles(self) -> int: ...
 
     @abstractmethod
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         """The generated statements that the template places."""
 
     @abstractmethod

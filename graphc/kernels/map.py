@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.ir.index import Index
-from graphc.kernels.layout import THREADS, Layout, ceil_div, widest_vector
+from graphc.kernels.buffers import Buffers
+from graphc.kernels.layout import THREADS, Layout, ceil_div, dividing, widest_vector
 from graphc.kernels.writer import PartTracer, Sweep, Writer, vector_index
 from graphc.passes.part import Part
 
@@ -19,9 +19,12 @@ class MapLayout(Layout):
     width: int
 
     @staticmethod
-    def choose(part: Part) -> MapLayout:
+    def choose(part: Part, threads: int = THREADS) -> MapLayout:
+        """Vectors pay only if there are more elements than `threads`."""
         elements = part.group.elements
-        return MapLayout(elements, widest_vector(part) if elements > THREADS else 1)
+        width = widest_vector(part) if elements > threads else 1
+        is_sliced = any(node in part.stepped for node in part.writes)  # each slice must be aligned
+        return MapLayout(elements, dividing(width, elements) if is_sliced else width)
 
     @property
     def leftover(self) -> int:
@@ -32,7 +35,7 @@ class MapLayout(Layout):
     def tiles(self) -> int:
         return ceil_div(self.elements // self.width, THREADS)
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         whole, tail = self.elements - self.leftover, None
         if self.leftover:
             tail = map_sweep(part, buffers, Index.variable("at", self.leftover) + whole, 1)
@@ -43,12 +46,12 @@ class MapLayout(Layout):
         return f"map of {self.elements}, {self.width} to a thread"
 
 
-def map_sweep(part: Part, buffers: Mapping[int, str], offset: Index, width: int) -> Sweep:
+def map_sweep(part: Part, buffers: Buffers, offset: Index, width: int) -> Sweep:
     """Computes and stores the members' vector at `offset`, which moves with the variable `at`."""
     tracer = PartTracer(part)
     tracer.define_maps(part.group.members, offset)
     values = [tracer.to_store[node] for node in part.writes]
-    sweep = Writer(part, tracer, buffers, values).sweep(width, "at")
+    sweep = Writer(part, tracer, buffers, values).sweep(width, "at", is_once=True)
     for node, value in zip(part.writes, values, strict=True):
         sweep.store(node, offset, value)
     return sweep

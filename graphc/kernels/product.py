@@ -1,19 +1,29 @@
-"""What the three families of matrix products share: the grid of tiles, and the epilogue."""
+"""What the families of matrix products share: the grid of tiles, loaders, and the epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from graphc.ir.index import Index
-from graphc.ir.scalar import Given
-from graphc.kernels.layout import Layout, ceil_div
+from graphc.ir.index import Index, unflatten
+from graphc.ir.scalar import Given, loads_in
+from graphc.kernels.buffers import Buffers
+from graphc.kernels.layout import Layout, ceil_div, dividing
 from graphc.kernels.writer import PartTracer, Sweep, Writer, vector_index
 from graphc.passes.part import Part
 from graphc.passes.tiles import Product, Tile
 
 _Tile = TypeVar("_Tile", bound=Tile)
+_VECTOR = 4
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The code that fetches one vector of an operand, which lies along k or across it."""
+
+    sweep: Sweep
+    is_along_k: bool
 
 
 @dataclass(frozen=True)
@@ -43,27 +53,56 @@ class ProductLayout(Layout, Generic[_Tile]):
     def tiles(self) -> int:
         return self.tile.count(self.product)
 
-    def epilogue(self, part: Part, buffers: Mapping[int, str], width: int) -> Sweep:
+    def epilogue(self, part: Part, buffers: Buffers, width: int, is_once: bool = False) -> Sweep:
         """The members, from the vector `sums` of the product's elements at `row` and `column`."""
         product, tracer = self.product, PartTracer(part)
         batch = Index.variable("batch", product.batch * product.pieces)
         row = batch * product.m + Index.variable("row", product.m)
         offset = row * product.n + vector_index("column", product.n, width)
         for member in part.group.members:
-            if member == part.group.anchor:
-                tracer.define(member, Given(product.result, "sums", offset, is_vector=True))
+            if member in part.products:
+                name = sums_name(part.products.index(member))
+                tracer.define(member, Given(product.result, name, offset, is_vector=True))
             else:
                 tracer.define_maps([member], offset)
         values = [tracer.to_store[node] for node in part.writes]
-        sweep = Writer(part, tracer, buffers, values).sweep(width, "row", "column")
+        sweep = Writer(part, tracer, buffers, values).sweep(width, "row", "column", is_once=is_once)
         for node, value in zip(part.writes, values, strict=True):
             sweep.store(node, offset, value)
         return sweep
 
     def __str__(self) -> str:
         product, tile = self.product, self.tile
-        engine = f"3 x TF32 {product.engine.value}" if product.planes > 1 else product.engine.value
+        engine = "3 x TF32 " * product.is_split + product.engine.value
         return f"product {product}, by {engine} in tiles of {tile.rows} x {tile.columns}"
+
+
+def sums_name(number: int) -> str:
+    return f"sums{number or ''}"
+
+
+def loader_of(
+    part: Part, buffers: Buffers, node: int, slot: int, pieces: int, widest_across: int = _VECTOR
+) -> Loader:
+    names = ("row", "k") if slot == 0 else ("k", "column")
+    *batch, rows, columns = part.dag[node].type.extents
+    leading = unflatten(Index.variable("batch", math.prod(batch) * pieces) // pieces, batch)
+    axes = dict(zip(names, (rows, columns), strict=True))
+
+    # Vectors go along whichever axis is contiguous in memory.
+    position = [Index.variable(*axis) for axis in axes.items()]
+    probe = PartTracer(part).read(node, (*leading, *position))
+    terms = (term for load in loads_in(probe) for term in load.offset.terms)
+    contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
+    along = names[0] if contiguous & set(names) == {names[0]} else names[1]
+    width = dividing(_VECTOR if along == "k" else widest_across, axes[along])
+
+    tracer = PartTracer(part)
+    position = [vector_index(name, axes[name], width if name == along else 1) for name in names]
+    value = tracer.read(node, (*leading, *position))
+    sweep = Writer(part, tracer, buffers, [value]).sweep(width, *names)
+    sweep.assign(sweep.element_of("values"), sweep.value(value))
+    return Loader(sweep, along == "k")
 
 
 def operands_of(part: Part) -> list[int]:

@@ -6,7 +6,6 @@ earlier one's result, and keep it in registers between sweeps if it fits.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from graphc.card import Card
 from graphc.ir.index import Index
 from graphc.ir.scalar import Given, Scalar, walk
 from graphc.kernels import spelling
+from graphc.kernels.buffers import HELD_WORDS, Buffers
 from graphc.kernels.layout import (
     THREADS,
     WARP,
@@ -128,15 +128,17 @@ class ReductionLayout(Layout):
         slots = self.threads // WARP * min(self.abreast, WARP)
         return slots * self.line_width * _WIDEST_ACCUMULATOR
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
-        if self.steps * self.width <= _ELEMENTS_PER_LANE:
-            writer, code = self._write(part, buffers, self.steps)
-            if writer.peak_kept_words() <= _KEPT_WORDS[self.threads]:
-                return code
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
+        registers = buffers.registers
+        is_worth_holding = registers and any(node in registers.fixed for node in part.reads)
+        if self.steps * self.width <= (HELD_WORDS if is_worth_holding else _ELEMENTS_PER_LANE):
+            trial, code = self._write(part, Buffers(buffers), self.steps)
+            if trial.peak_kept_words() <= _KEPT_WORDS[self.threads]:
+                return self._write(part, buffers, self.steps)[1] if registers else code
         return self._write(part, buffers, None)[1]
 
     def _write(
-        self, part: Part, buffers: Mapping[int, str], steps: int | None
+        self, part: Part, buffers: Buffers, steps: int | None
     ) -> tuple[Writer, dict[str, Any]]:
         dag, lines = part.dag, self.lines
         line = vector_index("line", lines.count, self.line_width)
@@ -168,7 +170,7 @@ class ReductionLayout(Layout):
             current.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
         for node in full:
             passes[-1].sweep.store(node, element, stores.pop(node))
-        per_line = writer.sweep(self.line_width) if stores else None
+        per_line = writer.sweep(self.line_width, is_once=True) if stores else None
         for node, value in stores.items():
             assert per_line is not None
             per_line.store(node, line, value)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.ir.index import Index
 from graphc.kernels import spelling
+from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, Layout, ceil_div
 from graphc.kernels.writer import PartTracer, Writer
 from graphc.ops.reduce import CumulativeSum, Lines
@@ -29,7 +29,7 @@ class RunningTotalLayout(Layout):
     def tiles(self) -> int:
         return ceil_div(self.lines.count, THREADS // self.lanes)
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         (result,), lines, tracer = part.group.members, self.lines, PartTracer(part)
         offset = lines.offset(
             Index.variable("line", lines.count), Index.variable("at", lines.length)

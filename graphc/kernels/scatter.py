@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.card import Card
 from graphc.ir.index import Index
 from graphc.kernels import spelling
+from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, Layout, ceil_div
 from graphc.kernels.writer import PartTracer, Sweep, Writer
 from graphc.ops.indexing import Scatter
@@ -49,7 +49,7 @@ class ScatterLayout(Layout):
         patches = ceil_div(self.lines.length, self.patch_rows) * self.patches_across
         return ceil_div(patches, THREADS // WARP)
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         (result,), lines = part.group.members, self.lines
         column, row = Index.variable("column", lines.count), Index.variable("row", lines.length)
         update = Index.variable("update", self.updates)

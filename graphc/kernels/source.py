@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from graphc.kernels import spelling, templates
+from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import Layout
 from graphc.kernels.writer import index_type
 from graphc.passes.part import Part
@@ -65,9 +66,14 @@ class KernelCode:
         wishes = (body.layout.resident_blocks for body in bodies)
         self.resident_blocks = min(filter(None, wishes), default=None)
         self.shared_bytes = max(body.layout.shared_bytes for body in bodies)
-        self.headers = list(dict.fromkeys(["graphc.cuh", *(body.layout.header for body in bodies)]))
+        headers = (header for body in bodies for header in body.layout.headers)
+        self.headers = list(dict.fromkeys(["graphc.cuh", *headers]))
         # Only a body that has the launch to itself has these. Its reads are the first arguments.
         self.cluster, self.tensor_maps = bodies[0].layout.cluster, bodies[0].layout.tensor_maps
+        self.is_persistent, self.is_grid_wide = (
+            bodies[0].layout.is_persistent,
+            bodies[0].layout.is_grid_wide,
+        )
 
     @cached_property
     def source(self) -> str:
@@ -90,12 +96,9 @@ class KernelCode:
         taken: set[str] = set()
         parameters = {}
         for node in arguments_of(self._bodies):
-            stem, suffix = (
-                spelling.identifier(spelling.label_of(dag, node)),
-                suffixes.get(node, "in"),
+            name = spelling.unique_name(
+                spelling.label_of(dag, node), suffixes.get(node, "in"), taken
             )
-            names = (f"{stem}{count if count > 1 else ''}_{suffix}" for count in itertools.count(1))
-            taken.add(name := next(name for name in names if name not in taken))
             type_ = dag[node].type
             storage = spelling.storage_type(type_.dtype)
             parameters[node] = Parameter(name, storage, str(type_), node in suffixes)
@@ -106,7 +109,7 @@ class KernelCode:
     ) -> dict[str, Any]:
         part, layout = body.part, body.layout
         own = {node: parameters[node] for node in _buffer_nodes(part)}
-        buffers = {node: parameter.name for node, parameter in own.items()}
+        buffers = Buffers({node: parameter.name for node, parameter in own.items()})
         buffers |= {node: buffers[source] for node, source in part.overwrites.items()}
         text = templates.render(
             layout.template, layout=layout, index=index_type(part), **layout.code(part, buffers)
@@ -116,5 +119,9 @@ class KernelCode:
             "layout": layout,
             "index": index_type(part),
             "parameters": list(own.values()),
+            "slices": [
+                (buffers[node], buffers[part.dag.operands(node)[-1]], part.dag[node].type.count)
+                for node in part.stepped
+            ],
             "text": text,
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import unicodedata
@@ -96,6 +97,13 @@ def identifier(label: str) -> str:
     plain = unicodedata.normalize("NFKD", label).encode("ascii", "ignore").decode().lower()
     words = "_".join(re.findall("[a-z0-9]+", plain))[:_LONGEST_IDENTIFIER].rstrip("_")
     return words if words[:1].isalpha() else f"node_{words}".rstrip("_")
+
+
+def unique_name(label: str, suffix: str, taken: set[str]) -> str:
+    """An identifier that is not among the `taken`, which it joins."""
+    names = (f"{identifier(label)}{n if n > 1 else ''}_{suffix}" for n in itertools.count(1))
+    taken.add(name := next(name for name in names if name not in taken))
+    return name
 
 
 def label_of(dag: Dag, node: int) -> str:

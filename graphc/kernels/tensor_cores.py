@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from graphc.card import Card
+from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, TensorMap, dividing
 from graphc.kernels.product import ProductLayout, operands_of
 from graphc.passes.operands import Strided, find_strided
@@ -53,7 +53,7 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
     def resident_blocks(self) -> int:
         return 1
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         width = dividing(16 // self.product.result.itemsize, self.product.n)
         pointers = [buffers[node] for node in part.reads]
         return {"epilogue": self.epilogue(part, buffers, width), "pointers": pointers}

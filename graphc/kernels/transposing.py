@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.ir.index import Digit, Index
+from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import Layout, ceil_div, dividing, widest_vector
 from graphc.kernels.map import map_sweep
 from graphc.kernels.writer import vector_index
@@ -63,7 +63,7 @@ class TransposingLayout(Layout):
     def tiles(self) -> int:
         return ceil_div(self.rows, self.tile_rows) * self.tiles_across
 
-    def code(self, part: Part, buffers: Mapping[int, str]) -> dict[str, Any]:
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         row = Index.variable("row", self.rows)
         offset = row * self.columns + vector_index("at", self.columns, self.width)
         return {"vectors": map_sweep(part, buffers, offset, self.width)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -14,6 +14,8 @@ from graphc.ir.index import Atom, Digit, Guard, Index, Lookup
 from graphc.ir.scalar import Call, Coordinate, Given, Holds, Literal, Load, Scalar, parts, walk
 from graphc.ir.trace import Tracer
 from graphc.kernels import spelling
+from graphc.kernels.buffers import Buffers
+from graphc.kernels.holding import Holder
 from graphc.kernels.spelling import Text, call, operator, register_type
 from graphc.kernels.statements import Assign, Declare, Let, LoadVector, Statement, StoreVector
 from graphc.passes.part import Part
@@ -86,7 +88,7 @@ class Writer:
         self,
         part: Part,
         tracer: Tracer,
-        buffers: Mapping[int, str],
+        buffers: Buffers,
         roots: Iterable[Scalar],
         steps: int | None = None,
     ) -> None:
@@ -99,8 +101,10 @@ class Writer:
         self.kept: dict[Scalar, Kept] = {}
         self._numbers = itertools.count()
 
-    def sweep(self, width: int, *loop_variables: str) -> Sweep:
-        self.sweeps.append(Sweep(self, width, frozenset(loop_variables)))
+    def sweep(self, width: int, *loop_variables: str, is_once: bool = False) -> Sweep:
+        """`is_once` if no thread visits more than one vector of a tile."""
+        visits = () if is_once else None if self.steps is None else (self.steps,)
+        self.sweeps.append(Sweep(self, width, frozenset(loop_variables), visits))
         return self.sweeps[-1]
 
     def fresh_name(self, node: int | None) -> str:
@@ -124,8 +128,15 @@ class Writer:
 class Sweep:
     """One loop over vectors of `width` elements: lists of statements for a template to place."""
 
-    def __init__(self, writer: Writer, width: int, loop_variables: frozenset[str]) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        width: int,
+        loop_variables: frozenset[str],
+        visits: tuple[int, ...] | None,
+    ) -> None:
         self.width = width
+        self._holder = Holder(writer.part, writer.buffers.registers, visits, width)
         self.setup: list[Statement] = []
         self.before: list[Statement] = []
         self.each: list[Statement] = []
@@ -150,14 +161,17 @@ class Sweep:
         """Stores follow all the loads of their vector, so they may overwrite what was loaded."""
         writer, value = self._writer, self.value(scalar)
         pointer = writer.buffers[node]
+        held = self._holder.copy_of(node)
         if self.width == 1:
             self.after.append(Assign(f"{pointer}[{self.offset(offset)}]", value.code))
+            self.after += [Assign(f"{held}[0]", value.code)] if held else []
             return
         name, dtype = writer.fresh_name(node), writer.part.dag[node].type.dtype
         self.before.append(Declare(register_type(dtype), name, width=self.width))
         self.assign(self.element_of(name), value)
         start = offset - Index.variable(ELEMENT, self.width)
         self.after.append(StoreVector(self._address(pointer, start, Level.PER_VECTOR), name))
+        self.after += [StoreVector(held, name)] if held else []
 
     def _level(self, variables: frozenset[str]) -> Level:
         if ELEMENT in variables:
@@ -222,14 +236,20 @@ class Sweep:
         """Where the vector starts, if the load's elements are adjacent and aligned."""
         start = load.offset - Index.variable(ELEMENT, self.width)
         is_uniform = ELEMENT not in start.variables | Holds(dtypes.BOOL, load.guard).variables
-        return start if self.width > 1 and is_uniform and start.is_multiple_of(self.width) else None
+        is_aligned = start.is_multiple_of(self.width)
+        if load.node in self._writer.part.stepped:
+            is_aligned &= self._writer.part.dag[load.node].type.count % self.width == 0
+        return start if self.width > 1 and is_uniform and is_aligned else None
 
     def _load_vector(self, load: Load, start: Index) -> Text:
         level = self._level(load.variables - {ELEMENT})
         address = self._address(self._writer.buffers[load.node], start, level)
         condition = self._guard(load.guard, level).code if load.guard else None
         name = self._writer.fresh_name(load.node)
-        self._add(level, LoadVector(name, self.width, address, condition))
+        if held := self._holder.fetch(load, address, self.width, level):
+            self._add(level, Let("auto", name, held))
+        else:
+            self._add(level, LoadVector(name, self.width, address, condition))
         return self._remember(load, level, Text(self.element_of(name)))
 
     def _address(self, pointer: str, offset: Index, level: Level) -> str:
@@ -244,6 +264,8 @@ class Sweep:
             case Load():
                 offset = self._index(scalar.offset, level).code
                 text = Text(f"{self._writer.buffers[scalar.node]}[{offset}]")
+                if held := self._holder.fetch(scalar, f"&{text.code}", 1, level):
+                    return Text(f"{held}[0]")
                 text = call("float", text) if scalar.dtype in dtypes.HALVES else text
                 if not scalar.guard:
                     return text

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import networkx as nx
 import numpy as np
 
+from graphc.ir import dtypes
 from graphc.ir.dims import Dim
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, State
+from graphc.ops.formula import Elementwise
+from graphc.ops.passing import Cast
+from graphc.ops.random import Uniform
+from graphc.ops.recurrence import Pick, Recurrence, Scan, Step
 from graphc.ops.value import Value
 
 
@@ -19,21 +25,82 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
     for name, value in [*graph.states.items(), *graph.names.items()]:
         if name not in names.setdefault(value.node, []):
             names[value.node].append(name)
-    exported: nx.MultiDiGraph[str] = nx.MultiDiGraph(seed=graph.seed)
-    keys: list[str] = []
+    keys: dict[Value, str] = {}
     for value in graph.values:
         unnamed = f"{value.op.name}_{value.node}"
         while unnamed in graph.names:
             unnamed += "_"
-        key, *aliases = names.get(value.node, [unnamed])
-        keys.append(key)
-        exported.add_node(key, op=value.op.name, **_attributes(value, params))
-        for slot, operand in enumerate(value.operands):
-            exported.add_edge(keys[operand.node], key, key=slot, slot=slot)
+        keys[value] = names.setdefault(value.node, [unnamed])[0]
+
+    exported: nx.MultiDiGraph[str] = nx.MultiDiGraph(seed=graph.seed)
+    writer = _NodeWriter(keys, params)
+    for value in (value for value in graph.values if not value.loops):
+        key, *aliases = names[value.node]
+        exported.add_node(key, **writer.attributes(value))
+        if isinstance(op := value.op, Scan):
+            loop = Recurrence.of(graph, op, value.operands)
+            xs = (each.operands[0] for each in loop.body() if loop.is_slice(each))
+            exported.add_edges_from((keys[x], key) for x in (*loop.inits, *xs, *loop.captured()))
+        else:
+            for slot, operand in enumerate(value.operands):
+                exported.add_edge(keys[operand], key, key=slot, slot=slot)
         for alias in aliases:
             exported.add_node(alias, op="identity")
             exported.add_edge(key, alias, key=0, slot=0)
     return exported
+
+
+class _NodeWriter:
+    def __init__(self, keys: Mapping[Value, str], params: Any) -> None:
+        self._keys, self._params = keys, params
+        self._streams: set[str] = set()
+
+    def attributes(self, value: Value) -> dict[str, Any]:
+        op, keys = value.op, self._keys
+        if isinstance(op, Pick):
+            return {"op": "identity", "in": [f"{keys[value.operands[0]]}.result{op.number}"]}
+        if isinstance(op, Scan):
+            return self._scan(Recurrence.of(value.graph, op, value.operands))
+        if isinstance(op, Uniform):
+            if op.stream in self._streams:
+                raise value.site.error(
+                    "networkx cannot show a gradient that repeats a scan's draws"
+                )
+            self._streams.add(op.stream)
+        return {"op": op.name, **_attributes(value, self._params)}
+
+    def _scan(self, loop: Recurrence) -> dict[str, Any]:
+        keys, count = self._keys, len(loop.inits)
+        xs, nodes = {}, {}
+        for value in (x for x in loop.body() if x.loops <= {loop.loop, *loop.around}):
+            if (number := loop.number_of(value)) is not None:
+                nodes[keys[value]] = {"op": "identity", "in": [f"result{number}"]}
+            elif loop.is_slice(value):
+                xs[keys[value]] = keys[value.operands[0]]
+            elif not _counts_steps(value):
+                operands = [] if isinstance(value.op, Uniform) else value.operands
+                listed = {} if isinstance(value.op, Scan) else {"in": [keys[x] for x in operands]}
+                nodes[keys[value]] = listed | self.attributes(value)
+        ys = {
+            f"result{n}": {"op": "identity", "in": [keys[y]]} for n, y in enumerate(loop.ys, count)
+        }
+        return {
+            "op": "scan",
+            "carry": {f"result{n}": keys[init] for n, init in enumerate(loop.inits)},
+            "xs": xs,
+            "nodes": nodes | ys,
+            "next": {f"result{n}": keys[new] for n, new in enumerate(loop.nexts)},
+            "ys": list(ys),
+            "length": _plain("shape", [loop.length])[0],
+            "reverse": loop.reverse,
+        }
+
+
+def _counts_steps(value: Value) -> bool:
+    """A declared scan has no name for its step, and numbers its draws by itself."""
+    if not isinstance(value.op, Elementwise | Cast):
+        return isinstance(value.op, Step)
+    return value.dtype in dtypes.INTEGERS and any(map(_counts_steps, value.operands))
 
 
 def _attributes(value: Value, params: Any) -> dict[str, Any]:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
+from graphc import trees
 from graphc.card import Card
 from graphc.errors import Error, unknown
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import Site, user_line
-from graphc.ir.types import TensorType
+from graphc.ir.types import TensorType, as_integer
 from graphc.model.call import Call, Scratch
 from graphc.model.graph import Graph
 from graphc.model.signature import Signature
@@ -25,10 +26,12 @@ from graphc.ops.creation import State
 from graphc.ops.linalg import checked_precision
 from graphc.ops.promotion import as_value
 from graphc.ops.value import Value
+from graphc.passes.scans import Repetition
 from graphc.passes.specialize import BATCH, Setting
 from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
+from graphc.runtime.stacking import stacked
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Plan
 from graphc.schedule.planner import make_plan
@@ -45,8 +48,8 @@ class Program(Closing):
     ) -> None:
         self.graph = graph
         self._store = graph.store
-        self._outputs = list(_leaves(outputs))
-        self._rebuild = _rebuilder(outputs)
+        self._outputs = list(trees.leaves(outputs))
+        self._rebuild = trees.rebuilder(outputs)
         self._computation = Computation(
             graph.dag,
             tuple(value.node for value in self._outputs),
@@ -82,22 +85,44 @@ class Program(Closing):
 
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
-        if mapping is not None:
-            if not isinstance(mapping, Mapping):
-                raise Error(
-                    f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}"
-                )
-            inputs = {**mapping, **inputs}
-        accepted = self._signature.accept(inputs)
-        shapes = tuple([(name, data.shape) for name, data in accepted.items()])
-        given = self._shardings(accepted) if len(self._contexts) > 1 else ()
+        return self._rebuild(iter(self._run(self._accept(mapping, inputs))))
+
+    def loop(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
+        """One run for each index of the inputs' extra first axis. The results come stacked.
+
+        An input without that axis is the same in every step.
+        """
+        accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
+        repetition = self._signature.repetition_of({name: x.shape for name, x in accepted.items()})
+        if len(self._contexts) == 1 or repetition.steps == 0:
+            return self._rebuild(iter(self._run(accepted, repetition)))
+        # Transfers between contexts cannot be part of a kernel or of a replayed graph.
         with self._store.lock:
-            call = _cached(self._calls, (shapes, given), lambda: self._load(dict(shapes), given))
-            return self._rebuild(iter(call.run(accepted, self._scratch)))
+            steps = [
+                self._run(
+                    {
+                        name: x[step] if name in repetition.stacked else x
+                        for name, x in accepted.items()
+                    }
+                )
+                for step in range(repetition.steps)
+            ]
+        return self._rebuild(map(stacked, zip(*steps, strict=True)))
 
     def plan(self, /, **sizes: int) -> Plan:
         """The kernels and memory for these named sizes. Nothing is compiled or allocated."""
         return self._plan([context.target for context in self._contexts], sizes)
+
+    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The named sizes that inputs of these shapes give."""
+        return self._signature.sizes_of(shapes)
+
+    def loop_plan(self, steps: int, /, **sizes: int) -> Plan:
+        """The plan of `loop` on one context, if every input has a slice for each step."""
+        repetition = Repetition(
+            as_integer(steps, "the number of steps"), frozenset(self.input_names)
+        )
+        return self._plan([self._contexts[0].target], sizes, repetition=repetition)
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
         """The plan if every context were such a card, with no limit to its memory."""
@@ -122,6 +147,25 @@ class Program(Closing):
             self._scratch = Scratch()
             for context in self._contexts:
                 context.trim()
+
+    def _accept(
+        self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False
+    ) -> dict[str, Array | np.ndarray]:
+        if mapping is not None and not isinstance(mapping, Mapping):
+            raise Error(f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}")
+        return self._signature.accept(
+            inputs if mapping is None else {**mapping, **inputs}, unneeded
+        )
+
+    def _run(
+        self, inputs: Mapping[str, Array | np.ndarray], repetition: Repetition | None = None
+    ) -> list[Array]:
+        shapes = tuple([(name, data.shape) for name, data in inputs.items()])
+        given = self._shardings(inputs) if len(self._contexts) > 1 and not repetition else ()
+        with self._store.lock:
+            key = shapes, given, repetition
+            call = _cached(self._calls, key, lambda: self._load(dict(shapes), given, repetition))
+            return call.run(inputs, self._scratch)
 
     def _spread_out(self, setting: Setting, pins: Mapping[str, int]) -> Setting:
         """Several contexts are used by sharding if anything asks for it, and else by placement."""
@@ -155,26 +199,38 @@ class Program(Closing):
         targets: Sequence[Target],
         sizes: Mapping[str, int],
         given: tuple[tuple[str, Sharding], ...] = (),
+        repetition: Repetition | None = None,
     ) -> Plan:
         sizes, setting = self._signature.checked_sizes(sizes), self._setting
         is_sharded = setting.is_sharded or bool(given)
         setting = replace(setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
+        if repetition:
+            setting = Setting(sizes, setting.training, setting.precision, repetition=repetition)
         with self._store.lock:
-            key = *targets, *sizes.values(), given
+            key = *targets, *sizes.values(), given, repetition
             return _cached(self._plans, key, lambda: make_plan(self._computation, setting, targets))
 
     def _load(
-        self, shapes: Mapping[str, tuple[int, ...]], given: tuple[tuple[str, Sharding], ...]
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        given: tuple[tuple[str, Sharding], ...],
+        repetition: Repetition | None,
     ) -> Call:
         if self._is_closed:
             raise Error(f"{user_line()}: the program is closed")
+        contexts, leading = self._contexts, tuple[int, ...]()
+        if repetition:
+            contexts, leading = contexts[:1], (repetition.steps,)
+            shapes = {
+                name: x[1:] if name in repetition.stacked else x for name, x in shapes.items()
+            }
         sizes = self._signature.sizes_of(shapes)
-        plan = self._plan([context.target for context in self._contexts], sizes, given)
+        plan = self._plan([context.target for context in contexts], sizes, given, repetition)
         outputs = [
-            TensorType(tuple(dims.evaluate(size, sizes) for size in value.shape), value.dtype)
+            TensorType((*leading, *(dims.evaluate(x, sizes) for x in value.shape)), value.dtype)
             for value in self._outputs
         ]
-        return Call(plan, self._contexts, outputs, self._store)
+        return Call(plan, contexts, outputs, self._store)
 
 
 def compile(
@@ -198,13 +254,19 @@ def compile(
         raise site.error(unknown("kind of parallelism", parallel, ["data"]))
     if not isinstance(updates := {} if updates is None else updates, Mapping):
         raise site.error("updates must map params to their new values")
-    if strays := [leaf for leaf in _leaves(outputs) if not isinstance(leaf, Value)]:
+    if strays := [leaf for leaf in trees.leaves(outputs) if not isinstance(leaf, Value)]:
         raise site.error(f"an output must be a value of a graph, not {type(strays[0]).__name__}")
-    values = [x for x in (*_leaves(outputs), *updates, *updates.values()) if isinstance(x, Value)]
+    values = [
+        x for x in (*trees.leaves(outputs), *updates, *updates.values()) if isinstance(x, Value)
+    ]
     if not values or not isinstance(graph := values[0].graph, Graph):
         raise site.error("there is nothing to compute")
     if any(value.graph is not graph for value in values):
         raise site.error("the values belong to different graphs")
+    if escaped := [value for value in values if value.loops]:
+        raise escaped[0].site.error(
+            "this value exists only inside its scan's step: return it as a y"
+        )
     with graph.building(site):
         precision = checked_precision(precision) or "float32"
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
@@ -235,22 +297,3 @@ def _cached(cache: OrderedDict[Hashable, _T], key: Hashable, make: Callable[[], 
         if len(cache) > PLANS_KEPT:
             cache.popitem(last=False)
     return cache[key]
-
-
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, Mapping | list | tuple):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _leaves(branch)
-    elif tree is not None:
-        yield tree
-
-
-def _rebuilder(tree: Any) -> Callable[[Iterator[Array]], Any]:
-    """A function that puts leaves back into the structure of `tree`."""
-    if isinstance(tree, Mapping):
-        named = {key: _rebuilder(branch) for key, branch in tree.items()}
-        return lambda leaves: {key: rebuild(leaves) for key, rebuild in named.items()}
-    if isinstance(tree, list | tuple):
-        branches, kind = list(map(_rebuilder, tree)), getattr(tree, "_make", type(tree))
-        return lambda leaves: kind([rebuild(leaves) for rebuild in branches])
-    return (lambda leaves: None) if tree is None else next

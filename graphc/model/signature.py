@@ -16,6 +16,7 @@ from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input
+from graphc.passes.scans import Repetition
 from graphc.runtime.array import Array
 
 
@@ -34,15 +35,17 @@ class Signature:
     def names(self) -> list[str]:
         return list(self._dtypes)
 
-    def accept(self, given: Mapping[str, Any]) -> dict[str, Array | np.ndarray]:
-        """The inputs that matter, in their declared types."""
+    def accept(
+        self, given: Mapping[str, Any], unneeded: bool = False
+    ) -> dict[str, Array | np.ndarray]:
+        """The inputs that matter, in their declared types; or with `unneeded`, all of them."""
         dtypes = self._dtypes
         if self._untold or given.keys() != dtypes.keys():
             self._check_names(given)
             dtypes = dtypes | {
                 name: self._declared[name].dtype
                 for name in given
-                if self._untold.intersection(map(str, self._declared[name].shape))
+                if unneeded or self._untold.intersection(map(str, self._declared[name].shape))
             }
         accepted: dict[str, Array | np.ndarray] = {}
         for name, dtype in dtypes.items():
@@ -55,6 +58,20 @@ class Signature:
             except Error as error:
                 raise self._error(name, error) from None
         return accepted
+
+    def repetition_of(self, shapes: Mapping[str, Sequence[int]]) -> Repetition:
+        """For `loop`: the inputs that have an axis more than they declare, and its size."""
+        steps = {
+            name: x[0] for name, x in shapes.items() if len(x) == self._declared[name].ndim + 1
+        }
+        if not steps:
+            raise Error(
+                f"{user_line()}: loop needs an input with an extra first axis, for the steps"
+            )
+        if len(set(steps.values())) > 1:
+            found = ", ".join(f"{name!r} has {count}" for name, count in steps.items())
+            raise Error(f"{user_line()}: the numbers of steps differ: {found}")
+        return Repetition(next(iter(steps.values())), frozenset(steps))
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         sizes: dict[str, int] = {}

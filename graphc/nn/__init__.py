@@ -10,6 +10,7 @@ from graphc.nn.losses import (
     mse_loss,
     one_hot,
 )
+from graphc.nn.recurrent import gru, lstm, reservoir, rnn
 from graphc.ops.elementwise import relu, sigmoid, tanh
 
 __all__ = [
@@ -20,13 +21,17 @@ __all__ = [
     "dropout",
     "elu",
     "gelu",
+    "gru",
     "half_squared_distance",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
+    "lstm",
     "mse_loss",
     "one_hot",
     "relu",
+    "reservoir",
+    "rnn",
     "sigmoid",
     "silu",
     "softmax",

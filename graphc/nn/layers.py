@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from graphc.errors import Error
-from graphc.ir import dtypes
-from graphc.ir.types import Shape, ShapeLike, TensorType, as_integer, as_shape
+from graphc.ir.types import ShapeLike, as_integer, as_shape
 from graphc.nn.activations import as_activation
+from graphc.nn.params import layer_name, layer_param
 from graphc.ops import reduce
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import rsqrt, square
@@ -17,20 +17,6 @@ from graphc.ops.passing import where
 from graphc.ops.random import uniform
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
-
-
-def _layer_name(x: Value, kind: str, name: str | None) -> str:
-    name = x.graph.next_name(kind) if name is None else name
-    if (site := x.graph.site) is not None and site.name is None:
-        site.name = name
-    return name
-
-
-def _layer_param(x: Value, name: str, shape: Shape, init: Any) -> Value:
-    dtype = dtypes.floating(x.dtype)
-    if name in x.graph.states:
-        return x.graph.state(name, TensorType(shape, dtype), init)
-    return x.graph.param(name, shape=shape, init=init, dtype=dtype)
 
 
 @operation
@@ -49,10 +35,10 @@ def dense(
     if x.ndim == 0:
         raise Error("the input needs an axis of features")
     units, activate = as_integer(units, "units"), as_activation(activation)
-    name = _layer_name(x, "dense", name)
-    weight = _layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
+    name = layer_name(x, "dense", name)
+    weight = layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
     y = matmul(x, weight, precision=precision)
-    return activate(y + _layer_param(x, f"{name}.bias", (units,), bias_init) if bias else y)
+    return activate(y + layer_param(x, f"{name}.bias", (units,), bias_init) if bias else y)
 
 
 @operation
@@ -74,9 +60,9 @@ def layer_norm(
     centred = wide - reduce.mean(wide, axes, keepdims=True)
     y = centred * rsqrt(reduce.mean(square(centred), axes, keepdims=True) + eps)
     if elementwise_affine:
-        name = _layer_name(x, "layer_norm", name)
-        y = y * _layer_param(x, f"{name}.weight", shape, "ones")
-        y = y + _layer_param(x, f"{name}.bias", shape, "zeros") if bias else y
+        name = layer_name(x, "layer_norm", name)
+        y = y * layer_param(x, f"{name}.weight", shape, "ones")
+        y = y + layer_param(x, f"{name}.bias", shape, "zeros") if bias else y
     return like_float(y, x)
 
 

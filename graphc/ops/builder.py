@@ -14,6 +14,7 @@ from graphc.errors import Error, unknown
 from graphc.initializers import as_initializer, is_initializer
 from graphc.ir import dtypes
 from graphc.ir.dag import Dag
+from graphc.ir.dims import Size
 from graphc.ir.host import as_host_array
 from graphc.ir.op import Op
 from graphc.ir.site import Site, user_line
@@ -23,6 +24,10 @@ from graphc.ops import creation, random
 from graphc.ops.creation import Input, State
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
+
+
+class _AttributedError(Error):
+    """Its message says already where it happened."""
 
 
 class Builder:
@@ -39,6 +44,7 @@ class Builder:
         self.context_names: list[str] = []
         self.stored_axes: dict[str, int | None] = {}  # what `shard` asked of inputs and params
         self.site: Site | None = None
+        self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
         self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 
@@ -112,9 +118,20 @@ class Builder:
         try:
             yield
         except Error as error:
-            if outer is not None:
+            if outer is not None or isinstance(error, _AttributedError):
                 raise
             raise site.error(error, [(x.site.label, x.type) for x in operands]) from None
+        finally:
+            self.site = outer
+
+    @contextmanager
+    def unattributed(self) -> Iterator[None]:
+        """Inside `building`, for a block whose nodes and errors have sites of their own."""
+        outer, self.site = self.site, None
+        try:
+            yield
+        except Error as error:
+            raise _AttributedError(*error.args) from None
         finally:
             self.site = outer
 
@@ -133,6 +150,15 @@ class Builder:
             yield
         finally:
             self._pin = outer
+
+    @contextmanager
+    def repeating(self, length: Size, step: Value, reverse: bool) -> Iterator[None]:
+        """The block builds the step of a scan, in which random nodes draw `length` times."""
+        self.scans.append((length, step, reverse))
+        try:
+            yield
+        finally:
+            self.scans.pop()
 
     def next_name(self, kind: str) -> str:
         """`dense_0`, `dense_1` and so on, for what the user left unnamed."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.ir import dtypes
+from graphc.ir.dims import Size
 from graphc.ir.sharding import Split
 from graphc.ir.types import as_axis
 from graphc.ops import elementwise
@@ -44,6 +45,9 @@ class Shard(_Transparent):
     @property
     def arguments(self) -> dict[str, Any]:
         return {} if self.axis is None else {"axis": self.axis}
+
+    def stacked(self, length: Size) -> Shard:
+        return Shard(None if self.axis is None else self.axis + 1, self.is_firm)
 
 
 class Here(_Transparent):

@@ -136,6 +136,9 @@ class Like(Op):
     def divide(self, slot: int, split: Split, x: TensorType) -> Division:
         return Division((split,), split)
 
+    def stacked(self, length: Size) -> Op:
+        return self
+
     def as_full(self, x: TensorType) -> Full:
         return Full(x.shape, self.fill_value, self.dtype)
 

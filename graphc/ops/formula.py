@@ -11,6 +11,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
@@ -64,6 +65,9 @@ class Map(Op):
 
     def divide(self, slot: int, split: Split, *operands: TensorType) -> Division:
         return Division((split,) * len(operands), split)
+
+    def stacked(self, length: Size) -> Op | None:
+        return self
 
     @staticmethod
     def check_shapes(first: TensorType, *rest: TensorType) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
-from graphc.ir.dims import may_equal
+from graphc.ir.dims import Size, may_equal
 from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Split
 from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
@@ -49,6 +49,9 @@ class MatMul(Op):
 
     def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
         return grad.graph.apply(self, *((grad, b.mT) if slot == 0 else (a.mT, grad)))
+
+    def stacked(self, length: Size) -> Op:
+        return self
 
     def divide(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Division:
         rows, columns = len(a.shape) - 2, len(a.shape) - 1

@@ -52,6 +52,9 @@ class Reshape(Op):
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return reshape(grad, x.shape)
 
+    def stacked(self, length: Size) -> Op:
+        return Reshape((length, *self.shape))
+
     def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
         """Possible if some axis of the result is cut at the same elements."""
         shape, inner = self.infer(x).extents, math.prod(x.extents[split.axis + 1 :])
@@ -90,6 +93,9 @@ class Transpose(Op):
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return permute_dims(grad, self.inverse)
 
+    def stacked(self, length: Size) -> Op:
+        return Transpose((0, *(axis + 1 for axis in self.axes)))
+
     def divide(self, slot: int, split: Split, x: TensorType) -> Division:
         return Division((split,), split.along(self.axes.index(split.axis)))
 
@@ -123,6 +129,9 @@ class Broadcast(Op):
 
     def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return ops.reduce.sum(grad, self.repeated, keepdims=True)
+
+    def stacked(self, length: Size) -> Op:
+        return Broadcast((length, *self.shape), tuple(axis + 1 for axis in self.repeated))
 
     def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
         return None if split.axis in self.repeated else Division((split,), split)

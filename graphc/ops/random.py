@@ -17,6 +17,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
@@ -36,13 +37,17 @@ STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so f
 
 @dataclass(frozen=True)
 class Uniform(Op):
-    """Numbers in [0, 1). `passes.streams` gives it its operand, the stream's state."""
+    """Numbers in [0, 1). `passes.streams` gives it its first operand, the stream's state.
+
+    In a scan it draws several times in a call, and its last operand says which draw this is.
+    """
 
     name, kind, cost = "uniform", Kind.MAP, 30
     shape: Shape
     dtype: DType
     stream: str
     is_named: bool
+    draws: Size = 1
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -59,8 +64,8 @@ class Uniform(Op):
             raise Error(f"random numbers are floats, not {self.dtype}")
         return TensorType(as_shape(self.shape), self.dtype)
 
-    def reference(self, stream: np.ndarray) -> np.ndarray:
-        type_, (key, draws) = self.infer(), stream.astype(np.uint64)
+    def reference(self, stream: np.ndarray, turn: Any = 0) -> np.ndarray:
+        type_, (key, draws) = self.infer(), (stream + [0, turn]).astype(np.uint64)
         words = philox(key, np.arange(-(-type_.count // self.per_block), dtype=np.uint64), draws)
         bits = words << 32 if self.per_block == 4 else words[:, 0::2] << 32 | words[:, 1::2]
         # As many bits as the type holds exactly, so that nothing rounds up to 1.
@@ -71,6 +76,8 @@ class Uniform(Op):
     def lower(self, at: Element) -> Scalar:
         offset = flatten(at.position, at.type.extents)
         key, draws = (at.read(0, [Index(offset=field)]) for field in range(2))
+        if len(at.operands) > 1:
+            draws = Call(dtypes.INT64, "add", (draws, at.read(1, ())))
         block = Coordinate(dtypes.INT64, offset // self.per_block)
         word = Coordinate(dtypes.INT32, offset % self.per_block)
         return Call(self.dtype, "uniform", (key, draws, block, word), takes_type=True)
@@ -123,7 +130,11 @@ def uniform(
     """Numbers spread evenly from `low` up to `high`, fresh on every call."""
     sizes, dtype = as_shape(shape), dtypes.as_dtype(dtype)
     stream = _open_stream(graph, name or graph.next_name("random"))
-    unit = graph.apply(Uniform(sizes, dtype, stream, is_named=name is not None))
+    draws, turn = 1, list[Any]()
+    for length, step, reverse in graph.scans:
+        own = (length - 1 - step if reverse else step).astype(dtypes.INT64)
+        draws, turn = draws * length, [turn[0] * length + own if turn else own]
+    unit = graph.apply(Uniform(sizes, dtype, stream, name is not None, draws), *turn)
     is_unit = all(type(x) in (int, float) for x in (low, high)) and (low, high) == (0, 1)
     return unit if is_unit else unit * (high - low) + low
 

@@ -78,6 +78,9 @@ class Reduce(Op):
     def divide(self, slot: int, split: Split, x: TensorType) -> Division:
         return Division((split,), PARTIAL if split.axis in self.axis else split)
 
+    def stacked(self, length: Size) -> Op:
+        return type(self)(tuple(axis + 1 for axis in self.axis))
+
     def reference(self, x: np.ndarray) -> Any:
         # NumPy adds pairwise only along contiguous memory; float64 makes up for the rest.
         wide = dtypes.FLOAT64 if self.combine == "add" and x.dtype == dtypes.FLOAT32 else x.dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ class AlongAxis(Op):
 
     def divide(self, slot: int, split: Split, *operands: TensorType) -> Division | None:
         return None if split.axis == self.axis else Division((split,) * len(operands), split)
+
+    def stacked(self, length: Size) -> Op:
+        return replace(self, axis=self.axis + 1)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,12 @@ class Engine(Enum):
     FMA = "FMA"
     WARP = "mma.sync"
     WARPGROUP = "wgmma"
+    DIRECT = "mma.sync from registers"
+
+    @property
+    def takes_views(self) -> bool:
+        """The others need operands that lie in memory at aligned strides."""
+        return self in (Engine.FMA, Engine.DIRECT)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class TiledProduct(MatMul):
 
     engine: Engine = Engine.FMA
     piece: int = 0
+    is_staged: bool = False  # in a persistent kernel, where it may share a part with its like
 
     def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
         whole, pieces = super().infer(a, b), -(-a.extents[-1] // self.piece)

@@ -62,6 +62,10 @@ class Value:
         return self.graph.dag[self.node].type
 
     @property
+    def loops(self) -> frozenset[str]:
+        return self.graph.dag[self.node].loops
+
+    @property
     def shape(self) -> Shape:
         return self.type.shape
 

@@ -19,6 +19,7 @@ from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.collective import here
 from graphc.ops.linalg import MatMul
+from graphc.ops.movement import expand_dims
 from graphc.ops.slicing import narrow, pad
 from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
 from graphc.ops.value import Value
@@ -31,6 +32,7 @@ _LAUNCH_CYCLES = 6000
 _PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _PIECE_UNIT = 64  # every tile's depth divides it
 _LEAST_PIECE, _LEAST_SPLIT_DEPTH = 256, 1024
+_DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
 
 
@@ -52,7 +54,7 @@ def choose_engines(
         ]
         directions = [_direction(x, slot) for slot, x in enumerate(operands)]
         way = min(ways, key=lambda each: _cycles(each, directions, card))
-        if way.engine is not Engine.FMA:
+        if not way.engine.takes_views:
             pin, needs = graph.site and graph.site.context, (way.planes, _needs_lines_along_k(way))
             pairs = zip(
                 *(prepared(pin, x, slot, *needs) for slot, x in enumerate(operands)), strict=True
@@ -66,6 +68,26 @@ def choose_engines(
     return rewrite(computation, rule).finish()
 
 
+def choose_staged_engines(
+    computation: Computation, card: Card, default_precision: str
+) -> Computation:
+    """As a direct product or a reduction of rows, which can keep an operand in registers."""
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op, MatMul):
+            return None
+        (a, b), precision = operands, op.precision or default_precision
+        plain = Product.plain(a.type, b.type)
+        has_cores = card.capability >= 80 and precision != "fma" and plain.dtype in _DIRECT_TYPES
+        if has_cores and min(plain.m, plain.k, plain.n) >= _LEAST_DIRECT:
+            return graph.apply(TiledProduct(precision, Engine.DIRECT, plain.k, True), a, b)
+        wide = dtypes.widened(plain.dtype)
+        terms = expand_dims(a.astype(wide), -2) * expand_dims(transposed(b).astype(wide), -3)
+        return reduce.sum(terms, -1, dtype=wide).astype(plain.dtype)
+
+    return rewrite(computation, rule).finish()
+
+
 def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Iterator[Product]:
     yield plain
     is_suitable = plain.dtype in dtypes.FLOATS and max(plain.m, plain.k, plain.n) < _LARGEST_EXTENT
@@ -73,6 +95,8 @@ def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Ite
         planes = 2 if plain.dtype == dtypes.FLOAT32 and precision != "tf32" else 1
         has_wgmma &= plain.dtype != dtypes.FLOAT64
         yield replace(plain, engine=Engine.WARPGROUP if has_wgmma else Engine.WARP, planes=planes)
+        if planes == 2:
+            yield replace(plain, engine=Engine.DIRECT)
 
 
 def _splits(whole: Product) -> Iterator[Product]:
@@ -88,7 +112,7 @@ def _cycles(way: Product, directions: Sequence[bool | None], card: Card) -> floa
     copied = sum(
         extent * way.k * (1 + way.planes) * way.dtype.itemsize
         for extent, direction in zip((way.m, way.n), directions, strict=True)
-        if way.engine is not Engine.FMA
+        if not way.engine.takes_views
         and (way.planes > 1 or _needs_copy(direction, _needs_lines_along_k(way)))
     )
     added = (way.pieces > 1) * way.pieces * way.m * way.n * way.result.itemsize

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ops.creation import State
+from graphc.ops.loop import Loop, LoopResult
 from graphc.ops.passing import Copy
 from graphc.passes.group import Group
 from graphc.passes.part import Part
@@ -25,14 +26,19 @@ class Fused:
 
     computation: Computation
     parts: nx.DiGraph[Part]
+    alternating: frozenset[str]  # the state whose new value needs memory of its own
 
 
-def fuse(computation: Computation) -> Fused:
+def fuse(computation: Computation, may_alternate: bool = False) -> Fused:
+    """A loop `may_alternate` between two buffers for a carry, which saves copying it back."""
     fuser = _Fuser(computation)
     for root in choose_roots(computation):
-        fuser.add(root)
-        fuser.merge(root)
-    return fuser.finish()
+        if isinstance(computation.dag[root].op, LoopResult):
+            fuser.attach(root)
+        else:
+            fuser.add(root)
+            fuser.merge(root)
+    return fuser.finish(may_alternate)
 
 
 class _Fuser:
@@ -55,6 +61,15 @@ class _Fuser:
         for source in group.sources:
             self.readers[source].append(root)
 
+    def attach(self, result: int) -> None:
+        """A loop's results are members of its group."""
+        (loop,) = self.dag.operands(result)
+        group = self.groups[loop]
+        self.groups[loop] = replace(group, members=(*group.members, result))
+        self.group_of[result] = loop
+        self.stored.add(result)
+        self.results |= {loop, result}
+
     def merge(self, root: int) -> None:
         """Join `root` to its producers, largest first, then to others that read what it reads."""
         dag, group = self.dag, self.groups[root]
@@ -69,13 +84,18 @@ class _Fuser:
                     if a.anchor is None and b.anchor is None:
                         self._try_join(sibling, root)
 
-    def finish(self) -> Fused:
+    def finish(self, may_alternate: bool) -> Fused:
         dag, updates = self.dag, dict(self.computation.updates)
-        overwrites = {}
+        overwrites, alternating = {}, set()
         for state in [node for node in self.readers if isinstance(dag[node].op, State)]:
-            if (name := dag[state].op.attributes["key"]) in updates:
-                updates[name] = self._update_in_place(state, updates[name])
-                overwrites[updates[name]] = state
+            if (name := dag[state].op.attributes["key"]) not in updates:
+                continue
+            if not self._try_in_place(state, updates[name]):
+                if may_alternate:
+                    alternating.add(name)
+                    continue
+                updates[name] = self._copy_back(state, updates[name])
+            overwrites[updates[name]] = state
         parts = {}
         for key in self.order.in_order():
             group = self.groups[key]
@@ -87,7 +107,9 @@ class _Fuser:
         graph: nx.DiGraph[Part] = nx.DiGraph()
         graph.add_nodes_from(parts.values())
         graph.add_edges_from((parts[a], parts[b]) for a, b in self.order.nx.edges)
-        return Fused(Computation(dag, self.computation.outputs, updates), graph)
+        return Fused(
+            Computation(dag, self.computation.outputs, updates), graph, frozenset(alternating)
+        )
 
     def _try_join(self, first: int, second: int) -> None:
         keep, drop = self.group_of[first], self.group_of[second]
@@ -101,21 +123,38 @@ class _Fuser:
         readers = self.readers.get(node, ())
         return node in self.results or any(self.group_of[reader] != own for reader in readers)
 
-    def _update_in_place(self, state: int, new: int) -> int:
-        """The node to write over `state`, after all its readers: `new`, or else a copy of it."""
-        writer = self.group_of[new]
-        readers = dict.fromkeys(self.group_of[reader] for reader in self.readers[state])
-        if self._reads_before_writing(self.groups[writer], state) and all(
-            self.order.try_order(reader, writer) for reader in readers if reader != writer
-        ):
-            return new
-        site = self.dag[state].site.on(self.groups[writer].pin)
-        copy = self.dag.add(Copy(), [new], site)
+    def _groups_reading(self, state: int) -> list[int]:
+        return list(dict.fromkeys(self.group_of[reader] for reader in self.readers[state]))
+
+    def _try_in_place(self, state: int, new: int) -> bool:
+        """Order `new` after all the readers of `state`, if it can be written over it."""
+        writer, others = self.group_of[new], self._groups_reading(state)
+        is_safe = (
+            self._feeds_only(state, new)
+            if isinstance(self.dag[new].op, LoopResult)
+            else self._reads_before_writing(self.groups[writer], state)
+        )
+        return is_safe and all(self.order.try_order(x, writer) for x in others if x != writer)
+
+    def _copy_back(self, state: int, new: int) -> int:
+        """A copy of `new`, made after all the readers of `state`."""
+        readers, pin = self._groups_reading(state), self.groups[self.group_of[new]].pin
+        copy = self.dag.add(Copy(), [new], self.dag[state].site.on(pin))
         self.add(copy)
         self.results.add(copy)
         for reader in readers:
             self.order.try_order(reader, copy)
         return copy
+
+    def _feeds_only(self, state: int, result: int) -> bool:
+        """Whether a loop reads `state` at most as the first value of the carry that is `result`."""
+        (node,) = self.dag.operands(result)
+        loop, op = self.dag[node].op, self.dag[result].op
+        assert isinstance(loop, Loop)
+        assert isinstance(op, LoopResult)
+        fed = zip(loop.way.body.keys, self.dag.operands(node), strict=True)
+        own = loop.way.body.returned[op.number : op.number + 1]
+        return all(key in own for key, operand in fed if operand == state)
 
     def _reads_before_writing(self, group: Group, state: int) -> bool:
         """Whether each element of `state` matters only to the thread that will overwrite it."""

@@ -12,10 +12,12 @@ from graphc.ir.scalar import loads_in
 from graphc.ir.trace import Tracer
 from graphc.ops.linalg import MatMul
 from graphc.ops.reduce import Lines, Reduce
+from graphc.ops.tiled import TiledProduct
 
 # Beyond these a kernel gains little, and registers and compile time suffer.
 _MOST_MEMBERS = 32
 _MOST_SOURCES = 64
+_MOST_PRODUCTS = 8
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,14 @@ class Group:
         )
 
     def _admits(self, guest: Group, dag: Dag) -> bool:
+        if self.anchor is not None and guest.anchor is not None:
+            products = [
+                dag[n] for n in self.members + guest.members if dag[n].op.kind is Kind.ANCHOR
+            ]
+            return len(products) <= _MOST_PRODUCTS and all(
+                isinstance(x.op, TiledProduct) and x.op.is_staged and x.type == products[0].type
+                for x in products
+            )
         if not guest.is_map:
             return self.lines is not None and self.lines == guest.lines
         if self.lines is not None:

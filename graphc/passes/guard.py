@@ -5,13 +5,19 @@ The checks are ordinary nodes, so they fuse like any others and work alike on ev
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
+from graphc.ir.op import Op
 from graphc.ir.state import FAULT_FLAG, stable_key
 from graphc.ops import reduce
+from graphc.ops.builder import Builder
 from graphc.ops.creation import State
 from graphc.ops.indexing import CheckedIndex
 from graphc.ops.passing import where
+from graphc.ops.recurrence import Recurrence, Scan
+from graphc.ops.value import Value
 from graphc.passes.rewrite import compiler_site, rewrite
 
 FLAG_OUTPUTS = 2
@@ -26,17 +32,32 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
     dag = computation.dag
     if not any(isinstance(dag[node].op, CheckedIndex) for node in computation.live_nodes()):
         return computation, {}
-    draft = rewrite(computation)
+    checks: list[tuple[Value, Value]] = []  # each check, and whether it has failed
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, CheckedIndex):
+            (index,) = operands
+            with graph.building(site):
+                has_failed = reduce.any((index < op.lowest) | (index >= op.size))
+            checks.append((graph.apply(op, index), has_failed))
+            return checks[-1][0]
+        return (
+            _report_from(Recurrence.of(graph, op, operands), checks)
+            if isinstance(op, Scan)
+            else None
+        )
+
+    site = compiler_site("fault flag")
+    draft = rewrite(computation, rule)
     graph, messages = draft.graph, dict[int, str]()
-    checks = [(value, value.op) for value in graph.values if isinstance(value.op, CheckedIndex)]
-    with graph.building(compiler_site("fault flag")):
+    with graph.building(site):
         flag = graph.apply(State(FAULT_FLAG, (), dtypes.INT32))
-        for number, (check, op) in enumerate(checks):
+        for number, (check, has_failed) in enumerate(checks):
+            op = check.op
+            assert isinstance(op, CheckedIndex)
             # The flag outlives the call, so codes must differ between a graph's programs.
             code = stable_key(number, f"{check.site.label}/{op}") % (2**31 - 1) + 1
             messages[code] = f"{check.site}: an index is out of range: {op.valid}"
-            (index,) = check.operands
-            has_failed = reduce.any((index < op.lowest) | (index >= op.size))
             flag = where((flag == 0) & has_failed, code, flag)
         is_clear = flag == 0
     for name, new in draft.updates.items():
@@ -46,3 +67,16 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
     draft.updates[FAULT_FLAG] = flag
     draft.outputs += [flag] * FLAG_OUTPUTS
     return draft.finish(), messages
+
+
+def _report_from(loop: Recurrence, checks: list[tuple[Value, Value]]) -> Value:
+    """The scan, with a further y for each check in its body, whose verdict then lies outside."""
+    body = set(loop.body())
+    inside = [
+        n for n, (check, failed) in enumerate(checks) if check in body and loop.loop in failed.loops
+    ]
+    loop.ys += [checks[number][1] for number in inside]
+    results = loop.finish()
+    for number, failures in zip(reversed(inside), reversed(results), strict=False):
+        checks[number] = checks[number][0], reduce.any(failures)
+    return results[0].operands[0]

@@ -11,6 +11,7 @@ from graphc.ir.index import Index, Variable, unflatten
 from graphc.ir.op import Kind
 from graphc.ir.scalar import Load
 from graphc.ir.trace import Tracer
+from graphc.ops.loop import Sliced
 
 _ALIGNMENT = 16  # bytes
 _MOST_VIEWS = 5  # fusion might store one of a longer chain, at other strides
@@ -32,7 +33,7 @@ def find_strided(dag: Dag, node: int, slot: int) -> tuple[int, Strided] | None:
     for _ in range(_MOST_VIEWS):
         if dag[source].op.kind is Kind.VIEW and len(operands := dag.operands(source)) == 1:
             (source,) = operands
-    if dag[source].op.kind is Kind.VIEW:
+    if dag[source].op.kind is Kind.VIEW or isinstance(dag[source].op, Sliced):
         return None
     strided = _trace(dag, node, slot, [source])
     return None if strided is None else (source, strided)

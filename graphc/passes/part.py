@@ -9,6 +9,8 @@ from functools import cached_property
 
 from graphc.ir.dag import Dag
 from graphc.ir.op import Op
+from graphc.ops.linalg import MatMul
+from graphc.ops.loop import Emit, Sliced
 from graphc.passes.group import Group
 
 
@@ -21,7 +23,14 @@ class Part:
 
     @cached_property
     def reads(self) -> tuple[int, ...]:
-        return tuple(self.group.sources)
+        steps = (self.dag.operands(node)[-1] for node in self.stepped)
+        return tuple(sorted({*self.group.sources, *steps}))
+
+    @cached_property
+    def stepped(self) -> tuple[int, ...]:
+        """In a loop's body, the buffers that are one step's slice of a longer array."""
+        nodes = (*self.group.sources, *self.writes)
+        return tuple(node for node in nodes if isinstance(self.dag[node].op, Sliced | Emit))
 
     @cached_property
     def nodes(self) -> tuple[int, ...]:
@@ -34,6 +43,10 @@ class Part:
         return None if self.group.anchor is None else self.dag[self.group.anchor].op
 
     @cached_property
+    def products(self) -> list[int]:
+        return [node for node in self.group.members if isinstance(self.dag[node].op, MatMul)]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Names the structure, in any process."""
         return hashlib.sha256(repr(self.structure).encode()).hexdigest()
@@ -44,7 +57,8 @@ class Part:
         dag = self.dag
         local = {node: number for number, node in enumerate(self.reads + self.nodes)}
         return (
-            tuple(dag[node].type for node in self.reads),
+            tuple((dag[node].type, node in self.stepped) for node in self.reads),
+            tuple(local[dag.operands(node)[-1]] for node in self.stepped),
             tuple((str(dag[node].op), *map(local.get, dag.operands(node))) for node in self.nodes),
             tuple(map(local.get, self.group.members)),
             tuple((local[node], local.get(self.overwrites.get(node, -1))) for node in self.writes),

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from graphc.card import Card
 from graphc.ir.dag import Computation
-from graphc.passes.engines import choose_engines
+from graphc.passes.engines import choose_engines, choose_staged_engines
+from graphc.passes.gates import cut_sliced_products
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
+from graphc.passes.hoist import hoist
 from graphc.passes.products import absorb_transposes, expand_thin_products
-from graphc.passes.results import separate_results
+from graphc.passes.scans import has_scans, prune_scans, repeat
 from graphc.passes.shard import Sharded, shard
 from graphc.passes.simplify import simplify
 from graphc.passes.specialize import Setting, drop_hints, specialize
@@ -21,28 +23,46 @@ from graphc.passes.streams import attach_streams
 
 @dataclass(frozen=True)
 class Optimized:
-    computation: Computation  # ready to be fused
+    computation: Computation
     faults: dict[int, str]
     sharded: Sharded | None
 
 
-def optimize(computation: Computation, setting: Setting, cards: Sequence[Card]) -> Optimized:
+def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
+    """The passes that know nothing of the hardware."""
     computation = specialize(computation, setting)
     computation = simplify(computation)
+    if has_scans(computation):
+        computation = hoist(computation, setting.splits_batch)
     computation = attach_streams(computation)
     computation, faults = guard_updates(computation)
-    sharded = None
+    flags, sharded = FLAG_OUTPUTS if faults else 0, None
+    if setting.repetition:
+        computation = repeat(computation, setting.repetition, flags)
     if setting.is_sharded:
-        storage = choose_storage(computation, len(cards), setting.given, setting.axes)
-        sharded = shard(computation, len(cards), storage, FLAG_OUTPUTS if faults else 0)
+        storage = choose_storage(computation, contexts, setting.given, setting.axes)
+        sharded = shard(computation, contexts, storage, flags)
         computation = sharded.computation
     computation = simplify(drop_hints(computation))
+    if has_scans(computation):
+        computation = simplify(prune_scans(computation))
+    return Optimized(computation, faults, sharded)
+
+
+def shape_for_launches(
+    computation: Computation, cards: Sequence[Card], precision: str
+) -> Computation:
+    """For kernels that each have a launch and the whole card. It comes after `schedule.loops`."""
     computation = absorb_transposes(computation)
     computation = expand_thin_products(computation)
-    card = min(cards, key=lambda card: (card.capability, card.multiprocessors))
+    card = Card.weakest(cards)
     computation = simplify(split_long_sums(computation, card))
     has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
-    computation = choose_engines(computation, card, has_wgmma, setting.precision)
-    computation = separate_results(computation)
-    computation.verify()
-    return Optimized(computation, faults, sharded)
+    return choose_engines(computation, card, has_wgmma, precision)
+
+
+def shape_for_stages(computation: Computation, card: Card, precision: str) -> Computation:
+    """For a loop's body, as the stages of one persistent kernel."""
+    computation = absorb_transposes(computation)
+    computation = simplify(cut_sliced_products(computation))
+    return simplify(choose_staged_engines(computation, card, precision))

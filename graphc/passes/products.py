@@ -12,23 +12,18 @@ from graphc.ops.builder import Builder
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Transpose, reshape
 from graphc.ops.value import Value
-from graphc.passes.rewrite import rewrite
+from graphc.passes.rewrite import rewrite, rewrite_nodes
 
 
 def absorb_transposes(computation: Computation) -> Computation:
     """(a @ b).T is b.T @ a.T, after which what follows can fuse onto the product."""
     dag, live = computation.dag, set(computation.live_nodes())
     results = set(computation.results)
-    # Nodes are copied in order, so this tells of each product in turn whether it is shared.
-    sharing = (
-        node in results or len(live.intersection(dag.users(node))) > 1
-        for node in sorted(live)
-        if isinstance(dag[node].op, MatMul)
-    )
     unshared: set[Value] = set()
 
-    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if isinstance(op, MatMul) and not next(sharing):
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        op, is_shared = dag[node].op, node in results or len(live.intersection(dag.users(node))) > 1
+        if isinstance(op, MatMul) and not is_shared:
             unshared.add(product := graph.apply(op, *operands))
             return product
         if _swaps_last_axes(op) and operands[0] in unshared:
@@ -36,7 +31,7 @@ def absorb_transposes(computation: Computation) -> Computation:
             return graph.apply(operands[0].op, transposed(b), transposed(a))
         return None
 
-    return rewrite(computation, rule).finish()
+    return rewrite_nodes(computation, rule).finish()
 
 
 def expand_thin_products(computation: Computation) -> Computation:

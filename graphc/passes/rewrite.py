@@ -36,13 +36,27 @@ def rewrite(
     pins: Mapping[Any, int] | None = None,
 ) -> Draft:
     """Copy the nodes that the results need, which is all that removing dead code takes."""
+
+    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        return rule(graph, computation.dag[node].op, operands) if rule else None
+
+    return rewrite_nodes(computation, node_rule, into, pins)
+
+
+def rewrite_nodes(
+    computation: Computation,
+    rule: Callable[[Builder, int, Sequence[Value]], Value | None],
+    into: Builder | None = None,
+    pins: Mapping[Any, int] | None = None,
+) -> Draft:
+    """For a rule that looks at the old node, and not just at its op."""
     graph, dag = Builder() if into is None else into, computation.dag
     copies: dict[int, Value] = {}
     for node in computation.live_nodes():
         op, operands = dag[node].op, [copies[operand] for operand in dag.operands(node)]
         site = dag[node].site
         with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):
-            replacement = rule(graph, op, operands) if rule else None
+            replacement = rule(graph, node, operands)
             copies[node] = graph.apply(op, *operands) if replacement is None else replacement
     updates = {name: copies[node] for name, node in computation.updates.items()}
     return Draft(graph, [copies[node] for node in computation.outputs], updates)

@@ -9,6 +9,7 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ops.creation import State
 from graphc.ops.linalg import MatMul
+from graphc.ops.loop import Loop
 from graphc.ops.movement import Reshape
 from graphc.ops.slicing import Concat, Overlay
 
@@ -35,6 +36,7 @@ def choose_roots(computation: Computation) -> list[int]:
     dag, live = computation.dag, computation.live_nodes()
     results, reads = set(computation.results), _reads_per_element(dag, live)
     crossing = _read_on_other_contexts(dag, live)
+    looped_over = {x for node in live if isinstance(dag[node].op, Loop) for x in dag.operands(node)}
     expressions: dict[int, _Expression] = {}
     roots = []
     for node in live:
@@ -48,6 +50,7 @@ def choose_roots(computation: Computation) -> list[int]:
         is_root = (
             node in results
             or node in crossing
+            or (node in looped_over and op.kind is not Kind.STORED)
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
             or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, reads[node]))

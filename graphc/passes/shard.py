@@ -7,6 +7,7 @@ on split operands, and where they lie otherwise a collective is inserted.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from graphc.ir.dag import Computation
@@ -18,10 +19,12 @@ from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard, beside, here
 from graphc.ops.creation import Input, Like, State
 from graphc.ops.movement import Reshape, Transpose, reshape
+from graphc.ops.recurrence import Carry, Pick, Scan
 from graphc.ops.reduce import Reduce
 from graphc.ops.slicing import concat, narrow
 from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, compiler_site
+from graphc.passes.shard_scans import ScanShardings, StartOver
 from graphc.passes.storage import Storage
 
 # Gradients are exchanged a bucket at a time: large enough to pay for the launches, and small enough
@@ -45,10 +48,7 @@ def piece_key(name: str, number: int) -> str:
 
 def shard(computation: Computation, count: int, storage: Storage, flags: int) -> Sharded:
     """The last `flags` outputs are wanted on the first context only."""
-    sharder = _Sharder(computation, count, storage)
-    for node in computation.live_nodes():
-        with sharder.graph.building(computation.dag[node].site):
-            sharder.add(node)
+    sharder = _sharded(computation, count, storage)
     updates: dict[str, Value] = {}
     outputs, shardings = [], []
     for name, node in computation.updates.items():
@@ -63,8 +63,22 @@ def shard(computation: Computation, count: int, storage: Storage, flags: int) ->
     return Sharded(Draft(sharder.graph, outputs, updates).finish(), storage, tuple(shardings))
 
 
+def _sharded(computation: Computation, count: int, storage: Storage) -> _Sharder:
+    scans = ScanShardings()
+    while True:
+        sharder = _Sharder(computation, count, storage, scans)
+        with suppress(StartOver):
+            for node in computation.live_nodes():
+                with sharder.graph.building(computation.dag[node].site):
+                    sharder.add(node)
+            return sharder
+
+
 class _Sharder:
-    def __init__(self, computation: Computation, count: int, storage: Storage) -> None:
+    def __init__(
+        self, computation: Computation, count: int, storage: Storage, scans: ScanShardings
+    ) -> None:
+        self._scans, self._results = scans, dict[int, list[Sharding]]()
         self.dag, self.count, self.storage = computation.dag, count, storage
         self.graph = Builder()
         self.natural: dict[int, Sharding] = {}  # how each node comes out
@@ -77,6 +91,14 @@ class _Sharder:
         op, operands, type_ = self.dag[node].op, self.dag.operands(node), self.dag[node].type
         if isinstance(op, Input | State):
             self._add_leaf(node, op)
+        elif isinstance(op, Scan):
+            self._add_scan(node, op)
+        elif isinstance(op, Pick):
+            self._apply(node, Division((REPLICATED,), self._results[operands[0]][op.number]))
+        elif self._scans.is_whole(self.dag[node].loops):
+            self._apply(node, Division((REPLICATED,) * len(operands), REPLICATED))
+        elif isinstance(op, Carry):
+            self._apply(node, Division((), self._scans.of_carry(op)))
         elif isinstance(op, Shard):
             wanted = self._hinted(op, operands[0])
             self._record(node, wanted, self.pieces(operands[0], wanted), is_asked_for=op.is_firm)
@@ -95,6 +117,8 @@ class _Sharder:
     def pieces(self, node: int, wanted: Sharding) -> list[Value]:
         """The node's value on each context, lying as `wanted`."""
         if (node, wanted) not in self._pieces:
+            if self.dag[node].loops and self.natural[node] is not REPLICATED:
+                self._scans.repeat_whole(self.dag[node].loops)
             if self.natural[node] is PARTIAL and wanted is REPLICATED:
                 self._all_reduce(self._bucket_of(node))
             else:
@@ -115,6 +139,8 @@ class _Sharder:
     ) -> None:
         self.natural[node], self._pieces[node, sharding] = sharding, pieces
         if sharding is PARTIAL:
+            if self.dag[node].loops:
+                self._scans.repeat_whole(self.dag[node].loops)
             self._unreduced[node] = None
         if is_asked_for and isinstance(sharding, Split):
             self._asked_for.add(node)
@@ -129,6 +155,16 @@ class _Sharder:
             for n in self._contexts()
         ]
         self._record(node, sharding, pieces, is_asked_for=is_state)
+
+    def _add_scan(self, node: int, op: Scan) -> None:
+        operands = self.dag.operands(node)
+        types = [self.dag[operand].type for operand in operands]
+        inner = self._scans.of_results(op, types, [self.natural[operand] for operand in operands])
+        carries, ys = inner[: op.carries], inner[op.carries :]
+        self._results[node] = carries + [
+            x.along(x.axis + 1) if isinstance(x, Split) else x for x in ys
+        ]
+        self._apply(node, Division((*carries, *inner), REPLICATED))
 
     def _local(self, node: int, sharding: Sharding, number: int) -> TensorType:
         type_ = self.dag[node].type

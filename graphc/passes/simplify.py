@@ -23,8 +23,10 @@ from graphc.ops.creation import Constant, Full, Like, State
 from graphc.ops.formula import Elementwise, Map
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.linalg import MatMul
+from graphc.ops.loop import Emit, Loop
 from graphc.ops.movement import Broadcast, Reshape, Transpose, permute_dims, reshape
 from graphc.ops.passing import Cast, Copy, Where
+from graphc.ops.recurrence import Pick, Scan
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
@@ -84,7 +86,7 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
 def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     ops = [operand.op for operand in operands]
     # A folded index check could not fail, and a folded hint would be lost.
-    if not ops or isinstance(op, CheckedIndex | Like | Shard | Here):
+    if not ops or isinstance(op, CheckedIndex | Like | Shard | Here | Scan | Loop):
         return None
     with np.errstate(all="ignore"):
         if all(isinstance(each, Full) for each in ops):
@@ -127,8 +129,10 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
 def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     numbers = [x.op.fill_value if isinstance(x.op, Full) else None for x in operands]
     match op:
-        case Here() | Shard():
+        case Here() | Shard() | Emit():
             return None
+        case Pick(number) if isinstance(scan := operands[0].op, Scan) and scan.length == 0:
+            return operands[0].operands[number]
         case Copy():
             return operands[0]
         case Where() if numbers[0] is not None:

@@ -14,6 +14,7 @@ from graphc.ops.creation import IsTraining, Like
 from graphc.ops.random import Uniform
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
+from graphc.passes.scans import Repetition
 
 BATCH = "batch"  # the size that parallel="data" splits
 
@@ -26,6 +27,7 @@ class Setting:
     training: bool = False
     precision: str = "float32"
     pins: Mapping[str, int] = field(default_factory=dict)  # the model's context names, bound
+    repetition: Repetition | None = None
     is_sharded: bool = False
     splits_batch: bool = False
     given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that lie so already

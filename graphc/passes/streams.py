@@ -21,8 +21,8 @@ def attach_streams(computation: Computation) -> Computation:
         if not isinstance(op, Uniform):
             return None
         stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
-        advanced[op.stream] = stream + graph.arange(2)  # the key stays, the count rises by one
-        return graph.apply(op, stream)
+        advanced[op.stream] = stream + graph.arange(2) * op.draws  # the key stays
+        return graph.apply(op, stream, *operands)
 
     draft = rewrite(computation, rule)
     draft.updates |= advanced

@@ -22,7 +22,8 @@ from graphc.passes.part import Part
 LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
 STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 MEMORY_RATE = 13  # bytes a cycle, for each multiprocessor, when all of them use the card's memory
-_CACHE_RATE = 56  # the same, from L2
+CACHE_RATE = 56  # the same, from L2
+LOAD_CYCLES = 500  # until a load from L2 has arrived
 
 
 class _Rates(NamedTuple):
@@ -58,11 +59,11 @@ class Product:
         return Product(math.prod(batch), m, k, b.extents[-1], a.dtype, Engine.FMA, k)
 
     @staticmethod
-    def of(part: Part) -> Product:
-        op = part.anchor
-        assert part.group.anchor is not None
+    def of(part: Part, node: int | None = None) -> Product:
+        node = part.products[0] if node is None else node
+        op = part.dag[node].op
         assert isinstance(op, TiledProduct)
-        a, b, *lows = (part.dag[node].type for node in part.dag.operands(part.group.anchor))
+        a, b, *lows = (part.dag[each].type for each in part.dag.operands(node))
         plain = Product.plain(a, b)
         sizes = plain.batch, plain.m, plain.k, plain.n
         return Product(*sizes, a.dtype, op.engine, op.piece, 2 if lows else 1)
@@ -70,6 +71,11 @@ class Product:
     @property
     def pieces(self) -> int:
         return math.ceil(self.k / self.piece)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it is made of three TF32 products."""
+        return self.planes > 1 or (self.engine, self.dtype) == (Engine.DIRECT, dtypes.FLOAT32)
 
     @property
     def result(self) -> DType:
@@ -128,7 +134,7 @@ class Tile(ABC):
     def _tensor_step(self, product: Product, rate: float, lines: float) -> float:
         """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
         terms = self.rows * self.columns * self.depth(product) * (2 * product.planes - 1)
-        loading = product.planes * lines * LINE_BYTES / _CACHE_RATE
+        loading = product.planes * lines * LINE_BYTES / CACHE_RATE
         # Even loads that are hidden take power, which the arithmetic then lacks.
         return max(terms / rate, loading) + loading / 8
 
@@ -212,6 +218,47 @@ class WarpgroupTile(Tile):
         return self.steps(product) * step + finishing + 300
 
 
+@dataclass(frozen=True)
+class DirectTile(Tile):
+    warp_rows: int
+    warp_columns: int
+
+    @property
+    def slices(self) -> int:
+        """Of k, among the eight warps."""
+        return 8 * self.warp_rows * self.warp_columns // (self.rows * self.columns)
+
+    @property
+    def order(self) -> object:
+        return self.slices
+
+    @property
+    def patch_lines(self) -> tuple[int, int]:
+        return self.warp_rows // 8, self.warp_columns // 8
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.slices * self.rows * (self.columns + 4) * 4
+
+    def patch_words(self, product: Product, slot: int) -> int:
+        return self.patch_lines[slot] * product.dtype.itemsize
+
+    def depth(self, product: Product) -> int:
+        return 16 * self.slices
+
+    def step_cycles(self, product: Product, card: Card, lines: int) -> float:
+        """If so many of the operands' lines come from L2."""
+        rate = _RATES.get(card.capability, _OTHER_RATES).mma16 / (6 if product.is_split else 1)
+        computing = self.rows * self.columns * self.depth(product) / rate
+        preparing = sum(self.patch_lines) * (40 if product.is_split else 12)
+        loading = lines * self.depth(product) * product.dtype.itemsize / CACHE_RATE
+        return max(computing + preparing, loading)
+
+    def own_cycles(self, product: Product, card: Card) -> float:
+        step = max(self.step_cycles(product, card, self.rows + self.columns), LOAD_CYCLES)
+        return self.steps(product) * step + 1200 + self.rows * self.columns / 6
+
+
 _FMA_TILES = {
     4: [
         FmaTile(128, 128, 16, 8, 8),
@@ -240,10 +287,18 @@ _WARPGROUP_TILES = [
 ]
 
 
+_DIRECT_TILES = [
+    *(DirectTile(*shape, 32, 32) for shape in ((64, 128), (64, 64), (32, 64), (64, 32), (32, 32))),
+    *(DirectTile(*shape, *shape) for shape in ((16, 32), (32, 16), (16, 16), (32, 8), (16, 8))),
+    *(DirectTile(*shape, 16, 8) for shape in ((16, 32), (16, 64), (32, 32))),
+]
+
+
 def candidates(product: Product, card: Card) -> list[Tile]:
     tiles: dict[Engine, Sequence[Tile]] = {
         Engine.FMA: _FMA_TILES[max(product.dtype.itemsize, 4)],
         Engine.WARP: _WARP_TILES,
+        Engine.DIRECT: _DIRECT_TILES,
         Engine.WARPGROUP: _WARPGROUP_TILES,
     }
     return [tile for tile in tiles[product.engine] if tile.fits(product, card)]

@@ -32,7 +32,7 @@ class Spread(NamedTuple):
 class Array:
     """Its content never changes. Reading it waits for the work that makes it, and no other."""
 
-    __slots__ = ("__weakref__", "_check", "buffer", "dtype", "event", "shape")
+    __slots__ = ("__weakref__", "buffer", "check", "dtype", "event", "shape")
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Array:
         self.shape = shape
         self.dtype = dtype
         self.event = event
-        self._check = check  # raises if a fault spoiled the content
+        self.check = check  # raises if a fault spoiled the content
 
     @staticmethod
     def from_shards(shards: Sequence[Array], axis: int | None = None) -> Array:
@@ -85,8 +85,8 @@ class Array:
         """Wait until it is computed."""
         for shard in self.shards:
             shard.event.wait()
-            if shard._check is not None and not shard.buffer.failures:
-                shard._check()
+            if shard.check is not None and not shard.buffer.failures:
+                shard.check()
             if shard.buffer.failures:
                 raise Error(*shard.buffer.failures[0].args)
         return self
@@ -111,8 +111,18 @@ class Array:
             start, shape = window
             itemsize = self.dtype.itemsize
             view = self.buffer.view(start * itemsize, math.prod(shape) * itemsize)
-            return Array(view, shape, self.dtype, self.event, self._check)
+            return Array(view, shape, self.dtype, self.event, self.check)
         return self._gathered(key)
+
+    def reshape(self, *shape: Any) -> Array:
+        """As in NumPy. On one context it is a view."""
+        try:
+            extents = np.broadcast_to(0, self.size).reshape(*shape).shape
+        except (TypeError, ValueError) as error:
+            raise Error(str(error)) from None
+        whole = self if self.spread.split is None else self.to(self.context)
+        shards = [Array(x.buffer, extents, x.dtype, x.event, x.check) for x in whole.shards]
+        return joined(shards, None)
 
     def _gathered(self, key: Any) -> Array:
         try:
@@ -162,7 +172,7 @@ class _Distributed(Array):
     def __init__(self, shards: Sequence[Array], split: Split | None) -> None:
         first = shards[0]
         shape = first.shape if split is None else split.whole_shape(first.shape)
-        super().__init__(first.buffer, shape, first.dtype, first.event, first._check)
+        super().__init__(first.buffer, shape, first.dtype, first.event, first.check)
         self._shards, self._spread = shards, Spread(tuple(x.context for x in shards), split)
 
     @property
@@ -223,7 +233,7 @@ def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
     """`data`, lying as `spread` says."""
     if isinstance(data, Array) and data.spread == spread:
         return data
-    check = data._check if isinstance(data, Array) else None
+    check = data.check if isinstance(data, Array) else None
     pieces = zip(buffers_for(data, spread), spread.shapes(data.shape), strict=True)
     shards = [Array(x, shape, data.dtype, x.context.record(), check) for x, shape in pieces]
     return joined(shards, spread.split)

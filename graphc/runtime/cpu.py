@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphc.errors import Error
+from graphc.ops.loop import Loop
 from graphc.passes.part import Part
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
@@ -61,6 +62,7 @@ class _Evaluation:
         self._buffers = {
             node: (kernel.spans[node], dag[node].type) for node in part.reads + part.writes
         }
+        self._stored = [node for node in part.writes if not isinstance(dag[node].op, Loop)]
         last_user = {operand: node for node in part.nodes for operand in dag.operands(node)}
         self._steps = [
             (
@@ -73,10 +75,7 @@ class _Evaluation:
         ]
 
     def run(self, regions: Sequence[Buffer]) -> None:
-        memory = {
-            node: np.ndarray(type_.extents, type_.dtype, bytes_of(regions[region]), offset)
-            for node, ((region, offset, _), type_) in self._buffers.items()
-        }
+        memory = {node: self._array(node, regions) for node in self._buffers}
         values = {node: memory[node] for node in self._part.reads}
         for node, reference, operands, finished in self._steps:
             values[node] = np.asarray(reference(*(values[operand] for operand in operands)))
@@ -84,8 +83,14 @@ class _Evaluation:
                 del values[operand]
         # A result may be a view of state that another result is about to replace.
         replaced = [memory[node] for node in self._part.overwrites]
-        for node in self._part.writes:
+        for node in self._stored:
             if any(np.may_share_memory(values[node], state) for state in replaced):
                 values[node] = values[node].copy()
-        for node in self._part.writes:
+        for node in self._stored:
             memory[node][...] = values[node]
+
+    def _array(self, node: int, regions: Sequence[Buffer]) -> np.ndarray:
+        (region, offset, _), type_ = self._buffers[node]
+        if node in self._part.stepped:
+            offset += int(self._array(self._part.dag.operands(node)[-1], regions)) * type_.nbytes
+        return np.ndarray(type_.extents, type_.dtype, bytes_of(regions[region]), offset)

@@ -85,7 +85,8 @@ class Library:
         maps = [_twin_of(each, addresses[each.read]) for each in code.tensor_maps]
         slots = [*addresses, *map(ctypes.addressof, maps)]
         arguments = (ctypes.c_void_p * len(slots))(*slots)
-        shape = code.blocks, code.cluster, code.threads, code.shared_bytes
+        together = code.blocks if code.is_grid_wide else code.cluster
+        shape = code.blocks, together, code.threads, code.shared_bytes
         if failure := self._library.launch(entry, arguments, *shape, parity):
             raise Error(f"kernel {code.name} failed in the emulator: {failure.decode()}")
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher
-from graphc.schedule.plan import Kernel, Plan, Span, Step, Transfer
+from graphc.runtime.repeat import Replayer
+from graphc.schedule.plan import Kernel, Plan, Repeat, Span, Step, Transfer
 from graphc.schedule.streams import Lane
 
 
@@ -31,6 +32,7 @@ class Executable:
         self._ends = {step.lane.context: number for number, step in steps.items()}
         awaited = {number for step in plan.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
+        is_whole &= not any(isinstance(step, Repeat) for step in plan.steps)
         batches = [steps] if is_whole and len(self._ends) == 1 else _batches(steps, awaited)
         launchers = _load(batches, contexts)
         awaited.update(self._ends.values())
@@ -84,10 +86,12 @@ def _load(batches: Sequence[Batch], contexts: Sequence[Context]) -> dict[int, La
     """A launcher for each batch that has kernels, by the number of its first step."""
     launchers: dict[int, Launcher] = {}
     for number, context in enumerate(contexts):
-        own = [
-            batch
-            for batch in batches
-            if any(isinstance(x, Kernel) and x.lane.context == number for x in batch.values())
-        ]
-        launchers |= dict(zip(map(min, own), context.load(own) if own else [], strict=True))
+        own = [batch for batch in batches if batch[min(batch)].lane.context == number]
+        plain = [batch for batch in own if any(isinstance(x, Kernel) for x in batch.values())]
+        steps = (each for batch in own for each in batch.items())
+        loops = {n: Replayer(step, context) for n, step in steps if isinstance(step, Repeat)}
+        if everything := [*plain, *(batch for loop in loops.values() for batch in loop.batches)]:
+            loaded = iter(context.load(everything))
+            launchers |= {min(batch): next(loaded) for batch in plain}
+            launchers |= {first: loop.take(loaded) for first, loop in loops.items()}
     return launchers

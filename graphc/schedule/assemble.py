@@ -14,9 +14,21 @@ from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.memory import Memory
 from graphc.schedule.place import Placement
-from graphc.schedule.plan import Binding, Boundary, Kernel, Plan, Region, Span, Step, Transfer, Use
+from graphc.schedule.plan import (
+    Binding,
+    Boundary,
+    Kernel,
+    Plan,
+    Region,
+    Repeat,
+    Span,
+    Step,
+    Transfer,
+    Use,
+)
+from graphc.schedule.replay import unroll
 from graphc.schedule.streams import Slot, Timeline
-from graphc.schedule.tasks import make_tasks
+from graphc.schedule.tasks import Task, make_tasks
 
 
 def assemble(
@@ -82,17 +94,22 @@ def _step(
         own = (Span(n, 0, x.nbytes) for n, x in enumerate(memory.regions) if x.context == context)
         return Boundary(*order, (), tuple(own))
     spans = {copy: memory.spans[copy] for copy in task.reads + task.writes}
-    touches = tuple(map(spans.__getitem__, task.reads)), tuple(map(spans.__getitem__, task.writes))
-    if not task.bodies:
+    if task.is_transfer:
         node = fused.computation.dag[task.reads[0].node]
-        return Transfer(
-            *order, *touches, f"{node.site.label} {node.type}", targets[task.reads[0].context].name
-        )
-    if (structure := structure_of(task.bodies)) not in codes:
-        codes[structure] = KernelCode(task.bodies, len(codes))
-    by_node = {copy.node: span for copy, span in spans.items()}
-    arguments = tuple(by_node[node] for node in arguments_of(task.bodies))
-    return Kernel(*order, *touches, codes[structure], tuple(task.bodies), by_node, arguments)
+        label, source = f"{node.site.label} {node.type}", targets[task.reads[0].context].name
+        return Transfer(*order, (spans[task.reads[0]],), (spans[task.writes[0]],), label, source)
+
+    def work(task: Task, spans: Mapping[int, Span], waits: tuple[int, ...] = ()) -> Kernel | Repeat:
+        reads, writes = (tuple(spans[x.node] for x in each) for each in (task.reads, task.writes))
+        step = *order[:2], waits, reads, writes
+        if task.replays:
+            return Repeat(*step, task.replays, *unroll(task.replays, spans, work))
+        if (structure := structure_of(task.bodies)) not in codes:
+            codes[structure] = KernelCode(task.bodies, len(codes))
+        arguments = tuple(spans[node] for node in arguments_of(task.bodies))
+        return Kernel(*step, codes[structure], tuple(task.bodies), spans, arguments)
+
+    return work(task, {copy.node: span for copy, span in spans.items()}, slot.waits)
 
 
 def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:

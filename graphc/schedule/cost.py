@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from graphc.card import Card
 from graphc.ops.linalg import MatMul
+from graphc.ops.loop import Loop
 from graphc.passes.part import Part
 from graphc.passes.tiles import Product, best_tile
 
@@ -33,6 +34,7 @@ HOST_SPEED = Speed(
     multiply_adds=70e9, instructions=12e9, bandwidth=2.5e9, launch=2e-4, handoff=1e-4
 )
 CYCLES_A_SECOND = 1.75e9
+_HOST_SLOWNESS = 300  # on a loop's body, against a GPU
 _BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
 
 
@@ -50,6 +52,9 @@ class Target:
 
 def part_seconds(part: Part, speed: Speed) -> float:
     """Without the launch."""
+    if isinstance(part.anchor, Loop):
+        way = part.anchor.way
+        return way.body.steps * way.step_seconds * (1 if speed.card else _HOST_SLOWNESS)
     dag, elements = part.dag, part.group.elements
     is_product = isinstance(part.anchor, MatMul)
     # A gather reads no more of a table than it writes.

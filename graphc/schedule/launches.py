@@ -32,7 +32,7 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
         if host is None:
             position[task] = len(shared)
             shared.append(task)
-            if task.bodies:
+            if not task.is_transfer:
                 recent[task.context].append(task if is_small else None)
         else:
             position[task] = position[host]
@@ -46,7 +46,7 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
 
 def _admits(host: Task, task: Task) -> bool:
     # Neither may come to wait for another context on the other's account.
-    transfers = [{each for each in x.after if not each.bodies} for x in (host, task)]
+    transfers = [{each for each in x.after if each.is_transfer} for x in (host, task)]
     return (
         transfers[0] == transfers[1]
         and host.bodies[0].layout.threads == task.bodies[0].layout.threads

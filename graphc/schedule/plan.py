@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 from graphc import schedule
 from graphc.ir.sharding import Split
 from graphc.kernels.source import Body, KernelCode
+from graphc.passes.part import Part
 from graphc.schedule.cost import Target
 from graphc.schedule.streams import Lane
 
@@ -92,6 +93,39 @@ class Kernel(Step):
         return f"Kernel({self.name} on {self.context})"
 
 
+class Round(NamedTuple):
+    """So many `times`, the `steps` that make `length` turns of a loop."""
+
+    times: int
+    length: int
+    steps: tuple[Kernel | Repeat, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Repeat(Step):
+    """A replayed loop. Before each round, its next `positions` are copied to the `window`."""
+
+    part: Part
+    copies: tuple[tuple[Span, Span], ...]  # to and from, for the first carries
+    positions: Span
+    window: Span
+    rounds: tuple[Round, ...]
+
+    @property
+    def turn(self) -> tuple[Kernel | Repeat, ...]:
+        """The first."""
+        _, length, steps = self.rounds[0]
+        return steps[: len(steps) // length]
+
+
+def _kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield step
+        elif isinstance(step, Repeat):
+            yield from _kernels_in(step.turn)
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """The kernels, transfers and memory of a program at one set of sizes."""
@@ -109,7 +143,8 @@ class Plan:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step for step in self.steps if isinstance(step, Kernel)]
+        """Those of a replayed loop come once."""
+        return list(_kernels_in(self.steps))
 
     @property
     def transfers(self) -> list[Transfer]:

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from graphc.errors import Error, byte_count
 from graphc.ir.dag import Computation
 from graphc.passes.fuse import Fused, fuse
-from graphc.passes.pipeline import Optimized, optimize
+from graphc.passes.pipeline import Optimized, optimize, shape_for_launches
+from graphc.passes.results import separate_results
+from graphc.passes.scans import has_scans
 from graphc.passes.specialize import Setting
 from graphc.schedule.assemble import assemble
 from graphc.schedule.cost import Target
+from graphc.schedule.loops import lower_scans
 from graphc.schedule.place import only_on, place
 from graphc.schedule.plan import Plan
 from graphc.schedule.races import find_race
@@ -22,8 +25,14 @@ _ATTEMPTS = 8
 
 
 def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-    optimized = optimize(computation, setting, [target.card for target in targets])
-    fused = fuse(optimized.computation)
+    optimized = optimize(computation, setting, len(targets))
+    computation = optimized.computation
+    if has_scans(computation):
+        computation = lower_scans(computation, targets, setting.precision)
+    cards = [target.card for target in targets]
+    computation = separate_results(shape_for_launches(computation, cards, setting.precision))
+    computation.verify()
+    fused = fuse(computation)
     plan = _spread(optimized, fused, targets)
     if len(targets) > 1 and not setting.is_sharded:
         fastest = max(range(len(targets)), key=lambda each: targets[each].speed.multiply_adds)

@@ -110,21 +110,23 @@ class Timeline:
         """Choose the task's stream, and advance the predicted times."""
         target, ready = self._targets[task.context], self._ready(task)
         lane = Lane(
-            task.context, MAIN_STREAM if task.bodies or not self._overlaps else TRANSFER_STREAM
+            task.context, TRANSFER_STREAM if task.is_transfer and self._overlaps else MAIN_STREAM
         )
         share = min(task.tiles / (_FILLING_TILES * target.card.multiprocessors), 1)
 
         def start(lane: Lane) -> float:
             return max(ready, self._free_at[lane])
 
-        if self._overlaps and 0 < share < 1:
+        # On one stream, grid-wide kernels cannot hold multiprocessors that another is waiting for.
+        is_grid_wide = any(body.layout.is_grid_wide for body in task.bodies)
+        if self._overlaps and 0 < share < 1 and not is_grid_wide:
             # Among equals, the stream that was busy longest: it is the one that feeds this task.
             sides = (Lane(task.context, stream) for stream in _SIDE_STREAMS)
             side = min(sides, key=lambda each: (start(each), -self._free_at[each]))
             if start(side) + _LEAST_GAIN * target.speed.launch <= start(lane):
                 lane = side
         finish = start(lane) + task.seconds
-        if task.bodies:  # streams share the context's arithmetic
+        if not task.is_transfer:  # streams share the context's arithmetic
             working = task.seconds - target.speed.launch
             self._busy_until[task.context] = (
                 max(self._busy_until[task.context], start(lane)) + working

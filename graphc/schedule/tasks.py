@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from graphc.ir.op import Kind
 from graphc.kernels.choose import choose_layout
+from graphc.kernels.layout import Layout
 from graphc.kernels.source import Body
 from graphc.ops.creation import State
+from graphc.ops.loop import Loop
 from graphc.passes.fuse import Fused
+from graphc.passes.part import Part
 from graphc.schedule.cost import Target, part_seconds, transfer_seconds
 from graphc.schedule.place import Placement, pinned_input
 
@@ -25,7 +28,10 @@ class Copy(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """A launch of `bodies`; or, with none, a transfer from `reads[0]` to `writes[0]`."""
+    """A launch of `bodies`; or, with none, a transfer from `reads[0]` to `writes[0]`.
+
+    A task that `replays` a loop has no bodies either.
+    """
 
     context: int
     bodies: list[Body]
@@ -33,6 +39,11 @@ class Task:
     writes: list[Copy]
     seconds: float
     after: list[Task] = field(default_factory=list)
+    replays: Part | None = None
+
+    @property
+    def is_transfer(self) -> bool:
+        return not self.bodies and self.replays is None
 
     @property
     def tiles(self) -> int:
@@ -51,7 +62,7 @@ def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) ->
     def add(task: Task) -> None:
         task.after += [writers[each] for each in task.reads if each in writers]
         for node, context in task.writes:
-            if task.bodies and node in updated:
+            if not task.is_transfer and node in updated:
                 task.after += old_readers[updated[node], context]
         for node, context in task.reads:
             if isinstance(op := dag[node].op, State):
@@ -76,15 +87,11 @@ def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) ->
             if origin != context and wanted not in writers:
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
                 add(Task(context, [], [Copy(wanted.node, origin)], [wanted], seconds))
-        body = Body(part, choose_layout(part, target.card, target.winners))
-        add(
-            Task(
-                context,
-                [body],
-                reads,
-                writes,
-                target.speed.launch + part_seconds(part, target.speed),
-            )
-        )
+        seconds = target.speed.launch + part_seconds(part, target.speed)
+        if isinstance(part.anchor, Loop) and not isinstance(part.anchor.way, Layout):
+            add(Task(context, [], reads, writes, seconds, replays=part))
+        else:
+            body = Body(part, choose_layout(part, target.card, target.winners))
+            add(Task(context, [body], reads, writes, seconds))
         origins |= dict.fromkeys(part.writes, context)
     return tasks

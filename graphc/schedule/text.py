@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from graphc.errors import byte_count
 from graphc.ir.dag import Node
-from graphc.schedule.plan import Boundary, Kernel, Plan, Span, Step, Transfer, Use
+from graphc.kernels.persistent import PersistentLayout
+from graphc.ops.loop import Loop
+from graphc.schedule.plan import Boundary, Kernel, Plan, Repeat, Span, Step, Transfer, Use
 
 
 def describe(plan: Plan) -> str:
@@ -52,13 +54,33 @@ def _step_lines(plan: Plan, position: int, step: Step) -> Iterator[str]:
             yield f"  #{position} begin"
     elif isinstance(step, Transfer):
         yield f"  #{position} transfer {step.label} from {step.source}{order}"
-    elif isinstance(step, Kernel):
-        yield f"  #{position} {step.name} <<<{step.code.blocks}, {step.code.threads}>>>{order}"
-        for body in step.bodies:
-            yield f"      {', '.join(body.labels)}: {body.layout}"
-            for verb, nodes in (("reads ", body.part.reads), ("writes", body.part.writes)):
-                for node in nodes:
-                    yield f"        {verb} {_buffer(plan, step.spans[node], body.part.dag[node])}"
+    elif isinstance(step, Kernel | Repeat):
+        first, *rest = _work_lines(plan, step)
+        yield f"  #{position} {first}{order}"
+        yield from (f"      {line}" for line in rest)
+
+
+def _work_lines(plan: Plan, step: Kernel | Repeat) -> Iterator[str]:
+    if isinstance(step, Repeat):
+        loop = step.part.anchor
+        assert isinstance(loop, Loop)
+        yield f"{step.part.dag[step.part.group.members[0]].site.label}: {loop.way}"
+        yield f"because {loop.way.reason}"
+        for inner in step.turn:
+            first, *rest = _work_lines(plan, inner)
+            yield from (first, *(f"    {line}" for line in rest))
+        return
+    yield f"{step.name} <<<{step.code.blocks}, {step.code.threads}>>>"
+    for body in step.bodies:
+        yield f"{', '.join(body.labels)}: {body.layout}"
+        if isinstance(body.layout, PersistentLayout):
+            yield f"  because {body.layout.reason}"
+            for number, stage in enumerate(body.layout.stages):
+                for each in stage:
+                    yield f"  stage {number}, {', '.join(each.placed.labels)}: {each.placed.layout}"
+        for verb, nodes in (("reads ", body.part.reads), ("writes", body.part.writes)):
+            for node in nodes:
+                yield f"  {verb} {_buffer(plan, step.spans[node], body.part.dag[node])}"
 
 
 def _buffer(plan: Plan, span: Span, node: Node, with_offset: bool = True) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -49,18 +50,25 @@ class Dataset:
             raise Error(f"{source}: the numbers of rows differ: {found}")
         return Dataset(columns, checked, counts.pop() if counts else 1)
 
+    @property
+    def nbytes(self) -> int:
+        """Of the columns."""
+        return sum(each.size * each.dtype.itemsize for each in self.columns.values())
+
     def select(self, rows: np.ndarray) -> Dataset:
         if self.shuffler is None:
             columns = {name: column[rows] for name, column in self.columns.items()}
         else:
             numbered = {str(number): column for number, column in enumerate(self.columns.values())}
-            columns = dict(zip(self.columns, self.shuffler(numbered, rows=rows), strict=True))
+            chosen = self.shuffler(numbered, rows=rows.reshape(-1))
+            shaped = (each.reshape(*rows.shape, *each.shape[1:]) for each in chosen)
+            columns = dict(zip(self.columns, shaped, strict=True))
         return replace(self, columns=columns, rows=len(rows))
 
     def kept_on(self, context: Context) -> Dataset:
         """On the device, if it has memory of its own and the data fits."""
         free = context.free_bytes()
-        nbytes = sum(each.nbytes for each in (*self.columns.values(), *self.fixed.values()))
+        nbytes = self.nbytes + sum(each.nbytes for each in self.fixed.values())
         return self if free is None or nbytes > free * _SHARE_OF_DEVICE else self.moved_to(context)
 
     def moved_to(self, context: Context) -> Dataset:
@@ -78,15 +86,25 @@ class Dataset:
             columns, fixed, self.rows, compile(selected, on=context) if selected else None
         )
 
-    def batches(self, size: int, order: np.ndarray | None = None) -> Iterator[tuple[int, Batch]]:
+    def batches(self, size: int) -> Iterator[tuple[int, Batch]]:
         """Each batch, with its number of rows. The last takes what is left."""
-        if order is not None and self.shuffler is not None:
-            yield from self.select(order).batches(size)
-            return
         for start in range(0, self.rows, size):
-            rows = slice(start, start + size) if order is None else order[start : start + size]
-            batch = {name: column[rows] for name, column in self.columns.items()}
+            batch = {name: column[start : start + size] for name, column in self.columns.items()}
             yield min(size, self.rows - start), {**batch, **self.fixed}
+
+    def runs(self, size: int, most: int, order: np.ndarray) -> Iterator[tuple[int, bool, Batch]]:
+        """Up to `most` whole batches at a time, stacked; and then the rows that are left.
+
+        With each come the rows of one batch, and whether there is a stack.
+        """
+        steps = self.rows // size * bool(self.columns)
+        # Stacks of one length share their kernels.
+        length = math.ceil(steps / math.ceil(steps / most)) if steps else 1
+        for first in range(0, steps, length):
+            rows = order[first * size : min(first + length, steps) * size].reshape(-1, size)
+            yield size, True, {**self.select(rows).columns, **self.fixed}
+        if len(rest := order[steps * size :]):
+            yield len(rest), False, {**self.select(rest).columns, **self.fixed}
 
 
 def _checked(arrays: Mapping[str, Any], name: str, graph: Graph, source: object) -> np.ndarray:

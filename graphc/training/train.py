@@ -21,10 +21,10 @@ from graphc.model.program import Program, compile
 from graphc.ops.value import Value
 from graphc.optim import Adam, Optimizer
 from graphc.training.dataset import Batch, Dataset
+from graphc.training.epoch import run_epoch
 
 DEFAULT_BATCH = 128
 _SECONDS_BETWEEN_SAVES = 1.0
-_STEPS_IN_FLIGHT = 64  # reading a loss waits for its step, so losses are read this far behind
 
 
 def train(
@@ -176,16 +176,8 @@ def _run_epochs(
     with tqdm(total=total, initial=done, unit="step", file=sys.stderr, disable=not progress) as bar:
         for epoch in range(len(losses), job.epochs):
             bar.set_description(f"epoch {epoch + 1}/{job.epochs}", refresh=False)
-            mean, pending = 0.0, []
-            for rows, batch in data.batches(
-                job.batch, _permutation(graph, f"epoch {epoch}", data.rows)
-            ):
-                pending.append((rows / data.rows, step(batch)))
-                if len(pending) > _STEPS_IN_FLIGHT:
-                    share, loss = pending.pop(0)
-                    mean += share * float(loss)
-                bar.update()
-            losses.append(sum((share * float(loss) for share, loss in pending), mean))
+            order = _permutation(graph, f"epoch {epoch}", data.rows)
+            losses.append(run_epoch(step, data, job.batch, order, bar.update))
             bar.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
             if epoch + 1 < job.epochs and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                 saved_at = save()

@@ -1,4 +1,5 @@
-// Runs a kernel on the CPU: one cluster of blocks at a time, each of its threads a fiber.
+// Runs a kernel on the CPU: one cluster of blocks at a time, each of its threads a fiber. A grid
+// whose blocks wait for each other runs as one cluster.
 //
 // A fiber runs until it waits at a barrier, so a missing barrier shows as a wrong result. Some
 // show in only one order of the threads, so the order alternates between blocks and launches.

@@ -19,6 +19,13 @@ T* in_block(int rank, T* own) {
   return reinterpret_cast<T*>(emulator::shared_of(rank) + shared_address(own));
 }
 
+inline unsigned load_acquire(const unsigned* word) { return *word; }
+inline void add_release(unsigned* word, unsigned term) { *word += term; }
+
+struct Patience {
+  void spend(const unsigned* word) const { emulator::wait_for_change(word); }
+};
+
 inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }

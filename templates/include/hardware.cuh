@@ -33,6 +33,24 @@ GC_INLINE T* in_block(int rank, T* own) {
   return own;
 }
 
+GC_INLINE unsigned load_acquire(const unsigned* word) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+GC_INLINE void add_release(unsigned* word, unsigned term) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
+}
+
+// Bounds the wait for a word to change: a bug ends in a fault, not in a hung card.
+struct Patience {
+  int64_t limit = clock64() + longest_wait;
+  GC_INLINE void spend(const unsigned*) const {
+    if (clock64() > limit) __trap();
+  }
+};
+
 // The card itself faults on a misaligned vector.
 GC_INLINE void expect_aligned(const void*, int) {}
 

@@ -9,6 +9,7 @@ from graphc.passes import engines, tiles
 
 ENGINES = {
     tiles.FmaTile: Engine.FMA,
+    tiles.DirectTile: Engine.DIRECT,
     tiles.WarpTile: Engine.WARP,
     tiles.WarpgroupTile: Engine.WARPGROUP,
 }
@@ -17,8 +18,10 @@ ENGINES = {
 @contextmanager
 def forcing(engine, tile=None, piece=None):
     def ways(plain, precision, card, has_wgmma):
-        *_, last = engines_of(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP)
-        return [plain if engine is Engine.FMA else last]
+        if engine is Engine.DIRECT and plain.dtype != "float64":
+            return [replace(plain, engine=engine)]
+        offered = engines_of(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP)
+        return [plain] if engine.takes_views else list(offered)[1:2]
 
     def splits(whole):
         return [replace(whole, piece=min(piece or whole.k, whole.k))]

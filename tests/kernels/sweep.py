@@ -45,8 +45,8 @@ def check_products(seed, count, on, largest=1500):
         return [a @ b for a, b in zip(operands[::2], operands[1::2], strict=True)]
 
     # Left to itself, the model would give the small ones to FMA, and none to mma.sync.
-    if seed % 3:
-        with forcing([Engine.WARPGROUP, Engine.WARP][seed % 3 - 1]):
+    if seed % 4:
+        with forcing([Engine.WARPGROUP, Engine.WARP, Engine.DIRECT][seed % 4 - 1]):
             results = evaluate(apply, *arrays, on=on)
     else:
         results = evaluate(apply, *arrays, on=on)

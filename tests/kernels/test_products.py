@@ -1,4 +1,4 @@
-"""The three templates of matrix products, in every tile and layout, against float64."""
+"""The templates of matrix products, in every tile and layout, against float64."""
 
 import functools
 
@@ -16,6 +16,7 @@ from tests.kernels.forcing import ENGINES, forcing
 
 KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "tf32": "tf32"}
 TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
+LACKS = {Engine.WARPGROUP: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
 each_engine = pytest.mark.parametrize("engine", Engine, ids=lambda engine: engine.name)
 
 
@@ -28,7 +29,7 @@ def every_tile():
         for kind in ("float32", "float64") if engine is Engine.FMA else KINDS:
             planes = 2 if kind == "float32" else 1
             product = tiles.Product(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
-            if (engine, kind) != (Engine.WARPGROUP, "float64"):
+            if kind not in LACKS.get(engine, ()):
                 for number, tile in enumerate(tiles.candidates(product, H100)):
                     is_slow = number > 0 and kind not in ("bfloat16", "float32")
                     yield pytest.param(kind, tile, marks=[pytest.mark.slow] * is_slow)
@@ -85,7 +86,7 @@ def test_views_and_an_epilogue_of_several_outputs(dtype, engine, cuda_device):
         return z, xp.maximum(z, 0) + residual
 
     with forcing(engine):
-        is_split_first = dtype == dtypes.FLOAT32 and engine is not Engine.FMA
+        is_split_first = dtype == dtypes.FLOAT32 and not engine.takes_views
         assert len(plan_of(apply, *arrays).kernels) == 1 + is_split_first
         check(apply, arrays, cuda_device, dtype.name)
 
@@ -125,7 +126,7 @@ DRAWS = {
     "widely scaled": widely_scaled,
 }
 tensor_cores = pytest.mark.parametrize(
-    "engine", [Engine.WARP, Engine.WARPGROUP], ids=lambda engine: engine.name
+    "engine", [Engine.WARP, Engine.WARPGROUP, Engine.DIRECT], ids=lambda engine: engine.name
 )
 
 

@@ -32,6 +32,10 @@ def layer(dtype, precision=None):
     return of_inputs(apply, [(4000, 2056), dtype], [(4096, 2056), dtype], [(4096,), dtype])
 
 
+def tiny_loop(xs, w):
+    return graphc.scan(lambda h, x: (graphc.softmax(h @ w + x), h.max()), xs[0], xs)
+
+
 def embedding_step():
     g = graphc.Graph()
     table, ids = g.param("table", shape=(1000, 64)), g.input("ids", (128,), "int32")
@@ -55,6 +59,9 @@ PROGRAMS = {
     "transpose": lambda: of_inputs(lambda a: a.T, [(4096, 1000)]),
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
+    "reservoir": lambda: models.reservoir("cpu", 2000, 77, 1000),
+    "lstm": lambda: models.lstm("cpu", 32, 256, 512),
+    "tiny_loop": lambda: of_inputs(tiny_loop, [(1000, 8, 16)], [(16, 16)]),
 }
 
 # On sm_90a, and on sm_80.
@@ -63,6 +70,7 @@ TENSOR_CORE_INSTRUCTIONS = {
     "matmul_tf32": (r"wgmma\S+f32.tf32.tf32", r"mma.sync\S+f32.tf32.tf32"),
     "matmul_bfloat16": (r"wgmma\S+f32.bf16.bf16", r"mma.sync\S+f32.bf16.bf16"),
     "matmul_float16": (r"wgmma\S+f32.f16.f16", r"mma.sync\S+f32.f16.f16"),
+    "lstm": (r"mma.sync\S+f32.f16.f16",) * 2,
     "matmul_float64": (r"mma.sync.aligned.m16n8k8\S+f64", r"mma.sync.aligned.m8n8k4\S+f64"),
 }
 

@@ -8,13 +8,13 @@ from tests.helpers import ROOT
 from tests.kernels.sweep import check_products
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_seeded_products_on_the_emulator(seed):
     check_products(seed, 10, "emulator", 150)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(20))
 def test_seeded_products(seed):
     check_products(seed, 20, "cuda:0")
 
@@ -22,7 +22,7 @@ def test_seeded_products(seed):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_compute_sanitizer_finds_nothing(seed, tool):
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     command = [*sanitizer, sys.executable, "-m", "tests.kernels.sweep", str(seed), "12"]

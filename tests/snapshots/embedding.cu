@@ -1,66 +1,21 @@
-// dropout_mean_table_update_k0: 2 blocks of 256 threads, with 64 bytes of shared memory.
-//   table_in            float32[1000, 64]
+// fault_flag_table_update_dropout_k0: 2 blocks of 256 threads, with 64 bytes of shared memory.
 //   ids_in              int32[128]
-//   random_random_0_in  int64[2]
-//   dropout_out         bool[128, 64]
-//   dropout2_out        float32[128, 64]
-//   mean_out            float32[]
 //   table_step_io       int64[]
 //   fault_flag_io       int32[]
 //   table_update_out    float32[]
 //   table_update2_out   float32[]
 //   fault_flag_out      int32[]
 //   fault_flag2_out     int32[]
+//   table_in            float32[1000, 64]
+//   random_random_0_in  int64[2]
+//   dropout_out         bool[128, 64]
+//   dropout2_out        float32[128, 64]
+//   mean_out            float32[]
 
 #include "graphc.cuh"
 
-// 1 rows of 8192, 256 threads to each.
-__device__ __forceinline__ void dropout_k0_part0(
-    const int tile,
-    const float* __restrict__ table_in,
-    const int* __restrict__ ids_in,
-    const int64_t* __restrict__ random_random_0_in,
-    bool* __restrict__ dropout_out,
-    float* __restrict__ dropout2_out,
-    float* __restrict__ mean_out) {
-  using Team = gc::Team<256, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
-
-  const int64_t random_random_0_0 = random_random_0_in[0];
-  const int64_t random_random_0_1 = random_random_0_in[1];
-  float sum0 = 0.0f;
-  #pragma unroll
-  for (int step = 0; step < 8; ++step) {
-    [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    const int64_t value_2 = int64_t(at / 4);
-    const int ids_5 = ids_in[at / 4 / 16];
-    const int checked_index_6 = gc::checked_index<int>(ids_5, int64_t(-1000), int64_t(1000));
-    const auto table_7 = gc::load<4>(&table_in[checked_index_6 * 64 + at / 4 % 16 * 4]);
-    gc::Vector<bool, 4> greater_equal_9;
-    gc::Vector<float, 4> where_10;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float uniform_3 = gc::uniform<float>(random_random_0_0, random_random_0_1, value_2, int(i));
-      const bool greater_equal_4 = uniform_3 >= 0.1f;
-      const float where_8 = greater_equal_4 ? table_7[i] * 1.1111112f : 0.0f;
-      sum0 = gc::add(sum0, gc::square(where_8));
-      greater_equal_9[i] = greater_equal_4;
-      where_10[i] = where_8;
-    }
-    gc::store(&dropout_out[at], greater_equal_9);
-    gc::store(&dropout2_out[at], where_10);
-  }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
-
-  if (lane == 0) {
-    const float multiply_11 = sum0 * 0.00012207031f;
-    mean_out[0] = multiply_11;
-  }
-}
-
 // 1 rows of 128, 32 threads to each.
-__device__ __forceinline__ void table_update_k0_part1(
+__device__ __forceinline__ void fault_flag_k0_part0(
     const int tile,
     const int* __restrict__ ids_in,
     int64_t* __restrict__ table_step_io,
@@ -106,25 +61,70 @@ __device__ __forceinline__ void table_update_k0_part1(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) dropout_mean_table_update_k0(
+// 1 rows of 8192, 256 threads to each.
+__device__ __forceinline__ void dropout_k0_part1(
+    const int tile,
     const float* __restrict__ table_in,
     const int* __restrict__ ids_in,
     const int64_t* __restrict__ random_random_0_in,
     bool* __restrict__ dropout_out,
     float* __restrict__ dropout2_out,
-    float* __restrict__ mean_out,
+    float* __restrict__ mean_out) {
+  using Team = gc::Team<256, 1>;
+  const int lane = Team::lane();
+  [[maybe_unused]] const int line = tile * 1 + Team::number();
+
+  const int64_t random_random_0_0 = random_random_0_in[0];
+  const int64_t random_random_0_1 = random_random_0_in[1];
+  float sum0 = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < 8; ++step) {
+    [[maybe_unused]] const int at = step * 1024 + lane * 4;
+    const int64_t value_2 = int64_t(at / 4);
+    const int ids_5 = ids_in[at / 4 / 16];
+    const int checked_index_6 = gc::checked_index<int>(ids_5, int64_t(-1000), int64_t(1000));
+    const auto table_7 = gc::load<4>(&table_in[checked_index_6 * 64 + at / 4 % 16 * 4]);
+    gc::Vector<bool, 4> greater_equal_9;
+    gc::Vector<float, 4> where_10;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float uniform_3 = gc::uniform<float>(random_random_0_0, random_random_0_1, value_2, int(i));
+      const bool greater_equal_4 = uniform_3 >= 0.1f;
+      const float where_8 = greater_equal_4 ? table_7[i] * 1.1111112f : 0.0f;
+      sum0 = gc::add(sum0, gc::square(where_8));
+      greater_equal_9[i] = greater_equal_4;
+      where_10[i] = where_8;
+    }
+    gc::store(&dropout_out[at], greater_equal_9);
+    gc::store(&dropout2_out[at], where_10);
+  }
+  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+  if (lane == 0) {
+    const float multiply_11 = sum0 * 0.00012207031f;
+    mean_out[0] = multiply_11;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropout_k0(
+    const int* __restrict__ ids_in,
     int64_t* __restrict__ table_step_io,
     int* __restrict__ fault_flag_io,
     float* __restrict__ table_update_out,
     float* __restrict__ table_update2_out,
     int* __restrict__ fault_flag_out,
-    int* __restrict__ fault_flag2_out) {
+    int* __restrict__ fault_flag2_out,
+    const float* __restrict__ table_in,
+    const int64_t* __restrict__ random_random_0_in,
+    bool* __restrict__ dropout_out,
+    float* __restrict__ dropout2_out,
+    float* __restrict__ mean_out) {
   if (blockIdx.x < 1) {
-    dropout_k0_part0(blockIdx.x, table_in, ids_in, random_random_0_in, dropout_out,
-        dropout2_out, mean_out);
+    fault_flag_k0_part0(blockIdx.x, ids_in, table_step_io, fault_flag_io, table_update_out,
+        table_update2_out, fault_flag_out, fault_flag2_out);
   } else {
-    table_update_k0_part1(blockIdx.x - 1, ids_in, table_step_io, fault_flag_io,
-        table_update_out, table_update2_out, fault_flag_out, fault_flag2_out);
+    dropout_k0_part1(blockIdx.x - 1, table_in, ids_in, random_random_0_in, dropout_out,
+        dropout2_out, mean_out);
   }
 }
 

@@ -5,8 +5,9 @@
 //   hidden_out        float32[128, 1024]
 
 #include "graphc.cuh"
+#include "direct_product.cuh"
 
-// Product 128 x 784 x 1024, by FMA in tiles of 32 x 32.
+// Product 128 x 784 x 1024, by 3 x TF32 mma.sync from registers in tiles of 32 x 32.
 __device__ __forceinline__ void hidden_k0_part0(
     const int tile,
     const float* __restrict__ x_in,
@@ -15,8 +16,7 @@ __device__ __forceinline__ void hidden_k0_part0(
     float* __restrict__ hidden_out) {
   const auto place = gc::place_in_bands<4, 32>(tile);
   const int first_row = place.down * 32, first_column = place.across * 32;
-  const int first_k = 0;
-
+  using Product = gc::DirectProduct<float, 32, 32, 32, 32>;
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
     if (k < 784) {
@@ -28,6 +28,7 @@ __device__ __forceinline__ void hidden_k0_part0(
     }
     return values;
   };
+  const auto a = Product::a<4, gc::along_k>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
     if (k < 784) {
@@ -39,6 +40,7 @@ __device__ __forceinline__ void hidden_k0_part0(
     }
     return values;
   };
+  const auto b = Product::b<4, gc::across_k>(load_b, first_column);
   const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
     const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
     gc::Vector<float, 4> hidden_1;
@@ -49,28 +51,11 @@ __device__ __forceinline__ void hidden_k0_part0(
     gc::store(&hidden_out[row * 1024 + column], hidden_1);
   };
 
-  // Two stages: the next panels travel from memory while these are multiplied.
-  gc::Panel<float, 32, 64, 4, gc::along_k> a(gc::shared<float>());
-  gc::Panel<float, 32, 64, 4, gc::across_k> b(a.end());
-  gc::Accumulators<float, 32, 32, 8, 4> sums;
-  a.fetch(load_a, first_row, first_k);
-  b.fetch(load_b, first_column, first_k);
-  int stage = 0;
-  #pragma unroll 1
-  for (int next_k = 64; next_k < 848; next_k += 64, stage ^= 1) {
-    a.commit(stage);
-    b.commit(stage);
-    __syncthreads();
-    if (next_k < 784) {
-      a.fetch(load_a, first_row, first_k + next_k);
-      b.fetch(load_b, first_column, first_k + next_k);
-    }
-    sums.add_product(a, b, stage);
-  }
-  sums.deliver<4>(finish, first_row, first_column);
+  Product::multiply(0, a, b, int(0), int(784));
+  Product::deliver<4, 128, 1024, 0>(finish, first_row, first_column);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 2) hidden_k0(
+extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
     const float* __restrict__ x_in,
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
@@ -154,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(256) out_out_gradient_hidden_gradie
       out_gradient_out, hidden_gradient_out);
 }
 
-// binary_cross_entropy_with_logits_out_gra_k2: 178 blocks of 256 threads, with 25600 bytes of shared memory.
+// binary_cross_entropy_with_logits_out_gra_k2: 170 blocks of 256 threads, with 33792 bytes of shared memory.
 //   target_in                             float32[128, 1]
 //   out_in                                float32[128, 1]
 //   binary_cross_entropy_with_logits_out  float32[]
@@ -172,6 +157,7 @@ extern "C" __global__ void __launch_bounds__(256) out_out_gradient_hidden_gradie
 //   hidden_weight_momentum_io             float32[784, 1024]
 
 #include "graphc.cuh"
+#include "direct_product.cuh"
 
 // 1 rows of 128, 32 threads to each.
 __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
@@ -319,20 +305,19 @@ __device__ __forceinline__ void hidden_gradient_k2_part3(
   }
 }
 
-// Product 784 x 128 x 1024, by FMA in tiles of 128 x 64.
+// Product 784 x 128 x 1024, by 3 x TF32 mma.sync from registers in tiles of 64 x 128.
 __device__ __forceinline__ void hidden_gradient_k2_part4(
     const int tile,
     const float* __restrict__ x_in,
     float* __restrict__ hidden_weight_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_weight_momentum_io) {
-  const auto place = gc::place_in_bands<7, 16>(tile);
-  const int first_row = place.down * 128, first_column = place.across * 64;
-  const int first_k = 0;
-
+  const auto place = gc::place_in_bands<13, 8>(tile);
+  const int first_row = place.down * 64, first_column = place.across * 128;
+  using Product = gc::DirectProduct<float, 64, 128, 32, 32>;
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
-    if (row < 784) {
+    if (row < 784 && k < 128) {
       const auto x_0 = gc::load<4>(&x_in[k * 784 + row]);
       #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -341,54 +326,39 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
     }
     return values;
   };
+  const auto a = Product::a<4, gc::across_k>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
-    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[k * 1024 + column]);
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i] = hidden_gradient_0[i];
+    if (k < 128) {
+      const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[k * 1024 + column]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = hidden_gradient_0[i];
+      }
     }
     return values;
   };
+  const auto b = Product::b<4, gc::across_k>(load_b, first_column);
   const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    if (row < 784) {
-      const auto hidden_weight_momentum_0 = gc::load<4>(&hidden_weight_momentum_io[row * 1024 + column]);
-      gc::Vector<float, 4> add_2;
-      const auto hidden_weight_3 = gc::load<4>(&hidden_weight_io[row * 1024 + column]);
-      gc::Vector<float, 4> subtract_4;
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float add_1 = 0.9f * hidden_weight_momentum_0[i] + sums[i];
-        add_2[i] = add_1;
-        subtract_4[i] = hidden_weight_3[i] - 0.01f * add_1;
-      }
-      gc::store(&hidden_weight_momentum_io[row * 1024 + column], add_2);
-      gc::store(&hidden_weight_io[row * 1024 + column], subtract_4);
+    const auto hidden_weight_momentum_0 = gc::load<4>(&hidden_weight_momentum_io[row * 1024 + column]);
+    gc::Vector<float, 4> add_2;
+    const auto hidden_weight_3 = gc::load<4>(&hidden_weight_io[row * 1024 + column]);
+    gc::Vector<float, 4> subtract_4;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float add_1 = 0.9f * hidden_weight_momentum_0[i] + sums[i];
+      add_2[i] = add_1;
+      subtract_4[i] = hidden_weight_3[i] - 0.01f * add_1;
     }
+    gc::store(&hidden_weight_momentum_io[row * 1024 + column], add_2);
+    gc::store(&hidden_weight_io[row * 1024 + column], subtract_4);
   };
 
-  // Two stages: the next panels travel from memory while these are multiplied.
-  gc::Panel<float, 128, 16, 4, gc::across_k> a(gc::shared<float>());
-  gc::Panel<float, 64, 16, 4, gc::across_k> b(a.end());
-  gc::Accumulators<float, 128, 64, 8, 4> sums;
-  a.fetch(load_a, first_row, first_k);
-  b.fetch(load_b, first_column, first_k);
-  int stage = 0;
-  #pragma unroll 1
-  for (int next_k = 16; next_k < 144; next_k += 16, stage ^= 1) {
-    a.commit(stage);
-    b.commit(stage);
-    __syncthreads();
-    if (next_k < 128) {
-      a.fetch(load_a, first_row, first_k + next_k);
-      b.fetch(load_b, first_column, first_k + next_k);
-    }
-    sums.add_product(a, b, stage);
-  }
-  sums.deliver<4>(finish, first_row, first_column);
+  Product::multiply(0, a, b, int(0), int(128));
+  Product::deliver<4, 784, 1024, 0>(finish, first_row, first_column);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 2) binary_cross_entropy_with_logits_out_gra_k2(
+extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_logits_out_gra_k2(
     const float* __restrict__ target_in,
     const float* __restrict__ out_in,
     float* __restrict__ binary_cross_entropy_with_logits_out,

@@ -60,6 +60,7 @@ class CudaContext(Context):
             (None, gpu.card.multiprocessors) if shares == 1 else gpu.shares(shares)[share]
         )
         self.name, self.gpu, self.model = name, gpu, gpu.model
+        self._share = share, shares
         self.card = replace(gpu.card, multiprocessors=units)
         self.speed, self.memory = Speed.of_gpu(self.card), gpu.uuid
         self.memory_limit = gpu.total_bytes // shares
@@ -209,7 +210,14 @@ class CudaContext(Context):
         return None
 
     def _replay(self, lease: Lease, stream: int, regions: Sequence[Buffer]) -> None:
-        self._issue(lambda: lease.item.launch(regions, self._handles[stream]))
+        def launch() -> None:
+            lease.item.launch(regions, self._handles[stream])
+
+        def launch_alone() -> None:
+            with self.gpu.grids.turn(self.name, self._share, self._streams[stream]):
+                launch()
+
+        self._issue(launch_alone if lease.item.is_grid_wide else launch)
 
     def _release_held(self) -> None:
         with self._lock:

@@ -7,6 +7,8 @@ import functools
 import importlib.util
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -129,3 +131,23 @@ class Current:
         """PyCUDA knows only the primary context, and the green one takes its place unseen."""
         if self._green is not None:
             checked(self._bindings.cuCtxSetCurrent(self._green))
+
+
+@contextmanager
+def capturing(stream: Any) -> Iterator[list[Any]]:
+    """The block's launches become a graph, which is in the list once the block has ended."""
+    bindings, captured = load().bindings, list[Any]()
+    mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    checked(bindings.cuStreamBeginCapture(stream.handle, mode))
+    try:
+        yield captured
+    finally:
+        ended = bindings.cuStreamEndCapture(stream.handle)
+    captured.append(checked(ended))
+
+
+def newest_node(stream: Any) -> Any:
+    """Of a stream that is being captured."""
+    bindings = load().bindings
+    checked(capture := bindings.cuStreamGetCaptureInfo(stream.handle))
+    return bindings.CUgraphNode(int(capture[4][0]))

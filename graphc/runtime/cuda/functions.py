@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphc.kernels.layout import TensorMap
 from graphc.kernels.source import KernelCode
 from graphc.runtime.cuda import driver
@@ -22,9 +24,31 @@ class Function:
         self._function = module.get_function(code.name).prepare(f"{nbytes}s")
         attribute = driver.load().pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._function.set_attribute(attribute, code.shared_bytes)
+        self._handle = self._find_handle() if code.is_grid_wide else None
 
     def launch_blank(self, stream: Any) -> None:
         """With zeros for arguments, on a stream that is being captured."""
+        if self._handle is None:
+            self._launch_with_pycuda(stream)
+            return
+        # Only a cooperative launch promises that all the blocks are resident, and PyCUDA has none.
+        code, null = self._code, np.zeros(1, np.uint64)
+        table = np.full(code.argument_count, null.ctypes.data, np.uint64)
+        shape = code.blocks, 1, 1, code.threads, 1, 1, code.shared_bytes
+        launch = driver.load().bindings.cuLaunchCooperativeKernel
+        checked(launch(self._handle, *shape, stream.handle, table.ctypes.data))
+
+    def _find_handle(self) -> Any:
+        """PyCUDA does not tell, but the driver shows it in a captured launch."""
+        bindings, stream = driver.load().bindings, driver.new_stream()
+        with driver.capturing(stream) as captured:
+            self._launch_with_pycuda(stream)
+            node = driver.newest_node(stream)
+        handle = bindings.CUfunction(int(checked(bindings.cuGraphKernelNodeGetParams(node)).func))
+        checked(bindings.cuGraphDestroy(*captured))
+        return handle
+
+    def _launch_with_pycuda(self, stream: Any) -> None:
         code = self._code
         shape = (code.blocks, 1), (code.threads, 1, 1)
         self._function.prepared_async_call(

@@ -12,6 +12,7 @@ from graphc.errors import Error
 from graphc.runtime.context import Context
 from graphc.runtime.cuda import driver, locks
 from graphc.runtime.cuda.driver import checked
+from graphc.runtime.cuda.grids import GridGate
 
 
 def count() -> int:
@@ -51,6 +52,7 @@ class Gpu:
         self.is_supported = self.card.capability >= OLDEST_CAPABILITY
         self.contexts: list[Context] = []
         self._shares: dict[int, list[tuple[Any, int]]] = {}
+        self.grids = GridGate()
         self._peers: set[Gpu] = set()
 
     def check_supported(self) -> None:

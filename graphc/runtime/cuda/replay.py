@@ -53,6 +53,7 @@ class Replay:
             node = _Node(kernel.code, handle)
             for slot, span in enumerate(kernel.arguments):
                 self._users[span.region].append((node, slot, span.offset))
+        self.is_grid_wide = any(kernel.code.is_grid_wide for kernel in handles)
         self._written = {span.region for kernel in handles for span in kernel.writes}
         self._addresses = dict.fromkeys(self._users, 0)
         self._instance = checked(self._bindings.cuGraphInstantiate(self._graph, 0))
@@ -85,28 +86,18 @@ class Replay:
 
     def _capture(self, batch: Batch) -> tuple[Any, dict[Kernel, Any]]:
         """The graph, with null pointers for arguments, and each kernel's node."""
-        bindings = self._bindings
         streams = {lane: driver.new_stream() for lane in {step.lane for step in batch.values()}}
         awaited = {number for step in batch.values() for number in step.waits if number in batch}
         events = {number: driver.new_event() for number in awaited}
-        origin = streams[batch[min(batch)].lane].handle
-        mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         handles = {}
-        checked(bindings.cuStreamBeginCapture(origin, mode))
-        try:
+        with driver.capturing(streams[batch[min(batch)].lane]) as captured:
             for number, step in batch.items():
                 stream = streams[step.lane]
                 for earlier in awaited.intersection(step.waits):
                     stream.wait_for_event(events[earlier])
                 if isinstance(step, Kernel):
-                    handles[step] = self._capture_launch(step.code, stream)
+                    self._functions[step.code].launch_blank(stream)
+                    handles[step] = driver.newest_node(stream)
                 if number in events:
                     events[number].record(stream)
-        finally:
-            ended = bindings.cuStreamEndCapture(origin)
-        return checked(ended), handles
-
-    def _capture_launch(self, code: KernelCode, stream: Any) -> Any:
-        self._functions[code].launch_blank(stream)
-        checked(capture := self._bindings.cuStreamGetCaptureInfo(stream.handle))
-        return self._bindings.CUgraphNode(int(capture[4][0]))  # the newest node
+        return captured[0], handles

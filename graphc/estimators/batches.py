@@ -1,0 +1,39 @@
+"""Arrays on the host, dealt out to programs in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir.host import as_numbers
+from graphc.ir.site import user_line
+from graphc.ir.types import as_integer
+from graphc.model.program import Program
+
+
+def checked_count(number: Any, what: str, least: int = 1) -> int:
+    if as_integer(number, what) < least:
+        raise Error(f"{user_line()}: {what} must be at least {least}, not {number}")
+    return int(number)
+
+
+def batches(arrays: Mapping[str, Any], size: int) -> Iterator[dict[str, np.ndarray]]:
+    """The last takes what is left. Without rows there is one, which is empty."""
+    columns = {name: np.atleast_1d(as_numbers(data)) for name, data in arrays.items()}
+    if len(counts := {len(column) for column in columns.values()}) > 1:
+        found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
+        raise Error(f"{user_line()}: the numbers of rows differ: {found}")
+    for start in range(0, max(*counts, 1), checked_count(size, "batch")):
+        yield {name: column[start : start + size] for name, column in columns.items()}
+
+
+def in_batches(program: Program, arrays: Mapping[str, Any], size: int) -> np.ndarray:
+    """The program's one output for all the rows. Each batch is read while the next is computed."""
+    results: list[Any] = []
+    for batch in batches(arrays, size):
+        results.append(program(batch))
+        results[-2:-1] = map(np.asarray, results[-2:-1])
+    return np.concatenate(results)

@@ -1,0 +1,92 @@
+"""A scan as a declared node, whose body is a mapping of further nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.errors import Error, unknown
+from graphc.ir.host import as_numbers
+from graphc.ops.builder import Builder
+from graphc.ops.scan import scan
+from graphc.ops.value import Value
+
+_KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", "context")
+
+
+@dataclass(frozen=True)
+class ScanDeclaration:
+    """Under `carry`, `xs` and `next`, a string names a node and anything else is a constant."""
+
+    carry: Mapping[str, Any]
+    xs: Mapping[str, Any]
+    nodes: Mapping[str, Any]
+    next: Mapping[str, Any]
+    ys: Sequence[str]
+    length: Any
+    reverse: bool
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> ScanDeclaration:
+        for key in options:
+            if key not in _KEYS:
+                raise unknown("key", key, _KEYS)
+        carry, xs, nodes, nexts = (
+            _mapping(options, key) for key in ("carry", "xs", "nodes", "next")
+        )
+        for name in nexts:
+            if name not in carry:
+                raise unknown("carry", name, carry)
+        for name in carry:
+            if name not in nexts:
+                raise Error(f"`next` gives no new value for the carry {name!r}")
+        ys = options.get("ys") or []
+        ys = list(map(str, ys if isinstance(ys, list | tuple) else [ys]))
+        for names in ([*carry, *xs, *nodes], ys):
+            if twice := next((name for n, name in enumerate(names) if name in names[:n]), None):
+                raise Error(f"the name {twice!r} is given twice")
+        if clash := next((name for name in ys if name in carry), None):
+            raise Error(
+                f"{clash!r} would name both the last carry and a y: emit an `identity` of it"
+            )
+        if not isinstance(reverse := options.get("reverse", False), bool):
+            raise Error(f"reverse must be true or false, not {reverse!r}")
+        return ScanDeclaration(carry, xs, nodes, nexts, ys, options.get("length"), reverse)
+
+    def outside_names(self, in_body: Iterator[str]) -> Iterator[str]:
+        """What it needs from around it, given all the names that its nodes mention."""
+        yield from (x for x in (*self.carry.values(), *self.xs.values()) if isinstance(x, str))
+        own = {*self.carry, *self.xs, *self.nodes}
+        for name in (*in_body, *self.next.values(), *self.ys):
+            if isinstance(name, str) and name not in own and name.rpartition(".")[0] not in own:
+                yield name
+
+    def build(
+        self,
+        graph: Builder,
+        find: Callable[[Any], Any],
+        body: Callable[[dict[str, Value]], Callable[[Any], Any]],
+    ) -> dict[str, Value]:
+        """`body` builds the nodes from the step's own values, and returns its own `find`."""
+
+        def value(operand: Any) -> Value:
+            return found if isinstance(found := find(operand), Value) else graph.constant(found)
+
+        def step(carry: dict[str, Value], x: dict[str, Value]) -> tuple[Any, Any]:
+            inside = body(carry | x)
+            nexts = {name: inside(operand) for name, operand in self.next.items()}
+            nexts |= {name: as_numbers(x) for name, x in nexts.items() if isinstance(x, list)}
+            return nexts, {name: inside(name) for name in self.ys}
+
+        init, xs = ({name: value(x) for name, x in each.items()} for each in (self.carry, self.xs))
+        if not init and not xs:
+            raise Error("a scan needs a `carry` or `xs`")
+        last, ys = scan(step, init, xs, length=self.length, reverse=self.reverse)
+        return {**last, **ys}
+
+
+def _mapping(options: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    if not isinstance(found := options.get(key) or {}, Mapping):
+        raise Error(f"{key} must have names and values, not {found!r}")
+    return found

@@ -1,0 +1,240 @@
+"""A loop as one kernel: its body's parts are stages, with a barrier after each."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from graphc.ir.types import TensorType
+from graphc.kernels import spelling, templates
+from graphc.kernels.buffers import Buffers, Registers
+from graphc.kernels.layout import Layout
+from graphc.kernels.source import Body as Placed
+from graphc.kernels.writer import index_type
+from graphc.ops.creation import Input
+from graphc.ops.loop import STEP, Body, Sliced, operands_and_results
+from graphc.passes.part import Part
+
+_MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
+
+
+class Scope(Enum):
+    """Who meets at the barriers. The values are classes of templates/include/loop.cuh."""
+
+    BLOCK = "Block"  # whose buffers are all in shared memory
+    CLUSTER = "Cluster"
+    GRID = "Grid"
+
+
+@dataclass(frozen=True)
+class Staged:
+    placed: Placed
+    first_block: int
+    holds: bool  # whether each block has one tile, so that its threads can keep what they load
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    type: str
+    name: str
+    start: str
+    description: str
+    moves: bool
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    type: str
+    name: str
+    argument: str
+    is_constant: bool  # for the whole launch
+
+
+@dataclass(frozen=True, eq=False)
+class PersistentLayout(Layout):
+    """`offsets` places what has no buffer outside: nodes, and carries as (key, which of two)."""
+
+    template, header = "persistent.cu.j2", "loop.cuh"
+    body: Body
+    scope: Scope
+    blocks: int
+    stages: tuple[tuple[Staged, ...], ...]
+    has_barriers: bool
+    alternating: frozenset[str]
+    offsets: Mapping[Hashable, int]
+    own_bytes: int
+    step_seconds: float
+    reason: str = ""
+
+    @property
+    def parts(self) -> list[Placed]:
+        return [each.placed for stage in self.stages for each in stage]
+
+    @property
+    def headers(self) -> list[str]:
+        return [self.header, *(each.layout.header for each in self.parts)]
+
+    @property
+    def shares_launches(self) -> bool:
+        return False
+
+    @property
+    def is_persistent(self) -> bool:
+        return True
+
+    @property
+    def is_grid_wide(self) -> bool:
+        return self.scope is Scope.GRID
+
+    @property
+    def cluster(self) -> int:
+        return self.blocks if self.scope is Scope.CLUSTER else 1
+
+    @property
+    def resident_blocks(self) -> int:
+        return 1
+
+    @property
+    def tiles(self) -> int:
+        return self.blocks
+
+    @property
+    def workspace(self) -> int:
+        return 0 if self.scope is Scope.BLOCK else self.own_bytes
+
+    @property
+    def parts_shared_bytes(self) -> int:
+        return -(-max(each.layout.shared_bytes for each in self.parts) // 16) * 16
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.parts_shared_bytes + self.own_bytes - self.workspace
+
+    def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
+        return _LoopWriter(self, part, buffers).code()
+
+    def __str__(self) -> str:
+        where = {Scope.BLOCK: "one block", Scope.CLUSTER: f"a cluster of {self.blocks} blocks"}
+        barriers = len(self.stages) * self.has_barriers
+        return (
+            f"persistent loop of {self.body.steps} steps,"
+            f" on {where.get(self.scope, f'a grid of {self.blocks} blocks')},"
+            f" with {barriers} barrier{'s' * (barriers != 1)} in each"
+        )
+
+
+class _LoopWriter:
+    def __init__(self, layout: PersistentLayout, part: Part, buffers: Buffers) -> None:
+        self.layout, self.body, self.dag = layout, layout.body, layout.body.computation.dag
+        assert part.group.anchor is not None
+        self.workspace = buffers[part.group.anchor]
+        operands, results = operands_and_results(part.dag, part.group.members)
+        self.operands = {key: buffers[node] for key, node in operands.items()}
+        self.results = [buffers[node] for node in results]
+        self.names: dict[int, str] = {}
+        self.arguments: dict[int, str] = {}  # where they differ from the names
+        self.pointers: list[_Pointer] = []
+        self.taken = set(buffers.values())
+
+    def code(self) -> dict[str, Any]:
+        carries = self._name_carries()
+        self._name_the_rest()
+        leaves = {
+            node: type(self.dag[node].op) for key, node in self.body.leaves.items() if key != STEP
+        }
+        fixed, streamed = (
+            {n for n, kind in leaves.items() if kind is each} for each in (Input, Sliced)
+        )
+        registers = Registers(fixed, streamed)
+        stages = [[self._part(each, registers) for each in stage] for stage in self.layout.stages]
+        return {
+            "pointers": self.pointers,
+            "held": registers.declarations,
+            "stages": stages,
+            "peels": bool(registers.declarations) and len(self.layout.parts) <= _MOST_PEELED_PARTS,
+            **carries,
+        }
+
+    def _fresh(self, label: str, suffix: str) -> str:
+        return spelling.unique_name(label, suffix, self.taken)
+
+    def _own(self, key: Hashable, type_: TensorType) -> str:
+        memory, offset = self.workspace, self.layout.offsets[key]
+        if self.layout.scope is Scope.BLOCK:
+            memory, offset = "gc::shared<char>()", offset + self.layout.parts_shared_bytes
+        return f"gc::place<{spelling.storage_type(type_.dtype)}>({memory}, {offset})"
+
+    def _declare(self, label: str, suffix: str, start: str, type_: TensorType, moves: bool) -> str:
+        name, storage = self._fresh(label, suffix), spelling.storage_type(type_.dtype)
+        self.pointers.append(_Pointer(storage, name, start, str(type_), moves))
+        return name
+
+    def _name_carries(self) -> dict[str, Any]:
+        body, entering, leaving, alternating = self.body, [], [], []
+        results = dict(zip(body.returned, self.results, strict=False))
+        for key, type_ in body.carries.items():
+            is_own = (key, 0) in self.layout.offsets
+            places = [self._own((key, 0), type_) if is_own else results[key]]
+            if moves := key in self.layout.alternating:
+                # The last step must write to the first place.
+                places.insert(1 - body.steps % 2, self._own((key, 1), type_))
+            names = [
+                self._declare(key, suffix, start, type_, moves)
+                for suffix, start in zip(("now", "next"), places, strict=False)
+            ]
+            alternating += [names] * moves
+            entering += [(names[0], self.operands[key], type_.count)] * (
+                places[0] != self.operands[key]
+            )
+            leaving += [(results[key], names[0], type_.count)] if is_own and key in results else []
+            for nodes, name in ((body.leaves, names[0]), (body.computation.updates, names[-1])):
+                self.names |= {nodes[key]: name} if key in nodes else {}
+        return {"entering": entering, "leaving": leaving, "alternating": alternating}
+
+    def _name_the_rest(self) -> None:
+        body, dag = self.body, self.dag
+        whole = dict(zip(body.computation.outputs, self.results[len(body.returned) :], strict=True))
+        for key, node in body.leaves.items():
+            if key == STEP:
+                self.names[node], self.arguments[node] = self._fresh(key, "now"), "&position"
+            elif isinstance(dag[node].op, Sliced):
+                whole[node] = self.operands[key]
+            elif node not in self.names:
+                self.names[node], self.arguments[node] = self._fresh(key, "all"), self.operands[key]
+        for node, array in whole.items():
+            self.names[node] = self._fresh(spelling.label_of(dag, node), "slice")
+            self.arguments[node] = f"{array} + position * int64_t({dag[node].type.count})"
+        for node in (x for each in self.layout.parts for x in each.part.writes):
+            if node not in self.names:
+                label, type_ = spelling.label_of(dag, node), dag[node].type
+                self.names[node] = self._declare(label, "now", self._own(node, type_), type_, False)
+
+    def _part(self, staged: Staged, registers: Registers) -> dict[str, Any]:
+        part, layout, dag = staged.placed.part, staged.placed.layout, self.dag
+        buffers = Buffers(self.names, registers if staged.holds else None)
+        loaded = {read.source for read in part.group.reads if read.visits}
+        step = self.body.leaves.get(STEP)
+        parameters = {
+            self.names[node]: _Parameter(
+                spelling.storage_type(dag[node].type.dtype),
+                self.names[node],
+                self.arguments.get(node, self.names[node]),
+                isinstance(dag[node].op, Input),
+            )
+            for node in part.reads + part.writes
+            if node != step or node in loaded or part.anchor
+        }
+        code = layout.code(part, buffers)
+        return {
+            "name": self._fresh(staged.placed.labels[0], "stage"),
+            "description": str(layout),
+            "index": index_type(part),
+            "parameters": list(parameters.values()),
+            "text": templates.render(
+                layout.template, layout=layout, index=index_type(part), **code
+            ),
+            "tiles": layout.tiles,
+            "first_block": staged.first_block,
+        }

@@ -1,0 +1,255 @@
+"""Recurrent layers. Each is a plain `scan`, and is compiled like one that a user writes.
+
+Sequences are (batch, time, features). A layer returns its outputs at all times, and its last state.
+Past a sequence's length the outputs are zero, and the state stays as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from graphc import initializers
+from graphc.errors import Error, unknown
+from graphc.ir import dtypes
+from graphc.ir.types import as_integer
+from graphc.nn import layers
+from graphc.nn.params import layer_name, layer_param
+from graphc.ops.elementwise import relu, sigmoid, tanh
+from graphc.ops.indexing import checked_index
+from graphc.ops.movement import broadcast_to, swapaxes
+from graphc.ops.operation import operation
+from graphc.ops.passing import where
+from graphc.ops.promotion import as_value
+from graphc.ops.scan import scan
+from graphc.ops.slicing import concat, split, stack
+from graphc.ops.value import Value
+
+State = list[Value]  # the output, h, comes first
+
+
+@operation
+def rnn(
+    x: Value,
+    lengths: Any = None,
+    h0: Any = None,
+    *,
+    hidden_size: int,
+    num_layers: int = 1,
+    nonlinearity: str = "tanh",
+    bias: bool = True,
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    name: str | None = None,
+) -> tuple[Value, Value]:
+    """PyTorch's `RNN`, batch first. Returns the outputs, and the last h of each layer."""
+    if nonlinearity not in (functions := {"tanh": tanh, "relu": relu}):
+        raise unknown("nonlinearity", nonlinearity, functions)
+
+    def cell(state: State, from_x: Value, from_h: Value) -> State:
+        return [functions[nonlinearity](from_x + from_h)]
+
+    options = hidden_size, num_layers, bias, dropout, bidirectional
+    outputs, (h,) = _Layers(cell, 1, layer_name(x, "rnn", name), *options).run(x, lengths, [h0])
+    return outputs, h
+
+
+@operation
+def gru(
+    x: Value,
+    lengths: Any = None,
+    h0: Any = None,
+    *,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool = True,
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    name: str | None = None,
+) -> tuple[Value, Value]:
+    """PyTorch's `GRU`, batch first. Returns the outputs, and the last h of each layer."""
+
+    def cell(state: State, from_x: Value, from_h: Value) -> State:
+        (xr, xz, xn), (hr, hz, hn) = split(from_x, 3, -1), split(from_h, 3, -1)
+        reset, keep = sigmoid(xr + hr), sigmoid(xz + hz)
+        return [(1 - keep) * tanh(xn + reset * hn) + keep * state[0]]
+
+    options = hidden_size, num_layers, bias, dropout, bidirectional
+    outputs, (h,) = _Layers(cell, 3, layer_name(x, "gru", name), *options).run(x, lengths, [h0])
+    return outputs, h
+
+
+@operation
+def lstm(
+    x: Value,
+    lengths: Any = None,
+    h0: Any = None,
+    c0: Any = None,
+    *,
+    hidden_size: int,
+    num_layers: int = 1,
+    bias: bool = True,
+    dropout: float = 0.0,
+    bidirectional: bool = False,
+    name: str | None = None,
+) -> tuple[Value, tuple[Value, Value]]:
+    """PyTorch's `LSTM`, batch first. Returns the outputs, and the last (h, c) of each layer."""
+
+    def cell(state: State, from_x: Value, from_h: Value) -> State:
+        enter, keep, new, show = split(from_x + from_h, 4, -1)
+        c = sigmoid(keep) * state[1] + sigmoid(enter) * tanh(new)
+        return [sigmoid(show) * tanh(c), c]
+
+    options = hidden_size, num_layers, bias, dropout, bidirectional
+    stacked = _Layers(cell, 4, layer_name(x, "lstm", name), *options)
+    outputs, (h, c) = stacked.run(x, lengths, [h0, c0])
+    return outputs, (h, c)
+
+
+@operation
+def reservoir(
+    x: Value,
+    lengths: Any = None,
+    *,
+    units: int,
+    spectral_radius: float = 0.9,
+    leak: float = 1.0,
+    input_scaling: float = 1.0,
+    bias_scaling: float = 0.0,
+    name: str | None = None,
+) -> tuple[Value, Value]:
+    """h = (1 - leak) h + leak tanh(h W + x W_in + b), with fixed weights.
+
+    W is normal, scaled to the spectral radius. W_in and b are uniform within their scalings.
+    Returns every h, and the last.
+    """
+    units, name = _positive(units, "units"), layer_name(x, "reservoir", name)
+    numbers = {
+        "spectral_radius": spectral_radius,
+        "input_scaling": input_scaling,
+        "bias_scaling": bias_scaling,
+    }
+    for key, number in numbers.items():
+        if not isinstance(number, Real) or not 0 <= number < float("inf"):
+            raise Error(f"{key} must be a number, at least 0, not {number!r}")
+    if not isinstance(leak, Real) or not 0 < leak <= 1:
+        raise Error(f"leak must be above 0 and at most 1, not {leak!r}")
+    xs = _time_first(x)
+    w, w_in, b = (
+        layer_param(x, f"{name}.{key}", shape, init, trainable=False)
+        for key, shape, init in (
+            ("weight", (units, units), initializers.spectral(spectral_radius)),
+            (
+                "input_weight",
+                (x.shape[2], units),
+                initializers.uniform(-input_scaling, input_scaling),
+            ),
+            ("bias", (units,), initializers.uniform(-bias_scaling, bias_scaling)),
+        )
+    )
+
+    def step(state: State, u: Value) -> State:
+        (h,) = state
+        new = tanh(h @ w + (u @ w_in + b))
+        return [new if leak == 1 else (1 - leak) * h + leak * new]
+
+    first = x.graph.zeros((x.shape[0], units), xs.dtype)
+    outputs, (last,) = _over_time(step, [first], xs, _checked_lengths(lengths, x), False)
+    return swapaxes(outputs, 0, 1), last
+
+
+@dataclass(frozen=True)
+class _Layers:
+    cell: Callable[[State, Value, Value], State]
+    gates: int
+    name: str
+    hidden_size: int
+    num_layers: int
+    bias: bool
+    dropout: float
+    bidirectional: bool
+
+    def run(self, x: Value, lengths: Any, initial: Sequence[Any]) -> tuple[Value, State]:
+        xs, lengths = _time_first(x), _checked_lengths(lengths, x)
+        directions = (False, True) if self.bidirectional else (False,)
+        count = _positive(self.num_layers, "num_layers") * len(directions)
+        shape = count, x.shape[0], _positive(self.hidden_size, "hidden_size")
+        firsts = [
+            broadcast_to(as_value(0 if s is None else s, x, xs.dtype), shape) for s in initial
+        ]
+        lasts: list[State] = []
+        for layer in range(self.num_layers):
+            inputs, outputs = layers.dropout(xs, self.dropout) if layer else xs, []
+            for reverse in directions:
+                step = self._step(inputs, f"l{layer}{'_reverse' * reverse}")
+                first = [each[len(lasts)] for each in firsts]
+                output, last = _over_time(step, first, inputs, lengths, reverse)
+                outputs.append(output)
+                lasts.append(last)
+            xs = concat(outputs, -1)
+        return swapaxes(xs, 0, 1), [stack(each) for each in zip(*lasts, strict=True)]
+
+    def _step(self, xs: Value, suffix: str) -> Callable[[State, Value], State]:
+        """The params have PyTorch's names and initial values. The weights are (inputs, units)."""
+        units, bound = self.gates * self.hidden_size, self.hidden_size**-0.5
+
+        def param(key: str, *rows: Any) -> Value:
+            init = initializers.uniform(-bound, bound)
+            return layer_param(xs, f"{self.name}.{key}_{suffix}", (*rows, units), init)
+
+        weights = param("weight_ih", xs.shape[2]), param("weight_hh", self.hidden_size)
+        biases = (param("bias_ih"), param("bias_hh")) if self.bias else ()
+
+        def step(state: State, x: Value) -> State:
+            projections = x @ weights[0], state[0] @ weights[1]
+            shifted = [y + b for y, b in zip(projections, biases, strict=False)]
+            return self.cell(state, *(shifted or projections))
+
+        return step
+
+
+def _over_time(
+    step: Callable[[State, Value], State],
+    first: State,
+    xs: Value,
+    lengths: Value | None,
+    reverse: bool,
+) -> tuple[Value, State]:
+    def masked(state: State, now: tuple[Value, Value | None]) -> tuple[State, Value]:
+        x, is_live = now
+        if is_live is None:
+            return (new := step(state, x)), new[0]
+        new = step(state, x)
+        return [where(is_live, a, b) for a, b in zip(new, state, strict=True)], where(
+            is_live, new[0], 0
+        )
+
+    is_live = None
+    if lengths is not None:
+        is_live = xs.graph.arange(xs.shape[0])[:, None, None] < lengths[:, None]
+        xs = where(is_live, xs, 0)  # padding that is not finite would spoil the gradients
+    last, outputs = scan(masked, first, (xs, is_live), reverse=reverse)
+    return outputs, last
+
+
+def _time_first(x: Value) -> Value:
+    if x.ndim != 3:
+        raise Error("the input must be (batch, time, features)")
+    return swapaxes(x.astype(dtypes.floating(x.dtype)), 0, 1)
+
+
+def _checked_lengths(lengths: Any, x: Value) -> Value | None:
+    if lengths is None:
+        return None
+    lengths = as_value(lengths, x)
+    if lengths.ndim != 1 or lengths.dtype not in dtypes.INTEGERS:
+        raise Error(f"the lengths must be a whole number for each sequence, not {lengths.type}")
+    return checked_index(lengths, x.shape[1] + 1, wraps=False)
+
+
+def _positive(number: Any, what: str) -> int:
+    if as_integer(number, what) < 1:
+        raise Error(f"{what} must be at least 1, not {number}")
+    return int(number)

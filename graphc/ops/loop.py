@@ -1,0 +1,153 @@
+"""The form that the compiler gives a scan: one op that holds its body. No model contains it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation, Dag
+from graphc.ir.dtypes import DType
+from graphc.ir.op import Kind, Op
+from graphc.ir.types import Shape, TensorType
+from graphc.ops.creation import Input, State
+from graphc.ops.passing import Copy
+
+STEP = "step"  # the body's input that tells it which slices are in hand
+POSITIONS = "positions"  # the operand of a replayed loop that lists the steps in their order
+
+
+class Sliced(Input):
+    """One step's slice of an operand. Its own operand is the step."""
+
+    def infer(self, *step: TensorType) -> TensorType:
+        return super().infer()
+
+
+@dataclass(frozen=True)
+class Emit(Copy):
+    """Its first operand, stored as one step's slice of a result. Its second is the step."""
+
+    name = "emit"
+    number: int
+
+    def infer(self, x: TensorType, *step: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray, *step: np.ndarray) -> np.ndarray:
+        return x
+
+
+@dataclass(frozen=True)
+class Body:
+    """A program of one step: the carries are its state, and the ys its outputs.
+
+    `keys` names the leaf that each of the loop's operands feeds. The results are the carries that
+    are `returned`, and then the outputs, stacked.
+    """
+
+    computation: Computation
+    keys: tuple[str, ...]
+    carries: Mapping[str, TensorType]
+    returned: tuple[str, ...]
+    steps: int
+    reverse: bool
+
+    @cached_property
+    def leaves(self) -> dict[str, int]:
+        dag, live = self.computation.dag, self.computation.live_nodes()
+        return {op.key: node for node in live if isinstance(op := dag[node].op, Input | State)}
+
+
+class Way(Protocol):
+    """How a loop runs. `schedule.loops` chooses."""
+
+    @property
+    def body(self) -> Body: ...
+
+    @property
+    def workspace(self) -> int:
+        """The bytes that it needs while it runs."""
+
+    @property
+    def step_seconds(self) -> float: ...
+
+    @property
+    def reason(self) -> str:
+        """Why it was chosen."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Op):
+    """Its own buffer is its workspace. `LoopResult`s stand for what it computes."""
+
+    name, kind = "loop", Kind.ANCHOR
+    way: Way
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType((max(self.way.workspace, 1),), dtypes.UINT8)
+
+    def reference(self, *operands: np.ndarray) -> Any:
+        body = self.way.body
+        computation, given = body.computation, dict(zip(body.keys, operands, strict=True))
+        dag, nodes = computation.dag, computation.live_nodes()
+        types = [dag[node].type for node in computation.outputs]
+        stacks = [np.empty((body.steps, *each.extents), each.dtype) for each in types]
+        for step in range(body.steps)[:: -1 if body.reverse else 1]:
+            given[STEP] = np.array(step, np.int32)
+            values: dict[int, Any] = {}
+            for node in nodes:
+                op, shape = dag[node].op, dag[node].type.extents
+                if isinstance(op, Sliced):
+                    values[node] = given[op.key].reshape(body.steps, *shape)[step, ...]
+                elif isinstance(op, Input | State):
+                    values[node] = given[op.key].reshape(shape)
+                else:
+                    values[node] = np.asarray(op.reference(*map(values.get, dag.operands(node))))
+            for stack, node in zip(stacks, computation.outputs, strict=True):
+                stack[step] = values[node]
+            given |= {key: values[node] for key, node in computation.updates.items()}
+        # The last carry may be a view of an operand that another result is about to replace.
+        return Results([*(given[key].copy() for key in body.returned), *stacks])
+
+    @cached_property
+    def _text(self) -> str:
+        body = self.way.body
+        text = f"{body.computation} {body.keys} {body.returned} {body.steps} {body.reverse}"
+        return f"loop[{hashlib.sha256(text.encode()).hexdigest()[:32]}]"
+
+    def __str__(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True)
+class Results:
+    arrays: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class LoopResult(Op):
+    name, kind = "loop_result", Kind.ANCHOR
+    number: int
+    shape: Shape
+    dtype: DType
+
+    def infer(self, loop: TensorType) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    def reference(self, loop: np.ndarray) -> np.ndarray:
+        return loop.item().arrays[self.number].reshape(self.shape)
+
+
+def operands_and_results(dag: Dag, members: Sequence[int]) -> tuple[dict[str, int], list[int]]:
+    """Of the loop that is the first of a group's `members`: operands by key, results in order."""
+    loop, *results = members
+    op = dag[loop].op
+    assert isinstance(op, Loop)
+    operands = dict(zip(op.way.body.keys, dag.operands(loop), strict=True))
+    return operands, sorted(results, key=lambda node: dag[node].op.attributes["number"])

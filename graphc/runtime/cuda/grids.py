@@ -1,0 +1,30 @@
+"""Keeping grid-wide kernels apart, since each waits for multiprocessors that it must have whole."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from graphc.runtime.cuda import driver
+
+
+class GridGate:
+    """On one card. A share is a number and a count; two of the same count are disjoint."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._latest: dict[str, tuple[tuple[int, int], Any]] = {}
+
+    @contextmanager
+    def turn(self, context: str, share: tuple[int, int], stream: Any) -> Iterator[None]:
+        """What the block launches on `stream` follows the grids of contexts that overlap it."""
+        with self._lock:
+            for name, (other, event) in self._latest.items():
+                if name != context and (other == share or other[1] != share[1]):
+                    stream.wait_for_event(event)
+            yield
+            if context not in self._latest:
+                self._latest[context] = share, driver.new_event()
+            self._latest[context][1].record(stream)

@@ -1,0 +1,129 @@
+"""How loops are planned."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import graphc
+from benchmarks import models
+from graphc import nn, optim
+from graphc.card import Card
+from graphc.kernels.persistent import PersistentLayout
+from tests.helpers import assert_close, normal
+from tests.schedule.ways import WAYS, running_loops
+
+
+def persistent_in(plan):
+    layouts = (body.layout for kernel in plan.kernels for body in kernel.bodies)
+    return [layout for layout in layouts if isinstance(layout, PersistentLayout)]
+
+
+def invented_cell(batch, units, dtype="float32", on="cpu", steps=100):
+    g = graphc.Graph()
+    xs = g.input("xs", (steps, batch, units), dtype)
+    w = g.param("w", shape=(units, 2 * units), init="lecun_normal", dtype=dtype)
+
+    def step(h, x):
+        z = h @ w
+        return (graphc.sin(z[:, :units]) * graphc.sigmoid(z[:, units:] - x),) * 2
+
+    return graphc.compile(graphc.scan(step, xs[0], xs)[1], on=on)
+
+
+@pytest.mark.parametrize(
+    ("batch", "units", "dtype"),
+    [
+        (1, 12, "float32"),
+        (16, 32, "float32"),
+        (1, 700, "float32"),
+        (24, 300, "float32"),
+        (64, 384, "bfloat16"),
+    ],
+)
+def test_any_cell_gets_one_stage_with_its_weights_in_registers(batch, units, dtype):
+    plan = invented_cell(batch, units, dtype).plan()
+    (layout,) = persistent_in(plan)
+    assert len(layout.stages) == 1
+    assert ("w_held" if batch == 1 else "b_held") in plan.kernels[-1].source
+    assert "in one kernel, and" in str(plan)
+
+
+def test_the_scope_grows_with_the_body():
+    scopes = [persistent_in(invented_cell(1, n).plan())[0].scope.name for n in (16, 200, 1000)]
+    assert scopes == ["BLOCK", "CLUSTER", "GRID"]
+
+
+@pytest.mark.parametrize("sizes", [(1, 5, 3), (8, 30, 20), (64, 200, 300)], ids=str)
+def test_a_small_training_step_is_one_kernel_for_all_the_steps(sizes):
+    plan = models.mlp_step("cpu", *sizes).loop_plan(1000)
+    assert len(plan.kernels) == len(persistent_in(plan)) == 1
+
+
+def test_a_large_body_is_replayed_and_the_plan_says_why():
+    plan = invented_cell(4096, 4096, steps=3).plan()
+    assert not persistent_in(plan)
+    assert "replayed as a CUDA graph" in str(plan)
+    assert "launches matter little" in str(plan)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_longer_loop_has_no_larger_plan(way):
+    def size(steps):
+        with running_loops(way):
+            plan = models.linreg_step("cpu").loop_plan(steps)
+        assert [x.scope.name.lower() for x in persistent_in(plan)] == [way] * (way != "replayed")
+        rounds = (each for step in plan.steps for each in getattr(step, "rounds", ()))
+        return sum(len(x.steps) for x in rounds), sum(x.source.count(";") for x in plan.codes)
+
+    assert size(640) == size(64_000_000)
+
+
+@pytest.mark.parametrize("card", [Card(90, 64), Card(80, 108), Card(75, 40)], ids=str)
+def test_a_grid_is_no_larger_than_its_context(card):
+    (layout,) = persistent_in(invented_cell(1, 700).plan_for(card, {}))
+    assert 8 < layout.blocks <= card.multiprocessors
+
+
+def test_data_parallel_splits_a_recurrent_layer():
+    x = graphc.Graph().input("x", ("batch", 10, 16))
+    loss = nn.lstm(x, hidden_size=32)[0].mean()
+    step = graphc.compile(loss, updates=optim.SGD(0.1).minimize(loss), on="cpu/2", parallel="data")
+    plan = step.plan(batch=46)
+    rows = {x.shape[0] for layout in persistent_in(plan) for x in layout.body.carries.values()}
+    assert rows == {23}
+    assert all("all-reduce" in each.label for each in plan.transfers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", ["cuda:0/2", "cuda:0,cuda:0"])
+def test_grids_run_beside_each_other_and_beside_other_work(spec):
+    xs, results = normal(300, 1, 1000), {}
+    contexts = [*graphc.contexts(spec), *graphc.contexts("cuda:0")]
+    noise = graphc.random.uniform(graphc.Graph(), (4096, 4096))
+    busy = graphc.compile((noise @ noise).sum(), on=contexts[0])
+
+    def work(number):
+        program = invented_cell(1, 1000, on=contexts[number], steps=300)
+        assert persistent_in(program.plan())[0].is_grid_wide
+        results[number] = [(busy(), program(xs=xs))[1] for _ in range(10)]
+
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(3)]
+    for act in (threading.Thread.start, threading.Thread.join):
+        list(map(act, threads))
+    expected = invented_cell(1, 1000, steps=300)(xs=xs)
+    for number in range(3):
+        assert_close(results[number][0], expected, 1e-5)
+        assert len({np.asarray(each).tobytes() for each in results[number]}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "units"), [(24, 300), (64, 512), (3, 1500), (200, 64), (512, 1024)]
+)
+def test_large_cells(batch, units):
+    xs = normal(41, batch, units)
+    actual, expected = (
+        invented_cell(batch, units, on=on, steps=41)(xs=xs) for on in ("cuda:0", "cpu")
+    )
+    assert_close(actual, expected, 1e-5)

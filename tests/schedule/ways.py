@@ -1,0 +1,18 @@
+"""Making every loop run in one way, whatever the model would choose."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+from graphc.schedule import loops
+
+WAYS = ("block", "cluster", "grid", "replayed")
+
+
+def running_loops(way):
+    def only(*arguments):
+        found = (each for each in ways(*arguments) if each.scope.name.lower() == way)
+        return [replace(each, step_seconds=0) for each in found]
+
+    ways = loops.persistent_ways
+    return mock.patch.object(loops, "persistent_ways", only) if way else nullcontext()

@@ -1,0 +1,220 @@
+// pool_k0: 129 blocks of 256 threads, with 33792 bytes of shared memory.
+//   pool_out              float32[1, 1000]
+//   x_in                  float32[1, 2000, 77]
+//   pool_input_weight_in  float32[77, 1000]
+//   pool2_out             float32[2000, 1000]
+
+#include "graphc.cuh"
+
+// Map of 1000, 4 to a thread.
+__device__ __forceinline__ void pool_k0_part0(
+    const int tile,
+    float* __restrict__ pool_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  if (at < 1000) {
+    gc::Vector<float, 4> pool_0;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pool_0[i] = 0.0f;
+    }
+    gc::store(&pool_out[at], pool_0);
+  }
+}
+
+// Product 2000 x 77 x 1000, by FMA in tiles of 128 x 128.
+__device__ __forceinline__ void pool_k0_part1(
+    const int tile,
+    const float* __restrict__ x_in,
+    const float* __restrict__ pool_input_weight_in,
+    float* __restrict__ pool2_out) {
+  const auto place = gc::place_in_bands<16, 8>(tile);
+  const int first_row = place.down * 128, first_column = place.across * 128;
+  const int first_k = 0;
+
+  const auto load_a = [&](const int row, const int k) {
+    gc::Vector<float, 1> values = {};
+    if (row < 2000 && k < 77) {
+      const float x_0 = x_in[row * 77 + k];
+      values[0] = x_0;
+    }
+    return values;
+  };
+  const auto load_b = [&](const int column, const int k) {
+    gc::Vector<float, 4> values = {};
+    if (column < 1000 && k < 77) {
+      const auto pool_input_weight_0 = gc::load<4>(&pool_input_weight_in[k * 1000 + column]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = pool_input_weight_0[i];
+      }
+    }
+    return values;
+  };
+  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+    if (row < 2000 && column < 1000) {
+      gc::Vector<float, 4> pool_0;
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pool_0[i] = sums[i];
+      }
+      gc::store(&pool2_out[row * 1000 + column], pool_0);
+    }
+  };
+
+  // Two stages: the next panels travel from memory while these are multiplied.
+  gc::Panel<float, 128, 16, 1, gc::along_k> a(gc::shared<float>());
+  gc::Panel<float, 128, 16, 4, gc::across_k> b(a.end());
+  gc::Accumulators<float, 128, 128, 8, 8> sums;
+  a.fetch(load_a, first_row, first_k);
+  b.fetch(load_b, first_column, first_k);
+  int stage = 0;
+  #pragma unroll 1
+  for (int next_k = 16; next_k < 93; next_k += 16, stage ^= 1) {
+    a.commit(stage);
+    b.commit(stage);
+    __syncthreads();
+    if (next_k < 77) {
+      a.fetch(load_a, first_row, first_k + next_k);
+      b.fetch(load_b, first_column, first_k + next_k);
+    }
+    sums.add_product(a, b, stage);
+  }
+  sums.deliver<4>(finish, first_row, first_column);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
+    float* __restrict__ pool_out,
+    const float* __restrict__ x_in,
+    const float* __restrict__ pool_input_weight_in,
+    float* __restrict__ pool2_out) {
+  if (blockIdx.x < 1) {
+    pool_k0_part0(blockIdx.x, pool_out);
+  } else {
+    pool_k0_part1(blockIdx.x - 1, x_in, pool_input_weight_in, pool2_out);
+  }
+}
+
+// pool_k1: 125 blocks of 256 threads, with 0 bytes of shared memory.
+//   pool_weight_in  float32[1000, 1000]
+//   pool_bias_in    float32[1000]
+//   pool_in         float32[1, 1000]
+//   pool2_in        float32[2000, 1000]
+//   pool_out        uint8[8192]
+//   pool2_out       float32[2000, 1, 1000]
+
+#include "graphc.cuh"
+#include "loop.cuh"
+
+// Persistent loop of 2000 steps, on a grid of 125 blocks, with 1 barrier in each.
+__device__ __forceinline__ void pool_k1_part0(
+    const int tile,
+    const float* __restrict__ pool_weight_in,
+    const float* __restrict__ pool_bias_in,
+    const float* __restrict__ pool_in,
+    const float* __restrict__ pool2_in,
+    uint8_t* pool_out,
+    float* pool2_out) {
+  gc::Grid<125> everyone;
+  float* pool_now = gc::place<float>(pool_out, 0);  // float32[1, 1000]
+  float* pool_next = gc::place<float>(pool_out, 4096);  // float32[1, 1000]
+  gc::Held<float, 1> pool_weight_held0[8][4];
+  gc::Held<float, 1> pool_3_held1;
+  gc::Held<float, 1> pool_bias_held2;
+  [[maybe_unused]] bool is_first = true;
+  [[maybe_unused]] int advance;  // from this step's slices to the next one's
+
+  // 1000 rows of 1000, 32 threads to each.
+  const auto pool_stage = [&](
+      const int tile,
+      const float* __restrict__ pool_weight_all,
+      const float* __restrict__ pool_bias_all,
+      const float* __restrict__ pool_3_slice,
+      float* __restrict__ pool_now,
+      float* __restrict__ pool_next,
+      float* __restrict__ pool_slice) GC_ALWAYS {
+    using Team = gc::Team<32, 1>;
+    const int lane = Team::lane();
+    [[maybe_unused]] const int line = tile * 8 + Team::number();
+
+    float sum0 = 0.0f;
+    #pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      [[maybe_unused]] const int at = step * 128 + lane * 4;
+      if (at < 1000) {
+        const auto pool_0 = gc::load<4>(&pool_now[at]);
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float pool_weight_1 = pool_weight_held0[step][i].once(is_first, &pool_weight_all[at * 1000 + i * 1000 + line])[0];
+          sum0 = gc::add(sum0, pool_0[i] * pool_weight_1);
+        }
+      }
+    }
+    Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+
+    if (lane == 0) {
+      const float pool_2 = pool_now[line];
+      const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
+      const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
+      const float pool_5 = 0.9f * pool_2 + 0.1f * gc::tanh(sum0 + (pool_3_3 + pool_bias_4));
+      pool_next[line] = pool_5;
+      pool_slice[line] = pool_5;
+    }
+  };
+
+  const auto run_step = [&](const int position) GC_ALWAYS {
+    advance = position < 1999 ? 1 : 0;
+    gc::deal<125, 125, 0>(
+        pool_stage,
+        pool_weight_in, pool_bias_in, pool2_in + position * int64_t(1000),
+        pool_now, pool_next, pool2_out + position * int64_t(1000));
+    everyone.sync();
+    gc::swap(pool_now, pool_next);
+    is_first = false;
+  };
+
+  gc::copy<125>(pool_now, pool_in, 1000);
+  everyone.sync();
+  run_step(0);  // on its own, so that no branch on `is_first` holds up the other steps' loads
+  #pragma unroll 1
+  for (int position = 1; position < 2000; ++position) run_step(position);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
+    const float* __restrict__ pool_weight_in,
+    const float* __restrict__ pool_bias_in,
+    const float* __restrict__ pool_in,
+    const float* __restrict__ pool2_in,
+    uint8_t* pool_out,
+    float* pool2_out) {
+  pool_k1_part0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
+      pool2_out);
+}
+
+// pool_k2: 1954 blocks of 256 threads, with 0 bytes of shared memory.
+//   pool_in   float32[2000, 1, 1000]
+//   pool_out  float32[1, 2000, 1000]
+
+#include "graphc.cuh"
+
+// Map of 2000000, 4 to a thread.
+__device__ __forceinline__ void pool_k2_part0(
+    const int tile,
+    const float* __restrict__ pool_in,
+    float* __restrict__ pool_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  if (at < 2000000) {
+    const auto pool_0 = gc::load<4>(&pool_in[at]);
+    gc::Vector<float, 4> pool_1;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pool_1[i] = pool_0[i];
+    }
+    gc::store(&pool_out[at], pool_1);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) pool_k2(
+    const float* __restrict__ pool_in,
+    float* __restrict__ pool_out) {
+  pool_k2_part0(blockIdx.x, pool_in, pool_out);
+}
