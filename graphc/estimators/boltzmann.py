@@ -56,7 +56,7 @@ class RBM:
         slopes = {w: slope, a: (v1 - v0).mean(0), c: (p1 - p0).mean(0)}
 
         updates = SGD(lr, momentum=momentum).apply_gradients(slopes)
-        self.step = compile(square(v1 - v0).mean(), updates=updates, on=on)
+        self.step = compile(square(v1 - v0).mean(0).mean(), updates=updates, on=on)
         self._hidden, self._reconstruction = (compile(x, on=self.step.contexts) for x in (p0, v1))
         self._epochs = 0
 

@@ -18,6 +18,7 @@ from graphc.ops.loop import STEP, Body, Sliced, operands_and_results
 from graphc.passes.part import Part
 
 _MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
+_PREFETCHED_BYTES = range(128, 4 << 20)  # a smaller slice comes with its neighbour's cache line
 
 
 class Scope(Enum):
@@ -31,8 +32,12 @@ class Scope(Enum):
 @dataclass(frozen=True)
 class Staged:
     placed: Placed
-    first_block: int
-    holds: bool  # whether each block has one tile, so that its threads can keep what they load
+    blocks: range  # it may wrap around
+
+    @property
+    def holds(self) -> bool:
+        """Whether each block has one tile, so that its threads can keep what they load."""
+        return len(self.blocks) == self.placed.layout.tiles
 
 
 @dataclass(frozen=True)
@@ -153,6 +158,11 @@ class _LoopWriter:
             "pointers": self.pointers,
             "held": registers.declarations,
             "stages": stages,
+            "fetched": [
+                (self.operands[key], self.dag[node].type.count)
+                for key, node in self.body.leaves.items()
+                if node in streamed and self.dag[node].type.nbytes in _PREFETCHED_BYTES
+            ],
             "peels": bool(registers.declarations) and len(self.layout.parts) <= _MOST_PEELED_PARTS,
             **carries,
         }
@@ -236,5 +246,5 @@ class _LoopWriter:
                 layout.template, layout=layout, index=index_type(part), **code
             ),
             "tiles": layout.tiles,
-            "first_block": staged.first_block,
+            "blocks": staged.blocks,
         }

@@ -67,6 +67,8 @@ class ProductLayout(Layout, Generic[_Tile]):
                 tracer.define_maps([member], offset)
         values = [tracer.to_store[node] for node in part.writes]
         sweep = Writer(part, tracer, buffers, values).sweep(width, "row", "column", is_once=is_once)
+        if is_once:
+            sweep.load_early()
         for node, value in zip(part.writes, values, strict=True):
             sweep.store(node, offset, value)
         return sweep

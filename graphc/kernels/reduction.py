@@ -171,6 +171,8 @@ class ReductionLayout(Layout):
         for node in full:
             passes[-1].sweep.store(node, element, stores.pop(node))
         per_line = writer.sweep(self.line_width, is_once=True) if stores else None
+        if per_line and buffers.registers:
+            per_line.load_early()
         for node, value in stores.items():
             assert per_line is not None
             per_line.store(node, line, value)

@@ -137,6 +137,7 @@ class Sweep:
     ) -> None:
         self.width = width
         self._holder = Holder(writer.part, writer.buffers.registers, visits, width)
+        self.early: list[Statement] | None = None
         self.setup: list[Statement] = []
         self.before: list[Statement] = []
         self.each: list[Statement] = []
@@ -144,6 +145,10 @@ class Sweep:
         self._writer, self._loop_variables = writer, loop_variables
         self._number = len(writer.sweeps)
         self._names: dict[Scalar, Text] = {}
+
+    def load_early(self) -> None:
+        """Collect in `early` the loads that need no other value, to start before other work."""
+        self.early = []
 
     def value(self, scalar: Scalar) -> Text:
         return self._text(scalar, Level.PER_ELEMENT)
@@ -178,8 +183,12 @@ class Sweep:
             return Level.PER_ELEMENT
         return Level.PER_VECTOR if variables & self._loop_variables else Level.ONCE
 
-    def _add(self, level: Level, statement: Statement) -> None:
-        (self.setup, self.before, self.each)[level].append(statement)
+    def _add(self, level: Level, statement: Statement, of: Scalar | None = None) -> None:
+        is_plain_load = isinstance(of, Load) and next(parts(of), None) is None
+        if self.early is not None and is_plain_load and level < Level.PER_ELEMENT:
+            self.early.append(statement)
+        else:
+            (self.setup, self.before, self.each)[level].append(statement)
 
     def _text(self, scalar: Scalar, user_level: Level) -> Text:
         writer = self._writer
@@ -204,7 +213,7 @@ class Sweep:
         name = writer.fresh_name(
             scalar.node if isinstance(scalar, Load) else writer.tracer.origins.get(scalar)
         )
-        self._add(level, Let(register_type(scalar.dtype), name, text.code))
+        self._add(level, Let(register_type(scalar.dtype), name, text.code), scalar)
         return self._remember(scalar, level, Text(name))
 
     def _remember(self, scalar: Scalar, level: Level, text: Text) -> Text:
@@ -247,9 +256,9 @@ class Sweep:
         condition = self._guard(load.guard, level).code if load.guard else None
         name = self._writer.fresh_name(load.node)
         if held := self._holder.fetch(load, address, self.width, level):
-            self._add(level, Let("auto", name, held))
+            self._add(level, Let("auto", name, held), load)
         else:
-            self._add(level, LoadVector(name, self.width, address, condition))
+            self._add(level, LoadVector(name, self.width, address, condition), load)
         return self._remember(load, level, Text(self.element_of(name)))
 
     def _address(self, pointer: str, offset: Index, level: Level) -> str:

@@ -13,18 +13,19 @@ from dataclasses import replace
 from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
-from graphc.ir.op import Op
+from graphc.ir.op import Kind, Op
 from graphc.ir.types import with_axis
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.collective import here
+from graphc.ops.creation import Input
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import expand_dims
 from graphc.ops.slicing import narrow, pad
 from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
 from graphc.ops.value import Value
 from graphc.passes.operands import find_strided
-from graphc.passes.products import is_transposed, transposed
+from graphc.passes.products import as_thin_product, is_transposed, transposed
 from graphc.passes.rewrite import rewrite
 from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
 
@@ -81,11 +82,19 @@ def choose_staged_engines(
         has_cores = card.capability >= 80 and precision != "fma" and plain.dtype in _DIRECT_TYPES
         if has_cores and min(plain.m, plain.k, plain.n) >= _LEAST_DIRECT:
             return graph.apply(TiledProduct(precision, Engine.DIRECT, plain.k, True), a, b)
+        matrix = a if plain.n == 1 else b
+        if not _is_fixed(matrix) and (thin := as_thin_product(a, b)) is not None:
+            return thin  # which reads the matrix in the order of its memory
         wide = dtypes.widened(plain.dtype)
         terms = expand_dims(a.astype(wide), -2) * expand_dims(transposed(b).astype(wide), -3)
         return reduce.sum(terms, -1, dtype=wide).astype(plain.dtype)
 
     return rewrite(computation, rule).finish()
+
+
+def _is_fixed(x: Value) -> bool:
+    """Whether a value of a loop's body is a view of something that no step changes."""
+    return all(map(_is_fixed, x.operands)) if x.op.kind is Kind.VIEW else type(x.op) is Input
 
 
 def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Iterator[Product]:

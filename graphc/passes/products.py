@@ -38,19 +38,20 @@ def expand_thin_products(computation: Computation) -> Computation:
     """With a vector for an operand, a product is a map or a reduction, and fuses like one."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if not isinstance(op, MatMul):
-            return None
-        a, b = operands
-        (m, k), n = a.shape[-2:], b.shape[-1]
-        if k == 1:
-            return reshape(a * b, (*a.shape[:-1], n))
-        if n == 1:
-            return reshape(_times_vector(a, b), (*a.shape[:-1], n))
-        if m == 1:
-            return reshape(_times_vector(transposed(b), a.mT), (*a.shape[:-1], n))
-        return None
+        return as_thin_product(*operands) if isinstance(op, MatMul) else None
 
     return rewrite(computation, rule).finish()
+
+
+def as_thin_product(a: Value, b: Value) -> Value | None:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    if k == 1:
+        return reshape(a * b, (*a.shape[:-1], n))
+    if n == 1:
+        return reshape(_times_vector(a, b), (*a.shape[:-1], n))
+    if m == 1:
+        return reshape(_times_vector(transposed(b), a.mT), (*a.shape[:-1], n))
+    return None
 
 
 def _times_vector(matrix: Value, column: Value) -> Value:

@@ -12,7 +12,8 @@ from graphc.schedule.tasks import Task
 _LOOK_BACK = 8  # launches. Moving a part further would keep its results alive for long.
 _MOST_BODIES = 16
 _MOST_ARGUMENTS = 256  # of the 512 pointers that a launch can take
-_SMALL_TILES = 2  # for each multiprocessor. A larger part gains nothing by sharing a launch.
+_SMALL_TILES = 8  # for each multiprocessor. A larger part gains nothing by sharing a launch.
+_OVERSUBSCRIPTION = 1.5
 
 
 def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Task]:
@@ -28,7 +29,9 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
         task.after = [shared[each] for each in earlier]
         ready = max(earlier, default=-1)
         candidates = filter(None, recent[task.context] if is_small else ())
-        host = next((x for x in candidates if position[x] > ready and _admits(x, task)), None)
+        host = next(
+            (x for x in candidates if position[x] > ready and _admits(x, task, target)), None
+        )
         if host is None:
             position[task] = len(shared)
             shared.append(task)
@@ -44,7 +47,12 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
     return shared
 
 
-def _admits(host: Task, task: Task) -> bool:
+def _admits(host: Task, task: Task, target: Target) -> bool:
+    # All the blocks get the registers of the hungriest part, and then few of them fit at once.
+    limits = (body.layout.resident_blocks for body in host.bodies + task.bodies)
+    resident = min(filter(None, limits), default=_SMALL_TILES) * target.card.multiprocessors
+    if host.tiles + task.tiles > _OVERSUBSCRIPTION * resident:
+        return False
     # Neither may come to wait for another context on the other's account.
     transfers = [{each for each in x.after if each.is_transfer} for x in (host, task)]
     return (

@@ -14,12 +14,15 @@ from graphc.kernels.source import Body as Placed
 from graphc.ops.creation import Input
 from graphc.ops.loop import STEP, Body
 from graphc.passes.fuse import Fused
+from graphc.passes.part import Part
 from graphc.passes.tiles import LOAD_CYCLES
 from graphc.schedule.cost import CYCLES_A_SECOND
 from graphc.schedule.stages import Option, Room, best_option
 
-_BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1500}
+_BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1300}
 _SHARED_LOAD_CYCLES = 50
+
+_Level = list[tuple[Part, Option]]  # parts that need nothing of each other
 
 
 def persistent_ways(body: Body, fused: Fused, card: Card) -> Iterator[PersistentLayout]:
@@ -40,16 +43,14 @@ def _plan(
     room = Room(
         card, limit, fixed, HELD_WORDS, _SHARED_LOAD_CYCLES if scope is Scope.BLOCK else LOAD_CYCLES
     )
-    levels: list[list[tuple[Placed, Option]]] = []
+    levels = []
     for generation in nx.topological_generations(fused.parts):
-        levels.append([])
-        for part in sorted(generation, key=order.__getitem__):
-            if (option := best_option(part, room)) is None:
-                return None
-            room = replace(room, spare_words=room.spare_words - option.held_words)
-            levels[-1].append((Placed(part, option.layout), option))
+        if (level := _best_level(sorted(generation, key=order.__getitem__), room)) is None:
+            return None
+        room = replace(room, spare_words=room.spare_words - sum(x.held_words for _, x in level))
+        levels.append(level)
 
-    blocks = min(limit, max(sum(x.layout.tiles for x, _ in level) for level in levels))
+    blocks = min(limit, max(sum(x.layout.tiles for _, x in level) for level in levels))
     if scope is Scope.CLUSTER:
         blocks = max(1 << (blocks - 1).bit_length(), 2)
     stages, has_barriers = [_dealt(level, blocks) for level in levels], _needs_barriers(fused)
@@ -69,16 +70,52 @@ def _plan(
     )
 
 
-def _dealt(level: list[tuple[Placed, Option]], blocks: int) -> tuple[tuple[Staged, ...], float]:
+def _best_level(parts: list[Part], room: Room) -> _Level | None:
+    """Each part has all the blocks in mind; or the lesser ones share what the longest leaves."""
+    if (level := _laid_out(parts, room)) is None or len(level) == 1:
+        return level
+    longest, *lesser = sorted(level, key=lambda pair: -pair[1].tile_cycles)
+    share = max((room.blocks - longest[1].layout.tiles) // 2, 1)
+    smaller = replace(room, blocks=share, spare_words=room.spare_words - longest[1].held_words)
+    crowded = [longest, *(_laid_out([part for part, _ in lesser], smaller) or lesser)]
+    return min(crowded, level, key=lambda each: _dealt(each, room.blocks)[1])
+
+
+def _laid_out(parts: list[Part], room: Room) -> _Level | None:
+    level = []
+    for part in parts:
+        if (option := best_option(part, room)) is None:
+            return None
+        room = replace(room, spare_words=room.spare_words - option.held_words)
+        level.append((part, option))
+    return level
+
+
+def _dealt(level: _Level, blocks: int) -> tuple[tuple[Staged, ...], float]:
     """The parts of one stage, side by side, and the cycles of its busiest block."""
-    staged, loads, first = [], [0.0] * blocks, 0
-    for placed, option in sorted(level, key=lambda pair: -pair[1].tile_cycles):
-        rounds, rest = divmod(placed.layout.tiles, blocks)
-        for turn in range(blocks):
-            loads[(first + turn) % blocks] += (rounds + (turn < rest)) * option.tile_cycles
-        staged.append(Staged(placed, first, holds=placed.layout.tiles <= blocks))
-        first = (first + rest) % blocks
+    staged: list[Staged] = []
+    loads = [0.0] * blocks
+    for part, option in sorted(level, key=lambda pair: -pair[1].tile_cycles):
+        # A short part may be done sooner by the few blocks that the longest one leaves idle.
+        count, firsts = (
+            option.layout.tiles,
+            [x.blocks.stop % blocks for x in staged[-1:] + staged[:1]],
+        )
+        choices = [
+            range(x, x + min(count, most)) for x in firsts or [0] for most in (blocks, blocks - x)
+        ]
+        outcomes = {each: _with_tiles(loads, each, count, option.tile_cycles) for each in choices}
+        takers = min(outcomes, key=lambda each: max(outcomes[each]))
+        staged.append(Staged(Placed(part, option.layout), takers))
+        loads = outcomes[takers]
     return tuple(staged), max(loads)
+
+
+def _with_tiles(loads: list[float], takers: range, count: int, cycles: float) -> list[float]:
+    loads = list(loads)
+    for rank, block in enumerate(takers):
+        loads[block % len(loads)] += len(range(rank, count, len(takers))) * cycles
+    return loads
 
 
 def _needs_barriers(fused: Fused) -> bool:

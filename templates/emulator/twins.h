@@ -21,6 +21,7 @@ T* in_block(int rank, T* own) {
 
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }
+inline void prefetch(const void*) {}
 
 struct Patience {
   void spend(const unsigned* word) const { emulator::wait_for_change(word); }

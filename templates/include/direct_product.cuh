@@ -109,6 +109,13 @@ class DirectProduct {
     product.deposit(number, a, b, first, end);
   }
 
+  // Of a tile with a vector for each thread at most: this thread's, or else any inside M x N.
+  template <int Width, int64_t M, int64_t N, typename Index>
+  static GC_INLINE Place<Index> own(Index first_row, Index first_column) {
+    const int n = threadIdx.x * Width % (Rows * Columns);
+    return {minimum(first_row + n / Columns, Index(M - 1)), minimum(first_column + n % Columns, Index(N - Width))};
+  }
+
   // Calls `finish` on each vector of the tile that lies inside M x N, with the sums of each product.
   template <int Width, int64_t M, int64_t N, int... Numbers, typename Finish, typename Index>
   static GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) {

@@ -43,6 +43,8 @@ GC_INLINE void add_release(unsigned* word, unsigned term) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
 }
 
+GC_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+
 // Bounds the wait for a word to change: a bug ends in a fault, not in a hung card.
 struct Patience {
   int64_t limit = clock64() + longest_wait;

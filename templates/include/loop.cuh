@@ -69,15 +69,28 @@ struct Held : Vector<T, N> {
   }
 };
 
-// Deals a part's tiles to the blocks in turn, from block `First` on.
-template <int Tiles, int Blocks, int First, typename Part, typename... Pointers>
+// Deals a part's tiles in turn to `Takers` of the blocks, from block `First` on.
+template <int Tiles, int First, int Takers, int Blocks, typename Part, typename... Pointers>
 GC_INLINE void deal(const Part& part, Pointers... pointers) {
-  const int first_tile = (blockIdx.x + Blocks - First) % Blocks;
-  if constexpr (Tiles <= Blocks) {
-    if (first_tile < Tiles) part(first_tile, pointers...);
+  const int rank = (blockIdx.x + Blocks - First) % Blocks;
+  if (rank >= Takers) return;
+  if constexpr (Tiles == Takers) {
+    part(rank, pointers...);
   } else {
 #pragma unroll 1
-    for (int tile = first_tile; tile < Tiles; tile += Blocks) part(tile, pointers...);
+    for (int tile = rank; tile < Tiles; tile += Takers) part(tile, pointers...);
+  }
+}
+
+// Brings a later step's slice from the card's memory to L2.
+template <int Blocks, int64_t Count, typename T>
+GC_INLINE void fetch_slice(const T* array, int position, int steps) {
+  constexpr int line = 128 / sizeof(T);
+  if (!within(position, steps)) return;
+  // The last warps take it, since the first one runs the barrier.
+#pragma unroll 1
+  for (int64_t n = ((255 - threadIdx.x) * Blocks + blockIdx.x) * line; n < Count; n += 256 * Blocks * line) {
+    prefetch(array + position * Count + n);
   }
 }
 

@@ -11,7 +11,9 @@ X = normal(8, 2048)
 def run_with(edit):
     """The row sums of a product, from kernels whose source has been tampered with."""
     x = graphc.Graph().input("x", X.shape)
-    program = graphc.compile(graphc.sum(x[:, :128].T @ x[:, :128], axis=1), on="emulator")
+    program = graphc.compile(
+        graphc.sum(x[:, :128].T @ x[:, :128], axis=1), on="emulator", precision="fma"
+    )
     code = program.plan().kernels[0].code
     code.source = edit(code.source)
     return program(x=X).numpy()

@@ -213,24 +213,27 @@ __device__ __forceinline__ void lstm_k3_part0(
       return values;
     };
     const auto b4 = Product::b<1, gc::across_k>(load_b4, first_column);
+    // The epilogue's loads travel during the product.
+    const auto own = Product::own<1, 32, 512>(first_row, first_column);
+    [[maybe_unused]] const int row = own.down, column = own.across;
+    const float lstm_5_0 = lstm_5_held4.ahead(is_first, &lstm_5_slice[row * 2048 + column + 512], advance * 65536)[0];
+    const float lstm_bias_ih_l0_1 = lstm_bias_ih_l0_held5.once(is_first, &lstm_bias_ih_l0_all[column + 512])[0];
+    const float lstm_bias_hh_l0_2 = lstm_bias_hh_l0_held6.once(is_first, &lstm_bias_hh_l0_all[column + 512])[0];
+    const float lstm_1_4 = lstm_1_held7.once(is_first, &lstm_1_now[row * 512 + column])[0];
+    const float lstm_5_5 = lstm_5_held8.ahead(is_first, &lstm_5_slice[row * 2048 + column], advance * 65536)[0];
+    const float lstm_bias_ih_l0_6 = lstm_bias_ih_l0_held9.once(is_first, &lstm_bias_ih_l0_all[column])[0];
+    const float lstm_bias_hh_l0_7 = lstm_bias_hh_l0_held10.once(is_first, &lstm_bias_hh_l0_all[column])[0];
+    const float lstm_5_9 = lstm_5_held11.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1024], advance * 65536)[0];
+    const float lstm_bias_ih_l0_10 = lstm_bias_ih_l0_held12.once(is_first, &lstm_bias_ih_l0_all[column + 1024])[0];
+    const float lstm_bias_hh_l0_11 = lstm_bias_hh_l0_held13.once(is_first, &lstm_bias_hh_l0_all[column + 1024])[0];
+    const float lstm_5_14 = lstm_5_held14.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1536], advance * 65536)[0];
+    const float lstm_bias_ih_l0_15 = lstm_bias_ih_l0_held15.once(is_first, &lstm_bias_ih_l0_all[column + 1536])[0];
+    const float lstm_bias_hh_l0_16 = lstm_bias_hh_l0_held16.once(is_first, &lstm_bias_hh_l0_all[column + 1536])[0];
     const auto finish = [&](const int row, const int column, const gc::Vector<float, 1>& sums, const gc::Vector<float, 1>& sums1, const gc::Vector<float, 1>& sums2, const gc::Vector<float, 1>& sums3) {
-      const float lstm_5_0 = lstm_5_held4.ahead(is_first, &lstm_5_slice[row * 2048 + column + 512], advance * 65536)[0];
-      const float lstm_bias_ih_l0_1 = lstm_bias_ih_l0_held5.once(is_first, &lstm_bias_ih_l0_all[column + 512])[0];
-      const float lstm_bias_hh_l0_2 = lstm_bias_hh_l0_held6.once(is_first, &lstm_bias_hh_l0_all[column + 512])[0];
       const float add_3 = lstm_5_0 + lstm_bias_ih_l0_1 + (gc::cast<gc::float16>(sums1[0]) + lstm_bias_hh_l0_2);
-      const float lstm_1_4 = lstm_1_held7.once(is_first, &lstm_1_now[row * 512 + column])[0];
-      const float lstm_5_5 = lstm_5_held8.ahead(is_first, &lstm_5_slice[row * 2048 + column], advance * 65536)[0];
-      const float lstm_bias_ih_l0_6 = lstm_bias_ih_l0_held9.once(is_first, &lstm_bias_ih_l0_all[column])[0];
-      const float lstm_bias_hh_l0_7 = lstm_bias_hh_l0_held10.once(is_first, &lstm_bias_hh_l0_all[column])[0];
       const float add_8 = lstm_5_5 + lstm_bias_ih_l0_6 + (gc::cast<gc::float16>(sums[0]) + lstm_bias_hh_l0_7);
-      const float lstm_5_9 = lstm_5_held11.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1024], advance * 65536)[0];
-      const float lstm_bias_ih_l0_10 = lstm_bias_ih_l0_held12.once(is_first, &lstm_bias_ih_l0_all[column + 1024])[0];
-      const float lstm_bias_hh_l0_11 = lstm_bias_hh_l0_held13.once(is_first, &lstm_bias_hh_l0_all[column + 1024])[0];
       const float add_12 = lstm_5_9 + lstm_bias_ih_l0_10 + (gc::cast<gc::float16>(sums2[0]) + lstm_bias_hh_l0_11);
       const float lstm_13 = gc::sigmoid(add_3) * lstm_1_4 + gc::sigmoid(add_8) * gc::tanh(add_12);
-      const float lstm_5_14 = lstm_5_held14.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1536], advance * 65536)[0];
-      const float lstm_bias_ih_l0_15 = lstm_bias_ih_l0_held15.once(is_first, &lstm_bias_ih_l0_all[column + 1536])[0];
-      const float lstm_bias_hh_l0_16 = lstm_bias_hh_l0_held16.once(is_first, &lstm_bias_hh_l0_all[column + 1536])[0];
       const float add_17 = lstm_5_14 + lstm_bias_ih_l0_15 + (gc::cast<gc::float16>(sums3[0]) + lstm_bias_hh_l0_16);
       const float lstm_18 = gc::sigmoid(add_17) * gc::tanh(gc::cast<gc::float16>(lstm_13));
       lstm_1_now[row * 512 + column] = lstm_13;
@@ -254,7 +257,8 @@ __device__ __forceinline__ void lstm_k3_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 255 ? 1 : 0;
-    gc::deal<128, 128, 0>(
+    gc::fetch_slice<128, 65536>(lstm2_in, position + 2, 256);
+    gc::deal<128, 0, 128, 128>(
         lstm_stage,
         &position, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in,
         lstm_bias_hh_l0_in, lstm2_in + position * int64_t(65536), lstm_now,

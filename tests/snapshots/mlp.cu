@@ -41,8 +41,11 @@ __device__ __forceinline__ void hidden_k0_part0(
     return values;
   };
   const auto b = Product::b<4, gc::across_k>(load_b, first_column);
+  // The epilogue's loads travel during the product.
+  const auto own = Product::own<4, 128, 1024>(first_row, first_column);
+  [[maybe_unused]] const int row = own.down, column = own.across;
+  const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
   const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
     gc::Vector<float, 4> hidden_1;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -135,6 +135,9 @@ __device__ __forceinline__ void pool_k1_part0(
     using Team = gc::Team<32, 1>;
     const int lane = Team::lane();
     [[maybe_unused]] const int line = tile * 8 + Team::number();
+    const float pool_2 = pool_now[line];
+    const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
+    const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
 
     float sum0 = 0.0f;
     #pragma unroll
@@ -152,9 +155,6 @@ __device__ __forceinline__ void pool_k1_part0(
     Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
     if (lane == 0) {
-      const float pool_2 = pool_now[line];
-      const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
-      const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
       const float pool_5 = 0.9f * pool_2 + 0.1f * gc::tanh(sum0 + (pool_3_3 + pool_bias_4));
       pool_next[line] = pool_5;
       pool_slice[line] = pool_5;
@@ -163,7 +163,8 @@ __device__ __forceinline__ void pool_k1_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 1999 ? 1 : 0;
-    gc::deal<125, 125, 0>(
+    gc::fetch_slice<125, 1000>(pool2_in, position + 2, 2000);
+    gc::deal<125, 0, 125, 125>(
         pool_stage,
         pool_weight_in, pool_bias_in, pool2_in + position * int64_t(1000),
         pool_now, pool_next, pool2_out + position * int64_t(1000));

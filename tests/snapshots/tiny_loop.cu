@@ -83,8 +83,11 @@ __device__ __forceinline__ void scan_k1_part0(
       return values;
     };
     const auto b = Product::b<1, gc::across_k>(load_b, first_column);
+    // The epilogue's loads travel during the product.
+    const auto own = Product::own<2, 8, 16>(first_row, first_column);
+    [[maybe_unused]] const int row = own.down, column = own.across;
+    const auto a_0 = a_held1.ahead(is_first, &a_slice[row * 16 + column], advance * 128);
     const auto finish = [&](const int row, const int column, const gc::Vector<float, 2>& sums) {
-      const auto a_0 = a_held1.ahead(is_first, &a_slice[row * 16 + column], advance * 128);
       gc::Vector<float, 2> add_1;
       #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -175,15 +178,16 @@ __device__ __forceinline__ void scan_k1_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 999 ? 1 : 0;
-    gc::deal<1, 1, 0>(
+    gc::fetch_slice<1, 128>(a_in, position + 2, 1000);
+    gc::deal<1, 0, 1, 1>(
         matmul_stage,
         &position, b_in, a_in + position * int64_t(128),
         getitem_now, add_now);
-    gc::deal<1, 1, 0>(
+    gc::deal<1, 0, 1, 1>(
         max_stage,
         getitem_now, scan3_out + position * int64_t(1));
     everyone.sync();
-    gc::deal<1, 1, 0>(
+    gc::deal<1, 0, 1, 1>(
         softmax_stage,
         add_now, getitem_now);
     everyone.sync();

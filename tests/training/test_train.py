@@ -54,8 +54,13 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path):
 def test_data_on_a_device_gives_the_same_batches(cuda_device):
     on_host, order = Dataset.of(DATA, regression(), ["x", "y"]), np.arange(50)[::-1]
     on_device = on_host.moved_to(*graphc.contexts(cuda_device))
-    actual = [(rows, to_numpy(batch)) for rows, batch in on_device.batches(7, order)]
-    np.testing.assert_equal(actual, list(on_host.batches(7, order)))
+    actual = [(*run[:2], to_numpy(run[2])) for run in on_device.runs(7, 5, order)]
+    np.testing.assert_equal(actual, list(on_host.runs(7, 5, order)))
+    assert [batch["y"].shape[: 1 + stacked] for _, stacked, batch in actual] == [
+        (4, 7),
+        (3, 7),
+        (1,),
+    ]
 
 
 @pytest.mark.gpu
