@@ -14,9 +14,12 @@ from graphc.files import replacing
 from graphc.kernels import templates
 from graphc.kernels.product import ProductLayout
 from graphc.optim import Adam
+from graphc.schedule.text import describe_loops
 from graphc.training import files
 from graphc.training.dataset import Dataset
 from graphc.training.train import DEFAULT_BATCH
+
+_STEPS_SHOWN = 100  # how a loop runs does not depend on its length
 
 
 @dataclass(frozen=True)
@@ -81,9 +84,13 @@ def explain(model: str, size: Sequence[str], inference: bool, **options: Any) ->
         for number, target in enumerate(plan.targets)
     ]
     totals = {"peak_bytes": plan.peak_bytes, "predicted_seconds": plan.predicted_seconds}
-    return Result(
-        str(plan), {"contexts": contexts, "kernels": kernels, "transfers": transfers, **totals}
-    )
+    text, loops = str(plan), describe_loops(plan)
+    if not inference and "minimize" in program.graph.train_options and len(plan.targets) == 1:
+        training = describe_loops(program.loop_plan(_STEPS_SHOWN, **_sizes(program, size)))
+        text += "".join(f"\n\nTraining repeats this step in a {line}" for line in training)
+        loops += training
+    details = {"contexts": contexts, "kernels": kernels, "transfers": transfers, "loops": loops}
+    return Result(text, details | totals)
 
 
 def tune(model: str, size: Sequence[str], inference: bool, **options: Any) -> Result:

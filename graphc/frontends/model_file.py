@@ -27,7 +27,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
     if not isinstance(model, Section) or "graphc" not in model:
         raise Error(f"{path}: this is not a model file, which begins with `graphc: {FORMAT}`")
     with _at(model, "graphc") as version:
-        if version != FORMAT:
+        if as_integer(version, "the format") != FORMAT:
             raise Error(f"the file has format {version!r}, and this graphc reads format {FORMAT}")
     _check_known(model, _SECTIONS)
     with _at(model, "seed", 0) as seed:

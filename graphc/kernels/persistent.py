@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -18,15 +19,19 @@ from graphc.ops.loop import STEP, Body, Sliced, operands_and_results
 from graphc.passes.part import Part
 
 _MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
-_PREFETCHED_BYTES = range(128, 4 << 20)  # a smaller slice comes with its neighbour's cache line
 
 
 class Scope(Enum):
-    """Who meets at the barriers. The values are classes of templates/include/loop.cuh."""
+    """Who works on a step. The values describe so many blocks."""
 
-    BLOCK = "Block"  # whose buffers are all in shared memory
-    CLUSTER = "Cluster"
-    GRID = "Grid"
+    BLOCK = "one block"  # whose buffers are all in shared memory
+    CLUSTER = "a cluster of {} blocks"
+    GRID = "a grid of {} blocks"
+    MAIL = "a grid of {} blocks that mail each other the carry"  # templates/include/mailbox.cuh
+
+
+def mailbox_pitch(type_: TensorType) -> int:
+    return -(-type_.count // 16) * 16
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,15 @@ class _Parameter:
     type: str
     name: str
     argument: str
-    is_constant: bool  # for the whole launch
+
+
+@dataclass(frozen=True)
+class _Mailbox:
+    type: str
+    name: str
+    words: str
+    copies: str
+    first: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +92,11 @@ class PersistentLayout(Layout):
 
     @property
     def headers(self) -> list[str]:
-        return [self.header, *(each.layout.header for each in self.parts)]
+        return [
+            self.header,
+            *["mailbox.cuh"] * bool(self.mailed),
+            *(each.layout.header for each in self.parts),
+        ]
 
     @property
     def shares_launches(self) -> bool:
@@ -91,7 +108,13 @@ class PersistentLayout(Layout):
 
     @property
     def is_grid_wide(self) -> bool:
-        return self.scope is Scope.GRID
+        return self.scope in (Scope.GRID, Scope.MAIL)
+
+    @property
+    def mailed(self) -> dict[str, int]:
+        """The carries that each block has two copies of, and the bytes of those."""
+        carries = self.body.carries.items() if self.scope is Scope.MAIL else ()
+        return {key: 2 * 4 * mailbox_pitch(x) for key, x in carries if key in self.alternating}
 
     @property
     def cluster(self) -> int:
@@ -115,18 +138,17 @@ class PersistentLayout(Layout):
 
     @property
     def shared_bytes(self) -> int:
-        return self.parts_shared_bytes + self.own_bytes - self.workspace
+        return self.parts_shared_bytes + self.own_bytes - self.workspace + sum(self.mailed.values())
 
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         return _LoopWriter(self, part, buffers).code()
 
     def __str__(self) -> str:
-        where = {Scope.BLOCK: "one block", Scope.CLUSTER: f"a cluster of {self.blocks} blocks"}
-        barriers = len(self.stages) * self.has_barriers
+        barriers = len(self.stages) * (self.has_barriers and not self.mailed)
         return (
             f"persistent loop of {self.body.steps} steps,"
-            f" on {where.get(self.scope, f'a grid of {self.blocks} blocks')},"
-            f" with {barriers} barrier{'s' * (barriers != 1)} in each"
+            f" on {self.scope.value.format(self.blocks)},"
+            f" with {barriers or 'no'} barrier{'s' * (barriers > 1)} in a step"
         )
 
 
@@ -141,6 +163,7 @@ class _LoopWriter:
         self.names: dict[int, str] = {}
         self.arguments: dict[int, str] = {}  # where they differ from the names
         self.pointers: list[_Pointer] = []
+        self.mailboxes: dict[int, _Mailbox] = {}  # by the carry's next value
         self.taken = set(buffers.values())
 
     def code(self) -> dict[str, Any]:
@@ -156,13 +179,9 @@ class _LoopWriter:
         stages = [[self._part(each, registers) for each in stage] for stage in self.layout.stages]
         return {
             "pointers": self.pointers,
+            "mailboxes": list(self.mailboxes.values()),
             "held": registers.declarations,
             "stages": stages,
-            "fetched": [
-                (self.operands[key], self.dag[node].type.count)
-                for key, node in self.body.leaves.items()
-                if node in streamed and self.dag[node].type.nbytes in _PREFETCHED_BYTES
-            ],
             "peels": bool(registers.declarations) and len(self.layout.parts) <= _MOST_PEELED_PARTS,
             **carries,
         }
@@ -185,6 +204,10 @@ class _LoopWriter:
         body, entering, leaving, alternating = self.body, [], [], []
         results = dict(zip(body.returned, self.results, strict=False))
         for key, type_ in body.carries.items():
+            if key in self.layout.mailed:
+                now = self._name_mailed(key, type_)
+                leaving += [(results[key], now, type_.count)] if key in results else []
+                continue
             is_own = (key, 0) in self.layout.offsets
             places = [self._own((key, 0), type_) if is_own else results[key]]
             if moves := key in self.layout.alternating:
@@ -202,6 +225,30 @@ class _LoopWriter:
             for nodes, name in ((body.leaves, names[0]), (body.computation.updates, names[-1])):
                 self.names |= {nodes[key]: name} if key in nodes else {}
         return {"entering": entering, "leaving": leaving, "alternating": alternating}
+
+    def _name_mailed(self, key: str, type_: TensorType) -> str:
+        """Returns the expression for the carry's present value."""
+        layout, storage = self.layout, spelling.storage_type(type_.dtype)
+        earlier = itertools.islice(layout.mailed.values(), len(self.mailboxes))
+        old, new = self.body.leaves[key], self.body.computation.updates[key]
+        box = self.mailboxes[new] = _Mailbox(
+            f"gc::Mailbox<{storage}, {type_.count}>",
+            self._fresh(key, "next"),
+            f"gc::place<uint64_t>({self.workspace}, {layout.offsets[key, 1]})",
+            f"gc::place<{storage}>(gc::shared<char>(), {layout.parts_shared_bytes + sum(earlier)})",
+            self.operands[key],
+        )
+        self.names |= {old: self._fresh(key, "now"), new: box.name}
+        self.arguments[old] = f"{box.name}.now()"
+        return self.arguments[old]
+
+    def _parameter(self, node: int) -> _Parameter:
+        name, storage = self.names[node], spelling.storage_type(self.dag[node].type.dtype)
+        if node in self.mailboxes:
+            return _Parameter(f"const {self.mailboxes[node].type}", name, name)
+        # What any step writes is not const, or it would be read through the incoherent cache.
+        const = "const " * isinstance(self.dag[node].op, Input)
+        return _Parameter(f"{const}{storage}* __restrict__", name, self.arguments.get(node, name))
 
     def _name_the_rest(self) -> None:
         body, dag = self.body, self.dag
@@ -222,17 +269,12 @@ class _LoopWriter:
                 self.names[node] = self._declare(label, "now", self._own(node, type_), type_, False)
 
     def _part(self, staged: Staged, registers: Registers) -> dict[str, Any]:
-        part, layout, dag = staged.placed.part, staged.placed.layout, self.dag
+        part, layout = staged.placed.part, staged.placed.layout
         buffers = Buffers(self.names, registers if staged.holds else None)
         loaded = {read.source for read in part.group.reads if read.visits}
         step = self.body.leaves.get(STEP)
         parameters = {
-            self.names[node]: _Parameter(
-                spelling.storage_type(dag[node].type.dtype),
-                self.names[node],
-                self.arguments.get(node, self.names[node]),
-                isinstance(dag[node].op, Input),
-            )
+            self.names[node]: self._parameter(node)
             for node in part.reads + part.writes
             if node != step or node in loaded or part.anchor
         }

@@ -9,7 +9,7 @@ import networkx as nx
 
 from graphc.card import Card
 from graphc.kernels.buffers import HELD_WORDS
-from graphc.kernels.persistent import PersistentLayout, Scope, Staged
+from graphc.kernels.persistent import PersistentLayout, Scope, Staged, mailbox_pitch
 from graphc.kernels.source import Body as Placed
 from graphc.ops.creation import Input
 from graphc.ops.loop import STEP, Body
@@ -19,7 +19,8 @@ from graphc.passes.tiles import LOAD_CYCLES
 from graphc.schedule.cost import CYCLES_A_SECOND
 from graphc.schedule.stages import Option, Room, best_option
 
-_BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1300}
+_BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1300, Scope.MAIL: 900}
+_MOST_MAILED = 2048  # elements, all of which every block polls
 _SHARED_LOAD_CYCLES = 50
 
 _Level = list[tuple[Part, Option]]  # parts that need nothing of each other
@@ -28,11 +29,25 @@ _Level = list[tuple[Part, Option]]  # parts that need nothing of each other
 def persistent_ways(body: Body, fused: Fused, card: Card) -> Iterator[PersistentLayout]:
     """One for each scope that the body fits."""
     limits = {Scope.BLOCK: 1, Scope.CLUSTER: card.largest_cluster, Scope.GRID: card.multiprocessors}
+    limits |= {Scope.MAIL: card.multiprocessors} if _can_mail(body, fused) else {}
     for scope, limit in limits.items():
         if scope is not Scope.CLUSTER or 1 < limit <= card.multiprocessors:
             layout = _plan(body, fused, card, scope, limit)
             if layout is not None and layout.shared_bytes <= card.shared_bytes:
                 yield layout
+
+
+def _can_mail(body: Body, fused: Fused) -> bool:
+    """With one part, all that threads need of each other is the carries that alternate."""
+    types = [body.carries[key] for key in fused.alternating]
+    is_small = 0 < sum(x.count for x in types) <= _MOST_MAILED
+    is_plain = all(part.anchor is None or part.products for part in fused.parts)
+    return (
+        len(fused.parts) == 1
+        and is_plain
+        and is_small
+        and all(x.dtype.itemsize == 4 for x in types)
+    )
 
 
 def _plan(
@@ -41,7 +56,11 @@ def _plan(
     dag, order = body.computation.dag, {part: number for number, part in enumerate(fused.parts)}
     fixed = {x for key, x in body.leaves.items() if type(dag[x].op) is Input and key != STEP}
     room = Room(
-        card, limit, fixed, HELD_WORDS, _SHARED_LOAD_CYCLES if scope is Scope.BLOCK else LOAD_CYCLES
+        card,
+        limit,
+        fixed,
+        HELD_WORDS,
+        _SHARED_LOAD_CYCLES if scope in (Scope.BLOCK, Scope.MAIL) else LOAD_CYCLES,
     )
     levels = []
     for generation in nx.topological_generations(fused.parts):
@@ -55,6 +74,7 @@ def _plan(
         blocks = max(1 << (blocks - 1).bit_length(), 2)
     stages, has_barriers = [_dealt(level, blocks) for level in levels], _needs_barriers(fused)
     cycles = sum(length + _BARRIER_CYCLES[scope] * has_barriers for _, length in stages)
+    cycles += sum(body.carries[key].count for key in fused.alternating) / 2 * (scope is Scope.MAIL)
     offsets, nbytes = _place_buffers(body, fused, scope)
     dealt = tuple(stage for stage, _ in stages)
     return PersistentLayout(
@@ -132,7 +152,7 @@ def _place_buffers(body: Body, fused: Fused, scope: Scope) -> tuple[dict[Hashabl
         if scope is Scope.BLOCK or key not in body.returned:
             sizes[key, 0] = type_.nbytes
         if key in fused.alternating:
-            sizes[key, 1] = type_.nbytes
+            sizes[key, 1] = 2 * 8 * mailbox_pitch(type_) if scope is Scope.MAIL else type_.nbytes
     offsets, end, unit = {}, 0, 16 if scope is Scope.BLOCK else 128
     for name, nbytes in sizes.items():
         offsets[name], end = end, end + -(-nbytes // unit) * unit

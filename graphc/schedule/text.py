@@ -28,6 +28,14 @@ def describe(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def describe_loops(plan: Plan) -> list[str]:
+    """How each outermost loop runs, and why."""
+    parts = [step.part for step in plan.steps if isinstance(step, Repeat)]
+    parts += [body.part for step in plan.steps if isinstance(step, Kernel) for body in step.bodies]
+    ways = (part.anchor.way for part in parts if isinstance(part.anchor, Loop))
+    return [f"{way}, because {way.reason}" for way in ways]
+
+
 def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
     found = {
         (span.nbytes, _buffer(plan, span, body.part.dag[node], with_offset=False))

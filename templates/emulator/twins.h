@@ -21,7 +21,8 @@ T* in_block(int rank, T* own) {
 
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }
-inline void prefetch(const void*) {}
+inline uint64_t load_relaxed(const uint64_t* word) { return *word; }
+inline void store_relaxed(uint64_t* word, uint64_t value) { *word = value; }
 
 struct Patience {
   void spend(const unsigned* word) const { emulator::wait_for_change(word); }

@@ -43,7 +43,16 @@ GC_INLINE void add_release(unsigned* word, unsigned term) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
 }
 
-GC_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+// Whole, and coherent across the card, but in no order with other accesses.
+GC_INLINE uint64_t load_relaxed(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+GC_INLINE void store_relaxed(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" :: "l"(word), "l"(value) : "memory");
+}
 
 // Bounds the wait for a word to change: a bug ends in a fault, not in a hung card.
 struct Patience {

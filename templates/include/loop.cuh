@@ -82,18 +82,6 @@ GC_INLINE void deal(const Part& part, Pointers... pointers) {
   }
 }
 
-// Brings a later step's slice from the card's memory to L2.
-template <int Blocks, int64_t Count, typename T>
-GC_INLINE void fetch_slice(const T* array, int position, int steps) {
-  constexpr int line = 128 / sizeof(T);
-  if (!within(position, steps)) return;
-  // The last warps take it, since the first one runs the barrier.
-#pragma unroll 1
-  for (int64_t n = ((255 - threadIdx.x) * Blocks + blockIdx.x) * line; n < Count; n += 256 * Blocks * line) {
-    prefetch(array + position * Count + n);
-  }
-}
-
 template <int Blocks, typename T>
 GC_INLINE void copy(T* to, const T* from, int64_t count) {
 #pragma unroll 1

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -35,8 +36,15 @@ def test_train_then_run(graphc_json, tmp_path):
 def test_explain(graphc_json, capsys):
     training = graphc_json("explain", MNIST, "--on", "cpu")
     assert "hidden.weight update" in training["kernels"][-1]["nodes"]
+    assert "persistent loop" in training["loops"][0]
     assert main(["explain", str(MNIST), "--inference", "--size", "batch=7"]) == 0
     assert "product 7 x 784 x 1024" in capsys.readouterr().out
+
+
+def test_output_survives_an_ascii_locale():
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = run_python("-m", "graphc", "explain", MNIST, "--on", "cpu", env=environment)
+    assert (done.returncode, r"\xb5s" in done.stdout) == (0, True)
 
 
 def test_several_contexts(graphc_json, capsys):

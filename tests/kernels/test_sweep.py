@@ -25,6 +25,7 @@ def test_seeded_products(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_compute_sanitizer_finds_nothing(seed, tool):
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    sanitizer += ["--report-api-errors=no"]  # cuda-bindings probes for functions that may not exist
     command = [*sanitizer, sys.executable, "-m", "tests.kernels.sweep", str(seed), "12"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[:5000] + done.stderr[-2000:]

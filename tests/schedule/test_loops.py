@@ -10,7 +10,7 @@ from benchmarks import models
 from graphc import nn, optim
 from graphc.card import Card
 from graphc.kernels.persistent import PersistentLayout
-from tests.helpers import assert_close, normal
+from tests.helpers import ROOT, assert_close, normal, run_python
 from tests.schedule.ways import WAYS, running_loops
 
 
@@ -50,8 +50,9 @@ def test_any_cell_gets_one_stage_with_its_weights_in_registers(batch, units, dty
 
 
 def test_the_scope_grows_with_the_body():
-    scopes = [persistent_in(invented_cell(1, n).plan())[0].scope.name for n in (16, 200, 1000)]
-    assert scopes == ["BLOCK", "CLUSTER", "GRID"]
+    sizes = [(1, 16, "float32"), (1, 200, "float16"), (1, 1000, "float32"), (32, 500, "float32")]
+    scopes = [persistent_in(invented_cell(*each).plan())[0].scope.name for each in sizes]
+    assert scopes == ["BLOCK", "CLUSTER", "MAIL", "GRID"]
 
 
 @pytest.mark.parametrize("sizes", [(1, 5, 3), (8, 30, 20), (64, 200, 300)], ids=str)
@@ -83,6 +84,24 @@ def test_a_longer_loop_has_no_larger_plan(way):
 def test_a_grid_is_no_larger_than_its_context(card):
     (layout,) = persistent_in(invented_cell(1, 700).plan_for(card, {}))
     assert 8 < layout.blocks <= card.multiprocessors
+
+
+def test_a_barrier_that_never_opens_is_an_error(cuda_device):
+    """In a process of its own, since the fault leaves a GPU's context unusable."""
+    script = r"""
+        import re, sys, numpy as np, graphc
+        from tests.schedule.test_loops import invented_cell, running_loops
+        with running_loops("grid"):
+            program = invented_cell(1, 64, on=sys.argv[1], steps=3)
+            code = program.plan().kernels[-1].code
+        code.source = re.sub(r"Grid<(\d+)>", r"Grid<\1 + 1>", code.source)
+        try:
+            program(xs=np.ones((3, 1, 64))).numpy()
+        except graphc.Error as error:
+            print(error)
+    """
+    done = run_python(cuda_device, script=script, cwd=ROOT)
+    assert ("for ever" if cuda_device == "emulator" else cuda_device) in done.stdout, done.stderr
 
 
 def test_data_parallel_splits_a_recurrent_layer():

@@ -6,7 +6,7 @@ from unittest import mock
 
 from graphc.schedule import loops
 
-WAYS = ("block", "cluster", "grid", "replayed")
+WAYS = ("block", "cluster", "grid", "mail", "replayed")
 
 
 def running_loops(way):

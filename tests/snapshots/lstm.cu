@@ -124,7 +124,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) lstm_k2
 #include "loop.cuh"
 #include "direct_product.cuh"
 
-// Persistent loop of 256 steps, on a grid of 128 blocks, with 1 barrier in each.
+// Persistent loop of 256 steps, on a grid of 128 blocks, with 1 barrier in a step.
 __device__ __forceinline__ void lstm_k3_part0(
     const int tile,
     const gc::float16* __restrict__ lstm_weight_hh_l0_in,
@@ -213,6 +213,12 @@ __device__ __forceinline__ void lstm_k3_part0(
       return values;
     };
     const auto b4 = Product::b<1, gc::across_k>(load_b4, first_column);
+    Product::A of_a[4];
+    Product::fetch(a, of_a);
+    if (is_first) Product::fetch(b, b_held0);
+    if (is_first) Product::fetch(b2, b2_held1);
+    if (is_first) Product::fetch(b3, b3_held2);
+    if (is_first) Product::fetch(b4, b4_held3);
     // The epilogue's loads travel during the product.
     const auto own = Product::own<1, 32, 512>(first_row, first_column);
     [[maybe_unused]] const int row = own.down, column = own.across;
@@ -242,12 +248,6 @@ __device__ __forceinline__ void lstm_k3_part0(
       lstm_slice[row * 512 + column] = lstm_18;
     };
 
-    Product::A of_a[4];
-    Product::fetch(a, of_a);
-    if (is_first) Product::fetch(b, b_held0);
-    if (is_first) Product::fetch(b2, b2_held1);
-    if (is_first) Product::fetch(b3, b3_held2);
-    if (is_first) Product::fetch(b4, b4_held3);
     Product::multiply(0, a, b, 512, of_a, b_held0);
     Product::multiply(1, a, b2, 512, of_a, b2_held1);
     Product::multiply(2, a, b3, 512, of_a, b3_held2);
@@ -257,7 +257,6 @@ __device__ __forceinline__ void lstm_k3_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 255 ? 1 : 0;
-    gc::fetch_slice<128, 65536>(lstm2_in, position + 2, 256);
     gc::deal<128, 0, 128, 128>(
         lstm_stage,
         &position, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in,

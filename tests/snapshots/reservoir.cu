@@ -94,18 +94,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
   }
 }
 
-// pool_k1: 125 blocks of 256 threads, with 0 bytes of shared memory.
+// pool_k1: 125 blocks of 256 threads, with 8064 bytes of shared memory.
 //   pool_weight_in  float32[1000, 1000]
 //   pool_bias_in    float32[1000]
 //   pool_in         float32[1, 1000]
 //   pool2_in        float32[2000, 1000]
-//   pool_out        uint8[8192]
+//   pool_out        uint8[20224]
 //   pool2_out       float32[2000, 1, 1000]
 
 #include "graphc.cuh"
 #include "loop.cuh"
+#include "mailbox.cuh"
 
-// Persistent loop of 2000 steps, on a grid of 125 blocks, with 1 barrier in each.
+// Persistent loop of 2000 steps, on a grid of 125 blocks that mail each other the carry, with no barrier in a step.
 __device__ __forceinline__ void pool_k1_part0(
     const int tile,
     const float* __restrict__ pool_weight_in,
@@ -115,8 +116,7 @@ __device__ __forceinline__ void pool_k1_part0(
     uint8_t* pool_out,
     float* pool2_out) {
   gc::Grid<125> everyone;
-  float* pool_now = gc::place<float>(pool_out, 0);  // float32[1, 1000]
-  float* pool_next = gc::place<float>(pool_out, 4096);  // float32[1, 1000]
+  gc::Mailbox<float, 1000> pool_next(gc::place<uint64_t>(pool_out, 4096), gc::place<float>(gc::shared<char>(), 0));
   gc::Held<float, 1> pool_weight_held0[8][4];
   gc::Held<float, 1> pool_3_held1;
   gc::Held<float, 1> pool_bias_held2;
@@ -130,7 +130,7 @@ __device__ __forceinline__ void pool_k1_part0(
       const float* __restrict__ pool_bias_all,
       const float* __restrict__ pool_3_slice,
       float* __restrict__ pool_now,
-      float* __restrict__ pool_next,
+      const gc::Mailbox<float, 1000> pool_next,
       float* __restrict__ pool_slice) GC_ALWAYS {
     using Team = gc::Team<32, 1>;
     const int lane = Team::lane();
@@ -163,17 +163,16 @@ __device__ __forceinline__ void pool_k1_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 1999 ? 1 : 0;
-    gc::fetch_slice<125, 1000>(pool2_in, position + 2, 2000);
     gc::deal<125, 0, 125, 125>(
         pool_stage,
         pool_weight_in, pool_bias_in, pool2_in + position * int64_t(1000),
-        pool_now, pool_next, pool2_out + position * int64_t(1000));
-    everyone.sync();
-    gc::swap(pool_now, pool_next);
+        pool_next.now(), pool_next, pool2_out + position * int64_t(1000));
+    pool_next.receive();
+    __syncthreads();
     is_first = false;
   };
 
-  gc::copy<125>(pool_now, pool_in, 1000);
+  pool_next.open(pool_in);
   everyone.sync();
   run_step(0);  // on its own, so that no branch on `is_first` holds up the other steps' loads
   #pragma unroll 1

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_k0(
 #include "loop.cuh"
 #include "direct_product.cuh"
 
-// Persistent loop of 1000 steps, on one block, with 2 barriers in each.
+// Persistent loop of 1000 steps, on one block, with 2 barriers in a step.
 __device__ __forceinline__ void scan_k1_part0(
     const int tile,
     const float* __restrict__ a_in,
@@ -83,6 +83,9 @@ __device__ __forceinline__ void scan_k1_part0(
       return values;
     };
     const auto b = Product::b<1, gc::across_k>(load_b, first_column);
+    Product::A of_a[1];
+    Product::fetch(a, of_a);
+    if (is_first) Product::fetch(b, b_held0);
     // The epilogue's loads travel during the product.
     const auto own = Product::own<2, 8, 16>(first_row, first_column);
     [[maybe_unused]] const int row = own.down, column = own.across;
@@ -96,9 +99,6 @@ __device__ __forceinline__ void scan_k1_part0(
       gc::store(&add_now[row * 16 + column], add_1);
     };
 
-    Product::A of_a[1];
-    Product::fetch(a, of_a);
-    if (is_first) Product::fetch(b, b_held0);
     Product::multiply(0, a, b, 16, of_a, b_held0);
     Product::deliver<2, 8, 16, 0>(finish, first_row, first_column);
   };
@@ -178,7 +178,6 @@ __device__ __forceinline__ void scan_k1_part0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 999 ? 1 : 0;
-    gc::fetch_slice<1, 128>(a_in, position + 2, 1000);
     gc::deal<1, 0, 1, 1>(
         matmul_stage,
         &position, b_in, a_in + position * int64_t(128),
