@@ -21,9 +21,12 @@ def absorb_transposes(computation: Computation) -> Computation:
     results = set(computation.results)
     unshared: set[Value] = set()
 
+    def is_shared(node: int) -> bool:
+        return node in results or len(live.intersection(dag.users(node))) > 1
+
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
-        op, is_shared = dag[node].op, node in results or len(live.intersection(dag.users(node))) > 1
-        if isinstance(op, MatMul) and not is_shared:
+        op = dag[node].op
+        if isinstance(op, MatMul) and not is_shared(node):
             unshared.add(product := graph.apply(op, *operands))
             return product
         if _swaps_last_axes(op) and operands[0] in unshared:

@@ -112,5 +112,8 @@ def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path
     if name in TENSOR_CORE_INSTRUCTIONS and arch != "sm_75":
         assert re.search(TENSOR_CORE_INSTRUCTIONS[name][arch == "sm_80"], ptx)
         assert ("cp.async.bulk.tensor" if "wgmma" in ptx else "cp.async.cg") in ptx
+    elif name == "tiny_loop":
+        assert "ld.shared" in ptx
+        assert not re.search(r"ld\.(?!shared|global|param)", ptx), "a pointer has lost its space"
     else:
         assert bool(re.search(r"(ld|st)\.global(\.nc)?\.v[24]\.", ptx)) == (name != "running_total")
