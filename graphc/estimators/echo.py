@@ -40,7 +40,7 @@ class EchoStateNetwork:
         x = g.input("sequences", ("batch", "time", inputs))
         targets = g.input("targets", ("batch", "time", outputs), "float64")
         lengths = g.input("lengths", ("batch",), "int32")
-        states, _ = reservoir(x, lengths, units=units, name="reservoir", **options)
+        states, _ = reservoir(x, units, lengths=lengths, name="reservoir", **options)
         times = g.arange(x.shape[1])
         counts = (times >= checked_count(washout, "washout", 0)) & (times < lengths[:, None])
         self.readout = Ridge(states, targets, ridge=ridge, mask=counts, on=on, name="readout")

@@ -41,6 +41,15 @@ class Declaration:
     def site(self) -> Site:
         return Site(str(self.op or "no op"), self.place, self.name)
 
+    @property
+    def keyword_operands(self) -> dict[str, str]:
+        """The options that name a node."""
+        if not isinstance(self.op, str) or self.op not in VOCABULARY:
+            return {}
+        annotations = inspect.unwrap(VOCABULARY[self.op]).__annotations__
+        named = ((key, name) for key, name in self.options.items() if isinstance(name, str))
+        return {key: name for key, name in named if annotations.get(key) == "Operand"}
+
 
 def declarations_in(nodes: Mapping[str, Any], place: str) -> Iterator[Declaration]:
     """Of a mapping from names to nodes. One that was read from a file knows their lines."""
@@ -87,6 +96,8 @@ def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
         name, declared = declared.name, replace(declared, name=scope.prefix + declared.name)
         with graph.building(declared.site):
             operands = list(map(scope.find, declared.operands))
+            found = {key: scope.find(each) for key, each in declared.keyword_operands.items()}
+            declared = replace(declared, options={**declared.options, **found})
             pin = declared.options.get("context")
             pinned = nullcontext() if pin is None else graph.context(pin)
         with graph.building(declared.site, values_in(operands)), pinned:
@@ -123,6 +134,7 @@ def _scan(scope: _Scope, declared: Declaration) -> dict[str, Value]:
 
 def _names_needed(declared: Declaration) -> Iterator[str]:
     yield from (operand for operand in declared.operands if isinstance(operand, str))
+    yield from declared.keyword_operands.values()
     if declared.op == "scan":
         try:
             scan = ScanDeclaration.of(declared.options)

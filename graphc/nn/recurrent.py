@@ -20,7 +20,7 @@ from graphc.nn.params import layer_name, layer_param
 from graphc.ops.elementwise import relu, sigmoid, tanh
 from graphc.ops.indexing import checked_index
 from graphc.ops.movement import broadcast_to, swapaxes
-from graphc.ops.operation import operation
+from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import where
 from graphc.ops.promotion import as_value
 from graphc.ops.scan import scan
@@ -33,10 +33,10 @@ State = list[Value]  # the output, h, comes first
 @operation
 def rnn(
     x: Value,
-    lengths: Any = None,
-    h0: Any = None,
-    *,
     hidden_size: int,
+    *,
+    lengths: Operand = None,
+    h0: Operand = None,
     num_layers: int = 1,
     nonlinearity: str = "tanh",
     bias: bool = True,
@@ -59,10 +59,10 @@ def rnn(
 @operation
 def gru(
     x: Value,
-    lengths: Any = None,
-    h0: Any = None,
-    *,
     hidden_size: int,
+    *,
+    lengths: Operand = None,
+    h0: Operand = None,
     num_layers: int = 1,
     bias: bool = True,
     dropout: float = 0.0,
@@ -84,11 +84,11 @@ def gru(
 @operation
 def lstm(
     x: Value,
-    lengths: Any = None,
-    h0: Any = None,
-    c0: Any = None,
-    *,
     hidden_size: int,
+    *,
+    lengths: Operand = None,
+    h0: Operand = None,
+    c0: Operand = None,
     num_layers: int = 1,
     bias: bool = True,
     dropout: float = 0.0,
@@ -111,9 +111,9 @@ def lstm(
 @operation
 def reservoir(
     x: Value,
-    lengths: Any = None,
-    *,
     units: int,
+    *,
+    lengths: Operand = None,
     spectral_radius: float = 0.9,
     leak: float = 1.0,
     input_scaling: float = 1.0,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from graphc import ops
 from graphc.errors import Error
@@ -13,6 +13,8 @@ from graphc.ops.value import Value
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+Operand: TypeAlias = Any  # of a keyword argument that is a value, which a model file can name
 
 VOCABULARY: dict[str, Callable[..., Any]] = {}
 
