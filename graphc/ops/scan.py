@@ -7,9 +7,12 @@ from typing import Any
 
 from graphc import trees
 from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dims import Dim
+from graphc.ir.host import as_numbers
 from graphc.ir.site import Site, user_line
 from graphc.ir.types import as_size
-from graphc.ops.promotion import as_value
+from graphc.ops.promotion import as_value, result_type
 from graphc.ops.recurrence import Recurrence
 from graphc.ops.value import Value
 
@@ -32,15 +35,15 @@ def scan(
     if not values:
         problem = "init or xs needs a value of a graph; g.constant(...) makes one from an array"
         raise Site("scan", user_line()).error(problem)
-    graph, like = values[0].graph, values[0]
+    graph = values[0].graph
     site = graph.site or Site("scan", user_line())
 
     with graph.building(site, values):
         if not callable(step):
             raise Error(f"the step must be a function, not {type(step).__name__}")
-        sequences = [as_value(leaf, like) for leaf in trees.leaves(xs)]
+        sequences = [_as_value(leaf, values) for leaf in trees.leaves(xs)]
         loop = Recurrence(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
-        carries = [loop.carry(as_value(leaf, like)) for leaf in trees.leaves(init)]
+        carries = [loop.carry(_as_value(leaf, values)) for leaf in trees.leaves(init)]
         slices = list(map(loop.slice_of, sequences))
         position = loop.step()
 
@@ -54,7 +57,7 @@ def scan(
         if (nexts := trees.leaves_like(init, returned[0])) is None:
             raise Error("the step must return a carry with the structure of init")
         loop.nexts = [_next(new, old) for new, old in zip(nexts, carries, strict=True)]
-        loop.ys = [as_value(y, like) for y in trees.leaves(returned[1])]
+        loop.ys = [_as_value(y, values) for y in trees.leaves(returned[1])]
         results = iter(finish_for_gradients(loop, carries))
     return trees.like(init, results), trees.like(returned[1], results)
 
@@ -63,6 +66,13 @@ def finish_for_gradients(loop: Recurrence, carries: list[Value]) -> list[Value]:
     """The last ys are the carries as they enter each step. Unless a gradient uses them, they go."""
     loop.ys += carries
     return loop.finish()
+
+
+def _as_value(leaf: Any, values: list[Value]) -> Value:
+    """As everywhere, nothing becomes float64 unasked."""
+    if isinstance(leaf, Value | Dim) or as_numbers(leaf).dtype != dtypes.FLOAT64:
+        return as_value(leaf, values[0])
+    return as_value(leaf, values[0], result_type([*values, leaf]))
 
 
 def _length(sequences: list[Value], length: Any) -> Any:

@@ -31,7 +31,9 @@ nodes:
     next: {h: new}
     ys: [new, total]
   start: {op: ones, shape: [2, 3]}
-  memory: {op: lstm, in: [walk.new], hidden_size: 4}
+  memory: {op: lstm, in: [walk.new], hidden_size: 4, lengths: spans}
+  spans: {op: remainder, in: [counts, 3]}
+  counts: {op: arange, stop: time}
 outputs: [walk.h, walk.new, memory.2]
 """
 FRAMES = normal(4, 2, 3)
@@ -50,7 +52,7 @@ def test_a_model_file_has_scans_within_scans(tmp_path):
         hs.append(x * gain**2 + np.tanh(hs[-1] @ w))
     assert_close(results["walk.new"], hs[:0:-1])
     assert_close(results["walk.h"], hs[-1])
-    assert results["memory.2"].shape == (1, 4, 4)
+    assert results["memory.2"].any(2).tolist() == [[False, True, True, False]]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,11 @@ def test_each_sequence_comes_out_as_if_it_were_alone(kind, device):
     g = graphc.Graph()
     x = g.input("x", ("batch", "time", 7))
     outputs, state = getattr(nn, kind)(
-        x, g.input("lengths", ("batch",), "int32"), hidden_size=8, bidirectional=True, name="it"
+        x,
+        lengths=g.input("lengths", ("batch",), "int32"),
+        hidden_size=8,
+        bidirectional=True,
+        name="it",
     )
     slopes = graphc.grad(outputs.sum(), [g["it.weight_ih_l0"], g["it.weight_hh_l0_reverse"]])
     program = graphc.compile([outputs, next(trees.leaves(state)), slopes], on=device)
@@ -74,9 +78,10 @@ def test_forward_and_backward_match_pytorch(kind, options, device):
     theirs += [each.grad for each in tensors] + [each.grad.t() for each in layer.parameters()]
 
     g = graphc.Graph()
-    x, *initial = inputs = [g.param(f"input{n}", each) for n, each in enumerate((X, *firsts))]
+    inputs = [g.param(f"input{n}", each) for n, each in enumerate((X, *firsts))]
+    x, initial = inputs[0], dict(zip(["h0", "c0"], inputs[1:], strict=False))
     ours = list(
-        trees.leaves(getattr(nn, kind)(x, LENGTHS, *initial, hidden_size=8, name="it", **options))
+        trees.leaves(getattr(nn, kind)(x, 8, lengths=LENGTHS, **initial, name="it", **options))
     )
     for name, param in layer.named_parameters():
         g.params[f"it.{name}"] = param.detach().numpy().T
@@ -107,12 +112,12 @@ def test_a_reservoir_has_its_radius_and_follows_its_formula(device):
     [
         (lambda x: nn.lstm(x[0], hidden_size=3), r"must be \(batch, time, features\)"),
         (lambda x: nn.gru(x, hidden_size=0), "hidden_size must be at least 1"),
-        (lambda x: nn.gru(x, LENGTHS / 2, hidden_size=3), "a whole number for each sequence"),
+        (lambda x: nn.gru(x, 3, lengths=LENGTHS / 2), "a whole number for each sequence"),
         (lambda x: nn.rnn(x, hidden_size=3, nonlinearity="tan"), "did you mean 'tanh'"),
         (lambda x: nn.reservoir(x, units=3, leak=0), "leak must be above 0"),
         (lambda x: nn.reservoir(x, units=3, spectral_radius=-1), "spectral_radius must be"),
         (
-            lambda x: graphc.compile(nn.rnn(x, LENGTHS + 1, hidden_size=3)[0])(x=X).numpy(),
+            lambda x: graphc.compile(nn.rnn(x, 3, lengths=LENGTHS + 1)[0])(x=X).numpy(),
             "are 0 to 6",
         ),
     ],

@@ -157,6 +157,14 @@ def test_other_types(dtype, tolerance, looping):
     assert_all_close(evaluate(apply(graphc.scan), *arrays, on=looping), expected, tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_constants_take_the_type_of_the_floats_that_they_meet(dtype):
+    (xs,), _ = declare(normal(4, 2, dtype=dtype))
+    step = lambda c, x: ((c[0] + x, c[1] + x[0], c[2] + 1), None)  # noqa: E731
+    last, _ = graphc.scan(step, (np.zeros(2), 0.0, 0), xs)
+    assert [each.dtype for each in last] == [dtype, dtype, "int64"]
+
+
 def test_a_named_length_takes_any_size(looping):
     xs = graphc.Graph().input("xs", ("time", "width"), "int32")
     step = lambda total, x: (graphc.flip(total) + x, total)  # noqa: E731

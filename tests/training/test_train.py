@@ -66,7 +66,7 @@ def test_data_on_a_device_gives_the_same_batches(cuda_device):
 @pytest.mark.gpu
 def test_data_that_fits_stays_on_the_gpu():
     kept = Dataset.of(DATA, regression(), ["x", "y"]).kept_on(*graphc.contexts("cuda:0"))
-    assert all(batch["x"].context.name == "cuda:0" for _, batch in kept.batches(16, np.arange(50)))
+    assert all(batch["x"].context.name == "cuda:0" for *_, batch in kept.runs(16, 2, np.arange(50)))
 
 
 @pytest.mark.parametrize(
