@@ -12,6 +12,7 @@ from graphc.ir.host import as_numbers
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
 from graphc.model.program import Program
+from graphc.training.dataset import count_rows
 
 
 def checked_count(number: Any, what: str, least: int = 1) -> int:
@@ -23,10 +24,8 @@ def checked_count(number: Any, what: str, least: int = 1) -> int:
 def batches(arrays: Mapping[str, Any], size: int) -> Iterator[dict[str, np.ndarray]]:
     """The last takes what is left. Without rows there is one, which is empty."""
     columns = {name: np.atleast_1d(as_numbers(data)) for name, data in arrays.items()}
-    if len(counts := {len(column) for column in columns.values()}) > 1:
-        found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
-        raise Error(f"{user_line()}: the numbers of rows differ: {found}")
-    for start in range(0, max(*counts, 1), checked_count(size, "batch")):
+    rows = count_rows(columns, user_line())
+    for start in range(0, max(rows, 1), checked_count(size, "batch")):
         yield {name: column[start : start + size] for name, column in columns.items()}
 
 

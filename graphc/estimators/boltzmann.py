@@ -11,7 +11,6 @@ import numpy as np
 from graphc.errors import Error
 from graphc.estimators.batches import checked_count, in_batches
 from graphc.ir.site import user_line
-from graphc.ir.state import stable_key
 from graphc.model.graph import Graph
 from graphc.model.program import compile
 from graphc.ops.elementwise import sigmoid, square
@@ -72,8 +71,8 @@ class RBM:
         if rows.rows == 0:
             raise Error(f"{user_line()}: there are no rows to train on")
         for _ in range(checked_count(epochs, "epochs", 0)):
-            rng = np.random.default_rng(stable_key(self.graph.seed, f"epoch {self._epochs}"))
-            errors.append(run_epoch(self.step, rows, batch, rng.permutation(rows.rows)))
+            order = rows.permutation(self.graph.seed, f"epoch {self._epochs}")
+            errors.append(run_epoch(self.step, rows, batch, order))
             self._epochs += 1
         return errors
 

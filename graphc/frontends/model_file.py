@@ -32,8 +32,10 @@ def load(path: str | os.PathLike[str]) -> Graph:
     _check_known(model, _SECTIONS)
     with _at(model, "seed", 0) as seed:
         graph = Graph(seed)
-    sections = (("inputs", "input"), ("params", "param"), ("nodes", None))
-    build(graph, [each for key, op in sections for each in _declarations(_section(model, key), op)])
+    inputs = _all_of_op("input", _section(model, "inputs"))
+    params = _all_of_op("param", _section(model, "params"))
+    nodes = _section(model, "nodes")
+    build(graph, [*inputs, *params, *declarations_in(nodes, nodes.place)])
     with _at(model, "outputs", []) as names:
         graph.outputs = _named_values(graph, names)
     graph.train_options = _train_options(graph, _section(model, "train"), path.parent)
@@ -62,11 +64,11 @@ def _check_known(section: Section, keys: Iterable[str]) -> None:
             raise Error(f"{place}: {unknown('key', key, keys)}")
 
 
-def _declarations(section: Section, op: str | None) -> Iterator[Declaration]:
-    if op is None:
-        yield from declarations_in(section, section.place)
-    for name, place in section.places.items() if op else ():
-        yield Declaration(name, place, op, [], dict(_section(section, name)))
+def _all_of_op(op: str, section: Section) -> list[Declaration]:
+    return [
+        Declaration(name, place, op, [], dict(_section(section, name)))
+        for name, place in section.places.items()
+    ]
 
 
 def _as_list(items: Any) -> list[Any]:

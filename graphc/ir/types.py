@@ -66,6 +66,12 @@ def as_integer(number: Any, what: str) -> int:
     return operator.index(number)
 
 
+def as_count(number: Any, what: str, least: int = 1) -> int:
+    if (count := as_integer(number, what)) < least:
+        raise Error(f"{what} must be at least {least}, not {count}")
+    return count
+
+
 def as_size(size: Any) -> Size:
     if isinstance(size, str):
         return Dim.named(size)

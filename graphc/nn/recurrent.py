@@ -14,7 +14,7 @@ from typing import Any
 from graphc import initializers
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
-from graphc.ir.types import as_integer
+from graphc.ir.types import as_count
 from graphc.nn import layers
 from graphc.nn.params import layer_name, layer_param
 from graphc.ops.elementwise import relu, sigmoid, tanh
@@ -125,7 +125,7 @@ def reservoir(
     W is normal, scaled to the spectral radius. W_in and b are uniform within their scalings.
     Returns every h, and the last.
     """
-    units, name = _positive(units, "units"), layer_name(x, "reservoir", name)
+    units, name = as_count(units, "units"), layer_name(x, "reservoir", name)
     numbers = {
         "spectral_radius": spectral_radius,
         "input_scaling": input_scaling,
@@ -174,8 +174,8 @@ class _Layers:
     def run(self, x: Value, lengths: Any, initial: Sequence[Any]) -> tuple[Value, State]:
         xs, lengths = _time_first(x), _checked_lengths(lengths, x)
         directions = (False, True) if self.bidirectional else (False,)
-        count = _positive(self.num_layers, "num_layers") * len(directions)
-        shape = count, x.shape[0], _positive(self.hidden_size, "hidden_size")
+        count = as_count(self.num_layers, "num_layers") * len(directions)
+        shape = count, x.shape[0], as_count(self.hidden_size, "hidden_size")
         firsts = [
             broadcast_to(as_value(0 if s is None else s, x, xs.dtype), shape) for s in initial
         ]
@@ -219,12 +219,11 @@ def _over_time(
 ) -> tuple[Value, State]:
     def masked(state: State, now: tuple[Value, Value | None]) -> tuple[State, Value]:
         x, is_live = now
-        if is_live is None:
-            return (new := step(state, x)), new[0]
         new = step(state, x)
-        return [where(is_live, a, b) for a, b in zip(new, state, strict=True)], where(
-            is_live, new[0], 0
-        )
+        if is_live is None:
+            return new, new[0]
+        kept = [where(is_live, a, b) for a, b in zip(new, state, strict=True)]
+        return kept, where(is_live, new[0], 0)
 
     is_live = None
     if lengths is not None:
@@ -247,9 +246,3 @@ def _checked_lengths(lengths: Any, x: Value) -> Value | None:
     if lengths.ndim != 1 or lengths.dtype not in dtypes.INTEGERS:
         raise Error(f"the lengths must be a whole number for each sequence, not {lengths.type}")
     return checked_index(lengths, x.shape[1] + 1, wraps=False)
-
-
-def _positive(number: Any, what: str) -> int:
-    if as_integer(number, what) < 1:
-        raise Error(f"{what} must be at least 1, not {number}")
-    return int(number)

@@ -31,7 +31,7 @@ from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
 
 _LAUNCH_CYCLES = 6000
 _PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
-_PIECE_UNIT = 64  # every tile's depth divides it
+_PIECE_UNIT = 64  # so that no warp's step along k straddles two pieces
 _LEAST_PIECE, _LEAST_SPLIT_DEPTH = 256, 1024
 _DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits

@@ -13,6 +13,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.dims import Dim
 from graphc.ir.host import as_host_array
+from graphc.ir.state import stable_key
 from graphc.model.graph import Graph
 from graphc.model.program import Program, compile
 from graphc.ops.indexing import take
@@ -45,15 +46,16 @@ class Dataset:
         named = [size for sizes in first.values() for size in sizes if isinstance(size, Dim)]
         counter = "batch" if "batch" in named else next(iter(named), None)
         columns = {name: checked.pop(name) for name in names if first[name] == (counter,)}
-        if len(counts := {len(column) for column in columns.values()}) > 1:
-            found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
-            raise Error(f"{source}: the numbers of rows differ: {found}")
-        return Dataset(columns, checked, counts.pop() if counts else 1)
+        return Dataset(columns, checked, count_rows(columns, source))
 
     @property
     def nbytes(self) -> int:
         """Of the columns."""
         return sum(each.size * each.dtype.itemsize for each in self.columns.values())
+
+    def permutation(self, seed: int, purpose: str) -> np.ndarray:
+        """An order of the rows that depends on the seed and the purpose alone."""
+        return np.random.default_rng(stable_key(seed, purpose)).permutation(self.rows)
 
     def select(self, rows: np.ndarray) -> Dataset:
         if self.shuffler is None:
@@ -105,6 +107,14 @@ class Dataset:
             yield size, True, {**self.select(rows).columns, **self.fixed}
         if len(rest := order[steps * size :]):
             yield len(rest), False, {**self.select(rest).columns, **self.fixed}
+
+
+def count_rows(columns: Mapping[str, np.ndarray], source: object) -> int:
+    """The length that all the columns must share. Without columns there is one example."""
+    if len(counts := {len(column) for column in columns.values()}) > 1:
+        found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
+        raise Error(f"{source}: the numbers of rows differ: {found}")
+    return counts.pop() if counts else 1
 
 
 def _checked(arrays: Mapping[str, Any], name: str, graph: Graph, source: object) -> np.ndarray:

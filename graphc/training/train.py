@@ -10,11 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from graphc.errors import Error
-from graphc.ir.state import stable_key
-from graphc.ir.types import as_integer
+from graphc.ir.types import as_count
 from graphc.model import checkpoint
 from graphc.model.graph import Graph
 from graphc.model.program import Program, compile
@@ -92,11 +89,6 @@ class _Job:
         def value(named: Any) -> Value:
             return named if isinstance(named, Value) else graph[named]
 
-        def count(key: str, default: int, least: int) -> int:
-            if (number := as_integer(options.get(key, default), key)) < least:
-                raise Error(f"{key} must be at least {least}, not {number}")
-            return number
-
         for key in ("data", "minimize"):
             if key not in options:
                 raise Error(
@@ -118,8 +110,8 @@ class _Job:
             loss,
             options.get("optimizer") or Adam(),
             reported,
-            count("batch", DEFAULT_BATCH, 1),
-            count("epochs", 1, 0),
+            as_count(options.get("batch", DEFAULT_BATCH), "batch"),
+            as_count(options.get("epochs", 1), "epochs", least=0),
         )
 
 
@@ -135,17 +127,13 @@ def _datasets(
     elif not 0 <= share < 1:
         raise Error(f"holdout must be a share from 0 up to 1, or a file, not {share}")
     elif share:
-        order = _permutation(graph, "holdout", everything.rows)
+        order = everything.permutation(graph.seed, "holdout")
         count = round(share * everything.rows)
         training, held = everything.select(order[count:]), everything.select(order[:count])
     if training.rows == 0 or (held and held.rows == 0):
         empty = "train on" if training.rows == 0 else "hold out"
         raise Error(f"of {everything.rows} rows, there are none to {empty}")
     return training, held
-
-
-def _permutation(graph: Graph, purpose: str, rows: int) -> np.ndarray:
-    return np.random.default_rng(stable_key(graph.seed, purpose)).permutation(rows)
 
 
 def _resume(graph: Graph, path: str | os.PathLike[str]) -> list[float]:
@@ -176,7 +164,7 @@ def _run_epochs(
     with tqdm(total=total, initial=done, unit="step", file=sys.stderr, disable=not progress) as bar:
         for epoch in range(len(losses), job.epochs):
             bar.set_description(f"epoch {epoch + 1}/{job.epochs}", refresh=False)
-            order = _permutation(graph, f"epoch {epoch}", data.rows)
+            order = data.permutation(graph.seed, f"epoch {epoch}")
             losses.append(run_epoch(step, data, job.batch, order, bar.update))
             bar.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
             if epoch + 1 < job.epochs and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
