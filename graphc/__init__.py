@@ -1,5 +1,8 @@
 """graphc: a graph compiler for neural nets. Every name here is public, and kept for good."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 # fmt: off
 # isort: off
 from graphc import collectives, estimators, nn, optim, random
@@ -63,3 +66,9 @@ __all__ = [
     "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train",
     "transpose", "tril", "triu", "trunc", "unstack", "var", "where", "zeros_like",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "onnx_backend":  # it needs the `onnx` extra, so it is loaded on first use
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
