@@ -11,13 +11,12 @@ from graphc.errors import Error, unknown
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.dims import Dim
-from graphc.ir.host import as_host_array
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input
 from graphc.passes.scans import Repetition
-from graphc.runtime.array import Array
+from graphc.runtime.array import Array, accepted
 
 
 class Signature:
@@ -47,17 +46,13 @@ class Signature:
                 for name in given
                 if unneeded or self._untold.intersection(map(str, self._declared[name].shape))
             }
-        accepted: dict[str, Array | np.ndarray] = {}
+        inputs: dict[str, Array | np.ndarray] = {}
         for name, dtype in dtypes.items():
-            data = given[name]
-            if isinstance(data, Array) and data.dtype == dtype:
-                accepted[name] = data
-                continue
             try:
-                accepted[name] = as_host_array(data, dtype)
+                inputs[name] = accepted(given[name], dtype)
             except Error as error:
                 raise self._error(name, error) from None
-        return accepted
+        return inputs
 
     def repetition_of(self, shapes: Mapping[str, Sequence[int]]) -> Repetition:
         """For `loop`: the inputs that have an axis more than they declare, and its size."""

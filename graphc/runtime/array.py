@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ir import dtypes
+from graphc.ir import dlpack, dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.sharding import Split
 from graphc.ir.types import as_axis, with_axis
-from graphc.runtime import registry
+from graphc.runtime import exchange, registry
 from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+from graphc.runtime.keys import contiguous_window, is_integer, wrapped
 
 
 class Spread(NamedTuple):
@@ -32,7 +33,7 @@ class Spread(NamedTuple):
 class Array:
     """Its content never changes. Reading it waits for the work that makes it, and no other."""
 
-    __slots__ = ("__weakref__", "buffer", "check", "dtype", "event", "shape")
+    __slots__ = ("__weakref__", "_loan", "buffer", "check", "dtype", "event", "shape")
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class Array:
 
     def __getitem__(self, key: Any) -> Array:
         """As in NumPy. A contiguous part is a view; any other is gathered on the host."""
-        if window := _contiguous_window(self.shape, key if isinstance(key, tuple) else (key,)):
+        if window := contiguous_window(self.shape, key if isinstance(key, tuple) else (key,)):
             start, shape = window
             itemsize = self.dtype.itemsize
             view = self.buffer.view(start * itemsize, math.prod(shape) * itemsize)
@@ -142,6 +143,19 @@ class Array:
         if copy is False:
             raise ValueError("reading an Array always copies it")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> dlpack.Device:
+        return exchange.device_of(self.context)
+
+    def __dlpack__(self, **request: Any) -> Any:
+        return exchange.capsule_of(self, **request)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        # This protocol's consumers hold the array itself, so the loan ends with it.
+        if not hasattr(self, "_loan"):
+            self._loan = exchange.lend_finished(self)
+        return {**self._loan.interface, "stream": None}
 
     def __float__(self) -> float:
         return float(self.item())
@@ -192,8 +206,8 @@ class _Distributed(Array):
         if (split := self._spread.split) is None:
             return joined([shard[key] for shard in self._shards], None)
         items = key if isinstance(key, tuple) else (key,)
-        if len(items) > split.axis and all(map(_is_integer, items[: split.axis + 1])):
-            index = _wrapped(items[split.axis], split.axis, self.shape[split.axis])
+        if len(items) > split.axis and all(map(is_integer, items[: split.axis + 1])):
+            index = wrapped(items[split.axis], split.axis, self.shape[split.axis])
             shard, own = next(
                 x for x in zip(self._shards, split.ranges, strict=True) if index in x[1]
             )
@@ -204,12 +218,20 @@ class _Distributed(Array):
 def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = None) -> Array:
     """A copy of `data` on a context. On several it is split along `axis`, or else replicated."""
     contexts = tuple(registry.contexts(on))
-    if not isinstance(data, Array) or dtype is not None:
-        data = as_host_array(data, None if dtype is None else dtypes.as_dtype(dtype))
+    data = accepted(data, None if dtype is None else dtypes.as_dtype(dtype))
     axis = None if axis is None else as_axis(axis, data.ndim)
     if axis is None or len(contexts) == 1:
         return arranged(data, Spread(contexts))
     return arranged(data, Spread(contexts, Split.evenly(axis, data.shape[axis], len(contexts))))
+
+
+def accepted(data: Any, dtype: DType | None) -> Array | np.ndarray:
+    """`data` in `dtype`. It stays on its device, unless it needs a cast or a new layout."""
+    if not isinstance(data, (Array, np.ndarray)) and (copy := exchange.copy_from_gpu(data)):
+        data = Array(copy.buffer, copy.shape, copy.dtype, copy.event) if copy.is_plain else copy
+    if isinstance(data, Array) and (dtype is None or dtype == data.dtype):
+        return data
+    return as_host_array(data, dtype)
 
 
 def joined(shards: Sequence[Array], split: Split | None) -> Array:
@@ -289,32 +311,3 @@ def _fetch(data: Array, context: Context, wanted: range, copy: bool) -> Buffer:
             context.copy(buffer.view(common.start - wanted.start, len(common)), source)
             shard.context.hold(source, until=context.record())
     return buffer
-
-
-def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
-
-
-def _wrapped(index: Any, axis: int, extent: int) -> int:
-    if not -extent <= index < extent:
-        raise Error(f"index {index} is outside axis {axis}, of size {extent}")
-    return int(index) % extent
-
-
-def _contiguous_window(
-    shape: tuple[int, ...], key: tuple[Any, ...]
-) -> tuple[int, tuple[int, ...]] | None:
-    """The first element and the shape that integers, and then perhaps one slice, select."""
-    if len(key) > len(shape):
-        return None
-    start = 0
-    for axis, (item, extent) in enumerate(zip(key, shape, strict=False)):
-        stride = math.prod(shape[axis + 1 :])
-        if _is_integer(item):
-            start += _wrapped(item, axis, extent) * stride
-        elif isinstance(item, slice) and axis == len(key) - 1 and item.step in (None, 1):
-            rows = range(extent)[item]
-            return start + rows.start * stride, (len(rows), *shape[axis + 1 :])
-        else:
-            return None
-    return start, shape[len(key) :]
