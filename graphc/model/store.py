@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,6 +30,7 @@ class Store:
         self.variables = variables
         self.lock = threading.RLock()
         self.home: Sequence[Context] | None = None  # where a program last used the state
+        self.notes: dict[str, str] = {}  # saved with the state, such as how its data was encoded
         self.is_closed = False
         self._held: dict[str, tuple[Spread, list[Buffer]]] = {}
         self._lent: dict[str, list[weakref.ref[Buffer]]] = {}
@@ -75,6 +76,13 @@ class Store:
             else:
                 spread = self._default_spread()
             self._hold(name, data, spread)
+
+    def export(self, names: Iterable[str], save: Callable[[dict[str, np.ndarray]], None]) -> None:
+        """Hand `save` the values that these names have at one moment."""
+        with self.lock:
+            self.faults.check(wait=True)
+            tensors = {name: self.read(name).numpy() for name in names}
+        save(tensors)
 
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
