@@ -3,86 +3,90 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from graphc.errors import Error, unknown
-from graphc.frontends.declarations import Declaration, build, check_keys, declarations_in
-from graphc.frontends.document import Section, read_document
+from graphc.frontends.blocks import Block, Expander
+from graphc.frontends.building import build
+from graphc.frontends.declarations import Declaration, as_list, check_keys, declarations_in
+from graphc.frontends.document import Section, read_document, shown
+from graphc.ir.op import Op
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
 from graphc.optim import Optimizer, rules
 
 FORMAT = 1
-_SECTIONS = ("graphc", "seed", "inputs", "params", "nodes", "outputs", "train")
+MOST_PRIMITIVES = 500_000
+_SECTIONS = ("graphc", "seed", "args", "inputs", "params", "blocks", "nodes", "outputs", "train")
 
 
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph of a model file."""
+class _BoundedGraph(Graph):
+    """One node, such as an `unstack`, can stand for any number of primitives."""
+
+    is_loading = True
+
+    def apply(self, op: Op, *operands: Value) -> Value:
+        if self.is_loading and len(self.values) >= MOST_PRIMITIVES:
+            raise Error(f"the model has more than {MOST_PRIMITIVES:,} primitive ops")
+        return super().apply(op, *operands)
+
+
+def load(path: str | os.PathLike[str], args: Mapping[str, Any] | None = None) -> Graph:
+    """The graph of a model file. `args` replace the values in its `args` section."""
     path = Path(path)
     model = read_document(path)
     if not isinstance(model, Section) or "graphc" not in model:
         raise Error(f"{path}: this is not a model file, which begins with `graphc: {FORMAT}`")
-    with _at(model, "graphc") as version:
+    with model.at("graphc") as version:
         if as_integer(version, "the format") != FORMAT:
             raise Error(f"the file has format {version!r}, and this graphc reads format {FORMAT}")
-    _check_known(model, _SECTIONS)
-    with _at(model, "seed", 0) as seed:
-        graph = Graph(seed)
-    inputs = _all_of_op("input", _section(model, "inputs"))
-    params = _all_of_op("param", _section(model, "params"))
-    nodes = _section(model, "nodes")
-    build(graph, [*inputs, *params, *declarations_in(nodes, nodes.place)])
-    with _at(model, "outputs", []) as names:
+    model.check_known(_SECTIONS)
+    expander = _expander(model, args or {})
+    with model.at("seed", 0) as seed:
+        graph = _BoundedGraph(expander.filled(seed, expander.arguments))
+    inputs = _all_of_op("input", model.section("inputs"))
+    params = _all_of_op("param", model.section("params"))
+    nodes = model.section("nodes")
+    build(graph, expander.expanded([*inputs, *params, *declarations_in(nodes, nodes.place)]))
+    graph.is_loading = False
+    with model.at("outputs", []) as names:
         graph.outputs = _named_values(graph, names)
-    graph.train_options = _train_options(graph, _section(model, "train"), path.parent)
+    graph.train_options = _train_options(graph, model.section("train"), expander, path.parent)
     return graph
 
 
-@contextmanager
-def _at(section: Section, key: str, default: Any = None) -> Iterator[Any]:
-    """Yield a key's value, and put its line in front of any error."""
-    try:
-        yield default if section.get(key) is None else section[key]
-    except Error as error:
-        raise Error(f"{section.places.get(key, section.place)}: {key}: {error}") from None
-
-
-def _section(parent: Section, key: str) -> Section:
-    with _at(parent, key, Section(parent.place)) as section:
-        if not isinstance(section, Section):
-            raise Error(f"expected keys and values, not {section!r}")
-        return section
-
-
-def _check_known(section: Section, keys: Iterable[str]) -> None:
-    for key, place in section.places.items():
-        if key not in keys:
-            raise Error(f"{place}: {unknown('key', key, keys)}")
+def _expander(model: Section, given: Mapping[str, Any]) -> Expander:
+    blocks, defaults = model.section("blocks"), model.section("args")
+    expander = Expander({name: Block.of(blocks.section(name)) for name in blocks})
+    for name in given:
+        if name not in defaults:
+            raise Error(f"{defaults.place}: {unknown('argument', name, defaults)}")
+    for name in defaults:
+        with defaults.at(name) as default:
+            expander.arguments[name] = expander.filled(given.get(name, default), expander.arguments)
+    return expander
 
 
 def _all_of_op(op: str, section: Section) -> list[Declaration]:
     return [
-        Declaration(name, place, op, [], dict(_section(section, name)))
+        Declaration(name, place, op, [], dict(section.section(name)))
         for name, place in section.places.items()
     ]
 
 
-def _as_list(items: Any) -> list[Any]:
-    return items if isinstance(items, list) else [items]
-
-
 def _named_values(graph: Graph, names: Any) -> dict[str, Value]:
-    return {str(name): graph[str(name)] for name in _as_list(names)}
+    return {str(name): graph[str(name)] for name in as_list(names)}
 
 
-def _train_options(graph: Graph, train: Section, folder: Path) -> dict[str, Any]:
+def _train_options(
+    graph: Graph, train: Section, expander: Expander, folder: Path
+) -> dict[str, Any]:
     def path(name: Any) -> Path:
         if not isinstance(name, str):
-            raise Error(f"expected the name of a file, not {name!r}")
+            raise Error(f"expected the name of a file, not {shown(name)}")
         return folder / name
 
     readers: dict[str, Any] = {
@@ -94,11 +98,11 @@ def _train_options(graph: Graph, train: Section, folder: Path) -> dict[str, Any]
         "batch": lambda count: as_integer(count, "it"),
         "epochs": lambda count: as_integer(count, "it"),
     }
-    _check_known(train, readers)
+    train.check_known(readers)
     options = {}
     for key in train:
-        with _at(train, key) as given:
-            options[key] = readers[key](given)
+        with train.at(key) as given:
+            options[key] = readers[key](expander.filled(given, expander.arguments))
     return options
 
 

@@ -8,7 +8,9 @@ from typing import Any
 import networkx as nx
 
 from graphc.errors import Error
-from graphc.frontends.declarations import Declaration, build
+from graphc.frontends.blocks import Expander
+from graphc.frontends.building import build
+from graphc.frontends.declarations import Declaration, as_list
 from graphc.ir.site import Site, user_line
 from graphc.model.graph import Graph
 
@@ -29,7 +31,7 @@ def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Grap
             raise Site(str(op), place, str(node)).error(error) from None
         declarations.append(Declaration(str(node), place, op, operands, options))
     graph = Graph(declared.graph.get("seed", 0) if seed is None else seed)
-    build(graph, declarations)
+    build(graph, Expander().expanded(declarations))
     return graph
 
 
@@ -38,7 +40,7 @@ def _operands(declared: nx.DiGraph[Any], node: Hashable, listed: Any) -> list[An
         (str(source), edge.get("slot")) for source, _, edge in declared.in_edges(node, data=True)
     ]
     if listed is not None:
-        operands = list(listed) if isinstance(listed, list | tuple) else [listed]
+        operands = as_list(listed)
         names = {operand for operand in operands if isinstance(operand, str)}
         names |= {name.rpartition(".")[0] for name in names}
         if strays := [source for source, _ in edges if source not in names]:

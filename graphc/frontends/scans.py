@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from graphc.errors import Error, unknown
+from graphc.frontends.declarations import as_list, source_of
+from graphc.frontends.document import shown
 from graphc.ir.host import as_numbers
 from graphc.ops.builder import Builder
 from graphc.ops.scan import scan
@@ -41,17 +44,16 @@ class ScanDeclaration:
         for name in carry:
             if name not in nexts:
                 raise Error(f"`next` gives no new value for the carry {name!r}")
-        ys = options.get("ys") or []
-        ys = list(map(str, ys if isinstance(ys, list | tuple) else [ys]))
+        ys = list(map(str, as_list(options.get("ys") or [])))
         for names in ([*carry, *xs, *nodes], ys):
-            if twice := next((name for n, name in enumerate(names) if name in names[:n]), None):
-                raise Error(f"the name {twice!r} is given twice")
+            if twice := [name for name, count in Counter(names).items() if count > 1]:
+                raise Error(f"the name {twice[0]!r} is given twice")
         if clash := next((name for name in ys if name in carry), None):
             raise Error(
                 f"{clash!r} would name both the last carry and a y: emit an `identity` of it"
             )
         if not isinstance(reverse := options.get("reverse", False), bool):
-            raise Error(f"reverse must be true or false, not {reverse!r}")
+            raise Error(f"reverse must be true or false, not {shown(reverse)}")
         return ScanDeclaration(carry, xs, nodes, nexts, ys, options.get("length"), reverse)
 
     def outside_names(self, in_body: Iterator[str]) -> Iterator[str]:
@@ -59,7 +61,7 @@ class ScanDeclaration:
         yield from (x for x in (*self.carry.values(), *self.xs.values()) if isinstance(x, str))
         own = {*self.carry, *self.xs, *self.nodes}
         for name in (*in_body, *self.next.values(), *self.ys):
-            if isinstance(name, str) and name not in own and name.rpartition(".")[0] not in own:
+            if isinstance(name, str) and not source_of(name, own):
                 yield name
 
     def build(
@@ -88,5 +90,5 @@ class ScanDeclaration:
 
 def _mapping(options: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     if not isinstance(found := options.get(key) or {}, Mapping):
-        raise Error(f"{key} must have names and values, not {found!r}")
+        raise Error(f"{key} must have names and values, not {shown(found)}")
     return found

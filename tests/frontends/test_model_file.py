@@ -5,6 +5,8 @@ import pytest
 import yaml
 
 import graphc
+from graphc.frontends import model_file
+from tests.helpers import run_python
 
 MODEL = """\
 graphc: 1
@@ -122,3 +124,59 @@ def test_what_is_no_model_file(load, tmp_path):
             load(text)
     with pytest.raises(graphc.Error, match="cannot read"):
         graphc.load(tmp_path / "absent.yaml")
+
+
+def test_merge_keys_share_options(load):
+    text = MODEL.replace("layer: {", "layer: &layer {")
+    g = load(text.replace("  loss:", "  wide: {units: 9, <<: *layer}\n  loss:"))
+    assert g.params["wide.weight"].numpy().tolist() == [[1] * 9] * 4
+
+
+def test_json_escapes_of_letters_beyond_the_first_plane(load):
+    names = ["𝛼", "\\ud835\\udefc"]
+    g = load(json.dumps({"graphc": 1, "inputs": {name: {"shape": []} for name in names}}))
+    assert list(g.inputs) == names
+
+
+def test_aliases_cannot_nest_without_end(load):
+    levels = "".join(f"a{n + 1}: &a{n + 1} [[[[*a{n}]]]]\n" for n in range(500))
+    with pytest.raises(graphc.Error, match=r"yaml:17: nested more than 64"):
+        load("a0: &a0 1\n" + levels)
+
+
+def test_one_node_cannot_make_primitives_without_end(load, monkeypatch):
+    monkeypatch.setattr(model_file, "MOST_PRIMITIVES", 100)
+    with pytest.raises(graphc.Error, match="more than 100 primitive ops"):
+        load("graphc: 1\ninputs: {x: {shape: [1000000000]}}\nnodes: {y: {op: unstack, in: x}}")
+    assert len(graphc.unstack(load(MODEL).zeros(100))) == 100
+
+
+def test_what_would_fill_the_memory_is_refused_under_a_cap(tmp_path):
+    blocks = "".join(
+        f"  b{n + 1}: {{in: x, args: {{a: 1}}, nodes: {{y: {{op: b{n}, in: x, %s}}}}}}\n"
+        for n in range(30)
+    )
+    head = "graphc: 1\ninputs: {x: {shape: []}}\nnodes: {y: {op: b30, in: x}}\nblocks:\n"
+    head += "  b0: {in: x, args: {a: 1}, out: x}\n"
+    files = {
+        "more than 100,000 nodes": head + blocks.replace("%s", "repeat: 1000"),
+        "more than 5,000,000 values": head + blocks.replace("%s", f"a: [{'$a, ' * 999}]"),
+        "not enough memory": "graphc: 1\nnodes: {y: {op: arange, stop: 1e10}}",
+        "more than 4,096 letters": "graphc: " + "x" * 5000,
+        "larger than the 64 MiB": "#" * (65 << 20),
+    }
+    for number, text in enumerate(files.values()):
+        (tmp_path / str(number)).write_text(text)
+    script = """
+        import resource, sys, graphc
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
+        for path in sys.argv[1:]:
+            try:
+                graphc.load(path)
+            except graphc.Error as error:
+                print(error)
+    """
+    done = run_python(*sorted(tmp_path.iterdir()), script=script)
+    for message, line in zip(files, done.stdout.splitlines(), strict=True):
+        assert message in line

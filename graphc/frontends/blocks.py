@@ -1,0 +1,231 @@
+"""Blocks, `repeat` and `when`, expanded to plain declarations.
+
+All of a model is expanded before any of it is built, so one that is too large is refused at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from graphc.errors import Error, unknown
+from graphc.frontends.arguments import evaluated
+from graphc.frontends.declarations import Body, Declaration, as_list, declarations_in, source_of
+from graphc.frontends.document import MOST_DEPTH, MOST_VALUES, Section, shown
+from graphc.frontends.scans import ScanDeclaration
+from graphc.ir.types import as_count
+from graphc.ops.operation import VOCABULARY
+
+MOST_NODES = 100_000
+MOST_LEVELS = 32  # of blocks and scans within each other
+
+_REQUIRED = "required"
+_REPEAT_KEYS = ("repeat", "each", "first", "last", "share")
+_USE_KEYS = ("name", "context")
+_RESERVED = ("op", "in", "when", *_REPEAT_KEYS, *_USE_KEYS)
+
+
+@dataclass(frozen=True)
+class Block:
+    body: Body
+    defaults: Mapping[str, Any]
+
+    @staticmethod
+    def of(definition: Section) -> Block:
+        definition.check_known(("in", "args", "nodes", "out"))
+        nodes = list(declarations_in(section := definition.section("nodes"), section.place))
+        with definition.at("in", []) as names:
+            inputs = _distinct_names(names)
+            if taken := [name for name in inputs if name in section]:
+                raise Error(f"the name {taken[0]!r} is taken, at {section.places[taken[0]]}")
+        with definition.at("out", list(section)[-1:]) as names:
+            if not (outputs := _distinct_names(names)):
+                raise Error("a block needs nodes, or an operand as its result")
+            if strays := [name for name in outputs if not source_of(name, {*inputs, *section})]:
+                raise unknown("node", strays[0], [*inputs, *section])
+        defaults = definition.section("args")
+        for name, place in defaults.places.items():
+            if name in _RESERVED:
+                raise Error(f"{place}: every node has the key {name!r}, so no argument can")
+        return Block(Body(nodes, inputs, outputs), defaults)
+
+
+@dataclass(frozen=True)
+class _Level:
+    arguments: Mapping[str, Any]
+    path: str = ""
+    ops: tuple[str, ...] = ()  # the blocks and scans around it
+
+    def within(self, declared: Declaration, arguments: Mapping[str, Any]) -> _Level:
+        if len(self.ops) == MOST_LEVELS:
+            raise Error(f"blocks and scans are nested more than {MOST_LEVELS} deep")
+        return _Level(arguments, f"{self.path}{declared.name}.", (*self.ops, declared.op))
+
+    @contextmanager
+    def at(self, declared: Declaration) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise replace(declared.site, name=self.path + declared.name).error(error) from None
+
+
+@dataclass
+class Expander:
+    blocks: Mapping[str, Block] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # the model's, which all nodes see
+    _nodes_left: int = MOST_NODES
+    _values_left: int = MOST_VALUES
+
+    def expanded(self, declarations: Iterable[Declaration]) -> list[Declaration]:
+        return self._expanded(declarations, _Level(self.arguments))
+
+    def filled(self, data: Any, arguments: Mapping[str, Any], depth: int = 0) -> Any:
+        """`data`, with the values of the arguments that it mentions."""
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise Error(f"the model has more than {MOST_VALUES:,} values, repetitions included")
+        if depth > MOST_DEPTH:
+            raise Error(f"its values are nested more than {MOST_DEPTH} deep")
+        if isinstance(data, str):
+            value = evaluated(data, arguments)
+            return value if isinstance(value, str) else self.filled(value, {}, depth)
+        if isinstance(data, list):
+            return [self.filled(item, arguments, depth + 1) for item in data]
+        if isinstance(data, dict):
+            items = {key: self.filled(item, arguments, depth + 1) for key, item in data.items()}
+            return data.holding(items) if isinstance(data, Section) else items
+        return data
+
+    def _expanded(self, declarations: Iterable[Declaration], level: _Level) -> list[Declaration]:
+        expanded = []
+        for declared in declarations:
+            with level.at(declared):
+                parts = self._repeated(self._with_values(declared, level.arguments), level)
+            expanded += [part if part.body else self._with_body(part, level) for part in parts]
+        return expanded
+
+    def _with_values(self, declared: Declaration, arguments: Mapping[str, Any]) -> Declaration:
+        options = {
+            key: option if key == "nodes" else self.filled(option, arguments)  # those come later
+            for key, option in declared.options.items()
+        }
+        op, operands = self.filled([declared.op, declared.operands], arguments)
+        return replace(declared, op=op, operands=operands, options=options)
+
+    def _repeated(self, declared: Declaration, level: _Level) -> list[Declaration]:
+        """`h.0`, `h.1` and so on, of which each feeds the next, and `h` for the last results."""
+        options, operands = dict(declared.options), list(declared.operands)
+        count = as_count(options.get("repeat", 0), "repeat", least=0)
+        self._nodes_left -= 1 + count
+        if self._nodes_left < 0:
+            raise Error(f"the model has more than {MOST_NODES:,} nodes, repetitions included")
+        if "repeat" not in options:
+            return [declared]
+        how = {key: options.pop(key) for key in _REPEAT_KEYS if key in options}
+        outputs, parts = self._outputs(declared, level), []
+        if len(operands) < len(outputs):
+            raise Error("to repeat, it needs an operand for each of its results")
+        for number, varied in enumerate(_variations(declared.name, options, how)):
+            name, own = f"{declared.name}.{number}", self.filled([operands, varied], {})
+            parts.append(Declaration(name, declared.place, declared.op, *own))
+            results = [f"{name}.{each}" for each in outputs] if len(outputs) > 1 else [name]
+            operands[: len(results)] = results
+        return [*parts, _passing_on(replace(declared, operands=operands), outputs)]
+
+    def _with_body(self, declared: Declaration, level: _Level) -> Declaration:
+        options = dict(declared.options)
+        with level.at(declared):
+            is_present = _flag(options.pop("when", True), "when")
+            declared = replace(declared, options=options)
+            if not is_present:
+                return _passing_on(declared, self._outputs(declared, level))
+            if declared.op == "scan":
+                if declared.operands:
+                    raise Error("a scan takes its operands under `carry` and `xs`, not under `in`")
+                nodes, inside = ScanDeclaration.of(options).nodes, level.arguments
+                body = Body(list(declarations_in(nodes, declared.place)))
+            elif block := self._block(declared.op, level):
+                body, inside = block.body, self._arguments(declared, block)
+            else:
+                return declared
+            level = level.within(declared, inside)
+        return replace(declared, body=replace(body, nodes=self._expanded(body.nodes, level)))
+
+    def _block(self, op: Any, level: _Level) -> Block | None:
+        """A block hides the op of its name, except within itself. So no new op breaks a file."""
+        if op is None:
+            raise Error("every node needs an op")
+        if not isinstance(op, str):
+            raise Error(f"op must be a name, not {shown(op)}")
+        if op == "scan" or (op in VOCABULARY and (op not in self.blocks or op in level.ops)):
+            return None
+        if op in level.ops:
+            raise Error(f"a block cannot hold itself: {' -> '.join([*level.ops, op])}")
+        if op not in self.blocks:
+            raise unknown("op", op, [*self.blocks, *VOCABULARY, "scan"])
+        return self.blocks[op]
+
+    def _outputs(self, declared: Declaration, level: _Level) -> Sequence[str]:
+        block = self._block(declared.op, level)
+        return block.body.outputs if block else ["result"]
+
+    def _arguments(self, use: Declaration, block: Block) -> dict[str, Any]:
+        if len(use.operands) != len(inputs := block.body.inputs):
+            takes = ", ".join(inputs) or "none"
+            raise Error(f"it has {len(use.operands)} operands, but {use.op} takes {takes}")
+        for key in use.options:
+            if key not in block.defaults and key not in _USE_KEYS:
+                raise unknown("key", key, [*block.defaults, *_USE_KEYS, "repeat", "when"])
+        arguments = dict(self.arguments)
+        for name, default in block.defaults.items():
+            if name not in use.options and default == _REQUIRED:
+                raise Error(f"{use.op} needs the argument {name!r}")
+            is_given = name in use.options
+            arguments[name] = use.options[name] if is_given else self.filled(default, arguments)
+        return arguments
+
+
+def _variations(
+    name: str, options: Mapping[str, Any], how: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The options of each repetition."""
+    count, changes = how["repeat"], {key: how.get(key) or {} for key in ("each", "first", "last")}
+    for key, change in changes.items():
+        if not isinstance(change, Mapping):
+            raise Error(f"{key} must have keys and values, not {shown(change)}")
+    for key, values in changes["each"].items():
+        if not isinstance(values, list) or len(values) != count:
+            raise Error(f"each needs a list of {count} values for {key!r}, not {shown(values)}")
+    is_shared = _flag(how.get("share", False), "share")
+    for number in range(count):
+        varied = dict(options)
+        if is_shared:
+            varied.setdefault("name", name)
+        elif "name" in varied:
+            varied["name"] = f"{varied['name']}.{number}"
+        varied |= {key: values[number] for key, values in changes["each"].items()}
+        varied |= changes["first"] if number == 0 else {}
+        yield varied | (changes["last"] if number == count - 1 else {})
+
+
+def _passing_on(declared: Declaration, outputs: Sequence[str]) -> Declaration:
+    """A node whose results are its first operands."""
+    if len(declared.operands) < len(outputs):
+        raise Error("to be left out, it needs an operand to pass on for each of its results")
+    body, operands = Body([], outputs, outputs), declared.operands[: len(outputs)]
+    return Declaration(declared.name, declared.place, "identity", operands, {}, body)
+
+
+def _flag(given: Any, key: str) -> bool:
+    if not isinstance(given, bool):
+        raise Error(f"{key} must be true or false, not {shown(given)}")
+    return given
+
+
+def _distinct_names(given: Any) -> list[str]:
+    names = as_list(given)
+    if not all(isinstance(name, str) for name in names) or len({*names}) < len(names):
+        raise Error(f"expected names, each once, not {shown(given)}")
+    return names

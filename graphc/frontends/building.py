@@ -1,0 +1,183 @@
+"""Building a graph from declared nodes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import networkx as nx
+
+from graphc.errors import Error, unknown
+from graphc.frontends.declarations import TAKES_GRAPH, Body, Declaration, check_keys, source_of
+from graphc.frontends.document import shown
+from graphc.frontends.scans import ScanDeclaration
+from graphc.model.graph import Graph
+from graphc.ops.operation import VOCABULARY, values_in
+from graphc.ops.value import Value
+from graphc.trees import leaves
+
+
+@dataclass
+class _Scope:
+    """The names of a graph, a block or a scan's body. Only the last sees those around it."""
+
+    graph: Graph
+    path: str = ""  # what stands before a node's name in the graph
+    owner: str = ""  # and before the names of its params,
+    block: str = ""  # or before the `name` that it gives them itself
+    around: _Scope | None = None
+    is_in_scan: bool = False
+    own: dict[str, Any] = field(default_factory=dict)
+
+    def of_scan(self, name: str) -> _Scope:
+        path, owner = f"{self.path}{name}.", f"{self.owner}{name}."
+        return _Scope(self.graph, path, owner, self.block, around=self, is_in_scan=True)
+
+    def of_block(self, name: str, given: Any) -> _Scope:
+        owner = f"{self.owner_name(name, given)}."
+        return _Scope(self.graph, f"{self.path}{name}.", owner, owner, is_in_scan=self.is_in_scan)
+
+    def owner_name(self, name: str, given: Any) -> str:
+        """What a node's params are named after."""
+        if given is not None and (not isinstance(given, str) or not given):
+            raise Error(f"name must be a name, not {shown(given)}")
+        return self.owner + name if given is None else self.block + given
+
+    def find(self, operand: Any) -> Any:
+        if not isinstance(operand, str):
+            return operand
+        if operand in self.own:
+            return self.own[operand]
+        if self.owner + operand in self.graph.states:  # a layer's param
+            return self.graph.states[self.owner + operand]
+        if self.around is None:
+            raise unknown("value", operand, self.own)
+        return self.around.find(operand)
+
+    def define(self, name: str, value: Value) -> None:
+        self.own[name] = value if self.is_in_scan else value.named(self.path + name)
+
+
+def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
+    """The declarations must have been expanded."""
+    _build(_Scope(graph), declarations)
+
+
+def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
+    graph = scope.graph
+    for declared in _in_order(scope, declarations):
+        name, site = declared.name, replace(declared.site, name=scope.path + declared.name)
+        with graph.building(site):
+            operands = list(map(scope.find, declared.operands))
+            found = {key: scope.find(each) for key, each in declared.keyword_operands.items()}
+            declared = replace(declared, options={**declared.options, **found})
+            pin = declared.options.get("context")
+            pinned = nullcontext() if pin is None else graph.context(pin)
+        with graph.building(site, values_in(operands)), pinned:
+            if declared.body is None:
+                result = _call(scope, declared, operands)
+            elif declared.op == "scan":
+                result = _scan(scope, declared, declared.body)
+            else:
+                result = _block(scope, declared, declared.body, operands)
+            if isinstance(result, Value):
+                scope.define(name, result)
+            else:
+                named = result.items() if isinstance(result, dict) else enumerate(leaves(result))
+                for key, value in named:
+                    scope.define(f"{name}.{key}", value)
+        is_untyped = declared.op == "constant" and declared.options.keys() == {"value"}
+        if is_untyped and isinstance(number := declared.options["value"], int | float):
+            scope.own[name] = number  # which takes the type of the value that it meets
+
+
+def _scan(scope: _Scope, declared: Declaration, body: Body) -> dict[str, Value]:
+    def step(given: dict[str, Value]) -> Callable[[Any], Any]:
+        inside = scope.of_scan(declared.name)
+        inside.own |= given
+        with scope.graph.unattributed():
+            _build(inside, body.nodes)
+        return inside.find
+
+    return ScanDeclaration.of(declared.options).build(scope.graph, scope.find, step)
+
+
+def _block(
+    scope: _Scope, declared: Declaration, body: Body, operands: Sequence[Any]
+) -> Value | dict[str, Value]:
+    graph, inside = scope.graph, scope.of_block(declared.name, declared.options.get("name"))
+    inside.own |= zip(body.inputs, operands, strict=True)
+    with graph.unattributed():
+        _build(inside, body.nodes)
+    scope.own |= {f"{declared.name}.{x}": inside.own[x] for x in inside.own.keys() - body.inputs}
+    found = {name: inside.find(name) for name in body.outputs}
+    results = {name: x if isinstance(x, Value) else graph.constant(x) for name, x in found.items()}
+    return results if len(results) > 1 else results[body.outputs[0]]
+
+
+def _call(scope: _Scope, declared: Declaration, operands: list[Any]) -> Any:
+    graph, function, options = scope.graph, VOCABULARY[declared.op], dict(declared.options)
+    check_keys(function, options, also=["context"])
+    options.pop("context", None)
+    signature = inspect.signature(function)
+    first = next(iter(signature.parameters))
+    if "name" in signature.parameters:
+        options["name"] = scope.owner_name(declared.name, options.get("name"))
+    if declared.op == "param" and scope.block and options["name"] in graph.states:
+        return graph.states[options["name"]]  # uses of a block under one name share it
+    if first in TAKES_GRAPH:
+        operands = [graph, *operands]
+    elif operands and not values_in(operands):
+        operands = [graph.constant(operands[0]), *operands[1:]]
+    try:
+        call = signature.bind(*[operands] if first == "arrays" else operands, **options)
+    except TypeError as error:
+        takes = ", ".join(name for name in signature.parameters if name not in TAKES_GRAPH)
+        raise Error(f"{error}; {declared.op} takes {takes}") from None
+    for name, argument in call.arguments.items():
+        if signature.parameters[name].annotation == "Value" and not isinstance(argument, Value):
+            call.arguments[name] = graph.constant(argument)
+    try:
+        return function(*call.args, **call.kwargs)
+    except (TypeError, ValueError, ArithmeticError, LookupError) as error:
+        raise Error(f"an argument has the wrong type or size: {error}") from None
+    except MemoryError:
+        raise Error("there is not enough memory for it") from None
+
+
+def _in_order(scope: _Scope, declarations: Sequence[Declaration]) -> list[Declaration]:
+    """As declared, except that a node follows its operands."""
+
+    def mistake(declared: Declaration, problem: object) -> Error:
+        return replace(declared.site, name=scope.path + declared.name).error(problem)
+
+    by_name: dict[str, Declaration] = {}
+    for declared in declarations:
+        if (first := by_name.setdefault(declared.name, declared)) is not declared:
+            raise mistake(declared, f"the name is taken, at {first.place}")
+    needs: nx.DiGraph[str] = nx.DiGraph()
+    needs.add_nodes_from(by_name)
+    for declared in declarations:
+        for operand in _names_needed(declared):
+            if operand not in scope.own and (source := source_of(operand, by_name)):
+                needs.add_edge(source, declared.name)
+            elif operand not in scope.own and scope.around is None:
+                raise mistake(declared, unknown("node", operand, [*scope.own, *by_name]))
+    rank: Mapping[str, int] = {name: number for number, name in enumerate(by_name)}
+    try:
+        return [by_name[name] for name in nx.lexicographical_topological_sort(needs, rank.get)]
+    except nx.NetworkXUnfeasible:
+        cycle = [source for source, _ in nx.find_cycle(needs)]
+        path = " -> ".join([*cycle, cycle[0]])
+        raise mistake(by_name[cycle[0]], f"the nodes form a cycle: {path}") from None
+
+
+def _names_needed(declared: Declaration) -> Iterator[str]:
+    yield from (operand for operand in declared.operands if isinstance(operand, str))
+    yield from declared.keyword_operands.values()
+    if declared.op == "scan" and declared.body:
+        in_body = (name for node in declared.body.nodes for name in _names_needed(node))
+        yield from ScanDeclaration.of(declared.options).outside_names(in_body)
