@@ -22,6 +22,7 @@ WORKLOADS = {
     "rbm": "rbm.rbm",
     "reservoir": "loops.reservoir",
     "lstm": "loops.lstm",
+    "embedding": "embedding.embedding",
     "matmul_f32_large": "matmul.float32_large",
     "matmul_f32_small": "matmul.float32_small",
     "matmul_bf16": "matmul.bfloat16",

@@ -64,3 +64,9 @@ def reservoir(on: Any, steps: int, inputs: int, units: int) -> graphc.Program:
 def lstm(on: Any, batch: int, steps: int, units: int) -> graphc.Program:
     x = graphc.Graph().input("x", (batch, steps, units), "float16")
     return graphc.compile(nn.lstm(x, hidden_size=units, name="lstm"), on=on)
+
+
+def embedding_step(on: Any, rows: int, width: int, bags: int, length: int) -> graphc.Program:
+    ids = graphc.Graph().input("ids", (bags, length), "int32")
+    loss = graphc.mean(nn.embedding_bag(ids, rows, width, mode="sum", name="table") ** 2)
+    return graphc.compile(loss, updates=optim.SGD(0.01).minimize(loss), on=on)

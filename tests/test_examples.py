@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -70,3 +71,15 @@ def test_own_cell(host):
     output = output_of(EXAMPLES / "own_cell.py")
     assert "persistent loop of 29 steps" in output
     assert float(output.split()[-1]) >= 0.85
+
+
+def test_word_vectors(host, tmp_path):
+    topics = [
+        ["cat", "dog", "fox", "hen", "owl", "ape"],
+        ["red", "tan", "blue", "pink", "grey", "teal"],
+    ]
+    rng, text = np.random.default_rng(0), tmp_path / "text.txt"
+    text.write_text(".\n".join(" ".join(rng.choice(topics[n % 2], 1000)) for n in range(4)))
+    lines = output_of(EXAMPLES / "word_vectors.py", text, "Cat", "red", "zebra").splitlines()
+    assert [set(line.replace(":", "").split()) for line in lines[:2]] == list(map(set, topics))
+    assert lines[2].startswith("zebra: not among")

@@ -34,6 +34,7 @@ class Op:
     """
 
     kind: ClassVar[Kind]
+    takes_epilogue: ClassVar[bool] = False  # of an anchor: whether maps on its result can join it
 
     @property
     def name(self) -> str:
@@ -72,6 +73,10 @@ class Op:
     def divide(self, *slot_split_operands: Any, **_: Any) -> Division | None:
         """How to work on pieces when operand `slot` is `split`. None if it must be gathered."""
         return None
+
+    def shifted(self, *start_pieces: Any, **_: Any) -> Any:
+        """For a `Division` that `is_shifted`: the result, from a piece that begins at `start`."""
+        raise NotImplementedError
 
     def stacked(self, length: Size) -> Op | None:
         """This op, for operands and a result with a new first axis. None if there is no such op."""

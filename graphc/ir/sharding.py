@@ -57,3 +57,4 @@ class Division:
 
     operands: tuple[Sharding, ...]
     result: Sharding
+    is_shifted: bool = False  # the op indexes the very axis along which its first operand is split

@@ -10,13 +10,14 @@ from graphc.kernels.layout import Layout
 from graphc.kernels.map import MapLayout
 from graphc.kernels.matmul import MatmulLayout
 from graphc.kernels.reduction import ReductionLayout
+from graphc.kernels.rows import RowsLayout
 from graphc.kernels.running_total import RunningTotalLayout
-from graphc.kernels.scatter import ScatterLayout
+from graphc.kernels.sort import SortLayout
 from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
 from graphc.kernels.transposing import TransposingLayout
-from graphc.ops.indexing import Scatter
 from graphc.ops.loop import Loop
 from graphc.ops.reduce import CumulativeSum
+from graphc.ops.rows import Put, Sort, Totals
 from graphc.ops.tiled import TiledProduct
 from graphc.passes import tiles
 from graphc.passes.part import Part
@@ -32,8 +33,10 @@ def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> 
             return product_layout(part, next((x for x in others if repr(x) == winner), best), card)
         case Loop(way=Layout() as persistent):
             return persistent
-        case Scatter() as scatter:
-            return ScatterLayout.choose(part, scatter, card)
+        case Sort() as sort:
+            return SortLayout.choose(part, sort)
+        case Totals() | Put() as rows:
+            return RowsLayout.choose(part, rows)
         case CumulativeSum() as total:
             return RunningTotalLayout.choose(part, total)
     if part.group.lines is not None:

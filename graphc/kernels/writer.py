@@ -321,3 +321,14 @@ class Sweep:
         for symbol, number in steps:
             text = text if number in (1, None) else operator(symbol, text, Text(str(number)))
         return text
+
+
+def reader_of(
+    part: Part, buffers: Buffers, node: int, offset: Index, width: int, *variables: str
+) -> Sweep:
+    """Fills the vector `values` with a node's elements at `offset`, a function of `variables`."""
+    tracer = PartTracer(part)
+    value = tracer.read_at(node, offset)
+    sweep = Writer(part, tracer, buffers, [value]).sweep(width, *variables)
+    sweep.assign(sweep.element_of("values"), sweep.value(value))
+    return sweep

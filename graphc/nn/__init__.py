@@ -1,6 +1,7 @@
 """Layers, activations and losses. All are compositions of ops, which fusion makes fast."""
 
 from graphc.nn.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
+from graphc.nn.embeddings import embedding, embedding_bag
 from graphc.nn.layers import dense, dropout, layer_norm
 from graphc.nn.losses import (
     accuracy,
@@ -20,6 +21,8 @@ __all__ = [
     "dense",
     "dropout",
     "elu",
+    "embedding",
+    "embedding_bag",
     "gelu",
     "gru",
     "half_squared_distance",

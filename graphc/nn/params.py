@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.ir.types import Shape, TensorType
 from graphc.ops.value import Value
 
@@ -16,9 +17,11 @@ def layer_name(x: Value, kind: str, name: str | None) -> str:
     return name
 
 
-def layer_param(x: Value, name: str, shape: Shape, init: Any, trainable: bool = True) -> Value:
-    """In the type of x. A second layer of the same name finds the first one's."""
-    dtype = dtypes.floating(x.dtype)
+def layer_param(
+    x: Value, name: str, shape: Shape, init: Any, trainable: bool = True, dtype: DType | None = None
+) -> Value:
+    """By default in the type of x. A second layer of the same name finds the first one's."""
+    dtype = dtypes.floating(x.dtype) if dtype is None else dtype
     if name in x.graph.states:
         return x.graph.state(name, TensorType(shape, dtype), init)
     return x.graph.param(name, shape=shape, init=init, dtype=dtype, trainable=trainable)

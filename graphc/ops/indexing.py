@@ -22,6 +22,7 @@ from graphc.ops.formula import Map
 from graphc.ops.movement import broadcast_to, reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
+from graphc.ops.slicing import narrow, pad
 from graphc.ops.value import Value
 
 
@@ -86,18 +87,29 @@ class Take(Op):
             return Division((REPLICATED, split), split.along(self.axis + split.axis))
         shift = len(indices.shape) - 1 if split.axis > self.axis else 0
         result = split.along(split.axis + shift)
-        return None if split.axis == self.axis else Division((split, REPLICATED), result)
+        if split.axis == self.axis:
+            return Division((split, REPLICATED), PARTIAL, is_shifted=True)
+        return Division((split, REPLICATED), result)
+
+    def shifted(self, start: int, x: Value, indices: Value) -> Value:
+        is_own, own = _among(indices - start, x.shape[self.axis], 0)
+        is_own = reshape(is_own, (*is_own.shape, *[1] * (x.ndim - self.axis - 1)))
+        nothing = x.graph.full((), -0.0, x.dtype)  # adding it changes not even a zero
+        return where(is_own, take_checked(x, own, self.axis), nothing)
+
+    def index(self, at: Element, given: Scalar) -> Scalar:
+        return given
 
     def lower(self, at: Element) -> Scalar:
         end = self.axis + len(at.operands[1].shape)
-        index = at.read(1, at.position[self.axis : end])
+        index = self.index(at, at.read(1, at.position[self.axis : end]))
         along = Index.of(Lookup(index, at.operands[0].extents[self.axis] - 1))
         return at.read(0, (*at.position[: self.axis], along, *at.position[end:]))
 
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """x with updates added or set at a vector of in-range indices, in their order."""
+    """x with updates added or set at a vector of in-range indices. `passes.scatters` lowers it."""
 
     kind = Kind.ANCHOR
     axis: int
@@ -114,20 +126,32 @@ class Scatter(Op):
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         return x
 
-    def divide(self, slot: int, split: Split, *_: TensorType) -> Division | None:
+    def divide(
+        self, slot: int, split: Split, x: TensorType, indices: TensorType, updates: TensorType
+    ) -> Division | None:
+        if (slot, split.axis) == (0, self.axis):
+            return Division((split, REPLICATED, REPLICATED), split, is_shifted=True)
         if slot != 1 and split.axis != self.axis:
             return Division((split, REPLICATED, split), split)
+        # Whichever is less travels: the indices with their updates, or copies of x to be added.
         operands = PARTIAL, split.along(0), split.along(self.axis)
-        return Division(operands, PARTIAL) if self.adds and slot > 0 else None
+        return Division(operands, PARTIAL) if self.adds and updates.count > x.count else None
+
+    def shifted(self, start: int, x: Value, indices: Value, updates: Value) -> Value:
+        """The other contexts' updates go to a spare row."""
+        extent = x.shape[self.axis]
+        longer = pad(x, with_axis([(0, 0)] * x.ndim, self.axis, (0, 1)))
+        _, own = _among(indices - start, extent, extent)
+        return narrow(x.graph.apply(self, longer, own, updates), self.axis, 0, extent)
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
         key: Any = (*[slice(None)] * self.axis, indices)
-        result = x.copy()
+        result = x.astype(updates.dtype)
         if self.adds:
             np.add.at(result, key, updates)
         else:
             result[key] = updates
-        return result
+        return result.astype(x.dtype, copy=False)
 
     def gradient(
         self, slot: int, grad: Value, out: Value, x: Value, indices: Value, updates: Value
@@ -138,7 +162,7 @@ class Scatter(Op):
             return scatter_checked(grad, indices, 0, self.axis, adds=False)
         taken = take_checked(grad, indices, self.axis)
         if self.adds:
-            return taken
+            return taken.astype(updates.dtype)
         # Of the updates to one place, only the last is seen.
         order = x.graph.arange(indices.size)
         nobody = x.graph.full(x.shape[self.axis], -1, dtypes.INT64)
@@ -178,8 +202,12 @@ def scatter_checked(x: Value, indices: Value, updates: Any, axis: int, adds: boo
     updates = promotion.as_value(updates, x, x.dtype).astype(dtype)
     updates = broadcast_to(updates, with_axis(x.shape, axis, *indices.shape))
     updates = reshape(updates, with_axis(x.shape, axis, indices.size))
-    operands = x.astype(dtype), reshape(indices, indices.size), updates
-    return x.graph.apply(Scatter(axis, adds), *operands).astype(x.dtype)
+    return x.graph.apply(Scatter(axis, adds), x, reshape(indices, indices.size), updates)
+
+
+def _among(indices: Value, extent: Size, otherwise: Size) -> tuple[Value, Value]:
+    is_inside = (indices >= 0) & (indices < extent)
+    return is_inside, where(is_inside, indices, otherwise)
 
 
 def flat_index(indices: list[Value], sizes: Shape) -> Value:
@@ -215,7 +243,7 @@ def take_along_axis(x: Value, indices: Any, axis: int = -1) -> Value:
 
 @operation
 def scatter_add(x: Value, indices: Any, updates: Any, axis: int = 0) -> Value:
-    """x with `updates` added to its slices at `indices`. Repeated indices add up, in order."""
+    """x with `updates` added to its slices at `indices`. Repeated indices add up."""
     axis = as_axis(axis, x.ndim)
     return scatter_checked(x, as_checked_index(indices, x, x.shape[axis]), updates, axis, True)
 

@@ -32,7 +32,7 @@ def checked_precision(precision: str | None) -> str | None:
 class MatMul(Op):
     """(*batch, m, k) times (*batch, k, n). 16-bit floats accumulate in float32."""
 
-    name, kind = "matmul", Kind.ANCHOR
+    name, kind, takes_epilogue = "matmul", Kind.ANCHOR, True
     precision: str | None = None  # None leaves it to `compile`
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:

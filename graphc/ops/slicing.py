@@ -100,7 +100,8 @@ class Overlay(_Strided):
     name, cost = "overlay", 2
 
     def infer(self, x: TensorType, part: TensorType) -> TensorType:
-        if not same_shape(with_axis(x.shape, self.axis), with_axis(part.shape, self.axis)):
+        rests = (with_axis(each.shape, self.axis) for each in (x, part))
+        if len(part.shape) != len(x.shape) or not same_shape(*rests):
             raise Error(f"shapes differ outside axis {self.axis}")
         self.check_fits(part.shape[self.axis], x)
         return x

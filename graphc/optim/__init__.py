@@ -2,6 +2,6 @@
 
 from graphc.optim.clipping import clip_grad_norm, clip_grad_value
 from graphc.optim.optimizer import Optimizer
-from graphc.optim.rules import SGD, Adam, AdamW
+from graphc.optim.rules import SGD, Adagrad, Adam, AdamW
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "clip_grad_value"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "clip_grad_value"]

@@ -14,26 +14,28 @@ from graphc.ir.site import Site, user_line
 from graphc.ir.state import Role
 from graphc.ir.types import TensorType
 from graphc.ops.creation import State
-from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.reduce import wide_float
 from graphc.ops.value import Value
 from graphc.optim.clipping import clip_grad_norm
+from graphc.optim.gradients import Gradient
 from graphc.passes.gradient import gradients
 
 
 class Slots:
     """One param's optimizer state. It is keyed by param and slot, whichever optimizer asks."""
 
-    def __init__(self, param: Value, name: str) -> None:
+    def __init__(self, param: Value, name: str, gradient: Gradient) -> None:
+        self._gradient = gradient
         self.updates: dict[Value, Value] = {}
         self._graph, self._prefix = param.graph, f"{Role.OPTIMIZER.value}{name}/"
         self._type = TensorType(param.shape, dtypes.widened(param.dtype))
 
     def __getitem__(self, slot: str) -> Value:
         """The old value of an array like the param, which starts at zero."""
-        return self._graph.state(self._prefix + slot, self._type, 0)
+        return self._gradient.read(self._state(slot))
 
     def update(self, slot: str, new: Value) -> Value:
-        self.updates[self[slot]] = new
+        self.updates[self._state(slot)] = self._gradient.write(self._state(slot), new)
         return new
 
     def step(self) -> Value:
@@ -42,20 +44,32 @@ class Slots:
         self.updates[count] = count + 1
         return self.updates[count]
 
+    def _state(self, slot: str) -> Value:
+        return self._graph.state(self._prefix + slot, self._type, 0)
+
 
 class Optimizer(ABC):
     """`lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
 
-    With `max_grad_norm`, the gradients are first clipped by their joint norm.
+    With `max_grad_norm`, the gradients are first clipped by their joint norm. With `lazy`, a table
+    whose gradient comes from lookups alone changes only in the rows that were looked up.
     """
 
-    def __init__(self, lr: float | Value, max_grad_norm: float | None = None) -> None:
+    def __init__(
+        self, lr: float | Value, max_grad_norm: float | None = None, lazy: bool = False
+    ) -> None:
+        self.lazy = bool(lazy)
         if isinstance(lr, Value) and lr.shape != ():
             raise Error(f"{user_line()}: lr must be a scalar, not {lr.type}")
         self.lr = lr if isinstance(lr, Value) else checked_number("lr", lr)
         self.max_grad_norm = (
             None if max_grad_norm is None else checked_number("max_grad_norm", max_grad_norm)
         )
+
+    @property
+    def rests_at_zero(self) -> bool:
+        """Whether a gradient of zero changes nothing, so that being lazy is exact."""
+        return False
 
     @abstractmethod
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Value:
@@ -81,20 +95,26 @@ class Optimizer(ABC):
 
     def apply_gradients(self, gradients: Mapping[Value, Value]) -> dict[Value, Value]:
         """Updates that take one step with the given gradient for each param."""
-        clipped = list(gradients.values())
+        sites, found = {}, []
+        for param, dense in gradients.items():
+            name = _name_of(param)
+            sites[param] = Site(f"{name} update", user_line(), context=param.site.context)
+            with param.graph.building(sites[param], [param, dense]):
+                if dense.shape != param.shape:
+                    raise Error("the gradient's shape differs from the param's")
+                is_lazy = self.lazy or self.rests_at_zero
+                found.append(Gradient.by_rows(dense) if is_lazy else Gradient(dense))
+        clipped = [gradient.values for gradient in found]
         if self.max_grad_norm is not None and clipped:
             clipped = clip_grad_norm(clipped, self.max_grad_norm)
         updates: dict[Value, Value] = {}
-        for param, gradient in zip(gradients, clipped, strict=True):
-            name = _name_of(param)
-            site = Site(f"{name} update", user_line(), context=param.site.context)
-            with param.graph.building(site, [param, gradient]):
-                if gradient.shape != param.shape:
-                    raise Error("the gradient's shape differs from the param's")
-                wide, slots = wide_float(param), Slots(param, name)
+        for param, gradient, values in zip(gradients, found, clipped, strict=True):
+            with param.graph.building(sites[param], [param, values]):
+                wide = wide_float(gradient.read(param))
+                slots = Slots(param, _name_of(param), gradient)
                 lr = self.lr.astype(wide.dtype) if isinstance(self.lr, Value) else self.lr
-                new = self.step(wide, gradient.astype(wide.dtype), lr, slots)
-                updates |= {param: like_float(new, param), **slots.updates}
+                new = self.step(wide, values.astype(wide.dtype), lr, slots)
+                updates |= {param: gradient.write(param, new), **slots.updates}
         return updates
 
 

@@ -25,14 +25,19 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         max_grad_norm: float | None = None,
+        lazy: bool = False,
     ) -> None:
-        super().__init__(lr, max_grad_norm)
+        super().__init__(lr, max_grad_norm, lazy)
         self.momentum = checked_number("momentum", momentum)
         self.dampening = checked_number("dampening", dampening)
         self.weight_decay = checked_number("weight_decay", weight_decay)
         self.nesterov = nesterov
         if nesterov and (not momentum or dampening):
             raise Error("nesterov needs momentum, and no dampening")
+
+    @property
+    def rests_at_zero(self) -> bool:
+        return not (self.momentum or self.weight_decay)
 
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
         if self.weight_decay:
@@ -44,6 +49,41 @@ class SGD(Optimizer):
             pushed = where(slots.step() == 1, gradient, (1 - self.dampening) * gradient)
         velocity = slots.update("momentum", self.momentum * slots["momentum"] + pushed)
         return param - lr * (gradient + self.momentum * velocity if self.nesterov else velocity)
+
+
+class Adagrad(Optimizer):
+    """Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+    def __init__(
+        self,
+        lr: float | Value = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        max_grad_norm: float | None = None,
+        lazy: bool = False,
+    ) -> None:
+        super().__init__(lr, max_grad_norm, lazy)
+        self.lr_decay = checked_number("lr_decay", lr_decay)
+        self.weight_decay = checked_number("weight_decay", weight_decay)
+        self.initial_accumulator_value = checked_number(
+            "initial_accumulator_value", initial_accumulator_value
+        )
+        self.eps = checked_number("eps", eps)
+
+    @property
+    def rests_at_zero(self) -> bool:
+        return not self.weight_decay and bool(self.eps or self.initial_accumulator_value)
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * param
+        if self.lr_decay:
+            lr = lr / (1 + (slots.step() - 1).astype(param.dtype) * self.lr_decay)
+        squares = slots.update("squares", slots["squares"] + square(gradient))
+        return param - lr * gradient / (sqrt(squares + self.initial_accumulator_value) + self.eps)
 
 
 class Adam(Optimizer):
@@ -58,8 +98,9 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         max_grad_norm: float | None = None,
+        lazy: bool = False,
     ) -> None:
-        super().__init__(lr, max_grad_norm)
+        super().__init__(lr, max_grad_norm, lazy)
         if not isinstance(betas, list | tuple) or len(betas) != 2:
             raise Error(f"betas must be two numbers, not {betas!r}")
         self.betas = tuple(checked_number("each of betas", beta, below=1) for beta in betas)
@@ -96,11 +137,14 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         max_grad_norm: float | None = None,
+        lazy: bool = False,
     ) -> None:
-        super().__init__(lr, betas, eps, weight_decay, amsgrad, max_grad_norm=max_grad_norm)
+        super().__init__(
+            lr, betas, eps, weight_decay, amsgrad, max_grad_norm=max_grad_norm, lazy=lazy
+        )
 
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
         return param * (1 - lr * self.weight_decay) - self._change(gradient, lr, slots)
 
 
-BY_NAME: dict[str, type[Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+BY_NAME: dict[str, type[Optimizer]] = {"sgd": SGD, "adagrad": Adagrad, "adam": Adam, "adamw": AdamW}

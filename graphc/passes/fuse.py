@@ -12,6 +12,7 @@ from graphc.ir.op import Kind
 from graphc.ops.creation import State
 from graphc.ops.loop import Loop, LoopResult
 from graphc.ops.passing import Copy
+from graphc.ops.rows import Put
 from graphc.passes.group import Group
 from graphc.passes.part import Part
 from graphc.passes.precedence import Precedence
@@ -31,9 +32,12 @@ class Fused:
 
 def fuse(computation: Computation, may_alternate: bool = False) -> Fused:
     """A loop `may_alternate` between two buffers for a carry, which saves copying it back."""
-    fuser = _Fuser(computation)
-    for root in choose_roots(computation):
-        if isinstance(computation.dag[root].op, LoopResult):
+    fuser, dag, roots = _Fuser(computation), computation.dag, choose_roots(computation)
+    # A write in place that nothing reads can wait until all have read the old rows.
+    live = set(computation.live_nodes())
+    roots.sort(key=lambda x: isinstance(dag[x].op, Put) and live.isdisjoint(dag.users(x)))
+    for root in roots:
+        if isinstance(dag[root].op, LoopResult):
             fuser.attach(root)
         else:
             fuser.add(root)
@@ -91,11 +95,14 @@ class _Fuser:
             if (name := dag[state].op.attributes["key"]) not in updates:
                 continue
             if not self._try_in_place(state, updates[name]):
+                assert not isinstance(dag[updates[name]].op, Put), "lower_scatters rules this out"
                 if may_alternate:
                     alternating.add(name)
                     continue
                 updates[name] = self._copy_back(state, updates[name])
             overwrites[updates[name]] = state
+        for put in (node for node in overwrites if isinstance(dag[node].op, Put)):
+            self._try_absorb(put)
         parts = {}
         for key in self.order.in_order():
             group = self.groups[key]
@@ -114,6 +121,17 @@ class _Fuser:
     def _try_join(self, first: int, second: int) -> None:
         keep, drop = self.group_of[first], self.group_of[second]
         both = None if keep == drop else self.groups[keep].joined(self.groups[drop], self.dag)
+        self._try_replace(keep, drop, both)
+
+    def _try_absorb(self, put: int) -> None:
+        """Join a `Put` to what computes its rows. That comes last, so it cannot hinder an order."""
+        (*_, rows), dag = self.dag.operands(put), self.dag
+        for node in (x for x in dag.back_to(self.stored, [rows]) if x in self.group_of):
+            if (keep := self.group_of[node]) != put and self.group_of[put] == put:
+                both = self.groups[keep].with_put(self.groups[put], dag, self.stored)
+                self._try_replace(keep, put, both)
+
+    def _try_replace(self, keep: int, drop: int, both: Group | None) -> None:
         if both is not None and self.order.try_merge(keep, drop):
             self.group_of.update(dict.fromkeys(self.groups.pop(drop).members, keep))
             self.groups[keep] = both
@@ -129,7 +147,7 @@ class _Fuser:
     def _try_in_place(self, state: int, new: int) -> bool:
         """Order `new` after all the readers of `state`, if it can be written over it."""
         writer, others = self.group_of[new], self._groups_reading(state)
-        is_safe = (
+        is_safe = isinstance(self.dag[new].op, Put) or (
             self._feeds_only(state, new)
             if isinstance(self.dag[new].op, LoopResult)
             else self._reads_before_writing(self.groups[writer], state)

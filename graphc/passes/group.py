@@ -10,8 +10,8 @@ from graphc.ir.index import Index
 from graphc.ir.op import Kind
 from graphc.ir.scalar import loads_in
 from graphc.ir.trace import Tracer
-from graphc.ops.linalg import MatMul
 from graphc.ops.reduce import Lines, Reduce
+from graphc.ops.rows import Put, Totals, Touched
 from graphc.ops.tiled import TiledProduct
 
 # Beyond these a kernel gains little, and registers and compile time suffer.
@@ -63,19 +63,15 @@ class Group:
     @staticmethod
     def of(dag: Dag, root: int, stored: Container[int]) -> Group:
         op, operands = dag[root].op, dag.operands(root)
-        visited = dag[operands[0] if isinstance(op, Reduce) else root].type
-        reads = []
-        if op.kind is not Kind.ANCHOR:
+        node = operands[-1] if isinstance(op, Reduce | Put) else root  # whose elements it visits
+        visited, reads = dag[node].type, []
+        if op.kind is not Kind.ANCHOR or node != root:
             tracer, element = Tracer(dag, stored), Index.variable("element", visited.count)
-            is_reduction = isinstance(op, Reduce)
-            value = (
-                tracer.read_at(operands[0], element)
-                if is_reduction
-                else tracer.compute_at(root, element)
-            )
+            value = (tracer.compute_at if node == root else tracer.read_at)(node, element)
             reads = [Read(load.node, visited.count, load.offset) for load in loads_in(value)]
         loaded = {read.source for read in reads}
-        others = (node for node in dag.back_to(stored, operands) if node not in loaded)
+        others = [node for node in dag.back_to(stored, operands) if node not in loaded]
+        others += dag.back_to(stored, operands[:-1]) if isinstance(op, Put) else ()
         reads += [Read(node, 0, None) for node in others if node in stored]
         lines = op.lines(visited) if isinstance(op, Reduce) else None
         anchor = root if op.kind is Kind.ANCHOR else None
@@ -93,8 +89,32 @@ class Group:
     def joined(self, other: Group, dag: Dag) -> Group | None:
         """Both groups as one, if one loop fits both and they read each other only in step."""
         host, guest = (other, self) if self.is_map else (self, other)
+        return self._united(other, host, dag) if host._admits(guest, dag) else None
+
+    def with_put(self, put: Group, dag: Dag, stored: Container[int]) -> Group | None:
+        """Also writing its rows to a table, of which it reads those very rows alone."""
+        (node,) = put.members
+        table, ids, live, _ = dag.operands(node)
+        host = put if self.is_map else self
+        kin = [n for n in self.members if isinstance(dag[n].op, Totals | Put)]
+        if host.anchor not in (node, *kin) or self.elements != put.elements:
+            return None
+        if any(rows_of(dag, each) != rows_of(dag, node) for each in kin):
+            return None
+        if any(dag.operands(n)[1:3] != [ids, live] for n in kin if isinstance(dag[n].op, Put)):
+            return None
+        state = set(dag.back_to(stored, [table]))
+        operands = (x for member in self.members for x in dag.operands(member))
+        computed = (n for n in dag.back_to(stored, operands) if n not in stored and n not in state)
+        for each in (*self.members, *computed):
+            is_own = isinstance(dag[each].op, Touched) and dag.operands(each) == [table, ids]
+            if not is_own and state.intersection(dag.operands(each)):
+                return None
+        return self._united(put, host, dag)
+
+    def _united(self, other: Group, host: Group, dag: Dag) -> Group | None:
         pins = {self.pin, other.pin} - {None}
-        if len(pins) > 1 or not host._admits(guest, dag):
+        if len(pins) > 1:
             return None
         for reader, writer in ((self, other), (other, self)):
             for read in reader.reads:
@@ -122,5 +142,13 @@ class Group:
             return self.lines is not None and self.lines == guest.lines
         if self.lines is not None:
             return guest.elements in (self.lines.elements, self.lines.count)
-        takes_maps = self.anchor is None or isinstance(dag[self.anchor].op, MatMul)
+        takes_maps = self.anchor is None or dag[self.anchor].op.takes_epilogue
         return takes_maps and guest.elements == self.elements
+
+
+def rows_of(dag: Dag, node: int) -> Lines:
+    """The rows that an op on sorted ids works on, with the ids along the lines."""
+    op = dag[node].op
+    assert isinstance(op, Totals | Put)
+    rows = dag.operands(node)[-1] if isinstance(op, Put) else node
+    return Lines.along(dag[rows].type, op.axis, op.axis)

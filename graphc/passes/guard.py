@@ -14,11 +14,12 @@ from graphc.ir.state import FAULT_FLAG, stable_key
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.creation import State
-from graphc.ops.indexing import CheckedIndex
+from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.passing import where
 from graphc.ops.recurrence import Recurrence, Scan
 from graphc.ops.value import Value
-from graphc.passes.rewrite import compiler_site, rewrite
+from graphc.passes.rewrite import compiler_site, rewrite, rewrite_nodes
+from graphc.passes.scatters import as_put, row_updates
 
 FLAG_OUTPUTS = 2
 
@@ -60,13 +61,34 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
             messages[code] = f"{check.site}: an index is out of range: {op.valid}"
             flag = where((flag == 0) & has_failed, code, flag)
         is_clear = flag == 0
+    early = set(graph.dag.needed_by([flag.node]))
+    scatters = {name: x for name, x in row_updates(draft.finish()).items() if x not in early}
     for name, new in draft.updates.items():
-        with graph.building(new.site):
-            old = graph.apply(State(name, new.shape, new.dtype))
-            draft.updates[name] = where(is_clear, new, old)
+        if name not in scatters:
+            with graph.building(new.site):
+                old = graph.apply(State(name, new.shape, new.dtype))
+                draft.updates[name] = where(is_clear, new, old)
     draft.updates[FAULT_FLAG] = flag
     draft.outputs += [flag] * FLAG_OUTPUTS
-    return draft.finish(), messages
+    return _hold_back_rows(draft.finish(), set(scatters.values()), is_clear.node), messages
+
+
+def _hold_back_rows(computation: Computation, scatters: set[int], is_clear: int) -> Computation:
+    """A choice between two whole tables would cost their size. Instead no row stays live."""
+    dag, clear = computation.dag, list[Value]()
+
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        op = dag[node].op
+        if node == is_clear:
+            clear.append(graph.apply(op, *operands))
+            return clear[0]
+        if node not in scatters:
+            return None
+        put = as_put(op, *operands) if isinstance(op, Scatter) else graph.apply(op, *operands)
+        table, ids, live, rows = put.operands
+        return graph.apply(put.op, table, ids, live & clear[0], rows)
+
+    return rewrite_nodes(computation, rule, first=[is_clear]).finish() if scatters else computation
 
 
 def _report_from(loop: Recurrence, checks: list[tuple[Value, Value]]) -> Value:

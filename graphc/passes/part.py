@@ -11,6 +11,7 @@ from graphc.ir.dag import Dag
 from graphc.ir.op import Op
 from graphc.ops.linalg import MatMul
 from graphc.ops.loop import Emit, Sliced
+from graphc.ops.rows import Put
 from graphc.passes.group import Group
 
 
@@ -45,6 +46,10 @@ class Part:
     @cached_property
     def products(self) -> list[int]:
         return [node for node in self.group.members if isinstance(self.dag[node].op, MatMul)]
+
+    @cached_property
+    def puts(self) -> list[int]:
+        return [node for node in self.group.members if isinstance(self.dag[node].op, Put)]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.hoist import hoist
 from graphc.passes.products import absorb_transposes, expand_thin_products
 from graphc.passes.scans import has_scans, prune_scans, repeat
+from graphc.passes.scatters import lower_scatters
 from graphc.passes.shard import Sharded, shard
 from graphc.passes.simplify import simplify
 from graphc.passes.specialize import Setting, drop_hints, specialize
@@ -53,7 +54,7 @@ def shape_for_launches(
     computation: Computation, cards: Sequence[Card], precision: str
 ) -> Computation:
     """For kernels that each have a launch and the whole card. It comes after `schedule.loops`."""
-    computation = absorb_transposes(computation)
+    computation = absorb_transposes(lower_scatters(computation))
     computation = expand_thin_products(computation)
     card = Card.weakest(cards)
     computation = simplify(split_long_sums(computation, card))
@@ -63,6 +64,6 @@ def shape_for_launches(
 
 def shape_for_stages(computation: Computation, card: Card, precision: str) -> Computation:
     """For a loop's body, as the stages of one persistent kernel."""
-    computation = absorb_transposes(computation)
+    computation = absorb_transposes(lower_scatters(computation))
     computation = simplify(cut_sliced_products(computation))
     return simplify(choose_staged_engines(computation, card, precision))

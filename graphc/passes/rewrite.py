@@ -48,11 +48,12 @@ def rewrite_nodes(
     rule: Callable[[Builder, int, Sequence[Value]], Value | None],
     into: Builder | None = None,
     pins: Mapping[Any, int] | None = None,
+    first: Sequence[int] = (),
 ) -> Draft:
-    """For a rule that looks at the old node, and not just at its op."""
+    """For a rule that looks at the old node. What the `first` nodes need precedes all the rest."""
     graph, dag = Builder() if into is None else into, computation.dag
     copies: dict[int, Value] = {}
-    for node in computation.live_nodes():
+    for node in dict.fromkeys(dag.needed_by(first) + computation.live_nodes()):
         op, operands = dag[node].op, [copies[operand] for operand in dag.operands(node)]
         site = dag[node].site
         with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):

@@ -11,6 +11,7 @@ from graphc.ops.creation import State
 from graphc.ops.linalg import MatMul
 from graphc.ops.loop import Loop
 from graphc.ops.movement import Reshape
+from graphc.ops.rows import Put
 from graphc.ops.slicing import Concat, Overlay
 
 _REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
@@ -37,6 +38,7 @@ def choose_roots(computation: Computation) -> list[int]:
     results, reads = set(computation.results), _reads_per_element(dag, live)
     crossing = _read_on_other_contexts(dag, live)
     looped_over = {x for node in live if isinstance(dag[node].op, Loop) for x in dag.operands(node)}
+    put = {x for node in live if isinstance(dag[node].op, Put) for x in dag.operands(node)[1:]}
     expressions: dict[int, _Expression] = {}
     roots = []
     for node in live:
@@ -51,6 +53,7 @@ def choose_roots(computation: Computation) -> list[int]:
             node in results
             or node in crossing
             or (node in looped_over and op.kind is not Kind.STORED)
+            or (node in put and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
             or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, reads[node]))
@@ -65,14 +68,18 @@ def choose_roots(computation: Computation) -> list[int]:
 def _can_repeat(computation: Computation, node: int, expression: _Expression, reads: float) -> bool:
     if reads <= 1 + 1e-9:
         return True
-    dag = computation.dag
-    ops = [dag[source].op for source in expression.sources]
-    if any(isinstance(op, State) and op.key in computation.updates for op in ops):
+    if _reads_updated_state(computation, expression):
         return False  # the update would have to wait for the last repetition
+    dag = computation.dag
     type_ = dag[node].type
     source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
     reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
     return reads < math.inf and expression.cost <= _REPEATABLE_COST and reads_no_more
+
+
+def _reads_updated_state(computation: Computation, expression: _Expression) -> bool:
+    ops = (computation.dag[source].op for source in expression.sources)
+    return any(isinstance(op, State) and op.key in computation.updates for op in ops)
 
 
 def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:

@@ -112,7 +112,7 @@ class _Sharder:
             self._record(node, REPLICATED, pieces)
         else:
             self._combine[node] = op.combine if isinstance(op, Reduce) else "add"
-            self._apply(node, self._cheapest_division(node))
+            self._divide(node)
 
     def pieces(self, node: int, wanted: Sharding) -> list[Value]:
         """The node's value on each context, lying as `wanted`."""
@@ -186,10 +186,11 @@ class _Sharder:
         is_sum = op.name == "add" and all(self._combine[each] == "add" for each in operands)
         return is_sum or isinstance(op, Reshape | Transpose)
 
-    def _cheapest_division(self, node: int) -> Division:
+    def _divide(self, node: int) -> None:
+        """In the way that moves the fewest bytes."""
         dag, operands = self.dag, self.dag.operands(node)
         types = [dag[operand].type for operand in operands]
-        offers = (
+        proposals = (
             dag[node].op.divide(slot, sharding, *types)
             for slot, operand in enumerate(operands)
             if isinstance(sharding := self.natural[operand], Split)
@@ -208,7 +209,12 @@ class _Sharder:
             return moved
 
         everywhere = Division((REPLICATED,) * len(operands), REPLICATED)
-        return min(filter(None, offers), key=bytes_moved, default=everywhere)
+        offers = list(filter(None, proposals))
+        self._apply(node, best := min(offers, key=bytes_moved, default=everywhere))
+        # The rows of a split table go on to the contexts that have their indices.
+        homes = [offer.result for offer in offers if isinstance(offer.result, Split)]
+        if best.is_shifted and best.result is PARTIAL and homes:
+            self._record(node, homes[0], self.pieces(node, homes[0]))
 
     def _apply(self, node: int, division: Division) -> None:
         op, operands = self.dag[node].op, self.dag.operands(node)
@@ -221,6 +227,8 @@ class _Sharder:
             )
             if isinstance(op, Reduce) and own[0].size == 0:
                 pieces.append(self.graph.full(type_.shape, op.identity(type_.dtype), type_.dtype))
+            elif division.is_shifted and isinstance(split := division.operands[0], Split):
+                pieces.append(op.shifted(split.ranges[number].start, *own))
             else:
                 pieces.append(self.graph.apply(op.resized(type_.shape), *own))
         follows = any(

@@ -21,13 +21,14 @@ from graphc.ops.builder import Builder
 from graphc.ops.collective import Here, Shard
 from graphc.ops.creation import Constant, Full, Like, State
 from graphc.ops.formula import Elementwise, Map
-from graphc.ops.indexing import CheckedIndex, Scatter
+from graphc.ops.indexing import CheckedIndex, Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.loop import Emit, Loop
 from graphc.ops.movement import Broadcast, Reshape, Transpose, permute_dims, reshape
 from graphc.ops.passing import Cast, Copy, Where
 from graphc.ops.recurrence import Pick, Scan
 from graphc.ops.reduce import CumulativeSum, Reduce
+from graphc.ops.rows import Put, Sort, Totals
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
@@ -78,8 +79,10 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
             return graph.zeros(type_.shape, type_.dtype)
         case Concat(axis):
             return concat([part for part in operands if part.size != 0], axis)
-        case Overlay() | Scatter():
+        case Overlay() | Scatter() | Put():
             return operands[0]
+        case Take():  # of a context that holds none of the rows
+            return graph.zeros(type_.shape, type_.dtype)
     return None
 
 
@@ -113,6 +116,12 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
             return x
         case CumulativeSum(axis), _ if x.shape[axis] == 1:
             return x
+        case Sort(), _ if x.size == 1:
+            return x
+        case Totals(), _ if x.size == 1:
+            return operands[1]
+        case Take(), Full(fill_value=number):
+            return graph.full(type_.shape, number, type_.dtype)
         case Overlay(step=1), _ if type_ == operands[1].type:
             return operands[1]
         case Reshape(shape), Reshape():
@@ -137,6 +146,8 @@ def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTyp
             return operands[0]
         case Where() if numbers[0] is not None:
             return operands[1 if numbers[0] else 2]
+        case Where() if operands[1] is operands[2]:
+            return operands[1]
         case Cast(dtype) if isinstance(operands[0].op, Cast):
             (source,), through = operands[0].operands, operands[0].dtype
             # A widened 16-bit float may be an unrounded intermediate, which this cast must round.
@@ -156,6 +167,8 @@ def _arithmetic(name: str, operands: Sequence[Value], numbers: Sequence[Any]) ->
         case "multiply", [1, _]:
             return operands[1]
         case "subtract", [_, 0 as zero] if math.copysign(1, zero) > 0:
+            return x
+        case "bitwise_xor", [_, 0]:
             return x
         case "negative", _ if x.op.name == "negative":
             return x.operands[0]

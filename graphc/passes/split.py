@@ -44,7 +44,9 @@ def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
     lines = op.lines(x.type)
     blocks = lines.outer * math.ceil(lines.inner / _WARP)
     per_block = lines.length * min(lines.inner, _WARP)
-    if per_block <= _BLOCK_LIMIT or blocks >= 2 * card.multiprocessors:
+    # The pieces of a lone line, such as a loss or a check, can hide in the launches of other work.
+    limit = _BLOCK_LIMIT // 2 if lines.count == 1 else _BLOCK_LIMIT
+    if per_block <= limit or blocks >= 2 * card.multiprocessors:
         return None
     pieces = min(math.ceil(4 * card.multiprocessors / blocks), per_block // _LEAST_PIECE)
     whole = reshape(x, (lines.outer, lines.length, lines.inner))

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ops.loop import Loop
+from graphc.ops.rows import Put
 from graphc.passes.part import Part
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
@@ -62,8 +63,9 @@ class _Evaluation:
         self._buffers = {
             node: (kernel.spans[node], dag[node].type) for node in part.reads + part.writes
         }
-        self._stored = [node for node in part.writes if not isinstance(dag[node].op, Loop)]
-        last_user = {operand: node for node in part.nodes for operand in dag.operands(node)}
+        self._stored = [node for node in part.writes if not isinstance(dag[node].op, Loop | Put)]
+        self._puts = [(x, op) for x in part.puts if isinstance(op := dag[x].op, Put)]
+        last_user = {x: node for node in (*part.nodes, *part.puts) for x in dag.operands(node)}
         self._steps = [
             (
                 node,
@@ -72,6 +74,7 @@ class _Evaluation:
                 {each for each in operands if last_user[each] == node and each not in part.writes},
             )
             for node in part.nodes
+            if node not in part.puts
         ]
 
     def run(self, regions: Sequence[Buffer]) -> None:
@@ -88,6 +91,8 @@ class _Evaluation:
                 values[node] = values[node].copy()
         for node in self._stored:
             memory[node][...] = values[node]
+        for node, put in self._puts:
+            put.write(memory[node], *(values[x] for x in self._part.dag.operands(node)[1:]))
 
     def _array(self, node: int, regions: Sequence[Buffer]) -> np.ndarray:
         (region, offset, _), type_ = self._buffers[node]

@@ -102,9 +102,9 @@ def test_running_totals(shape, cuda_device):
     [((1, 9000, 1), 70), ((1, 50, 70), 333), ((40, 7, 1), 65), ((3, 1, 5), 4)],
     ids=str,
 )
-def test_scatters_apply_updates_in_order(shape, count, cuda_device):
-    x, indices = normal(*shape), integers(-shape[1], shape[1], count)
-    updates = normal(shape[0], count, shape[2], seed=1)
+def test_scatters_add_all_updates_or_set_the_last(shape, count, cuda_device):
+    x, indices = integers(-99, 99, *shape, dtype="float32"), integers(-shape[1], shape[1], count)
+    updates = integers(-9999, 9999, shape[0], count, shape[2], dtype="float32")
     added, assigned = x.copy(), x.copy()
     np.add.at(added, (slice(None), indices), updates)
     assigned[:, indices] = updates

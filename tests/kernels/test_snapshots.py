@@ -59,6 +59,7 @@ PROGRAMS = {
     "transpose": lambda: of_inputs(lambda a: a.T, [(4096, 1000)]),
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
+    "sparse": lambda: models.embedding_step("cpu", 10_000_000, 64, 4096, 16),
     "reservoir": lambda: models.reservoir("cpu", 2000, 77, 1000),
     "lstm": lambda: models.lstm("cpu", 32, 256, 512),
     "tiny_loop": lambda: of_inputs(tiny_loop, [(1000, 8, 16)], [(16, 16)]),

@@ -8,7 +8,7 @@ import graphc
 from tests.helpers import declare, evaluate, normal, to_numpy
 from tests.ops.examples import added, assigned
 
-X = normal(4, 5, 6)
+X = np.round(normal(4, 5, 6) * 1000)  # whole numbers add up alike in any order
 I, J = np.array([3, 0, 3]), np.array([[1], [-2]])  # noqa: E741
 KEYS = [
     *(
@@ -38,7 +38,7 @@ KEYS = [
 
 @pytest.mark.parametrize("form", ["get", "set", "add"])
 def test_keys_mean_what_they_do_in_numpy(form, device):
-    news = [normal(*X[key].shape, seed=1) for key in KEYS]
+    news = [np.round(normal(*X[key].shape, seed=1) * 1000) for key in KEYS]
 
     def ours(x):
         pairs = zip(KEYS, news, strict=True)

@@ -38,6 +38,15 @@ def adam(betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False, decoupled=
     return p
 
 
+def adagrad(lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10):
+    p, squares = START, initial_accumulator_value
+    for t, (lr, target) in enumerate(zip(RATES, TARGETS, strict=True)):
+        g = p - target + weight_decay * p
+        squares = squares + g * g
+        p = p - lr / (1 + t * lr_decay) * g / (np.sqrt(squares) + eps)
+    return p
+
+
 def problem(dtype="float64"):
     g = graphc.Graph()
     p, target = g.param("p", START.astype(dtype)), g.input("target", (5,), dtype)
@@ -47,6 +56,12 @@ def problem(dtype="float64"):
 @pytest.mark.parametrize(
     ("rule", "options", "reference"),
     [
+        (optim.Adagrad, {}, adagrad),
+        (
+            optim.Adagrad,
+            {"lr_decay": 1, "weight_decay": 1, "initial_accumulator_value": 2},
+            adagrad,
+        ),
         (optim.SGD, {}, sgd),
         (optim.SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}, sgd),
         (optim.SGD, {"momentum": 0.8, "nesterov": True, "max_grad_norm": 2.5}, sgd),

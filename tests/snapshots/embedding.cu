@@ -1,18 +1,20 @@
-// fault_flag_table_update_dropout_k0: 2 blocks of 256 threads, with 64 bytes of shared memory.
-//   ids_in              int32[128]
-//   table_step_io       int64[]
-//   fault_flag_io       int32[]
-//   table_update_out    float32[]
-//   table_update2_out   float32[]
-//   fault_flag_out      int32[]
-//   fault_flag2_out     int32[]
-//   table_in            float32[1000, 64]
-//   random_random_0_in  int64[2]
-//   dropout_out         bool[128, 64]
-//   dropout2_out        float32[128, 64]
-//   mean_out            float32[]
+// fault_flag_table_update_dropout_k0: 3 blocks of 256 threads, with 2048 bytes of shared memory.
+//   ids_in                int32[128]
+//   table_step_io         int64[]
+//   fault_flag_io         int32[]
+//   table_update_out      float32[]
+//   table_update2_out     float32[]
+//   fault_flag_out        int32[]
+//   fault_flag2_out       int32[]
+//   table_in              float32[1000, 64]
+//   random_random_0_in    int64[2]
+//   dropout_out           bool[128, 64]
+//   dropout2_out          float32[128, 64]
+//   mean_out              float32[]
+//   getitem_gradient_out  int64[128]
 
 #include "graphc.cuh"
+#include "rows.cuh"
 
 // 1 rows of 128, 32 threads to each.
 __device__ __forceinline__ void fault_flag_k0_part0(
@@ -106,6 +108,22 @@ __device__ __forceinline__ void dropout_k0_part1(
   }
 }
 
+// Sort of 128 keys, from runs of 1 to runs of 128.
+__device__ __forceinline__ void getitem_gradient_k0_part2(
+    const int tile,
+    const int* __restrict__ ids_in,
+    int64_t* __restrict__ getitem_gradient_out) {
+  const auto key = [&](const int at) {
+    gc::Vector<int64_t, 1> values;
+    const int ids_0 = ids_in[at];
+    const int checked_index_1 = gc::checked_index<int>(ids_0, int64_t(-1000), int64_t(1000));
+    const int64_t bitwise_left_shift_2 = gc::bitwise_left_shift(gc::cast<int64_t>(checked_index_1), int64_t(53));
+    values[0] = gc::bitwise_or(bitwise_left_shift_2, int64_t(at));
+  return values;
+  };
+  gc::sort_tile<128, 128>(getitem_gradient_out, key, tile);
+}
+
 extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropout_k0(
     const int* __restrict__ ids_in,
     int64_t* __restrict__ table_step_io,
@@ -118,74 +136,83 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropou
     const int64_t* __restrict__ random_random_0_in,
     bool* __restrict__ dropout_out,
     float* __restrict__ dropout2_out,
-    float* __restrict__ mean_out) {
+    float* __restrict__ mean_out,
+    int64_t* __restrict__ getitem_gradient_out) {
   if (blockIdx.x < 1) {
     fault_flag_k0_part0(blockIdx.x, ids_in, table_step_io, fault_flag_io, table_update_out,
         table_update2_out, fault_flag_out, fault_flag2_out);
-  } else {
+  } else if (blockIdx.x < 2) {
     dropout_k0_part1(blockIdx.x - 1, table_in, ids_in, random_random_0_in, dropout_out,
         dropout2_out, mean_out);
+  } else {
+    getitem_gradient_k0_part2(blockIdx.x - 2, ids_in, getitem_gradient_out);
   }
 }
 
-// getitem_gradient_dropout_k1: 251 blocks of 256 threads, with 0 bytes of shared memory.
-//   ids_in                int32[128]
-//   dropout_in            bool[128, 64]
-//   dropout2_in           float32[128, 64]
-//   getitem_gradient_out  float32[1000, 64]
-//   random_random_0_io    int64[2]
-//   fault_flag_in         int32[]
+// getitem_gradient_dropout_k1: 10 blocks of 256 threads, with 0 bytes of shared memory.
+//   getitem_gradient_in    int64[128]
+//   getitem_gradient_out   int32[128]
+//   getitem_gradient2_out  bool[128]
+//   dropout_in             bool[128, 64]
+//   dropout2_in            float32[128, 64]
+//   getitem_gradient3_out  float32[128, 64]
+//   random_random_0_io     int64[2]
+//   fault_flag_in          int32[]
 
 #include "graphc.cuh"
+#include "rows.cuh"
 
-// Scatter of 128 rows into 1000 x 64.
+// Map of 128, 1 to a thread.
 __device__ __forceinline__ void getitem_gradient_k1_part0(
     const int tile,
-    const int* __restrict__ ids_in,
+    const int64_t* __restrict__ getitem_gradient_in,
+    int* __restrict__ getitem_gradient_out,
+    bool* __restrict__ getitem_gradient2_out) {
+  const int at = tile * 256 + threadIdx.x;
+  if (at < 128) {
+    const int64_t getitem_gradient_0 = getitem_gradient_in[at];
+    const int astype_1 = gc::cast<int>(gc::bitwise_right_shift(getitem_gradient_0, int64_t(53)));
+    const int64_t getitem_gradient_2 = gc::within(at - 1, 128) ? getitem_gradient_in[at - 1] : int64_t(0);
+    const int64_t overlay_3 = gc::within(at - 1, 128) ? getitem_gradient_2 : int64_t(-1);
+    const int64_t bitwise_right_shift_4 = gc::bitwise_right_shift(gc::bitwise_xor(overlay_3, getitem_gradient_0), int64_t(53));
+    getitem_gradient_out[at] = astype_1;
+    getitem_gradient2_out[at] = bitwise_right_shift_4 != int64_t(0);
+  }
+}
+
+// 128 merged rows of 64, 4 to a thread.
+__device__ __forceinline__ void getitem_gradient_k1_part1(
+    const int tile,
     const bool* __restrict__ dropout_in,
     const float* __restrict__ dropout2_in,
-    float* __restrict__ getitem_gradient_out) {
-  // Each warp owns a patch of the result, so no two ever write the same element.
-  const int lane = threadIdx.x % 32;
-  const int patch = tile * 8 + threadIdx.x / 32;
-  const int first_row = patch / 2 * 1;
-  const int first_column = patch % 2 * 32;
-  if (first_row >= 1000) return;
-
-  #pragma unroll 4
-  for (int n = lane; n < 32; n += 32) {
-    const int row = first_row + n / 32, column = first_column + n % 32;
-    if (row < 1000 && column < 64) {
-      getitem_gradient_out[row * 64 + column] = 0.0f;
-  }
-  }
-  __syncwarp();
-
-  // The warp reads 32 indices at a time, and applies those in its patch in their order.
-  const int column = first_column + lane;
-  for (int first = 0; first < 128; first += 32) {
-    int target = -1;
-    if (const int update = first + lane; update < 128) {
-      const int ids_0 = ids_in[update];
-      const int checked_index_1 = gc::checked_index<int>(ids_0, int64_t(-1000), int64_t(1000));
-      target = checked_index_1;
-  }
-    unsigned ours = __ballot_sync(gc::all_lanes, gc::within(target - first_row, 1));
-    for (; ours != 0; ours &= ours - 1) {
-      const int holder = __ffs(ours) - 1;
-      [[maybe_unused]] const int update = first + holder, row = gc::shuffle(target, holder);
-      if (column < 64) {
-        const bool dropout_0 = dropout_in[update * 64 + column];
-        const float dropout_1 = dropout2_in[update * 64 + column];
-        const float multiply_2 = (dropout_0 ? 0.00024414062f * dropout_1 : 0.0f) * 1.1111112f;
-        getitem_gradient_out[row * 64 + column] = gc::add(getitem_gradient_out[row * 64 + column], 0.0f + multiply_2);
-  }
+    const int64_t* __restrict__ getitem_gradient_in,
+    float* __restrict__ getitem_gradient3_out) {
+  const int element = (tile * 256 + threadIdx.x) * 4;
+  [[maybe_unused]] const int entry = element / 64;
+  [[maybe_unused]] const int line = element % 64;
+  gc::Vector<float, 4> totals_0;
+  const auto row = [&](const int at) {
+    gc::Vector<float, 4> values;
+    const auto dropout_0 = gc::load<4>(&dropout_in[at * 64 + line]);
+    const auto dropout_1 = gc::load<4>(&dropout2_in[at * 64 + line]);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float multiply_2 = (dropout_0[i] ? 0.00024414062f * dropout_1[i] : 0.0f) * 1.1111112f;
+      values[i] = 0.0f + multiply_2;
     }
+  return values;
+  };
+  const gc::Runs<128, 53, 128> runs{getitem_gradient_in};
+  const auto sums = runs.total(entry, row, row);
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    totals_0[i] = sums[i];
   }
+  gc::store(&getitem_gradient3_out[entry * 64 + line], totals_0);
 }
 
 // Map of 2, 1 to a thread.
-__device__ __forceinline__ void dropout_k1_part1(
+__device__ __forceinline__ void dropout_k1_part2(
     const int tile,
     int64_t* __restrict__ random_random_0_io,
     const int* __restrict__ fault_flag_in) {
@@ -200,36 +227,94 @@ __device__ __forceinline__ void dropout_k1_part1(
 }
 
 extern "C" __global__ void __launch_bounds__(256) getitem_gradient_dropout_k1(
-    const int* __restrict__ ids_in,
+    const int64_t* __restrict__ getitem_gradient_in,
+    int* __restrict__ getitem_gradient_out,
+    bool* __restrict__ getitem_gradient2_out,
     const bool* __restrict__ dropout_in,
     const float* __restrict__ dropout2_in,
-    float* __restrict__ getitem_gradient_out,
+    float* __restrict__ getitem_gradient3_out,
     int64_t* __restrict__ random_random_0_io,
     const int* __restrict__ fault_flag_in) {
-  if (blockIdx.x < 250) {
-    getitem_gradient_k1_part0(blockIdx.x, ids_in, dropout_in, dropout2_in,
-        getitem_gradient_out);
+  if (blockIdx.x < 1) {
+    getitem_gradient_k1_part0(blockIdx.x, getitem_gradient_in, getitem_gradient_out,
+        getitem_gradient2_out);
+  } else if (blockIdx.x < 9) {
+    getitem_gradient_k1_part1(blockIdx.x - 1, dropout_in, dropout2_in, getitem_gradient_in,
+        getitem_gradient3_out);
   } else {
-    dropout_k1_part1(blockIdx.x - 250, random_random_0_io, fault_flag_in);
+    dropout_k1_part2(blockIdx.x - 9, random_random_0_io, fault_flag_in);
   }
 }
 
-// table_update_k2: 63 blocks of 256 threads, with 0 bytes of shared memory.
-//   table_io             float32[1000, 64]
-//   getitem_gradient_in  float32[1000, 64]
-//   table_mean_io        float32[1000, 64]
-//   table_power_io       float32[1000, 64]
-//   table_update_in      float32[]
-//   table_update2_in     float32[]
-//   fault_flag_in        int32[]
+// getitem_gradient_k2: 1 block of 256 threads, with 0 bytes of shared memory.
+//   getitem_gradient_in   int32[128]
+//   getitem_gradient2_in  bool[128]
+//   getitem_gradient_out  int32[1000]
+
+#include "graphc.cuh"
+
+// Map of 1000, 4 to a thread.
+__device__ __forceinline__ void getitem_gradient_k2_part0(
+    const int tile,
+    const int* __restrict__ getitem_gradient_in,
+    const bool* __restrict__ getitem_gradient2_in,
+    int* __restrict__ getitem_gradient_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  if (at < 1000) {
+    const int getitem_gradient_0 = getitem_gradient_in[63];
+    const int value_2 = 0 + 64;
+    gc::Vector<int, 4> where_19;
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int arange_1 = int(at + i);
+      const int value_3 = getitem_gradient_0 < arange_1 ? value_2 : 0;
+      const int getitem_gradient_4 = getitem_gradient_in[value_3 + 31];
+      const int value_5 = getitem_gradient_4 < arange_1 ? value_3 + 32 : value_3;
+      const int getitem_gradient_6 = getitem_gradient_in[value_5 + 15];
+      const int value_7 = getitem_gradient_6 < arange_1 ? value_5 + 16 : value_5;
+      const int getitem_gradient_8 = getitem_gradient_in[value_7 + 7];
+      const int value_9 = getitem_gradient_8 < arange_1 ? value_7 + 8 : value_7;
+      const int getitem_gradient_10 = getitem_gradient_in[value_9 + 3];
+      const int value_11 = getitem_gradient_10 < arange_1 ? value_9 + 4 : value_9;
+      const int getitem_gradient_12 = getitem_gradient_in[value_11 + 1];
+      const int value_13 = getitem_gradient_12 < arange_1 ? value_11 + 2 : value_11;
+      const int getitem_gradient_14 = getitem_gradient_in[value_13];
+      const int search_15 = getitem_gradient_14 < arange_1 ? value_13 + 1 : value_13;
+      const int getitem_gradient_16 = getitem_gradient_in[search_15];
+      const bool getitem_gradient_17 = getitem_gradient2_in[search_15];
+      const bool bitwise_and_18 = gc::bitwise_and(getitem_gradient_16 == arange_1, getitem_gradient_17);
+      where_19[i] = bitwise_and_18 ? search_15 : -1;
+    }
+    gc::store(&getitem_gradient_out[at], where_19);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) getitem_gradient_k2(
+    const int* __restrict__ getitem_gradient_in,
+    const bool* __restrict__ getitem_gradient2_in,
+    int* __restrict__ getitem_gradient_out) {
+  getitem_gradient_k2_part0(blockIdx.x, getitem_gradient_in, getitem_gradient2_in,
+      getitem_gradient_out);
+}
+
+// getitem_gradient_table_update_k3: 63 blocks of 256 threads, with 0 bytes of shared memory.
+//   table_io              float32[1000, 64]
+//   getitem_gradient_in   float32[128, 64]
+//   getitem_gradient2_in  int32[1000]
+//   table_mean_io         float32[1000, 64]
+//   table_power_io        float32[1000, 64]
+//   table_update_in       float32[]
+//   table_update2_in      float32[]
+//   fault_flag_in         int32[]
 
 #include "graphc.cuh"
 
 // Map of 64000, 4 to a thread.
-__device__ __forceinline__ void table_update_k2_part0(
+__device__ __forceinline__ void getitem_gradient_k3_part0(
     const int tile,
     float* __restrict__ table_io,
     const float* __restrict__ getitem_gradient_in,
+    const int* __restrict__ getitem_gradient2_in,
     float* __restrict__ table_mean_io,
     float* __restrict__ table_power_io,
     const float* __restrict__ table_update_in,
@@ -240,37 +325,41 @@ __device__ __forceinline__ void table_update_k2_part0(
     const int fault_flag_0 = fault_flag_in[0];
     const bool equal_1 = fault_flag_0 == 0;
     const float table_update_3 = table_update_in[0];
-    const float table_update_9 = table_update2_in[0];
+    const float table_update_12 = table_update2_in[0];
     const auto table_2 = gc::load<4>(&table_io[at]);
     const auto table_mean_4 = gc::load<4>(&table_mean_io[at]);
-    const auto getitem_gradient_5 = gc::load<4>(&getitem_gradient_in[at]);
-    const auto table_power_7 = gc::load<4>(&table_power_io[at]);
-    gc::Vector<float, 4> where_11;
-    gc::Vector<float, 4> where_12;
-    gc::Vector<float, 4> where_13;
+    const int getitem_gradient_5 = getitem_gradient2_in[at / 4 / 16];
+    const bool greater_equal_6 = getitem_gradient_5 >= 0;
+    const auto getitem_gradient_7 = gc::load<4>(&getitem_gradient_in[gc::maximum(getitem_gradient_5, 0) * 64 + at / 4 % 16 * 4]);
+    const auto table_power_10 = gc::load<4>(&table_power_io[at]);
+    gc::Vector<float, 4> where_14;
+    gc::Vector<float, 4> where_15;
+    gc::Vector<float, 4> where_16;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float add_6 = 0.9f * table_mean_4[i] + 0.1f * getitem_gradient_5[i];
-      const float add_8 = 0.999f * table_power_7[i] + 0.001f * gc::square(getitem_gradient_5[i]);
-      const float divide_10 = table_update_3 * add_6 / (gc::sqrt(add_8) * table_update_9 + 1e-08f);
-      where_11[i] = equal_1 ? table_2[i] - divide_10 : table_2[i];
-      where_12[i] = equal_1 ? add_6 : table_mean_4[i];
-      where_13[i] = equal_1 ? add_8 : table_power_7[i];
+      const float where_8 = greater_equal_6 ? 0.0f + getitem_gradient_7[i] : 0.0f;
+      const float add_9 = 0.9f * table_mean_4[i] + 0.1f * where_8;
+      const float add_11 = 0.999f * table_power_10[i] + 0.001f * gc::square(where_8);
+      const float divide_13 = table_update_3 * add_9 / (gc::sqrt(add_11) * table_update_12 + 1e-08f);
+      where_14[i] = equal_1 ? table_2[i] - divide_13 : table_2[i];
+      where_15[i] = equal_1 ? add_9 : table_mean_4[i];
+      where_16[i] = equal_1 ? add_11 : table_power_10[i];
     }
-    gc::store(&table_io[at], where_11);
-    gc::store(&table_mean_io[at], where_12);
-    gc::store(&table_power_io[at], where_13);
+    gc::store(&table_io[at], where_14);
+    gc::store(&table_mean_io[at], where_15);
+    gc::store(&table_power_io[at], where_16);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) table_update_k2(
+extern "C" __global__ void __launch_bounds__(256) getitem_gradient_table_update_k3(
     float* __restrict__ table_io,
     const float* __restrict__ getitem_gradient_in,
+    const int* __restrict__ getitem_gradient2_in,
     float* __restrict__ table_mean_io,
     float* __restrict__ table_power_io,
     const float* __restrict__ table_update_in,
     const float* __restrict__ table_update2_in,
     const int* __restrict__ fault_flag_in) {
-  table_update_k2_part0(blockIdx.x, table_io, getitem_gradient_in, table_mean_io,
-      table_power_io, table_update_in, table_update2_in, fault_flag_in);
+  getitem_gradient_k3_part0(blockIdx.x, table_io, getitem_gradient_in, getitem_gradient2_in,
+      table_mean_io, table_power_io, table_update_in, table_update2_in, fault_flag_in);
 }

@@ -1,0 +1,47 @@
+"""A gradient as an optimizer meets it: dense, or for some rows of a table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphc.ops.creation import Like
+from graphc.ops.indexing import Scatter
+from graphc.ops.rows import Rows
+from graphc.ops.slicing import concat
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """With `rows`, the `values` are their totals, and the rest of the table's gradient is zero."""
+
+    values: Value
+    rows: Rows | None = None
+
+    @staticmethod
+    def by_rows(gradient: Value) -> Gradient:
+        """It stays dense unless all of it comes from lookups of rows."""
+        pending, lookups = [gradient], []
+        while pending:
+            if (term := pending.pop()).op.name == "add":
+                pending += reversed(term.operands)
+            elif _is_of_lookup(term):
+                lookups.append(term.operands[1:])
+            else:
+                return Gradient(gradient)
+        ids, values = (concat(each) for each in zip(*lookups, strict=True))
+        rows = Rows(ids, gradient.type.extents[0], 0)
+        return Gradient(rows.totals(values), rows)
+
+    def read(self, state: Value) -> Value:
+        """The part of a param, or of an array like it, that the values are for."""
+        return state if self.rows is None else self.rows.of(state)
+
+    def write(self, state: Value, new: Value) -> Value:
+        return new.astype(state.dtype) if self.rows is None else self.rows.put(state, new)
+
+
+def _is_of_lookup(term: Value) -> bool:
+    if not isinstance(op := term.op, Scatter) or (op.axis, op.adds) != (0, True):
+        return False
+    return isinstance(base := term.operands[0].op, Like) and base.fill_value == 0
