@@ -42,7 +42,7 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
         computation = repeat(computation, setting.repetition, flags)
     if setting.is_sharded:
         storage = choose_storage(computation, contexts, setting.given, setting.axes)
-        sharded = shard(computation, contexts, storage, flags)
+        sharded = shard(computation, contexts, storage, flags, setting.delivered)
         computation = sharded.computation
     computation = simplify(drop_hints(computation))
     if has_scans(computation):

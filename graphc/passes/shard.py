@@ -46,8 +46,17 @@ def piece_key(name: str, number: int) -> str:
     return f"{name}[{number}]"
 
 
-def shard(computation: Computation, count: int, storage: Storage, flags: int) -> Sharded:
-    """The last `flags` outputs are wanted on the first context only."""
+def shard(
+    computation: Computation,
+    count: int,
+    storage: Storage,
+    flags: int,
+    delivered: Sequence[Sharding] | None = None,
+) -> Sharded:
+    """Outputs lie as they come out, and the last `flags` of them on the first context only.
+
+    Or else they lie as `delivered` says, and the flags on every context.
+    """
     sharder = _sharded(computation, count, storage)
     updates: dict[str, Value] = {}
     outputs, shardings = [], []
@@ -55,9 +64,11 @@ def shard(computation: Computation, count: int, storage: Storage, flags: int) ->
         pieces = sharder.deliver(node, storage.of_state(name))
         updates |= {piece_key(name, number): piece for number, piece in enumerate(pieces)}
     for position, node in enumerate(computation.outputs):
-        sharding = REPLICATED if sharder.natural[node] is PARTIAL else sharder.natural[node]
+        is_flag = position >= len(computation.outputs) - flags
+        sharding = sharder.natural[node] if delivered is None or is_flag else delivered[position]
+        sharding = REPLICATED if sharding is PARTIAL else sharding
         pieces = sharder.deliver(node, sharding)
-        pieces = pieces[:1] if position >= len(computation.outputs) - flags else pieces
+        pieces = pieces[:1] if is_flag and delivered is None else pieces
         shardings.append((sharding, len(pieces)))
         outputs += pieces
     return Sharded(Draft(sharder.graph, outputs, updates).finish(), storage, tuple(shardings))

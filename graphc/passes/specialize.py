@@ -32,6 +32,7 @@ class Setting:
     splits_batch: bool = False
     given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that lie so already
     axes: Mapping[str, int | None] = field(default_factory=dict)  # asked for, of inputs and params
+    delivered: Sequence[Sharding] | None = None  # how each output must lie, among processes
 
 
 def specialize(computation: Computation, setting: Setting) -> Computation:
