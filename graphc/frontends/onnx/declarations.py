@@ -1,0 +1,102 @@
+"""A model's inputs, params and outputs, around its translated nodes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error, unknown
+from graphc.frontends.onnx import definitions, folding, tensors
+from graphc.frontends.onnx.scope import Scope
+from graphc.frontends.onnx.source import Source, initializers_of
+from graphc.ir import dtypes
+from graphc.ir.host import as_host_array
+from graphc.model.graph import Graph
+from graphc.ops.value import Value
+from graphc.passes.specialize import BATCH
+
+
+def to_graph(
+    source: Source,
+    sizes: Mapping[str, int | str],
+    constants: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+) -> Graph:
+    """`shapes`, if given, take the place of those that the inputs declare."""
+    declared = {name: declared_shape(source, name) for name in source.inputs}
+    names = {size for shape in declared.values() for size in shape or () if isinstance(size, str)}
+    inputs = [each.name for each in source.model.graph.input]
+    for what, given, known in (("size", sizes, sorted(names)), ("input", constants, inputs)):
+        if stray := next((name for name in given if name not in known), None):
+            raise unknown(what, stray, known)
+    wanted = shapes or {
+        name: [sizes.get(size, size) for size in shape]
+        for name, shape in declared.items()
+        if shape is not None
+    }
+    graph = _translate(source, wanted, constants, ())
+    # Which floats decide a shape, and so are no weights, shows only once the nodes are translated.
+    settings = folding.params_read(graph)
+    return _translate(source, wanted, constants, settings) if settings else graph
+
+
+def declared_shape(source: Source, name: str) -> list[Any] | None:
+    """Numbers and names, or None if not even the rank is declared."""
+    if not source.inputs[name].HasField("shape"):
+        return None
+    shape: list[int | str] = []
+    for axis, size in enumerate(source.inputs[name].shape.dim):
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            shape.append(size.dim_value)
+        elif re.search(r"[^\W\d]", size.dim_param):
+            shape.append(_identifier(size.dim_param))
+        else:
+            shape.append(_identifier(f"{name}_{axis}") if axis else BATCH)
+    return shape
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"\W+|^(?=\d)", "_", text)
+
+
+def _translate(
+    source: Source,
+    shapes: Mapping[str, Sequence[int | str]],
+    constants: Mapping[str, Any],
+    settings: Collection[str],
+) -> Graph:
+    graph, proto = Graph(), source.model.graph
+    scope = Scope(source, graph, definitions.opsets_of(source.model))
+    for name, type_ in source.inputs.items():
+        with graph.building(scope.site("input", name)):
+            dtype = tensors.as_dtype(type_.elem_type)
+            if name in constants:
+                scope.names[name] = graph.constant(constants[name], dtype)
+            elif name in shapes:
+                scope.names[name] = graph.input(name, shapes[name], dtype)
+            else:
+                raise Error("it declares no shape; graphc.onnx_backend can run such a model")
+    for name, tensor in initializers_of(proto).items():
+        with graph.building(scope.site("initializer", name)):
+            array = tensors.as_array(tensor, source.path)
+            if name in constants:
+                scope.names[name] = graph.constant(as_host_array(constants[name], array.dtype))
+            elif _is_weight(array) and name not in settings:
+                scope.names[name] = graph.param(name, array)
+            else:
+                scope.names[name] = graph.constant(array)
+    scope.run(proto.node, ())
+    graph.names |= {name: x for name, x in scope.names.items() if isinstance(x, Value)}
+    for output in proto.output:
+        if output.name not in graph.names:
+            raise scope.site("output", output.name).error("no node makes a tensor of this name")
+        graph.outputs[output.name] = graph[output.name]
+    return graph
+
+
+def _is_weight(array: np.ndarray) -> bool:
+    """Exporters store literals as initializers too: an exponent, an epsilon, an empty `roi`."""
+    return array.dtype in dtypes.FLOATS and array.ndim > 0 and array.size > 0

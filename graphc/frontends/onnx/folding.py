@@ -1,0 +1,190 @@
+"""The content of a value that decides a shape, such as `Reshape`'s second input.
+
+Shape arithmetic is translated like any other, and evaluated only if something asks for it: by the
+ops' own references, on arrays whose elements may be named sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.frontends.onnx import symbolic
+from graphc.ir import dims, dtypes
+from graphc.ir.dag import Dag
+from graphc.ir.dims import Dim
+from graphc.ir.op import Kind, Op
+from graphc.ir.site import Site
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Constant, Full, Input, Iota, State
+from graphc.ops.indexing import CheckedIndex, Take
+from graphc.ops.passing import Cast
+from graphc.ops.reduce import Reduce
+from graphc.ops.value import Value
+
+
+class NotKnown(Exception):
+    """Something that decides a shape depends on `inputs`, or on `sizes`, or on a loop's step.
+
+    It is no `Error`, because the backend answers it with a graph for the values at hand.
+    """
+
+    def __init__(self, inputs: Iterable[str] = (), sizes: Iterable[str] = ()) -> None:
+        self.inputs, self.sizes = sorted(inputs), sorted(sizes)
+        self.site: Site | None = None
+
+    def as_error(self) -> Error:
+        if self.inputs:
+            cause, option, names = "the content of", "constants", self.inputs
+        elif self.sizes:
+            cause, option, names = "the number that stands for", "sizes", self.sizes
+        else:
+            return Error(f"{self.site}: a shape would depend on a loop's step, or on chance")
+        listed = ", ".join(map(repr, names))
+        example = ", ".join(f"{name!r}: ..." for name in names)
+        return Error(
+            f"{self.site}: this needs {cause} {listed} before it can be compiled. Load the model"
+            f" with {option}={{{example}}}, or run it through graphc.onnx_backend"
+        )
+
+
+@dataclass
+class _Memory:
+    contents: dict[int, np.ndarray] = field(default_factory=dict)
+    is_fixed: list[bool] = field(default_factory=list)
+    params_read: set[str] = field(default_factory=set)
+
+
+_memories: WeakKeyDictionary[Dag, _Memory] = WeakKeyDictionary()
+
+
+def _memory_of(graph: Builder) -> _Memory:
+    return _memories.setdefault(graph.dag, _Memory())
+
+
+def params_read(graph: Builder) -> set[str]:
+    """The params whose initial values have decided a shape."""
+    return _memory_of(graph).params_read
+
+
+def sizes(x: Any) -> Any:
+    """A value's or an attribute's content as Python's lists and numbers, and named sizes."""
+    if not isinstance(x, Value):
+        return x
+    content = _evaluate(x)
+    if any(isinstance(each, symbolic.Ratio) for each in content.flat):
+        raise _needs_sizes(x)
+    return content.tolist()
+
+
+def numbers(x: Any) -> Any:
+    """Like `sizes`, where a named size will not do."""
+    if isinstance(x, Value) and _evaluate(x).dtype == object:
+        raise _needs_sizes(x)
+    return sizes(x)
+
+
+def size(x: Any) -> Any:
+    """One size or number. Exporters often wrap it in a vector."""
+    return sizes(x.reshape(()) if isinstance(x, Value) else x)
+
+
+def number(x: Any) -> Any:
+    return numbers(x.reshape(()) if isinstance(x, Value) else x)
+
+
+def extents(shape: Sequence[Any]) -> tuple[int, ...]:
+    """A shape that must hold no named size."""
+    if names := {name for each in shape for name in dims.names_in(each)}:
+        raise NotKnown(sizes=names)
+    return tuple(shape)
+
+
+def folded(x: Value) -> Any:
+    """x as an array if constants alone decide it, and else as it is."""
+    dag, is_fixed = x.graph.dag, _memory_of(x.graph).is_fixed
+    for node in range(len(is_fixed), x.node + 1):
+        operands = dag.operands(node)
+        is_literal = isinstance(dag[node].op, Constant | Full | Iota)
+        is_fixed.append(all(is_fixed[each] for each in operands) if operands else is_literal)
+    try:
+        return x if not is_fixed[x.node] or (array := _evaluate(x)).dtype == object else array
+    except NotKnown:
+        return x
+
+
+def _evaluate(x: Value) -> np.ndarray:
+    graph, contents = x.graph, _memory_of(x.graph).contents
+    pending = [graph.values[n] for n in graph.dag.back_to(contents, [x.node]) if n not in contents]
+    if any(each.loops or each.op.name == "uniform" for each in pending):
+        raise NotKnown
+    if inputs := [each.op.key for each in pending if isinstance(each.op, Input)]:
+        raise NotKnown(inputs)
+    for each in pending:
+        extents(each.shape)
+        try:
+            with np.errstate(all="ignore"):
+                content = _content(each, [contents[operand.node] for operand in each.operands])
+        except symbolic.Inexpressible:
+            raise _needs_sizes(each) from None
+        content = np.asarray(content)
+        is_named = content.dtype == object and any(map(_is_named, content.flat))
+        contents[each.node] = content if is_named else content.astype(each.dtype, copy=False)
+    return contents[x.node]
+
+
+def _content(value: Value, operands: list[np.ndarray]) -> Any:
+    op = value.op
+    if isinstance(op, State):
+        params_read(value.graph).add(op.key)
+        return value.graph.variables[op.key].initial()
+    if isinstance(op, Full) and isinstance(op.fill_value, Dim):
+        return np.full(value.type.extents, op.fill_value, object)
+    if any(op.named_sizes()):
+        raise symbolic.Inexpressible
+    if any(each.dtype == object for each in operands):
+        return _with_named_sizes(op, operands)
+    if (
+        isinstance(op, CheckedIndex)
+        and ((operands[0] < op.lowest) | (operands[0] >= op.size)).any()
+    ):
+        raise Error(f"an index is out of range: {op.valid}")
+    return op.reference(*operands)
+
+
+def _with_named_sizes(op: Op, operands: list[np.ndarray]) -> Any:
+    def elementwise(name: str, arity: int) -> Any:
+        return np.frompyfunc(functools.partial(symbolic.apply, name), arity, 1)
+
+    match op:
+        case Cast(dtype=dtypes.BOOL):
+            return elementwise("not_equal", 2)(operands[0], 0)
+        case Cast(dtype) if dtype.itemsize >= 4:
+            return operands[0] if dtype in dtypes.FLOATS else elementwise("trunc", 1)(*operands)
+        case Reduce(axis):
+            combine = elementwise(op.combine, 2)
+            return functools.reduce(
+                lambda x, each: combine.reduce(x, each, keepdims=True), axis, operands[0]
+            )
+        case _ if op.kind is Kind.VIEW or (isinstance(op, Take) and operands[1].dtype != object):
+            return op.reference(
+                *(x if isinstance(op, Take) else x.astype(object) for x in operands)
+            )
+    return elementwise(op.name, len(operands))(*operands)
+
+
+def _is_named(element: Any) -> bool:
+    return isinstance(element, Dim | symbolic.Ratio)
+
+
+def _needs_sizes(x: Value) -> NotKnown:
+    dag = x.graph.dag
+    return NotKnown(
+        sizes={s for node in dag.needed_by([x.node]) for s in dag[node].op.named_sizes()}
+    )

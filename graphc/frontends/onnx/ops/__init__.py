@@ -1,0 +1,19 @@
+"""The translations, one family a module. Importing them fills the table."""
+
+from graphc.frontends.onnx.ops import (  # noqa: F401
+    arithmetic,
+    control,
+    creation,
+    indexing,
+    normalization,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+    shapes,
+)
+from graphc.frontends.onnx.table import TRANSLATIONS
+
+__all__ = ["TRANSLATIONS"]

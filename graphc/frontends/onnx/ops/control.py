@@ -1,0 +1,102 @@
+"""Ops with subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from graphc.errors import Error
+from graphc.frontends.onnx.folding import NotKnown, extents, number, size
+from graphc.frontends.onnx.table import Body, Node, translates
+from graphc.ir import dtypes
+from graphc.ir.dims import Dim, Size
+from graphc.ops.movement import moveaxis
+from graphc.ops.passing import where
+from graphc.ops.scan import scan
+from graphc.ops.slicing import flip, stack
+from graphc.ops.value import Value
+
+_MOST_UNROLLED = 1024
+_UNBOUNDED = 2**31 - 1  # from here on, a trip count is an exporter's way to write `while`
+
+
+@translates("If")
+def choose(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+    """A condition that depends on data computes both branches, which must then be alike."""
+    try:
+        branch = then_branch if number(condition) else else_branch
+    except NotKnown:
+        with suppress(Error):
+            pairs = list(zip(then_branch(), else_branch(), strict=True))
+            if all(isinstance(a, Value) and a.type == b.type for a, b in pairs):
+                return tuple(where(condition.reshape(()), a, b) for a, b in pairs)
+        raise
+    return tuple(branch())
+
+
+@translates("Scan")
+def scan_inputs(
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Value, ...]:
+    def step(carries: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
+        results = body(*carries, *slices)
+        return results[:count], results[count:]
+
+    def with_settings(values: Sequence[Value], *settings: Sequence[int]) -> Any:
+        return zip(values, *(each or [0] * len(values) for each in settings), strict=True)
+
+    count = len(inputs) - num_scan_inputs
+    sources = with_settings(inputs[count:], scan_input_axes, scan_input_directions)
+    xs = [moveaxis(flip(x, axis) if back else x, axis, 0) for x, axis, back in sources]
+    lasts, ys = scan(step, list(inputs[:count]), xs)
+    targets = with_settings(ys, scan_output_axes, scan_output_directions)
+    return *lasts, *(moveaxis(flip(y, 0) if back else y, 0, axis) for y, axis, back in targets)
+
+
+@translates("Loop")
+def loop(
+    trips: Value | None = None,
+    condition: Value | None = None,
+    *initial: Any,
+    node: Node,
+    body: Body,
+) -> tuple[Any, ...]:
+    """A scan if every step is alike and none ends the loop early. Else it is unrolled."""
+    count, heeds = _UNBOUNDED if trips is None else size(trips), condition is not None
+    count = count if not heeds or number(condition) else 0
+    is_counted = isinstance(count, Dim) or count < _UNBOUNDED
+    if is_counted and all(isinstance(each, Value) for each in initial):
+        with suppress(NotKnown, Error):
+            return _scanned(node, body, count, heeds, list(initial))
+    return _unrolled(node, body, extents([count])[0], heeds, list(initial))
+
+
+def _scanned(node: Node, body: Body, count: Size, heeds: bool, initial: list[Value]) -> Any:
+    def step(carries: list[Value], trip: Value) -> tuple[list[Value], list[Value]]:
+        goes_on, *results = body(trip, node.graph.constant(True), *carries)
+        if heeds and not number(goes_on):
+            raise Error("the loop ends early")
+        return results[: len(carries)], results[len(carries) :]
+
+    lasts, ys = scan(step, initial, node.graph.arange(count))
+    return *lasts, *ys
+
+
+def _unrolled(node: Node, body: Body, count: int, heeds: bool, carries: list[Any]) -> Any:
+    graph, rows = node.graph, list[list[Value]]()
+    for trip in range(count):
+        if trip == _MOST_UNROLLED:
+            raise Error(f"this loop must be unrolled, and has over {_MOST_UNROLLED} steps")
+        goes_on, *results = body(graph.constant(trip, dtypes.INT64), graph.constant(True), *carries)
+        carries, row = results[: len(carries)], results[len(carries) :]
+        rows.append(row)
+        if heeds and not number(goes_on):
+            break
+    return *carries, *map(stack, zip(*rows, strict=True))

@@ -1,0 +1,112 @@
+"""Constants, ranges and random numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.frontends.onnx.folding import number, size, sizes
+from graphc.frontends.onnx.table import Node, translates
+from graphc.frontends.onnx.tensors import as_dtype
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ops import random
+from graphc.ops.passing import where
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+
+
+def _dtype_or(code: int | None, like: Value) -> DType:
+    return like.dtype if code is None else as_dtype(code)
+
+
+@translates("Constant")
+def constant(*, node: Node, **forms: Any) -> Value:
+    ((form, content),) = forms.items()
+    if form.startswith("value_string"):
+        raise Error("the type string is not supported")
+    return node.graph.constant(content, dtypes.INT64 if form == "value_ints" else None)
+
+
+@translates("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
+    return shape.graph.full(sizes(shape), 0.0 if value is None else value)
+
+
+@translates("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    return x.graph.eye(rows, columns, k, _dtype_or(dtype, x))
+
+
+@translates("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    first, last, step = size(start), size(limit), number(delta)
+    if any(isinstance(bound, float) and not bound.is_integer() for bound in (first, last, step)):
+        count = max(math.ceil((number(limit) - number(start)) / step), 0)
+        steps = start.graph.arange(count, dtype=dtypes.widened(start.dtype))
+        return like_float(steps * step + first, start)
+    whole = (int(bound) if isinstance(bound, float) else bound for bound in (first, last, step))
+    return start.graph.arange(*whole).astype(start.dtype)
+
+
+# The graph's seed decides all random numbers, so these ignore a node's own.
+
+
+@translates("RandomUniform")
+def uniform(
+    *,
+    node: Node,
+    shape: list[int],
+    dtype: int = 1,
+    low: float = 0,
+    high: float = 1,
+    seed: float = 0,
+) -> Value:
+    return random.uniform(node.graph, shape, low, high, dtype=as_dtype(dtype))
+
+
+@translates("RandomUniformLike")
+def uniform_like(
+    x: Value, *, dtype: int | None = None, low: float = 0, high: float = 1, seed: float = 0
+) -> Value:
+    return random.uniform(x.graph, x.shape, low, high, dtype=_dtype_or(dtype, x))
+
+
+@translates("RandomNormal")
+def normal(
+    *,
+    node: Node,
+    shape: list[int],
+    dtype: int = 1,
+    mean: float = 0,
+    scale: float = 1,
+    seed: float = 0,
+) -> Value:
+    return random.normal(node.graph, shape, mean, scale, dtype=as_dtype(dtype))
+
+
+@translates("RandomNormalLike")
+def normal_like(
+    x: Value, *, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float = 0
+) -> Value:
+    return random.normal(x.graph, x.shape, mean, scale, dtype=_dtype_or(dtype, x))
+
+
+@translates("Bernoulli")
+def bernoulli(p: Value, *, dtype: int | None = None, seed: float = 0) -> Value:
+    return random.bernoulli(p).astype(_dtype_or(dtype, p))
+
+
+@translates("Dropout")
+def dropout(
+    x: Value, ratio: Any = None, training_mode: Value | None = None, *, seed: int = 0
+) -> tuple[Value, Value]:
+    if not number(training_mode):
+        return x, x.graph.ones(x.shape, dtypes.BOOL)
+    ratio = 0.5 if ratio is None else wide_float(ratio)
+    is_kept = random.uniform(x.graph, x.shape) >= ratio
+    return where(is_kept, like_float(wide_float(x) / (1 - ratio), x), 0), is_kept

@@ -1,0 +1,113 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from graphc.errors import Error
+from graphc.frontends.onnx.folding import folded, size
+from graphc.frontends.onnx.table import choice, translates
+from graphc.ir import dtypes
+from graphc.ir.dims import Size
+from graphc.ir.types import as_axis
+from graphc.ops import indexing, movement
+from graphc.ops.passing import where
+from graphc.ops.value import Value
+
+
+def positions(x: Value, axis: int, extent: Size | None = None) -> Value:
+    """0, 1, 2 and so on along one axis, in a shape that broadcasts against x."""
+    extent = x.shape[axis] if extent is None else extent
+    return x.graph.arange(extent).reshape(extent, *[1] * (x.ndim - axis - 1))
+
+
+@translates("Gather")
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    known = folded(indices)
+    if isinstance(known, Value) or known.ndim:
+        return indexing.take(x, known, axis)
+    return x[(*[slice(None)] * as_axis(axis, x.ndim), int(known))]
+
+
+def _element_offsets(x: Value, indices: Value, axis: int) -> Value:
+    """Each index replaces one coordinate of its own position. These are offsets into x."""
+    if indices.ndim != x.ndim:
+        raise Error("the indices must have as many dimensions as the data")
+    coordinates = [positions(indices, each) for each in range(x.ndim)]
+    for each, (have, room) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        if each == as_axis(axis, x.ndim):
+            coordinates[each] = indexing.as_checked_index(folded(indices), x, room)
+        elif have != room:
+            coordinates[each] = indexing.as_checked_index(folded(coordinates[each]), x, room)
+    return indexing.flat_index(coordinates, x.shape)
+
+
+@translates("GatherElements")
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return indexing.take_checked(x.reshape(x.size), _element_offsets(x, indices, axis), 0)
+
+
+@translates("GatherND")
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    coordinates = _coordinates(indices)
+    batches = (positions(indices[..., 0], axis) for axis in range(batch_dims))
+    return x[(*map(folded, batches), *coordinates)]
+
+
+def _coordinates(indices: Value) -> tuple[Any, ...]:
+    return tuple(folded(indices[..., each]) for each in range(int(indices.shape[-1])))
+
+
+def _adds(reduction: str) -> bool:
+    if reduction not in ("none", "add"):
+        raise Error(f"the reduction {reduction!r} is not supported: a scatter can set or add")
+    return reduction == "add"
+
+
+@translates("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    offsets = _element_offsets(x, indices, axis)
+    flat = indexing.scatter_checked(x.reshape(x.size), offsets, updates, 0, _adds(reduction))
+    return flat.reshape(x.shape)
+
+
+@translates("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    part = x.at[_coordinates(indices)]
+    return part.add(updates) if _adds(reduction) else part.set(updates)
+
+
+@translates("TensorScatter")
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    axis = as_axis(axis, cache.ndim)
+    times = positions(update, axis)
+    times = times if starts is None else times + starts.reshape(-1, *[1] * (cache.ndim - 1))
+    times = choice("mode", mode, {"linear": times, "circular": times % cache.shape[axis]})
+    return scatter_elements(cache, movement.broadcast_to(times, update.shape), update, axis=axis)
+
+
+@translates("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    """An index out of range is no error here: its line is all off."""
+    count = size(depth.astype(dtypes.INT64))
+    classes = movement.expand_dims(indices.astype(dtypes.INT64), axis)
+    is_on = where(classes < 0, classes + count, classes) == positions(
+        classes, as_axis(axis, classes.ndim), count
+    )
+    return where(is_on, values[1], values[0])
+
+
+@translates("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    times, ends = positions(x, time_axis), lengths.reshape(-1, *[1] * (x.ndim - batch_axis - 1))
+    source = movement.broadcast_to(where(times < ends, ends - 1 - times, times), x.shape)
+    return gather_elements(x, source, axis=time_axis)

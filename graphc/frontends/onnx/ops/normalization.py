@@ -1,0 +1,143 @@
+"""Softmax and norms. As in our own layers, 16-bit inputs are computed in float32."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from graphc.frontends.onnx.ops.indexing import positions
+from graphc.frontends.onnx.ops.shapes import flatten, pad_axis
+from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
+from graphc.frontends.onnx.tensors import as_dtype
+from graphc.ir.types import Axes, as_axis
+from graphc.nn import activations
+from graphc.ops import reduce, slicing
+from graphc.ops.creation import State
+from graphc.ops.elementwise import exp, log1p, rsqrt, sqrt, square
+from graphc.ops.passing import stop_gradient, where
+from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.value import Value
+
+
+def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    """Before opset 13, all the axes from `axis` on count as one."""
+
+    def translation(x: Value, *, node: Node, axis: int | None = None) -> Value:
+        along = as_axis((-1 if node.opset >= 13 else 1) if axis is None else axis, x.ndim)
+        if x.size == 0:
+            return x
+        if node.opset >= 13 or along == x.ndim - 1:
+            return function(x, along)
+        return function(flatten(x, axis=along), 1).reshape(x.shape)
+
+    return translation
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    """The standard wants even log(1 - 1e-8) right, so the greatest term stays out of the sum."""
+    shifted = wide_float(x) - stop_gradient(reduce.max(wide_float(x), axis, keepdims=True))
+    peaks = (shifted == 0).astype(shifted.dtype)
+    others, ties = (reduce.sum(each, axis, keepdims=True) for each in (exp(shifted) - peaks, peaks))
+    return like_float(shifted - log1p(others + (ties - 1)), x)
+
+
+def _hardmax(x: Value, axis: int) -> Any:
+    return (positions(x, axis) == reduce.argmax(x, axis, keepdims=True)).astype(x.dtype)
+
+
+TRANSLATIONS.update(
+    Softmax=_over_classes(activations.softmax),
+    LogSoftmax=_over_classes(_log_softmax),
+    Hardmax=_over_classes(_hardmax),
+)
+
+
+def per_channel(vector: Value, like: Value) -> Value:
+    return vector.reshape(vector.size, *[1] * (like.ndim - 2))
+
+
+def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
+    """The mean comes off first: E[x²] - E[x]² would cancel."""
+    mean = reduce.mean(wide_float(x), axes, keepdims=True)
+    return mean, reduce.mean(square(wide_float(x) - mean), axes, keepdims=True)
+
+
+@translates("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    mean, variance = _moments(x, range(as_axis(axis, x.ndim), x.ndim))
+    inverse, stashed = rsqrt(variance + epsilon), as_dtype(stash_type)
+    y = (wide_float(x) - mean) * inverse * scale
+    y = like_float(y if bias is None else y + bias, x)
+    return y, mean.astype(stashed), inverse.astype(stashed)
+
+
+@translates("RMSNormalization")
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    wide, axes = wide_float(x), range(as_axis(axis, x.ndim), x.ndim)
+    inverse = rsqrt(reduce.mean(square(wide), axes, keepdims=True) + epsilon)
+    return like_float(wide * inverse * scale, scale)
+
+
+@translates("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    mean, variance = _moments(x, range(2, x.ndim))
+    y = (wide_float(x) - mean) * rsqrt(variance + epsilon)
+    return like_float(y * per_channel(scale, x) + per_channel(bias, x), x)
+
+
+@translates("BatchNormalization")
+def batch_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> tuple[Value, ...]:
+    stored, running = (mean, variance), list[Value]()
+    for each in stored:
+        _keep_from_optimizers(each)
+    if training_mode:
+        mean, variance = (each.reshape(-1) for each in _moments(x, (0, *range(2, x.ndim))))
+        pairs = zip(stored, (mean, variance), strict=True)
+        running = [like_float(old * momentum + new * (1 - momentum), old) for old, new in pairs]
+    gain = per_channel(rsqrt(wide_float(variance) + epsilon) * scale, x)
+    y = (wide_float(x) - per_channel(mean, x)) * gain + per_channel(bias, x)
+    return like_float(y, x), *running
+
+
+def _keep_from_optimizers(statistic: Value) -> None:
+    if isinstance(op := statistic.op, State):
+        variables = statistic.graph.variables
+        variables[op.key] = dataclasses.replace(variables[op.key], trainable=False)
+
+
+@translates("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    wide = wide_float(x)
+    total = reduce.sum(abs(wide) if p == 1 else square(wide), axis, keepdims=True)
+    total = where(total == 0, 1, total)
+    return like_float(wide / (total if p == 1 else sqrt(total)), x)
+
+
+@translates("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    squares = pad_axis(square(wide_float(x)), 1, (size - 1) // 2, size // 2)
+    total: Any = sum(slicing.narrow(squares, 1, start, x.shape[1]) for start in range(size))
+    return like_float(x / (bias + alpha / size * total) ** beta, x)

@@ -1,0 +1,129 @@
+"""Reductions, running totals, and the search for extremes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from graphc.errors import Error
+from graphc.frontends.onnx.folding import number, numbers, size
+from graphc.frontends.onnx.ops.arithmetic import divide
+from graphc.frontends.onnx.ops.indexing import positions
+from graphc.frontends.onnx.ops.shapes import pad_axis
+from graphc.frontends.onnx.table import TRANSLATIONS, translates
+from graphc.ir import dtypes
+from graphc.ir.types import as_axes, as_axis, product
+from graphc.nn.activations import logsumexp
+from graphc.ops import reduce, slicing
+from graphc.ops.elementwise import isnan, log, sqrt, square
+from graphc.ops.indexing import take_along_axis
+from graphc.ops.movement import moveaxis, squeeze
+from graphc.ops.passing import where
+from graphc.ops.scan import scan
+from graphc.ops.value import Value
+
+_Axes = tuple[int, ...]
+
+
+def _reduction(kept: Callable[[Value, _Axes], Value]) -> Callable[..., Value]:
+    """`kept` leaves the reduced axes in place, and may give any type."""
+
+    def translation(
+        x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        along = as_axes(numbers(axes) or (() if noop_with_empty_axes else None), x.ndim)
+        result = kept(x.astype(dtypes.widened(x.dtype)), along).astype(x.dtype)
+        return result if keepdims else squeeze(result, along)
+
+    return translation
+
+
+def _sum(x: Value, axes: _Axes) -> Value:
+    return reduce.sum(x, axes, keepdims=True)
+
+
+def _mean(x: Value, axes: _Axes) -> Value:
+    total = _sum(x, axes)
+    return divide(total, x.graph.constant(product([x.shape[each] for each in axes]), total.dtype))
+
+
+def _or_if_empty(function: Callable[..., Value], side: int) -> Callable[[Value, _Axes], Value]:
+    """Of no elements, the result is the least (0) or the greatest (1) number of the type."""
+
+    def kept(x: Value, axes: _Axes) -> Value:
+        if any(x.shape[axis] == 0 for axis in axes):
+            return x.graph.full(_sum(x, axes).shape, dtypes.extremes(x.dtype)[side], x.dtype)
+        return function(x, axes, keepdims=True)
+
+    return kept
+
+
+TRANSLATIONS.update(
+    ReduceL1=_reduction(lambda x, axes: _sum(abs(x), axes)),
+    ReduceL2=_reduction(lambda x, axes: sqrt(_sum(square(x), axes))),
+    ReduceLogSum=_reduction(lambda x, axes: log(_sum(x, axes))),
+    ReduceLogSumExp=_reduction(_or_if_empty(logsumexp, 0)),
+    ReduceMax=_reduction(_or_if_empty(reduce.max, 0)),
+    ReduceMean=_reduction(_mean),
+    ReduceMin=_reduction(_or_if_empty(reduce.min, 1)),
+    ReduceProd=_reduction(lambda x, axes: reduce.prod(x, axes, keepdims=True)),
+    ReduceSum=_reduction(_sum),
+    ReduceSumSquare=_reduction(lambda x, axes: _sum(square(x), axes)),
+)
+
+
+def _search(first: Callable[..., Value]) -> Callable[..., Value]:
+    def translation(
+        x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Any:
+        if not select_last_index:
+            return first(x, axis, keepdims=bool(keepdims))
+        from_back = first(slicing.flip(x, axis), axis, keepdims=bool(keepdims))
+        return x.shape[axis] - 1 - from_back
+
+    return translation
+
+
+TRANSLATIONS.update(ArgMax=_search(reduce.argmax), ArgMin=_search(reduce.argmin))
+
+
+@translates("TopK")
+def top_k(
+    x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    """One search for each of the k. The order is always sorted, and ties go to the first."""
+    axis, count = as_axis(axis, x.ndim), size(k)
+    if isinstance(count, int) and isinstance(extent := x.shape[axis], int) and count > extent:
+        raise Error(f"k is {count}, and the axis has {extent} elements")
+    best_of, worst = (reduce.min, reduce.max)[largest], dtypes.extremes(x.dtype)[not largest]
+
+    def step(is_left: Value, _: None) -> tuple[Value, Value]:
+        is_best = x == best_of(where(is_left, x, worst), axis, keepdims=True)
+        is_best = is_best | isnan(x) if x.dtype in dtypes.FLOATS else is_best
+        index = reduce.argmax(is_left & is_best, axis, keepdims=True)
+        return is_left & (positions(x, axis) != index), squeeze(index, axis)
+
+    indices = moveaxis(scan(step, x.graph.ones(x.shape, dtypes.BOOL), length=count)[1], 0, axis)
+    return take_along_axis(x, indices, axis), indices
+
+
+def _running(inclusive: Callable[[Value, int], Value], identity: int) -> Callable[..., Value]:
+    def translation(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        along = as_axis(number(axis), x.ndim)
+        totals = inclusive(slicing.flip(x, along) if reverse else x, along)
+        if exclusive:
+            totals = pad_axis(totals, along, 1, -1, fill=identity)
+        return (slicing.flip(totals, along) if reverse else totals).astype(x.dtype)
+
+    return translation
+
+
+def _cumulative_product(x: Value, axis: int) -> Value:
+    factors = moveaxis(x.astype(dtypes.widened(x.dtype)), axis, 0)
+    ones = x.graph.ones(factors.shape[1:], factors.dtype)
+    return moveaxis(scan(lambda total, each: (total * each,) * 2, ones, factors)[1], 0, axis)
+
+
+TRANSLATIONS.update(
+    CumSum=_running(reduce.cumulative_sum, 0), CumProd=_running(_cumulative_product, 1)
+)

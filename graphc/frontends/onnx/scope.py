@@ -1,0 +1,127 @@
+"""Translating the nodes of a graph, a subgraph or a function's body, in order."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+
+from graphc.errors import Error
+from graphc.frontends.onnx import definitions, tensors
+from graphc.frontends.onnx.folding import NotKnown
+from graphc.frontends.onnx.ops import TRANSLATIONS
+from graphc.frontends.onnx.source import Source, initializers_of
+from graphc.frontends.onnx.table import Node
+from graphc.ir.site import Site
+from graphc.ops.builder import Builder
+from graphc.ops.operation import values_in
+
+MALFORMED = "its inputs or attributes are not as the standard requires"
+_signature = functools.cache(inspect.signature)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A name stands for a value, a list of them (a sequence), or None (an empty optional)."""
+
+    source: Source
+    graph: Builder
+    opsets: Mapping[str, int]
+    names: ChainMap[str, Any] = field(default_factory=ChainMap)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's
+
+    def run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
+        for node in nodes:
+            # What a function or a subgraph builds belongs to the node that the user can see.
+            site = self.graph.site or self.site(node.op_type, definitions.label(node))
+            operands = values_in(self.names.get(name) for name in node.input)
+            try:
+                with self.graph.building(site, operands):
+                    self._add(self._with_arguments(node))
+            except NotKnown as unknown:
+                unknown.site = site
+                raise
+        return list(map(self._named, outputs))
+
+    def site(self, operation: str, name: str) -> Site:
+        return Site(operation, str(self.source.path or "the ONNX model"), name)
+
+    def _named(self, name: str) -> Any:
+        if name and name not in self.names:
+            raise Error(f"no input, initializer or earlier node is named {name!r}")
+        return self.names[name] if name else None
+
+    def _add(self, node: NodeProto) -> None:
+        inputs = list(map(self._named, node.input))
+        function = self.source.own_function(node)
+        try:
+            results: Any = NotImplemented
+            if function is None and (translation := TRANSLATIONS.get(definitions.full_name(node))):
+                results = self._translate(translation, node, inputs)
+            if results is NotImplemented:
+                function = function or definitions.function_of(node, self.opsets, inputs)
+                results = self._call(function, node, inputs)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Error(f"{MALFORMED} ({error})") from error
+        results = results if isinstance(results, tuple) else (results,)
+        if any(node.output[len(results) :]):
+            raise Error(f"it names {len(node.output)} outputs, and has {len(results)}")
+        self.names.update(each for each in zip(node.output, results, strict=False) if each[0])
+
+    def _translate(
+        self, translation: Callable[..., Any], node: NodeProto, inputs: list[Any]
+    ) -> Any:
+        options = {each.name: self._attribute(each) for each in node.attribute}
+        if "node" in _signature(translation).parameters:
+            options["node"] = Node(self.graph, self.opsets[""], tuple(node.output))
+        return translation(*inputs, **options)
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        content = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return functools.partial(self._run_subgraph, content)
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return tensors.as_array(content, self.source.path)
+            case AttributeProto.STRING:
+                return content.decode()
+            case AttributeProto.STRINGS:
+                return [each.decode() for each in content]
+        return content
+
+    def _run_subgraph(self, body: GraphProto, *inputs: Any) -> list[Any]:
+        names = {
+            name: self.graph.constant(tensors.as_array(tensor, self.source.path))
+            for name, tensor in initializers_of(body).items()
+        }
+        names.update(zip((each.name for each in body.input), inputs, strict=True))
+        inner = replace(self, names=self.names.new_child(names))
+        return inner.run(body.node, (each.name for each in body.output))
+
+    def _call(self, function: FunctionProto, node: NodeProto, inputs: Sequence[Any]) -> Any:
+        names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        arguments = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
+        opsets = {**self.opsets, **definitions.opsets_of(function)}
+        inner = Scope(self.source, self.graph, opsets, ChainMap(names), arguments)
+        wanted = (
+            own if given else "" for own, given in zip(function.output, node.output, strict=False)
+        )
+        return tuple(inner.run(function.node, wanted))
+
+    def _with_arguments(self, node: NodeProto) -> NodeProto:
+        """The node, with the calling node's attributes in place of references to them."""
+        if not any(each.ref_attr_name for each in node.attribute):
+            return node
+        bound = NodeProto()
+        bound.CopyFrom(node)
+        del bound.attribute[:]
+        for each in node.attribute:
+            if given := self.arguments.get(each.ref_attr_name) if each.ref_attr_name else each:
+                bound.attribute.append(given)
+                bound.attribute[-1].name = each.name
+        return bound
