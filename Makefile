@@ -38,7 +38,7 @@ lint: .venv/has-lint
 	touch $@
 
 .venv/has-test: .venv/has-base
-	$(BIN)/pip install -q -e '.[test$(NVCC)]'
+	$(BIN)/pip install -q -e '.[test,distributed$(NVCC)]'
 	touch $@
 
 .venv/has-lint: .venv/has-base

@@ -39,8 +39,10 @@ from graphc.ops.scan import scan
 from graphc.ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from graphc.ops.value import Value
 from graphc.passes.gradient import grad
+from graphc.processes.spawn import spawn
 from graphc.runtime.array import Array, array
 from graphc.runtime.context import Context
+from graphc.runtime.ranks.group import rank, world_size
 from graphc.runtime.registry import contexts
 from graphc.schedule.plan import Plan
 from graphc.training.train import train
@@ -59,12 +61,13 @@ __all__ = [
     "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
     "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
     "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal",
-    "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random", "reciprocal",
-    "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scan",
-    "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
-    "softmax", "softplus", "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient",
-    "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train",
-    "transpose", "tril", "triu", "trunc", "unstack", "var", "where", "zeros_like",
+    "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random", "rank",
+    "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt",
+    "scan", "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
+    "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where", "world_size",
+    "zeros_like",
 ]
 
 

@@ -14,7 +14,9 @@ from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.runtime.array import Array, Spread, buffers_for, joined
 from graphc.runtime.context import Buffer, Context
 from graphc.runtime.executor import Executable
+from graphc.runtime.ranks.links import Link
 from graphc.schedule.plan import Binding, Plan, Use
+from graphc.schedule.ranks import own_part
 
 _UNUSED = -1  # a spare slot takes the pieces that nothing touches
 
@@ -36,14 +38,21 @@ class Scratch:
 
 class Call:
     def __init__(
-        self, plan: Plan, contexts: Sequence[Context], outputs: Sequence[TensorType], store: Store
+        self,
+        plan: Plan,
+        contexts: Sequence[Context],
+        outputs: Sequence[TensorType],
+        store: Store,
+        link: Link | None = None,
     ) -> None:
         def resolved(binding: Binding) -> tuple[list[int], Spread]:
             spread = Spread(tuple(contexts[number] for number in binding.contexts), binding.split)
             return [_UNUSED if number is None else number for number in binding.regions], spread
 
         self._plan, self._contexts, self._store = plan, contexts, store
-        self._executable = Executable(plan, contexts)
+        self._executable = Executable(plan, contexts, link)
+        # Unguarded updates may not start until the earlier calls are known to be sound.
+        self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
         self._states = [(name, *resolved(binding)) for name, binding in plan.states.items()]
         self._outputs = []
@@ -65,8 +74,7 @@ class Call:
     def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
         """The caller holds the store's lock."""
         store, updated, regions = self._store, self._plan.updated, self._regions.copy()
-        # Unguarded updates may not start until the earlier calls are known to be sound.
-        store.faults.check(wait=bool(updated) and not self._flags)
+        self._prepare()
         for name, numbers, spread in self._inputs:
             for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
                 regions[number] = buffer
@@ -96,3 +104,28 @@ class Call:
             )
             for pieces, dtype, split in self._outputs
         ]
+
+    def _prepare(self) -> None:
+        store = self._store
+        store.faults.check(self._must_wait)
+        if store.replicas:
+            store.replicas.make_whole(self._plan.states)
+            store.replicas.note_changes(self._plan.updated)
+
+
+class RankCall(Call):
+    """This rank's part of a plan for all the ranks."""
+
+    def __init__(
+        self, plan: Plan, context: Context, outputs: Sequence[TensorType], store: Store, link: Link
+    ) -> None:
+        super().__init__(own_part(plan, link.rank), [context], outputs, store, link)
+        self._splits = {name: binding.split for name, binding in plan.states.items()}
+
+    def _prepare(self) -> None:
+        """The ranks have looked for faults together. A look that does not wait could part them."""
+        store = self._store
+        if self._must_wait:
+            store.faults.check(wait=True)
+        assert store.replicas is not None
+        store.replicas.arrange(self._splits)

@@ -28,7 +28,12 @@ class FaultWatch:
         self._messages: dict[int, dict[str, None]] = defaultdict(dict)
         self._signal: Buffer | None = None
         self._latest: Event | None = None  # of the last call that could have raised the flag
-        self._clearings = 0
+        self.clearings = 0
+
+    @property
+    def is_raised(self) -> bool:
+        """Whether `check` would raise without waiting."""
+        return bool(self.failed_updates or self._code())
 
     def learn(self, messages: Mapping[int, str]) -> None:
         for code, message in messages.items():
@@ -44,7 +49,7 @@ class FaultWatch:
     def follow(self, verdict: Array, signalled: Event) -> Callable[[], None]:
         """Note a call that leaves the flag in `verdict`. Its results run the returned check."""
         self._latest = signalled
-        return functools.partial(self._check_result, verdict, self._clearings)
+        return functools.partial(self._check_result, verdict, self.clearings)
 
     def check(self, wait: bool) -> None:
         """Raise the fault of an earlier call. Without `wait`, only one that has happened by now."""
@@ -54,11 +59,14 @@ class FaultWatch:
             return
         if wait:
             self._latest.wait()
-        if code := int(bytes_of(self._signal).view(np.int32)[0]):
+        if code := self._code():
             self._clear()
             raise self._error(code)
         if wait:
             self._latest = None
+
+    def _code(self) -> int:
+        return 0 if self._signal is None else int(bytes_of(self._signal).view(np.int32)[0])
 
     def _raise_failed_update(self) -> None:
         for context in {each for spread, _ in self._state.values() for each in spread.contexts}:
@@ -69,7 +77,7 @@ class FaultWatch:
     def _check_result(self, verdict: Array, clearings: int) -> None:
         if code := int(verdict):
             with self._lock:
-                if clearings == self._clearings:
+                if clearings == self.clearings:
                     self._clear()
             raise self._error(code)
 
@@ -78,7 +86,7 @@ class FaultWatch:
             self._latest.wait()
         self._state.pop(FAULT_FLAG, None)
         self._signal = self._latest = None
-        self._clearings += 1
+        self.clearings += 1
 
     def _error(self, code: int) -> Error:
         places = "\nor ".join(self._messages[code])

@@ -21,6 +21,7 @@ from graphc.ir.types import TensorType, as_integer
 from graphc.model.call import Call, Scratch
 from graphc.model.graph import Graph
 from graphc.model.signature import Signature
+from graphc.model.team import Team
 from graphc.ops.collective import Shard
 from graphc.ops.creation import State
 from graphc.ops.linalg import checked_precision
@@ -31,6 +32,7 @@ from graphc.passes.specialize import BATCH, Setting
 from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
+from graphc.runtime.ranks import group
 from graphc.runtime.stacking import stacked
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Plan
@@ -56,11 +58,17 @@ class Program(Closing):
             {name: value.node for name, value in updates.items()},
         )
         self._signature = Signature(graph, self._computation)
-        contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
+        self._team: Team | None = None
+        if setting.splits_batch and isinstance(ranks := group.current(), group.Group):
+            self._team = Team(ranks, graph, self._computation, self._signature, setting, on)
+            contexts, pins = [self._team.context], dict[str, int]()
+        else:
+            on = graph.store.home if on is None else on
+            contexts, pins = registry.bind(on, graph.context_names)
         self._contexts = tuple(contexts)
         self._setting = (
             self._spread_out(setting, pins)
-            if len(contexts) > 1
+            if len(contexts) > 1 or self._team
             else replace(setting, splits_batch=False)
         )
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
@@ -94,24 +102,23 @@ class Program(Closing):
         """
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
         repetition = self._signature.repetition_of({name: x.shape for name, x in accepted.items()})
-        if len(self._contexts) == 1 or repetition.steps == 0:
+        if (len(self._contexts) == 1 and not self._team) or repetition.steps == 0:
             return self._rebuild(iter(self._run(accepted, repetition)))
         # Transfers between contexts cannot be part of a kernel or of a replayed graph.
+        steps = [
+            {name: x[step] if name in repetition.stacked else x for name, x in accepted.items()}
+            for step in range(repetition.steps)
+        ]
         with self._store.lock:
-            steps = [
-                self._run(
-                    {
-                        name: x[step] if name in repetition.stacked else x
-                        for name, x in accepted.items()
-                    }
-                )
-                for step in range(repetition.steps)
-            ]
-        return self._rebuild(map(stacked, zip(*steps, strict=True)))
+            results = self._run_as(self._team, steps) if self._team else list(map(self._run, steps))
+        return self._rebuild(map(stacked, zip(*results, strict=True)))
 
     def plan(self, /, **sizes: int) -> Plan:
-        """The kernels and memory for these named sizes. Nothing is compiled or allocated."""
-        return self._plan([context.target for context in self._contexts], sizes)
+        """The kernels and memory for these named sizes. Nothing is compiled or allocated.
+
+        Among ranks it is the plan of them all, and `batch` counts all their rows.
+        """
+        return self._plan(self._targets, sizes)
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The named sizes that inputs of these shapes give."""
@@ -126,7 +133,7 @@ class Program(Closing):
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
         """The plan if every context were such a card, with no limit to its memory."""
-        names, speed = map(str, self._contexts), Speed.of_gpu(card)
+        names, speed = (target.name for target in self._targets), Speed.of_gpu(card)
         return self._plan([Target(name, card, speed, name, None) for name in names], sizes)
 
     def tune(self, /, **sizes: int) -> None:
@@ -135,7 +142,10 @@ class Program(Closing):
         No result changes by a bit.
         """
         with self._store.lock:
-            tuning.tune(self.plan(**sizes), self._contexts)
+            if self._team:
+                self._team.tune(self.plan(**sizes))
+            else:
+                tuning.tune(self.plan(**sizes), self._contexts)
             self._plans.clear()
             self._calls.clear()
 
@@ -147,6 +157,10 @@ class Program(Closing):
             self._scratch = Scratch()
             for context in self._contexts:
                 context.trim()
+
+    @property
+    def _targets(self) -> list[Target]:
+        return self._team.targets if self._team else [each.target for each in self._contexts]
 
     def _accept(
         self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False
@@ -160,12 +174,28 @@ class Program(Closing):
     def _run(
         self, inputs: Mapping[str, Array | np.ndarray], repetition: Repetition | None = None
     ) -> list[Array]:
+        if self._team and not repetition:
+            return self._run_as(self._team, [inputs])[0]
         shapes = tuple([(name, data.shape) for name, data in inputs.items()])
         given = self._shardings(inputs) if len(self._contexts) > 1 and not repetition else ()
         with self._store.lock:
             key = shapes, given, repetition
             call = _cached(self._calls, key, lambda: self._load(dict(shapes), given, repetition))
             return call.run(inputs, self._scratch)
+
+    def _run_as(
+        self, team: Team, steps: Sequence[Mapping[str, Array | np.ndarray]]
+    ) -> list[list[Array]]:
+        def load() -> Call:
+            self._check_open()
+            sizes = dict(share.sizes)
+            plan = make_plan(self._computation, team.setting(sizes, share.rows), team.targets)
+            return team.load(plan, self._output_types(sizes))
+
+        with self._store.lock:
+            share = team.meet(steps)
+            call = _cached(self._calls, share, load)
+            return [call.run(inputs, self._scratch) for inputs in steps]
 
     def _spread_out(self, setting: Setting, pins: Mapping[str, int]) -> Setting:
         """Several contexts are used by sharding if anything asks for it, and else by placement."""
@@ -206,8 +236,11 @@ class Program(Closing):
         setting = replace(setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
         if repetition:
             setting = Setting(sizes, setting.training, setting.precision, repetition=repetition)
+        elif self._team:
+            setting = self._team.setting(sizes)
         with self._store.lock:
-            key = *targets, *sizes.values(), given, repetition
+            hardware = (replace(target, winners=None) for target in targets)  # `tune` clears
+            key = *hardware, *sizes.values(), given, repetition
             return _cached(self._plans, key, lambda: make_plan(self._computation, setting, targets))
 
     def _load(
@@ -216,8 +249,7 @@ class Program(Closing):
         given: tuple[tuple[str, Sharding], ...],
         repetition: Repetition | None,
     ) -> Call:
-        if self._is_closed:
-            raise Error(f"{user_line()}: the program is closed")
+        self._check_open()
         contexts, leading = self._contexts, tuple[int, ...]()
         if repetition:
             contexts, leading = contexts[:1], (repetition.steps,)
@@ -226,11 +258,19 @@ class Program(Closing):
             }
         sizes = self._signature.sizes_of(shapes)
         plan = self._plan([context.target for context in contexts], sizes, given, repetition)
-        outputs = [
+        return Call(plan, contexts, self._output_types(sizes, leading), self._store)
+
+    def _output_types(
+        self, sizes: Mapping[str, int], leading: tuple[int, ...] = ()
+    ) -> list[TensorType]:
+        return [
             TensorType((*leading, *(dims.evaluate(x, sizes) for x in value.shape)), value.dtype)
             for value in self._outputs
         ]
-        return Call(plan, contexts, outputs, self._store)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Error(f"{user_line()}: the program is closed")
 
 
 def compile(
@@ -247,6 +287,7 @@ def compile(
     `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
     params. `training` switches on dropout, and defaults to whether there are updates.
     With several contexts, `parallel="data"` gives each a share of the size named `batch`.
+    With several ranks, each passes its own rows, and all must compile and call alike.
     `precision` applies to the matrix products that have none of their own.
     """
     site = Site("compile", user_line())

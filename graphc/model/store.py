@@ -11,12 +11,13 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
-from graphc.ir.host import as_host_array
+from graphc.ir.sharding import Split
 from graphc.ir.state import FAULT_FLAG, Role, Variable
 from graphc.ir.types import TensorType
 from graphc.model.faults import FaultWatch
+from graphc.model.replicas import Replicas
 from graphc.runtime import registry
-from graphc.runtime.array import Array, Spread, buffers_for, duplicate, joined
+from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
 
 
@@ -35,6 +36,7 @@ class Store:
         self._held: dict[str, tuple[Spread, list[Buffer]]] = {}
         self._lent: dict[str, list[weakref.ref[Buffer]]] = {}
         self.faults = FaultWatch(self.lock, self._held)
+        self.replicas: Replicas | None = None  # once a program spans several ranks
 
     def bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
         """The buffers for one call."""
@@ -52,6 +54,8 @@ class Store:
 
     def read(self, name: str) -> Array:
         with self.lock:
+            if self.replicas and self.replicas.is_split(name):
+                return array(self.replicas.whole(name), on="cpu")  # a GPU may be too small
             self.faults.check(wait=True)
             if name not in self._held:
                 self._hold(name, self._initial(name), self._default_spread())
@@ -59,15 +63,17 @@ class Store:
 
     def write(self, name: str, value: Any) -> None:
         type_ = self.variables[name].type
-        is_ours = isinstance(value, Array) and value.dtype == type_.dtype
         try:
-            data = value.sync() if is_ours else as_host_array(value, type_.dtype)
+            if isinstance(data := accepted(value, type_.dtype), Array):
+                data.sync()
             if data.shape != type_.shape:
                 raise Error(f"the new value has shape {data.shape}")
         except Error as error:
             raise Error(f"cannot set {name!r}, which is {type_}: {error}") from None
         with self.lock:
             self._check_open()
+            if self.replicas and self.replicas.takes_over(name, lambda: np.array(data)):
+                return
             if name in self._held and self.home:
                 spread = self._held[name][0]
             elif isinstance(data, Array):
@@ -78,16 +84,28 @@ class Store:
             self._hold(name, data, spread)
 
     def export(self, names: Iterable[str], save: Callable[[dict[str, np.ndarray]], None]) -> None:
-        """Hand `save` the values that these names have at one moment."""
+        """Hand `save` the values that these names have at one moment. Among ranks, rank 0's."""
         with self.lock:
+            if self.replicas:
+                self.replicas.export(names, save)
+                return
             self.faults.check(wait=True)
             tensors = {name: self.read(name).numpy() for name in names}
         save(tensors)
 
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
-        self._held.pop(name, None)
-        self._lent.pop(name, None)
+        if not (self.replicas and self.replicas.takes_over(name, lambda: self._initial(name))):
+            self._held.pop(name, None)
+            self._lent.pop(name, None)
+
+    def peek(self, name: str) -> np.ndarray:
+        """What this process holds, which may be a rank's piece."""
+        return self._lend(name).numpy() if name in self._held else self._initial(name)
+
+    def put(self, name: str, data: np.ndarray, piece: Split | None) -> None:
+        """The inverse of `peek`. It stays on the host until a program needs it."""
+        self._hold(name, data, Spread((registry.one_context("cpu"),), piece))
 
     def close(self) -> None:
         with self.lock:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher
+from graphc.runtime.ranks.links import Link
 from graphc.runtime.repeat import Replayer
-from graphc.schedule.plan import Kernel, Plan, Repeat, Span, Step, Transfer
+from graphc.schedule.plan import Exchange, Kernel, Plan, Repeat, Span, Step, Transfer
 from graphc.schedule.streams import Lane
 
 
@@ -24,17 +26,20 @@ class _Entry:
 
 
 class Executable:
-    """A plan that is compiled and loaded."""
+    """A plan that is compiled and loaded. One rank's part of a plan needs a link to the others."""
 
-    def __init__(self, plan: Plan, contexts: Sequence[Context]) -> None:
-        steps = dict(enumerate(plan.steps))
+    def __init__(self, plan: Plan, contexts: Sequence[Context], link: Link | None = None) -> None:
+        steps, self._link = dict(enumerate(plan.steps)), link
         # The last step on a context closes the call there.
         self._ends = {step.lane.context: number for number, step in steps.items()}
         awaited = {number for step in plan.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
-        is_whole &= not any(isinstance(step, Repeat) for step in plan.steps)
+        is_whole &= not any(isinstance(step, Repeat | Exchange) for step in plan.steps)
         batches = [steps] if is_whole and len(self._ends) == 1 else _batches(steps, awaited)
         launchers = _load(batches, contexts)
+        if link is not None:
+            exchanges = ((n, step) for n, step in steps.items() if isinstance(step, Exchange))
+            launchers |= {n: functools.partial(link.launch, step) for n, step in exchanges}
         awaited.update(self._ends.values())
         self._entries = []
         for batch in batches:
@@ -65,6 +70,8 @@ class Executable:
                 context.copy(to, source, stream)
             if entry.event is not None:
                 events[entry.event] = context.record(stream)
+        if self._link is not None:
+            self._link.see_through(events[self._ends[0]])
         return {context: events[number] for context, number in self._ends.items()}
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import re
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from graphc.errors import Error, unknown
@@ -16,10 +18,13 @@ from graphc.runtime.cpu import CpuContext
 from graphc.runtime.cuda import gpu
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
+from graphc.runtime.ranks import job
 
 _SPEC = re.compile(r"(cpu|emulator|cuda)(?::(\d+|all|free))?(?:/(\d+))?(?:#(\d+))?")
 _EXAMPLES = ("cpu", "emulator", "cuda:0", "cuda:all", "cuda:free", "cpu/2", "cuda:0/2")
 _MOST_SHARES = 256
+
+_Opener = Callable[[], Context]  # a context on a GPU takes memory there, so it is made when needed
 
 _open: dict[str, Context] = {}
 _lock = threading.Lock()
@@ -29,7 +34,7 @@ def contexts(spec: Any = None) -> list[Context]:
     """The contexts that a spec names. The same spec gives the same contexts."""
     if spec is None:
         return [_default()]
-    return [context for _, context in _parse(spec, Counter())]
+    return [open_() for _, open_ in _parse(spec, Counter())]
 
 
 def one_context(spec: Any) -> Context:
@@ -39,9 +44,18 @@ def one_context(spec: Any) -> Context:
     return first
 
 
+def own_context(spec: Any) -> Context:
+    """Of a spec's contexts, this rank's. A machine's ranks take them in order, wrapping around."""
+    if spec is None:
+        return _default()
+    openers = [open_ for _, open_ in _parse(spec, Counter())]
+    return openers[job.seat().local_rank % len(openers)]()
+
+
 def bind(spec: Any, names: Sequence[str]) -> tuple[list[Context], dict[str, int]]:
     """The distinct contexts of a spec, and the number of the one for each of a model's names."""
-    pairs = [(None, _default())] if spec is None else list(_parse(spec, Counter()))
+    openers = [(None, _default)] if spec is None else _parse(spec, Counter())
+    pairs = [(name, open_()) for name, open_ in openers]
     distinct = list(dict.fromkeys(context for _, context in pairs))
     bound: dict[str, int] = {}
     for name, context in pairs:
@@ -59,44 +73,56 @@ def has_card() -> bool:
     return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))
 
 
-def _parse(spec: Any, seen: Counter[str]) -> Iterator[tuple[str | None, Context]]:
+def _parse(spec: Any, seen: Counter[str]) -> Iterator[tuple[str | None, _Opener]]:
     """Each context, with the model's name for it if the spec gives one."""
     if isinstance(spec, Context):
-        yield None, spec
+        yield None, lambda: spec
     elif isinstance(spec, Mapping) and spec:
         for name, each in spec.items():
-            yield from ((name, context) for _, context in _parse(each, seen))
+            yield from ((name, open_) for _, open_ in _parse(each, seen))
     elif isinstance(spec, list | tuple) and spec:
         for each in spec:
             yield from _parse(each, seen)
     elif isinstance(spec, str):
         for item in spec.split(","):
             name, _, text = (part.strip() for part in item.rpartition("="))
-            yield from ((name or None, context) for context in _named(text, seen))
+            yield from ((name or None, open_) for open_ in _named(text, seen))
     else:
         raise Error(f"expected a context, or a spec such as 'cuda:0', not {spec!r}")
 
 
-def _named(text: str, seen: Counter[str]) -> Iterator[Context]:
+def _named(text: str, seen: Counter[str]) -> Iterator[_Opener]:
     """A device that is `seen` again gives another context."""
     if not (match := _SPEC.fullmatch(text)) or (match[2] and match[1] != "cuda"):
         raise unknown("context", text, _EXAMPLES)
     kind, which, shares = match[1], match[2] or "0", int(match[3] or 1)
     if not 1 <= shares <= _MOST_SHARES:
         raise Error(f"{text}: a device can have from 1 to {_MOST_SHARES} shares")
+
+    def open_(name: str, ordinal: int | None, number: int) -> Context:
+        with _using(text):
+            context = _shared(name, kind, ordinal, number % shares, shares)
+        if which == "free":
+            assert isinstance(context, CudaContext)
+            context.gpu.lock.add_user(context)
+        return context
+
+    with _using(text):
+        ordinals = _ordinals(which, seen) if kind == "cuda" else [None]
+    for ordinal in ordinals:
+        device = kind if ordinal is None else f"cuda:{ordinal}"
+        stem = device if shares == 1 else f"{device}/{shares}"
+        numbers = [int(match[4])] if match[4] else range(seen[stem], seen[stem] + shares)
+        seen[stem] = max(seen[stem], numbers[-1] + 1)
+        for number in numbers:
+            name = stem if (shares, number) == (1, 0) else f"{stem}#{number}"
+            yield functools.partial(open_, name, ordinal, number)
+
+
+@contextmanager
+def _using(text: str) -> Iterator[None]:
     try:
-        for ordinal in _ordinals(which, seen) if kind == "cuda" else [None]:
-            device = kind if ordinal is None else f"cuda:{ordinal}"
-            stem = device if shares == 1 else f"{device}/{shares}"
-            numbers = [int(match[4])] if match[4] else range(seen[stem], seen[stem] + shares)
-            seen[stem] = max(seen[stem], numbers[-1] + 1)
-            for number in numbers:
-                name = stem if (shares, number) == (1, 0) else f"{stem}#{number}"
-                context = _shared(name, kind, ordinal, number % shares, shares)
-                if which == "free":
-                    assert isinstance(context, CudaContext)
-                    context.gpu.lock.add_user(context)
-                yield context
+        yield
     except Error as error:
         raise Error(f"{text} cannot be used: {error}") from None
 
@@ -120,7 +146,7 @@ def _shared(name: str, kind: str, ordinal: int | None, share: int, shares: int) 
 
 def _default() -> Context:
     try:
-        return one_context("cuda:0")
+        return own_context("cuda:all")
     except Error as error:
         if has_card():
             warnings.warn(f"graphc is running on the CPU. {error}", RuntimeWarning, stacklevel=2)

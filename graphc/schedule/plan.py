@@ -40,6 +40,10 @@ class Span(NamedTuple):
     offset: int
     nbytes: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -71,6 +75,14 @@ class Transfer(Step):
 
     label: str
     source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Step):
+    """Sends each of `reads` to another rank, and at once receives each of `writes` from one."""
+
+    destinations: tuple[int, ...]
+    sources: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,35 +3,49 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
-from graphc.schedule.plan import Plan, Span
+from graphc.schedule.plan import Plan, Span, Step
 from graphc.schedule.streams import Clocks
+
+
+class Accesses:
+    """Which steps have touched which bytes."""
+
+    def __init__(self) -> None:
+        self._history: dict[int, list[tuple[Span, int, bool]]] = defaultdict(list)
+
+    def conflicts(self, step: Step) -> set[int]:
+        """The steps so far that touch some of its bytes, with one of the two writing them."""
+        return {
+            earlier
+            for span, is_write in _accesses_of(step)
+            for other, earlier, was_write in self._history[span.region]
+            if (is_write or was_write) and other.offset < span.end and span.offset < other.end
+        }
+
+    def add(self, number: int, step: Step) -> None:
+        for span, is_write in _accesses_of(step):
+            history = self._history[span.region]
+            if is_write:  # whatever must follow an access within it now has to follow this write
+                history[:] = [
+                    x for x in history if x[0].offset < span.offset or span.end < x[0].end
+                ]
+            history.append((span, number, is_write))
 
 
 def find_race(plan: Plan) -> str | None:
     """Two steps that touch the same bytes, one of them writing, and that nothing orders."""
-    clocks = Clocks()
-    history: dict[int, list[tuple[Span, int, bool]]] = defaultdict(list)
+    clocks, accesses = Clocks(), Accesses()
     for number, step in enumerate(plan.steps):
         clocks.add(step.lane, step.waits)
-        accesses = [
-            *((span, False) for span in step.reads),
-            *((span, True) for span in step.writes),
-        ]
-        for span, is_write in accesses:
-            start, end, kept = span.offset, span.offset + span.nbytes, []
-            for entry in history[span.region]:
-                other, earlier, was_write = entry
-                overlaps = other.offset < end and start < other.offset + other.nbytes
-                if (
-                    overlaps
-                    and (is_write or was_write)
-                    and earlier != number
-                    and not clocks.precedes(earlier, number)
-                ):
-                    return f"steps #{earlier} and #{number} race on {plan.regions[span.region].key}"
-                # Whatever must follow the old access now has to follow this write.
-                if not (is_write and start <= other.offset and other.offset + other.nbytes <= end):
-                    kept.append(entry)
-            history[span.region] = [*kept, (span, number, is_write)]
+        for earlier in sorted(accesses.conflicts(step)):
+            if not clocks.precedes(earlier, number):
+                return f"steps #{earlier} and #{number} race"
+        accesses.add(number, step)
     return None
+
+
+def _accesses_of(step: Step) -> Iterator[tuple[Span, bool]]:
+    yield from ((span, False) for span in step.reads)
+    yield from ((span, True) for span in step.writes)

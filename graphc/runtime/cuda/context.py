@@ -161,6 +161,14 @@ class CudaContext(Context):
             replays = [Lease(Replay(batch, functions), self._retired) for batch in batches]
         return [functools.partial(self._replay, replay) for replay in replays]
 
+    def enqueue(self, work: Callable[[int], object], stream: int) -> None:
+        """For another library's work, which is given the stream's handle in its turn."""
+        self._issue(lambda: work(self._streams[stream].handle))
+
+    @property
+    def current(self) -> driver.Current:
+        return self._current
+
     @property
     def pooled_bytes(self) -> int:
         return self._pool.nbytes

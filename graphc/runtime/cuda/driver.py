@@ -20,6 +20,8 @@ _MODULES = {"PyCUDA": "pycuda.driver", "cuda-bindings": "cuda.bindings.driver"}
 _INSTALL = "run `pip install '.[cuda]'` in graphc's folder"
 _NON_BLOCKING = 1  # a stream that does not wait for other libraries' default stream
 
+capture_lock = threading.RLock()  # an event of the whole context spoils another thread's capture
+
 
 @dataclass(frozen=True)
 class Driver:
@@ -138,11 +140,12 @@ def capturing(stream: Any) -> Iterator[list[Any]]:
     """The block's launches become a graph, which is in the list once the block has ended."""
     bindings, captured = load().bindings, list[Any]()
     mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    checked(bindings.cuStreamBeginCapture(stream.handle, mode))
-    try:
-        yield captured
-    finally:
-        ended = bindings.cuStreamEndCapture(stream.handle)
+    with capture_lock:
+        checked(bindings.cuStreamBeginCapture(stream.handle, mode))
+        try:
+            yield captured
+        finally:
+            ended = bindings.cuStreamEndCapture(stream.handle)
     captured.append(checked(ended))
 
 

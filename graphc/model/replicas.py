@@ -1,0 +1,118 @@
+"""Keeping the ranks' copies and pieces of a graph's state in agreement. Rank 0's value counts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir.sharding import Split
+from graphc.runtime.ranks.group import Group
+from graphc.schedule.ranks import own_piece
+
+if TYPE_CHECKING:
+    from graphc.model.store import Store
+
+
+class Replicas:
+    """A rank may assign or update state by itself, and tells the others when they next meet.
+
+    The caller holds the store's lock.
+    """
+
+    def __init__(self, store: Store, group: Group) -> None:
+        self._store, self.group = store, group
+        self._splits: dict[
+            str, Split | None
+        ] = {}  # of the state that is agreed; alike on all ranks
+        self._changed: set[str] = set()  # here, since it was agreed
+        self._assigned: dict[str, np.ndarray] = {}  # on rank 0, the new values of split state
+        self._clearings = store.faults.clearings
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the ranks must `reconcile` before they run a program."""
+        faults = self._store.faults
+        return bool(self._changed) or faults.is_raised or faults.clearings != self._clearings
+
+    def is_split(self, name: str) -> bool:
+        return self._splits.get(name) is not None
+
+    def note_changes(self, names: Iterable[str]) -> None:
+        self._changed.update(name for name in names if name in self._splits)
+
+    def takes_over(self, name: str, new_value: Callable[[], np.ndarray]) -> bool:
+        """Note an assignment. One to split state is kept here, since the store holds a piece."""
+        if not self.is_split(name):
+            self.note_changes([name])
+        elif self.group.rank == 0:
+            self._assigned[name] = new_value()
+            self._changed.add(name)
+        return self.is_split(name)
+
+    def reconcile(self, purpose: str) -> None:
+        """Collective. A fault that any rank has yet to raise is raised by all, to stay in step."""
+        fault = None
+        try:
+            self._store.faults.check(wait=True)
+        except Error as error:
+            fault = error
+        self._clearings = self._store.faults.clearings
+        news = self.group.share(purpose, (fault, self._changed))
+        if faults := [fault for fault, _ in news if fault is not None]:
+            raise faults[0]
+        for name in sorted({name for _, changed in news for name in changed}):
+            whole = self._assigned.pop(name, None) if self.is_split(name) else self._on_first(name)
+            self._hand_out(name, whole, self._splits[name])
+
+    def arrange(self, splits: Mapping[str, Split | None]) -> None:
+        """Collective. Afterwards each rank has a copy or its piece of these, as they say."""
+        if not splits.items() <= self._splits.items():
+            for name in sorted(name for name, _ in splits.items() - self._splits.items()):
+                self._hand_out(name, self._on_first(name), splits[name])
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Collective. Replicates those that the ranks have not agreed on yet."""
+        self.arrange({name: None for name in names if name not in self._splits})
+
+    def make_whole(self, names: Iterable[str]) -> None:
+        """For a program of this rank alone. Collective, if any of the state is split."""
+        if split := sorted(filter(self.is_split, names)):
+            self.reconcile(f"uses all of {split[0]!r}, which is split among the ranks,")
+            self.arrange(dict.fromkeys(split))
+
+    def whole(self, name: str) -> np.ndarray:
+        """Collective. The value of split state, which stays split."""
+        self.reconcile(purpose := f"reads {name!r}, which is split among the ranks,")
+        piece, split = self._store.peek(name), self._splits[name]
+        assert split is not None
+        return np.concatenate(self.group.share(purpose, piece), split.axis)
+
+    def export(self, names: Iterable[str], save: Callable[[dict[str, Any]], None]) -> None:
+        """Collective. Rank 0 saves, and no rank goes on before it has."""
+        self.reconcile(purpose := "saves the graph")
+        tensors = {name: self._on_first(name) for name in names}
+        self.group.on_first(purpose, lambda: save(tensors))
+
+    def _on_first(self, name: str) -> np.ndarray | None:
+        """Collective. The value on rank 0, and None on the others."""
+        if (split := self._splits.get(name)) is None:
+            return None if self.group.rank else self._store.peek(name)
+        piece = self._store.peek(name)
+        with self.group.together(f"gathers {name!r}") as comm:
+            pieces = comm.gather(piece)
+        return None if self.group.rank else np.concatenate(pieces, split.axis)
+
+    def _hand_out(self, name: str, whole: np.ndarray | None, split: Split | None) -> None:
+        rank = self.group.rank
+        with self.group.together(f"takes {name!r} from rank 0") as comm:
+            if split is None:
+                own = comm.bcast(whole)
+            else:
+                ends = [each.stop for each in split.ranges[:-1]]
+                own = comm.scatter(None if whole is None else np.split(whole, ends, split.axis))
+        self._store.put(name, own, split and own_piece(split, rank))
+        self._splits[name] = split
+        self._changed.discard(name)

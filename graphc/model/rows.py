@@ -1,0 +1,32 @@
+"""How a program's inputs and outputs are divided when each rank has its own rows of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from graphc.ir import dims
+from graphc.ir.sharding import REPLICATED, Sharding, Split
+from graphc.ir.types import Shape
+from graphc.ops.value import Value
+from graphc.passes.specialize import BATCH
+
+
+def batch_axes(shape: Shape) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if BATCH in dims.names_in(size)]
+
+
+def of_output(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
+    """Split along the first size that the ranks' rows add up to, such as batch or 3 * batch."""
+    for axis in batch_axes(value.shape):
+        size = value.shape[axis]
+        pieces = tuple(dims.evaluate(size, {**sizes, BATCH: count}) for count in rows)
+        if sum(pieces) == dims.evaluate(size, sizes):
+            return Split(axis, pieces)
+    return REPLICATED
+
+
+def of_input(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
+    sharding = of_output(value, sizes, rows)
+    if len(batch_axes(value.shape)) != isinstance(sharding, Split):
+        raise value.site.error(f"{value.type} cannot be put together from each rank's rows")
+    return sharding

@@ -1,0 +1,1 @@
+"""Starting a job on this machine: `graphc launch` and `graphc.spawn`."""

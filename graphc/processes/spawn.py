@@ -1,0 +1,103 @@
+"""`graphc.spawn`: a function as the ranks of a job."""
+
+from __future__ import annotations
+
+import copyreg
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.processes.mpiexec import Command, mpiexec, python
+from graphc.runtime.array import Array
+from graphc.runtime.ranks import group, job
+from graphc.runtime.ranks.tripwire import Tripwire
+
+_T = TypeVar("_T")
+_SERVE = "from graphc.processes.spawn import serve; serve()"
+# Ours, and what Open MPI says of a rank that a signal has ended.
+_VERDICT = re.compile(r"graphc: (.+)|process (rank \d+ .* exited on signal .+)")
+
+
+def spawn(function: Callable[[], _T], n: int, *, timeout: float | None = None) -> list[_T]:
+    """Call `function` in each of `n` new processes, and return their results in order of rank.
+
+    It may be a lambda or a closure. `Array`s in a result come as NumPy arrays. If a rank fails, or
+    waits `timeout` seconds for the others, all are ended, and an `Error` names it.
+    """
+    if not callable(function):
+        raise Error(f"spawn needs a function, not {function!r}")
+    with tempfile.TemporaryDirectory(prefix="graphc-") as name:
+        folder = Path(name)
+        command = mpiexec(python(str(folder / "serve.py"), name), n, timeout)
+        (folder / "serve.py").write_text(_SERVE)
+        (folder / "function").write_bytes(_pickled(function, "the function"))
+        (folder / "setting").write_bytes(pickle.dumps((sys.path, sys.argv)))
+        _run(command)
+        results = [folder / f"result-{rank}" for rank in range(n)]
+        if missing := [rank for rank, path in enumerate(results) if not path.exists()]:
+            raise Error(f"rank {missing[0]} exited before its function had returned")
+        return [pickle.loads(path.read_bytes()) for path in results]
+
+
+def serve() -> None:
+    """What each rank does."""
+    folder, ranks = Path(sys.argv[1]), group.current()
+    sys.path[:], sys.argv[:] = pickle.loads((folder / "setting").read_bytes())
+    kinds: list[type] = [Array, *Array.__subclasses__()]
+    for kind in kinds:
+        copyreg.pickle(kind, _as_numpy)
+    try:
+        result = _pickled(pickle.loads((folder / "function").read_bytes())(), "the result")
+    except Exception as error:
+        if ranks.size == 1:  # which has nothing else to name it
+            job.report(group.raised(0, error))
+        raise
+    (folder / f"result-{ranks.rank}").write_bytes(result)
+
+
+def _as_numpy(array: Any) -> Any:
+    return np.asarray, (array.numpy(),)
+
+
+def _pickled(value: Any, what: str) -> bytes:
+    cloudpickle = job.distributed("cloudpickle")
+    try:
+        return cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise Error(
+            f"{what} cannot be sent to another process: {error}. Graphs and programs must be made"
+            " inside the function, and stay there"
+        ) from None
+
+
+def _run(command: Command) -> None:
+    """The ranks' errors pass through to ours, and the first verdict among them is raised."""
+    verdict = None
+    with (
+        subprocess.Popen(
+            command.arguments,
+            env=command.environment,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        ) as process,
+        Tripwire.leash(process.pid),
+    ):
+        try:
+            for line in process.stderr or ():
+                sys.stderr.write(line)
+                verdict = verdict or _VERDICT.search(line)
+            status = process.wait()
+        finally:
+            process.terminate()
+    if status:
+        raise Error(verdict[1] or verdict[2] if verdict else f"the job ended with status {status}")

@@ -1,0 +1,75 @@
+"""NCCL, through nccl4py's low-level bindings, which take addresses and stream handles as they are.
+
+It only moves bytes. The sums are our own kernels, so their order is the plan's.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from graphc.errors import Error
+from graphc.runtime.context import Buffer
+from graphc.runtime.ranks.job import distributed
+
+_NO_CONFIG = 0
+
+
+def allow_sharing(rank: int, is_one_machine: bool) -> None:
+    """NCCL refuses two ranks on one card, unless each claims a machine of its own."""
+    os.environ["NCCL_HOSTID"] = f"graphc-rank-{rank}"
+    if is_one_machine:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+
+
+def new_ticket() -> bytes:
+    """What one rank makes, and all need to find each other."""
+    bindings = _bindings()
+    with _calling():
+        return bytes(bindings.get_unique_id())
+
+
+class Communicator:
+    """The caller makes the GPU's context current."""
+
+    def __init__(self, ticket: bytes, rank: int, size: int) -> None:
+        self._bindings = bindings = _bindings()
+        self._byte = int(bindings.DataType.Uint8)
+        with _calling():
+            tickets = 1, bytearray(ticket)
+            self._comm = bindings.comm_init_rank_scalable(size, rank, *tickets, _NO_CONFIG)
+
+    def exchange(
+        self,
+        sends: Sequence[tuple[int, Buffer]],
+        receives: Sequence[tuple[int, Buffer]],
+        stream: int,
+    ) -> None:
+        """Enqueue the messages as one group, in which none waits for another rank's."""
+        bindings = self._bindings
+        with _calling():
+            bindings.group_start()
+            for start, messages in ((bindings.send, sends), (bindings.recv, receives)):
+                for rank, buffer in messages:
+                    start(buffer.address, buffer.nbytes, self._byte, rank, self._comm, stream)
+            bindings.group_end()
+
+    def close(self) -> None:
+        with _calling():
+            self._bindings.comm_destroy(self._comm)
+
+
+def _bindings() -> Any:
+    return distributed("nccl.bindings.nccl")
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # NCCL's own, and those of finding its library
+        raise Error(
+            f"NCCL failed: {error}. NCCL_DEBUG=WARN shows more, and the `nccl` extra installs it"
+        ) from None

@@ -1,0 +1,155 @@
+"""Links: what carries a plan's exchanges between the ranks' contexts."""
+
+from __future__ import annotations
+
+import os
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphc.errors import Error
+from graphc.runtime.context import Buffer, Context, Event
+from graphc.runtime.cuda import nccl
+from graphc.runtime.cuda.context import CudaContext
+from graphc.runtime.emulator import EmulatorContext
+from graphc.runtime.host import HostContext, bytes_of
+from graphc.runtime.ranks.group import Group
+from graphc.schedule.plan import Exchange
+
+_LARGEST_MESSAGE = 1 << 30  # before MPI 4, counts have 32 bits
+_EXCHANGING = "exchanges a program's values"
+
+_Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
+
+
+class Link(ABC):
+    def __init__(self, group: Group, context: Context) -> None:
+        self._group, self._context, self.rank = group, context, group.rank
+
+    def launch(self, step: Exchange, stream: int, regions: Sequence[Buffer]) -> None:
+        sends, receives = (
+            [
+                (rank, regions[span.region].view(span.offset, span.nbytes))
+                for rank, span in zip(ranks, spans, strict=True)
+            ]
+            for ranks, spans in ((step.destinations, step.reads), (step.sources, step.writes))
+        )
+        self._enqueue(sends, receives, stream)
+
+    @abstractmethod
+    def see_through(self, end: Event) -> None:
+        """Other ranks depend on the call that has this end, even if nothing here reads it."""
+
+    @abstractmethod
+    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None: ...
+
+    def _check(self, sends: _Messages) -> None:
+        """A failure cannot travel with the bytes that it has spoiled."""
+        for _, buffer in sends:
+            if buffer.failures:
+                self._group.end_job(f"rank {self.rank} failed: {buffer.failures[0]}")
+
+
+class _MpiLink(Link):
+    _context: HostContext
+
+    def __init__(self, group: Group, context: HostContext) -> None:
+        super().__init__(group, context)
+        with group.together("connects its context") as comm:
+            self._comm = comm.Dup()
+        group.before_leaving.callback(context.sync)
+
+    def see_through(self, end: Event) -> None:
+        if isinstance(self._context, EmulatorContext):  # it runs only while somebody waits
+            end.wait()
+
+    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None:
+        self._context.enqueue(lambda: self._exchange(sends, receives), stream)
+
+    def _exchange(self, sends: _Messages, receives: _Messages) -> None:
+        self._check(sends)
+        group, comm = self._group, self._comm
+        try:
+            with group.watchdog.waiting(_EXCHANGING):
+                requests = [
+                    start(bytes_of(buffer)[offset : offset + _LARGEST_MESSAGE], rank)
+                    for start, messages in ((comm.Irecv, receives), (comm.Isend, sends))
+                    for rank, buffer in messages
+                    for offset in range(0, buffer.nbytes, _LARGEST_MESSAGE)
+                ]
+                # Large messages move only while both ends call MPI, so this must not sleep.
+                while not group.mpi.Request.Testall(requests):
+                    os.sched_yield()
+        except group.mpi.Exception as error:
+            group.end_job(f"rank {self.rank} has lost its link to another: {error}")
+
+
+class _NcclLink(Link):
+    _context: CudaContext
+
+    def __init__(self, group: Group, context: CudaContext) -> None:
+        super().__init__(group, context)
+        ticket = group.on_first("opens NCCL", nccl.new_ticket)
+        with group.together("connects its GPU"), context.current:
+            self._nccl = nccl.Communicator(ticket, group.rank, group.size)
+        group.before_leaving.callback(self._close)
+
+    def see_through(self, end: Event) -> None:
+        self._group.watchdog.follow(end)
+
+    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None:
+        def exchange(handle: int) -> None:
+            self._check(sends)
+            try:
+                with self._group.watchdog.waiting(_EXCHANGING):  # the first one waits to connect
+                    self._nccl.exchange(sends, receives, handle)
+            except Error as error:
+                self._group.end_job(f"rank {self.rank} failed: {error}")
+
+        self._context.enqueue(exchange, stream)
+
+    def _close(self) -> None:
+        self._context.sync()
+        with self._group.watchdog.waiting("closes NCCL"), self._context.current:
+            self._nccl.close()
+
+
+class _End(NamedTuple):
+    """Of a link."""
+
+    machine: str
+    context: str
+    gpu: str | None
+
+
+_links: dict[tuple[_End, ...], Link] = {}
+
+
+def connect(group: Group, context: Context, may_share_a_gpu: bool) -> Link:
+    """The link between the contexts that the ranks pass. Collective."""
+    gpu = context.gpu.uuid if isinstance(context, CudaContext) else None
+    ends = tuple(group.share("names its context", _End(socket.gethostname(), context.name, gpu)))
+    if ends not in _links:
+        if len({end.gpu is None for end in ends}) > 1:
+            found = ", ".join(f"rank {rank} has {end.context}" for rank, end in enumerate(ends))
+            raise Error(f"either every rank must use a GPU, or none: {found}")
+        if isinstance(context, HostContext):
+            _links[ends] = _MpiLink(group, context)
+        else:
+            assert isinstance(context, CudaContext)
+            _check_sharing(ends, group.rank, may_share_a_gpu)
+            _links[ends] = _NcclLink(group, context)
+    return _links[ends]
+
+
+def _check_sharing(ends: Sequence[_End], own_rank: int, is_allowed: bool) -> None:
+    users: dict[str | None, int] = {}
+    for rank, end in enumerate(ends):
+        if (first := users.setdefault(end.gpu, rank)) != rank and not is_allowed:
+            raise Error(
+                f"{end.machine} has more ranks than GPUs: ranks {first} and {rank} would share"
+                f" {end.context}. Start fewer, or ask for that with on={end.context!r}"
+            )
+    if len(users) < len(ends):
+        nccl.allow_sharing(own_rank, is_one_machine=len({end.machine for end in ends}) == 1)
