@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graphc.cli.commands import Result
+from graphc.cli.command import Result, command
 from graphc.errors import Error, byte_count
 from graphc.runtime import toolchain
 from graphc.runtime.cuda import driver, gpu
 
 
+@command()
 def devices() -> Result:
     """List what this machine offers, and what is missing to use its GPU."""
     rows = [_row("cpu", True, f"NumPy {np.__version__}"), _emulator(), *_gpus()]

@@ -12,7 +12,7 @@ from graphc.ir.host import as_numbers
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
 from graphc.model.program import Program
-from graphc.training.dataset import count_rows
+from graphc.training.data.dataset import count_rows
 
 
 def checked_count(number: Any, what: str, least: int = 1) -> int:

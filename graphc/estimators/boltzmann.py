@@ -17,7 +17,8 @@ from graphc.ops.elementwise import sigmoid, square
 from graphc.ops.random import bernoulli
 from graphc.ops.slicing import concat
 from graphc.optim import SGD
-from graphc.training.dataset import Dataset
+from graphc.training.data.dataset import Dataset
+from graphc.training.data.reading import load_data
 from graphc.training.epoch import run_epoch
 
 
@@ -67,12 +68,13 @@ class RBM:
     def fit(self, data: Any, *, epochs: int = 1, batch: int = 128) -> list[float]:
         """Train on rows in [0, 1]. Returns each epoch's mean squared reconstruction error."""
         batch, errors = checked_count(batch, "batch"), []
-        rows = Dataset.of({"visible": data}, self.graph, ["visible"]).kept_on(self.step.contexts[0])
+        arrays = load_data(self.graph, {"visible": data}, ["visible"])
+        rows = Dataset.of(arrays, self.graph).kept_on(self.step.contexts[0])
         if rows.rows == 0:
             raise Error(f"{user_line()}: there are no rows to train on")
         for _ in range(checked_count(epochs, "epochs", 0)):
             order = rows.permutation(self.graph.seed, f"epoch {self._epochs}")
-            errors.append(run_epoch(self.step, rows, batch, order))
+            errors.append(run_epoch(self.step, rows.part(order), batch))
             self._epochs += 1
         return errors
 

@@ -57,9 +57,9 @@ class Section(dict[str, Any]):
             return section
 
     def check_known(self, keys: Iterable[str]) -> None:
-        for key, place in self.places.items():
+        for key in self:
             if key not in keys:
-                raise Error(f"{place}: {unknown('key', key, keys)}")
+                raise Error(f"{self.places.get(key, self.place)}: {unknown('key', key, keys)}")
 
     def holding(self, items: Mapping[str, Any]) -> Section:
         """Other values in the same places."""

@@ -12,6 +12,7 @@ from graphc.frontends.blocks import Block, Expander
 from graphc.frontends.building import build
 from graphc.frontends.declarations import Declaration, as_list, check_keys, declarations_in
 from graphc.frontends.document import Section, read_document, shown
+from graphc.frontends.layout import Layout, checked_input
 from graphc.ir.op import Op
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
@@ -34,9 +35,33 @@ class _BoundedGraph(Graph):
         return super().apply(op, *operands)
 
 
-def load(path: str | os.PathLike[str], args: Mapping[str, Any] | None = None) -> Graph:
-    """The graph of a model file. `args` replace the values in its `args` section."""
-    path = Path(path)
+def load(
+    path: str | os.PathLike[str],
+    args: Mapping[str, Any] | None = None,
+    *,
+    sizes: Mapping[str, int | str] | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Graph:
+    """The graph of a model file, whose `args` can be replaced, or of an ONNX file.
+
+    For ONNX, `sizes` gives named sizes a number or another name, and `constants` fixes inputs.
+    """
+    if is_onnx(path) and args:
+        raise Error(f"{path}: an ONNX file has no `args`")
+    if is_onnx(path):
+        from graphc.frontends.onnx import load_onnx
+
+        return load_onnx(path, sizes=sizes, constants=constants)
+    if sizes or constants:
+        raise Error(f"{path}: only an ONNX file takes sizes or constants; a model file has `args`")
+    return _read_model_file(Path(path), args or {})
+
+
+def is_onnx(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
+def _read_model_file(path: Path, args: Mapping[str, Any]) -> Graph:
     model = read_document(path)
     if not isinstance(model, Section) or "graphc" not in model:
         raise Error(f"{path}: this is not a model file, which begins with `graphc: {FORMAT}`")
@@ -44,7 +69,7 @@ def load(path: str | os.PathLike[str], args: Mapping[str, Any] | None = None) ->
         if as_integer(version, "the format") != FORMAT:
             raise Error(f"the file has format {version!r}, and this graphc reads format {FORMAT}")
     model.check_known(_SECTIONS)
-    expander = _expander(model, args or {})
+    expander = _expander(model, args)
     with model.at("seed", 0) as seed:
         graph = _BoundedGraph(expander.filled(seed, expander.arguments))
     inputs = _all_of_op("input", model.section("inputs"))
@@ -85,13 +110,18 @@ def _train_options(
     graph: Graph, train: Section, expander: Expander, folder: Path
 ) -> dict[str, Any]:
     def path(name: Any) -> Path:
-        if not isinstance(name, str):
+        if not isinstance(name, str) or "\0" in name:
             raise Error(f"expected the name of a file, not {shown(name)}")
-        return folder / name
+        return folder / os.path.expanduser(name)
+
+    def files(given: Any) -> Any:
+        if isinstance(given, Section):
+            return {checked_input(name, graph): path(each) for name, each in given.items()}
+        return list(map(path, given)) if isinstance(given, list) else path(given)
 
     readers: dict[str, Any] = {
-        "data": path,
-        "holdout": lambda given: given if isinstance(given, int | float) else path(given),
+        "data": lambda given: given if isinstance(given, Section) else files(given),
+        "holdout": lambda given: given if isinstance(given, int | float) else files(given),
         "minimize": lambda name: graph[str(name)],
         "report": lambda names: _named_values(graph, names),
         "optimizer": lambda spec: _optimizer(graph, spec),
@@ -103,6 +133,10 @@ def _train_options(
     for key in train:
         with train.at(key) as given:
             options[key] = readers[key](expander.filled(given, expander.arguments))
+    if isinstance(data := options.get("data"), Section):
+        options["layout"] = Layout.of(options.pop("data"), graph, also=["file"])
+        with data.at("file") as given:
+            options |= {} if given is None else {"data": files(given)}
     return options
 
 

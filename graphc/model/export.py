@@ -10,13 +10,17 @@ import numpy as np
 
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
+from graphc.ir.state import Role
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, State
 from graphc.ops.formula import Elementwise
+from graphc.ops.operation import VOCABULARY
 from graphc.ops.passing import Cast
 from graphc.ops.random import Uniform
-from graphc.ops.recurrence import Pick, Recurrence, Scan, Step
+from graphc.ops.recurrence import At, Carry, Pick, Recurrence, Scan, Step
 from graphc.ops.value import Value
+
+_PARTS_OF_SCANS = (At, Carry, Pick, Scan, Step)
 
 
 def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
@@ -34,7 +38,8 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
 
     exported: nx.MultiDiGraph[str] = nx.MultiDiGraph(seed=graph.seed)
     writer = _NodeWriter(keys, params)
-    for value in (value for value in graph.values if not value.loops):
+    left_out = _internal_nodes(graph)
+    for value in (x for x in graph.values if not x.loops and x.node not in left_out):
         key, *aliases = names[value.node]
         exported.add_node(key, **writer.attributes(value))
         if isinstance(op := value.op, Scan):
@@ -48,6 +53,18 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
             exported.add_node(alias, op="identity")
             exported.add_edge(key, alias, key=0, slot=0)
     return exported
+
+
+def _internal_nodes(graph: Builder) -> set[int]:
+    """Optimizers' state and ops outside the vocabulary, and all that depends on one of them."""
+    roots = [x for name, x in graph.states.items() if Role.of(name) is not Role.PARAM]
+    unlisted = (x for x in graph.values if x.op.name not in VOCABULARY)
+    roots += [x for x in unlisted if not isinstance(x.op, _PARTS_OF_SCANS)]
+    internal = graph.dag.affected_by(value.node for value in roots)
+    for value in graph.names.values():
+        if value.node in internal:
+            raise value.site.error("networkx cannot show it, since it needs an internal op")
+    return internal
 
 
 class _NodeWriter:

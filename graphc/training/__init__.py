@@ -1,1 +1,1 @@
-"""Data files, and the loops that train a graph on them or run it over them."""
+"""Training a graph on data."""

@@ -3,46 +3,61 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from graphc.model.program import Program
 from graphc.runtime.array import Array
-from graphc.training.dataset import Dataset
+from graphc.training.data.dataset import Dataset, Run
+from graphc.training.data.streaming import streamed
 
-_BYTES_A_CALL = 256 << 20  # of data
+_BYTES_A_CALL = 128 << 20  # of data: the pinned buffers hold two calls' worth
 _SECONDS_A_CALL = 0.25  # as predicted, so that progress shows
 _CALLS_IN_FLIGHT = 2  # reading losses waits for their call, so they are read this far behind
 
 
-def run_epoch(
-    step: Program,
-    data: Dataset,
-    batch: int,
-    order: np.ndarray,
-    advance: Callable[[int], object] = lambda steps: None,
-) -> float:
-    """The mean of the step's output over the rows. `advance` is told of the steps that are done."""
+def run_epoch(step: Program, data: Dataset, batch: int) -> float:
+    """The mean of the step's output over the rows."""
+    calls = ((run.rows, launch(step, run)) for run in runs_for(step, data, batch))
+    return sum(rows * float(losses.sum()) for rows, losses in collected(calls)) / data.rows
+
+
+def runs_for(
+    step: Program, data: Dataset, batch: int, first: int = 0, share: tuple[int, int] = (0, 1)
+) -> Iterator[Run]:
+    """An epoch's calls, from its `first` step on."""
+    runs = data.runs(batch, _steps_a_call(step, data, batch), first, share)
+    context, *others = step.contexts
+    is_streamed = data.shuffler is None and context.runs_cuda and not others
+    return streamed(runs, context) if is_streamed else runs
+
+
+def launch(program: Program, run: Run) -> Any:
+    call: Callable[..., Any] = program.loop if run.is_stacked else program
+    return call(run.inputs)
+
+
+def collected(calls: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, np.ndarray]]:
+    """The rows of a step, and the loss of each step, for calls that are launched as it asks."""
     pending: deque[tuple[int, Array]] = deque()
-    total = 0.0
 
-    def collect() -> float:
+    def oldest() -> tuple[int, np.ndarray]:
         rows, losses = pending.popleft()
-        advance(losses.size)
-        return rows * float(losses.numpy().sum(dtype=np.float64))
+        return rows, losses.numpy().astype(np.float64).ravel()
 
-    for rows, is_stacked, inputs in data.runs(batch, _steps_a_call(step, data, batch), order):
-        pending.append((rows, step.loop(inputs) if is_stacked else step(inputs)))
-        total += collect() if len(pending) > _CALLS_IN_FLIGHT else 0
+    for call in calls:
+        pending.append(call)
+        if len(pending) > _CALLS_IN_FLIGHT:
+            yield oldest()
     while pending:
-        total += collect()
-    return total / data.rows
+        yield oldest()
 
 
 def _steps_a_call(step: Program, data: Dataset, batch: int) -> int:
     shapes = {name: (min(batch, data.rows), *x.shape[1:]) for name, x in data.columns.items()}
     shapes |= {name: x.shape for name, x in data.fixed.items()}
     seconds = step.plan(**step.sizes_of(shapes)).predicted_seconds
-    nbytes = data.nbytes // data.rows * batch
+    nbytes = data.row_bytes * batch
     return max(int(min(_SECONDS_A_CALL / max(seconds, 1e-6), _BYTES_A_CALL / max(nbytes, 1))), 1)

@@ -1,14 +1,17 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
 
+import graphc
 from graphc.cli.main import main
 from graphc.runtime import toolchain
-from tests.helpers import EXAMPLES, run_python
+from tests.helpers import EXAMPLES, ROOT, run_python
 
 MNIST, DATA = EXAMPLES / "mnist.yaml", EXAMPLES / "data" / "mnist_5k.npz"
+FLOWERS = ROOT / "tests" / "fixtures" / "flowers"
 
 
 @pytest.fixture
@@ -31,6 +34,50 @@ def test_train_then_run(graphc_json, tmp_path):
     np.save(few, np.load(DATA)["image"][:3])
     printed = graphc_json("run", MNIST, "--data", few, "--weights", weights, "--on", "emulator")
     np.testing.assert_allclose(printed["logits"], logits[:3], atol=1e-4)
+
+
+def test_files_of_format_1_still_open(graphc_json, tmp_path):
+    model, table, weights = (FLOWERS.with_suffix(x) for x in (".yaml", ".csv", ".safetensors"))
+    where = "--data", table, "--weights", weights, "--on", "cpu"
+    printed = graphc_json("run", model, *where)
+    assert printed["guess"][:3] == ["aster", "œillet", "sea holly"]
+    assert printed["logits"][0] == pytest.approx([3.142644, -4.1653337, 0.39512402], rel=1e-5)
+    graphc_json("run", model, *where, "--batch", 7, "--out", tmp_path / "out.tsv")
+    header, *rows = (tmp_path / "out.tsv").read_text("utf-8-sig").replace('"', "").splitlines()
+    assert header.split("\t") == ["guess", "logits.aster", "logits.sea holly", "logits.œillet"]
+    assert [row.partition("\t")[0] for row in rows] == printed["guess"]
+    out = shutil.copy(weights, tmp_path)
+    resumed = graphc_json("train", model, "--out", out, "--resume", "--epochs", 11, "--on", "cpu")
+    assert resumed["losses"][9] == pytest.approx(0.06434, abs=1e-5)
+    assert resumed["losses"][10] < 0.2
+
+
+def test_fine_tuning_a_wider_model_with_a_log_and_a_plot(graphc_json, tmp_path):
+    log, picture, table = tmp_path / "log", tmp_path / "curves.png", FLOWERS.with_suffix(".csv")
+    command = ["train", FLOWERS.with_suffix(".yaml"), "--arg", "width=5", "--on", "cpu"]
+    command += ["--weights", FLOWERS.with_suffix(".safetensors"), "--epochs", 2, "--log", log]
+    assert main(list(map(str, command))) == 2
+    result = graphc_json(*command, "--partial", "--holdout", table, "--plot", picture)
+    assert json.loads(log.read_text().splitlines()[1])["holdout"] == result["holdout"]
+    graphc_json("plot", log, "--out", tmp_path / "again.png")
+    assert picture.read_bytes() == (tmp_path / "again.png").read_bytes()
+
+
+def test_an_onnx_file_serves_as_a_model(graphc_json, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    text = '<opset_import: ["" : 17]> m (float[N, W] x) => (float[N, W] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "model.ONNX")
+    (table := tmp_path / "x.csv").write_text("a,b\n1,2\n3,4\n")
+    assert graphc_json("run", model, "--data", table, "--on", "cpu") == {"y": [[-1, -2], [-3, -4]]}
+    plan = graphc_json("explain", model, "--size", "W=1000", "--size", "N=50", "--on", "cpu")
+    assert plan["peak_bytes"] == pytest.approx(2 * 4 * 50 * 1000, rel=0.01)
+    assert graphc.load(model, sizes={"N": "batch", "W": 2})["x"].shape == ("batch", 2)
+
+
+def test_a_name_cannot_command_the_terminal(capsys, tmp_path):
+    (model := tmp_path / "model.yaml").write_text('graphc: 1\nnodes: {y: {op: "\\e[2J"}}')
+    assert main(["explain", str(model)]) == 2
+    assert "\x1b" not in capsys.readouterr().err
 
 
 def test_explain(graphc_json, capsys):
@@ -88,6 +135,7 @@ def test_devices(graphc_json):
         (["train", "absent.yaml"], "cannot read absent.yaml"),
         (["train", MNIST, "--on", "cuda:99"], "cuda:99 cannot be used"),
         (["run", MNIST, "--data", DATA, "--out", "out.txt"], "must end in .npz"),
+        (["run", MNIST, "--data", DATA, "--size", "batch=1"], "only an ONNX file takes sizes"),
         (["explain", MNIST, "--size", "bacth=1"], "did you mean 'batch'"),
         (["emit", MNIST, "--out", "cuda", "--arch", "sm_60"], "sm_75 or later"),
     ],

@@ -62,3 +62,15 @@ def test_mistakes(spoil, message):
     spoil(G := declared())
     with pytest.raises(graphc.Error, match=rf"test_networkx.py:\d+: .*{message}"):
         graphc.from_networkx(G)
+
+
+def test_the_internal_ops_of_an_optimizer_are_left_out():
+    g = graphc.Graph()
+    table = g.param("table", np.arange(8, dtype="float32").reshape(4, 2))
+    loss = table[g.input("ids", ("batch",), "int32")].sum().named("loss")
+    graphc.optim.SGD(0.1, momentum=0.9).minimize(loss)
+    copy = graphc.from_networkx(g.to_networkx())
+    assert float(graphc.compile(copy["loss"], on="cpu")(ids=[0, 3, 3])) == 27
+    graphc.optim.SGD().minimize(loss)[table].named("new table")
+    with pytest.raises(graphc.Error, match="needs an internal op"):
+        g.to_networkx()

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -90,3 +92,32 @@ def test_files_that_cannot_be_used(path):
     safetensors.numpy.save_file({}, path, {"graphc": "2"})
     with pytest.raises(graphc.Error, match="has format 2"):
         g.restore(path)
+
+
+def test_a_file_cut_anywhere_is_refused_by_the_tensors_name(path):
+    safetensors.numpy.save_file({"a": np.ones(4, "float32"), "b": np.ones(2, "float32")}, path)
+    whole, g = path.read_bytes(), graphc.Graph()
+    g.param("a", shape=4), g.param("b", shape=2)
+    for lost in range(1, len(whole) + 1):
+        path.write_bytes(whole[:-lost])
+        where = "the tensor 'b'" if lost <= 8 else "the tensor 'a'" if lost <= 24 else "its header"
+        with pytest.raises(graphc.Error, match=f"ends within {where}"):
+            g.restore(path)
+    assert not g.params["a"].numpy().any()
+
+
+def test_pytorchs_count_of_batches_is_passed_over(path):
+    tensors = {"norm.weight": np.ones(2, "float32"), "norm.num_batches_tracked": np.array(7)}
+    safetensors.numpy.save_file(tensors, path)
+    (g := graphc.Graph()).param("norm.weight", shape=2)
+    assert (g.restore(path), g.params["norm.weight"].numpy().tolist()) == ([], [1, 1])
+
+
+def test_saving_keeps_a_files_mode_and_never_replaces_what_is_no_file(path, tmp_path):
+    g, _ = model()
+    path.touch(0o600)
+    g.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(graphc.Error, match="not a regular file"):
+        g.save(tmp_path / "pipe")

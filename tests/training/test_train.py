@@ -3,8 +3,9 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.training.dataset import Dataset
-from graphc.training.files import read_arrays, write_arrays
+from graphc.training import epoch
+from graphc.training.data.dataset import Dataset
+from graphc.training.data.streaming import streamed
 from tests.helpers import normal, to_numpy
 
 X = normal(50, 3)
@@ -43,30 +44,46 @@ def test_the_holdout_is_never_trained_on():
     assert sorted(g.params["seen"].numpy()) == [0] * 10 + [2] * 40
 
 
-def test_a_resumed_run_ends_with_the_same_bits(tmp_path):
-    whole, resumed, path = regression(), regression(), tmp_path / "weights"
-    expected = train(whole, epochs=4)
-    train(regression(), epochs=2, out=path, resume=True)
-    assert train(resumed, epochs=4, out=path, resume=True)["losses"] == expected["losses"]
-    np.testing.assert_equal(to_numpy(dict(resumed.params)), to_numpy(dict(whole.params)))
-
-
 def test_data_on_a_device_gives_the_same_batches(cuda_device):
-    on_host, order = Dataset.of(DATA, regression(), ["x", "y"]), np.arange(50)[::-1]
+    on_host = Dataset.of(DATA, regression()).part(np.arange(50)[::-1])
     on_device = on_host.moved_to(*graphc.contexts(cuda_device))
-    actual = [(*run[:2], to_numpy(run[2])) for run in on_device.runs(7, 5, order)]
-    np.testing.assert_equal(actual, list(on_host.runs(7, 5, order)))
-    assert [batch["y"].shape[: 1 + stacked] for _, stacked, batch in actual] == [
-        (4, 7),
-        (3, 7),
-        (1,),
-    ]
+    actual = [(*run[:2], to_numpy(run.inputs)) for run in on_device.runs(7, 5)]
+    np.testing.assert_equal(actual, list(on_host.runs(7, 5)))
+    shapes = [batch["y"].shape[: 1 + stacked] for _, stacked, batch in actual]
+    assert shapes == [(4, 7), (3, 7), (1,)]
+    np.testing.assert_array_equal(actual[1][2]["x"][0], X[::-1][28:35])
 
 
 @pytest.mark.gpu
 def test_data_that_fits_stays_on_the_gpu():
-    kept = Dataset.of(DATA, regression(), ["x", "y"]).kept_on(*graphc.contexts("cuda:0"))
-    assert all(batch["x"].context.name == "cuda:0" for *_, batch in kept.runs(16, 2, np.arange(50)))
+    kept = Dataset.of(DATA, regression()).kept_on(*graphc.contexts("cuda:0"))
+    assert all(run.inputs["x"].context.name == "cuda:0" for run in kept.runs(16, 2))
+
+
+def test_streamed_data_gives_the_bits_of_data_on_the_device(cuda_device, monkeypatch):
+    monkeypatch.setattr(epoch, "_BYTES_A_CALL", 2 * 5 * 16)  # two steps to a call
+    results = []
+    for keep in (Dataset.moved_to, lambda data, context: data):
+        monkeypatch.setattr(Dataset, "kept_on", keep)
+        losses = train(g := regression(), batch=5, epochs=3, on=cuda_device)["losses"]
+        results.append((losses, to_numpy(dict(g.params))))
+    np.testing.assert_equal(*results)
+
+
+@pytest.mark.gpu
+def test_a_streamed_batch_arrives_while_the_one_before_computes():
+    g, (context,) = graphc.Graph(), graphc.contexts("cuda:0")
+    x = g.input("x", ("batch", 4096))
+    slow, _ = graphc.scan(lambda h, _: (graphc.tanh(h @ x), None), x, None, length=100)
+    program = graphc.compile([x.sum(), slow.sum()], on=context)
+    rows = np.repeat(np.arange(6, dtype="float32"), 4096)[:, None] * np.ones(4096, "float32")
+    results, overlaps = [], []
+    for run in streamed(Dataset.of({"x": rows}, g).runs(4096), context):
+        run.inputs["x"].sync()
+        overlaps += [not previous[1].ready() for previous in results[-1:]]
+        results.append(program(run.inputs))
+    assert [float(total) for total, _ in results] == [n * 4096**2 for n in range(6)]
+    assert any(overlaps)
 
 
 @pytest.mark.parametrize(
@@ -81,29 +98,12 @@ def test_data_that_fits_stays_on_the_gpu():
         ({"batch": 0}, "batch must be at least 1"),
         ({"report": ["x"]}, "only one number"),
         ({"resume": True}, "name the checkpoint"),
+        ({"out": "."}, "not a regular file"),
+        ({"out": "same", "log": "./same"}, "a file of their own"),
+        ({"plot": "curve.gif"}, "must end in .png"),
+        ({"layout": {"standardise": ["x"]}}, "did you mean 'standardize'"),
     ],
 )
 def test_mistakes(options, message):
     with pytest.raises(graphc.Error, match=message):
         train(regression(), **options)
-
-
-def test_data_files(tmp_path):
-    write_arrays(tmp_path / "a.npz", {"file": X, "half": X.astype("bfloat16")})
-    write_arrays(tmp_path / "a.npy", {"x": X})
-    np.testing.assert_equal(read_arrays(tmp_path / "a.npz", ["file"]), {"file": X})
-    np.testing.assert_equal(read_arrays(tmp_path / "a.npy", ["any"]), {"any": X})
-    assert read_arrays(tmp_path / "a.npz", ["half"])["half"].dtype == "float32"
-    np.savez(tmp_path / "pickle.npz", x=np.array([{}]))
-    (tmp_path / "cut.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:300])
-    (tmp_path / "text.npz").write_text("1,2,3")
-    for name, wanted, message in [
-        ("a.npz", ["x"], "no array named 'x'; it has 'file', 'half'"),
-        ("a.npy", ["x", "y"], "holds one array"),
-        ("pickle.npz", ["x"], "Object arrays cannot be loaded"),
-        ("cut.npz", ["x"], "cannot read"),
-        ("text.npz", ["x"], "neither"),
-        ("absent.npz", ["x"], "No such file"),
-    ]:
-        with pytest.raises(graphc.Error, match=message):
-            read_arrays(tmp_path / name, wanted)

@@ -1,0 +1,112 @@
+"""The commands that show or improve a model's plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import graphc
+from graphc.card import Card
+from graphc.cli.command import (
+    MODEL,
+    PLACEMENT,
+    Result,
+    command,
+    loaded,
+    option,
+    outputs_of,
+    pairs_in,
+)
+from graphc.files import replacing
+from graphc.frontends.model_file import is_onnx
+from graphc.kernels import templates
+from graphc.kernels.product import ProductLayout
+from graphc.optim import Adam
+from graphc.schedule.text import describe_loops
+from graphc.training.job import DEFAULT_BATCH
+
+_STEPS_SHOWN = 100  # how a loop runs does not depend on its length
+PROGRAM = (*MODEL, option("--inference", help="the outputs, not the training step"))
+
+
+@command(*PROGRAM, *PLACEMENT)
+def explain(inference: bool, **options: Any) -> Result:
+    """Show each context's kernels, transfers and memory, and the predicted time."""
+    program, sizes = main_program(inference=inference, **options)
+    plan = program.plan(**sizes)
+    kernels = [
+        {
+            "name": kernel.name,
+            "context": kernel.context,
+            "nodes": [label for body in kernel.bodies for label in body.labels],
+        }
+        for kernel in plan.kernels
+    ]
+    transfers = [
+        {
+            "value": each.label,
+            "from": each.source,
+            "to": each.context,
+            "bytes": each.reads[0].nbytes,
+        }
+        for each in plan.transfers
+    ]
+    contexts = [
+        {"name": target.name, "bytes": plan.nbytes(number), "limit": target.memory_limit}
+        for number, target in enumerate(plan.targets)
+    ]
+    totals = {"peak_bytes": plan.peak_bytes, "predicted_seconds": plan.predicted_seconds}
+    text, loops = str(plan), describe_loops(plan)
+    if not inference and "minimize" in program.graph.train_options and len(plan.targets) == 1:
+        training = describe_loops(program.loop_plan(_STEPS_SHOWN, **sizes))
+        text += "".join(f"\n\nTraining repeats this step in a {line}" for line in training)
+        loops += training
+    details = {"contexts": contexts, "kernels": kernels, "transfers": transfers, "loops": loops}
+    return Result(text, details | totals)
+
+
+@command(*PROGRAM, *PLACEMENT)
+def tune(**options: Any) -> Result:
+    """Time other tiles for a model's matrix products, and remember the fastest."""
+    program, sizes = main_program(**options)
+    program.tune(**sizes)
+    bodies = (body for x in program.plan(**sizes).kernels for body in x.bodies)
+    products = [f"{x.labels[0]}: {x.layout}" for x in bodies if isinstance(x.layout, ProductLayout)]
+    return Result("\n".join(products), {"products": products})
+
+
+@command(
+    *PROGRAM,
+    option("--out", "DIR", required=True),
+    option("--arch", "ARCH", "the GPU to plan for (default: sm_90a)", default="sm_90a"),
+)
+def emit(out: str, arch: str, **options: Any) -> Result:
+    """Write a model's CUDA sources, with the headers that they include. Needs no GPU."""
+    program, sizes = main_program(on="cpu", **options)
+    plan = program.plan_for(Card.typical(arch), sizes)
+    sources = {f"{code.name}.cu": code.source for code in plan.codes}
+    headers = {path.name: path.read_text() for path in sorted(templates.INCLUDE.glob("*.cuh"))}
+    for name, text in (sources | headers).items():
+        with replacing(Path(out, name)) as scratch:
+            scratch.write_text(text)
+    paths = [str(Path(out, name)) for name in sources]
+    return Result("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
+
+
+def main_program(
+    model: str, arg: Sequence[str], size: Sequence[str], inference: bool, **options: Any
+) -> tuple[graphc.Program, dict[str, int]]:
+    """The training step if the file describes one, else the outputs; and the sizes to plan for.
+
+    A size that is not given is taken to be the training batch.
+    """
+    graph = loaded(model, arg, size if is_onnx(model) else ())
+    loss = graph.train_options.get("minimize")
+    if inference or loss is None:
+        program = graphc.compile(outputs_of(graph), **options)
+    else:
+        optimizer = graph.train_options.get("optimizer") or Adam()
+        program = graphc.compile(loss, updates=optimizer.minimize(loss), **options)
+    sizes = dict.fromkeys(program.size_names, graph.train_options.get("batch", DEFAULT_BATCH))
+    return program, sizes | ({} if is_onnx(model) else pairs_in(size, "--size"))

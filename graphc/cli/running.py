@@ -1,0 +1,98 @@
+"""`graphc run`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import graphc
+from graphc.cli.command import (
+    DATA_HELP,
+    MODEL,
+    PLACEMENT,
+    WEIGHTS,
+    Result,
+    command,
+    files_named,
+    loaded,
+    option,
+    outputs_of,
+    repeatable,
+)  # fmt: skip
+from graphc.errors import Error
+from graphc.ir import dims
+from graphc.ir.types import as_count
+from graphc.training.data import writing
+from graphc.training.data.classes import classes_of_outputs, named
+from graphc.training.data.dataset import Dataset
+from graphc.training.data.headers import listed
+from graphc.training.data.reading import Reader
+from graphc.training.team import Team
+
+
+@command(
+    *MODEL,
+    *PLACEMENT,
+    *WEIGHTS,
+    repeatable("--data", "F", DATA_HELP, required=True),
+    option("--batch", "N", "rows in a call; by default, all", type=int),
+    option("--out", "F", "write the outputs to this .npz, .npy, .csv or .tsv file"),
+)
+def run(
+    model: str,
+    arg: Sequence[str],
+    size: Sequence[str],
+    weights: str | None,
+    partial: bool,
+    data: Sequence[str],
+    batch: int | None,
+    out: str | None,
+    **options: Any,
+) -> Result:
+    """Compute a model's outputs."""
+    if Team.of(options["parallel"]).size > 1:
+        raise Error("`run` is one process: give it several contexts with --on, and no launcher")
+    graph = loaded(model, arg, size, weights, partial)
+    program = graphc.compile(outputs_of(graph), **options)
+    if out is not None:
+        writing.check_writable(out, len(graph.outputs))
+    reader = Reader(graph, learns=weights is None)
+    arrays = reader.arrays(reader.read(files_named(data, graph), program.input_names))
+    # By default all the rows go in one call, since an output may depend on all of them.
+    outputs = _read(program(arrays)) if batch is None else _in_batches(program, arrays, batch)
+    classes = classes_of_outputs(graph)
+    titles = {name: f"{name}: {x.dtype}{list(x.shape)}" for name, x in outputs.items()}
+    for name, names in classes.items():
+        titles[name] += f", of the classes {listed(names)}"
+        if outputs[name].dtype.kind == "i":
+            outputs[name] = named(outputs[name], names)
+    if out is None:
+        return Result("\n".join(f"{titles[name]}\n{x}" for name, x in outputs.items()), outputs)
+    writing.write_arrays(out, outputs, classes)
+    shapes = {name: list(x.shape) for name, x in outputs.items()}
+    return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
+
+
+def _in_batches(
+    program: graphc.Program, arrays: Mapping[str, np.ndarray], batch: int
+) -> dict[str, np.ndarray]:
+    """Each batch is read while the next is computed."""
+    graph = program.graph
+    data = Dataset.of(arrays, graph)
+    counter = {graph.inputs[name].shape[0] for name in data.columns}
+    for name, value in graph.outputs.items():
+        others = {size for each in value.shape[1:] for size in dims.names_in(each)}
+        if {*value.shape[:1]} != counter or not counter or others & counter:
+            raise Error(f"--batch joins outputs by their rows, and {name!r} is {value.type}")
+    results: list[Any] = []
+    for run in data.runs(as_count(batch, "batch")):
+        results.append(program(run.inputs))
+        results[-2:-1] = map(_read, results[-2:-1])
+    results = results or [program(arrays)]
+    return {name: np.concatenate([each[name] for each in results]) for name in graph.outputs}
+
+
+def _read(outputs: Mapping[str, graphc.Array]) -> dict[str, np.ndarray]:
+    return {name: array.numpy() for name, array in outputs.items()}

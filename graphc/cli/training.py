@@ -1,0 +1,72 @@
+"""`graphc train` and `graphc plot`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import graphc
+from graphc.cli.command import (
+    DATA_HELP,
+    MODEL,
+    PLACEMENT,
+    WEIGHTS,
+    Result,
+    command,
+    files_named,
+    loaded,
+    option,
+    repeatable,
+)  # fmt: skip
+from graphc.training.data.headers import listed
+from graphc.training.metrics import read_log
+from graphc.training.plot import plot_logs
+from graphc.training.team import Team
+
+
+@command(
+    *MODEL,
+    *PLACEMENT,
+    *WEIGHTS,
+    repeatable("--data", "F", f"in place of the model's: {DATA_HELP}"),
+    repeatable("--holdout", "F", "a share of the rows, or more data"),
+    option("--epochs", "N", type=int),
+    option("--batch", "N", "rows in a step", type=int),
+    option("--out", "W", "keep a checkpoint in this safetensors file"),
+    option("--resume", help="carry on from --out, if it exists"),
+    option("--log", "F", "write each epoch's metrics to this file, as a line of JSON"),
+    option("--plot", "F", "draw the metrics in this .png, .svg or .pdf file"),
+)
+def train(
+    model: str,
+    arg: Sequence[str],
+    size: Sequence[str],
+    weights: str | None,
+    partial: bool,
+    data: Sequence[str],
+    holdout: Sequence[str],
+    **options: Any,
+) -> Result | None:
+    """Train a model."""
+    graph = loaded(model, arg, size, weights, partial)
+    held = files_named(holdout, graph)
+    with suppress(TypeError, ValueError):
+        held = float(held)
+    result = graphc.train(graph, files_named(data, graph), holdout=held, **options)
+    where = result["context"] if result["processes"] == 1 else f"{result['processes']} processes"
+    lines = [f"trained {result['epochs']} epochs on {where} in {result['seconds']:.1f} s"]
+    lines += [f"classes of {name}: {listed(each)}" for name, each in result["classes"].items()]
+    lines += [f"training loss: {loss:.4f}" for loss in result["losses"][-1:]]
+    lines += [f"holdout {name}: {value:.4f}" for name, value in result["holdout"].items()]
+    return Result("\n".join(lines), result) if Team.of(options["parallel"]).rank == 0 else None
+
+
+@command(
+    option("logs", "LOG", "what `train --log` wrote, or is still writing", nargs="+"),
+    option("--out", "F", "a .png, .svg or .pdf file", required=True),
+)
+def plot(logs: Sequence[str], out: str) -> Result:
+    """Draw the metrics of one training run, or compare several."""
+    plot_logs({log: read_log(log) for log in logs}, out)
+    return Result(f"wrote {out}", {"out": out})

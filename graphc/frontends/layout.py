@@ -1,0 +1,98 @@
+"""`train.data` of a model file: which columns feed which inputs, and how. See docs/data.md."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphc.errors import Error, unknown
+from graphc.frontends.declarations import as_list
+from graphc.frontends.document import Section, shown
+from graphc.ir import dtypes
+from graphc.ir.site import user_line
+from graphc.model.graph import Graph
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Layout:
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each input
+    categorical: Mapping[str, Sequence[str]] = field(default_factory=dict)  # empty: as found
+    standardize: Sequence[str] = ()  # inputs
+    decimal: str | None = None
+    header: bool | None = None
+
+    @staticmethod
+    def of(given: Any, graph: Graph, also: Sequence[str] = ()) -> Layout:
+        if isinstance(given, Layout):
+            return given
+        if not isinstance(given, Mapping):
+            raise Error(f"a layout has keys and values, not {shown(given)}")
+        section = given if isinstance(given, Section) else Section(user_line()).holding(given)
+        readers: dict[str, Any] = {
+            "columns": lambda columns: _columns(columns, graph),
+            "categorical": _categorical,
+            "standardize": lambda names: _standardized(names, graph),
+            "decimal": lambda mark: _one_of(mark, ".", ","),
+            "header": lambda flag: _one_of(flag, True, False),
+        }
+        section.check_known([*also, *readers])
+        fields: dict[str, Any] = {}
+        for key in (key for key in readers if section.get(key) is not None):
+            with section.at(key) as value:
+                fields[key] = readers[key](value)
+        return Layout(**fields)
+
+
+def inputs_of(graph: Graph, values: Iterable[Value]) -> list[str]:
+    needed = set(graph.dag.needed_by(value.node for value in values))
+    return [name for name, value in graph.inputs.items() if value.node in needed]
+
+
+def _columns(given: Any, graph: Graph) -> dict[str, list[str]]:
+    if not isinstance(given, Mapping):
+        raise Error(f"expected the columns of each input, not {shown(given)}")
+    return {checked_input(name, graph): _names(columns, least=1) for name, columns in given.items()}
+
+
+def _categorical(given: Any) -> dict[str, list[str]]:
+    if not isinstance(given, Mapping):
+        return {column: [] for column in _names(given)}
+    return {str(column): _names(names or []) for column, names in given.items()}
+
+
+def _standardized(given: Any, graph: Graph) -> list[str]:
+    """`true` stands for the float inputs of the outputs, and so leaves the targets alone."""
+    floats = [name for name, value in graph.inputs.items() if value.dtype in dtypes.FLOATS]
+    if given is True:
+        if not graph.outputs:
+            raise Error("list the inputs, since the model has no `outputs` to tell them by")
+        return [name for name in inputs_of(graph, graph.outputs.values()) if name in floats]
+    names = [checked_input(name, graph) for name in _names(given or [])]
+    if whole := [name for name in names if name not in floats]:
+        raise Error(f"the input {whole[0]!r} is {graph.inputs[whole[0]].dtype}, and not a float")
+    return names
+
+
+def checked_input(name: str, graph: Graph) -> str:
+    if name not in graph.inputs:
+        raise unknown("input", name, graph.inputs)
+    return name
+
+
+def _names(given: Any, least: int = 0) -> list[str]:
+    """A name that YAML took for a number is still a name."""
+    items = as_list(given)
+    if len(items) < least or not all(isinstance(item, str | int | float) for item in items):
+        raise Error(f"expected names, not {shown(given)}")
+    if twice := [name for name, count in Counter(map(str, items)).items() if count > 1]:
+        raise Error(f"{twice[0]!r} is given twice")
+    return list(map(str, items))
+
+
+def _one_of(given: Any, *choices: Any) -> Any:
+    if given not in choices:
+        raise Error(f"expected {' or '.join(map(repr, choices)).lower()}, not {shown(given)}")
+    return given

@@ -1,0 +1,1 @@
+"""From files as people have them, to batches on a device; and from results back to files."""

@@ -1,0 +1,61 @@
+"""What training learns of its data. It is saved with the weights, so later data is read alike."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.model.checkpoint import ENCODING
+from graphc.model.graph import Graph
+
+_NUMBERS_AT_ONCE = 1 << 22
+
+
+@dataclass
+class Encoding:
+    columns: dict[str, list[str]] = field(default_factory=dict)  # of each input
+    categories: dict[str, list[str]] = field(default_factory=dict)  # of each column that has them
+    means: dict[str, list[float]] = field(default_factory=dict)  # of each standardized input
+    deviations: dict[str, list[float]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(graph: Graph) -> Encoding:
+        try:
+            encoding = Encoding(**json.loads(graph.store.notes.get(ENCODING, "{}")))
+            for lists, kind in zip(vars(encoding).values(), (str, str, float, float), strict=True):
+                if not all(isinstance(item, kind) for each in lists.values() for item in each):
+                    raise TypeError
+        except (ValueError, TypeError, AttributeError):
+            raise Error("the weights' notes on how to read their data are damaged") from None
+        return encoding
+
+    def keep_with(self, graph: Graph) -> None:
+        if self != Encoding():
+            graph.store.notes[ENCODING] = json.dumps(asdict(self), sort_keys=True)
+
+    def classes_of(self, name: str) -> list[str]:
+        """Of an input that is one column of categories."""
+        columns = self.columns.get(name, [])
+        return self.categories.get(columns[0], []) if len(columns) == 1 else []
+
+    def measure(self, name: str, data: np.ndarray, rows: np.ndarray, skips: np.ndarray) -> None:
+        """Each feature's mean and deviation in some rows. It `skips` those of categories."""
+        parts = np.array_split(np.sort(rows), data.size // _NUMBERS_AT_ONCE + 1)
+        mean = sum(data[part].sum(0, np.float64) for part in parts) / len(rows)
+        deviation = np.sqrt(sum(np.square(data[part] - mean).sum(0) for part in parts) / len(rows))
+        # A constant feature's deviation is rounding error, which must not be magnified.
+        is_constant = np.ravel(deviation <= 1e-12 * np.abs(mean))
+        self.means[name] = np.where(skips, 0.0, np.ravel(mean)).tolist()
+        self.deviations[name] = np.where(skips | is_constant, 1.0, np.ravel(deviation)).tolist()
+
+    def standardized(self, name: str, data: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        mean, deviation = np.array(self.means[name]), np.array(self.deviations.get(name, []))
+        if not mean.size == deviation.size == np.prod(data.shape[1:]):
+            raise Error(f"input {name!r} was standardized with {mean.size} numbers in a row")
+        result, flat = np.empty((len(data), mean.size), dtype), data.reshape(len(data), mean.size)
+        for part in np.array_split(np.arange(len(data)), data.size // _NUMBERS_AT_ONCE + 1):
+            result[part] = (flat[part] - mean) / deviation
+        return result.reshape(data.shape)

@@ -1,0 +1,99 @@
+"""What `train` is to do, from its arguments and the model file, and the data to do it on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir.types import as_count
+from graphc.model.graph import Graph
+from graphc.ops.value import Value
+from graphc.optim import Adam, Optimizer
+from graphc.runtime.context import Context
+from graphc.training.data.dataset import Dataset
+from graphc.training.data.found import Found
+from graphc.training.data.reading import Reader
+
+DEFAULT_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Data:
+    training: Dataset
+    held: Dataset | None
+    found: Mapping[str, Found]  # the training data as it was read, for messages
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    data: Any
+    layout: Any
+    holdout: Any
+    loss: Value
+    optimizer: Optimizer
+    report: dict[str, Value]
+    batch: int
+    epochs: int
+
+    @staticmethod
+    def of(graph: Graph, given: Mapping[str, Any]) -> Job:
+        def value(named: Any) -> Value:
+            return named if isinstance(named, Value) else graph[named]
+
+        options = graph.train_options | {key: x for key, x in given.items() if x is not None}
+        for key in ("data", "minimize"):
+            if key not in options:
+                raise Error(
+                    f"training needs `{key}`, as an argument or in the file's `train` section"
+                )
+        loss = value(options["minimize"])
+        report = options.get("report") or {loss.site.name or "loss": loss}
+        if not isinstance(report, Mapping):
+            report = {each if isinstance(each, str) else each.site.label: each for each in report}
+        reported = {name: value(each) for name, each in report.items()}
+        for name, each in reported.items():
+            if each.size != 1:
+                raise each.site.error(
+                    f"{name!r} is {each.type}, and only one number can be reported"
+                )
+        holdout = options.get("holdout", 0)
+        if isinstance(holdout, int | float) and not 0 <= holdout < 1:
+            raise Error(f"holdout must be a share from 0 up to 1, or a file, not {holdout}")
+        return Job(
+            graph,
+            options["data"],
+            options.get("layout"),
+            holdout,
+            loss,
+            options.get("optimizer") or Adam(),
+            reported,
+            as_count(options.get("batch", DEFAULT_BATCH), "batch"),
+            as_count(options.get("epochs", 1), "epochs", least=0),
+        )
+
+    def read(self, trained: Sequence[str], evaluated: Sequence[str], context: Context) -> Data:
+        """The inputs of the training step, and those of the report."""
+        graph, share = self.graph, self.holdout if isinstance(self.holdout, int | float) else None
+        reader = Reader(graph, self.layout, learns=True)
+        names = list(dict.fromkeys([*trained, *(evaluated if share else ())]))
+        found = reader.read(self.data, names, is_training=True)
+        raw = Dataset.of({name: each.data for name, each in found.items()}, graph)
+        order = raw.permutation(graph.seed, "holdout") if share else np.arange(raw.rows)
+        held_rows, rows = np.split(order, [round((share or 0) * raw.rows)])
+        if len(rows) == 0 or (share and len(held_rows) == 0):
+            empty = "hold out" if len(rows) else "train on"
+            raise Error(f"of {raw.rows} rows, there are none to {empty}")
+        # The holdout has no say in how the data is standardized.
+        everything = Dataset.of(reader.arrays(found, rows), graph).kept_on(context)
+        held = everything.part(held_rows) if share else None
+        if share is None:
+            held = Dataset.of(reader.arrays(reader.read(self.holdout, evaluated)), graph)
+            if held.rows == 0:
+                raise Error("the holdout has no rows")
+        reader.encoding.keep_with(graph)
+        return Data(everything.part(rows), held, found)

@@ -1,0 +1,83 @@
+"""How far training has come. With the graph's state, that is all that resuming needs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphc.errors import Error
+
+_POINTS = 50  # of an epoch's loss curve
+
+
+@dataclass
+class Position:
+    seed: int
+    rows: int
+    batch: int
+    losses: list[float] = field(default_factory=list)  # of the epochs that are done
+    step: int = 0  # within the next
+    totals: list[float] = field(default_factory=list)  # of its rows' losses, for each point
+
+    @property
+    def epoch(self) -> int:
+        return len(self.losses)
+
+    @property
+    def steps(self) -> int:
+        """In an epoch."""
+        return math.ceil(self.rows / self.batch)
+
+    @property
+    def steps_done(self) -> int:
+        return self.epoch * self.steps + self.step
+
+    @property
+    def mean_loss(self) -> float:
+        """Of the epoch so far."""
+        return math.fsum(self.totals) / min(self.step * self.batch, self.rows)
+
+    def advance(self, rows: int, losses: np.ndarray) -> None:
+        points = self._points(self.step + np.arange(len(losses)))
+        totals = np.pad(self.totals, (0, points[-1] + 1 - len(self.totals)))
+        # One step after another, so that no bit depends on how they were divided among calls.
+        np.add.at(totals, points, rows * losses)
+        self.totals, self.step = totals.tolist(), self.step + len(losses)
+
+    def finish_epoch(self) -> list[float]:
+        """Returns its loss curve: the means of nearly equal runs of steps."""
+        rows = np.bincount(self._points(np.arange(self.rows) // self.batch))
+        curve = (self.totals / rows).tolist()
+        self.losses.append(self.mean_loss)
+        self.step, self.totals = 0, []
+        return curve
+
+    def notes(self) -> dict[str, str]:
+        rest = {key: value for key, value in vars(self).items() if key != "losses"}
+        return {"losses": " ".join(map(repr, self.losses)), "position": json.dumps(rest)}
+
+    def resume(self, notes: Mapping[str, str]) -> list[str]:
+        """Returns the settings that have changed. If any has, an unfinished epoch starts over."""
+        settings = {"seed": self.seed, "rows": self.rows, "batch": self.batch}
+        try:
+            self.losses = list(map(float, notes.get("losses", "").split()))
+            saved = settings | json.loads(notes.get("position", "{}"))
+            changes = [f"{key} was {saved[key]}" for key in settings if saved[key] != settings[key]]
+            if not changes:
+                self.step, self.totals = (
+                    int(saved.get("step", 0)),
+                    [*map(float, saved.get("totals", []))],
+                )
+            points = self._points(np.array(self.step - 1)) + 1 if self.step else 0
+            if not 0 <= self.step < self.steps or len(self.totals) != points:
+                raise ValueError
+        except (ValueError, TypeError, OverflowError):
+            raise Error("the checkpoint's notes on how far training came are damaged") from None
+        return changes
+
+    def _points(self, steps: np.ndarray) -> np.ndarray:
+        return steps * min(_POINTS, self.steps) // self.steps
