@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import graphc
-from graphc.cli import devices, plans, running, training
+from graphc.cli import devices, launch, plans, running, training
 from graphc.training.metrics import as_json
 
 # Each has `add_to(subparsers)`.
@@ -24,6 +24,7 @@ COMMANDS: list[Any] = [
     plans.emit,
     plans.tune,
     devices.devices,
+    launch,
 ]
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

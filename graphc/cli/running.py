@@ -29,7 +29,7 @@ from graphc.training.data.classes import classes_of_outputs, named
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.headers import listed
 from graphc.training.data.reading import Reader
-from graphc.training.team import Team
+from graphc.training.train import ranks_for
 
 
 @command(
@@ -52,7 +52,7 @@ def run(
     **options: Any,
 ) -> Result:
     """Compute a model's outputs."""
-    if Team.of(options["parallel"]).size > 1:
+    if ranks_for(options["parallel"]).size > 1:
         raise Error("`run` is one process: give it several contexts with --on, and no launcher")
     graph = loaded(model, arg, size, weights, partial)
     program = graphc.compile(outputs_of(graph), **options)

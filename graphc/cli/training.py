@@ -22,7 +22,7 @@ from graphc.cli.command import (
 from graphc.training.data.headers import listed
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
-from graphc.training.team import Team
+from graphc.training.train import ranks_for
 
 
 @command(
@@ -59,7 +59,7 @@ def train(
     lines += [f"classes of {name}: {listed(each)}" for name, each in result["classes"].items()]
     lines += [f"training loss: {loss:.4f}" for loss in result["losses"][-1:]]
     lines += [f"holdout {name}: {value:.4f}" for name, value in result["holdout"].items()]
-    return Result("\n".join(lines), result) if Team.of(options["parallel"]).rank == 0 else None
+    return Result("\n".join(lines), result) if ranks_for(options["parallel"]).rank == 0 else None
 
 
 @command(

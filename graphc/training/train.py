@@ -15,14 +15,14 @@ from graphc.model.graph import Graph
 from graphc.model.program import compile
 from graphc.ops.value import Value
 from graphc.optim import Optimizer
+from graphc.runtime.ranks import group
 from graphc.training.data.encoding import Encoding
 from graphc.training.display import Display
 from graphc.training.job import Job
 from graphc.training.metrics import Log, Record
 from graphc.training.plot import check_plottable, plot_logs
 from graphc.training.position import Position
-from graphc.training.team import Team
-from graphc.training.trainer import Trainer
+from graphc.training.trainer import Ranks, Trainer
 
 _Path = str | os.PathLike[str]
 
@@ -58,40 +58,46 @@ def train(
     )
     if resume and out is None:
         raise Error("to resume, name the checkpoint with --out")
-    started, team = time.perf_counter(), Team.of(parallel)
-    team.first_does("checks the files to write", lambda: _prepare_files(out, log, plot))
+    started, ranks = time.perf_counter(), ranks_for(parallel)
+    ranks.on_first("checks the files to write", lambda: _prepare_files(out, log, plot))
     options: dict[str, Any] = {"parallel": parallel, "precision": precision}
     step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
     evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
-    with Display(progress and team.rank == 0) as display:
-        notes = _restore(graph, out) if resume and out is not None else None
+    with Display(progress and ranks.rank == 0) as display:
+        notes = _restore(graph, out, ranks) if resume and out is not None else None
         with display.busy_with("reading the data"):
             read = job.read(step.input_names, evaluate.input_names, step.contexts[0])
         position = Position(graph.seed, read.training.rows, job.batch)
-        trainer = Trainer(job, step, evaluate, read, position, team, display, out)
+        _check_agreement(position, job.epochs, ranks)
+        trainer = Trainer(job, step, evaluate, read, position, ranks, display, out)
         if notes is not None:
-            if (changes := position.resume(notes)) and team.rank == 0:
+            if (changes := position.resume(notes)) and ranks.rank == 0:
                 warnings.warn(f"{out} is from another run: {', '.join(changes)}", stacklevel=2)
             trainer.saved = position.steps_done
-        history = Log(log if team.rank == 0 else None, position.losses)
+        history = Log(log if ranks.rank == 0 else None, position.losses)
 
         def record(entry: Record) -> None:
-            team.first_does("writes the log", lambda: history.add(entry))
+            ranks.on_first("writes the log", lambda: history.add(entry))
 
         trainer.run(None if log is None and plot is None else record)
         reported = trainer.holdout()
     if plot is not None:
-        team.first_does("draws the plot", lambda: plot_logs({"": history.records}, plot))
+        ranks.on_first("draws the plot", lambda: plot_logs({"": history.records}, plot))
     encoding = Encoding.of(graph)
     return {
         "context": ",".join(context.name for context in step.contexts),
-        "processes": team.size,
+        "processes": ranks.size,
         "epochs": position.epoch,
         "losses": position.losses,
         "holdout": reported,
         "classes": {name: x for name in graph.inputs if (x := encoding.classes_of(name))},
         "seconds": time.perf_counter() - started,
     }
+
+
+def ranks_for(parallel: str | None) -> Ranks:
+    """Unless they share the data, a launcher's processes are independent, and need no MPI."""
+    return group.current() if parallel else group.Alone()
 
 
 def _prepare_files(out: _Path | None, log: _Path | None, plot: _Path | None) -> None:
@@ -106,9 +112,21 @@ def _prepare_files(out: _Path | None, log: _Path | None, plot: _Path | None) -> 
         files.remove_leftovers(path)
 
 
-def _restore(graph: Graph, path: _Path) -> Mapping[str, str] | None:
-    """The checkpoint's notes, if there is one."""
-    if not os.path.exists(path):
-        return None
-    graph.restore(path)
-    return checkpoint.read_notes(path)
+def _restore(graph: Graph, path: _Path, ranks: Ranks) -> Mapping[str, str] | None:
+    """The checkpoint's notes, if there is one. Only rank 0 need see the file."""
+
+    def restore() -> tuple[dict[str, str] | None, dict[str, str]]:
+        if not os.path.exists(path):
+            return None, graph.store.notes
+        graph.restore(path)
+        return checkpoint.read_notes(path), graph.store.notes
+
+    notes, graph.store.notes = ranks.on_first("restores the checkpoint", restore)
+    return notes
+
+
+def _check_agreement(position: Position, epochs: int, ranks: Ranks) -> None:
+    """Ranks that dealt out other batches would train on, and to no one's result."""
+    own = f"{position.rows} rows, batch {position.batch}, {epochs} epochs and seed {position.seed}"
+    if (first := ranks.on_first("compares its data", lambda: own)) != own:
+        raise Error(f"rank {ranks.rank} has {own}, but rank 0 has {first}")

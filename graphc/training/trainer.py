@@ -17,6 +17,7 @@ from graphc.ir.state import Role
 from graphc.model import checkpoint
 from graphc.model.program import Program
 from graphc.runtime.array import Array
+from graphc.runtime.ranks.group import Alone, Group
 from graphc.training import interrupts
 from graphc.training.data.dataset import Run
 from graphc.training.display import Display
@@ -24,7 +25,8 @@ from graphc.training.epoch import collected, launch, runs_for
 from graphc.training.job import Data, Job
 from graphc.training.metrics import Record
 from graphc.training.position import Position
-from graphc.training.team import Team
+
+Ranks = Group | Alone
 
 SECONDS_BETWEEN_SAVES = 1.0  # at least, after an epoch
 SECONDS_WITHOUT_A_SAVE = 300.0  # at most, within one
@@ -37,7 +39,7 @@ class Trainer:
     evaluate: Program
     data: Data
     position: Position
-    team: Team
+    ranks: Ranks
     display: Display
     out: str | os.PathLike[str] | None
     saved: int | None = None  # the steps that the checkpoint has
@@ -49,7 +51,7 @@ class Trainer:
         self.display.begin(position.steps_done, position.steps * epochs)
         while position.epoch < epochs:
             # Ranks get a signal at different moments, so they cannot stop together to save.
-            is_alone = self.team.size == 1
+            is_alone = self.ranks.size == 1
             with interrupts.deferred(self.out is not None and is_alone) as signals:
                 self._take_steps(signals)
                 if position.step == position.steps:
@@ -72,7 +74,7 @@ class Trainer:
         store = self.job.graph.store
         # Evaluating must not change the random numbers that training goes on with.
         streams = {x: store.read(x).numpy() for x in store.variables if Role.of(x) is Role.RANDOM}
-        runs = held.runs(self.job.batch, share=self.team.share)
+        runs = held.runs(self.job.batch, share=self._share)
         results = [(run.rows, self._launch(self.evaluate, run, "the report")) for run in runs]
         means = {
             name: sum(rows * float(values[name]) for rows, values in results) / held.rows
@@ -82,6 +84,10 @@ class Trainer:
             store.write(name, state)
         return means
 
+    @property
+    def _share(self) -> tuple[int, int]:
+        return self.ranks.rank, self.ranks.size
+
     def _take_steps(self, signals: Sequence[int]) -> None:
         """To the end of the epoch, or until it is time to save."""
         job, position = self.job, self.position
@@ -90,7 +96,7 @@ class Trainer:
 
         def calls() -> Iterator[tuple[int, Array]]:
             with self._preparing("plan", "planning the training step"):
-                runs = runs_for(self.step, shuffled, job.batch, position.step, self.team.share)
+                runs = runs_for(self.step, shuffled, job.batch, position.step, self._share)
             for run in runs:
                 what = "the training step" if run.rows == job.batch else "the last, short step"
                 yield run.rows, self._launch(self.step, run, what)
@@ -137,7 +143,7 @@ class Trainer:
         return self.display.busy_with(activity) if is_new else nullcontext()
 
     def _is_due(self, seconds: float) -> bool:
-        return self.out is not None and self.team.first_does(
+        return self.out is not None and self.ranks.on_first(
             "decides whether to save", lambda: time.monotonic() - self._saved_at >= seconds
         )
 
