@@ -50,12 +50,12 @@ class Border:
 
     def hold_back_all(self, until: Event) -> None:
         """The same for every stream, since a producer does not say which it writes on."""
-        with self._relaying(until):
+        with self._relaying(until), driver.capture_lock:
             checked(self._bindings.cuCtxWaitEvent(self._primary, self._relay))
 
     def record_all(self) -> Event:
         """The point after every library's work so far."""
-        with self._lock, self._current:
+        with self._lock, self._current, driver.capture_lock:
             checked(self._bindings.cuCtxRecordEvent(self._primary, self._relay))
             checked(self._bindings.cuStreamWaitEvent(self._watcher.handle, self._relay, 0))
             return self._record(self._watcher)
