@@ -51,8 +51,8 @@ def declared_shape(source: Source, name: str) -> list[Any] | None:
     for axis, size in enumerate(source.inputs[name].shape.dim):
         if size.HasField("dim_value") and size.dim_value >= 0:
             shape.append(size.dim_value)
-        elif re.search(r"[^\W\d]", size.dim_param):
-            shape.append(_identifier(size.dim_param))
+        elif re.search(r"[^\W\d]", text := str(size.dim_param)):
+            shape.append(_identifier(text))
         else:
             shape.append(_identifier(f"{name}_{axis}") if axis else BATCH)
     return shape

@@ -28,7 +28,7 @@ def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     domain = _domain(node.domain)
     try:
         return defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
-    except defs.SchemaError:
+    except (defs.SchemaError, TypeError):  # protobuf gives a corrupt name as bytes
         return None
 
 

@@ -23,8 +23,11 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Constant, Full, Input, Iota, State
-from graphc.ops.indexing import CheckedIndex, Take
-from graphc.ops.passing import Cast
+from graphc.ops.formula import Elementwise
+from graphc.ops.indexing import CheckedIndex, Scatter, Take
+from graphc.ops.passing import Cast, Where
+from graphc.ops.promotion import as_value
+from graphc.ops.random import Uniform
 from graphc.ops.reduce import Reduce
 from graphc.ops.value import Value
 
@@ -79,14 +82,14 @@ def sizes(x: Any) -> Any:
         return x
     content = _evaluate(x)
     if any(isinstance(each, symbolic.Ratio) for each in content.flat):
-        raise _needs_sizes(x)
+        raise NotKnown(sizes=_names_in(content))
     return content.tolist()
 
 
 def numbers(x: Any) -> Any:
     """Like `sizes`, where a named size will not do."""
-    if isinstance(x, Value) and _evaluate(x).dtype == object:
-        raise _needs_sizes(x)
+    if isinstance(x, Value) and (names := _names_in(_evaluate(x))):
+        raise NotKnown(sizes=names)
     return sizes(x)
 
 
@@ -119,22 +122,27 @@ def folded(x: Value) -> Any:
         return x
 
 
+def settled(x: Value) -> Value:
+    """x as a table in memory if constants alone decide it, so that no kernel works it out."""
+    return as_value(folded(x), x)
+
+
 def _evaluate(x: Value) -> np.ndarray:
     graph, contents = x.graph, _memory_of(x.graph).contents
     pending = [graph.values[n] for n in graph.dag.back_to(contents, [x.node]) if n not in contents]
-    if any(each.loops or each.op.name == "uniform" for each in pending):
+    if any(each.loops or isinstance(each.op, Uniform) for each in pending):
         raise NotKnown
     if inputs := [each.op.key for each in pending if isinstance(each.op, Input)]:
         raise NotKnown(inputs)
     for each in pending:
         extents(each.shape)
+        operands = [contents[operand.node] for operand in each.operands]
         try:
             with np.errstate(all="ignore"):
-                content = _content(each, [contents[operand.node] for operand in each.operands])
+                content = np.asarray(_content(each, operands))
         except symbolic.Inexpressible:
-            raise _needs_sizes(each) from None
-        content = np.asarray(content)
-        is_named = content.dtype == object and any(map(_is_named, content.flat))
+            raise NotKnown(sizes=_names_in(*operands)) from None
+        is_named = bool(_names_in(content))
         contents[each.node] = content if is_named else content.astype(each.dtype, copy=False)
     return contents[x.node]
 
@@ -146,8 +154,8 @@ def _content(value: Value, operands: list[np.ndarray]) -> Any:
         return value.graph.variables[op.key].initial()
     if isinstance(op, Full) and isinstance(op.fill_value, Dim):
         return np.full(value.type.extents, op.fill_value, object)
-    if any(op.named_sizes()):
-        raise symbolic.Inexpressible
+    if names := set(op.named_sizes()):
+        raise NotKnown(sizes=names)
     if any(each.dtype == object for each in operands):
         return _with_named_sizes(op, operands)
     if (
@@ -172,19 +180,16 @@ def _with_named_sizes(op: Op, operands: list[np.ndarray]) -> Any:
             return functools.reduce(
                 lambda x, each: combine.reduce(x, each, keepdims=True), axis, operands[0]
             )
-        case _ if op.kind is Kind.VIEW or (isinstance(op, Take) and operands[1].dtype != object):
-            return op.reference(
-                *(x if isinstance(op, Take) else x.astype(object) for x in operands)
-            )
-    return elementwise(op.name, len(operands))(*operands)
+        case Take() | Scatter() if operands[1].dtype != object:
+            x, indices, *updates = operands
+            return op.reference(x.astype(object), indices, *(y.astype(object) for y in updates))
+        case Elementwise() | Where():
+            return elementwise(op.name, len(operands))(*operands)
+        case _ if op.kind is Kind.VIEW:
+            return op.reference(*(x.astype(object) for x in operands))
+    raise symbolic.Inexpressible
 
 
-def _is_named(element: Any) -> bool:
-    return isinstance(element, Dim | symbolic.Ratio)
-
-
-def _needs_sizes(x: Value) -> NotKnown:
-    dag = x.graph.dag
-    return NotKnown(
-        sizes={s for node in dag.needed_by([x.node]) for s in dag[node].op.named_sizes()}
-    )
+def _names_in(*contents: Any) -> set[str]:
+    arrays = (array for array in map(np.asarray, contents) if array.dtype == object)
+    return {name for array in arrays for each in array.flat for name in symbolic.names_in(each)}

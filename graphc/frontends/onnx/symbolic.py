@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from graphc.ir import dims
 from graphc.ir.dims import Dim, Size, positive_part, smaller
 
 
@@ -19,6 +20,9 @@ class Ratio:
 
     top: Size
     bottom: Size
+
+    def __float__(self) -> float:
+        return int(self.top) / int(self.bottom)
 
 
 class Inexpressible(Exception):
@@ -32,6 +36,12 @@ def apply(name: str, *operands: Any) -> Any:
     if name in _ON_RATIOS:
         return _ON_RATIOS[name](*(x if isinstance(x, Ratio) else Ratio(x, 1) for x in exact))
     raise Inexpressible
+
+
+def names_in(element: Any) -> set[str]:
+    if isinstance(element, Ratio):
+        return dims.names_in(element.top) | dims.names_in(element.bottom)
+    return dims.names_in(element) if isinstance(element, Dim) else set()
 
 
 def _exact(number: Any) -> Size | Ratio:

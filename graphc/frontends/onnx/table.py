@@ -3,6 +3,7 @@
 A node's inputs are the function's positional arguments, with None for those left out, and its
 attributes are the keyword arguments. So a parameter such as `axes` serves both the opsets that make
 it an attribute and those that make it an input. A function that takes `node` is given a `Node`.
+One that returns NotImplemented leaves the node to the body that the standard defines it by.
 """
 
 from __future__ import annotations

@@ -74,7 +74,7 @@ def loop(
     is_counted = isinstance(count, Dim) or count < _UNBOUNDED
     if is_counted and all(isinstance(each, Value) for each in initial):
         with suppress(NotKnown, Error):
-            return _scanned(node, body, count, heeds, list(initial))
+            return _scanned(node, body, count, heeds and count != 0, list(initial))
     return _unrolled(node, body, extents([count])[0], heeds, list(initial))
 
 

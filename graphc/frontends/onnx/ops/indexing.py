@@ -6,19 +6,13 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import folded, size
+from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
-from graphc.ir.dims import Size
 from graphc.ir.types import as_axis
 from graphc.ops import indexing, movement
 from graphc.ops.passing import where
 from graphc.ops.value import Value
-
-
-def positions(x: Value, axis: int, extent: Size | None = None) -> Value:
-    """0, 1, 2 and so on along one axis, in a shape that broadcasts against x."""
-    extent = x.shape[axis] if extent is None else extent
-    return x.graph.arange(extent).reshape(extent, *[1] * (x.ndim - axis - 1))
 
 
 @translates("Gather")
@@ -90,7 +84,7 @@ def tensor_scatter(
 ) -> Value:
     axis = as_axis(axis, cache.ndim)
     times = positions(update, axis)
-    times = times if starts is None else times + starts.reshape(-1, *[1] * (cache.ndim - 1))
+    times = times if starts is None else times + along_axis(starts, 0, cache)
     times = choice("mode", mode, {"linear": times, "circular": times % cache.shape[axis]})
     return scatter_elements(cache, movement.broadcast_to(times, update.shape), update, axis=axis)
 
@@ -100,14 +94,12 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     """An index out of range is no error here: its line is all off."""
     count = size(depth.astype(dtypes.INT64))
     classes = movement.expand_dims(indices.astype(dtypes.INT64), axis)
-    is_on = where(classes < 0, classes + count, classes) == positions(
-        classes, as_axis(axis, classes.ndim), count
-    )
-    return where(is_on, values[1], values[0])
+    choices = along_axis(indices.graph.arange(count), as_axis(axis, classes.ndim), classes)
+    return where(where(classes < 0, classes + count, classes) == choices, values[1], values[0])
 
 
 @translates("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    times, ends = positions(x, time_axis), lengths.reshape(-1, *[1] * (x.ndim - batch_axis - 1))
+    times, ends = positions(x, time_axis), along_axis(lengths, batch_axis, x)
     source = movement.broadcast_to(where(times < ends, ends - 1 - times, times), x.shape)
     return gather_elements(x, source, axis=time_axis)

@@ -6,8 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from graphc.frontends.onnx.ops.indexing import positions
-from graphc.frontends.onnx.ops.shapes import flatten, pad_axis
+from graphc.frontends.onnx.ops.shapes import along_axis, flatten, pad_axis, positions
 from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir.types import Axes, as_axis
@@ -53,10 +52,6 @@ TRANSLATIONS.update(
 )
 
 
-def per_channel(vector: Value, like: Value) -> Value:
-    return vector.reshape(vector.size, *[1] * (like.ndim - 2))
-
-
 def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
     """The mean comes off first: E[x²] - E[x]² would cancel."""
     mean = reduce.mean(wide_float(x), axes, keepdims=True)
@@ -93,7 +88,7 @@ def rms_norm(
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     mean, variance = _moments(x, range(2, x.ndim))
     y = (wide_float(x) - mean) * rsqrt(variance + epsilon)
-    return like_float(y * per_channel(scale, x) + per_channel(bias, x), x)
+    return like_float(y * along_axis(scale, 1, x) + along_axis(bias, 1, x), x)
 
 
 @translates("BatchNormalization")
@@ -115,8 +110,8 @@ def batch_norm(
         mean, variance = (each.reshape(-1) for each in _moments(x, (0, *range(2, x.ndim))))
         pairs = zip(stored, (mean, variance), strict=True)
         running = [like_float(old * momentum + new * (1 - momentum), old) for old, new in pairs]
-    gain = per_channel(rsqrt(wide_float(variance) + epsilon) * scale, x)
-    y = (wide_float(x) - per_channel(mean, x)) * gain + per_channel(bias, x)
+    gain = along_axis(rsqrt(wide_float(variance) + epsilon) * scale, 1, x)
+    y = (wide_float(x) - along_axis(mean, 1, x)) * gain + along_axis(bias, 1, x)
     return like_float(y, x), *running
 
 

@@ -145,14 +145,12 @@ def _run(
         input_bias, hidden_bias = split(bias[number], 2)
         weight, own_functions = input_weight[number].T, functions[number * len(usual) :]
         own = _Direction(number, hidden_weight[number].T, hidden_bias, own_functions, clip)
+
+        def step(state: State, now: Value) -> State:
+            return cell(own, state, now @ weight + input_bias)
+
         first = [each[number] for each in firsts]
-        outputs, last = recurrent._over_time(
-            lambda state, now: cell(own, state, now @ weight + input_bias),
-            first,
-            xs,
-            lengths,
-            reverse,
-        )
+        outputs, last = recurrent._over_time(step, first, xs, lengths, reverse)
         return [outputs, *last]
 
     outputs, *lasts = zip(*map(one_way, range(len(reverses)), reverses), strict=True)

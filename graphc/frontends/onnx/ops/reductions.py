@@ -8,8 +8,7 @@ from typing import Any
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import number, numbers, size
 from graphc.frontends.onnx.ops.arithmetic import divide
-from graphc.frontends.onnx.ops.indexing import positions
-from graphc.frontends.onnx.ops.shapes import pad_axis
+from graphc.frontends.onnx.ops.shapes import pad_axis, positions
 from graphc.frontends.onnx.table import TRANSLATIONS, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axes, as_axis, product

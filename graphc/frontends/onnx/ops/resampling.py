@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import Error
-from graphc.frontends.onnx.folding import extents, folded, numbers, sizes
+from graphc.frontends.onnx.folding import extents, numbers, settled, sizes
+from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
@@ -21,7 +22,6 @@ from graphc.ops import indexing, reduce
 from graphc.ops.elementwise import add, ceil, clip, floor, multiply, relu, round
 from graphc.ops.movement import moveaxis
 from graphc.ops.passing import where
-from graphc.ops.promotion import as_value
 from graphc.ops.reduce import wide_float
 from graphc.ops.value import Value
 
@@ -53,9 +53,13 @@ class _Stretch:
     scale: float | None
 
     def coordinates(self, x: Value, mode: str, crop: Sequence[float]) -> Value:
-        """For each new element, where it lies among the old ones."""
-        old, new = (x.graph.constant(each, dtypes.FLOAT64) for each in (self.old, self.new))
-        at = x.graph.arange(self.new, dtype=dtypes.FLOAT64)
+        """For each new element, where it lies among the old ones.
+
+        They are rounded as in other runtimes, which decides the ties among nearest neighbours.
+        """
+        dtype = wide_float(x).dtype
+        old, new = (x.graph.constant(each, dtype) for each in (self.old, self.new))
+        at = x.graph.arange(self.new, dtype=dtype)
         scale = new / old if self.scale is None else self.scale
         width, centred = new if self.scale is None else old * scale, (at + 0.5) / scale - 0.5
         cornered = where(new == 1, 0, at * (old - 1) / (new - 1))
@@ -94,29 +98,17 @@ def resize(
     box = numbers(roi) if crops else [0] * len(along) + [1] * len(along)
     y = wide_float(x) if radius else x
     for n, each in enumerate(_stretches(x, along, scales, new_sizes, keep_aspect_ratio_policy)):
-        crop, trailing = box[n :: len(along)], [1] * (x.ndim - each.axis - 1)
+        crop = box[n :: len(along)]
         is_shifted = crop != [0, 1] or coordinate_transformation_mode == "tf_half_pixel_for_nn"
         if each.scale == 1 and not is_shifted:
             continue
         at = each.coordinates(x, coordinate_transformation_mode, crop)
         if radius:
-            narrowing = min(_scale_of(each), 1) if antialias else 1
-            reach = math.ceil(radius / narrowing)
-            taps = floor(at) + x.graph.arange(1 - reach, reach + 1)[:, None]
-            weights = _weight((taps - at) * narrowing, radius, cubic_coeff_a)
-            weights = (
-                where((taps < 0) | (taps >= each.old), 0, weights) if exclude_outside else weights
-            )
-            weights = _settled((weights / reduce.sum(weights, 0)).astype(y.dtype))
-            terms = (
-                _nearest(y, tap, each.axis) * weight.reshape(-1, *trailing)
-                for tap, weight in zip(taps, weights, strict=True)
-            )
-            y = functools.reduce(add, terms)
+            y = _interpolated(y, at, each, radius, cubic_coeff_a, antialias, exclude_outside)
         else:
             y = _nearest(y, choice("nearest mode", nearest_mode, _ROUNDINGS)(at), each.axis)
         if crops:
-            is_outside = _settled((at < 0) | (at > each.old - 1)).reshape(-1, *trailing)
+            is_outside = along_axis(settled((at < 0) | (at > each.old - 1)), each.axis, x)
             y = where(is_outside, x.graph.constant(extrapolation_value).astype(y.dtype), y)
     if y.dtype != x.dtype and x.dtype not in dtypes.FLOATS:
         y = clip(round(y), *dtypes.extremes(x.dtype))
@@ -150,28 +142,43 @@ def _times(size: Size, scale: float) -> Size:
     return int(np.float32(extents([size])[0]) * np.float32(scale))
 
 
-def _scale_of(stretch: _Stretch) -> float:
-    if stretch.scale is not None:
-        return stretch.scale
-    new, old = extents([stretch.new, stretch.old])
-    return new / old
-
-
-def _settled(x: Value) -> Value:
-    """A table in memory, where no named size stands in the way, so that no kernel works it out."""
-    return as_value(folded(x), x)
+def _interpolated(
+    x: Value, at: Value, stretch: _Stretch, radius: int, a: float, antialias: int, stays_inside: int
+) -> Value:
+    """Against aliasing, the filter widens by as much as the axis shrinks."""
+    narrowing = 1.0
+    if antialias:
+        new, old = extents([stretch.new, stretch.old])
+        narrowing = min(stretch.scale or new / old, 1)
+    reach = math.ceil(radius / narrowing)
+    taps = floor(at) + x.graph.arange(1 - reach, reach + 1)[:, None]
+    weights = _weight((taps - at) * narrowing, radius, a)
+    if stays_inside:
+        weights = where((taps < 0) | (taps >= stretch.old), 0, weights)
+    weights = settled(weights / reduce.sum(weights, 0))
+    terms = (
+        _nearest(x, tap, stretch.axis) * along_axis(weight, stretch.axis, x)
+        for tap, weight in zip(taps, weights, strict=True)
+    )
+    return functools.reduce(add, terms)
 
 
 def _nearest(x: Value, whole: Value, axis: int) -> Value:
     """The elements at whole coordinates. Beyond the axis, its ends repeat."""
-    indices = _settled(clip(whole.astype(dtypes.INT32), 0, x.shape[axis] - 1))
+    indices = settled(clip(whole.astype(dtypes.INT32), 0, x.shape[axis] - 1))
     return indexing.take_checked(x, indices, axis)
 
 
 @translates("Upsample")
 def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    old_way = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return resize(x, None, scales, mode=mode, **old_way)  # type: ignore[arg-type]
+    return resize(
+        x,
+        None,
+        scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor",
+    )
 
 
 @translates("GridSample")
@@ -211,7 +218,7 @@ def grid_sample(
         ]
 
     rows = moveaxis(x, 1, -1).reshape(batch * product(spatial), channels)
-    images, terms = x.graph.arange(batch).reshape(batch, *[1] * len(spatial)), []
+    images, terms = positions(grid[..., 0], 0), []
     for corner in itertools.product(*itertools.starmap(taps, enumerate(spatial))):
         indices, weights, exists = zip(*corner, strict=True)
         row = indexing.flat_index([images, *indices], (batch, *spatial))
