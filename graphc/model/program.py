@@ -187,12 +187,12 @@ class Program(Closing):
         self, team: Team, steps: Sequence[Mapping[str, Array | np.ndarray]]
     ) -> list[list[Array]]:
         def load() -> Call:
-            self._check_open()
             sizes = dict(share.sizes)
             plan = make_plan(self._computation, team.setting(sizes, share.rows), team.targets)
             return team.load(plan, self._output_types(sizes))
 
         with self._store.lock:
+            self._check_open()
             share = team.meet(steps)
             call = _cached(self._calls, share, load)
             return [call.run(inputs, self._scratch) for inputs in steps]

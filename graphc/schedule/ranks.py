@@ -1,20 +1,23 @@
 """One rank's part of a plan in which each context is a process.
 
-Transfers are gathered into rounds, and a rank's share of a round is one `Exchange`. All ranks cut
-the same list of steps into the same rounds, and take them in that order, so none can wait for a
-message that another is holding back.
+Transfers are gathered into rounds, and a rank's share of a round is one `Exchange`. All ranks find
+the same rounds and take them in order, and a round needs only what earlier ones have brought. So
+no rank can wait for a message that another is holding back.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from graphc.ir.sharding import Split
 from graphc.schedule.plan import Binding, Exchange, Plan, Region, Step, Transfer, Use
 from graphc.schedule.races import Accesses, find_race
 from graphc.schedule.streams import MAIN_STREAM, TRANSFER_STREAM, Clocks, Lane
 
+_WORTH_A_ROUND = 1 << 20  # bytes from one rank. Fewer take about as long as starting a round.
 _MAIN, _ASIDE = Lane(0, MAIN_STREAM), Lane(0, TRANSFER_STREAM)
 _ELSEWHERE = Region(Use.INPUT, "another rank's", 0, 0)  # keeps the numbers; no call supplies it
 
@@ -48,30 +51,48 @@ def own_piece(split: Split, rank: int) -> Split:
     return Split(split.axis, (split.sizes[rank],))
 
 
-def in_rounds(plan: Plan) -> Iterator[Step | list[Transfer]]:
-    """The steps, with each transfer put off until some step touches the bytes of its round."""
-    transfers: list[Transfer] = []
-    touched = Accesses()
-    for step in plan.steps:
-        if isinstance(step, Transfer) and not step.reads[0].nbytes:
-            continue
-        if touched.conflicts(step):
-            yield transfers
-            transfers, touched = [], Accesses()
-        if isinstance(step, Transfer):
-            touched.add(len(transfers), step)
-            transfers.append(step)
-        else:
-            yield step
-
-
-def messages(plan: Plan) -> list[list[tuple[int, int, int]]]:
-    """The source, destination and size of each round's: what the ranks' plans must agree on."""
+def messages(plan: Plan) -> list[tuple[int, int, int, int]]:
+    """The round, source, destination and size of each: what the ranks' plans must agree on."""
     return [
-        [(_source(plan, x), x.lane.context, x.reads[0].nbytes) for x in each]
-        for each in in_rounds(plan)
-        if isinstance(each, list)
+        (round_, _source(plan, step), step.lane.context, step.reads[0].nbytes)
+        for round_, step in _with_rounds(plan)
+        if isinstance(step, Transfer)
     ]
+
+
+class _Load(NamedTuple):
+    """What a rank sends in its latest round."""
+
+    round: int = 0
+    nbytes: int = 0
+    ready_after: int = 0  # the number of a step
+
+
+def _with_rounds(plan: Plan) -> Iterator[tuple[int, Step]]:
+    """Each transfer with its round, and each other step with the last round before it.
+
+    A transfer takes the earliest round that it can, unless that holds enough to start without it.
+    """
+    touched, rounds = Accesses(), dict[int, int]()
+    reached: dict[int, int] = defaultdict(int)
+    loads: dict[int, _Load] = defaultdict(_Load)
+    for number, step in enumerate(plan.steps):
+        after = touched.conflicts(step)
+        earliest = max((rounds[each] for each in after), default=0)
+        if not isinstance(step, Transfer):
+            rank = step.lane.context
+            rounds[number] = reached[rank] = max(reached[rank], earliest)
+        elif nbytes := step.reads[0].nbytes:
+            load = loads[rank := _source(plan, step)]
+            ready_after = max(each for each in after if plan.steps[each].lane.context == rank)
+            would_delay = load.nbytes >= _WORTH_A_ROUND and ready_after > load.ready_after
+            rounds[number] = max(earliest + 1, load.round + would_delay)
+            nbytes += load.nbytes if rounds[number] == load.round else 0
+            loads[rank] = _Load(rounds[number], nbytes, max(load.ready_after, ready_after))
+        else:
+            continue
+        touched.add(number, step)
+        yield rounds[number], step
 
 
 def _source(plan: Plan, transfer: Transfer) -> int:
@@ -79,13 +100,13 @@ def _source(plan: Plan, transfer: Transfer) -> int:
 
 
 def _own_steps(plan: Plan, rank: int) -> Iterator[Step]:
-    for each in in_rounds(plan):
-        if isinstance(each, Step):
-            if each.lane.context == rank:
-                yield each
-            continue
-        sends = [x for x in each if _source(plan, x) == rank]
-        receives = [x for x in each if x.lane.context == rank]
+    rounds: dict[int, list[Step]] = defaultdict(list)
+    for round_, step in _with_rounds(plan):
+        rounds[round_].append(step)
+    for _, steps in sorted(rounds.items()):
+        transfers = [x for x in steps if isinstance(x, Transfer)]
+        sends = [x for x in transfers if _source(plan, x) == rank]
+        receives = [x for x in transfers if x.lane.context == rank]
         if sends or receives:
             yield Exchange(
                 _ASIDE,
@@ -96,6 +117,7 @@ def _own_steps(plan: Plan, rank: int) -> Iterator[Step]:
                 destinations=tuple(x.lane.context for x in sends),
                 sources=tuple(_source(plan, x) for x in receives),
             )
+        yield from (x for x in steps if x.lane.context == rank and not isinstance(x, Transfer))
 
 
 def _on_streams(steps: Sequence[Step]) -> Iterator[Step]:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import graphc
+from graphc import nn, optim
+from tests.helpers import normal
 from tests.processes import words
 from tests.processes.helpers import run_job
 
@@ -41,6 +43,26 @@ def test_two_processes_learn_what_one_does(way, on, tmp_path):
             np.testing.assert_allclose(params[param], expected, rtol=0, atol=1e-5)
     for rank in ranks:  # and to the bit, what two contexts of one process do
         np.testing.assert_equal(rank, reference(f"{on},{on}"))
+
+
+def train_a_deep_net(on):
+    """Its gradients fill two buckets, so the first travels beside a recurrent layer's loop."""
+    g = graphc.Graph()
+    hidden = graphc.mean(nn.lstm(g.input("x", ("batch", 6, 16)), 32)[0], axis=1)
+    for _ in range(4):
+        hidden = graphc.tanh(nn.dense(hidden, 1024))
+    loss = graphc.mean(hidden**2)
+    step = graphc.compile(loss, updates=optim.SGD(0.1).minimize(loss), on=on, parallel="data")
+    x = np.array_split(normal(4, 9, 6, 16), graphc.world_size(), axis=1)[graphc.rank()]
+    return step.loop(x=x).numpy(), {name: param.numpy() for name, param in g.params.items()}
+
+
+@pytest.mark.parametrize(
+    "on", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda:0", **ON_GPU)]
+)
+def test_exchanges_that_overlap_the_work_change_no_bit(on):
+    ranks = graphc.spawn(lambda: train_a_deep_net(on), 2)
+    np.testing.assert_equal(ranks, [train_a_deep_net(f"{on},{on}")] * 2)
 
 
 @pytest.mark.gpu
