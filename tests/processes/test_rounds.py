@@ -69,7 +69,11 @@ def test_early_gradients_travel_beside_the_backward_pass():
         for number, step in enumerate(steps)
         if isinstance(step, Exchange) and any(span.nbytes > 1e6 for span in step.reads)
     )
-    awaited_by = next(n for n, step in enumerate(steps) if number in step.waits)
+    awaited_by = next(
+        n
+        for n, step in enumerate(steps)
+        if max(step.waits, default=0) >= number and isinstance(step, Kernel)
+    )
     beside = steps[max(first.waits) + 1 : awaited_by]
     assert first.lane.stream == TRANSFER_STREAM
     assert sum(isinstance(step, Kernel) for step in beside) >= 3
