@@ -51,9 +51,10 @@ def evaluated(text: str, arguments: Mapping[str, Any]) -> Any:
     for name in names:
         if not isinstance(arguments[name], int | float):
             raise Error(f"{text!r} needs a number, but ${name} is {shown(arguments[name])}")
+    spaced = " ".join(text.split())
     try:
         with warnings.catch_warnings(action="ignore"):
-            formula = ast.parse(_REFERENCE.sub(lambda x: f"({arguments[x[1]]!r})", text.strip()))
+            formula = ast.parse(_REFERENCE.sub(lambda x: f"({arguments[x[1]]!r})", spaced))
         (statement,) = formula.body
         return _value(statement)
     except (SyntaxError, ValueError):

@@ -101,6 +101,8 @@ def parse_document(text: str, path: object) -> Any:
             path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         ).document()
     except yaml.YAMLError as error:
+        if "\u00a0" in text:  # text that was copied from a web page has such spaces
+            return parse_document(text.replace("\u00a0", " "), path)
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]

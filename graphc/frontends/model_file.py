@@ -130,7 +130,7 @@ def _train_options(
     }
     train.check_known(readers)
     options = {}
-    for key in train:
+    for key in (key for key in train if train[key] is not None):
         with train.at(key) as given:
             options[key] = readers[key](expander.filled(given, expander.arguments))
     if isinstance(data := options.get("data"), Section):

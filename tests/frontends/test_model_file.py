@@ -57,6 +57,10 @@ def test_files_as_windows_saves_them(load, encoding):
     assert output(load(MODEL.replace("\n", "\r\n"), encoding=encoding)) == [[6, 6]]
 
 
+def test_text_from_a_web_page_and_keys_left_empty(load):
+    assert output(load(MODEL.replace(" ", "\u00a0") + "  report:\n")) == [[6, 6]]
+
+
 def test_json(load):
     model = yaml.safe_load(
         MODEL.replace("[on", "[z").replace("  on:", "  z:").replace("1e-3", "0.1")

@@ -85,14 +85,21 @@ def test_an_ordinary_file_reads_as_a_clean_one(file, name):
         (CLEAN.replace("30", "inf"), "row 3, column 'mass': 'inf' is not a number"),
         (CLEAN.replace("30", "1e39"), "row 3, column 'mass': '1e39' is too large for float32"),
         (CLEAN.replace("white", "Red"), "row 4, column 'kind': 'Red' is nearly 'red'"),
-        (CLEAN + "1,1,sand,yellow\n", "row 5, column 'kind': 'yellow', class 3, is out of range"),
+        (
+            CLEAN + "1,1,sand,yellow\n",
+            "row 5, column 'kind': 'yellow', class 3 of .*, is out of range",
+        ),
         (CLEAN.replace(",30", ""), "row 3 has 3 cells, and not 4"),
         (CLEAN.replace(",30", ",30,5"), "row 3 has 5 cells, and not 4"),
         (CLEAN.replace("red", '"red'), "row 3 opens a quotation"),
         (GERMAN.replace("1,5", "1.5"), "row 3, column 'width': '-0,25' has a decimal comma"),
         (CLEAN.replace("mass", "width"), "more than one column is called 'width'"),
-        (CLEAN.replace("loess", "sand"), "takes 5 numbers a row.* give 4; 'soil' has 2 categories"),
+        (
+            CLEAN.replace("loess", "sand"),
+            "takes 5 numbers a row.* give 4; 'soil' has the categories 'clay', 'sand'",
+        ),
         (CLEAN.replace("kind", "sort"), "no columns are named for the inputs 'x', 'kind'"),
+        (CLEAN + "Total,5730.5,sand,red\n", "row 5 begins with 'Total'"),
         (CLEAN.split()[0], "no rows below the header"),
         ("\n \n", "the file is empty"),
         (b"\1\0\2\3", "neither text"),
@@ -111,6 +118,11 @@ def test_numbered_labels(file, label, message):
     assert read(file("a,kind\n1,2.0\n2,TRUE\n"), model(1))["kind"] == [2, 1]
     with pytest.raises(graphc.Error, match=f"row 3, column 'kind': '{label}'.*{message}"):
         read(file(f"a,kind\n1,0\n2,{label}\n"), model(1))
+
+
+def test_amounts_are_not_taken_for_categories(file):
+    with pytest.raises(graphc.Error, match=r"row 2, column 'a': '5%' is not a number; if the"):
+        read(file("a,kind\n5%,0\n$7,1\n"), model(1))
 
 
 def test_whole_numbers_keep_all_their_digits(file):

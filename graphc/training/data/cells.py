@@ -16,6 +16,7 @@ from graphc.training.data.headers import MISSING, folded, namesakes
 from graphc.training.data.table import Column
 
 _GROUPING = " \u00a0\u202f'’"  # of thousands, whichever the decimal mark is
+_AMOUNT = r"^[-(\p{Sc}\pZ]*\d[\d.,\pZ]*[%)\p{Sc}]*$"
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -29,8 +30,10 @@ def _is_number(cells: Any, mark: str) -> np.ndarray:
 
 
 def has_numbers(column: Column) -> bool:
+    """Prices and percentages count, so that they are refused, and not taken for categories."""
+    pattern = "|".join([*map(_spelling, ".,"), _AMOUNT])
     some = (column.cells[:100], column.cells)  # the first few settle it for most columns
-    return any(_is_number(cells, mark).any() for cells in some for mark in ".,")
+    return any(pc.any(pc.match_substring_regex(cells, pattern)).as_py() for cells in some)
 
 
 def decimal_mark(columns: Sequence[Column], delimiter: str, preferred: str | None) -> str:
@@ -67,7 +70,10 @@ def numbers_in(column: Column, mark: str, are_whole: bool) -> np.ndarray:
             if np.isfinite(numbers := _parsed(column.cells, are_whole)).all():
                 return numbers
     if not (fits := _is_number(cells := column.cells, mark)).all():
-        raise _not_a("number", column, int(fits.argmin()))
+        advice = "; if the column has categories, list it under `train.data.categorical`"
+        raise _refusal(
+            column, int(fits.argmin()), f"is not a number{advice * int((~fits).sum() > 1)}"
+        )
     plain = {f"[{_OTHER_MARK[mark]}{_GROUPING}+]": "", ",": ".", "−": "-"}
     for pattern, replacement in (plain | {"(?i)true": "1", "(?i)false": "0"}).items():
         cells = pc.replace_substring_regex(cells, pattern, replacement)
@@ -87,7 +93,7 @@ def categories_in(column: Column) -> list[str]:
     for text in pc.unique(column.cells).to_pylist():
         name = unicodedata.normalize("NFC", text)
         if text.lower() in MISSING:
-            raise _not_a("category", column, _index_of(text, column))
+            raise _refusal(column, _index_of(text, column))
         if (other := first.setdefault(folded(name), name)) != name:
             advice = "spell them alike, or list the categories under `categorical`"
             raise column.error(_index_of(text, column), f"is nearly {other!r}: {advice}")
@@ -101,7 +107,7 @@ def codes_in(column: Column, categories: Sequence[str]) -> np.ndarray:
     for text in texts.to_pylist():
         found = [text] if text in positions else namesakes(text, categories)
         if len(found) != 1 and text.lower() in MISSING:
-            raise _not_a("category", column, _index_of(text, column))
+            raise _refusal(column, _index_of(text, column))
         if len(found) != 1:
             place = column.place(_index_of(text, column))
             raise Error(f"{place}: {unknown('category', text, categories)}")
@@ -113,8 +119,8 @@ def _index_of(text: str, column: Column) -> int:
     return int(pc.index(column.cells, text).as_py())
 
 
-def _not_a(kind: str, column: Column, index: int) -> Error:
+def _refusal(column: Column, index: int, problem: str = "is missing") -> Error:
     text = column.cells[index].as_py()
     if text.lower() in MISSING:
         return Error(f"{column.place(index)}: the value is missing{f' ({text})' if text else ''}")
-    return column.error(index, f"is not a {kind}")
+    return column.error(index, problem)

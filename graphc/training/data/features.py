@@ -108,7 +108,7 @@ class Features:
         def describe(offset: int) -> str:
             row, feature = divmod(offset, len(owners))
             column, categories = pairs[owners[feature]]
-            class_ = f", class {data[row, feature]}," if categories else ""
+            class_ = f", class {data[row, feature]} of {listed(categories)}," if categories else ""
             return f"{column.place(row)}: {column.quoted(row)}{class_}"
 
         is_category = np.array([bool(categories) for _, categories in pairs])[owners]
@@ -129,8 +129,7 @@ def _widths(input_: Value, pairs: Sequence[tuple[Column, list[str]]]) -> list[in
         if sum(widths) == wanted:
             return widths
     columns = [column for column, _ in pairs]
-    named = zip(columns, counts, strict=True)
-    categories = "".join(f"; {x.name!r} has {count} categories" for x, count in named if count)
+    categories = "".join(f"; {x.name!r} has the categories {listed(y)}" for x, y in pairs if y)
     raise Error(
         f"{columns[0].source}: {declared(input_)} takes {wanted} numbers a row, but the columns"
         f" {listed([column.name for column in columns])} give {sum(one_hot)}{categories}"

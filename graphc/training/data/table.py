@@ -19,6 +19,7 @@ from graphc.errors import Error
 from graphc.training.data.headers import Header, find_header, folded, namesakes, the_namesake
 
 _BLOCK_BYTES = 64 << 20  # no row may be longer
+_TOTALS = ("total", "totals", "grand total", "sum", "average")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -87,6 +88,12 @@ def read_table(
         content = _as_utf8(content)
         header = find_header(content, expected, has_header)
         cells, rows = _body(content[header.start :], header)
+        last = cells[0][-1].as_py()
+        if (
+            folded(last).rstrip(":") in _TOTALS
+            and pc.index(cells[0], last).as_py() == len(rows) - 1
+        ):
+            raise Error(f"row {rows[-1]} begins with {last!r}, and so is no example: remove it")
     except (Error, pa.ArrowException, csv.Error) as error:
         raise Error(f"{source}: {error}") from None
     return Table(source, header, cells, rows)
