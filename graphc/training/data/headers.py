@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -44,6 +45,7 @@ class Header:
     start: int  # of that row, in bytes
 
 
+@functools.lru_cache(4096)
 def folded(name: str) -> str:
     """A name without the differences that people do not mean."""
     return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).casefold())).strip()
