@@ -10,14 +10,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from graphc.ir.sharding import Split
 from graphc.schedule.plan import Binding, Exchange, Plan, Region, Step, Transfer, Use
 from graphc.schedule.races import Accesses, find_race
 from graphc.schedule.streams import MAIN_STREAM, TRANSFER_STREAM, Clocks, Lane
 
-_WORTH_A_ROUND = 1 << 20  # bytes from one rank. Fewer take about as long as starting a round.
+_LARGE_BYTES = 1 << 20  # from one rank to all. Fewer take about as long as starting a round.
 _MAIN, _ASIDE = Lane(0, MAIN_STREAM), Lane(0, TRANSFER_STREAM)
 _ELSEWHERE = Region(Use.INPUT, "another rank's", 0, 0)  # keeps the numbers; no call supplies it
 
@@ -60,39 +59,34 @@ def messages(plan: Plan) -> list[tuple[int, int, int, int]]:
     ]
 
 
-class _Load(NamedTuple):
-    """What a rank sends in its latest round."""
-
-    round: int = 0
-    nbytes: int = 0
-    ready_after: int = 0  # the number of a step
-
-
 def _with_rounds(plan: Plan) -> Iterator[tuple[int, Step]]:
     """Each transfer with its round, and each other step with the last round before it.
 
-    A transfer takes the earliest round that it can, unless that holds enough to start without it.
+    A small transfer takes the earliest round that it can, so that there are few. A large one joins
+    no round that a step is waiting for, nor one with a large transfer that could start sooner.
     """
     touched, rounds = Accesses(), dict[int, int]()
-    reached: dict[int, int] = defaultdict(int)
-    loads: dict[int, _Load] = defaultdict(_Load)
+    reached: dict[int, int] = defaultdict(int)  # by rank
+    latest_large: dict[int, tuple[int, int]] = {}  # its round, and the step that it follows
     for number, step in enumerate(plan.steps):
+        if isinstance(step, Transfer) and not step.reads[0].nbytes:
+            continue
         after = touched.conflicts(step)
-        earliest = max((rounds[each] for each in after), default=0)
+        round_ = max((rounds[each] for each in after), default=0)
         if not isinstance(step, Transfer):
             rank = step.lane.context
-            rounds[number] = reached[rank] = max(reached[rank], earliest)
-        elif nbytes := step.reads[0].nbytes:
-            load = loads[rank := _source(plan, step)]
-            ready_after = max(each for each in after if plan.steps[each].lane.context == rank)
-            would_delay = load.nbytes >= _WORTH_A_ROUND and ready_after > load.ready_after
-            rounds[number] = max(earliest + 1, load.round + would_delay)
-            nbytes += load.nbytes if rounds[number] == load.round else 0
-            loads[rank] = _Load(rounds[number], nbytes, max(load.ready_after, ready_after))
+            round_ = reached[rank] = max(reached[rank], round_)
+        elif step.reads[0].nbytes * len(plan.targets) < _LARGE_BYTES:
+            round_ += 1
         else:
-            continue
+            rank = _source(plan, step)
+            ready = max(each for each in after if plan.steps[each].lane.context == rank)
+            last_round, last_ready = latest_large.get(rank, (0, 0))
+            round_ = max(round_ + 1, max(reached.values()) + 1, last_round + (ready > last_ready))
+            latest_large[rank] = round_, max(ready, last_ready)
+        rounds[number] = round_
         touched.add(number, step)
-        yield rounds[number], step
+        yield round_, step
 
 
 def _source(plan: Plan, transfer: Transfer) -> int:
