@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import graphc
 from graphc.cli import devices, launch, plans, running, training
+from graphc.training.display import inert
 from graphc.training.metrics import as_json
 
 # Each has `add_to(subparsers)`.
@@ -26,7 +26,6 @@ COMMANDS: list[Any] = [
     devices.devices,
     launch,
 ]
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,12 +44,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a name's letters
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(_inert(message), file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(inert(message), file=sys.stderr)
             result = function(**options)
         if result is not None:
-            print(as_json(result.data) if wants_json else _inert(result.text), flush=True)
+            print(as_json(result.data) if wants_json else inert(result.text), flush=True)
     except graphc.Error as error:
-        print(f"graphc: {_inert(error)}", file=sys.stderr)
+        print(f"graphc: {inert(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -59,8 +58,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
-
-
-def _inert(text: object) -> str:
-    """No name from a file may command the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))

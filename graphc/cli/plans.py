@@ -8,16 +8,8 @@ from typing import Any
 
 import graphc
 from graphc.card import Card
-from graphc.cli.command import (
-    MODEL,
-    PLACEMENT,
-    Result,
-    command,
-    loaded,
-    option,
-    outputs_of,
-    pairs_in,
-)
+from graphc.cli import models
+from graphc.cli.command import Result, command, option
 from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
 from graphc.kernels import templates
@@ -27,10 +19,10 @@ from graphc.schedule.text import describe_loops
 from graphc.training.job import DEFAULT_BATCH
 
 _STEPS_SHOWN = 100  # how a loop runs does not depend on its length
-PROGRAM = (*MODEL, option("--inference", help="the outputs, not the training step"))
+PROGRAM = (*models.MODEL, option("--inference", help="the outputs, not the training step"))
 
 
-@command(*PROGRAM, *PLACEMENT)
+@command(*PROGRAM, *models.PLACEMENT)
 def explain(inference: bool, **options: Any) -> Result:
     """Show each context's kernels, transfers and memory, and the predicted time."""
     program, sizes = main_program(inference=inference, **options)
@@ -66,7 +58,7 @@ def explain(inference: bool, **options: Any) -> Result:
     return Result(text, details | totals)
 
 
-@command(*PROGRAM, *PLACEMENT)
+@command(*PROGRAM, *models.PLACEMENT)
 def tune(**options: Any) -> Result:
     """Time other tiles for a model's matrix products, and remember the fastest."""
     program, sizes = main_program(**options)
@@ -101,12 +93,12 @@ def main_program(
 
     A size that is not given is taken to be the training batch.
     """
-    graph = loaded(model, arg, size if is_onnx(model) else ())
+    graph = models.loaded(model, arg, size if is_onnx(model) else ())
     loss = graph.train_options.get("minimize")
     if inference or loss is None:
-        program = graphc.compile(outputs_of(graph), **options)
+        program = graphc.compile(models.outputs_of(graph), **options)
     else:
         optimizer = graph.train_options.get("optimizer") or Adam()
         program = graphc.compile(loss, updates=optimizer.minimize(loss), **options)
     sizes = dict.fromkeys(program.size_names, graph.train_options.get("batch", DEFAULT_BATCH))
-    return program, sizes | ({} if is_onnx(model) else pairs_in(size, "--size"))
+    return program, sizes | ({} if is_onnx(model) else models.pairs_in(size, "--size"))

@@ -8,19 +8,8 @@ from typing import Any
 import numpy as np
 
 import graphc
-from graphc.cli.command import (
-    DATA_HELP,
-    MODEL,
-    PLACEMENT,
-    WEIGHTS,
-    Result,
-    command,
-    files_named,
-    loaded,
-    option,
-    outputs_of,
-    repeatable,
-)  # fmt: skip
+from graphc.cli import models
+from graphc.cli.command import Result, command, option, repeatable
 from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.types import as_count
@@ -33,10 +22,10 @@ from graphc.training.train import ranks_for
 
 
 @command(
-    *MODEL,
-    *PLACEMENT,
-    *WEIGHTS,
-    repeatable("--data", "F", DATA_HELP, required=True),
+    *models.MODEL,
+    *models.PLACEMENT,
+    *models.WEIGHTS,
+    repeatable("--data", "F", models.DATA_HELP, required=True),
     option("--batch", "N", "rows in a call; by default, all", type=int),
     option("--out", "F", "write the outputs to this .npz, .npy, .csv or .tsv file"),
 )
@@ -54,12 +43,14 @@ def run(
     """Compute a model's outputs."""
     if ranks_for(options["parallel"]).size > 1:
         raise Error("`run` is one process: give it several contexts with --on, and no launcher")
-    graph = loaded(model, arg, size, weights, partial)
-    program = graphc.compile(outputs_of(graph), **options)
+    graph = models.loaded(model, arg, size, weights, partial)
+    program = graphc.compile(models.outputs_of(graph), **options)
+    files = models.files_named(data, graph)
     if out is not None:
+        models.check_apart(out, [model, files, weights])
         writing.check_writable(out, len(graph.outputs))
     reader = Reader(graph, learns=weights is None)
-    arrays = reader.arrays(reader.read(files_named(data, graph), program.input_names))
+    arrays = reader.arrays(reader.read(files, program.input_names))
     # By default all the rows go in one call, since an output may depend on all of them.
     outputs = _read(program(arrays)) if batch is None else _in_batches(program, arrays, batch)
     classes = classes_of_outputs(graph)

@@ -7,18 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 import graphc
-from graphc.cli.command import (
-    DATA_HELP,
-    MODEL,
-    PLACEMENT,
-    WEIGHTS,
-    Result,
-    command,
-    files_named,
-    loaded,
-    option,
-    repeatable,
-)  # fmt: skip
+from graphc.cli import models
+from graphc.cli.command import Result, command, option, repeatable
 from graphc.training.data.headers import listed
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
@@ -26,10 +16,10 @@ from graphc.training.train import ranks_for
 
 
 @command(
-    *MODEL,
-    *PLACEMENT,
-    *WEIGHTS,
-    repeatable("--data", "F", f"in place of the model's: {DATA_HELP}"),
+    *models.MODEL,
+    *models.PLACEMENT,
+    *models.WEIGHTS,
+    repeatable("--data", "F", f"in place of the model's: {models.DATA_HELP}"),
     repeatable("--holdout", "F", "a share of the rows, or more data"),
     option("--epochs", "N", type=int),
     option("--batch", "N", "rows in a step", type=int),
@@ -49,11 +39,14 @@ def train(
     **options: Any,
 ) -> Result | None:
     """Train a model."""
-    graph = loaded(model, arg, size, weights, partial)
-    held = files_named(holdout, graph)
+    graph = models.loaded(model, arg, size, weights, partial)
+    held = models.files_named(holdout, graph)
     with suppress(TypeError, ValueError):
         held = float(held)
-    result = graphc.train(graph, files_named(data, graph), holdout=held, **options)
+    files, defaults = models.files_named(data, graph), graph.train_options
+    read = [model, files, held, defaults.get("data"), defaults.get("holdout")]
+    models.check_apart([options["out"], options["log"], options["plot"]], read)
+    result = graphc.train(graph, files, holdout=held, **options)
     where = result["context"] if result["processes"] == 1 else f"{result['processes']} processes"
     lines = [f"trained {result['epochs']} epochs on {where} in {result['seconds']:.1f} s"]
     lines += [f"classes of {name}: {listed(each)}" for name, each in result["classes"].items()]

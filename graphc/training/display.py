@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shutil
 import sys
 import threading
@@ -15,7 +16,13 @@ from graphc.runtime.context import Closing
 _SECONDS_A_FRAME = 0.2
 _SECONDS_BETWEEN_LINES = 1, 30  # at least, and at most
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE = _BAR.replace("|{bar}|", ",")
+
+
+def inert(text: object) -> str:
+    """No name from a file may command the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
 
 
 class Display(Closing):
@@ -101,5 +108,10 @@ class Display(Closing):
     def _write(self, text: str) -> None:
         if self._is_shown:
             with self._lock, suppress(OSError):  # training outlives its terminal
-                print("\r\x1b[K" * self._is_terminal + text, end="", file=sys.stderr, flush=True)
+                print(
+                    "\r\x1b[K" * self._is_terminal + inert(text),
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
                 self._printed_at = time.monotonic()

@@ -79,5 +79,8 @@ class Position:
             raise Error("the checkpoint's notes on how far training came are damaged") from None
         return changes
 
+    def __str__(self) -> str:
+        return f"step {self.step} of epoch {self.epoch + 1}" if self.step else f"epoch {self.epoch}"
+
     def _points(self, steps: np.ndarray) -> np.ndarray:
         return steps * min(_POINTS, self.steps) // self.steps

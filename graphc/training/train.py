@@ -10,7 +10,6 @@ from typing import Any
 
 from graphc import files
 from graphc.errors import Error
-from graphc.model import checkpoint
 from graphc.model.graph import Graph
 from graphc.model.program import compile
 from graphc.ops.value import Value
@@ -19,10 +18,11 @@ from graphc.runtime.ranks import group
 from graphc.training.data.encoding import Encoding
 from graphc.training.display import Display
 from graphc.training.job import Job
+from graphc.training.keeper import Keeper, Ranks
 from graphc.training.metrics import Log, Record
 from graphc.training.plot import check_plottable, plot_logs
 from graphc.training.position import Position
-from graphc.training.trainer import Ranks, Trainer
+from graphc.training.trainer import Trainer
 
 _Path = str | os.PathLike[str]
 
@@ -64,21 +64,22 @@ def train(
     step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
     evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
     with Display(progress and ranks.rank == 0) as display:
-        notes = _restore(graph, out, ranks) if resume and out is not None else None
+        keeper = Keeper(graph, out, ranks)
+        notes = keeper.restore() if resume else None
         with display.busy_with("reading the data"):
             read = job.read(step.input_names, evaluate.input_names, step.contexts[0])
         position = Position(graph.seed, read.training.rows, job.batch)
         _check_agreement(position, job.epochs, ranks)
-        trainer = Trainer(job, step, evaluate, read, position, ranks, display, out)
         if notes is not None:
             if (changes := position.resume(notes)) and ranks.rank == 0:
                 warnings.warn(f"{out} is from another run: {', '.join(changes)}", stacklevel=2)
-            trainer.saved = position.steps_done
+            keeper.note_kept(position)
         history = Log(log if ranks.rank == 0 else None, position.losses)
 
         def record(entry: Record) -> None:
             ranks.on_first("writes the log", lambda: history.add(entry))
 
+        trainer = Trainer(job, step, evaluate, read, position, ranks, display, keeper)
         trainer.run(None if log is None and plot is None else record)
         reported = trainer.holdout()
     if plot is not None:
@@ -110,19 +111,6 @@ def _prepare_files(out: _Path | None, log: _Path | None, plot: _Path | None) -> 
     for path in paths:
         files.check_replaceable(path)
         files.remove_leftovers(path)
-
-
-def _restore(graph: Graph, path: _Path, ranks: Ranks) -> Mapping[str, str] | None:
-    """The checkpoint's notes, if there is one. Only rank 0 need see the file."""
-
-    def restore() -> tuple[dict[str, str] | None, dict[str, str]]:
-        if not os.path.exists(path):
-            return None, graph.store.notes
-        graph.restore(path)
-        return checkpoint.read_notes(path), graph.store.notes
-
-    notes, graph.store.notes = ranks.on_first("restores the checkpoint", restore)
-    return notes
 
 
 def _check_agreement(position: Position, epochs: int, ranks: Ranks) -> None:

@@ -1,8 +1,7 @@
-"""The epoch loop, with its checkpoints."""
+"""The epoch loop."""
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -11,25 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from graphc.errors import Error
-from graphc.ir import dtypes
 from graphc.ir.state import Role
-from graphc.model import checkpoint
 from graphc.model.program import Program
 from graphc.runtime.array import Array
-from graphc.runtime.ranks.group import Alone, Group
 from graphc.training import interrupts
 from graphc.training.data.dataset import Run
 from graphc.training.display import Display
 from graphc.training.epoch import collected, launch, runs_for
 from graphc.training.job import Data, Job
+from graphc.training.keeper import Keeper, Ranks
 from graphc.training.metrics import Record
 from graphc.training.position import Position
-
-Ranks = Group | Alone
-
-SECONDS_BETWEEN_SAVES = 1.0  # at least, after an epoch
-SECONDS_WITHOUT_A_SAVE = 300.0  # at most, within one
 
 
 @dataclass
@@ -41,31 +32,24 @@ class Trainer:
     position: Position
     ranks: Ranks
     display: Display
-    out: str | os.PathLike[str] | None
-    saved: int | None = None  # the steps that the checkpoint has
-    _saved_at: float = field(default_factory=time.monotonic)
+    keeper: Keeper
     _compiled: set[Hashable] = field(default_factory=set)
 
     def run(self, log: Callable[[Record], None] | None) -> None:
-        position, epochs = self.position, self.job.epochs
-        self.display.begin(position.steps_done, position.steps * epochs)
-        while position.epoch < epochs:
-            # Ranks get a signal at different moments, so they cannot stop together to save.
-            is_alone = self.ranks.size == 1
-            with interrupts.deferred(self.out is not None and is_alone) as signals:
+        position, keeper = self.position, self.keeper
+        # Ranks get a signal at different moments, so they cannot stop together to save.
+        saves_at_signals = keeper.path is not None and self.ranks.size == 1
+        self.display.begin(position.steps_done, position.steps * self.job.epochs)
+        while position.epoch < self.job.epochs:
+            with interrupts.deferred(saves_at_signals) as signals:
                 self._take_steps(signals)
-                if position.step == position.steps:
+                if is_finished := position.step == position.steps:
                     self._finish_epoch(log)
-                if (
-                    signals
-                    or position.step
-                    or self.saved is None
-                    or self._is_due(SECONDS_BETWEEN_SAVES)
-                ):
-                    self._save()
+                if signals or not is_finished or keeper.is_due(after_an_epoch=True):
+                    keeper.save(position)
                 if signals:
-                    self.display.say(f"interrupted; {self._what_is_kept()}")
-        self._save()
+                    self.display.say(f"interrupted; {keeper}")
+        keeper.save(position)
 
     def holdout(self) -> dict[str, float]:
         """Each reported value, averaged over the batches by their rows."""
@@ -100,36 +84,32 @@ class Trainer:
             for run in runs:
                 what = "the training step" if run.rows == job.batch else "the last, short step"
                 yield run.rows, self._launch(self.step, run, what)
-                if signals or self._is_due(SECONDS_WITHOUT_A_SAVE):
+                if signals or self.keeper.is_due(after_an_epoch=False):
                     return
 
         for rows, losses in collected(calls()):
             if not (is_finite := np.isfinite(losses)).all():
                 step = position.step + int(is_finite.argmin())
                 members = shuffled.members[step * job.batch :][: job.batch]
-                where = f"step {step + 1} of epoch {position.epoch + 1}"
-                raise self._diverged(f"the loss is {losses[~is_finite][0]} in {where}", [*members])
+                problem = f"the loss is {losses[~is_finite][0]} in step {step + 1}"
+                cause = self._cause_in_data(members)
+                raise self.keeper.stopped(f"{problem} of epoch {position.epoch + 1}", cause)
             position.advance(rows, losses)
-            title, remark = (
-                f"epoch {position.epoch + 1}/{job.epochs}",
-                f"loss {position.mean_loss:.4g}",
-            )
-            self.display.advance(title, position.steps_done, remark)
+            self._show(position.epoch + 1, {"loss": position.mean_loss})
 
     def _finish_epoch(self, log: Callable[[Record], None] | None) -> None:
         position = self.position
         curve, holdout = position.finish_epoch(), self.holdout() if log else {}
+        loss = {"loss": position.losses[-1]}
         if log:
-            record = {
-                "epoch": position.epoch,
-                "step": position.steps_done,
-                "loss": position.losses[-1],
-            }
-            log(record | {"holdout": holdout, "time": round(time.time(), 3), "curve": curve})
-        values = [("loss", position.losses[-1]), *((f"holdout {x}", holdout[x]) for x in holdout)]
-        remark = ", ".join(f"{name} {value:.4g}" for name, value in values)
-        title = f"epoch {position.epoch}/{self.job.epochs}"
-        self.display.advance(title, position.steps_done, remark, is_milestone=True)
+            done = {"epoch": position.epoch, "step": position.steps_done}
+            log(done | loss | {"holdout": holdout, "time": round(time.time(), 3), "curve": curve})
+        self._show(position.epoch, loss | {f"holdout {name}": x for name, x in holdout.items()})
+
+    def _show(self, epoch: int, values: Mapping[str, float]) -> None:
+        title, position = f"epoch {epoch}/{self.job.epochs}", self.position
+        remark = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+        self.display.advance(title, position.steps_done, remark, is_milestone=position.step == 0)
 
     def _launch(self, program: Program, run: Run, what: str) -> Any:
         shapes = tuple(each.shape for each in run.inputs.values())
@@ -142,44 +122,9 @@ class Trainer:
         self._compiled.add(key)
         return self.display.busy_with(activity) if is_new else nullcontext()
 
-    def _is_due(self, seconds: float) -> bool:
-        return self.out is not None and self.ranks.on_first(
-            "decides whether to save", lambda: time.monotonic() - self._saved_at >= seconds
-        )
-
-    def _save(self) -> None:
-        if self.out is not None and self.saved != self.position.steps_done:
-            store = self.job.graph.store
-            checkpoint.save(store, self.out, self.position.notes(), self._check_finite)
-            self.saved, self._saved_at = self.position.steps_done, time.monotonic()
-
-    def _check_finite(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """A step's loss comes before its update, and so says nothing of the state after it."""
-        variables = self.job.graph.variables
-        for name, tensor in tensors.items():
-            is_mask = Role.of(name) is Role.PARAM and not variables[name].trainable
-            if (
-                tensor.dtype in dtypes.FLOATS
-                and (np.isnan(tensor) if is_mask else ~np.isfinite(tensor)).any()
-            ):
-                raise self._diverged(
-                    f"{name!r} is not finite after {self._when(self.position.steps_done)}"
-                )
-
-    def _diverged(self, what: str, members: Sequence[int] = ()) -> Error:
-        cause = "A lower `lr`, `max_grad_norm` or standardized inputs may help"
-        for name in self.data.training.columns:
-            found = self.data.found[name]
-            for row, *rest in np.argwhere(~np.isfinite(found.data[list(members)]))[:1]:
-                offset = np.ravel_multi_index((members[row], *rest), found.data.shape)
-                cause = f"That step reads {found.describe(int(offset))}"
-        return Error(f"{what}, so training has stopped; {self._what_is_kept()}. {cause}")
-
-    def _what_is_kept(self) -> str:
-        if self.out is None or self.saved is None:
-            return "nothing was saved"
-        return f"{self.out} has the state after {self._when(self.saved)}"
-
-    def _when(self, steps: int) -> str:
-        epoch, step = divmod(steps, self.position.steps)
-        return f"step {step} of epoch {epoch + 1}" if step else f"epoch {epoch}"
+    def _cause_in_data(self, rows: np.ndarray) -> str | None:
+        for found in (self.data.found[name] for name in self.data.training.columns):
+            for row, *rest in np.argwhere(~np.isfinite(found.data[rows])):
+                offset = np.ravel_multi_index((rows[row], *rest), found.data.shape)
+                return f"That step reads {found.describe(int(offset))}"
+        return None

@@ -74,6 +74,14 @@ def test_an_onnx_file_serves_as_a_model(graphc_json, tmp_path):
     assert graphc.load(model, sizes={"N": "batch", "W": 2})["x"].shape == ("batch", 2)
 
 
+def test_no_command_overwrites_what_it_reads(capsys, tmp_path):
+    model, table = (shutil.copy(FLOWERS.with_suffix(x), tmp_path) for x in (".yaml", ".csv"))
+    for command in (["train", "--out", model], ["train", "--log", table]):
+        assert main([*command, model]) == 2
+    assert main(["run", model, "--data", table, "--out", table]) == 2
+    assert capsys.readouterr().err.count("this command reads it") == 3
+
+
 def test_a_name_cannot_command_the_terminal(capsys, tmp_path):
     (model := tmp_path / "model.yaml").write_text('graphc: 1\nnodes: {y: {op: "\\e[2J"}}')
     assert main(["explain", str(model)]) == 2

@@ -13,7 +13,7 @@ import safetensors.numpy
 import graphc
 from graphc import optim
 from graphc.model import checkpoint
-from graphc.training import epoch, trainer
+from graphc.training import epoch, keeper, trainer
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
 from tests.helpers import ROOT, run_python, to_numpy
@@ -24,7 +24,7 @@ FLOWERS = ROOT / "tests" / "fixtures" / "flowers.yaml"
 
 @pytest.fixture
 def out(tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(keeper, "SECONDS_BETWEEN_SAVES", 0)
     return tmp_path / "weights"
 
 
@@ -60,7 +60,7 @@ def test_ctrl_c_within_an_epoch_saves_the_steps_so_far(device, out, tmp_path, mo
 def test_a_long_epoch_is_saved_on_the_way(out, monkeypatch):
     saves, save = [], checkpoint.save
     expected = train(regression())["losses"]
-    monkeypatch.setattr(trainer, "SECONDS_WITHOUT_A_SAVE", 0)
+    monkeypatch.setattr(keeper, "SECONDS_WITHOUT_A_SAVE", 0)
     monkeypatch.setattr(epoch, "_BYTES_A_CALL", 1)
     monkeypatch.setattr(checkpoint, "save", lambda *x: (save(*x), saves.append(position(out))))
     assert train(regression(), out=out)["losses"] == expected

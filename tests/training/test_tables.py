@@ -56,6 +56,7 @@ ORDINARY = {
     "padded title": "Wines,,,\n,,,\n" + CLEAN,
     "blank rows": CLEAN.replace("\n", "\n\n  \n,,,\n"),
     "comments": "# a, b, c, d, e\n" + CLEAN + "# the end\n",
+    "NumPy's header": "# " + CLEAN,
     "header in capitals": CLEAN.replace("kind", " KIND"),
     "spaces": CLEAN.replace(",", " , "),
     "quotes after spaces": CLEAN.replace(",sand", ', "sand"'),

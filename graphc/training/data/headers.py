@@ -14,6 +14,7 @@ from typing import NamedTuple
 from graphc.errors import Error, unknown
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
+COMMENT = "# "  # NumPy also writes it before a header
 
 _DELIMITERS = "\t;|,"  # a comma also occurs within numbers, so it is the last to be believed
 _LINES_SAMPLED = 200
@@ -32,6 +33,10 @@ class _Row(NamedTuple):
     def width(self) -> int:
         """Without the empty cells at its end."""
         return max((n for n, cell in enumerate(self.cells, 1) if cell), default=0)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.cells[0].removeprefix(COMMENT), *self.cells[1 : self.width]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ def find_header(content: bytes, expected: Iterable[str], has_header: bool | None
     if has_header is None:
         has_header = guess.matches > 0 or _is_header(top, guess.below)
     if has_header:
-        return Header(top.cells[: top.width], delimiter, guess.cells, top.number + 1, top.end)
+        return Header(top.names, delimiter, guess.cells, top.number + 1, top.end)
     names = [str(number) for number in range(1, guess.width + 1)]
     return Header(names, delimiter, guess.cells, top.number, top.start)
 
@@ -105,7 +110,7 @@ class _Guess(NamedTuple):
             return max((count, number) for number, count in Counter(numbers).items())[1]
 
         width, cells = usual(row.width for row in rows), usual(len(row.cells) for row in rows)
-        matches = [len(hints.intersection(map(folded, row.cells))) for row in rows]
+        matches = [len(hints.intersection(map(folded, row.names))) for row in rows]
         at = max(range(len(rows)), key=lambda n: (matches[n], not _is_title(rows[n], width)))
         below = rows[at + 1] if at + 1 < len(rows) else None
         return _Guess(delimiter, rows[at], below, matches[at], cells, width)
@@ -118,7 +123,7 @@ class _Guess(NamedTuple):
 def _is_title(row: _Row, width: int) -> bool:
     """A short row of numbers is none: it is data, of which something is missing."""
     is_data = all(_NUMBER.fullmatch(cell) for cell in row.cells if cell) and row.width > 1
-    return row.cells[0].startswith("# ") or (row.width < width and not is_data)
+    return row.cells[0].startswith(COMMENT) or (row.width < width and not is_data)
 
 
 def _is_header(top: _Row, below: _Row | None) -> bool:

@@ -16,7 +16,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from graphc.errors import Error
-from graphc.training.data.headers import Header, find_header, folded, namesakes, the_namesake
+from graphc.training.data.headers import (
+    COMMENT,
+    Header,
+    find_header,
+    folded,
+    namesakes,
+    the_namesake,
+)
 
 _BLOCK_BYTES = 64 << 20  # no row may be longer
 _TOTALS = ("total", "totals", "grand total", "sum", "average")
@@ -88,12 +95,7 @@ def read_table(
         content = _as_utf8(content)
         header = find_header(content, expected, has_header)
         cells, rows = _body(content[header.start :], header)
-        last = cells[0][-1].as_py()
-        if (
-            folded(last).rstrip(":") in _TOTALS
-            and pc.index(cells[0], last).as_py() == len(rows) - 1
-        ):
-            raise Error(f"row {rows[-1]} begins with {last!r}, and so is no example: remove it")
+        _refuse_totals(cells[0], rows)
     except (Error, pa.ArrowException, csv.Error) as error:
         raise Error(f"{source}: {error}") from None
     return Table(source, header, cells, rows)
@@ -157,7 +159,7 @@ def _with_uneven_rows(
     width, added = len(columns), {}
     for number, text in texts.items():
         cells = next(csv.reader([text], delimiter=header.delimiter, skipinitialspace=True), [])
-        if text.startswith("#") or not "".join(cells).strip():
+        if (text.startswith(COMMENT) and "\n" not in text) or not "".join(cells).strip():
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             raise Error(f"row {number} has {len(cells)} cells, and not {width}: {text[:60]!r}")
@@ -168,6 +170,12 @@ def _with_uneven_rows(
     more = map(pa.array, zip(*added.values(), strict=True))
     joined = (pa.chunked_array([*a.chunks, b]) for a, b in zip(columns, more, strict=True))
     return [column.take(order) for column in joined], rows[order]
+
+
+def _refuse_totals(first: Any, rows: np.ndarray) -> None:
+    last = first[-1].as_py()
+    if folded(last).rstrip(":") in _TOTALS and pc.index(first, last).as_py() == len(rows) - 1:
+        raise Error(f"row {rows[-1]} begins with {last!r}, and so is no example: remove it")
 
 
 def _is_blank(cells: Any) -> np.ndarray:

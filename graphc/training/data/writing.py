@@ -99,11 +99,9 @@ def _cells(rows: np.ndarray) -> Any:
         rows = np.vectorize(_as_text, [object])(rows)
     elif rows.dtype.kind == "f":
         rows = rows.astype(str).astype(float)  # with no more digits than its own type needs
-    return (
-        rows.astype(int if rows.dtype.kind == "b" else rows.dtype)
-        .astype(object)
-        .reshape(len(rows), -1)
-    )
+    elif rows.dtype.kind == "b":
+        rows = rows.astype(int)
+    return rows.astype(object).reshape(len(rows), -1)
 
 
 def _as_text(text: str) -> str:

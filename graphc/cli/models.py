@@ -1,0 +1,84 @@
+"""The options of the commands that take a model, and what they stand for."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import graphc
+from graphc.cli.command import option, repeatable
+from graphc.errors import Error
+from graphc.frontends.document import parse_document
+from graphc.frontends.model_file import is_onnx
+from graphc.ops.linalg import PRECISIONS
+from graphc.training.data.headers import listed
+from graphc.trees import leaves
+
+MODEL = (
+    option("model", "MODEL", "a model file, in YAML or JSON, or an ONNX file"),
+    repeatable("--arg", "NAME=VALUE", "replace one of the file's `args`, or fix an ONNX input"),
+    repeatable("--size", "NAME=N", "a named size of a plan, or of an ONNX file"),
+    option("--precision", help="of matrix products", choices=PRECISIONS),
+)
+PLACEMENT = (
+    option("--on", "SPEC", "such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"),
+    option("--parallel", help="share each batch among contexts or processes", choices=["data"]),
+)
+WEIGHTS = (
+    option("--weights", "W", "a safetensors file; by default, the initial ones"),
+    option("--partial", help="take those of the weights that match, and list the rest"),
+)
+DATA_HELP = "CSV, TSV, .npz, .npy, IDX or safetensors, or a folder; may repeat, and be INPUT=F"
+
+
+def loaded(
+    model: str,
+    arg: Sequence[str],
+    size: Sequence[str],
+    weights: str | None = None,
+    partial: bool = False,
+) -> graphc.Graph:
+    """The graph that `MODEL` and `WEIGHTS` describe."""
+    args, sizes = pairs_in(arg, "--arg"), pairs_in(size, "--size")
+    graph = graphc.load(model, sizes=sizes, **{"constants" if is_onnx(model) else "args": args})
+    if weights is not None and (unmatched := graph.restore(weights, strict=not partial)):
+        warnings.warn(f"not loaded from {weights}: {listed(unmatched)}", stacklevel=1)
+    return graph
+
+
+def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:
+    """Each value is read as in a model file."""
+    pairs = {}
+    for pair in given:
+        name, sign, value = pair.partition("=")
+        if not sign or not value:
+            raise Error(f"{flag} takes NAME=VALUE, and not {pair!r}")
+        pairs[name] = parse_document(value, f"{flag} {name}")
+    return pairs
+
+
+def files_named(given: Sequence[str], graph: graphc.Graph) -> Any:
+    """`--data` and its like, as `graphc.train` takes them."""
+    pairs = ((each, *each.partition("=")) for each in given)
+    files = [
+        {name: path} if sign and name in graph.inputs else each for each, name, sign, path in pairs
+    ]
+    return files[0] if len(files) == 1 else files or None
+
+
+def check_apart(written: Any, read: Any) -> None:
+    """Each is a path, or lists and mappings of them. A slip of the hand is not to cost an input."""
+    outputs, inputs = (
+        {os.path.realpath(x): x for x in leaves(each) if isinstance(x, str | os.PathLike)}
+        for each in (written, read)
+    )
+    for path in outputs.keys() & inputs.keys():
+        raise Error(f"cannot write {outputs[path]}: this command reads it")
+
+
+def outputs_of(graph: graphc.Graph) -> dict[str, graphc.Value]:
+    if not graph.outputs:
+        raise Error("the model file lists no `outputs`")
+    return graph.outputs
