@@ -34,6 +34,7 @@ class Op:
     """
 
     kind: ClassVar[Kind]
+    is_composite: ClassVar[bool] = False  # a pass replaces it, so it has no reference of its own
     takes_epilogue: ClassVar[bool] = False  # of an anchor: whether maps on its result can join it
 
     @property
@@ -63,8 +64,19 @@ class Op:
         raise NotImplementedError
 
     def gradient(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
-        """The gradient for operand `slot`, given `grad` for the result `out`; None for zero."""
+        """The gradient for operand `slot`, given `grad` for the result `out`.
+
+        None stands for zero, and NotImplemented for the gradient of the `expanded` form.
+        """
         raise Error(f"{self.name} has no gradient")
+
+    def expanded(self, *operands: Any, **_: Any) -> Any:
+        """The result, built of simpler ops."""
+        raise NotImplementedError
+
+    def rereads(self, slot: int) -> bool:
+        """Whether tile after tile reads this operand, which must therefore be in memory."""
+        return False
 
     def lower(self, at: Element) -> Scalar:
         """One element of a view or a map."""

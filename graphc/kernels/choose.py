@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphc.card import Card
+from graphc.kernels.attention import AttentionLayout
 from graphc.kernels.direct import DirectLayout
 from graphc.kernels.layout import Layout
 from graphc.kernels.map import MapLayout
@@ -15,6 +16,7 @@ from graphc.kernels.running_total import RunningTotalLayout
 from graphc.kernels.sort import SortLayout
 from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
 from graphc.kernels.transposing import TransposingLayout
+from graphc.ops.attention import Attention
 from graphc.ops.loop import Loop
 from graphc.ops.reduce import CumulativeSum
 from graphc.ops.rows import Put, Sort, Totals
@@ -33,6 +35,8 @@ def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> 
             return product_layout(part, next((x for x in others if repr(x) == winner), best), card)
         case Loop(way=Layout() as persistent):
             return persistent
+        case Attention() as attention:
+            return AttentionLayout.choose(part, attention, card)
         case Sort() as sort:
             return SortLayout.choose(part, sort)
         case Totals() | Put() as rows:

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from graphc.ir.dtypes import DType
 from graphc.kernels.buffers import Buffers
+from graphc.passes.operands import VECTOR_BYTES
 from graphc.passes.part import Part
 
 THREADS = 256  # nearly every part takes this many, which lets parts share a launch
 WARP = 32
-_VECTOR_BYTES = 16
 _WIDEST_VECTOR = 8
 
 
@@ -24,8 +24,8 @@ class TensorMap:
     read: int  # its buffer's position among those that the part reads
     dtype: DType
     offset: int
-    extents: tuple[int, int, int]  # the length of a line, the lines, and the matrices
-    strides: tuple[int, int]  # of the last two
+    extents: tuple[int, ...]  # the length of a line, the lines, and one or two counts of matrices
+    strides: tuple[int, ...]  # of all but the first
 
 
 class Layout(ABC):
@@ -99,7 +99,7 @@ def widest_vector(part: Part) -> int:
     """As many elements as make 16 bytes of the part's widest full-sized buffer."""
     types = [part.dag[node].type for node in part.reads + part.writes]
     sizes = [type_.dtype.itemsize for type_ in types if type_.count >= part.group.elements]
-    return min(_VECTOR_BYTES // max(sizes, default=4), _WIDEST_VECTOR)
+    return min(VECTOR_BYTES // max(sizes, default=4), _WIDEST_VECTOR)
 
 
 def dividing(width: int, extent: int) -> int:

@@ -7,11 +7,9 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, dividing
-from graphc.kernels.product import ProductLayout, loader_of, operands_of
+from graphc.kernels.product import VECTOR, ProductLayout, loader_of, operands_of
 from graphc.passes.part import Part
 from graphc.passes.tiles import FmaTile
-
-_VECTOR = 4
 
 
 class MatmulLayout(ProductLayout[FmaTile]):
@@ -25,8 +23,8 @@ class MatmulLayout(ProductLayout[FmaTile]):
     def shared_bytes(self) -> int:
         """Two stages of both panels; later, four rows of every thread's sums."""
         tile = self.tile
-        panels = 2 * self.depth * (tile.rows + tile.columns + 2 * _VECTOR)
-        sums = THREADS * _VECTOR * tile.thread_columns
+        panels = 2 * self.depth * (tile.rows + tile.columns + 2 * VECTOR)
+        sums = THREADS * VECTOR * tile.thread_columns
         return max(panels, sums) * dtypes.widened(self.product.dtype).itemsize
 
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
@@ -34,5 +32,5 @@ class MatmulLayout(ProductLayout[FmaTile]):
         return {
             "a": loader_of(part, buffers, a, 0, self.product.pieces),
             "b": loader_of(part, buffers, b, 1, self.product.pieces),
-            "epilogue": self.epilogue(part, buffers, dividing(_VECTOR, self.product.n)),
+            "epilogue": self.epilogue(part, buffers, dividing(VECTOR, self.product.n)),
         }

@@ -15,7 +15,7 @@ from graphc.passes.part import Part
 from graphc.passes.tiles import Product, Tile
 
 _Tile = TypeVar("_Tile", bound=Tile)
-_VECTOR = 4
+VECTOR = 4  # elements that a loader fetches
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,11 @@ def sums_name(number: int) -> str:
 
 
 def loader_of(
-    part: Part, buffers: Buffers, node: int, slot: int, pieces: int, widest_across: int = _VECTOR
+    part: Part, buffers: Buffers, node: int, slot: int, pieces: int, widest_across: int = VECTOR
 ) -> Loader:
     names = ("row", "k") if slot == 0 else ("k", "column")
-    *batch, rows, columns = part.dag[node].type.extents
-    leading = unflatten(Index.variable("batch", math.prod(batch) * pieces) // pieces, batch)
-    axes = dict(zip(names, (rows, columns), strict=True))
+    leading = matrix_of(part, node, pieces)
+    axes = dict(zip(names, part.dag[node].type.extents[-2:], strict=True))
 
     # Vectors go along whichever axis is contiguous in memory.
     position = [Index.variable(*axis) for axis in axes.items()]
@@ -97,7 +96,7 @@ def loader_of(
     terms = (term for load in loads_in(probe) for term in load.offset.terms)
     contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
     along = names[0] if contiguous & set(names) == {names[0]} else names[1]
-    width = dividing(_VECTOR if along == "k" else widest_across, axes[along])
+    width = dividing(VECTOR if along == "k" else widest_across, axes[along])
 
     tracer = PartTracer(part)
     position = [vector_index(name, axes[name], width if name == along else 1) for name in names]
@@ -105,6 +104,12 @@ def loader_of(
     sweep = Writer(part, tracer, buffers, [value]).sweep(width, *names)
     sweep.assign(sweep.element_of("values"), sweep.value(value))
     return Loader(sweep, along == "k")
+
+
+def matrix_of(part: Part, node: int, pieces: int) -> tuple[Index, ...]:
+    """The position of the operand's matrix that `batch` stands for."""
+    batch = part.dag[node].type.extents[:-2]
+    return unflatten(Index.variable("batch", math.prod(batch) * pieces) // pieces, batch)
 
 
 def operands_of(part: Part) -> list[int]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from graphc.card import Card
+from graphc.ir.index import Index
 from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, TensorMap, dividing
-from graphc.kernels.product import ProductLayout, operands_of
-from graphc.passes.operands import Strided, find_strided
+from graphc.kernels.product import ProductLayout, matrix_of, operands_of
+from graphc.kernels.writer import PartTracer, Writer
+from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, sole_load
 from graphc.passes.part import Part
 from graphc.passes.tiles import STRIP_BYTES, Product, WarpgroupTile, WarpTile
 
@@ -25,11 +27,15 @@ class Operand:
     plane: int
     read: int  # its buffer's position among those that the part reads
     extent: int  # its size across k
-    lies: Strided
+    lies: Strided | Gathered
 
     @property
     def name(self) -> str:
         return self.side + "_low" * self.plane
+
+    @property
+    def is_gathered(self) -> bool:
+        return isinstance(self.lies, Gathered)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
         product, operands = Product.of(part), []
         for number, node in enumerate(operands_of(part)):
             plane, slot = divmod(number, 2)
-            found = find_strided(part.dag, node, slot)
+            found = find_lines(part.dag, node, slot)
             assert found is not None, "choose_engines prepares every operand"
             read, extent = part.reads.index(found[0]), (product.m, product.n)[slot]
             operands.append(Operand("ab"[slot], plane, read, extent, found[1]))
@@ -54,9 +60,24 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
         return 1
 
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
-        width = dividing(16 // self.product.result.itemsize, self.product.n)
+        width = dividing(VECTOR_BYTES // self.product.result.itemsize, self.product.n)
         pointers = [buffers[node] for node in part.reads]
-        return {"epilogue": self.epilogue(part, buffers, width), "pointers": pointers}
+        pairs = zip(self.operands, operands_of(part), strict=True)
+        gathers = {x: self._gather(part, buffers, x, node) for x, node in pairs if x.is_gathered}
+        epilogue = self.epilogue(part, buffers, width)
+        return {"epilogue": epilogue, "pointers": pointers, "gathers": gathers}
+
+    def _gather(self, part: Part, buffers: Buffers, operand: Operand, node: int) -> tuple[str, ...]:
+        """The address of the vector at `line` and `k`, and the conditions for there being one."""
+        product = self.product
+        unit = VECTOR_BYTES // product.dtype.itemsize
+        strides = (1, unit) if operand.lies.is_along_k else (unit, 1)
+        line, k = map(Index.variable, ("line", "k"), (operand.extent, product.k), strides)
+        position = (line, k) if operand.side == "a" else (k, line)
+        tracer = PartTracer(part)
+        load = sole_load(tracer.read(node, (*matrix_of(part, node, product.pieces), *position)))
+        assert load is not None
+        return Writer(part, tracer, buffers, []).sweep(1).locate(load)
 
 
 class WarpLayout(_TensorCoreLayout[WarpTile]):
@@ -96,7 +117,8 @@ class WarpgroupLayout(_TensorCoreLayout[WarpgroupTile]):
     def tensor_maps(self) -> list[TensorMap]:
         product, maps = self.product, []
         for each in self.operands:
-            lies = each.lies
+            if not isinstance(lies := each.lies, Strided):
+                continue
             length, lines = (product.k, each.extent)[:: 1 if lies.is_along_k else -1]
             extents = length, lines, product.batch if lies.batch_stride else 1
             strides = lies.pitch, lies.batch_stride or lies.pitch

@@ -156,6 +156,11 @@ class Sweep:
     def offset(self, index: Index) -> str:
         return self._index(index, Level.PER_ELEMENT).code
 
+    def locate(self, load: Load) -> tuple[str, ...]:
+        """A load's address, and then its conditions."""
+        address = self._address(self._writer.buffers[load.node], load.offset, Level.ONCE)
+        return address, *(self._guard((each,), Level.ONCE).code for each in load.guard)
+
     def assign(self, target: str, value: Text) -> None:
         self.each.append(Assign(target, value.code))
 

@@ -1,8 +1,21 @@
 """Layers, activations and losses. All are compositions of ops, which fusion makes fast."""
 
 from graphc.nn.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
+from graphc.nn.attention import attention
+from graphc.nn.convolutions import (
+    avg_pool1d,
+    avg_pool2d,
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+    global_avg_pool,
+    global_max_pool,
+    max_pool1d,
+    max_pool2d,
+)
 from graphc.nn.embeddings import embedding, embedding_bag
-from graphc.nn.layers import dense, dropout, layer_norm
+from graphc.nn.layers import dense, dropout
 from graphc.nn.losses import (
     accuracy,
     binary_cross_entropy_with_logits,
@@ -11,12 +24,21 @@ from graphc.nn.losses import (
     mse_loss,
     one_hot,
 )
+from graphc.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from graphc.nn.recurrent import gru, lstm, reservoir, rnn
 from graphc.ops.elementwise import relu, sigmoid, tanh
 
 __all__ = [
     "accuracy",
+    "attention",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
     "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
     "dense",
     "dropout",
@@ -24,16 +46,22 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "gelu",
+    "global_avg_pool",
+    "global_max_pool",
+    "group_norm",
     "gru",
     "half_squared_distance",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
     "lstm",
+    "max_pool1d",
+    "max_pool2d",
     "mse_loss",
     "one_hot",
     "relu",
     "reservoir",
+    "rms_norm",
     "rnn",
     "sigmoid",
     "silu",

@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from graphc.errors import Error
-from graphc.ir.types import ShapeLike, as_integer, as_shape
+from graphc.ir.types import as_integer
 from graphc.nn.activations import as_activation
 from graphc.nn.params import layer_name, layer_param
-from graphc.ops import reduce
 from graphc.ops.creation import is_training
-from graphc.ops.elementwise import rsqrt, square
 from graphc.ops.linalg import matmul
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
@@ -39,31 +37,6 @@ def dense(
     weight = layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
     y = matmul(x, weight, precision=precision)
     return activate(y + layer_param(x, f"{name}.bias", (units,), bias_init) if bias else y)
-
-
-@operation
-def layer_norm(
-    x: Value,
-    normalized_shape: ShapeLike | None = None,
-    *,
-    eps: float = 1e-5,
-    elementwise_affine: bool = True,
-    bias: bool = True,
-    name: str | None = None,
-) -> Value:
-    """x at mean 0 and variance 1 over its last axes (by default one), scaled and shifted."""
-    shape = x.shape[-1:] if normalized_shape is None else as_shape(normalized_shape)
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise Error(f"the input does not end in the shape {shape}")
-    axes, wide = range(-len(shape), 0), wide_float(x)
-    # The mean comes off first: E[x²] - E[x]² would cancel.
-    centred = wide - reduce.mean(wide, axes, keepdims=True)
-    y = centred * rsqrt(reduce.mean(square(centred), axes, keepdims=True) + eps)
-    if elementwise_affine:
-        name = layer_name(x, "layer_norm", name)
-        y = y * layer_param(x, f"{name}.weight", shape, "ones")
-        y = y + layer_param(x, f"{name}.bias", shape, "zeros") if bias else y
-    return like_float(y, x)
 
 
 @operation

@@ -45,6 +45,7 @@ class Builder:
         self.stored_axes: dict[str, int | None] = {}  # what `shard` asked of inputs and params
         self.site: Site | None = None
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
+        self.recomputed: list[range] = []  # of nodes
         self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 
@@ -142,6 +143,14 @@ class Builder:
         if name not in self.context_names:
             self.context_names.append(name)
         return self.pinned(name)
+
+    @contextmanager
+    def recompute(self) -> Iterator[None]:
+        """Gradients compute what a `with` block makes a second time, instead of keeping it."""
+        first = len(self.values)
+        yield
+        outside = [nodes for nodes in self.recomputed if nodes.start < first]
+        self.recomputed = [*outside, range(first, len(self.values))]
 
     @contextmanager
     def pinned(self, context: str | int | None) -> Iterator[None]:

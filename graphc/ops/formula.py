@@ -18,7 +18,7 @@ from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.sharding import Division, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import promotion
-from graphc.ops.operation import operation
+from graphc.ops.operation import operation_named
 from graphc.ops.value import Value
 
 # Takes the result's gradient, the result and the operands; gives one operand's gradient.
@@ -148,9 +148,8 @@ def binary(
 
 
 def _publish(function: Callable[..., Value], name: str) -> Callable[..., Value]:
-    function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}`, element by element."
-    return operation(function)
+    return operation_named(name)(function)
 
 
 def _apply(formula: Formula, *operands: Any) -> Value:

@@ -19,7 +19,7 @@ from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
 
-PRECISIONS = ("float32", "tf32", "fma")
+PRECISIONS = ("float32", "tf32", "fma", "bfloat16")
 
 
 def checked_precision(precision: str | None) -> str | None:
@@ -50,6 +50,9 @@ class MatMul(Op):
     def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
         return grad.graph.apply(self, *((grad, b.mT) if slot == 0 else (a.mT, grad)))
 
+    def rereads(self, slot: int) -> bool:
+        return True
+
     def stacked(self, length: Size) -> Op:
         return self
 
@@ -64,7 +67,7 @@ class MatMul(Op):
 
 @operation
 def matmul(x1: Any, x2: Any, *, precision: str | None = None) -> Value:
-    """The matrix product, with NumPy's vectors and batches. `precision`: float32, tf32 or fma."""
+    """The matrix product, with NumPy's vectors and batches. See numerics.md for `precision`."""
     times = functools.partial(matmul, precision=checked_precision(precision))
     a, b = promotion.promote([x1, x2])
     if a.ndim == 0 or b.ndim == 0:

@@ -25,6 +25,16 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapped
 
 
+def operation_named(name: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """`operation`, for a function that another one makes."""
+
+    def publish(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        function.__name__ = function.__qualname__ = name
+        return operation(function)
+
+    return publish
+
+
 def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Tie the nodes and errors of `function` to the caller's line. The outermost call wins."""
 

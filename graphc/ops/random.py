@@ -37,7 +37,7 @@ STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so f
 
 @dataclass(frozen=True)
 class Uniform(Op):
-    """Numbers in [0, 1). `passes.streams` gives it its first operand, the stream's state.
+    """Numbers in [0, 1). `passes.effects` gives it its first operand, the stream's state.
 
     In a scan it draws several times in a call, and its last operand says which draw this is.
     """

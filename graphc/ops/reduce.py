@@ -156,7 +156,7 @@ class CumulativeSum(slicing.AlongAxis):
         return slicing.flip(cumulative_sum(slicing.flip(grad, self.axis), self.axis), self.axis)
 
 
-def _reduce(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
+def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
     """One node for each run of adjacent axes, innermost first. 16-bit floats are widened."""
     axes = sorted(as_axes(axis, x.ndim))
     runs = itertools.groupby(axes, lambda each: each - axes.index(each))
@@ -190,37 +190,37 @@ def like_float(result: Value, x: Value) -> Value:
 @operation
 def sum(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Value:
     """The sum. Integers and booleans add up as int64."""
-    return _reduce(Sum, _summable(x, dtype), axis, keepdims)
+    return reduced(Sum, _summable(x, dtype), axis, keepdims)
 
 
 @operation
 def prod(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Value:
     """The product. Integers and booleans multiply as int64."""
-    return _reduce(Product, _summable(x, dtype), axis, keepdims)
+    return reduced(Product, _summable(x, dtype), axis, keepdims)
 
 
 @operation
 def max(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The greatest element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(Max, x, axis, keepdims)
+    return reduced(Max, x, axis, keepdims)
 
 
 @operation
 def min(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The least element, or NaN if there is one. Ties share the gradient."""
-    return _reduce(Min, x, axis, keepdims)
+    return reduced(Min, x, axis, keepdims)
 
 
 @operation
 def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """Whether any element is not zero."""
-    return _reduce(AnyTrue, x.astype(dtypes.BOOL), axis, keepdims)
+    return reduced(AnyTrue, x.astype(dtypes.BOOL), axis, keepdims)
 
 
 @operation
 def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """Whether no element is zero."""
-    return _reduce(AllTrue, x.astype(dtypes.BOOL), axis, keepdims)
+    return reduced(AllTrue, x.astype(dtypes.BOOL), axis, keepdims)
 
 
 @operation
@@ -251,7 +251,7 @@ def _first_extreme(op: type[Reduce], x: Value, axis: int | None, keepdims: bool)
         return movement.reshape(first, (1,) * x.ndim) if keepdims else first
     axis = as_axis(axis, x.ndim)
     x = x.astype(dtypes.widened(x.dtype))
-    is_extreme = x == _reduce(op, x, axis, keepdims=True)
+    is_extreme = x == reduced(op, x, axis, keepdims=True)
     if x.dtype in dtypes.FLOATS:
         is_extreme = is_extreme | elementwise.isnan(x)
     extent = x.shape[axis]

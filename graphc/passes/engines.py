@@ -24,7 +24,7 @@ from graphc.ops.movement import expand_dims
 from graphc.ops.slicing import narrow, pad
 from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
 from graphc.ops.value import Value
-from graphc.passes.operands import find_strided
+from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, views_behind
 from graphc.passes.products import as_thin_product, is_transposed, transposed
 from graphc.passes.rewrite import rewrite
 from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
@@ -50,11 +50,12 @@ def choose_engines(
             Product.plain(*(x.type for x in operands)),
             op.precision or default_precision,
         )
-        ways = [
-            way for engine in _engines(plain, precision, card, has_wgmma) for way in _splits(engine)
-        ]
-        directions = [_direction(x, slot) for slot, x in enumerate(operands)]
-        way = min(ways, key=lambda each: _cycles(each, directions, card))
+        # Turning windows for wgmma would mean storing them.
+        turns = plain.dtype == dtypes.FLOAT32 and Gathered(False) in map(_lines, operands, (0, 1))
+        engines = _engines(plain, precision, card, has_wgmma and not turns)
+        ways = [way for engine in engines for way in _splits(engine)]
+        copies = [functools.partial(_copied, x, _lines(x, slot)) for slot, x in enumerate(operands)]
+        way = min(ways, key=lambda each: _cycles(each, sum(x(each) for x in copies), card))
         if not way.engine.takes_views:
             pin, needs = graph.site and graph.site.context, (way.planes, _needs_lines_along_k(way))
             pairs = zip(
@@ -116,18 +117,19 @@ def _splits(whole: Product) -> Iterator[Product]:
             yield replace(whole, piece=piece)
 
 
-def _cycles(way: Product, directions: Sequence[bool | None], card: Card) -> float:
-    """With those of preparing the operands, and of adding up the pieces."""
-    copied = sum(
-        extent * way.k * (1 + way.planes) * way.dtype.itemsize
-        for extent, direction in zip((way.m, way.n), directions, strict=True)
-        if not way.engine.takes_views
-        and (way.planes > 1 or _needs_copy(direction, _needs_lines_along_k(way)))
-    )
-    added = (way.pieces > 1) * way.pieces * way.m * way.n * way.result.itemsize
+def _cycles(way: Product, copied: int, card: Card) -> float:
+    """With those of preparing so many bytes of the operands, and of adding up the pieces."""
+    added = (way.pieces > 1) * way.batch * way.pieces * way.m * way.n * way.result.itemsize
     rate = MEMORY_RATE * card.multiprocessors
-    others = (_LAUNCH_CYCLES + way.batch * nbytes / rate for nbytes in (copied, added) if nbytes)
+    others = (_LAUNCH_CYCLES + nbytes / rate for nbytes in (copied, added) if nbytes)
     return best_tile(way, card)[1] + sum(others)
+
+
+def _copied(x: Value, lines: Strided | Gathered | None, way: Product) -> int:
+    """The bytes that `_prepare` reads and writes."""
+    if way.engine.takes_views or _is_ready(x, lines, way.planes, _needs_lines_along_k(way)):
+        return 0
+    return (1 + way.planes) * (_views(x)[-1] if isinstance(lines, Gathered) else x).type.nbytes
 
 
 def _needs_lines_along_k(way: Product) -> bool:
@@ -135,28 +137,42 @@ def _needs_lines_along_k(way: Product) -> bool:
     return way.engine is Engine.WARPGROUP and way.dtype == dtypes.FLOAT32
 
 
-def _direction(x: Value, slot: int) -> bool | None:
-    """Whether the operand's lines run along k. None if it has none that tensor cores can load."""
-    found = find_strided(x.graph.dag, x.node, slot)
-    return None if found is None else found[1].is_along_k
+def _lines(x: Value, slot: int) -> Strided | Gathered | None:
+    found = find_lines(x.graph.dag, x.node, slot)
+    return None if found is None else found[1]
 
 
-def _needs_copy(direction: bool | None, needs_along_k: bool) -> bool:
-    return direction is None or (needs_along_k and not direction)
+def _views(x: Value) -> list[Value]:
+    return [x.graph.values[node] for node in views_behind(x.graph.dag, x.node) or ()]
+
+
+def _is_ready(x: Value, lines: Strided | Gathered | None, planes: int, needs_along_k: bool) -> bool:
+    if lines is None or planes > 1 or (needs_along_k and not lines.is_along_k):
+        return False
+    return (
+        isinstance(lines, Strided) or x.dtype != dtypes.FLOAT32
+    )  # a gather does not round to TF32
+
+
+def _parts(x: Value) -> list[Value]:
+    return [high := x.graph.apply(HighPart(), x), x.graph.apply(LowPart(), x, high)]
 
 
 def _prepare(x: Value, slot: int, planes: int, needs_along_k: bool) -> list[Value]:
-    if planes == 1 and not _needs_copy(_direction(x, slot), needs_along_k):
+    if _is_ready(x, found := _lines(x, slot), planes, needs_along_k):
         return [x]
+    if isinstance(found, Gathered):
+        *views, source = _views(x)
+        copies = _parts(source)[:planes]
+        for view in reversed(views):
+            copies = [x.graph.apply(view.op, each) for each in copies]
+        return copies
     # A copy keeps the order that the operand has in memory, if it may.
     turns = slot == 1 if needs_along_k else is_transposed(x)
     lines = transposed(x) if turns else x
     length, last = lines.type.extents[-1], lines.ndim - 1
-    if spare := -length % (16 // x.dtype.itemsize):
+    if spare := -length % (VECTOR_BYTES // x.dtype.itemsize):
         lines = pad(lines, with_axis([(0, 0)] * lines.ndim, last, (0, spare)))
-    if planes == 1:
-        copies = [here(lines)]
-    else:
-        copies = [high := x.graph.apply(HighPart(), lines), x.graph.apply(LowPart(), lines, high)]
+    copies = [here(lines)] if planes == 1 else _parts(lines)
     copies = [narrow(each, last, 0, length) for each in copies] if spare else copies
     return [each.mT for each in copies] if turns else copies

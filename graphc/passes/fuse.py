@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -13,7 +14,7 @@ from graphc.ops.creation import State
 from graphc.ops.loop import Loop, LoopResult
 from graphc.ops.passing import Copy
 from graphc.ops.rows import Put
-from graphc.passes.group import Group
+from graphc.passes.group import Group, kinship
 from graphc.passes.part import Part
 from graphc.passes.precedence import Precedence
 from graphc.passes.roots import choose_roots
@@ -33,15 +34,19 @@ class Fused:
 def fuse(computation: Computation, may_alternate: bool = False) -> Fused:
     """A loop `may_alternate` between two buffers for a carry, which saves copying it back."""
     fuser, dag, roots = _Fuser(computation), computation.dag, choose_roots(computation)
-    # A write in place that nothing reads can wait until all have read the old rows.
-    live = set(computation.live_nodes())
-    roots.sort(key=lambda x: isinstance(dag[x].op, Put) and live.isdisjoint(dag.users(x)))
-    for root in roots:
+    live, firsts = set(computation.live_nodes()), dict[Hashable, int]()
+    leaders = {root: firsts.setdefault(kinship(dag, root) or root, root) for root in roots}
+
+    def turn(root: int) -> tuple[bool, int]:
+        """A write in place that nothing reads can wait until all have read the old rows."""
+        return isinstance(dag[root].op, Put) and live.isdisjoint(dag.users(root)), leaders[root]
+
+    for root in sorted(roots, key=turn):
         if isinstance(dag[root].op, LoopResult):
             fuser.attach(root)
         else:
             fuser.add(root)
-            fuser.merge(root)
+            fuser.merge(root, leaders[root])
     return fuser.finish(may_alternate)
 
 
@@ -74,12 +79,12 @@ class _Fuser:
         self.stored.add(result)
         self.results |= {loop, result}
 
-    def merge(self, root: int) -> None:
-        """Join `root` to its producers, largest first, then to others that read what it reads."""
+    def merge(self, root: int, leader: int) -> None:
+        """Join `root` to its kin; to its producers, largest first; and to readers of the same."""
         dag, group = self.dag, self.groups[root]
         producers = [node for node in group.sources if node in self.group_of]
         producers.sort(key=lambda node: (dag[node].type.nbytes, node), reverse=True)
-        for producer in producers:
+        for producer in (leader, *producers):
             self._try_join(producer, root)
         for read in group.reads:
             if read.visits > 1 and read.is_of_same_element(dag):

@@ -6,12 +6,15 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.op import Op
 from graphc.ir.site import Site
 from graphc.ops.creation import ones_like, zeros_like
 from graphc.ops.operation import located
+from graphc.ops.recomputing import Again, computed_again
 from graphc.ops.recurrence import Pick, Recurrence, Scan
 from graphc.ops.scan import finish_for_gradients
 from graphc.ops.value import Value
@@ -47,6 +50,7 @@ def _pull_back(
     totals: dict[Value, Value] = {}
     picked: dict[Value, dict[int, Value]] = defaultdict(dict)  # the gradients of a scan's results
     sites: dict[Site, Site] = {}
+    regions, again = graph.recomputed, functools.cache(functools.partial(computed_again, graph))
 
     def is_wanted(value: Value) -> bool:
         return value.node in affected and value.dtype in dtypes.FLOATS
@@ -66,12 +70,23 @@ def _pull_back(
                     earlier = picked[operands[0]].get(op.number)
                     picked[operands[0]][op.number] = total if earlier is None else earlier + total
                     continue
+                nodes = None if out.loops else next((x for x in regions if out.node in x), None)
+                twins = {} if nodes is None else again(nodes)
+                seen = [twins.get(x, x) for x in (out, *operands)]
                 wanted = ((slot, x) for slot, x in enumerate(operands) if is_wanted(x))
-                found = [(x, op.gradient(slot, total, out, *operands)) for slot, x in wanted]
+                found = [(x, _through_op(op, slot, total, *seen)) for slot, x in wanted]
             for operand, term in found:
                 if term is not None and is_wanted(operand):
                     terms[operand].append(term)
     return {value: totals[value] for value in values if value in totals}
+
+
+def _through_op(op: Op, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
+    if (term := op.gradient(slot, grad, out, *operands)) is not NotImplemented:
+        return term
+    own = grad.graph.apply(Again(), operands[slot])  # the same value may fill several slots
+    expanded = op.expanded(*operands[:slot], own, *operands[slot + 1 :])
+    return _pull_back([(expanded, grad)], [own], {x.node for x in (own, *operands)}).get(own)
 
 
 def _through_scan(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 
 from graphc.ir.dag import Dag
@@ -10,6 +10,8 @@ from graphc.ir.index import Index
 from graphc.ir.op import Kind
 from graphc.ir.scalar import loads_in
 from graphc.ir.trace import Tracer
+from graphc.ops.attention import Attention
+from graphc.ops.recomputing import Again
 from graphc.ops.reduce import Lines, Reduce
 from graphc.ops.rows import Put, Totals, Touched
 from graphc.ops.tiled import TiledProduct
@@ -69,6 +71,9 @@ class Group:
             tracer, element = Tracer(dag, stored), Index.variable("element", visited.count)
             value = (tracer.compute_at if node == root else tracer.read_at)(node, element)
             reads = [Read(load.node, visited.count, load.offset) for load in loads_in(value)]
+        repeated = (x for x in dag.back_to(stored, operands) if isinstance(dag[x].op, Again))
+        apart = dag.back_to(stored, repeated)
+        reads = [replace(x, offset=None) if x.source in apart else x for x in reads]
         loaded = {read.source for read in reads}
         others = [node for node in dag.back_to(stored, operands) if node not in loaded]
         others += dag.back_to(stored, operands[:-1]) if isinstance(op, Put) else ()
@@ -131,6 +136,8 @@ class Group:
 
     def _admits(self, guest: Group, dag: Dag) -> bool:
         if self.anchor is not None and guest.anchor is not None:
+            if kin := kinship(dag, self.anchor):
+                return kin == kinship(dag, guest.anchor)
             products = [
                 dag[n] for n in self.members + guest.members if dag[n].op.kind is Kind.ANCHOR
             ]
@@ -144,6 +151,13 @@ class Group:
             return guest.elements in (self.lines.elements, self.lines.count)
         takes_maps = self.anchor is None or dag[self.anchor].op.takes_epilogue
         return takes_maps and guest.elements == self.elements
+
+
+def kinship(dag: Dag, node: int) -> Hashable:
+    """Equal for the nodes that are several results of one kernel. None for any other."""
+    if not isinstance(op := dag[node].op, Attention):
+        return None
+    return op.siblings, op.scale, op.is_causal, dag[node].site.context, *dag.operands(node)
 
 
 def rows_of(dag: Dag, node: int) -> Lines:

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 
 from graphc.card import Card
 from graphc.ir.dag import Computation
+from graphc.passes.attention import lower_attention
+from graphc.passes.convolutions import lower_convolutions
+from graphc.passes.effects import attach_averages, attach_streams
 from graphc.passes.engines import choose_engines, choose_staged_engines
 from graphc.passes.gates import cut_sliced_products
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.hoist import hoist
+from graphc.passes.mixed import mix_precision
 from graphc.passes.products import absorb_transposes, expand_thin_products
 from graphc.passes.scans import has_scans, prune_scans, repeat
 from graphc.passes.scatters import lower_scatters
@@ -19,7 +23,6 @@ from graphc.passes.simplify import simplify
 from graphc.passes.specialize import Setting, drop_hints, specialize
 from graphc.passes.split import split_long_sums
 from graphc.passes.storage import choose_storage
-from graphc.passes.streams import attach_streams
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,10 @@ class Optimized:
 def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
     """The passes that know nothing of the hardware."""
     computation = specialize(computation, setting)
-    computation = simplify(computation)
+    computation = attach_averages(simplify(computation))
     if has_scans(computation):
         computation = hoist(computation, setting.splits_batch)
+    computation = mix_precision(computation, setting.precision)
     computation = attach_streams(computation)
     computation, faults = guard_updates(computation)
     flags, sharded = FLAG_OUTPUTS if faults else 0, None
@@ -54,16 +58,19 @@ def shape_for_launches(
     computation: Computation, cards: Sequence[Card], precision: str
 ) -> Computation:
     """For kernels that each have a launch and the whole card. It comes after `schedule.loops`."""
-    computation = absorb_transposes(lower_scatters(computation))
-    computation = expand_thin_products(computation)
     card = Card.weakest(cards)
-    computation = simplify(split_long_sums(computation, card))
     has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
+    computation = expand_thin_products(_lower(computation, card, has_wgmma))
+    computation = simplify(split_long_sums(computation, card))
     return choose_engines(computation, card, has_wgmma, precision)
 
 
 def shape_for_stages(computation: Computation, card: Card, precision: str) -> Computation:
     """For a loop's body, as the stages of one persistent kernel."""
-    computation = absorb_transposes(lower_scatters(computation))
-    computation = simplify(cut_sliced_products(computation))
+    computation = simplify(cut_sliced_products(_lower(computation, card, has_wgmma=False)))
     return simplify(choose_staged_engines(computation, card, precision))
+
+
+def _lower(computation: Computation, card: Card, has_wgmma: bool) -> Computation:
+    computation = lower_convolutions(lower_scatters(computation))
+    return absorb_transposes(lower_attention(computation, card, has_wgmma))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ops.creation import State
-from graphc.ops.linalg import MatMul
+from graphc.ops.formula import Map
 from graphc.ops.loop import Loop
 from graphc.ops.movement import Reshape
+from graphc.ops.passing import Cast
 from graphc.ops.rows import Put
 from graphc.ops.slicing import Concat, Overlay
 
@@ -19,13 +22,34 @@ _LARGEST_EXPRESSION = 48  # nodes
 _RESHAPE_SIZE = 8  # each reshape can multiply the size of an index expression
 
 
+# A large array's trip to memory and back takes as long as this many instructions for each element.
+_LARGE, _COST_OF_STORING = 1 << 20, 64
+_MOST_DESTINATIONS = 4
+
+
 @dataclass(frozen=True)
 class _Expression:
     """What it takes to compute one element of a node from the nearest roots."""
 
-    cost: int
-    size: int
+    terms: Mapping[int, tuple[int, int]]  # costs and sizes, by node: what maps share counts once
     sources: frozenset[int]
+
+    @property
+    def cost(self) -> int:
+        return sum(cost for cost, _ in self.terms.values())
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.terms.values())
+
+    @staticmethod
+    def of(dag: Dag, node: int, inner: Sequence[_Expression]) -> _Expression:
+        op, sources = dag[node].op, frozenset[int]().union(*(each.sources for each in inner))
+        if isinstance(op, Map):
+            terms = {key: term for each in inner for key, term in each.terms.items()}
+            return _Expression({**terms, node: (op.cost, 1)}, sources)
+        cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
+        return _Expression({node: (op.cost + cost, _own_size(dag, node) + size)}, sources)
 
 
 def choose_roots(computation: Computation) -> list[int]:
@@ -36,6 +60,7 @@ def choose_roots(computation: Computation) -> list[int]:
     """
     dag, live = computation.dag, computation.live_nodes()
     results, reads = set(computation.results), _reads_per_element(dag, live)
+    destinations = _destinations(dag, live, results)
     crossing = _read_on_other_contexts(dag, live)
     looped_over = {x for node in live if isinstance(dag[node].op, Loop) for x in dag.operands(node)}
     put = {x for node in live if isinstance(dag[node].op, Put) for x in dag.operands(node)[1:]}
@@ -43,12 +68,8 @@ def choose_roots(computation: Computation) -> list[int]:
     roots = []
     for node in live:
         op = dag[node].op
-        inner = [expressions[operand] for operand in set(dag.operands(node))]
-        expression = _Expression(
-            op.cost + sum(each.cost for each in inner),
-            _own_size(dag, node) + sum(each.size for each in inner),
-            frozenset().union(*(each.sources for each in inner)),
-        )
+        expression = _Expression.of(dag, node, [expressions[x] for x in set(dag.operands(node))])
+        repeats = reads[node], len(destinations[node])
         is_root = (
             node in results
             or node in crossing
@@ -56,16 +77,20 @@ def choose_roots(computation: Computation) -> list[int]:
             or (node in put and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
-            or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, reads[node]))
+            or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, *repeats))
         )
         if is_root and dag[node].type.count:
             roots.append(node)
         is_stored = is_root or op.kind is Kind.STORED
-        expressions[node] = _Expression(0, 1, frozenset([node])) if is_stored else expression
+        expressions[node] = (
+            _Expression({node: (0, 1)}, frozenset([node])) if is_stored else expression
+        )
     return roots
 
 
-def _can_repeat(computation: Computation, node: int, expression: _Expression, reads: float) -> bool:
+def _can_repeat(
+    computation: Computation, node: int, expression: _Expression, reads: float, destinations: int
+) -> bool:
     if reads <= 1 + 1e-9:
         return True
     if _reads_updated_state(computation, expression):
@@ -74,7 +99,30 @@ def _can_repeat(computation: Computation, node: int, expression: _Expression, re
     type_ = dag[node].type
     source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
     reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
-    return reads < math.inf and expression.cost <= _REPEATABLE_COST and reads_no_more
+    is_cheap = expression.cost <= _REPEATABLE_COST or (
+        type_.count >= _LARGE
+        and destinations <= _MOST_DESTINATIONS
+        and expression.cost * (destinations - 1) <= _COST_OF_STORING
+    )
+    return reads < math.inf and is_cheap and reads_no_more
+
+
+def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set[int]]:
+    """The nearest sure roots that each node goes into, or too many if it is read repeatedly."""
+    many = set(range(-_MOST_DESTINATIONS - 1, 0))
+    found: dict[int, set[int]] = {node: {node} if node in results else set() for node in live}
+    reread: set[int] = set()
+    for user in reversed(live):
+        op, count = dag[user].op, dag[user].type.count
+        is_sure = user in results or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
+        own = {user} if is_sure or (user in reread and op.kind is Kind.MAP) else found[user]
+        for slot, operand in enumerate(dag.operands(user)):
+            if op.rereads(slot) or (user in reread and op.kind is Kind.VIEW):
+                reread.add(operand)
+            is_spread = op.kind is not Kind.ANCHOR and count > dag[operand].type.count
+            if len(found[operand]) <= _MOST_DESTINATIONS:
+                found[operand] |= many if is_spread else own
+    return found
 
 
 def _reads_updated_state(computation: Computation, expression: _Expression) -> bool:
@@ -87,15 +135,27 @@ def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
     reads = dict.fromkeys(live, 0.0)
     for user in reversed(live):
         op = dag[user].op
-        for operand in set(dag.operands(user)):
-            if isinstance(op, MatMul):
+        # A 16-bit float that is widened is better stored as it was.
+        is_free = op.kind is Kind.VIEW or _is_widening(dag, user)
+        for operand, slot in {
+            x: n for n, x in reversed(list(enumerate(dag.operands(user))))
+        }.items():
+            if op.rereads(slot):
                 share = math.inf  # once for every tile, in the loop that matters most
             elif isinstance(op, Concat | Overlay) or op.kind in (Kind.REDUCTION, Kind.ANCHOR):
                 share = 1.0
             else:
                 share = dag[user].type.count / max(dag[operand].type.count, 1)
-            reads[operand] += share * (reads[user] if op.kind is Kind.VIEW else 1) if share else 0
+            reads[operand] += (
+                share * (max(reads[user], op.kind is Kind.MAP) if is_free else 1) if share else 0
+            )
     return reads
+
+
+def _is_widening(dag: Dag, node: int) -> bool:
+    if dag[node].op != Cast(dtypes.FLOAT32):
+        return False
+    return dag[dag.operands(node)[0]].type.dtype in dtypes.HALVES
 
 
 def _read_on_other_contexts(dag: Dag, live: list[int]) -> set[int]:

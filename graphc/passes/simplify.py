@@ -17,6 +17,7 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
 from graphc.ops import elementwise
+from graphc.ops.attention import Attention
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Here, Shard
 from graphc.ops.creation import Constant, Full, Like, State
@@ -31,6 +32,7 @@ from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.rows import Put, Sort, Totals
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
+from graphc.ops.windows import Sliding
 from graphc.passes.rewrite import rewrite
 
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
@@ -75,7 +77,9 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
     match op:
         case Reduce():
             return graph.full(type_.shape, op.identity(type_.dtype), type_.dtype)
-        case MatMul():
+        case Attention() if 0 in (operands[0].shape[2], operands[2].size):
+            return graph.zeros(type_.shape, type_.dtype)
+        case MatMul() | Sliding():
             return graph.zeros(type_.shape, type_.dtype)
         case Concat(axis):
             return concat([part for part in operands if part.size != 0], axis)
@@ -89,7 +93,11 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
 def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
     ops = [operand.op for operand in operands]
     # A folded index check could not fail, and a folded hint would be lost.
-    if not ops or isinstance(op, CheckedIndex | Like | Shard | Here | Scan | Loop):
+    if (
+        not ops
+        or op.is_composite
+        or isinstance(op, CheckedIndex | Like | Shard | Here | Scan | Loop)
+    ):
         return None
     with np.errstate(all="ignore"):
         if all(isinstance(each, Full) for each in ops):

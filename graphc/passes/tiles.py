@@ -283,6 +283,7 @@ _WARP_TILES = [
 ]
 _WARPGROUP_TILES = [
     *(WarpgroupTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
+    WarpgroupTile(128, 64),
     *(WarpgroupTile(64, columns) for columns in (256, 128, 64)),
 ]
 

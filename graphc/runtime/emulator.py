@@ -93,10 +93,9 @@ class Library:
 
 def _twin_of(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int64]:
     size = tensor_map.dtype.itemsize
-    strides = (stride * size for stride in tensor_map.strides)
-    return (ctypes.c_int64 * 7)(
-        address + tensor_map.offset * size, size, *tensor_map.extents, *strides
-    )
+    extents, strides = (*tensor_map.extents, 1)[:4], (*tensor_map.strides, 0)[:3]
+    fields = address + tensor_map.offset * size, size, *extents, *(x * size for x in strides)
+    return (ctypes.c_int64 * len(fields))(*fields)
 
 
 def _has_clean_margins(buffer: Buffer) -> bool:

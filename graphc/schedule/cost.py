@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphc.card import Card
+from graphc.ir import dtypes
+from graphc.ops.attention import KERNELS, Attention
 from graphc.ops.linalg import MatMul
 from graphc.ops.loop import Loop
 from graphc.passes.part import Part
@@ -35,6 +37,7 @@ HOST_SPEED = Speed(
 )
 CYCLES_A_SECOND = 1.75e9
 _HOST_SLOWNESS = 300  # on a loop's body, against a GPU
+_ATTENTION_SPEEDUP = 10  # on tensor cores, against a product by FMA
 _BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
 
 
@@ -71,6 +74,11 @@ def part_seconds(part: Part, speed: Speed) -> float:
             computing += elements * product.piece / speed.multiply_adds
         else:
             computing += best_tile(product, speed.card)[1] / CYCLES_A_SECOND
+    if isinstance(op := part.anchor, Attention):
+        q, k = (dag[node].type for node in dag.operands(part.group.members[0])[:2])
+        products = (2 + KERNELS.index(op.siblings)) / (1 + op.is_causal)
+        speedup = _ATTENTION_SPEEDUP if speed.card and q.dtype in dtypes.HALVES else 1 / 2
+        computing = products * q.count * k.extents[2] / (speedup * speed.multiply_adds)
     return max(computing, moved / speed.bandwidth)
 
 

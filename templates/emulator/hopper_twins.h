@@ -15,18 +15,18 @@ namespace gc {
 // graphc/runtime/emulator.py fills it in. Strides are in bytes.
 struct TensorMap {
   const char* address;
-  int64_t itemsize, length, lines, matrices, pitch, matrix_stride;
+  int64_t itemsize, length, lines, matrices, stacks, pitch, matrix_stride, stack_stride;
 };
 
 struct Barrier {
   unsigned phase;
-  int bytes : 20;
-  unsigned arrivals : 6, pending : 6;
+  int lines : 16;  // of 128 bytes, that are still to come
+  unsigned arrivals : 8, pending : 8;
 
   void change(int arriving, int further_bytes) {
     if (arriving > pending) emulator::fail("a barrier has had too many arrivals");
-    pending -= arriving, bytes += further_bytes;
-    if (pending == 0 && bytes == 0) pending = arrivals, ++phase;
+    pending -= arriving, lines += further_bytes / 128;
+    if (pending == 0 && lines == 0) pending = arrivals, ++phase;
   }
 };
 
@@ -34,6 +34,8 @@ inline void initialize(Barrier* barrier, unsigned arrivals) { *barrier = {0, 0, 
 inline void publish_barriers() {}
 inline void arrive_expecting(Barrier* barrier, int bytes) { barrier->change(1, bytes); }
 inline void arrive(Barrier* barrier) { barrier->change(1, 0); }
+inline void arrive_after_copies(Barrier* barrier) { arrive(barrier); }
+inline void show_copies_to_products() {}
 inline void arrive_at(Barrier* barrier, int rank) { arrive(in_block(rank, barrier)); }
 
 inline void wait(Barrier* barrier, int parity) {
@@ -59,12 +61,18 @@ void load_box(void* to, const TensorMap& map, int at, int line, int matrix, Barr
   }
 }
 
+inline void load_box(void* to, TensorMap map, int at, int line, int matrix, int stack, Barrier* barrier) {
+  if (stack >= map.stacks) emulator::fail("a box lies outside its stacks");
+  map.address += stack * map.stack_stride;
+  load_box<1>(to, map, at, line, matrix, barrier);
+}
+
 template <int Count> void give_up_registers() {}
 template <int Count> void take_registers() {}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int Pending> void wait_for_products() { __syncwarp(); }
-template <int Count> void pin(float (&)[Count]) {}
+template <typename Register, int Count> void pin(Register (&)[Count]) {}
 
 template <typename T, bool Turned>
 void read_line(float* values, uint64_t descriptor, int position) {
@@ -76,14 +84,11 @@ void read_line(float* values, uint64_t descriptor, int position) {
   }
 }
 
-template <typename T, bool TurnsA, bool TurnsB, int Count>
-void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool adds) {
-  static_assert(is_half<T> || !(TurnsA || TurnsB), "only 16-bit operands can be turned");
-  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
-  float left[2][16], right[16];
-  for (int y = 0; y < 2; ++y) read_line<T, TurnsA>(left[y], a, row + 8 * y);
+template <typename T, bool TurnsB, int Count>
+void add_rows(float (&sums)[Count], const float (&left)[2][16], uint64_t b, bool adds) {
+  float right[16];
   for (int x = 0; x < Count / 2; ++x) {
-    read_line<T, TurnsB>(right, b, x / 2 * 8 + lane % 4 * 2 + x % 2);
+    read_line<T, TurnsB>(right, b, x / 2 * 8 + threadIdx.x % 4 * 2 + x % 2);
     for (int y = 0; y < 2; ++y) {
       float& sum = sums[x / 2 * 4 + 2 * y + x % 2];
       double exact = adds ? sum : 0;
@@ -91,6 +96,25 @@ void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool adds) {
       sum = emulator::rounded<float>(exact);
     }
   }
+}
+
+template <typename T, bool TurnsA, bool TurnsB, int Count>
+void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool adds) {
+  static_assert(is_half<T> || !(TurnsA || TurnsB), "only 16-bit operands can be turned");
+  float left[2][16];
+  for (int y = 0; y < 2; ++y) read_line<T, TurnsA>(left[y], a, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * y);
+  add_rows<T, TurnsB>(sums, left, b, adds);
+}
+
+template <typename T, int Count>
+void wgmma_from_registers(float (&sums)[Count], const uint32_t* a, uint64_t b) {
+  const auto lanes = reinterpret_cast<const T* const*>(emulator::exchange(uintptr_t(a)));
+  float left[2][16];
+  for (int n = 0; n < 32; ++n) {
+    const int y = n / 16, k = n % 16;
+    left[y][k] = float(lanes[threadIdx.x % 32 / 4 * 4 + k % 8 / 2][k / 8 * 4 + 2 * y + k % 2]);
+  }
+  add_rows<T, true>(sums, left, b, true);
 }
 
 }  // namespace gc

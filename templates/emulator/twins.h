@@ -32,6 +32,8 @@ inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }
 
+inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
+
 inline float from_float16(uint16_t bits) {
   const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13;
   // Scaling moves the exponent to float's bias, and turns subnormals into normals.

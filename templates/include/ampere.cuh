@@ -76,3 +76,14 @@ GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1)
 }  // namespace gc
 
 #endif
+
+namespace gc {
+
+// Sixteen columns, whose words lie as those of the rows do.
+template <typename T>
+GC_INLINE void mma_square(Wide<T>* sums, const Word<T> (&left)[4], const Word<T> (&right)[4]) {
+  mma<T>(sums, left, right[0], right[2]);
+  mma<T>(sums + 4, left, right[1], right[3]);
+}
+
+}  // namespace gc

@@ -1,4 +1,4 @@
-// The inline PTX that every card has, and shared memory. Each function here has a twin in
+// The inline PTX that any kernel may use, and shared memory. Each function here has a twin in
 // emulator/twins.h.
 #pragma once
 
@@ -64,6 +64,12 @@ struct Patience {
 
 // The card itself faults on a misaligned vector.
 GC_INLINE void expect_aligned(const void*, int) {}
+
+// To within two units in the last place. What would be subnormal is zero.
+GC_INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 GC_INLINE float from_float16(uint16_t bits) {
   float x;

@@ -46,6 +46,13 @@ GC_INLINE void arrive_expecting(Barrier* barrier, int bytes) {
                :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
+// Once all the copies that this thread has started with `copy_async` are in.
+GC_INLINE void arrive_after_copies(Barrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+
+GC_INLINE void show_copies_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Until the latest phase of this parity has ended. A bug ends in a fault, not in a hung card.
 GC_INLINE void wait(Barrier* barrier, int parity) {
   asm volatile("{ .reg .pred done; .reg .b64 now, limit;\n"
@@ -75,6 +82,14 @@ GC_INLINE void load_box(void* to, const TensorMap& map, int at, int line, int ma
 #undef GC_LOAD_BOX
 }
 
+// The same for this block alone, from a stack of stacks.
+GC_INLINE void load_box(void* to, const TensorMap& map, int at, int line, int matrix, int stack, Barrier* barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               :: "r"(shared_address(to)), "l"(&map), "r"(at), "r"(line), "r"(matrix), "r"(stack),
+                  "r"(shared_address(barrier)) : "memory");
+}
+
 template <int Count>
 GC_INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Count)); }
 
@@ -94,6 +109,12 @@ template <int Count>
 GC_INLINE void pin(float (&sums)[Count]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum) :: "memory");
+}
+
+template <int Count>
+GC_INLINE void pin(uint32_t (&words)[Count]) {
+#pragma unroll
+  for (uint32_t& word : words) asm volatile("" : "+r"(word) :: "memory");
 }
 
 // Inline PTX has to spell out every register.
@@ -136,6 +157,23 @@ GC_INLINE void wgmma(float (&sums)[Count], uint64_t a, uint64_t b, bool adds) {
   GC_WGMMA(64, "m64n128", "%64", "%65, %66", ", %67, %68");
   GC_WGMMA(96, "m64n192", "%96", "%97, %98", ", %99, %100");
   GC_WGMMA(128, "m64n256", "%128", "%129, %130", ", %131, %132");
+}
+
+#define GC_WGMMA_FROM(count, shape_and_types, operands)                                      \
+  asm volatile("wgmma.mma_async.sync.aligned." shape_and_types " {" GC_NAMES_##count "}, "   \
+               operands ", 1, 1, 1, 1;"                                                      \
+               : GC_SUMS_##count : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define GC_WGMMA_FROM_REGISTERS(count, shape, operands)                                      \
+  if constexpr (Count == count && is_same<T, bfloat16>)                                      \
+    GC_WGMMA_FROM(count, shape "k16.f32.bf16.bf16", operands);                               \
+  if constexpr (Count == count && is_same<T, float16>)                                       \
+    GC_WGMMA_FROM(count, shape "k16.f32.f16.f16", operands)
+
+// Adds such a product, with four words of `a` in each lane as for mma.sync, and `b` turned.
+template <typename T, int Count>
+GC_INLINE void wgmma_from_registers(float (&sums)[Count], const uint32_t* a, uint64_t b) {
+  GC_WGMMA_FROM_REGISTERS(32, "m64n64", "{%32, %33, %34, %35}, %36");
+  GC_WGMMA_FROM_REGISTERS(64, "m64n128", "{%64, %65, %66, %67}, %68");
 }
 
 }  // namespace gc

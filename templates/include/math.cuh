@@ -76,6 +76,8 @@ GC_INLINE T hypot(T a, T b) {
   else return ::hypot(a, b);
 }
 
+GC_INLINE double power_of_two(double x) { return ::exp2(x); }
+
 template <typename T> GC_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 
 template <typename T>

@@ -8,6 +8,12 @@ namespace gc {
 // How the adjacent elements of an operand run.
 enum Direction { along_k, across_k };
 
+// Sixteen bytes of an operand that is gathered. They are zero unless they are inside.
+struct Source {
+  const void* address;
+  bool is_inside;
+};
+
 template <typename Index>
 struct Place {
   Index down, across;

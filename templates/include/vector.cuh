@@ -44,7 +44,9 @@ GC_INLINE Vector<Wide<T>, N> load_if(bool is_inside, const T* from) {
 template <int N, typename T>
 GC_INLINE void store(T* to, const Vector<Wide<T>, N>& values) {
   expect_aligned(to, alignof(Vector<T, N>));
-  if constexpr (is_half<T>) {
+  if constexpr (is_half<T> && N == 1) {
+    *to = values[0];
+  } else if constexpr (is_half<T>) {
     Vector<uint32_t, N / 2> pairs;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);

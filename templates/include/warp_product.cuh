@@ -36,6 +36,18 @@ struct LinePanel {
     }
   }
 
+  // `find(position, k)` gives the `Source` of each vector.
+  template <typename Find, typename Index>
+  GC_INLINE void gather(Find find, Index first, Index first_k) const {
+    constexpr int vectors = lines * length / vector;
+#pragma unroll
+    for (int n = 0; n < vectors; n += 256) {
+      const int line = (n + threadIdx.x) / (length / vector), at = threadIdx.x % (length / vector) * vector;
+      const Source from = Lines == along_k ? find(first + line, first_k + at) : find(first + at, first_k + line);
+      if (vectors % 256 == 0 || line < lines) copy_async(memory + line * pitch + at, from.address, 16 * from.is_inside);
+    }
+  }
+
   // 16 positions from `first`, and 8 words from `k`, as mma takes its first operand.
   GC_INLINE void read(Word<T> (&words)[4], int first, int k) const {
     const int lane = threadIdx.x % 32;
@@ -127,11 +139,6 @@ class WarpProduct {
     }
   }
 
-  static GC_INLINE void add_square(Wide<T>* sums, const Word<T> (&left)[4], const Word<T> (&right)[4]) {
-    mma<T>(sums, left, right[0], right[2]);
-    mma<T>(sums + 4, left, right[1], right[3]);
-  }
-
   static GC_INLINE void add_step(int stage, Sums& sums, Sums& corrections) {
 #pragma unroll
     for (int k = 0; k < A::depth; k += is_half<T> ? 16 : 8) {
@@ -146,10 +153,10 @@ class WarpProduct {
         for (int plane = 0; plane < Planes; ++plane) read(left[plane], a(stage, plane), row() + 16 * y, k);
 #pragma unroll
         for (int x = 0; x < warp_columns / 16; ++x) {
-          add_square(sums[y] + 8 * x, left[0], right[x][0]);
+          mma_square<T>(sums[y] + 8 * x, left[0], right[x][0]);
           if constexpr (Planes == 2) {
-            add_square(corrections[y] + 8 * x, left[0], right[x][1]);
-            add_square(corrections[y] + 8 * x, left[1], right[x][0]);
+            mma_square<T>(corrections[y] + 8 * x, left[0], right[x][1]);
+            mma_square<T>(corrections[y] + 8 * x, left[1], right[x][0]);
           }
         }
       }

@@ -2,20 +2,21 @@
 // warpgroup for every 64 rows multiplies them.
 #pragma once
 
-#include "hopper.cuh"
+#include "ampere.cuh"
 #include "product.cuh"
-#include "team.cuh"
+#include "ring.cuh"
 #include "tf32.cuh"
 
 namespace gc {
 
 // With two planes, the operands are the high and low parts of tf32.cuh. The blocks of a cluster lie
-// one below the other, and each loads its share of b for all of them.
+// one below the other, and each loads its share of b for all of them. If it `Gathers` an operand, all
+// the producer's threads copy vectors of that.
 template <typename T, int Rows, int Columns, Direction LinesOfA, Direction LinesOfB, int Planes,
-          int Stages, int Cluster>
+          int Stages, int Cluster, bool Gathers = false>
 class WarpgroupProduct {
   // A box holds one step's worth of 64 rows of a, or of 64 columns of b.
-  static constexpr int box_bytes = 64 * 128, plane_bytes = (Rows + Columns) / 64 * box_bytes;
+  static constexpr int plane_bytes = (Rows + Columns) / 64 * box_bytes;
   static constexpr int stage_bytes = Planes * plane_bytes, consumer_warps = Rows / 16;
   static constexpr bool shifts_registers = Rows > 64;  // two warpgroups can have all they need
 
@@ -25,19 +26,10 @@ class WarpgroupProduct {
   static GC_INLINE Barrier* full(int stage) { return reinterpret_cast<Barrier*>(strip(consumer_warps)) + stage; }
   static GC_INLINE Barrier* empty(int stage) { return full(Stages + stage); }
 
-  // Starts just before the first stage.
-  struct Cursor {
-    int stage = Stages - 1, parity = 1;
-
-    GC_INLINE void advance() {
-      if (++stage == Stages) stage = 0, parity ^= 1;
-    }
-  };
-
  public:
   static GC_INLINE void prepare() {
     if (threadIdx.x < Stages) {
-      initialize(full(threadIdx.x), 1);
+      initialize(full(threadIdx.x), Gathers ? 1 + 128 : 1);
       initialize(empty(threadIdx.x), consumer_warps * Cluster);
       publish_barriers();
     }
@@ -45,19 +37,18 @@ class WarpgroupProduct {
     else __syncthreads();
   }
 
-  // The shuffle tells the compiler that a whole warp has the same answer.
-  static GC_INLINE int warp() { return shuffle(int(threadIdx.x / 32), 0); }
-  static GC_INLINE bool is_producer() { return warp() < 4; }
+  static GC_INLINE bool is_producer() { return uniform_warp() < 4; }
 
-  class Producer : Cursor {
+  class Producer : Cursor<Stages> {
    public:
     GC_INLINE Producer() {
-      if constexpr (shifts_registers) give_up_registers<24>();
+      if constexpr (shifts_registers) give_up_registers<Gathers ? 56 : 24>();
     }
 
-    GC_INLINE void claim_stage() {
+    // The copy engine will bring so many bytes.
+    GC_INLINE void claim_stage(int bytes) {
       wait_for_next();
-      arrive_expecting(full(this->stage), stage_bytes);
+      if (!Gathers || threadIdx.x == 0) arrive_expecting(full(this->stage), bytes);
     }
 
     GC_INLINE void load_a(int plane, const TensorMap& map, int first_row, int k, int matrix) {
@@ -68,9 +59,22 @@ class WarpgroupProduct {
       load<Columns, LinesOfB, Cluster>(b(this->stage, plane), map, first_column, k, matrix);
     }
 
-    // A block must not end while another may still arrive at its barriers.
+    // `find(position, k)` gives the `Source` of each vector.
+    template <typename Find>
+    GC_INLINE void gather_a(int plane, Find find, int first_row, int k) {
+      gather<Rows, LinesOfA>(a(this->stage, plane), find, first_row, k);
+    }
+
+    template <typename Find>
+    GC_INLINE void gather_b(int plane, Find find, int first_column, int k) {
+      gather<Columns, LinesOfB>(b(this->stage, plane), find, first_column, k);
+    }
+
+    GC_INLINE void end_gathers() { arrive_after_copies(full(this->stage)); }
+
+    // A block must not end while its copies, or another block, may still arrive at its barriers.
     GC_INLINE void wait_for_consumers() {
-      for (int stage = 0; Cluster > 1 && stage < Stages; ++stage) wait_for_next();
+      for (int stage = 0; (Cluster > 1 || Gathers) && stage < Stages; ++stage) wait_for_next();
     }
 
    private:
@@ -81,6 +85,7 @@ class WarpgroupProduct {
 
     template <int Extent, Direction Lines, int Blocks>
     GC_INLINE void load(char* to, const TensorMap& map, int first, int k, int matrix) {
+      if (Gathers && threadIdx.x != 0) return;
 #pragma unroll
       for (int n = 0; n < Extent / 64; n += Blocks) {
         const int box = n + blockIdx.x % Blocks, position = first + 64 * box;
@@ -89,14 +94,26 @@ class WarpgroupProduct {
                          Lines == along_k ? position : k, matrix, full(this->stage));
       }
     }
+
+    // Eight threads share a line, and swizzle it as the copy engine would.
+    template <int Extent, Direction Lines, typename Find>
+    static GC_INLINE void gather(char* to, Find find, int first, int k) {
+      const int own = threadIdx.x / 8, at = threadIdx.x % 8 * (16 / sizeof(T));
+      to += own * 128 + (threadIdx.x % 8 ^ own % 8) * 16;
+#pragma unroll
+      for (int n = 0; n < Extent; n += 16) {
+        const Source from = Lines == along_k ? find(first + n + own, k + at) : find(first + n / 64 * 64 + at, k + n % 64 + own);
+        copy_async(to + n * 128, from.address, 16 * from.is_inside);
+      }
+    }
   };
 
-  class Consumer : Cursor {
+  class Consumer : Cursor<Stages> {
     using Sums = float[Columns / 2];
 
    public:
-    GC_INLINE Consumer() : warp_(warp() - 4) {
-      if constexpr (shifts_registers) take_registers<240>();
+    GC_INLINE Consumer() : warp_(uniform_warp() - 4) {
+      if constexpr (shifts_registers) take_registers<Gathers ? 224 : 240>();
     }
 
     // A step's products are started before the last step's are waited for.
@@ -108,6 +125,7 @@ class WarpgroupProduct {
         const int last_stage = this->stage;
         this->advance();
         wait(full(this->stage), this->parity);
+        if constexpr (Gathers) show_copies_to_products();
         begin_products();
         if constexpr (Planes == 1) {
           start(sums_, 0, 0, step > 0);
@@ -143,12 +161,9 @@ class WarpgroupProduct {
       for (int n = 0; n < Columns / 2; ++n) visit(n);
     }
 
-    // The descriptor of a quarter of a step: its address, the distances between boxes and between
-    // groups of eight lines, all in units of 16 bytes, and the 128-byte swizzle.
     template <Direction Lines>
-    static GC_INLINE uint64_t describe(const char* boxes, int quarter) {
-      const uint32_t address = shared_address(boxes) % (1 << 18) / 16 + quarter * (Lines == along_k ? 2 : 128);
-      return 1ull << 62 | uint64_t(1024 / 16) << 32 | (box_bytes / 16 << 16) + address;
+    static GC_INLINE uint64_t quarter_of(const char* boxes, int quarter) {
+      return describe(boxes + quarter * (Lines == along_k ? 32 : 16 * 128));
     }
 
     GC_INLINE void start(Sums& sums, int plane_of_a, int plane_of_b, bool adds) const {
@@ -156,7 +171,7 @@ class WarpgroupProduct {
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
         wgmma<T, LinesOfA == across_k, LinesOfB == across_k>(
-            sums, describe<LinesOfA>(rows, quarter), describe<LinesOfB>(b(this->stage, plane_of_b), quarter),
+            sums, quarter_of<LinesOfA>(rows, quarter), quarter_of<LinesOfB>(b(this->stage, plane_of_b), quarter),
             adds || quarter > 0);
       }
     }

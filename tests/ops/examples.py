@@ -8,8 +8,9 @@ from scipy import special, stats
 
 import graphc as gc
 from graphc import nn
-from graphc.ops import indexing, slicing
+from graphc.ops import attention, convolution, indexing, slicing, windows
 from tests.helpers import integers, normal
+from tests.nn.references import attended, convolved, pooled, spread
 
 
 @dataclass
@@ -208,6 +209,97 @@ add("elu", lambda x: gc.elu(x, 1.5), lambda x: np.where(x > 0, x, 1.5 * np.expm1
 
 add("layer_norm", nn.layer_norm, lambda x: standardized(x, -1), MATRIX)
 add("layer_norm", lambda x: nn.layer_norm(x, (4, 5)), lambda x: standardized(x, (1, 2)), CUBE)
+IMAGES, SIGNALS = floats(2, 4, 5, 6), floats(2, 4, 7)
+add(
+    "rms_norm", nn.rms_norm, lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 2**-52), MATRIX
+)
+add(
+    "group_norm",
+    lambda x: nn.group_norm(nn.max_pool2d(x, 1), 2),
+    lambda x: standardized(x.reshape(2, 2, -1), -1).reshape(x.shape),
+    IMAGES,
+)
+add("batch_norm", nn.batch_norm, lambda x: x / np.sqrt(1 + 1e-5), SIGNALS)
+
+
+def convolution_example(op, reference, x, outputs, weight, **options):
+    def ours(x):
+        return getattr(nn, op)(x, outputs, weight.shape[2:], init=weight, bias_init=0.5, **options)
+
+    add(op, ours, lambda x: reference(x, weight, **options) + 0.5, x)
+
+
+convolution_example(
+    "conv1d", convolved, SIGNALS, 3, floats(3, 4, 3), stride=2, padding=2, dilation=2
+)
+convolution_example("conv2d", convolved, IMAGES, 8, floats(8, 2, 2, 3), padding=(0, 1), groups=2)
+convolution_example("conv2d", convolved, IMAGES, 4, floats(4, 1, 3, 3), stride=(2, 1), groups=4)
+convolution_example("conv_transpose1d", spread, SIGNALS, 6, floats(4, 3, 3), stride=3, groups=2)
+convolution_example(
+    "conv_transpose2d", spread, IMAGES, 2, floats(4, 2, 3, 2), stride=2, padding=1, output_padding=1
+)
+add(
+    "conv2d",
+    lambda x: nn.conv2d(x, 1, (2, 3), padding="same", init="ones"),
+    lambda x: convolved(x, np.ones((1, 4, 2, 3)), padding=[(0, 1), (1, 1)]),
+    IMAGES,
+)
+add(
+    "convolution",
+    lambda x, w: convolution.convolve(x, w, [2], [(1, 1)], [1], 2),
+    lambda x, w: convolved(x, w, 2, 1, 1, 2),
+    SIGNALS,
+    floats(8, 2, 3),
+)
+add(
+    "slide",
+    lambda x: windows.windows(x, [2, 3], [1, 2], [1, 1]),
+    lambda x: np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2))[:, :, ::2],
+    CUBE,
+)
+add(
+    "max_pool1d",
+    lambda x: nn.max_pool1d(x, 2),
+    lambda x: x[..., :6].reshape(2, 4, 3, 2).max(-1),
+    SIGNALS,
+)
+add(
+    "max_pool2d",
+    lambda x: nn.max_pool2d(x, 3, stride=2, padding=1, ceil_mode=True),
+    lambda x: pooled(np.max, x, 3, 2, [(1, 1), (1, 2)], -np.inf),
+    IMAGES,
+)
+add(
+    "avg_pool1d",
+    lambda x: nn.avg_pool1d(x, 3, padding=1),
+    lambda x: pooled(np.mean, x, 3, 3, [(1, 1)], 0),
+    SIGNALS,
+)
+add(
+    "avg_pool2d",
+    lambda x: nn.avg_pool2d(x, 3, stride=2, padding=1, ceil_mode=True, count_include_pad=False),
+    lambda x: pooled(np.nanmean, x, 3, 2, [(1, 1), (1, 2)], np.nan),
+    IMAGES,
+)
+add("global_avg_pool", nn.global_avg_pool, lambda x: x.mean((2, 3)), IMAGES)
+add("global_max_pool", nn.global_max_pool, lambda x: x.max(2), SIGNALS)
+
+HEADS = floats(1, 2, 5, 3), floats(1, 1, 6, 3), floats(1, 1, 6, 2)
+add("attention", nn.attention, attended, *HEADS, floats(5, 6))
+add(
+    "attention",
+    lambda x: nn.attention(x, x, x, is_causal=True, lengths=[4]),
+    lambda x: attended(x, x, x, is_causal=True, lengths=[4]),
+    HEADS[0],
+)
+add(
+    "fused_attention",
+    lambda *x: attention.fused_attention(x, gives="normalizer", scale=1, is_causal=False),
+    lambda q, k, v, bias, lengths: special.logsumexp(q @ k.mT + bias, -1),
+    *HEADS,
+    floats(1, 2, 5, 6),
+    np.array([6], "int32"),
+)
 add(
     "dense",
     lambda x: nn.dense(x, 3, activation="tanh", init=floats(6, 3), bias_init=0.5),

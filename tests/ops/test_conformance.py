@@ -13,7 +13,7 @@ from tests.ops.test_elementwise import FUNCTIONS, smooth_examples
 # These have state or no NumPy counterpart, and tests of their own.
 TESTED_ELSEWHERE = {"input", "param", "is_training", "stop_gradient"}
 TESTED_ELSEWHERE |= {"uniform", "normal", "bernoulli", "dropout", "rnn", "gru", "lstm", "reservoir"}
-TESTED_ELSEWHERE |= {"embedding", "embedding_bag"}
+TESTED_ELSEWHERE |= {"embedding", "embedding_bag", "track"}
 OPS = sorted({example.op for example in EXAMPLES})
 
 

@@ -105,7 +105,7 @@ __device__ __forceinline__ void matmul_k2_part0(
       const int first_row = place.down * 128, first_column = place.across * 128;
       for (int step = 0; step < 65; ++step) {
         const int k = step * 32;
-        producer.claim_stage();
+        producer.claim_stage(65536);
         producer.load_a(0, a_map, first_row, k, 0);
         producer.load_b(0, b_map, first_column, k, 0);
         producer.load_a(1, a_low_map, first_row, k, 0);

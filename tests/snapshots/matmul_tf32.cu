@@ -29,7 +29,7 @@ __device__ __forceinline__ void matmul_k0_part0(
       const int first_row = place.down * 128, first_column = place.across * 256;
       for (int step = 0; step < 65; ++step) {
         const int k = step * 32;
-        producer.claim_stage();
+        producer.claim_stage(49152);
         producer.load_a(0, a_map, first_row, k, 0);
         producer.load_b(0, b_map, first_column, k, 0);
       }

@@ -90,11 +90,12 @@ class TensorMapArgument:
         name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype.name]}"
         self.read, self._offset = described.read, described.offset * size
         self._type = getattr(bindings.CUtensorMapDataType, name)
+        self._rank = len(described.extents)
         self._layout = (
             list(map(u64, described.extents)),
             [u64(stride * size) for stride in described.strides],
-            [u32(_LINE_BYTES // size), u32(_BOX_LINES), u32(1)],
-            [u32(1)] * 3,
+            [u32(_LINE_BYTES // size), u32(_BOX_LINES), *[u32(1)] * (self._rank - 2)],
+            [u32(1)] * self._rank,
             bindings.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             bindings.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             bindings.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -107,6 +108,8 @@ class TensorMapArgument:
         """Where the host has the map of the buffer at `address`."""
         if address != self._address:
             encode = self._bindings.cuTensorMapEncodeTiled
-            self._map = checked(encode(self._type, 3, address + self._offset, *self._layout))
+            self._map = checked(
+                encode(self._type, self._rank, address + self._offset, *self._layout)
+            )
             self._address = address
         return int(self._map.getPtr())

@@ -1,0 +1,71 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.nn.layers import dropout
+from graphc.ops import promotion
+from graphc.ops.attention import Attention
+from graphc.ops.creation import is_training
+from graphc.ops.indexing import checked_index
+from graphc.ops.movement import broadcast_to, repeat
+from graphc.ops.operation import Operand, operation
+from graphc.ops.passing import where
+from graphc.ops.reduce import wide_float
+from graphc.ops.value import Value
+
+
+@operation
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Operand = None,
+    *,
+    is_causal: bool = False,
+    lengths: Operand = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+) -> Value:
+    """softmax(scale * query @ key.mT) @ value, on (batch, heads, time, size).
+
+    Several heads of queries may share one of keys. A boolean mask is true where a key may be seen,
+    and a float mask is added. `lengths` counts each sequence's keys.
+    """
+    given = [query, key, value]
+    q, k, v = promotion.promote(given, dtypes.floating(promotion.result_type(given)))
+    if {q.ndim, k.ndim, v.ndim} != {4}:
+        raise Error("query, key and value must be (batch, heads, time, size)")
+    scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
+    if not isinstance(scale, Real) or not math.isfinite(scale):
+        raise Error(f"the scale must be a number, not {scale!r}")
+    masks = _bias(attn_mask, q, k), _lengths(lengths, q, k)
+    op = Attention("output", float(scale), bool(is_causal))
+    y = q.graph.apply(op, q, k, v, *masks)
+    if not dropout_p:
+        return y
+    k, v = (repeat(wide_float(x), q.shape[1] // k.shape[1], 1) for x in (k, v))
+    dropped = dropout(op.weights(wide_float(q), k, *masks)[0], dropout_p) @ v
+    return where(is_training(q.graph), dropped.astype(y.dtype), y)
+
+
+def _bias(mask: Operand, q: Value, k: Value) -> Value:
+    shape, wide = (*q.shape[:3], k.shape[2]), dtypes.widened(q.dtype)
+    if mask is None:
+        return q.graph.zeros(shape, wide)
+    if (mask := promotion.as_value(mask, q)).dtype in dtypes.INTEGERS:
+        raise Error(f"the mask must be bool, or floats to be added, not {mask.dtype}")
+    if mask.dtype == dtypes.BOOL:
+        mask = where(mask, q.graph.zeros((), wide), -math.inf)
+    return broadcast_to(mask.astype(wide), shape)
+
+
+def _lengths(lengths: Operand, q: Value, k: Value) -> Value:
+    if lengths is None:
+        return q.graph.full(q.shape[:1], k.shape[2], dtypes.INT32)
+    counts = checked_index(promotion.as_value(lengths, q), k.shape[2] + 1, wraps=False)
+    return broadcast_to(counts.astype(dtypes.INT32), q.shape[:1])

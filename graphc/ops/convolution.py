@@ -1,0 +1,211 @@
+"""Convolutions, which the compiler expands into a product with a view of windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graphc.errors import Error, unknown
+from graphc.ir import dtypes
+from graphc.ir.op import Kind
+from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Sharding, Split
+from graphc.ir.types import TensorType, as_count, as_shape, same_shape
+from graphc.ops import promotion, reduce
+from graphc.ops.collective import here
+from graphc.ops.linalg import MatMul, checked_precision
+from graphc.ops.movement import Reshape, moveaxis, permute_dims, reshape
+from graphc.ops.operation import operation
+from graphc.ops.slicing import pad
+from graphc.ops.value import Value
+from graphc.ops.windows import Slide, Sliding, window_counts
+
+# The first and the last axis of each array: the batch, and the channels that go in or come out.
+_AXES = {"input": "ni", "output": "no", "weight": "oi"}
+_VECTOR = 8  # 16-bit channels that tensor cores load at once
+_SMALLEST_PRODUCT = 8  # channels in times channels out, of one of several groups
+
+
+@dataclass(frozen=True)
+class Convolution(Sliding):
+    """The sum of output * weight * windows of input, differentiated by the one that it `gives`.
+
+    The operands are the other two, in the order input, output, weight. So its gradients are its
+    like. The weight is (outputs, *taps, inputs of a group).
+    """
+
+    name, kind, is_composite = "convolution", Kind.ANCHOR, True
+
+    gives: str = "output"
+    groups: int = 1
+    precision: str | None = None
+
+    @property
+    def takes(self) -> list[str]:
+        return [role for role in _AXES if role != self.gives]
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        if {len(a.shape), len(b.shape)} != {self.rank + 2}:
+            raise Error(f"expected {self.rank} spatial axes, beside the batch and the channels")
+        if self.gives == "weight":
+            shape = b.shape[-1], *self.taps, a.shape[-1] // self.groups
+        else:
+            channels = b.shape[0] if self.gives == "output" else b.shape[-1] * self.groups
+            shape = a.shape[0], *self.extents, channels
+        shapes = {self.gives: shape, **dict(zip(self.takes, (a.shape, b.shape), strict=True))}
+        x, y, w = map(shapes.__getitem__, _AXES)
+        if int(y[-1]) % self.groups or int(x[-1]) % self.groups:
+            raise Error(f"{x[-1]} and {y[-1]} channels do not divide into {self.groups} groups")
+        if not same_shape((x[0], *w), (y[0], y[-1], *self.taps, x[-1] // self.groups)):
+            raise Error(f"the weight does not take {x[-1]} channels to {y[-1]}")
+        return TensorType(as_shape(shape), a.dtype)
+
+    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Value:
+        arrays = {self.gives: grad, **dict(zip(self.takes, operands, strict=True))}
+        op = replace(self, gives=self.takes[slot], extents=operands[slot].shape[1:-1])
+        return grad.graph.apply(op, *map(arrays.__getitem__, op.takes))
+
+    def divide(self, slot: int, split: Split, *_: TensorType) -> Division | None:
+        ends = 0, self.rank + 1
+        label = dict(zip(ends, _AXES[self.takes[slot]], strict=True)).get(split.axis)
+        if label is None or (label != "n" and self.groups > 1):
+            return None
+
+        def of(role: str, otherwise: Sharding) -> Sharding:
+            return (
+                split.along(ends[_AXES[role].index(label)]) if label in _AXES[role] else otherwise
+            )
+
+        return Division(tuple(of(role, REPLICATED) for role in self.takes), of(self.gives, PARTIAL))
+
+    def rereads(self, slot: int) -> bool:
+        return True
+
+    def expanded(self, a: Value, b: Value) -> Value:
+        shape, taps, groups = self.infer(a.type, b.type).shape, math.prod(self.taps), self.groups
+        if self.gives == "weight":
+            patches = self._patches(a, b.shape[1:-1])
+            rows = reshape(b, (-1, groups, b.shape[-1] // groups))
+            return reshape(self._weights(patches, rows), shape)
+        weights = reshape(b, (groups, -1, taps, b.shape[-1]))
+        if self.gives == "input":
+            weights = permute_dims(weights, (0, 3, 2, 1))
+        if groups == 1 and a.dtype in dtypes.HALVES and (spare := -int(a.shape[-1]) % _VECTOR):
+            a, weights = (pad(x, [*[(0, 0)] * (x.ndim - 1), (0, spare)]) for x in (a, weights))
+        return reshape(self._images(self._patches(a, self.extents), weights), shape)
+
+    def _patches(self, x: Value, extents: Any) -> Value:
+        """(places, taps, groups, channels)."""
+        geometry = self.taps, self.strides, self.dilations, self.before
+        slide = Slide(*geometry, extents, self.gives == "input")
+        is_trivial = {*self.taps, *self.strides} == {1} and not any(self.before)
+        if not is_trivial or extents != x.shape[1:-1]:
+            x = x.graph.apply(slide, _in_memory(x))
+        return reshape(x, (-1, math.prod(self.taps), self.groups, x.shape[-1] // self.groups))
+
+    def _images(self, patches: Value, weights: Value) -> Value:
+        """(places, groups, outputs), from weights that are (groups, outputs, taps, channels)."""
+        if self._is_thin(patches, weights.shape[1]):
+            factors = permute_dims(weights, (2, 3, 0, 1))
+            return _sum_of_products(permute_dims(patches, (0, 1, 3, 2))[..., None], factors, (1, 2))
+        rows, columns = self._by_group(patches), self._grouped(weights)
+        columns = _in_memory(columns) if weights.shape[2] != 1 else columns
+        return self._ungrouped(rows.graph.apply(MatMul(self.precision), rows, columns.mT))
+
+    def _weights(self, patches: Value, rows: Value) -> Value:
+        """(groups, outputs, taps, channels), from rows that are (places, groups, outputs)."""
+        if self._is_thin(patches, rows.shape[-1]):
+            sums = _sum_of_products(patches[..., None], rows[:, None, :, None], 0)
+            return permute_dims(sums, (1, 3, 0, 2))
+        columns = self._grouped(permute_dims(rows, (1, 0, 2)) if self.groups > 1 else rows[None])
+        return rows.graph.apply(MatMul(self.precision), columns.mT, self._by_group(patches))
+
+    def _is_thin(self, patches: Value, outputs: Any) -> bool:
+        return self.groups > 1 and patches.type.extents[-1] * outputs < _SMALLEST_PRODUCT
+
+    def _by_group(self, patches: Value) -> Value:
+        return self._grouped(moveaxis(patches, 2, 0) if self.groups > 1 else patches[None])
+
+    def _grouped(self, x: Value) -> Value:
+        """(groups, lines, the rest) as a stack of matrices, or as the only one."""
+        return reshape(x, (*x.shape[self.groups == 1 : 2], -1))
+
+    def _ungrouped(self, x: Value) -> Value:
+        return permute_dims(x, (1, 0, 2)) if self.groups > 1 else x
+
+
+def _in_memory(x: Value) -> Value:
+    """With its channels adjacent, so that they load as vectors."""
+    source = x
+    while isinstance(source.op, Reshape):
+        (source,) = source.operands
+    return here(x) if source.op.kind is Kind.VIEW else x
+
+
+def _sum_of_products(a: Value, b: Value, axis: Any) -> Value:
+    return reduce.sum(reduce.wide_float(a) * reduce.wide_float(b), axis).astype(a.dtype)
+
+
+@operation
+def convolution(
+    a: Any,
+    b: Any,
+    taps: Any,
+    strides: Any,
+    dilations: Any,
+    before: Any,
+    extents: Any,
+    gives: str = "output",
+    groups: int = 1,
+    precision: str | None = None,
+) -> Value:
+    """The primitive behind `conv2d` and its gradients, on arrays with their channels last."""
+    if gives not in _AXES:
+        raise unknown("result", gives, _AXES)
+    options = gives, as_count(groups, "groups"), checked_precision(precision)
+    operands = promotion.promote([a, b], dtypes.floating(promotion.result_type([a, b])))
+    op = Convolution.of(taps, strides, dilations, before, extents, *options)
+    return operands[0].graph.apply(op, *operands)
+
+
+def convolve(
+    x: Value,
+    weight: Value,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    groups: int,
+    precision: str | None = None,
+) -> Value:
+    """Of (batch, channels, *space), by a weight that is (outputs, channels of a group, *taps)."""
+    taps = _taps(x, weight, strides)
+    padded = [size + sum(pair) for size, pair in zip(x.shape[2:], padding, strict=True)]
+    geometry = taps, strides, dilations, [before for before, _ in padding]
+    extents = window_counts(padded, taps, strides, dilations)
+    x, weight = moveaxis(x, 1, -1), moveaxis(weight, 1, -1)
+    return moveaxis(convolution(x, weight, *geometry, extents, "output", groups, precision), -1, 1)
+
+
+def convolve_transposed(
+    x: Value,
+    weight: Value,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    groups: int,
+    precision: str | None = None,
+) -> Value:
+    """The adjoint of `convolve`. `padding` comes off the result, or if negative adds to it."""
+    taps = _taps(x, weight, strides)
+    axes = zip(x.shape[2:], taps, strides, dilations, padding, strict=True)
+    extents = [(size - 1) * s + (k - 1) * d + 1 - sum(pair) for size, k, s, d, pair in axes]
+    geometry = taps, strides, dilations, [before for before, _ in padding]
+    x, weight = moveaxis(x, 1, -1), moveaxis(weight, 1, -1)
+    return moveaxis(convolution(x, weight, *geometry, extents, "input", groups, precision), -1, 1)
+
+
+def _taps(x: Value, weight: Value, strides: Sequence[int]) -> list[int]:
+    if {x.ndim, weight.ndim} != {len(strides) + 2}:
+        raise Error(f"expected a batch, channels, and {len(strides)} spatial axes")
+    return list(map(int, weight.shape[2:]))

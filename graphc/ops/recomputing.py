@@ -1,0 +1,65 @@
+"""Computing values a second time for their gradients, so that they need not be kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.ir.dims import Size
+from graphc.ir.op import Kind, Op
+from graphc.ir.scalar import Element, Scalar
+from graphc.ir.sharding import Division, Split
+from graphc.ir.types import TensorType
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Input, State
+from graphc.ops.tracking import Track
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Again(Op):
+    """Its operand. What follows it is neither merged nor fused with what follows the operand."""
+
+    name, kind = "identity", Kind.VIEW
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def gradient(self, slot: int, grad: Value, *_: Value) -> Any:
+        return grad
+
+    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
+        return Division((split,), split)
+
+    def stacked(self, length: Size) -> Op:
+        return self
+
+    def lower(self, at: Element) -> Scalar:
+        return at.read(0, at.position)
+
+
+def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:
+    """A twin for each of the nodes, and for what they read. Unused ones cost nothing."""
+    twins: dict[Value, Value] = {}
+    for value in (graph.values[node] for node in nodes):
+        if (
+            value.loops
+            or isinstance(value.op, Input | State)
+            or any(x.loops for x in value.operands)
+        ):
+            continue  # a scan's gradient repeats its steps anyway
+        with graph.building(value.site):
+            for x in value.operands:
+                is_kept = x.ndim == 0 or isinstance(x.op, State)
+                if x not in twins:
+                    twins[x] = x if is_kept else graph.apply(Again(), x)
+            operands = [twins[x] for x in value.operands]
+            twins[value] = (
+                operands[0] if isinstance(value.op, Track) else graph.apply(value.op, *operands)
+            )
+    return twins

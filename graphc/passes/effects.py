@@ -1,0 +1,53 @@
+"""Making nodes with effects pure: random streams and running averages become updates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphc.errors import Error
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ops.builder import Builder
+from graphc.ops.creation import State
+from graphc.ops.random import STREAM, Uniform
+from graphc.ops.tracking import Track
+from graphc.ops.value import Value
+from graphc.passes.rewrite import rewrite
+from graphc.passes.simplify import simplify
+
+
+def attach_streams(computation: Computation) -> Computation:
+    """Runs after `simplify`, so that a dropout which is switched off does not count a draw."""
+    advanced: dict[str, Value] = {}
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op, Uniform):
+            return None
+        stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
+        advanced[op.stream] = stream + graph.arange(2) * op.draws  # the key stays
+        return graph.apply(op, stream, *operands)
+
+    draft = rewrite(computation, rule)
+    draft.updates |= advanced
+    return draft.finish()
+
+
+def attach_averages(computation: Computation) -> Computation:
+    """An average that is tracked twice moves twice, in order. An update of the user's wins."""
+    moved: dict[str, Value] = {}
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if not isinstance(op, Track):
+            return None
+        x, average, observed = operands
+        if observed.loops:
+            raise Error("running statistics cannot be updated inside a scan's step")
+        key = average.op.attributes["key"]
+        moved[key] = (1 - op.momentum) * moved.get(key, average) + op.momentum * observed
+        return x
+
+    if not any(isinstance(computation.dag[node].op, Track) for node in computation.live_nodes()):
+        return computation
+    draft = rewrite(computation, rule)
+    draft.updates = moved | draft.updates
+    return simplify(draft.finish())

@@ -1,0 +1,247 @@
+// Attention in memory that is linear in the sequence, after Dao et al. (FlashAttention, 2022).
+//
+// A block owns some rows of the queries, or of the keys, and walks past the others. So the gradients
+// take two kernels, and no atomics. An engine holds the tiles and multiplies them. Like tensor cores,
+// it gives each warp 16 rows, and each lane pairs of neighbouring columns in two of them.
+#pragma once
+
+#include "product.cuh"
+#include "team.cuh"
+
+namespace gc {
+
+enum Side { of_queries, of_keys };
+
+// Of a lane's element `n`.
+GC_INLINE int row_of(int n) { return threadIdx.x % 32 / 4 + n / 2 % 2 * 8; }
+GC_INLINE int column_of(int n) { return n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2; }
+
+template <int Count, typename Visit>
+GC_INLINE void unrolled(Visit visit) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n) visit(n);
+}
+
+// The rows that a block owns, and its steps past the others. Keys meet all the heads that share them.
+template <int Batch, int Heads, int KeyHeads, int Queries, int Keys, bool Causal, Side Owns, int Rows, int Step>
+struct Share {
+  static constexpr int queries = Queries, keys = Keys, group = Heads / KeyHeads;
+  static constexpr bool owns_keys = Owns == of_keys;
+  int batch, head, first, length;
+  int begin, steps_a_head;
+
+  GC_INLINE int steps() const { return steps_a_head * (owns_keys ? group : 1); }
+  GC_INLINE int other_head(int step) const { return owns_keys ? head * group + lap(step) : head / group; }
+  GC_INLINE int other_first(int step) const { return begin + (step - lap(step) * steps_a_head) * Step; }
+  GC_INLINE bool is_masked(int query, int key) const {
+    return key >= length || (Causal && key > query) || (owns_keys && Queries % Step && query >= Queries);
+  }
+
+  // The longest come first. With `Pairs`, each is followed by as short a one.
+  template <int Blocks, bool Pairs, typename Length, typename Visit>
+  static GC_INLINE void for_each(int block, Length length, Visit visit) {
+    constexpr int heads = owns_keys ? KeyHeads : Heads, tiles = ((owns_keys ? Keys : Queries) + Rows - 1) / Rows;
+    constexpr int members = 1 + Pairs, units = (tiles + Pairs) / members;
+#pragma unroll 1
+    for (int turn = 0, unit; (unit = block + turn / members * Blocks) < Batch * heads * units; ++turn) {
+      const int own = unit % units, rank = turn % members ? tiles - 1 - own : own, batch = unit / units / heads;
+      if (turn % members && rank == own) continue;
+      const int first = (owns_keys ? rank : tiles - 1 - rank) * Rows, seen = minimum(length(batch)[0], Keys);
+      const int begin = owns_keys && Causal ? first / Step * Step : 0;
+      const int end = owns_keys ? (first < seen ? Queries : 0) : Causal ? minimum(seen, first + Rows) : seen;
+      visit(Share{batch, unit / units % heads, first, seen, begin, (maximum(end - begin, 0) + Step - 1) / Step});
+    }
+  }
+
+ private:
+  GC_INLINE int lap(int step) const { return owns_keys && group > 1 ? step / steps_a_head : 0; }
+};
+
+// From products to weights. With `Folds` there is no bias, and the scale waits for the exponent.
+template <typename S, bool Folds, typename Bias>
+struct Scores {
+  static constexpr S log2_e = 1.4426950408889634074, lowest = -infinity;
+  S scale;
+  Bias bias;
+
+  template <typename Share, int Count>
+  GC_INLINE void adjust(S (&scores)[Count], const Share& share, int first_row, int step) const {
+    const int first = share.other_first(step), head = Share::owns_keys ? share.other_head(step) : share.head;
+    const auto query = [&](int n) { return Share::owns_keys ? first + column_of(n) : first_row + row_of(n); };
+    const auto key = [&](int n) { return Share::owns_keys ? first_row + row_of(n) : first + column_of(n); };
+    if constexpr (!Folds) {
+      unrolled<Count>([&](int n) {
+        const S term = bias(share.batch, head, minimum(query(n), Share::queries - 1), minimum(key(n), Share::keys - 1))[0];
+        scores[n] = term == lowest ? lowest : multiply_add(scores[n], scale, term);
+      });
+    }
+    const int last = first + 2 * Count - 1;
+    const bool is_at_edge = Share::owns_keys ? share.is_masked(first, first_row + 15) || share.is_masked(last, 0)
+                                             : share.is_masked(first_row, last);
+    if (is_at_edge) unrolled<Count>([&](int n) { scores[n] = share.is_masked(query(n), key(n)) ? lowest : scores[n]; });
+  }
+
+  GC_INLINE S logit(S score) const { return Folds ? score * scale : score; }
+  static GC_INLINE S exponential(S x) { return power_of_two(x * log2_e); }
+  GC_INLINE S weight(S score, S normalizer) const {
+    if constexpr (Folds) return power_of_two(multiply_add(score, scale * log2_e, -log2_e * normalizer));
+    else return exponential(score - normalizer);
+  }
+};
+
+template <typename T, int Width, int Length, int Size, int64_t BatchStride, int64_t HeadStride, int64_t TimeStride>
+struct Result {
+  T* memory;
+
+  template <typename Share>
+  GC_INLINE void set(const Share& share, int time, int at, const Vector<Wide<T>, Width>& values) const {
+    if (time < Length && at < Size) store(memory + share.batch * BatchStride + share.head * HeadStride + time * TimeStride + at, values);
+  }
+
+  template <typename Engine, typename Share, int Count>
+  GC_INLINE void deliver(const Engine& engine, const Share& share, const Wide<T> (&sums)[Count]) const {
+    const auto finish = [&](int time, int at, const Vector<Wide<T>, Width>& values) { set(share, time, at, values); };
+    deliver_strip<T, Width, 2 * Count>(sums, engine.strip(), finish, share.first + 16 * engine.warp(), 0);
+  }
+};
+
+struct Unwanted {
+  template <typename... Anything> GC_INLINE void set(const Anything&...) const {}
+  template <typename... Anything> GC_INLINE void deliver(const Anything&...) const {}
+};
+
+// Each row keeps its greatest score so far, and rescales its sums when that grows.
+template <typename Engine, typename Share, typename Scores, typename Output, typename Normalizer>
+GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule, Output output, Normalizer normalizer) {
+  using S = typename Engine::Sum;
+  const int first_row = share.first + 16 * engine.warp();
+  S sums[Engine::size / 2] = {}, peaks[2] = {rule.lowest, rule.lowest}, totals[2] = {};
+  engine.enter(share);
+#pragma unroll 1
+  for (int step = 0; step < share.steps(); ++step) {
+    S scores[Engine::step / 2];
+    const int keys = engine.template take<0>(share, step);
+    engine.template start_scores<0>(scores, keys);
+    engine.template await<0>(scores);
+    engine.release(keys);
+    rule.adjust(scores, share, first_row, step);
+
+    Vector<S, 2> tops = {{scores[0], scores[2]}};
+    unrolled<Engine::step / 2>([&](int n) { tops[n / 2 % 2] = maximum(tops[n / 2 % 2], scores[n]); });
+    Team<4, 1>::combine(tops, [](S a, S b) { return maximum(a, b); });
+    S shifts[2], factors[2];
+    unrolled<2>([&](int y) {
+      const S peak = maximum(peaks[y], rule.logit(tops[y]));
+      shifts[y] = peak == rule.lowest ? 0 : peak;
+      factors[y] = rule.exponential(peaks[y] - shifts[y]);
+      peaks[y] = peak, totals[y] *= factors[y];
+    });
+    unrolled<Engine::step / 2>([&](int n) { totals[n / 2 % 2] += scores[n] = rule.weight(scores[n], shifts[n / 2 % 2]); });
+    unrolled<Engine::size / 2>([&](int n) { sums[n] *= factors[n / 2 % 2]; });
+
+    auto weights = engine.weights(scores);
+    const int values = engine.template take<1>(share, step);
+    engine.start_sums(sums, weights, values);
+    engine.template await<0>(sums, weights.words);
+    engine.release(values);
+  }
+  engine.leave();
+  unrolled<2>([&](int y) {
+    Team<4, 1>::combine(totals[y], [](S a, S b) { return a + b; });
+    const Vector<S, 1> logarithm = {{totals[y] == 0 ? S(infinity) : peaks[y] + log(totals[y])}};
+    if (threadIdx.x % 4 == 0) normalizer.set(share, first_row + row_of(2 * y), 0, logarithm);
+    totals[y] = totals[y] == 0 ? 0 : 1 / totals[y];
+  });
+  unrolled<Engine::size / 2>([&](int n) { sums[n] *= totals[n / 2 % 2]; });
+  output.deliver(engine, share, sums);
+}
+
+// A score's gradient is weight * (grad · value - delta), where delta = grad · output.
+template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Delta, typename Queries>
+GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Scores& rule,
+                                    Normalizer normalizer, Delta delta, Queries result) {
+  using S = typename Engine::Sum;
+  const int first_row = share.first + 16 * engine.warp();
+  S sums[Engine::size / 2] = {}, normalizers[2], deltas[2];
+  unrolled<2>([&](int y) {
+    const int query = minimum(first_row + row_of(2 * y), Share::queries - 1);
+    normalizers[y] = normalizer(share.batch, share.head, query)[0], deltas[y] = delta(share.batch, share.head, query)[0];
+  });
+  engine.enter(share);
+#pragma unroll 1
+  for (int step = 0; step < share.steps(); ++step) {
+    S scores[Engine::step / 2], changes[Engine::step / 2];
+    const int keys = engine.template take<0>(share, step);
+    engine.template start_scores<0>(scores, keys);
+    const int values = engine.template take<1>(share, step);
+    engine.template start_scores<1>(changes, values);
+    engine.template await<1>(scores);
+    rule.adjust(scores, share, first_row, step);
+    unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.weight(scores[n], normalizers[n / 2 % 2]); });
+    engine.template await<0>(changes);
+    engine.release(values);
+    unrolled<Engine::step / 2>([&](int n) { scores[n] *= changes[n] - deltas[n / 2 % 2]; });
+    auto slopes = engine.weights(scores);
+    engine.start_sums(sums, slopes, keys);
+    engine.template await<0>(sums, slopes.words);
+    engine.release(keys);
+  }
+  engine.leave();
+  unrolled<Engine::size / 2>([&](int n) { sums[n] *= rule.scale; });
+  result.deliver(engine, share, sums);
+}
+
+// The same, transposed: the rows are keys, and the statistics belong to the columns.
+template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Delta, typename Keys, typename Values>
+GC_INLINE void pull_back_to_keys(Engine& engine, const Share& share, const Scores& rule,
+                                 Normalizer normalizer, Delta delta, Keys keys, Values values) {
+  using S = typename Engine::Sum;
+  const int first_row = share.first + 16 * engine.warp();
+  S of_keys[Engine::size / 2] = {}, of_values[Engine::size / 2] = {};
+  engine.enter(share);
+#pragma unroll 1
+  for (int step = 0; step < share.steps(); ++step) {
+    const auto fetch = [&](S (&into)[Engine::step / 4], const auto& statistic) {
+      constexpr int width = sizeof(statistic(0, 0, 0)) / sizeof(S);
+      unrolled<Engine::step / 4>([&](int x) {
+        const int query = share.other_first(step) + column_of(x / 2 * 4 + x % 2 / width * width);
+        const int inside = Share::queries % Engine::step ? minimum(query, Share::queries - width) : query;
+        into[x] = statistic(share.batch, share.other_head(step), inside)[x % width];
+      });
+    };
+    S scores[Engine::step / 2], changes[Engine::step / 2], columns[Engine::step / 4];
+    fetch(columns, normalizer);
+    const int queries = engine.template take<0>(share, step);
+    engine.template start_scores<0>(scores, queries);
+    const int grads = engine.template take<1>(share, step);
+    engine.template start_scores<1>(changes, grads);
+    engine.template await<1>(scores);
+    rule.adjust(scores, share, first_row, step);
+    unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.weight(scores[n], columns[n / 4 * 2 + n % 2]); });
+    fetch(columns, delta);
+    engine.template await<0>(changes);
+    unrolled<Engine::step / 2>([&](int n) { changes[n] = scores[n] * (changes[n] - columns[n / 4 * 2 + n % 2]); });
+    auto weights = engine.weights(scores), slopes = engine.weights(changes);
+    engine.start_sums(of_keys, slopes, queries);
+    engine.start_sums(of_values, weights, grads);
+    engine.template await<0>(of_keys, of_values, weights.words, slopes.words);
+    engine.release(queries);
+    engine.release(grads);
+  }
+  engine.leave();
+  unrolled<Engine::size / 2>([&](int n) { of_keys[n] *= rule.scale; });
+  keys.deliver(engine, share, of_keys);
+  values.deliver(engine, share, of_values);
+}
+
+// Weights as tensor cores take their first operand: rounded, and four words to every 16 columns.
+template <typename T, int Count>
+struct PackedWeights {
+  uint32_t words[Count / 2];
+
+  GC_INLINE explicit PackedWeights(const float (&weights)[Count]) {
+    unrolled<Count / 2>([&](int n) { words[n] = T::pack(weights[2 * n], weights[2 * n + 1]); });
+  }
+};
+
+}  // namespace gc

@@ -1,0 +1,180 @@
+"""Every engine of attention, forward and backward, against float64."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import graphc
+from graphc import nn
+from graphc.card import H100, Card
+from graphc.kernels import attention as layouts
+from graphc.ops.tiled import Engine
+from tests.helpers import assert_close, declare, evaluate, normal, plan_of
+from tests.nn.references import attended
+
+# The weights are rounded to the type before they are multiplied, and so is the result.
+TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-6, "float64": 1e-13}
+# A card on which 16-bit floats take each engine.
+CARDS = {
+    Engine.WARPGROUP: H100,
+    Engine.WARP: Card.typical("sm_80"),
+    Engine.FMA: Card.typical("sm_75"),
+}
+KINDS = [("bfloat16", Engine.WARPGROUP), ("float16", Engine.WARPGROUP), ("bfloat16", Engine.WARP)]
+KINDS += [("float16", Engine.FMA), ("float32", Engine.FMA), ("float64", Engine.FMA)]
+
+
+def arrays_of(dtype, batch, heads, key_heads, queries, keys, size, value_size=None):
+    shapes = (heads, queries, size), (key_heads, keys, size), (key_heads, keys, value_size or size)
+    shapes += ((heads, queries, value_size or size),)
+    return [normal(batch, *shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)]
+
+
+def with_gradients(names=(), **options):
+    def apply(q, k, v, grad, *more):
+        y = nn.attention(q, k, v, **dict(zip(names, more, strict=True)), **options)
+        return y, *graphc.grad(graphc.sum(y * grad, dtype="float64"), [q, k, v])
+
+    return apply
+
+
+def check(arrays, on, given=None, **options):
+    given = given or {}
+    results = evaluate(with_gradients(given, **options), *arrays, *given.values(), on=on)
+    expected = attended(*arrays[:3], grad=arrays[3], **given, **options)
+    for name, actual, wanted in zip("yqkv", results, expected, strict=True):
+        assert_close(actual, wanted, TOLERANCES[arrays[0].dtype.name], name)
+    return results
+
+
+@pytest.fixture(params=KINDS, ids=lambda kind: f"{kind[0]}-{kind[1].name}")
+def dtype(request):
+    """A type, whose attention takes the tiles of one engine."""
+    (dtype, engine), choose = request.param, layouts.attention_tile
+
+    def tile(op, q, v, card, may_use_wgmma):
+        chosen = choose(op, q, v, CARDS[engine], may_use_wgmma and engine is Engine.WARPGROUP)
+        assert chosen.engine is engine
+        return chosen
+
+    with mock.patch.object(layouts, "attention_tile", tile):
+        yield dtype
+
+
+def test_causal_with_grouped_heads(dtype, cuda_device):
+    check(arrays_of(dtype, 1, 2, 1, 150, 150, 32), cuda_device, is_causal=True)
+
+
+def test_masks_and_ragged_lengths(dtype, cuda_device):
+    mask, lengths = normal(3, 1, 21, 140) > -1, np.array([131, 0, 9], "int32")
+    mask[0, 0, 4] = False
+    given = {"attn_mask": mask, "lengths": lengths}
+    y, *_ = check(arrays_of(dtype, 3, 1, 1, 21, 140, 24, 40), cuda_device, given)
+    assert not y[0, 0, 4].any()
+    assert not y[1].any()
+
+
+@pytest.mark.slow
+def test_an_added_mask_on_large_heads(dtype, cuda_device):
+    bias = normal(2, 70, 1, dtype=dtype) + normal(65, dtype=dtype)
+    check(arrays_of(dtype, 1, 2, 2, 70, 65, 128), cuda_device, {"attn_mask": bias}, scale=-0.1)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(1, 40, 16), (9, 2, 7), (7, 30, 300), (5, 0, 8)]
+)
+def test_unusual_sizes(queries, keys, size, device):
+    check(arrays_of("float32", 2, 2, 1, queries, keys, size), device, is_causal=queries > 1)
+
+
+def test_a_persistent_block_takes_pairs_of_shares(cuda_device):
+    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), layouts.AttentionLayout.choose
+    with mock.patch.object(
+        layouts.AttentionLayout, "choose", lambda *x: choose(*x[:2], Card(90, 2))
+    ):
+        (kernel,) = plan_of(lambda *x: nn.attention(*x, is_causal=True), *arrays[:3]).kernels
+        assert kernel.bodies[0].layout.pairs
+        check(arrays, cuda_device, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_heads_are_read_and_written_where_a_projection_has_them(dtype, cuda_device):
+    def apply(packed, attention=nn.attention):
+        q, k, v = packed.reshape(2, 20, 3, 4, 8).transpose(2, 0, 3, 1, 4)
+        return attention(q, k, v, is_causal=True).transpose(0, 2, 1, 3).reshape(2, 20, 32)
+
+    packed = normal(2, 20, 96, dtype=dtype)
+    assert len(plan_of(apply, packed).kernels) == 1
+    assert_close(
+        evaluate(apply, packed, on=cuda_device), apply(packed, attended), TOLERANCES[dtype]
+    )
+
+
+def test_memory_is_linear_in_the_sequence():
+    g = graphc.Graph()
+    q, k, v, grad = (g.input(name, (1, 2, "time", 64), "bfloat16") for name in "qkvg")
+    program = graphc.compile(with_gradients(is_causal=True)(q, k, v, grad), on="cpu")
+    assert program.plan(time=1 << 16).peak_bytes == 16 * program.plan(time=1 << 12).peak_bytes
+    assert len(program.plan(time=1 << 12).kernels) == 4
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_batches_and_heads_divide_among_contexts(axis, several):
+    arrays = arrays_of("float64", 3, 4, 2, 9, 9, 4)
+    (q, *rest), feed = declare(*arrays)
+    results = with_gradients(is_causal=True)(graphc.shard(q, axis), *rest)
+    program = graphc.compile(results, on=several(2))
+    expected = attended(*arrays[:3], grad=arrays[3], is_causal=True)
+    for actual, wanted in zip(program(feed), expected, strict=True):
+        assert_close(actual, wanted)
+    assert not program.plan().transfers
+
+
+def test_attention_in_a_scan(device):
+    def apply(x, memory):
+        last, _ = graphc.scan(lambda h, _: (nn.attention(h, memory, memory), None), x, length=2)
+        return last, graphc.grad(last.sum(), [memory])[0]
+
+    def unrolled(x, memory):
+        last = nn.attention(nn.attention(x, memory, memory), memory, memory)
+        return last, graphc.grad(last.sum(), [memory])[0]
+
+    arrays = arrays_of("float64", 1, 2, 2, 6, 7, 4)[:2]
+    for actual, wanted in zip(
+        evaluate(apply, *arrays, on=device), evaluate(unrolled, *arrays), strict=True
+    ):
+        assert_close(actual, wanted)
+
+
+def test_dropout_applies_only_in_training():
+    q, k = normal(4, 4, 16, 8), normal(4, 4, 64, 8)
+
+    def apply(q, k):
+        return nn.attention(q, k, graphc.ones_like(k), dropout_p=0.5)
+
+    assert_close(evaluate(apply, q, k), np.ones_like(q))
+    dropped = evaluate(apply, q, k, training=True)
+    assert abs(dropped.mean() - 1) < 0.05 < dropped.std()
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([(2, 5, 8)] * 3, {}, r"must be \(batch, heads, time, size\)"),
+        ([(1, 3, 5, 8), (1, 2, 5, 8), (1, 2, 5, 8)], {}, "3 heads of queries cannot share 2"),
+        ([(1, 2, 5, 8), (1, 2, 5, 4), (1, 2, 5, 8)], {}, "the keys must match"),
+        ([(1, 2, 5, 8)] * 3, {"attn_mask": np.ones((5, 5), int)}, "must be bool, or floats"),
+        ([(1, 2, 5, 8)] * 3, {"attn_mask": np.ones((5, 4), bool)}, "does not broadcast"),
+    ],
+)
+def test_bad_arguments(shapes, options, message):
+    with pytest.raises(graphc.Error, match=message):
+        nn.attention(*declare(*(normal(*shape) for shape in shapes))[0], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(("time", "size"), [(777, 64), (1024, 128), (515, 80)])
+def test_more_shares_than_blocks(time, size, is_causal):
+    check(arrays_of("bfloat16", 2, 16, 8, time, time, size), "cuda:0", is_causal=is_causal)
