@@ -89,7 +89,7 @@ def test_gpt_computes_what_transformers_does_with_the_published_weights():
 def test_the_convnet_learns_digits():
     g = graphc.load(EXAMPLES / "convnet.yaml", {"channels": 4})
     data = {name: rows[:1600] for name, rows in np.load(g.train_options["data"]).items()}
-    result = train(g, data, optimizer=graphc.optim.Adam(0.01), batch=32, epochs=2)
+    result = train(g, data, optimizer=graphc.optim.Adam(0.003), batch=32, epochs=3)
     assert result["holdout"]["accuracy"] > 0.85
 
 
