@@ -2,7 +2,8 @@
 #   graphc run examples/gpt.yaml --weights model.safetensors --partial --data tokens.npy
 #   graphc train examples/gpt.yaml --data text.npz --arg layers=4 --arg width=256 --arg heads=4 --arg vocabulary=256
 graphc: 1
-args: {layers: 12, width: 768, heads: 12, vocabulary: 50257, positions: 1024, dropout: 0.0, init: {op: normal, std: 0.02}}
+args: {layers: 12, width: 768, heads: 12, vocabulary: 50257, positions: 1024,
+       dropout: 0.0, recompute: false, init: {op: normal, std: 0.02}}
 inputs:
   tokens: {shape: [batch, time], dtype: int32}
   targets: {shape: [batch, time], dtype: int32}  # the token that follows each
@@ -40,7 +41,7 @@ nodes:
   wte: {op: embedding, in: [tokens], num_embeddings: $vocabulary, embedding_dim: $width, init: $init}
   wpe: {op: embedding, in: [places], num_embeddings: $positions, embedding_dim: $width, init: $init}
   embedded: {op: add, in: [wte, wpe]}
-  h: {op: layer, in: [embedded], repeat: $layers}
+  h: {op: layer, in: [embedded], repeat: $layers, recompute: $recompute}
   ln_f: {op: layer_norm, in: [h]}
   head: {op: transpose, in: [wte.weight]}
   logits: {op: matmul, in: [ln_f, head]}

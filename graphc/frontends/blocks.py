@@ -12,7 +12,15 @@ from typing import Any
 
 from graphc.errors import Error, unknown
 from graphc.frontends.arguments import evaluated
-from graphc.frontends.declarations import Body, Declaration, as_list, declarations_in, source_of
+from graphc.frontends.declarations import (
+    SETTING_KEYS,
+    Body,
+    Declaration,
+    as_flag,
+    as_list,
+    declarations_in,
+    source_of,
+)
 from graphc.frontends.document import MOST_DEPTH, MOST_VALUES, Section, shown
 from graphc.frontends.scans import ScanDeclaration
 from graphc.ir.types import as_count
@@ -23,7 +31,7 @@ MOST_LEVELS = 32  # of blocks and scans within each other
 
 _REQUIRED = "required"
 _REPEAT_KEYS = ("repeat", "each", "first", "last", "share")
-_USE_KEYS = ("name", "context")
+_USE_KEYS = ("name", *SETTING_KEYS)
 _RESERVED = ("op", "in", "when", *_REPEAT_KEYS, *_USE_KEYS)
 
 
@@ -137,7 +145,7 @@ class Expander:
     def _with_body(self, declared: Declaration, level: _Level) -> Declaration:
         options = dict(declared.options)
         with level.at(declared):
-            is_present = _flag(options.pop("when", True), "when")
+            is_present = as_flag(options.pop("when", True), "when")
             declared = replace(declared, options=options)
             if not is_present:
                 return _passing_on(declared, self._outputs(declared, level))
@@ -198,7 +206,7 @@ def _variations(
     for key, values in changes["each"].items():
         if not isinstance(values, list) or len(values) != count:
             raise Error(f"each needs a list of {count} values for {key!r}, not {shown(values)}")
-    is_shared = _flag(how.get("share", False), "share")
+    is_shared = as_flag(how.get("share", False), "share")
     for number in range(count):
         varied = dict(options)
         if is_shared:
@@ -216,12 +224,6 @@ def _passing_on(declared: Declaration, outputs: Sequence[str]) -> Declaration:
         raise Error("to be left out, it needs an operand to pass on for each of its results")
     body, operands = Body([], outputs, outputs), declared.operands[: len(outputs)]
     return Declaration(declared.name, declared.place, "identity", operands, {}, body)
-
-
-def _flag(given: Any, key: str) -> bool:
-    if not isinstance(given, bool):
-        raise Error(f"{key} must be true or false, not {shown(given)}")
-    return given
 
 
 def _distinct_names(given: Any) -> list[str]:

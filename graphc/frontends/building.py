@@ -11,7 +11,15 @@ from typing import Any
 import networkx as nx
 
 from graphc.errors import Error, unknown
-from graphc.frontends.declarations import TAKES_GRAPH, Body, Declaration, check_keys, source_of
+from graphc.frontends.declarations import (
+    SETTING_KEYS,
+    TAKES_GRAPH,
+    Body,
+    Declaration,
+    as_flag,
+    check_keys,
+    source_of,
+)
 from graphc.frontends.document import shown
 from graphc.frontends.scans import ScanDeclaration
 from graphc.model.graph import Graph
@@ -76,7 +84,9 @@ def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
             declared = replace(declared, options={**declared.options, **found})
             pin = declared.options.get("context")
             pinned = nullcontext() if pin is None else graph.context(pin)
-        with graph.building(site, values_in(operands)), pinned:
+            is_recomputed = as_flag(declared.options.get("recompute", False), "recompute")
+            recomputed = graph.recompute() if is_recomputed else nullcontext()
+        with graph.building(site, values_in(operands)), pinned, recomputed:
             if declared.body is None:
                 result = _call(scope, declared, operands)
             elif declared.op == "scan":
@@ -119,9 +129,9 @@ def _block(
 
 
 def _call(scope: _Scope, declared: Declaration, operands: list[Any]) -> Any:
-    graph, function, options = scope.graph, VOCABULARY[declared.op], dict(declared.options)
-    check_keys(function, options, also=["context"])
-    options.pop("context", None)
+    graph, function = scope.graph, VOCABULARY[declared.op]
+    check_keys(function, declared.options, also=SETTING_KEYS)
+    options = {key: x for key, x in declared.options.items() if key not in SETTING_KEYS}
     signature = inspect.signature(function)
     first = next(iter(signature.parameters))
     if "name" in signature.parameters:

@@ -14,6 +14,7 @@ from graphc.frontends.document import shown
 from graphc.ir.site import Site
 from graphc.ops.operation import VOCABULARY
 
+SETTING_KEYS = ("context", "recompute")  # any node has these, and they are no arguments of its op
 TAKES_GRAPH = ("graph", "self")
 _PLAIN_TYPES: dict[str, tuple[Any, str]] = {
     "bool": (bool, "true or false"),
@@ -68,6 +69,12 @@ def declarations_in(nodes: Mapping[str, Any], place: str) -> Iterator[Declaratio
 
 def as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
+
+
+def as_flag(given: Any, key: str) -> bool:
+    if not isinstance(given, bool):
+        raise Error(f"{key} must be true or false, not {shown(given)}")
+    return given
 
 
 def source_of(name: str, nodes: Container[str]) -> str | None:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.errors import Error, unknown
-from graphc.frontends.declarations import as_list, source_of
+from graphc.frontends.declarations import SETTING_KEYS, as_flag, as_list, source_of
 from graphc.frontends.document import shown
 from graphc.ir.host import as_numbers
 from graphc.ops.builder import Builder
 from graphc.ops.scan import scan
 from graphc.ops.value import Value
 
-_KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", "context")
+_KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", *SETTING_KEYS)
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ class ScanDeclaration:
             raise Error(
                 f"{clash!r} would name both the last carry and a y: emit an `identity` of it"
             )
-        if not isinstance(reverse := options.get("reverse", False), bool):
-            raise Error(f"reverse must be true or false, not {shown(reverse)}")
+        reverse = as_flag(options.get("reverse", False), "reverse")
         return ScanDeclaration(carry, xs, nodes, nexts, ys, options.get("length"), reverse)
 
     def outside_names(self, in_body: Iterator[str]) -> Iterator[str]:

@@ -75,6 +75,16 @@ def test_gpt_has_the_published_params_and_learns_to_count():
     assert graphc.compile(g["next"])(tokens=[[8, 9, 10]]).numpy().tolist() == [[9, 10, 0]]
 
 
+def test_gpt_needs_less_memory_if_its_layers_are_recomputed():
+    def peak_bytes(recompute):
+        args = {"layers": 3, "width": 32, "heads": 2, "vocabulary": 11, "recompute": recompute}
+        loss = graphc.load(EXAMPLES / "gpt.yaml", args)["loss"]
+        step = graphc.compile(loss, updates=graphc.optim.SGD().minimize(loss), on="cpu")
+        return step.plan(batch=8, time=128).peak_bytes
+
+    assert peak_bytes(True) < 0.7 * peak_bytes(False)
+
+
 @pytest.mark.slow
 def test_gpt_computes_what_transformers_does_with_the_published_weights():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

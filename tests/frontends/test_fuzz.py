@@ -37,7 +37,19 @@ INPUTS = {
     "images": {"shape": ["batch", 2, 4, 4]},
 }
 WORDS = sorted({word.strip(":,[]{}") for text in TEXTS for word in text.split()})
-WORDS += ["when", "each", "last", "share", "name", "context", "out", "<<", "random/x", "\0"]
+WORDS += [
+    "when",
+    "each",
+    "last",
+    "share",
+    "name",
+    "context",
+    "recompute",
+    "out",
+    "<<",
+    "random/x",
+    "\0",
+]
 WORDS += ["data", "file", "columns", "categorical", "standardize", "holdout", "report"]
 
 small = st.integers(-2, 5)
