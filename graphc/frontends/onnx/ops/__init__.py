@@ -2,6 +2,7 @@
 
 from graphc.frontends.onnx.ops import (  # noqa: F401
     arithmetic,
+    attention,
     control,
     creation,
     indexing,
@@ -13,6 +14,8 @@ from graphc.frontends.onnx.ops import (  # noqa: F401
     resampling,
     sequences,
     shapes,
+    signals,
+    sliding,
 )
 from graphc.frontends.onnx.table import TRANSLATIONS
 

@@ -1,9 +1,11 @@
-"""Linear quantization to 8- and 16-bit integers. Products of them are summed in int32."""
+"""Linear quantization to 8- and 16-bit integers. Their products add up exactly."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from graphc.frontends.onnx.ops.shapes import along_axis
+from graphc.frontends.onnx.ops.sliding import convolution
 from graphc.frontends.onnx.table import translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
@@ -23,7 +25,7 @@ def _spread(setting: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     axis = as_axis(axis, x.ndim)
     if block_size:
         return slicing.narrow(repeat(setting, block_size, axis), axis, 0, x.shape[axis])
-    return setting.reshape(-1, *[1] * (x.ndim - axis - 1)) if setting.ndim == 1 else setting
+    return along_axis(setting, axis, x) if setting.ndim == 1 else setting
 
 
 def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Any:
@@ -90,3 +92,35 @@ def quantized_product(
     y = integer_product(a, b, a_zero, b_zero)
     scale = wide_float(_spread(a_scale, a, -2)) * _spread(b_scale, b, -1) / _spread(y_scale, y, -2)
     return _saturated(y * scale, _spread(y_zero, y, -2), y_zero.dtype)
+
+
+@translates("ConvInteger")
+def integer_convolution(
+    x: Value,
+    weight: Value,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    """Convolutions take only floats, and in float64 these sums are exact."""
+    operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
+    y = convolution(*(each.astype(dtypes.FLOAT64) for each in operands), **attributes)
+    return y.astype(dtypes.INT32)
+
+
+@translates("QLinearConv")
+def quantized_convolution(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **attributes: Any,
+) -> Value:
+    y = integer_convolution(x, weight, x_zero, weight_zero, bias=bias, **attributes)
+    scale = _spread(x_scale * weight_scale / y_scale, y, 1)
+    return _saturated(y * scale, y_zero.reshape(()), y_zero.dtype)
