@@ -92,6 +92,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         a = NonZero(x)
         b = NonZero(x)
         d = own.Fancy(x)
+        f = Cast <to = 13> (x)
         e = own.Inner(x)
         y = If(c) <then_branch = t () => (z) { z = Det(x) },
                    else_branch = f () => (z) { z = Abs(x) }>
@@ -107,6 +108,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         "  the op Unique, at 'y'",
         "  the op own.Fancy, at 'd'",
         "  the type uint32, at 'n'",
+        "  the type uint64, at 'f'",
     ]
 
 
@@ -119,7 +121,7 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         ("y = Relu <slope = 1> (x)", "not as the standard requires.*'slope'"),
         ("y = Concat(x, x)", "not as the standard requires.*'axis'"),
         ("y, z = Relu(x)", "it names 2 outputs, and has 1"),
-        ("y = Cast <to = 12> (x)", "the type uint32 is not supported"),
+        ("y = EyeLike <dtype = 12> (x)", "the type uint32 is not supported"),
     ],
 )
 def test_a_faulty_node_is_named(tmp_path, body, message):

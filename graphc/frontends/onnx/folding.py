@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -116,10 +117,10 @@ def folded(x: Value) -> Any:
         operands = dag.operands(node)
         is_literal = isinstance(dag[node].op, Constant | Full | Iota)
         is_fixed.append(all(is_fixed[each] for each in operands) if operands else is_literal)
-    try:
-        return x if not is_fixed[x.node] or (array := _evaluate(x)).dtype == object else array
-    except NotKnown:
-        return x
+    with suppress(NotKnown):
+        if is_fixed[x.node] and not _names_in(content := _evaluate(x)):
+            return content
+    return x
 
 
 def settled(x: Value) -> Value:
@@ -158,10 +159,7 @@ def _content(value: Value, operands: list[np.ndarray]) -> Any:
         raise NotKnown(sizes=names)
     if any(each.dtype == object for each in operands):
         return _with_named_sizes(op, operands)
-    if (
-        isinstance(op, CheckedIndex)
-        and ((operands[0] < op.lowest) | (operands[0] >= op.size)).any()
-    ):
+    if isinstance(op, CheckedIndex) and any(not op.lowest <= x < op.size for x in operands[0].flat):
         raise Error(f"an index is out of range: {op.valid}")
     return op.reference(*operands)
 

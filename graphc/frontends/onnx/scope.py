@@ -21,7 +21,6 @@ from graphc.ir.site import Site
 from graphc.ops.builder import Builder
 from graphc.ops.operation import values_in
 
-MALFORMED = "its inputs or attributes are not as the standard requires"
 _signature = functools.cache(inspect.signature)
 
 
@@ -67,7 +66,7 @@ class Scope:
                 function = function or definitions.function_of(node, self.opsets, inputs)
                 results = self._call(function, node, inputs)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise Error(f"{MALFORMED} ({error})") from error
+            raise Error(f"its arguments are not as the standard requires ({error})") from error
         results = results if isinstance(results, tuple) else (results,)
         if any(node.output[len(results) :]):
             raise Error(f"it names {len(node.output)} outputs, and has {len(results)}")

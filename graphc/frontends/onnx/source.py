@@ -75,8 +75,7 @@ class Source:
         """Each op or type that is not supported, with the name of what uses it."""
         codes = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
         for name, code in (codes | {x.name: x.data_type for x in graph.initializer}).items():
-            if code and code not in tensors.DTYPES:
-                yield f"the type {tensors.type_name(code)}", name
+            yield from _lacking_type(code, name)
         yield from self._lacking_in(graph.node, opsets, callers)
 
     def _lacking_in(
@@ -85,6 +84,8 @@ class Source:
         for node in nodes:
             name, user = definitions.full_name(node), definitions.label(node)
             for attribute in node.attribute:
+                is_target = (name, attribute.name) == ("Cast", "to")
+                yield from _lacking_type(attribute.i if is_target else attribute.t.data_type, user)
                 if attribute.HasField("g"):
                     yield from self._lacking_in_graph(attribute.g, opsets, callers)
             if (function := self.own_function(node)) is not None:
@@ -99,6 +100,11 @@ class Source:
 def initializers_of(graph: GraphProto) -> dict[str, Any]:
     sparse = {each.values.name: each for each in graph.sparse_initializer}
     return {**{each.name: each for each in graph.initializer}, **sparse}
+
+
+def _lacking_type(code: int, user: str) -> Iterator[tuple[str, str]]:
+    if code and code not in tensors.DTYPES:
+        yield f"the type {tensors.type_name(code)}", user
 
 
 def _read(path: str | os.PathLike[str]) -> ModelProto:
