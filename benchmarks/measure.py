@@ -22,6 +22,7 @@ class Comparison:
     ours: float
     peers: dict[str, float]
     peak_bytes: int | None = None
+    peer_peak_bytes: int | None = None
 
     @property
     def fastest_peer(self) -> str:

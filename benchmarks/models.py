@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import graphc
+from examples.gpt2 import GPT2
+from examples.resnet import with_weights
 from graphc import nn, optim
+
+GPT2_124M = GPT2(vocab_size=50304)
 
 
 def mlp_step(on: Any, batch: int = 128, inputs: int = 784, hidden: int = 1024) -> graphc.Program:
@@ -70,3 +75,22 @@ def embedding_step(on: Any, rows: int, width: int, bags: int, length: int) -> gr
     ids = graphc.Graph().input("ids", (bags, length), "int32")
     loss = graphc.mean(nn.embedding_bag(ids, rows, width, mode="sum", name="table") ** 2)
     return graphc.compile(loss, updates=optim.SGD(0.01).minimize(loss), on=on)
+
+
+def attention(on: Any, shape: tuple[int, ...], with_gradients: bool) -> graphc.Program:
+    g = graphc.Graph()
+    q, k, v = (g.input(name, shape, "bfloat16") for name in "qkv")
+    y = nn.attention(q, k, v, is_causal=True)
+    gradients = graphc.grad(graphc.sum(y * graphc.stop_gradient(q)), [q, k, v])
+    return graphc.compile(gradients if with_gradients else [y], on=on)
+
+
+def gpt2_step(on: Any, model: GPT2, batch: int, time: int) -> graphc.Program:
+    _, loss = model.logits_and_loss(graphc.Graph(), (batch, time))
+    return graphc.compile(loss, updates=optim.AdamW().minimize(loss), on=on, precision="bfloat16")
+
+
+def resnet(on: Any, weights: Mapping[str, Any], batch: int, size: int) -> graphc.Program:
+    """The images come with their channels last, as the peer's do."""
+    images = graphc.Graph().input("images", (batch, size, size, 3), "bfloat16")
+    return graphc.compile(with_weights(images.transpose(0, 3, 1, 2), weights), on=on)

@@ -16,6 +16,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card is shared with
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach()
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import UnionType
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -12,8 +15,7 @@ from graphc.ir.site import Site
 from graphc.ir.types import TensorType
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     op: Op
     type: TensorType
     site: Site
@@ -28,27 +30,32 @@ class Dag:
     """
 
     def __init__(self) -> None:
-        self.nx: nx.MultiDiGraph[int] = nx.MultiDiGraph()
-        # Passes read these far more often than networkx's views can afford. No edge ever changes.
         self._nodes: list[Node] = []
-        self._operands: dict[int, list[int]] = {}
+        self._operands: list[list[int]] = []
+        self._graph: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+
+    @property
+    def nx(self) -> nx.MultiDiGraph[int]:
+        """It takes in new nodes when it is asked for. Most of a pass's drafts never are."""
+        if fresh := range(len(self._graph), len(self)):
+            self._graph.add_nodes_from(fresh)
+            for node in fresh:
+                for slot, operand in enumerate(self._operands[node]):
+                    self._graph.add_edge(operand, node, key=slot)
+        return self._graph
 
     def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
-        type_ = op.infer(*(self[operand].type for operand in operands))
-        self.nx.add_node(node := len(self._nodes))
-        loops = op.loops(frozenset().union(*(self[operand].loops for operand in operands)))
+        nodes = [self._nodes[operand] for operand in operands]
+        type_ = op.infer(*[node.type for node in nodes])
+        loops = op.loops(frozenset().union(*[node.loops for node in nodes]))
         self._nodes.append(Node(op, type_, site, loops))
-        for slot, operand in enumerate(operands):
-            self.nx.add_edge(operand, node, key=slot)
-        return node
+        self._operands.append(list(operands))
+        return len(self._nodes) - 1
 
     def replace_op(self, node: int, op: Op) -> None:
-        self._nodes[node] = replace(self[node], op=op)
+        self._nodes[node] = self[node]._replace(op=op)
 
     def operands(self, node: int) -> list[int]:
-        if node not in self._operands:
-            edges = sorted((slot, x) for x, slots in self.nx.pred[node].items() for slot in slots)
-            self._operands[node] = [source for _, source in edges]
         return self._operands[node]
 
     def users(self, node: int) -> list[int]:
@@ -64,8 +71,10 @@ class Dag:
         found = set(pending)
         while pending:
             if (node := pending.pop()) not in stops:
-                pending += (fresh := set(self.operands(node)) - found)
-                found |= fresh
+                for operand in self._operands[node]:
+                    if operand not in found:
+                        found.add(operand)
+                        pending.append(operand)
         return sorted(found)
 
     def affected_by(self, nodes: Iterable[int]) -> set[int]:
@@ -76,10 +85,10 @@ class Dag:
         return self._nodes[node]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.nx)
+        return iter(range(len(self)))
 
     def __len__(self) -> int:
-        return len(self.nx)
+        return len(self._nodes)
 
 
 @dataclass(frozen=True)
@@ -94,15 +103,20 @@ class Computation:
     def results(self) -> tuple[int, ...]:
         return (*self.outputs, *self.updates.values())
 
-    def live_nodes(self) -> list[int]:
+    @cached_property
+    def _live(self) -> list[int]:
         return self.dag.needed_by(self.results)
+
+    def live_nodes(self) -> list[int]:
+        return self._live
+
+    def has(self, kinds: type[Op] | UnionType) -> bool:
+        return any(isinstance(self.dag[node].op, kinds) for node in self._live)
 
     def verify(self) -> None:
         """Raise `AssertionError` if a pass has broken the graph."""
         dag = self.dag
         for node in self.live_nodes():
-            slots = sorted(slot for _, _, slot in dag.nx.in_edges(node, keys=True))
-            assert slots == list(range(len(slots))), f"%{node} has operand slots {slots}"
             operands = dag.operands(node)
             assert all(operand < node for operand in operands), f"%{node} precedes an operand"
             inferred = dag[node].op.infer(*(dag[operand].type for operand in operands))

@@ -186,9 +186,11 @@ def within(index: Index, extent: int) -> Guard:
 
 def flatten(position: Sequence[Index], extents: Sequence[int]) -> Index:
     """The row-major offset of a position."""
-    offset = Index()
-    for index, extent in zip(position, extents, strict=True):
-        offset = offset * extent + index
+    terms, start, stride = list[tuple[Atom, int]](), 0, 1
+    for index, extent in zip(reversed(position), reversed(extents), strict=True):
+        terms += [(atom, scale * stride) for atom, scale in index.terms]
+        start, stride = start + index.offset * stride, stride * extent
+    offset = _collect(terms, start)
     while (joined := _join_digits(offset)) is not None:
         offset = joined
     return offset

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, ClassVar
 
 from graphc.errors import Error
@@ -115,6 +116,10 @@ class Op:
             return self
         changes = _map_sizes(self.attributes, lambda size: dims.evaluate(size, sizes))
         return dataclasses.replace(self, **changes)
+
+    @cached_property
+    def text(self) -> str:
+        return str(self)
 
     def __str__(self) -> str:
         attributes = ", ".join(f"{key}={value}" for key, value in self.attributes.items())

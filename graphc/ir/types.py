@@ -33,7 +33,7 @@ class TensorType:
     @property
     def extents(self) -> tuple[int, ...]:
         """The shape, in the passes that run after named sizes are bound."""
-        return cast(tuple[int, ...], self.shape)
+        return self.shape  # type: ignore[return-value]
 
     @property
     def count(self) -> int:

@@ -69,11 +69,11 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
 
     def _gather(self, part: Part, buffers: Buffers, operand: Operand, node: int) -> tuple[str, ...]:
         """The address of the vector at `line` and `k`, and the conditions for there being one."""
-        product = self.product
+        product: Product = self.product
         unit = VECTOR_BYTES // product.dtype.itemsize
         strides = (1, unit) if operand.lies.is_along_k else (unit, 1)
         line, k = map(Index.variable, ("line", "k"), (operand.extent, product.k), strides)
-        position = (line, k) if operand.side == "a" else (k, line)
+        position: tuple[Index, Index] = (line, k) if operand.side == "a" else (k, line)
         tracer = PartTracer(part)
         load = sole_load(tracer.read(node, (*matrix_of(part, node, product.pieces), *position)))
         assert load is not None

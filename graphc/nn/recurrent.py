@@ -156,7 +156,7 @@ def reservoir(
         return [new if leak == 1 else (1 - leak) * h + leak * new]
 
     first = x.graph.zeros((x.shape[0], units), xs.dtype)
-    outputs, (last,) = _over_time(step, [first], xs, _checked_lengths(lengths, x), False)
+    outputs, (last,) = over_time(step, [first], xs, _checked_lengths(lengths, x), False)
     return swapaxes(outputs, 0, 1), last
 
 
@@ -185,7 +185,7 @@ class _Layers:
             for reverse in directions:
                 step = self._step(inputs, f"l{layer}{'_reverse' * reverse}")
                 first = [each[len(lasts)] for each in firsts]
-                output, last = _over_time(step, first, inputs, lengths, reverse)
+                output, last = over_time(step, first, inputs, lengths, reverse)
                 outputs.append(output)
                 lasts.append(last)
             xs = concat(outputs, -1)
@@ -210,7 +210,7 @@ class _Layers:
         return step
 
 
-def _over_time(
+def over_time(
     step: Callable[[State, Value], State],
     first: State,
     xs: Value,

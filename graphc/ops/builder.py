@@ -30,6 +30,23 @@ class _AttributedError(Error):
     """Its message says already where it happened."""
 
 
+class _Building:
+    """A class, since every pass enters one for every node, and a generator is slow."""
+
+    def __init__(self, graph: Builder, site: Site, operands: Sequence[Value]) -> None:
+        self._graph, self._site, self._operands = graph, site, operands
+
+    def __enter__(self) -> None:
+        self._outer, self._graph.site = self._graph.site, self._site
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._graph.site = self._outer
+        if isinstance(error, Error) and not (self._outer or isinstance(error, _AttributedError)):
+            raise self._site.error(
+                error, [(x.site.label, x.type) for x in self._operands]
+            ) from None
+
+
 class Builder:
     """The half of `graphc.Graph` that needs no device. Passes build with it too."""
 
@@ -109,21 +126,12 @@ class Builder:
         site = self.site or Site(op.name, user_line())
         site = site if self._pin is None else site.on(self._pin)
         node = self.dag.add(op, [operand.node for operand in operands], site)
-        self.values.append(Value(self, node))
-        return self.values[node]
+        self.values.append(value := Value(self, node))
+        return value
 
-    @contextmanager
-    def building(self, site: Site, operands: Sequence[Value] = ()) -> Iterator[None]:
-        """Attribute to `site` the nodes that the block adds and the errors that it raises."""
-        outer, self.site = self.site, site
-        try:
-            yield
-        except Error as error:
-            if outer is not None or isinstance(error, _AttributedError):
-                raise
-            raise site.error(error, [(x.site.label, x.type) for x in operands]) from None
-        finally:
-            self.site = outer
+    def building(self, site: Site, operands: Sequence[Value] = ()) -> _Building:
+        """Attribute to `site` the nodes that a `with` block adds and the errors that it raises."""
+        return _Building(self, site, operands)
 
     @contextmanager
     def unattributed(self) -> Iterator[None]:

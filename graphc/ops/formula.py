@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +53,10 @@ class Formula:
     is_predicate: bool = False
     takes_type: bool = False
 
+    @cached_property
+    def types(self) -> frozenset[DType]:
+        return frozenset(self.domain.value)
+
 
 @dataclass(frozen=True)
 class Map(Op):
@@ -71,8 +76,9 @@ class Map(Op):
 
     @staticmethod
     def check_shapes(first: TensorType, *rest: TensorType) -> None:
-        if not all(same_shape(first.shape, other.shape) for other in rest):
-            raise Error("shapes differ")
+        for other in rest:
+            if not same_shape(first.shape, other.shape):
+                raise Error("shapes differ")
 
 
 @dataclass(frozen=True)
@@ -93,9 +99,9 @@ class Elementwise(Map):
 
     def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
         self.check_shapes(x, *rest)
-        if x.dtype not in self.formula.domain.value:
+        if x.dtype not in self.formula.types:
             raise Error(f"not defined for {x.dtype}")
-        return TensorType(x.shape, dtypes.BOOL if self.formula.is_predicate else x.dtype)
+        return TensorType(x.shape, dtypes.BOOL) if self.formula.is_predicate else x
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         dtype = operands[0].dtype

@@ -52,6 +52,9 @@ class CheckedIndex(Map):
             raise Error("an index is out of range: the axis is empty")
         return TensorType(index.shape, dtypes.common(index.dtype, dtypes.INT32))
 
+    def admits(self, index: np.ndarray) -> bool:
+        return int(self.lowest) <= int(index.min()) and int(index.max()) < int(self.size)
+
     def reference(self, index: np.ndarray) -> np.ndarray:
         wide = index.astype(dtypes.INT64)
         wrapped = np.where(wide < 0, wide + self.size, wide)

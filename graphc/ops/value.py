@@ -38,12 +38,13 @@ def _both_ways(function: str) -> tuple[Any, Any]:
 class Value:
     """The output of one node of a graph. It holds no data: compile it and call the program."""
 
-    __slots__ = ("graph", "node")
+    __slots__ = ("graph", "node", "type")
     __array_ufunc__ = None  # so that `array + value` is ours to compute
 
     def __init__(self, graph: Builder, node: int) -> None:
         self.graph = graph
         self.node = node
+        self.type: TensorType = graph.dag[node].type
 
     @property
     def op(self) -> Op:
@@ -56,10 +57,6 @@ class Value:
     @property
     def site(self) -> Site:
         return self.graph.dag[self.node].site
-
-    @property
-    def type(self) -> TensorType:
-        return self.graph.dag[self.node].type
 
     @property
     def loops(self) -> frozenset[str]:

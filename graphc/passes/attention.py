@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -18,7 +17,6 @@ from graphc.ops.movement import swapaxes
 from graphc.ops.tiled import Engine
 from graphc.ops.value import Value
 from graphc.passes.operands import VECTOR_BYTES, find_strides
-from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
 from graphc.passes.tiles import STRIP_BYTES
 
@@ -68,8 +66,6 @@ def attention_tile(
 
 
 def lower_attention(computation: Computation, card: Card, has_wgmma: bool) -> Computation:
-    copied = functools.cache(lambda pin, x: here(x))
-
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if not isinstance(op, Attention) or op.is_time_major:
             return None
@@ -82,14 +78,11 @@ def lower_attention(computation: Computation, card: Card, has_wgmma: bool) -> Co
         found = find_strides(graph.dag, like.node)
         is_turned = op.gives != "normalizer" and found is not None and 0 < found[2][1] < found[2][2]
         if tile.engine is Engine.WARPGROUP:
-            pin = graph.site and graph.site.context
             operands = [
-                copied(pin, x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x
+                here(x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x
                 for slot, x in enumerate(operands)
             ]
         result = graph.apply(replace(op, is_time_major=is_turned), *operands)
         return swapaxes(result, 1, 2) if is_turned else result
 
-    if not any(isinstance(computation.dag[x].op, Attention) for x in computation.live_nodes()):
-        return computation
-    return simplify(rewrite(computation, rule).finish())
+    return simplify(computation, rule) if computation.has(Attention) else computation

@@ -31,10 +31,9 @@ def lower_convolutions(computation: Computation) -> Computation:
     def expand(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return op.expanded(*operands) if isinstance(op, Convolution) else None
 
-    if not any(isinstance(computation.dag[node].op, Sliding) for node in computation.live_nodes()):
+    if not computation.has(Sliding):
         return computation
-    computation = simplify(rewrite(computation, _Sinker()).finish())
-    return simplify(rewrite(computation, expand).finish())
+    return simplify(simplify(rewrite(computation, _Sinker()).finish()), expand)
 
 
 class _Sinker:

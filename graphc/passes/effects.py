@@ -27,6 +27,8 @@ def attach_streams(computation: Computation) -> Computation:
         advanced[op.stream] = stream + graph.arange(2) * op.draws  # the key stays
         return graph.apply(op, stream, *operands)
 
+    if not computation.has(Uniform):
+        return computation
     draft = rewrite(computation, rule)
     draft.updates |= advanced
     return draft.finish()
@@ -46,7 +48,7 @@ def attach_averages(computation: Computation) -> Computation:
         moved[key] = (1 - op.momentum) * moved.get(key, average) + op.momentum * observed
         return x
 
-    if not any(isinstance(computation.dag[node].op, Track) for node in computation.live_nodes()):
+    if not computation.has(Track):
         return computation
     draft = rewrite(computation, rule)
     draft.updates = moved | draft.updates

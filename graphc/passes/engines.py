@@ -26,7 +26,7 @@ from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
 from graphc.ops.value import Value
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, views_behind
 from graphc.passes.products import as_thin_product, is_transposed, transposed
-from graphc.passes.rewrite import rewrite
+from graphc.passes.rewrite import SharingBuilder, rewrite
 from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
 
 _LAUNCH_CYCLES = 6000
@@ -40,8 +40,7 @@ _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in
 def choose_engines(
     computation: Computation, card: Card, has_wgmma: bool, default_precision: str
 ) -> Computation:
-    # An operand that several products share is prepared once on each context.
-    prepared = functools.cache(lambda pin, *arguments: _prepare(*arguments))
+    """An operand that several products share is prepared once on each context."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if not isinstance(op, MatMul):
@@ -57,9 +56,9 @@ def choose_engines(
         copies = [functools.partial(_copied, x, _lines(x, slot)) for slot, x in enumerate(operands)]
         way = min(ways, key=lambda each: _cycles(each, sum(x(each) for x in copies), card))
         if not way.engine.takes_views:
-            pin, needs = graph.site and graph.site.context, (way.planes, _needs_lines_along_k(way))
+            needs = way.planes, _needs_lines_along_k(way)
             pairs = zip(
-                *(prepared(pin, x, slot, *needs) for slot, x in enumerate(operands)), strict=True
+                *(_prepare(x, slot, *needs) for slot, x in enumerate(operands)), strict=True
             )
             operands = [plane for pair in pairs for plane in pair]
         result = graph.apply(TiledProduct(precision, way.engine, way.piece), *operands)
@@ -67,7 +66,7 @@ def choose_engines(
             result = reduce.sum(result, -3, dtype=result.dtype).astype(plain.dtype)
         return result
 
-    return rewrite(computation, rule).finish()
+    return rewrite(computation, rule, into=SharingBuilder()).finish()
 
 
 def choose_staged_engines(

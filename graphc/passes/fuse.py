@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -15,11 +15,13 @@ from graphc.ops.loop import Loop, LoopResult
 from graphc.ops.passing import Copy
 from graphc.ops.rows import Put
 from graphc.passes.group import Group, kinship
+from graphc.passes.order import frugal_order
 from graphc.passes.part import Part
 from graphc.passes.precedence import Precedence
 from graphc.passes.roots import choose_roots
 
 _SIBLINGS_TRIED = 4
+_RECYCLED_BYTES = 64 << 20  # smaller arrays are not worth a variant of a kernel
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,12 @@ class _Fuser:
             own = {
                 node: overwrites[node] for node in writes if overwrites.get(node) in group.sources
             }
+            own |= {} if may_alternate else self._recycled(key, writes)
             parts[key] = Part(dag, group, writes, own)
+        edges = nx.relabel_nodes(self.order.nx, parts)
         graph: nx.DiGraph[Part] = nx.DiGraph()
-        graph.add_nodes_from(parts.values())
-        graph.add_edges_from((parts[a], parts[b]) for a, b in self.order.nx.edges)
+        graph.add_nodes_from(frugal_order(list(parts.values()), edges, self.results))
+        graph.add_edges_from(edges.edges)
         return Fused(
             Computation(dag, self.computation.outputs, updates), graph, frozenset(alternating)
         )
@@ -140,6 +144,20 @@ class _Fuser:
         if both is not None and self.order.try_merge(keep, drop):
             self.group_of.update(dict.fromkeys(self.groups.pop(drop).members, keep))
             self.groups[keep] = both
+
+    def _recycled(self, key: int, writes: Sequence[int]) -> dict[int, int]:
+        """A large result takes the memory of a like array that nothing else reads."""
+        dag, group = self.dag, self.groups[key]
+        spent = {
+            (dag[x].type.count, dag[x].type.dtype): x
+            for x in (group.sources if group.anchor is None else ())
+            if dag[x].type.nbytes >= _RECYCLED_BYTES
+            and x in self.group_of
+            and x not in self.results
+            if self._groups_reading(x) == [key] and self._reads_before_writing(group, x)
+        }
+        kinds = {x: (dag[x].type.count, dag[x].type.dtype) for x in writes if x not in self.results}
+        return {node: spent.pop(kind) for node, kind in kinds.items() if kind in spent}
 
     def _is_written(self, node: int) -> bool:
         own = self.group_of[node]

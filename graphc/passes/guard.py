@@ -30,8 +30,7 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
     If there are any, every update holds only while the flag is zero, and the flag is appended to
     the outputs twice: once to travel with the results, and once for the host to poll.
     """
-    dag = computation.dag
-    if not any(isinstance(dag[node].op, CheckedIndex) for node in computation.live_nodes()):
+    if not computation.has(CheckedIndex):
         return computation, {}
     checks: list[tuple[Value, Value]] = []  # each check, and whether it has failed
 

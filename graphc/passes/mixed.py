@@ -22,7 +22,7 @@ from graphc.ops.movement import Broadcast
 from graphc.ops.passing import Cast
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite_nodes
-from graphc.passes.simplify import simplify
+from graphc.passes.simplify import SimplifyingBuilder
 
 MIXED = "bfloat16"
 
@@ -43,7 +43,7 @@ def mix_precision(computation: Computation, default: str) -> Computation:
             return graph.apply(op, *operands).astype(dtypes.BFLOAT16).astype(dtypes.FLOAT32)
         return None
 
-    return simplify(rewrite_nodes(computation, rule).finish())
+    return rewrite_nodes(computation, rule, into=SimplifyingBuilder()).finish()
 
 
 def _is_mixed(dag: Dag, node: int, default: str) -> bool:

@@ -48,7 +48,7 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
         storage = choose_storage(computation, contexts, setting.given, setting.axes)
         sharded = shard(computation, contexts, storage, flags, setting.delivered)
         computation = sharded.computation
-    computation = simplify(drop_hints(computation))
+    computation = drop_hints(computation)
     if has_scans(computation):
         computation = simplify(prune_scans(computation))
     return Optimized(computation, faults, sharded)
@@ -61,7 +61,7 @@ def shape_for_launches(
     card = Card.weakest(cards)
     has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
     computation = expand_thin_products(_lower(computation, card, has_wgmma))
-    computation = simplify(split_long_sums(computation, card))
+    computation = split_long_sums(computation, card)
     return choose_engines(computation, card, has_wgmma, precision)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from graphc.ir import dtypes
@@ -11,28 +12,30 @@ from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Transpose, reshape
+from graphc.ops.passing import Cast
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite, rewrite_nodes
 
 
 def absorb_transposes(computation: Computation) -> Computation:
     """(a @ b).T is b.T @ a.T, after which what follows can fuse onto the product."""
-    dag, live = computation.dag, set(computation.live_nodes())
-    results = set(computation.results)
+    dag, uses = computation.dag, Counter(computation.results)
+    uses.update(x for node in computation.live_nodes() for x in set(dag.operands(node)))
     unshared: set[Value] = set()
 
-    def is_shared(node: int) -> bool:
-        return node in results or len(live.intersection(dag.users(node))) > 1
+    def turned(x: Value) -> Value:
+        turn = turned if isinstance(x.op, Cast) else transposed
+        return x.graph.apply(x.op, *map(turn, reversed(x.operands)))
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         op = dag[node].op
-        if isinstance(op, MatMul) and not is_shared(node):
+        if isinstance(op, MatMul) and uses[node] == 1:
             unshared.add(product := graph.apply(op, *operands))
             return product
-        if _swaps_last_axes(op) and operands[0] in unshared:
-            a, b = operands[0].operands
-            return graph.apply(operands[0].op, transposed(b), transposed(a))
-        return None
+        if isinstance(op, Cast) and operands[0] in unshared and uses[node] == 1:
+            unshared.add(cast := graph.apply(op, *operands))
+            return cast
+        return turned(operands[0]) if _swaps_last_axes(op) and operands[0] in unshared else None
 
     return rewrite_nodes(computation, rule).finish()
 
@@ -43,7 +46,10 @@ def expand_thin_products(computation: Computation) -> Computation:
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return as_thin_product(*operands) if isinstance(op, MatMul) else None
 
-    return rewrite(computation, rule).finish()
+    dag = computation.dag
+    products = (node for node in computation.live_nodes() if isinstance(dag[node].op, MatMul))
+    has_thin = any(1 in dag[x].type.shape[-2:] for node in products for x in dag.operands(node))
+    return rewrite(computation, rule).finish() if has_thin else computation
 
 
 def as_thin_product(a: Value, b: Value) -> Value | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphc.ir.dag import Computation
-from graphc.ir.op import Op
+from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
 from graphc.ops.builder import Builder
 from graphc.ops.value import Value
@@ -27,6 +27,24 @@ class Draft:
     def finish(self) -> Computation:
         updates = {name: value.node for name, value in self.updates.items()}
         return Computation(self.graph.dag, tuple(value.node for value in self.outputs), updates)
+
+
+class SharingBuilder(Builder):
+    """A node that exists already on the same context is not made again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._existing: dict[tuple[Any, ...], Value] = {}
+
+    def apply(self, op: Op, *operands: Value) -> Value:
+        pin = None if op.kind is Kind.STORED or self.site is None else self.site.context
+        key = (op.text, pin, *[operand.node for operand in operands])
+        if key not in self._existing:
+            self._existing[key] = self.make(op, operands)
+        return self._existing[key]
+
+    def make(self, op: Op, operands: Sequence[Value]) -> Value:
+        return super().apply(op, *operands)
 
 
 def rewrite(
@@ -54,8 +72,7 @@ def rewrite_nodes(
     graph, dag = Builder() if into is None else into, computation.dag
     copies: dict[int, Value] = {}
     for node in dict.fromkeys(dag.needed_by(first) + computation.live_nodes()):
-        op, operands = dag[node].op, [copies[operand] for operand in dag.operands(node)]
-        site = dag[node].site
+        (op, _, site, _), operands = dag[node], [copies[x] for x in dag.operands(node)]
         with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):
             replacement = rule(graph, node, operands)
             copies[node] = graph.apply(op, *operands) if replacement is None else replacement

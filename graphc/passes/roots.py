@@ -93,14 +93,15 @@ def _can_repeat(
 ) -> bool:
     if reads <= 1 + 1e-9:
         return True
-    if _reads_updated_state(computation, expression):
-        return False  # the update would have to wait for the last repetition
-    dag = computation.dag
-    type_ = dag[node].type
+    dag, type_ = computation.dag, computation.dag[node].type
+    is_large = type_.count >= _LARGE
+    # The update would have to wait for the last repetition, which only a small one can afford.
+    if _reads_updated_state(computation, expression, least=type_.count * is_large):
+        return False
     source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
     reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
     is_cheap = expression.cost <= _REPEATABLE_COST or (
-        type_.count >= _LARGE
+        is_large
         and destinations <= _MOST_DESTINATIONS
         and expression.cost * (destinations - 1) <= _COST_OF_STORING
     )
@@ -125,8 +126,9 @@ def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set
     return found
 
 
-def _reads_updated_state(computation: Computation, expression: _Expression) -> bool:
-    ops = (computation.dag[source].op for source in expression.sources)
+def _reads_updated_state(computation: Computation, expression: _Expression, least: int = 0) -> bool:
+    dag = computation.dag
+    ops = (dag[node].op for node in expression.sources if dag[node].type.count >= least)
     return any(isinstance(op, State) and op.key in computation.updates for op in ops)
 
 

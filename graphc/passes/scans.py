@@ -20,7 +20,7 @@ ScanRule: TypeAlias = Callable[[Recurrence, Collection[int]], Mapping[int, Value
 
 
 def has_scans(computation: Computation) -> bool:
-    return any(isinstance(computation.dag[node].op, Scan) for node in computation.live_nodes())
+    return computation.has(Scan)
 
 
 def rewrite_scans(computation: Computation, rule: ScanRule) -> Computation:

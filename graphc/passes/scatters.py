@@ -18,8 +18,8 @@ from graphc.ops.movement import Reshape, broadcast_to, reshape
 from graphc.ops.passing import where
 from graphc.ops.rows import ChunkTotals, Put, Rows, Search, Sort, Totals
 from graphc.ops.value import Value
-from graphc.passes.rewrite import rewrite, rewrite_nodes
-from graphc.passes.simplify import simplify
+from graphc.passes.rewrite import rewrite_nodes
+from graphc.passes.simplify import SimplifyingBuilder, simplify
 
 _SORTED_BY_A_BLOCK = 1024  # keys
 _MOST_WAYS = 12  # of a merge, whose searches each thread runs side by side
@@ -52,10 +52,10 @@ def lower_scatters(computation: Computation) -> Computation:
     def to_put(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return as_put(op, *operands) if isinstance(op, Scatter) else None
 
-    ops = (computation.dag[node].op for node in computation.live_nodes())
-    if not any(isinstance(op, Scatter | Put | Sort | Totals) for op in ops):
+    if computation.has(Scatter):
+        computation = simplify(computation, to_put)
+    if not computation.has(Put | Sort | Totals):
         return computation
-    computation = simplify(rewrite(computation, to_put).finish())
     dag, in_place = computation.dag, _in_place(computation)
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
@@ -75,7 +75,7 @@ def lower_scatters(computation: Computation) -> Computation:
                 return graph.apply(replace(op, chunk=chunk), *operands, chunks)
         return None
 
-    return simplify(rewrite_nodes(computation, rule).finish())
+    return rewrite_nodes(computation, rule, into=SimplifyingBuilder()).finish()
 
 
 def _in_place(computation: Computation) -> set[int]:

@@ -33,14 +33,17 @@ from graphc.ops.rows import Put, Sort, Totals
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
 from graphc.ops.windows import Sliding
-from graphc.passes.rewrite import rewrite
+from graphc.passes.rewrite import Rule, SharingBuilder, rewrite
 
+_CONSTANTS = Constant, Full
+_NEVER_FOLDED = Like, Shard, Here, Scan, Loop  # a hint would be lost
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
 
 
-def simplify(computation: Computation) -> Computation:
+def simplify(computation: Computation, rule: Rule | None = None) -> Computation:
+    """With a `rule`, what it builds is simplified in the same pass."""
     dag = computation.dag
-    draft = rewrite(computation, into=_SimplifyingBuilder())
+    draft = rewrite(computation, rule, into=SimplifyingBuilder())
     for name, value in list(draft.updates.items()):
         is_unchanged = isinstance(value.op, State) and value.op.key == name
         if is_unchanged or dag[computation.updates[name]].type.count == 0:
@@ -48,22 +51,15 @@ def simplify(computation: Computation) -> Computation:
     return draft.finish()
 
 
-class _SimplifyingBuilder(Builder):
+class SimplifyingBuilder(SharingBuilder):
     """Applies the rules as nodes are added, so what a rule builds is simplified in turn."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._existing: dict[tuple[Any, ...], Value] = {}
-
-    def apply(self, op: Op, *operands: Value) -> Value:
-        pin = None if op.kind is Kind.STORED or self.site is None else self.site.context
-        key = (str(op), pin, *(operand.node for operand in operands))
-        if key not in self._existing:
-            type_ = op.infer(*(operand.type for operand in operands))
-            results = (rule(self, op, operands, type_) for rule in _RULES)
-            simpler = next((result for result in results if result is not None), None)
-            self._existing[key] = super().apply(op, *operands) if simpler is None else simpler
-        return self._existing[key]
+    def make(self, op: Op, operands: Sequence[Value]) -> Value:
+        type_ = op.infer(*(operand.type for operand in operands))
+        for rule in _RULES if operands else (_empty,):
+            if (simpler := rule(self, op, operands, type_)) is not None:
+                return simpler
+        return super().make(op, operands)
 
 
 def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
@@ -72,7 +68,7 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
         return (
             None if isinstance(op, Full | Like | Shard) else graph.zeros(type_.shape, type_.dtype)
         )
-    if all(operand.size != 0 for operand in operands):
+    if 0 not in [operand.type.count for operand in operands]:
         return None
     match op:
         case Reduce():
@@ -91,14 +87,11 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
 
 
 def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
-    ops = [operand.op for operand in operands]
-    # A folded index check could not fail, and a folded hint would be lost.
-    if (
-        not ops
-        or op.is_composite
-        or isinstance(op, CheckedIndex | Like | Shard | Here | Scan | Loop)
-    ):
+    ops = [x for operand in operands if isinstance(x := operand.op, _CONSTANTS)]
+    if len(ops) < len(operands) or op.is_composite or isinstance(op, _NEVER_FOLDED):
         return None
+    if isinstance(op, CheckedIndex) and not op.admits(ops[0].reference()):
+        return None  # it must fail when it runs
     with np.errstate(all="ignore"):
         if all(isinstance(each, Full) for each in ops):
             numbers = [each.reference().flat[:1] for each in ops]
@@ -107,16 +100,16 @@ def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) 
             if op.kind is Kind.VIEW and len(ops) == 1:
                 return graph.full(type_.shape, numbers[0], type_.dtype)
         largest = max(type_.count, *(operand.type.count for operand in operands))
-        is_constant = all(isinstance(each, Constant | Full) for each in ops)
-        if is_constant and op.kind is not Kind.VIEW and largest <= _LARGEST_FOLDED:
+        # A view is free, unless a slice of a constant keeps what follows from folding.
+        if (op.kind is not Kind.VIEW or isinstance(op, Narrow)) and largest <= _LARGEST_FOLDED:
             return graph.constant(op.reference(*(each.reference() for each in ops)), type_.dtype)
     return None
 
 
 def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
-    x = operands[0] if operands else None
-    if x is None:
+    if isinstance(op, Map):
         return None
+    x = operands[0]
     match op, x.op:
         case Reshape() | Broadcast() | Reduce(), _ if type_ == x.type:
             return x
@@ -144,8 +137,10 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
 
 
 def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
-    numbers = [x.op.fill_value if isinstance(x.op, Full) else None for x in operands]
+    numbers = [own.fill_value if isinstance(own := x.op, Full) else None for x in operands]
     match op:
+        case Elementwise():
+            return _arithmetic(op.name, operands, numbers)
         case Here() | Shard() | Emit():
             return None
         case Pick(number) if isinstance(scan := operands[0].op, Scan) and scan.length == 0:
@@ -162,8 +157,6 @@ def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTyp
             is_lossless = np.can_cast(source.dtype, through) and source.dtype.itemsize < 8
             if is_lossless and source.dtype not in dtypes.HALVES:
                 return source.astype(dtype)
-        case Elementwise():
-            return _arithmetic(op.name, operands, numbers)
     return None
 
 

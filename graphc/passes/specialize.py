@@ -15,6 +15,7 @@ from graphc.ops.random import Uniform
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 from graphc.passes.scans import Repetition
+from graphc.passes.simplify import simplify
 
 BATCH = "batch"  # the size that parallel="data" splits
 
@@ -56,4 +57,4 @@ def drop_hints(computation: Computation) -> Computation:
             return graph.apply(op.as_full(operands[0].type))
         return operands[0] if isinstance(op, Shard) else None
 
-    return rewrite(computation, rule).finish()
+    return simplify(computation, rule)

@@ -19,7 +19,7 @@ from graphc.ops.movement import reshape
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import narrow, pad
 from graphc.ops.value import Value
-from graphc.passes.rewrite import rewrite
+from graphc.passes.simplify import simplify
 
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
 _LEAST_PIECE = 1 << 13  # elements
@@ -37,7 +37,7 @@ def split_long_sums(computation: Computation, card: Card) -> Computation:
                 return _split_running_total(operands[0], axis, card)
         return None
 
-    return rewrite(computation, rule).finish()
+    return simplify(computation, rule)
 
 
 def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:

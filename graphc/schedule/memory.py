@@ -89,10 +89,19 @@ class Memory:
                     arenas[slot.lane].release(offsets[copy][1], self._nbytes(copy))
                 else:
                     dead[slot.lane].append(copy)
+            bodies = slot.task.bodies if slot.task else ()
+            overwrites = {
+                x: source for each in bodies for x, source in each.part.overwrites.items()
+            }
             for copy in slot.task.writes if slot.task else ():
-                if copy not in self.spans:
+                if copy in self.spans:
+                    continue
+                if copy.node in overwrites:
+                    dying[number].remove(source := Copy(overwrites[copy.node], copy.context))
+                    offsets[copy] = offsets[source]
+                else:
                     offsets[copy] = slot.lane, arenas[slot.lane].allocate(self._nbytes(copy))
-                    dying[self._users[copy][-1]].append(copy)
+                dying[self._users[copy][-1]].append(copy)
             for copy in dying.pop(number, ()):
                 dead[offsets[copy][0]].append(copy)
         starts: dict[Lane, tuple[int, int]] = {}

@@ -1,8 +1,10 @@
 import networkx as nx
+import numpy as np
 import pytest
 
 import graphc
 from graphc.ir.dag import Computation
+from graphc.ops.creation import Input
 
 
 def square_plus_one():
@@ -22,9 +24,9 @@ def test_the_text_form():
     assert lines[-2:] == ["%5: float32[n] = add(%1, %4)", "return %5"]
 
 
-def test_the_verifier_sees_a_lost_operand():
+def test_the_verifier_sees_a_wrong_type():
     computation = square_plus_one()
     computation.verify()
-    computation.dag.nx.remove_edge(0, 1, key=0)
-    with pytest.raises(AssertionError, match="slots"):
+    computation.dag.replace_op(0, Input("x", (3,), np.dtype("float32")))
+    with pytest.raises(AssertionError, match="not float32"):
         computation.verify()

@@ -32,6 +32,11 @@ def layer(dtype, precision=None):
     return of_inputs(apply, [(4000, 2056), dtype], [(4096, 2056), dtype], [(4096,), dtype])
 
 
+def convolution_layer(x):
+    y = nn.conv2d(x.transpose(0, 3, 1, 2), 256, 3, padding=1, activation="relu")
+    return y.transpose(0, 2, 3, 1)
+
+
 def tiny_loop(xs, w):
     return graphc.scan(lambda h, x: (graphc.softmax(h @ w + x), h.max()), xs[0], xs)
 
@@ -60,6 +65,8 @@ PROGRAMS = {
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
     "sparse": lambda: models.embedding_step("cpu", 10_000_000, 64, 4096, 16),
+    "attention": lambda: models.attention("cpu", (4, 16, 4096, 128), with_gradients=True),
+    "convolution": lambda: of_inputs(convolution_layer, [(64, 28, 28, 128), "bfloat16"]),
     "reservoir": lambda: models.reservoir("cpu", 2000, 77, 1000),
     "lstm": lambda: models.lstm("cpu", 32, 256, 512),
     "tiny_loop": lambda: of_inputs(tiny_loop, [(1000, 8, 16)], [(16, 16)]),
@@ -71,6 +78,8 @@ TENSOR_CORE_INSTRUCTIONS = {
     "matmul_tf32": (r"wgmma\S+f32.tf32.tf32", r"mma.sync\S+f32.tf32.tf32"),
     "matmul_bfloat16": (r"wgmma\S+f32.bf16.bf16", r"mma.sync\S+f32.bf16.bf16"),
     "matmul_float16": (r"wgmma\S+f32.f16.f16", r"mma.sync\S+f32.f16.f16"),
+    "attention": (r"wgmma\S+f32.bf16.bf16", r"mma.sync\S+f32.bf16.bf16"),
+    "convolution": (r"wgmma\S+f32.bf16.bf16", r"mma.sync\S+f32.bf16.bf16"),
     "lstm": (r"mma.sync\S+f32.f16.f16",) * 2,
     "matmul_float64": (r"mma.sync.aligned.m16n8k8\S+f64", r"mma.sync.aligned.m8n8k4\S+f64"),
 }

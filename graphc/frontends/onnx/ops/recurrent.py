@@ -150,7 +150,7 @@ def _run(
             return cell(own, state, now @ weight + input_bias)
 
         first = [each[number] for each in firsts]
-        outputs, last = recurrent._over_time(step, first, xs, lengths, reverse)
+        outputs, last = recurrent.over_time(step, first, xs, lengths, reverse)
         return [outputs, *last]
 
     outputs, *lasts = zip(*map(one_way, range(len(reverses)), reverses), strict=True)

@@ -1,0 +1,36 @@
+"""ResNet-50 inference in bfloat16, with random weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torchvision.models import resnet50
+
+import graphc
+from benchmarks import models, peers
+from benchmarks.measure import GPU, Comparison, check, our_seconds
+
+
+@torch.no_grad()
+def compare(batch: int, size: int = 224) -> Comparison:
+    torch.backends.cudnn.benchmark = True
+    model = resnet50().eval().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+    pixels = torch.randn(batch, size, size, 3, dtype=torch.bfloat16, device="cuda")
+    images, ours = pixels.permute(0, 3, 1, 2), graphc.array(peers.to_numpy(pixels), on=GPU)
+    weights = {name: peers.to_numpy(x) for name, x in model.state_dict().items()}
+    program = models.resnet(GPU, weights, batch, size)
+    expected = peers.to_numpy(model.double()(images[-1:].double()))
+    check("resnet50", program(images=ours)[-1:], expected, 2e-2)
+    model.to(torch.bfloat16)
+    our_time = our_seconds(lambda: program(images=ours))
+    theirs = peers.torch_modes(lambda: model(images))
+    return Comparison(f"batch {batch}", our_time, theirs, program.plan().peak_bytes)
+
+
+def batched() -> Iterator[Comparison]:
+    yield compare(64)
+
+
+def single() -> Iterator[Comparison]:
+    yield compare(1)

@@ -1,0 +1,96 @@
+// conv2d_0_k0: 144 blocks of 256 threads, with 0 bytes of shared memory.
+//   conv2d_0_weight_in  bfloat16[256, 128, 3, 3]
+//   conv2d_0_out        bfloat16[256, 1152]
+
+#include "graphc.cuh"
+
+// Map of 294912, 8 to a thread.
+__device__ __forceinline__ void conv2d_0_k0_part0(
+    const int tile,
+    const gc::bfloat16* __restrict__ conv2d_0_weight_in,
+    gc::bfloat16* __restrict__ conv2d_0_out) {
+  const int at = (tile * 256 + threadIdx.x) * 8;
+  gc::Vector<float, 8> conv2d_0_1;
+  #pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float conv2d_0_weight_0 = float(conv2d_0_weight_in[at / 8 / 144 * 1152 + at / 8 % 16 * 72 + i * 9 + at / 8 / 16 % 9]);
+    conv2d_0_1[i] = conv2d_0_weight_0;
+  }
+  gc::store(&conv2d_0_out[at], conv2d_0_1);
+}
+
+extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
+    const gc::bfloat16* __restrict__ conv2d_0_weight_in,
+    gc::bfloat16* __restrict__ conv2d_0_out) {
+  conv2d_0_k0_part0(blockIdx.x, conv2d_0_weight_in, conv2d_0_out);
+}
+
+// conv2d_0_k1: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+//   a_in              bfloat16[64, 28, 28, 128]
+//   conv2d_0_in       bfloat16[256, 1152]
+//   conv2d_0_bias_in  bfloat16[256]
+//   conv2d_0_out      bfloat16[64, 28, 28, 256]
+
+#include "graphc.cuh"
+#include "warpgroup_product.cuh"
+
+// Product 50176 x 1152 x 256, by wgmma in tiles of 128 x 256.
+__device__ __forceinline__ void conv2d_0_k1_part0(
+    const int tile,
+    const gc::bfloat16* __restrict__ a_in,
+    const gc::bfloat16* __restrict__ conv2d_0_in,
+    const gc::bfloat16* __restrict__ conv2d_0_bias_in,
+    gc::bfloat16* __restrict__ conv2d_0_out,
+    const gc::TensorMap& b_map) {
+  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 256, gc::along_k, gc::along_k, 1, 4, 2, true>;
+  Product::prepare();
+  if (Product::is_producer()) {
+    // A warpgroup keeps the stages full, and runs ahead into the next tile during the epilogue.
+    Product::Producer producer;
+    for (int next = tile; next < 392; next += 132) {
+      const auto place = gc::place_in_bands<392, 1>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto find_a = [&](const int line, const int k) {
+        const bool is_inside = gc::within(k / 8 / 48 + line / 28 % 28 - 1, 28) &&
+                               gc::within(k / 8 / 16 % 3 + line % 28 - 1, 28);
+        return gc::Source{&a_in[k / 8 / 48 * 3584 + line * 128 + k / 8 % 48 * 8 - 3712], is_inside};
+      };
+  #pragma unroll 1
+      for (int step = 0; step < 18; ++step) {
+        const int k = step * 64;
+        producer.claim_stage(32768);
+        producer.load_b(0, b_map, first_column, k, 0);
+        producer.gather_a(0, find_a, first_row, k);
+        producer.end_gathers();
+      }
+    }
+    producer.wait_for_consumers();
+  } else {
+    Product::Consumer consumer;
+    for (int next = tile; next < 392; next += 132) {
+      const auto place = gc::place_in_bands<392, 1>(next);
+      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
+        const auto conv2d_0_bias_0 = gc::load<8>(&conv2d_0_bias_in[column]);
+        gc::Vector<float, 8> conv2d_0_2;
+        #pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float conv2d_0_1 = gc::relu(gc::cast<gc::bfloat16>(sums[i]) + conv2d_0_bias_0[i]);
+          conv2d_0_2[i] = conv2d_0_1;
+        }
+        gc::store(&conv2d_0_out[row * 256 + column], conv2d_0_2);
+      };
+      consumer.multiply(18);
+      consumer.deliver<gc::bfloat16, 8>(finish, first_row, first_column);
+    }
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) conv2d_0_k1(
+    const gc::bfloat16* __restrict__ a_in,
+    const gc::bfloat16* __restrict__ conv2d_0_in,
+    const gc::bfloat16* __restrict__ conv2d_0_bias_in,
+    gc::bfloat16* __restrict__ conv2d_0_out,
+    const __grid_constant__ gc::TensorMap b_map) {
+  conv2d_0_k1_part0(blockIdx.x, a_in, conv2d_0_in, conv2d_0_bias_in, conv2d_0_out, b_map);
+}
