@@ -21,12 +21,13 @@ from graphc.frontends.declarations import (
     declarations_in,
     source_of,
 )
-from graphc.frontends.document import MOST_DEPTH, MOST_VALUES, Section, shown
+from graphc.frontends.document import MOST_DEPTH, Section, shown
 from graphc.frontends.scans import ScanDeclaration
 from graphc.ir.types import as_count
 from graphc.ops.operation import VOCABULARY
 
 MOST_NODES = 100_000
+MOST_VALUES = 2_000_000
 MOST_LEVELS = 32  # of blocks and scans within each other
 
 _REQUIRED = "required"

@@ -21,7 +21,7 @@ import yaml
 from graphc.errors import Error, unknown
 
 MOST_BYTES = 64 << 20
-MOST_VALUES = 5_000_000  # with aliases expanded
+MOST_VALUES = 1_000_000  # with aliases expanded
 MOST_DEPTH = 64
 MOST_LETTERS = 4096  # of a name, or any other string
 
@@ -35,6 +35,8 @@ _ESCAPES = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-
 
 class Section(dict[str, Any]):
     """A mapping, with the place of each key."""
+
+    __slots__ = ("place", "places")
 
     def __init__(self, place: str) -> None:
         super().__init__()

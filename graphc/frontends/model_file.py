@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from graphc.ops.value import Value
 from graphc.optim import Optimizer, rules
 
 FORMAT = 1
-MOST_PRIMITIVES = 500_000
+MOST_PRIMITIVES = 200_000
 _SECTIONS = ("graphc", "seed", "args", "inputs", "params", "blocks", "nodes", "outputs", "train")
 
 
@@ -54,7 +55,9 @@ def load(
         return load_onnx(path, sizes=sizes, constants=constants)
     if sizes or constants:
         raise Error(f"{path}: only an ONNX file takes sizes or constants; a model file has `args`")
-    return _read_model_file(Path(path), args or {})
+    with suppress(MemoryError):  # the error comes later, when what was read has been let go
+        return _read_model_file(Path(path), args or {})
+    raise Error(f"{path}: there is not enough memory to load it")
 
 
 def is_onnx(path: str | os.PathLike[str]) -> bool:

@@ -164,7 +164,7 @@ def test_what_would_fill_the_memory_is_refused_under_a_cap(tmp_path):
     head += "  b0: {in: x, args: {a: 1}, out: x}\n"
     files = {
         "more than 100,000 nodes": head + blocks.replace("%s", "repeat: 1000"),
-        "more than 5,000,000 values": head + blocks.replace("%s", f"a: [{'$a, ' * 999}]"),
+        "more than 2,000,000 values": head + blocks.replace("%s", f"a: [{'$a, ' * 999}]"),
         "not enough memory": "graphc: 1\nnodes: {y: {op: arange, stop: 1e10}}",
         "more than 4,096 letters": "graphc: " + "x" * 5000,
         "larger than the 64 MiB": "#" * (65 << 20),
