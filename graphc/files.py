@@ -46,7 +46,8 @@ def _scratch_for(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
         target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
             raise Error(f"cannot write {path}: it is not a regular file")
-        target.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # if that is no folder, writing will say so
+            target.parent.mkdir(parents=True)
         scratch = Path(f"{_scratch_prefix(target)}{uuid.uuid4().hex}.partial")
         try:
             yield scratch, target

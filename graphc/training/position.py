@@ -68,10 +68,8 @@ class Position:
             saved = settings | json.loads(notes.get("position", "{}"))
             changes = [f"{key} was {saved[key]}" for key in settings if saved[key] != settings[key]]
             if not changes:
-                self.step, self.totals = (
-                    int(saved.get("step", 0)),
-                    [*map(float, saved.get("totals", []))],
-                )
+                self.step = int(saved.get("step", 0))
+                self.totals = list(map(float, saved.get("totals", [])))
             points = self._points(np.array(self.step - 1)) + 1 if self.step else 0
             if not 0 <= self.step < self.steps or len(self.totals) != points:
                 raise ValueError

@@ -53,9 +53,8 @@ def train(
     `train` section. Returns each epoch's mean loss, and the reported values on the holdout.
     """
     given = {"data": data, "minimize": minimize, "optimizer": optimizer, "report": report}
-    job = Job.of(
-        graph, given | {"holdout": holdout, "layout": layout, "batch": batch, "epochs": epochs}
-    )
+    given |= {"holdout": holdout, "layout": layout, "batch": batch, "epochs": epochs}
+    job = Job.of(graph, given)
     if resume and out is None:
         raise Error("to resume, name the checkpoint with --out")
     started, ranks = time.perf_counter(), ranks_for(parallel)
@@ -114,7 +113,7 @@ def _prepare_files(out: _Path | None, log: _Path | None, plot: _Path | None) -> 
 
 
 def _check_agreement(position: Position, epochs: int, ranks: Ranks) -> None:
-    """Ranks that dealt out other batches would train on, and to no one's result."""
+    """Ranks that dealt out different batches would give a wrong result, and no error."""
     own = f"{position.rows} rows, batch {position.batch}, {epochs} epochs and seed {position.seed}"
     if (first := ranks.on_first("compares its data", lambda: own)) != own:
         raise Error(f"rank {ranks.rank} has {own}, but rank 0 has {first}")

@@ -155,6 +155,7 @@ def test_one_node_cannot_make_primitives_without_end(load, monkeypatch):
     assert len(graphc.unstack(load(MODEL).zeros(100))) == 100
 
 
+@pytest.mark.slow
 def test_what_would_fill_the_memory_is_refused_under_a_cap(tmp_path):
     blocks = "".join(
         f"  b{n + 1}: {{in: x, args: {{a: 1}}, nodes: {{y: {{op: b{n}, in: x, %s}}}}}}\n"

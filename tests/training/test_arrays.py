@@ -83,6 +83,15 @@ def test_arrays_may_have_other_names_and_hold_class_names(tmp_path):
     assert reader.read(path, ["image", "label"])["label"].data.tolist() == [1, 0, 1, 2, 0]
 
 
+def test_a_range_is_checked_only_where_labels_arrive_unchanged():
+    g = graphc.Graph()
+    nn.one_hot(g.input("label", ("batch",), "int32").astype(bool).astype("int32"), 2)
+    assert load_data(g, {"label": [0, 7]})["label"].tolist() == [0, 7]
+    nn.one_hot(g["label"].astype("int64")[:, None], 7)
+    with pytest.raises(graphc.Error, match=r"at \[1\]: 7 is out of range"):
+        load_data(g, {"label": [0, 7]})
+
+
 def test_rows_are_never_scrambled_to_fit():
     with pytest.raises(graphc.Error, match=r"got shape \(5, 2, 3\)"):
         load_data(model(3, 2), {"image": IMAGES, "label": LABELS})

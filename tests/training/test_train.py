@@ -74,7 +74,7 @@ def test_streamed_data_gives_the_bits_of_data_on_the_device(cuda_device, monkeyp
 def test_a_streamed_batch_arrives_while_the_one_before_computes():
     g, (context,) = graphc.Graph(), graphc.contexts("cuda:0")
     x = g.input("x", ("batch", 4096))
-    slow, _ = graphc.scan(lambda h, _: (graphc.tanh(h @ x), None), x, None, length=100)
+    slow, _ = graphc.scan(lambda h, _: (graphc.tanh(h @ x.T) @ x, None), x, None, length=100)
     program = graphc.compile([x.sum(), slow.sum()], on=context)
     rows = np.repeat(np.arange(6, dtype="float32"), 4096)[:, None] * np.ones(4096, "float32")
     results, overlaps = [], []

@@ -80,14 +80,8 @@ def shape_for(shape: Sequence[int], input_: Value) -> tuple[int, ...] | None:
     if not shape or not wanted or (isinstance(wanted[0], int) and wanted[0] != shape[0]):
         return None
     has, needs = ([size for size in each[1:] if size != 1] for each in (shape, wanted))
-    is_fixed = all(isinstance(size, int) for size in needs)
-    if (
-        is_fixed
-        and math.prod(has) == math.prod(needs)
-        and (has == needs or 1 in map(len, (has, needs)))
-    ):
-        return shape[0], *wanted[1:]
-    return None
+    is_flattened = 1 in (len(has), len(needs)) and math.prod(has) == math.prod(needs)
+    return (shape[0], *wanted[1:]) if has == needs or is_flattened else None
 
 
 def _index_checks(input_: Value) -> list[tuple[Value, CheckedIndex]]:
@@ -97,8 +91,9 @@ def _index_checks(input_: Value) -> list[tuple[Value, CheckedIndex]]:
         for user in (graph.values[node] for node in graph.dag.users(pending.pop().node)):
             op = user.op
             is_view = op.kind is Kind.VIEW and user.size == input_.size and op.name != "full_like"
+            is_copy = isinstance(op, Cast | Copy) and np.can_cast(input_.dtype, user.dtype)
             if isinstance(op, CheckedIndex) and isinstance(op.size, int):
                 checks.append((user, op))
-            elif len(user.operands) == 1 and (is_view or isinstance(op, Cast | Copy)):
+            elif len(user.operands) == 1 and (is_view or is_copy):
                 pending.append(user)
     return checks

@@ -76,7 +76,8 @@ class Table:
         if found := namesakes(pattern, (names[n] for n in self._numbers.get(folded(pattern), []))):
             return found
         pattern = folded(pattern).replace("[", "[[]").replace("?", "[?]")
-        return [x for x in names if "*" in pattern and fnmatch.fnmatchcase(folded(x), pattern)]
+        candidates = filter(None, names) if "*" in pattern else ()
+        return [name for name in candidates if fnmatch.fnmatchcase(folded(name), pattern)]
 
     def column(self, name: str) -> Column:
         names = self.header.names
