@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import graphc
 from graphc.processes import mpiexec
 from graphc.runtime.ranks import job
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 from tests.processes.helpers import run, run_job, write_script
 
 SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "1"}
@@ -96,3 +98,10 @@ def test_launch_refuses_a_missing_script():
     done = run_job("launch", "absent.py")
     assert done.returncode == 2
     assert done.stderr == "graphc: cannot run absent.py: there is no such file\n"
+
+
+@pytest.mark.slow
+def test_the_manuals_program_runs():
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/processes.md").read_text(), re.S)
+    first, second = json.loads(run_python(script=program).stdout)
+    assert first == second < 1e-6

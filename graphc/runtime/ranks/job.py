@@ -6,6 +6,7 @@ import importlib
 import math
 import os
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from graphc.errors import Error
@@ -44,7 +45,7 @@ def seat() -> Seat:
 
 def timeout(given: Any = None) -> float:
     """The seconds that a rank waits for the others."""
-    value = os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT if given is None else given
+    value = (os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT) if given is None else given
     try:
         seconds = float(value)
     except (TypeError, ValueError):
@@ -77,5 +78,6 @@ def load_mpi() -> Any:
 def report(problem: str) -> None:
     """Say why the job ends. `graphc.spawn` knows such a line by its beginning."""
     for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+        with suppress(OSError, ValueError):  # it is closed
+            stream.flush()
     os.write(2, f"graphc: {problem}\n".encode(errors="replace"))

@@ -30,7 +30,7 @@ class Tripwire:
 
     @staticmethod
     def deadline(words: str, seconds: float) -> Tripwire:
-        """If this process is still there after so long, it says so and terminates it."""
+        """If this process is still there after so long, it says so and kills it."""
         return Tripwire("deadline", words, min(seconds, _LONGEST_SECONDS), os.getpid())
 
     @staticmethod
@@ -61,7 +61,7 @@ def _watch(arguments: list[str]) -> None:
                 os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=1\n")
         case ["deadline", words, seconds, parent] if not _parent_dies(float(seconds)):
             os.write(2, f"graphc: {words}\n".encode())
-            os.kill(int(parent), signal.SIGTERM)
+            os.kill(int(parent), signal.SIGKILL)
         case ["leash", child] if _parent_dies():
             os.kill(int(child), signal.SIGTERM)
 

@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from graphc.errors import Error
 from graphc.runtime.context import Event
 
 _DEVICE = object()  # the key of the wait for its oldest event
@@ -66,13 +65,19 @@ class Watchdog:
         self._thread.join()
 
     def _run(self) -> None:
-        while not self._is_stopped.wait(_TICK):
-            self._look_around()
-            for key, wait in self._waits.copy().items():
-                if time.monotonic() - wait.since > self._timeout:
-                    self._call_the_roll()
-                    if self._waits.get(key) is wait:
-                        self._end_job(self._verdict(wait))
+        try:
+            while not self._is_stopped.wait(_TICK):
+                self._look_around()
+                self._end_if_overdue()
+        except Exception as error:  # of MPI or of the GPU. No wait could be trusted to end now.
+            self._end_job(f"rank {self._comm.rank} failed: {error}")
+
+    def _end_if_overdue(self) -> None:
+        for key, wait in self._waits.copy().items():
+            if time.monotonic() - wait.since > self._timeout:
+                self._call_the_roll()
+                if self._waits.get(key) is wait:
+                    self._end_job(self._verdict(wait))
 
     def _look_around(self) -> None:
         self._follow_the_device()
@@ -85,11 +90,7 @@ class Watchdog:
         self._sending = [request for request in self._sending if not request.Test()]
 
     def _follow_the_device(self) -> None:
-        try:
-            done = bisect.bisect(self._followed, False, key=lambda event: not event.is_done())
-        except Error as error:
-            self._end_job(f"rank {self._comm.rank} failed: {error}")
-        if done:
+        if done := bisect.bisect(self._followed, False, key=lambda event: not event.is_done()):
             del self._followed[:done]
             self._waits.pop(_DEVICE, None)
         if self._followed:
