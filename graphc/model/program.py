@@ -239,7 +239,8 @@ class Program(Closing):
         elif self._team:
             setting = self._team.setting(sizes)
         with self._store.lock:
-            hardware = (replace(target, winners=None) for target in targets)  # `tune` clears
+            # Winners change only in `tune`, which clears the plans.
+            hardware = (replace(target, winners=None) for target in targets)
             key = *hardware, *sizes.values(), given, repetition
             return _cached(self._plans, key, lambda: make_plan(self._computation, setting, targets))
 

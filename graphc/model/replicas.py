@@ -24,9 +24,7 @@ class Replicas:
 
     def __init__(self, store: Store, group: Group) -> None:
         self._store, self.group = store, group
-        self._splits: dict[
-            str, Split | None
-        ] = {}  # of the state that is agreed; alike on all ranks
+        self._splits: dict[str, Split | None] = {}  # of the agreed state; alike on all ranks
         self._changed: set[str] = set()  # here, since it was agreed
         self._assigned: dict[str, np.ndarray] = {}  # on rank 0, the new values of split state
         self._clearings = store.faults.clearings

@@ -15,7 +15,7 @@ def batch_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if BATCH in dims.names_in(size)]
 
 
-def of_output(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
+def output_sharding(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
     """Split along the first size that the ranks' rows add up to, such as batch or 3 * batch."""
     for axis in batch_axes(value.shape):
         size = value.shape[axis]
@@ -25,8 +25,8 @@ def of_output(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sh
     return REPLICATED
 
 
-def of_input(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
-    sharding = of_output(value, sizes, rows)
+def input_sharding(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
+    sharding = output_sharding(value, sizes, rows)
     if len(batch_axes(value.shape)) != isinstance(sharding, Split):
         raise value.site.error(f"{value.type} cannot be put together from each rank's rows")
     return sharding

@@ -20,10 +20,10 @@ from graphc.ir.dag import Computation
 from graphc.ir.sharding import Split
 from graphc.ir.site import user_line
 from graphc.ir.types import TensorType
-from graphc.model import rows as by_rows
 from graphc.model.call import Call, RankCall
 from graphc.model.graph import Graph
 from graphc.model.replicas import Replicas
+from graphc.model.rows import batch_axes, input_sharding, output_sharding
 from graphc.model.signature import Signature
 from graphc.passes.specialize import BATCH, Setting
 from graphc.runtime import registry, tuning
@@ -60,7 +60,7 @@ class Team:
         self._group, self._graph, self._setting = group, graph, setting
         self._outputs = [graph.values[node] for node in computation.outputs]
         self._inputs = {name: graph.inputs[name] for name in signature.names}
-        self._common = [x for x in signature.names if not by_rows.batch_axes(graph.inputs[x].shape)]
+        self._common = [x for x in signature.names if not batch_axes(graph.inputs[x].shape)]
         self._own_sizes = functools.lru_cache(lambda shapes: signature.sizes_of(dict(shapes)))
         self.context = registry.own_context(graph.store.home if on is None else on)
         _check_alike(group.share("compiles a program", _listing(graph, computation, setting)))
@@ -81,8 +81,8 @@ class Team:
             sizes=sizes,
             is_sharded=True,
             axes=self._graph.stored_axes,
-            given={name: by_rows.of_input(x, sizes, rows) for name, x in self._inputs.items()},
-            delivered=[by_rows.of_output(x, sizes, rows) for x in self._outputs],
+            given={name: input_sharding(x, sizes, rows) for name, x in self._inputs.items()},
+            delivered=[output_sharding(x, sizes, rows) for x in self._outputs],
         )
 
     def meet(self, steps: Sequence[Mapping[str, Array | np.ndarray]]) -> Share:

@@ -28,7 +28,7 @@ SCRIPT = """
     float(total(x=[1.0]))
     time.sleep(1000)
 """
-FREEZE = "os.kill(os.getpid(), signal.SIGSTOP)"
+FREEZE = "os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(1000)"  # Open MPI wakes it to end it
 # It comes to the meeting before the call, and so the other rank is left waiting in an exchange.
 FREEZE_IN_CALL = f"graphc.model.call.Call.run = lambda *_: {FREEZE}"
 SLOW = pytest.mark.slow
@@ -81,6 +81,7 @@ def test_a_rank_that_ends_is_named(way, mishap, verdict, tmp_path):
         pytest.param(FREEZE_IN_CALL, "cpu", 5, "rank 1 does not .* exchanges", marks=SLOW),
         pytest.param(FREEZE_IN_CALL, "cuda:0", 15, "rank 1 does not", marks=pytest.mark.gpu),
     ],
+    ids=["asleep", "frozen", "frozen in a call", "frozen in a call on a GPU"],
 )
 def test_a_rank_that_never_comes_is_named(mishap, on, timeout, verdict, tmp_path):
     done = run_job("launch", write_script(tmp_path, SCRIPT), mishap, on, timeout=timeout)

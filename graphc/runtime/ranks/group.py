@@ -24,7 +24,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.site import user_line
 from graphc.runtime.ranks import job
-from graphc.runtime.ranks.tripwire import Tripwire
+from graphc.runtime.ranks.tripwire import LAST_WORDS_SECONDS, Tripwire
 from graphc.runtime.ranks.watchdog import Watchdog
 
 _T = TypeVar("_T")
@@ -32,7 +32,6 @@ _NUMBERS = 3  # that a rank can bring to a meeting
 _LEAVING = "has exited"
 _SPIN_SECONDS = 200e-6
 _LONGEST_NAP = 0.02
-_LAST_WORDS_SECONDS = 0.5  # in which the launcher passes on what the ranks have printed
 
 
 class Alone:
@@ -115,7 +114,7 @@ class Group:
         """End every rank, from any thread."""
         job.report(problem)
         if self._process == os.getpid() and not self._has_left:
-            time.sleep(_LAST_WORDS_SECONDS)
+            time.sleep(LAST_WORDS_SECONDS)
             self._disarm()
             self.mpi.COMM_WORLD.Abort(status)
         os._exit(status)
@@ -129,7 +128,7 @@ class Group:
         if not gone:
             raise Error(f"the ranks are out of step: {first}, but {second}")
         if self.rank != here:
-            time.sleep(10 * _LAST_WORDS_SECONDS)  # one rank's word is enough
+            time.sleep(10 * LAST_WORDS_SECONDS)  # one rank's word is enough
         self.end_job(f"rank {gone[0]} has exited, but {first}")
 
     def _leave(self) -> None:
@@ -219,7 +218,7 @@ def _end_job_on_exceptions(seat: job.Seat) -> None:
             _joined.end_job(raised(seat.rank, error))
         job.report(raised(seat.rank, error))
         if seat.launcher == job.HYDRA:  # which overlooks a plain exit before MPI has started
-            time.sleep(_LAST_WORDS_SECONDS)
+            time.sleep(LAST_WORDS_SECONDS)
             signal.raise_signal(signal.SIGKILL)
 
     sys.excepthook = hook

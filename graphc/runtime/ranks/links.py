@@ -24,6 +24,8 @@ _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 
 
 class Link(ABC):
+    """This rank's end. Messages between two ranks are matched by their order."""
+
     def __init__(self, group: Group, context: Context) -> None:
         self._group, self._context, self.rank = group, context, group.rank
 

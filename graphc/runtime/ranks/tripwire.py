@@ -10,8 +10,10 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
+LAST_WORDS_SECONDS = 0.5  # in which the launcher passes on what a rank has printed
 _LONGEST_SECONDS = 1e9  # that `select` takes
 
 
@@ -58,6 +60,7 @@ def _watch(arguments: list[str]) -> None:
         case ["obituary", words] if _parent_dies():
             os.write(2, f"graphc: {words}\n".encode())
             if "PMI_FD" in os.environ:  # MPICH's mpiexec takes a rank's `_exit(0)` for success
+                time.sleep(LAST_WORDS_SECONDS)
                 os.write(int(os.environ["PMI_FD"]), b"cmd=abort exitcode=1\n")
         case ["deadline", words, seconds, parent] if not _parent_dies(float(seconds)):
             os.write(2, f"graphc: {words}\n".encode())
