@@ -9,7 +9,7 @@ HAS_NVCC := $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvc
 NVCC := $(if $(HAS_NVCC),,$(comma)nvcc)
 CUDA := $(if $(HAS_GPU),.venv/has-cuda)
 
-.PHONY: demo test test-full lint snapshots docs
+.PHONY: demo test test-full lint snapshots docs references
 
 demo: .venv/has-base $(CUDA)
 	$(BIN)/graphc train examples/mnist.yaml
@@ -40,6 +40,10 @@ lint: .venv/has-lint
 .venv/has-test: .venv/has-base
 	$(BIN)/pip install -q -e '.[test,distributed$(NVCC)]'
 	touch $@
+
+# PyTorch and transformers, against which the tests compare wherever they are installed.
+references: .venv/has-test
+	$(BIN)/pip install -q -e '.[references]'
 
 .venv/has-lint: .venv/has-base
 	$(BIN)/pip install -q -e '.[lint]'

@@ -5,7 +5,7 @@ from types import ModuleType as _ModuleType
 
 # fmt: off
 # isort: off
-from graphc import collectives, estimators, nn, optim, random
+from graphc import collectives, custom, estimators, nn, optim, random
 from graphc.errors import Error
 from graphc.frontends.model_file import load
 from graphc.frontends.networkx import from_networkx
@@ -55,11 +55,11 @@ __all__ = [
     "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
-    "copysign", "cos", "cosh", "cumulative_sum", "divide", "elu", "equal", "erf", "estimators",
-    "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide", "from_networkx",
-    "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot", "identity",
-    "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal", "load",
-    "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
+    "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "elu", "equal", "erf",
+    "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
+    "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot",
+    "identity", "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
+    "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
     "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
     "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn",
     "not_equal", "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random",
@@ -73,6 +73,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name == "onnx_backend":  # it needs the `onnx` extra, so it is loaded on first use
+    if name in ("onnx_backend", "testing"):  # loaded on first use, since few programs need them
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

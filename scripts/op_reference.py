@@ -23,6 +23,10 @@ TITLES = {
     "collective": "Several contexts",
     "activations": "Activations",
     "layers": "Layers",
+    "embeddings": "Embeddings",
+    "convolutions": "Convolutions and pools",
+    "norms": "Normalisation",
+    "attention": "Attention",
     "recurrent": "Recurrent layers",
     "losses": "Losses and metrics",
 }
@@ -44,11 +48,20 @@ def call_text(name: str, function: Callable[..., Any]) -> str:
     return f"`{prefix}{name}{shown}`"
 
 
+def section_of(function: Callable[..., Any]) -> str:
+    module = function.__module__.rpartition(".")[2]
+    return {"convolution": "convolutions", "windows": "convolutions", "tracking": "norms"}.get(
+        module, module
+    )
+
+
 def main() -> None:
+    if strays := set(map(section_of, VOCABULARY.values())) - {*TITLES, "formula"}:
+        raise SystemExit(f"these modules need a title: {', '.join(strays)}")
     print(INTRODUCTION)
     for module, title in TITLES.items():
         print(f"\n## {title}\n")
-        ours = {n: f for n, f in VOCABULARY.items() if f.__module__.endswith(f".{module}")}
+        ours = {name: f for name, f in VOCABULARY.items() if section_of(f) == module}
         if module == "elementwise":
             formulas = sorted(n for n, f in VOCABULARY.items() if f.__module__.endswith(".formula"))
             print(f"In `graphc`: {', '.join(f'`{name}`' for name in formulas)}.\n")

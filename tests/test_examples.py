@@ -83,3 +83,8 @@ def test_word_vectors(host, tmp_path):
     lines = output_of(EXAMPLES / "word_vectors.py", text, "Cat", "red", "zebra").splitlines()
     assert [set(line.replace(":", "").split()) for line in lines[:2]] == list(map(set, topics))
     assert lines[2].startswith("zebra: not among")
+
+
+def test_custom_ops(host):
+    *_, first, _, last = output_of(EXAMPLES / "custom_ops.py").split()
+    assert float(last) < float(first) / 20

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from graphc.card import Card
 from graphc.kernels.attention import AttentionLayout
+from graphc.kernels.custom import CustomLayout
 from graphc.kernels.direct import DirectLayout
 from graphc.kernels.layout import Layout
 from graphc.kernels.map import MapLayout
@@ -17,6 +18,7 @@ from graphc.kernels.sort import SortLayout
 from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
 from graphc.kernels.transposing import TransposingLayout
 from graphc.ops.attention import Attention
+from graphc.ops.custom import CustomKernel
 from graphc.ops.loop import Loop
 from graphc.ops.reduce import CumulativeSum
 from graphc.ops.rows import Put, Sort, Totals
@@ -37,6 +39,8 @@ def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> 
             return persistent
         case Attention() as attention:
             return AttentionLayout.choose(part, attention, card)
+        case CustomKernel() as own:
+            return CustomLayout.choose(part, own, card)
         case Sort() as sort:
             return SortLayout.choose(part, sort)
         case Totals() | Put() as rows:

@@ -31,6 +31,7 @@ _ELEMENTS_PER_LANE = 32  # what stays in registers
 _MOST_THREADS = 1024
 _THREADS_TO_FILL = 1024  # for each multiprocessor
 _COLUMNS_ABREAST = 8  # vectors: one 128-byte cache line
+_CACHED_ROW_BYTES = 128 << 10  # two for each multiprocessor fit L2
 _WIDEST_ACCUMULATOR = 8  # bytes
 # The registers that kept values may take, by the size of the block.
 _KEPT_WORDS = {256: 128, 512: 64, 1024: 32}
@@ -70,7 +71,12 @@ class ReductionLayout(Layout):
         if is_rows:
             to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
             blocks = min(to_hold // THREADS, card.largest_cluster)
-            if _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS and _sweeps_again(part, lines):
+            can_hold = _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS
+            if (
+                can_hold
+                and _sweeps_again(part, lines)
+                and not _can_reread(part, lines, width, card)
+            ):
                 return ReductionLayout(lines, width, to_hold, 1, blocks)
             # A thread with only a few bytes in flight would leave the memory idle.
             to_coalesce = min(power_of_two_above(lines.length // widest), _COLUMNS_ABREAST)
@@ -199,6 +205,15 @@ class ReductionLayout(Layout):
     def __str__(self) -> str:
         kind = "rows" if self.is_rows else "columns"
         return f"{self.lines.count} {kind} of {self.lines.length}, {self.lanes} threads to each"
+
+
+def _can_reread(part: Part, lines: Lines, width: int, card: Card) -> bool:
+    """Whether many long rows had better come from L2 again than wait at a cluster's barriers."""
+    full = (part.dag[node].type for node in part.reads)
+    row_bytes = sum(x.nbytes for x in full if x.count >= lines.elements) / lines.count
+    totals = sum(isinstance(part.dag[node].op, Reduce) for node in part.group.members)
+    is_worth_it = totals > 2 and width > 1 and lines.count >= 4 * card.multiprocessors
+    return is_worth_it and row_bytes <= _CACHED_ROW_BYTES
 
 
 def _sweeps_again(part: Part, lines: Lines) -> bool:

@@ -24,6 +24,16 @@ class Declare:
 
 
 @dataclass(frozen=True)
+class Define:
+    """A function whose parameters and result have one type."""
+
+    type: str
+    name: str
+    parameters: tuple[str, ...]
+    value: str
+
+
+@dataclass(frozen=True)
 class Assign:
     target: str
     value: str
@@ -43,4 +53,4 @@ class StoreVector:
     name: str
 
 
-Statement: TypeAlias = Let | Declare | Assign | LoadVector | StoreVector
+Statement: TypeAlias = Let | Declare | Define | Assign | LoadVector | StoreVector

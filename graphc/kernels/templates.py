@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphc.errors import Error
 from graphc.kernels import spelling
 
 if TYPE_CHECKING:
@@ -21,6 +23,18 @@ EMULATOR = DIRECTORY / "emulator"
 
 def render(template: str, /, **variables: Any) -> str:
     return _environment().get_template(template).render(variables)
+
+
+def render_text(text: str, variables: Mapping[str, Any]) -> str:
+    """A template of the user's."""
+    import jinja2
+
+    try:
+        return _environment().from_string(text).render(variables)
+    except jinja2.TemplateSyntaxError as error:
+        raise Error(f"in line {error.lineno} of the template: {error.message}") from None
+    except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+        raise Error(f"in the template: {error}") from None
 
 
 @functools.cache

@@ -65,7 +65,14 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
         pairs = zip(self.operands, operands_of(part), strict=True)
         gathers = {x: self._gather(part, buffers, x, node) for x, node in pairs if x.is_gathered}
         epilogue = self.epilogue(part, buffers, width)
-        return {"epilogue": epilogue, "pointers": pointers, "gathers": gathers}
+        whole = {x.source for x in part.group.reads if x.is_of_same_element(part.dag)}
+        expected = [buffers[node] for node in part.reads if node in whole]
+        return {
+            "epilogue": epilogue,
+            "pointers": pointers,
+            "gathers": gathers,
+            "expected": expected,
+        }
 
     def _gather(self, part: Part, buffers: Buffers, operand: Operand, node: int) -> tuple[str, ...]:
         """The address of the vector at `line` and `k`, and the conditions for there being one."""

@@ -17,7 +17,16 @@ from graphc.kernels import spelling
 from graphc.kernels.buffers import Buffers
 from graphc.kernels.holding import Holder
 from graphc.kernels.spelling import Text, call, operator, register_type
-from graphc.kernels.statements import Assign, Declare, Let, LoadVector, Statement, StoreVector
+from graphc.kernels.statements import (
+    Assign,
+    Declare,
+    Define,
+    Let,
+    LoadVector,
+    Statement,
+    StoreVector,
+)
+from graphc.ops.custom import CustomCall
 from graphc.passes.part import Part
 
 ELEMENT = "i"  # counts the elements of one vector
@@ -285,6 +294,9 @@ class Sweep:
                     return text
                 zero = spelling.literal(0, scalar.dtype)
                 return operator("?", self._guard(scalar.guard, level), text, zero)
+            case CustomCall():
+                operands = [self._text(operand, level) for operand in scalar.operands]
+                return call(self._define(scalar), *operands)
             case Call():
                 operands = [self._text(operand, level) for operand in scalar.operands]
                 if not scalar.function.isidentifier():
@@ -292,6 +304,12 @@ class Sweep:
                 type_ = f"<{spelling.storage_type(scalar.dtype)}>" if scalar.takes_type else ""
                 return call(f"gc::{scalar.function}{type_}", *operands)
         raise AssertionError(scalar)
+
+    def _define(self, custom: CustomCall) -> str:
+        name = self._writer.fresh_name(self._writer.tracer.origins[custom])
+        type_ = register_type(custom.dtype)
+        self.setup.append(Define(type_, name, custom.parameters, custom.function))
+        return name
 
     def _guard(self, guard: Guard, level: Level) -> Text:
         tests = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphc.ir import dtypes
 from graphc.ir.types import TensorType
-from graphc.model.store import Store
+from graphc.model.store import Needs, Store
 from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.runtime.array import Array, Spread, buffers_for, joined
 from graphc.runtime.context import Buffer, Context
@@ -50,11 +50,15 @@ class Call:
             return [_UNUSED if number is None else number for number in binding.regions], spread
 
         self._plan, self._contexts, self._store = plan, contexts, store
-        self._executable = Executable(plan, contexts, link)
+        compiles = any(context.runs_cuda for context in contexts) and link is None
+        with store.drawing(plan.states if compiles else ()):
+            self._executable = Executable(plan, contexts, link)
         # Unguarded updates may not start until the earlier calls are known to be sound.
         self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
-        self._states = [(name, *resolved(binding)) for name, binding in plan.states.items()]
+        states = {name: resolved(binding) for name, binding in plan.states.items()}
+        self._needs = Needs([(name, x, name in plan.updated) for name, (_, x) in states.items()])
+        self._states = [number for numbers, _ in states.values() for number in numbers]
         self._outputs = []
         for type_, binding in zip(outputs, plan.outputs, strict=False):
             numbers, spread = resolved(binding)
@@ -73,7 +77,7 @@ class Call:
 
     def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
         """The caller holds the store's lock."""
-        store, updated, regions = self._store, self._plan.updated, self._regions.copy()
+        store, regions = self._store, self._regions.copy()
         self._prepare()
         for name, numbers, spread in self._inputs:
             for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
@@ -85,12 +89,9 @@ class Call:
         if self._flags:
             (verdict, verdict_on), (signal, signal_on) = self._flags
             regions[signal] = store.faults.signal(self._contexts[signal_on])
-        for name, numbers, spread in self._states:
-            for number, buffer in zip(
-                numbers, store.bind(name, spread, name in updated), strict=True
-            ):
-                regions[number] = buffer
         if self._states:
+            for number, buffer in zip(self._states, store.bind(self._needs), strict=True):
+                regions[number] = buffer
             store.home = self._contexts
         events = self._executable.run(regions)
         check = None

@@ -20,9 +20,12 @@ class FaultWatch:
     """Raises a fault at the next call, read or save, and then lowers the flag."""
 
     def __init__(
-        self, lock: threading.RLock, state: dict[str, tuple[Spread, list[Buffer]]]
+        self,
+        lock: threading.RLock,
+        state: dict[str, tuple[Spread, list[Buffer]]],
+        unbind: Callable[[], None],
     ) -> None:
-        self._lock, self._state = lock, state
+        self._lock, self._state, self._unbind = lock, state, unbind
         # All the state's buffers share this list, so one failed update holds back the later ones.
         self.failed_updates: list[Error] = []
         self._messages: dict[int, dict[str, None]] = defaultdict(dict)
@@ -85,6 +88,7 @@ class FaultWatch:
         if self._latest is not None:
             self._latest.wait()
         self._state.pop(FAULT_FLAG, None)
+        self._unbind()
         self._signal = self._latest = None
         self.clearings += 1
 

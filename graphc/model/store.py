@@ -5,6 +5,9 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +22,15 @@ from graphc.model.replicas import Replicas
 from graphc.runtime import registry
 from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
+
+_BINDINGS_KEPT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Needs:
+    """The state that a plan uses: each name, where it must lie, and whether it is updated."""
+
+    items: Sequence[tuple[str, Spread, bool]]
 
 
 class Store:
@@ -35,11 +47,29 @@ class Store:
         self.is_closed = False
         self._held: dict[str, tuple[Spread, list[Buffer]]] = {}
         self._lent: dict[str, list[weakref.ref[Buffer]]] = {}
-        self.faults = FaultWatch(self.lock, self._held)
+        self._bound: dict[Needs, list[Buffer]] = {}  # good until a buffer is replaced or lent
+        self._drawn: dict[str, Future[np.ndarray]] = {}
+        self.faults = FaultWatch(self.lock, self._held, self._bound.clear)
         self.replicas: Replicas | None = None  # once a program spans several ranks
 
-    def bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
-        """The buffers for one call."""
+    def bind(self, needs: Needs) -> list[Buffer]:
+        """The buffers for one call, in order."""
+        if needs not in self._bound:
+            buffers = [buffer for need in needs.items for buffer in self._bind(*need)]
+            if len(self._bound) == _BINDINGS_KEPT:
+                self._bound.clear()
+            self._bound[needs] = buffers
+        return self._bound[needs]
+
+    @contextmanager
+    def drawing(self, names: Iterable[str]) -> Iterator[None]:
+        """Draws the initial values that are still missing, while a `with` block waits for nvcc."""
+        with ThreadPoolExecutor(1) as pool:
+            missing = (name for name in names if name not in self._held and name not in self._drawn)
+            self._drawn |= {name: pool.submit(self.variables[name].initial) for name in missing}
+            yield
+
+    def _bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
         lies, buffers = self._held.get(name) or self._hold(name, self._initial(name), spread)
         if lies != spread:
             if not (is_updated or lies.split or spread.split) and {*spread.contexts} <= {
@@ -96,6 +126,7 @@ class Store:
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
         if not (self.replicas and self.replicas.takes_over(name, lambda: self._initial(name))):
+            self._bound.clear()
             self._held.pop(name, None)
             self._lent.pop(name, None)
 
@@ -111,7 +142,8 @@ class Store:
         with self.lock:
             contexts = {context for spread, _ in self._held.values() for context in spread.contexts}
             self.is_closed = True
-            self._held.clear()
+            for each in (self._held, self._bound, self._drawn):
+                each.clear()
             for context in contexts:
                 context.trim()
 
@@ -121,7 +153,8 @@ class Store:
 
     def _initial(self, name: str) -> np.ndarray:
         self._check_open()
-        return self.variables[name].initial()
+        drawn = self._drawn.pop(name, None)
+        return self.variables[name].initial() if drawn is None else drawn.result()
 
     def _default_spread(self) -> Spread:
         return Spread((self.home[0] if self.home else registry.one_context("cpu"),))
@@ -137,10 +170,12 @@ class Store:
         for buffer in buffers:
             buffer.failures = self.faults.failed_updates
         self._lent.pop(name, None)
+        self._bound.clear()
         self._held[name] = spread, buffers
         return self._held[name]
 
     def _lend(self, name: str) -> Array:
+        self._bound.clear()
         (spread, buffers), type_ = self._held[name], self.variables[name].type
         earlier = [view() for view in self._lent.get(name, ())] or [None] * len(buffers)
         views = [view or x.view(0, x.nbytes) for view, x in zip(earlier, buffers, strict=True)]

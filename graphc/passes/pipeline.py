@@ -15,6 +15,7 @@ from graphc.passes.gates import cut_sliced_products
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.hoist import hoist
 from graphc.passes.mixed import mix_precision
+from graphc.passes.padding import pad_odd_rows
 from graphc.passes.products import absorb_transposes, expand_thin_products
 from graphc.passes.scans import has_scans, prune_scans, repeat
 from graphc.passes.scatters import lower_scatters
@@ -61,7 +62,7 @@ def shape_for_launches(
     card = Card.weakest(cards)
     has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
     computation = expand_thin_products(_lower(computation, card, has_wgmma))
-    computation = split_long_sums(computation, card)
+    computation = split_long_sums(pad_odd_rows(computation), card)
     return choose_engines(computation, card, has_wgmma, precision)
 
 

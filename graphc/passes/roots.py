@@ -10,6 +10,7 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ops.creation import State
+from graphc.ops.custom import CustomKernel
 from graphc.ops.formula import Map
 from graphc.ops.loop import Loop
 from graphc.ops.movement import Reshape
@@ -62,7 +63,8 @@ def choose_roots(computation: Computation) -> list[int]:
     results, reads = set(computation.results), _reads_per_element(dag, live)
     destinations = _destinations(dag, live, results)
     crossing = _read_on_other_contexts(dag, live)
-    looped_over = {x for node in live if isinstance(dag[node].op, Loop) for x in dag.operands(node)}
+    take_buffers = (node for node in live if isinstance(dag[node].op, Loop | CustomKernel))
+    whole = {x for node in take_buffers for x in dag.operands(node)}
     put = {x for node in live if isinstance(dag[node].op, Put) for x in dag.operands(node)[1:]}
     expressions: dict[int, _Expression] = {}
     roots = []
@@ -73,7 +75,7 @@ def choose_roots(computation: Computation) -> list[int]:
         is_root = (
             node in results
             or node in crossing
-            or (node in looped_over and op.kind is not Kind.STORED)
+            or (node in whole and op.kind is not Kind.STORED)
             or (node in put and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION

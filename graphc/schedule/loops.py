@@ -15,6 +15,7 @@ from graphc.ir.dag import Computation
 from graphc.ir.types import TensorType
 from graphc.kernels.persistent import PersistentLayout
 from graphc.ops.attention import Attention
+from graphc.ops.custom import CustomKernel
 from graphc.ops.loop import POSITIONS, Loop, LoopResult
 from graphc.ops.recurrence import Recurrence
 from graphc.ops.slicing import flip
@@ -73,8 +74,8 @@ def _best_persistent(
         isinstance(x.anchor, Loop) for x in parts
     ):
         return whole, None, "the body has a loop of its own"
-    if any(isinstance(part.anchor, Attention) for part in parts):
-        return whole, None, "attention needs a launch of its own"
+    if any(isinstance(part.anchor, Attention | CustomKernel) for part in parts):
+        return whole, None, "one of its kernels needs a launch of its own"
     if len(parts) > _MOST_STAGED_PARTS:
         return whole, None, f"the body has {len(parts)} parts, too many for one kernel"
     if replayed.step_seconds > _LONGEST_STAGED_SECONDS:

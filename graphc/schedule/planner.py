@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from graphc.errors import Error, byte_count
 from graphc.ir.dag import Computation
@@ -24,6 +26,19 @@ _WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and sp
 _ATTEMPTS = 8
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Passes make millions of objects and few cycles. Searching them takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
     optimized = optimize(computation, setting, len(targets))
     computation = optimized.computation

@@ -34,6 +34,9 @@ inline void expect_aligned(const void* address, int alignment) {
 
 inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
+inline float near_reciprocal(float x) { return 1 / x; }
+inline void prefetch(const void*) {}
+
 inline float from_float16(uint16_t bits) {
   const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13;
   // Scaling moves the exponent to float's bias, and turns subnormals into normals.

@@ -71,6 +71,14 @@ GC_INLINE float power_of_two(float x) {
   return x;
 }
 
+// To within a unit in the last place. A division would branch, which keeps neighbours from overlapping.
+GC_INLINE float near_reciprocal(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+GC_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }
+
 GC_INLINE float from_float16(uint16_t bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -78,7 +78,8 @@ GC_INLINE T hypot(T a, T b) {
 
 GC_INLINE double power_of_two(double x) { return ::exp2(x); }
 
-template <typename T> GC_INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+GC_INLINE float sigmoid(float x) { return near_reciprocal(1 + exp(-x)); }
+GC_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <typename T>
 GC_INLINE T logaddexp(T a, T b) {

@@ -7,23 +7,22 @@
 namespace gc {
 
 // Where the key at `at` belongs, once `Ways` ordered runs are one: the keys are distinct, so that
-// is the count of those below it. The searches advance together, which overlaps their loads.
+// is the count of those below it. The searches have no branches, so that their loads overlap.
 template <int64_t Run, int Ways, typename Key, typename Index>
 GC_INLINE Index merged_place(Key key, Index at, Index count) {
-  const Index first = at - at % Index(Run * Ways);
+  const Index first = at - at % Index(Run * Ways), own_way = (at - first) / Index(Run);
   const int64_t own = key(at);
-  const auto is_below = [&](Index other) { return other < count && key(other) < own; };
-  Index below[Ways] = {};
+  const auto start = [&](int way) { return first + (way + (way >= own_way)) * Index(Run); };
+  const auto is_below = [&](Index other) { return (key(minimum(other, count - 1)) < own) & (other < count); };
+  Index below[Ways - 1] = {};
 #pragma unroll
   for (Index left = Run; left > 1; left -= left / 2) {
 #pragma unroll
-    for (int way = 0; way < Ways; ++way) {
-      below[way] += is_below(first + way * Index(Run) + below[way] + left / 2 - 1) ? left / 2 : 0;
-    }
+    for (int way = 0; way < Ways - 1; ++way) below[way] += is_below(start(way) + below[way] + left / 2 - 1) * (left / 2);
   }
-  Index place = first;
+  Index place = first + at % Index(Run);
 #pragma unroll
-  for (int way = 0; way < Ways; ++way) place += below[way] + is_below(first + way * Index(Run) + below[way]);
+  for (int way = 0; way < Ways - 1; ++way) place += below[way] + is_below(start(way) + below[way]);
   return place;
 }
 
@@ -56,7 +55,10 @@ template <int Span, int64_t Count, typename Key, typename Index>
 GC_INLINE void sort_tile(int64_t* sorted, Key key, Index tile) {
   const int count = Count % Span ? minimum<Index>(Count - tile * Span, Span) : Span;
   int64_t* const keys = shared<int64_t>();
-  for (int n = threadIdx.x; n < count; n += 256) keys[n] = key(tile * Span + n)[0];
+#pragma unroll
+  for (int n = 0; n < Span; n += 256) {
+    if (n + threadIdx.x < count) keys[n + threadIdx.x] = key(tile * Span + n + threadIdx.x)[0];
+  }
   const int64_t* const ordered = sort_shared<Span>(keys, keys + Span, count);
   for (int n = threadIdx.x; n < count; n += 256) sorted[tile * Span + n] = ordered[n];
   __syncthreads();  // the next tile uses the same memory

@@ -149,6 +149,18 @@ class WarpgroupProduct {
       if constexpr (Planes == 2) for_each([&](int n) { sums_[n] = corrected(sums_[n], corrections[n]); });
     }
 
+    // Has L2 fetch this warp's rows of an M x N array, which the epilogue will read.
+    template <int64_t M, int64_t N, typename Element, typename Index>
+    GC_INLINE void expect(const Element* array, Index first_row, Index first_column) const {
+      constexpr int line = 128 / sizeof(Element);
+      const Index row = first_row + 16 * warp_ + threadIdx.x % 16;
+#pragma unroll
+      for (int n = 0; n < Columns; n += 2 * line) {
+        const int at = n + threadIdx.x % 32 / 16 * line;
+        if (row < M && at < Columns && first_column + at < N) prefetch(array + row * N + first_column + at);
+      }
+    }
+
     template <typename Result, int Width, typename Finish, typename Index>
     GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) const {
       deliver_strip<Result, Width, Columns>(sums_, strip(warp_), finish, first_row + 16 * warp_, first_column);

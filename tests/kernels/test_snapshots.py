@@ -9,8 +9,8 @@ import pytest
 
 import graphc
 from benchmarks import models
-from graphc import nn, optim
-from graphc.card import H100, Card
+from graphc import nn, optim, testing
+from graphc.card import Card
 from graphc.kernels import templates
 from graphc.runtime import toolchain
 from tests.helpers import ROOT
@@ -87,15 +87,8 @@ TENSOR_CORE_INSTRUCTIONS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_plan_and_the_source_are_as_reviewed(name, request):
-    plan = PROGRAMS[name]().plan_for(H100, {})
-    for suffix, text in (
-        (".txt", f"{plan}\n"),
-        (".cu", "\n".join(code.source for code in plan.codes)),
-    ):
-        path = SNAPSHOTS / f"{name}{suffix}"
-        if request.config.getoption("--update-snapshots"):
-            path.write_text(text)
-        assert text == path.read_text(), "if the change is meant, run `make snapshots`"
+    update = request.config.getoption("--update-snapshots")
+    testing.assert_snapshot(PROGRAMS[name](), SNAPSHOTS / name, update=update)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", pytest.param("sm_75", marks=pytest.mark.slow)])
