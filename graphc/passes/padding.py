@@ -28,7 +28,7 @@ from graphc.passes.products import is_transposed, transposed
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
 
-_VECTOR = 8  # elements
+_VECTOR, _LINE = 8, 64  # elements. Long rows can afford whole cache lines.
 _LEAST_ELEMENTS, _LEAST_LENGTH = 1 << 20, 256
 
 
@@ -38,26 +38,29 @@ def pad_odd_rows(computation: Computation) -> Computation:
         return computation
     padded: dict[Value, Value] = {}
 
+    def widened(x: Value) -> Value:
+        return padded[x] if x in padded else _padded(x)
+
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         op, shape = dag[node].op, dag[node].type.extents
         if isinstance(op, MatMul) and node in gaining:
             a, b = operands
             wider = _padded(transposed(b), -2).mT if is_transposed(b) else _padded(b)
             result = graph.apply(op, a, wider)
-        elif not any(x in padded for x in operands):
-            return None
-        elif isinstance(op, Reduce) and op.axis == (len(shape) - 1,):
-            (x,), whole = operands, padded[operands[0]]
+        elif isinstance(op, Reduce) and dag.operands(node)[0] in gaining:
+            (x,) = operands
+            whole = widened(x)
+            if x.ndim - 1 not in op.axis:
+                return narrow(graph.apply(op, whole), -1, 0, shape[-1])
             is_real = graph.arange(whole.shape[-1], dtype=dtypes.INT32) < x.shape[-1]
-            return graph.apply(
-                op, where(is_real, whole, graph.full((), op.identity(x.dtype), x.dtype))
-            )
-        elif node not in gaining:
+            nothing = graph.full((), op.identity(x.dtype), x.dtype)
+            return graph.apply(op, where(is_real, whole, nothing))
+        elif node not in gaining or not any(x in padded for x in operands):
             return None
         elif isinstance(op, Reshape):
             result = reshape(padded[operands[0]], (*shape[:-1], -1))
         else:
-            result = graph.apply(op, *(padded[x] if x in padded else _padded(x) for x in operands))
+            result = graph.apply(op, *map(widened, operands))
         padded[cut := narrow(result, -1, 0, shape[-1])] = result
         return cut
 
@@ -65,7 +68,7 @@ def pad_odd_rows(computation: Computation) -> Computation:
 
 
 def _gaining(dag: Dag, live: Sequence[int]) -> set[int]:
-    """The nodes whose odd rows lead to a reduction or a product, if a product is among them."""
+    """The nodes whose odd rows lead to a reduction or a product, and are as long as a product's."""
     wanted, found = set[int](), set[int]()
     for node in reversed(live):
         op, type_, operands = dag[node].op, dag[node].type, dag.operands(node)
@@ -87,13 +90,14 @@ def _gaining(dag: Dag, live: Sequence[int]) -> set[int]:
             or (node in wanted and op.kind is Kind.VIEW)
         ):
             wanted.update(operands)
-    return found if any(isinstance(dag[node].op, MatMul) for node in found) else set()
+    lengths = {dag[node].type.shape[-1] for node in found if isinstance(dag[node].op, MatMul)}
+    return {node for node in found if dag[node].type.shape[-1] in lengths}
 
 
 def _padded(x: Value, axis: int = -1) -> Value:
     axis %= x.ndim
-    spare = -x.type.extents[axis] % _VECTOR
-    op = x.op
+    op, length = x.op, x.type.extents[axis]
+    spare = -length % (_LINE if length >= _LINE**2 else _VECTOR)
     if isinstance(op, Full) or (isinstance(op, Broadcast) and axis in op.repeated):
         shape = with_axis(x.shape, axis, x.shape[axis] + spare)
         return x.graph.apply(replace(op, shape=shape), *x.operands)
