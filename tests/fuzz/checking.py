@@ -1,0 +1,138 @@
+"""Running scripts as one program, and comparing each with the oracle."""
+
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import graphc
+from graphc.ops.builder import Builder
+from tests.fuzz.oracle import Oracle
+from tests.fuzz.scripts import SIZE_NAMES, Script
+from tests.fuzz.trials import CALLS, Trial
+
+
+@dataclass(frozen=True)
+class Failure:
+    trial: Trial
+    texts: dict[str, str]  # scripts by their tags, on which their data depends
+    kind: str  # which stays the same while it shrinks
+    details: str
+
+    def __str__(self):
+        texts = ", ".join(f'{tag}="""\n{text}\n"""' for tag, text in self.texts.items())
+        details = "".join(f"# {line}\n" for line in self.details.splitlines())
+        return f"{details}assert_agrees(device, {self.trial}, {texts})"
+
+
+@dataclass
+class Findings:
+    failures: list[Failure] = field(default_factory=list)
+    counts: Counter = field(default_factory=Counter)
+
+    def __iadd__(self, other):
+        self.failures += other.failures
+        self.counts += other.counts
+        return self
+
+
+def assert_agrees(device, trial, **texts):
+    """What a failure prints is a call of this, so that it can be pasted into a test."""
+    findings = check(device, trial, texts)
+    assert not findings.failures, findings.failures[0].details
+    assert findings.counts["elements"] > findings.counts["open"], "nothing was compared"
+
+
+def check(device, trial, texts):
+    """If the program as a whole fails, its halves are tried, down to the script at fault."""
+    try:
+        findings, results = Findings(), _run(device, trial, texts)
+        for tag, text in texts.items():
+            findings += _compare(trial, tag, text, *results[tag])
+        return findings
+    except Exception as error:
+        failure = _raised(trial, texts, error)
+    findings, tags = Findings(), list(texts)
+    for half in (tags[::2], tags[1::2]) if len(tags) > 1 else ():
+        findings += check(device, trial, {tag: texts[tag] for tag in half})
+    if not any(each.kind == failure.kind for each in findings.failures):
+        findings.failures.append(failure)
+    return findings
+
+
+def _raised(trial, texts, error):
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{x.filename.rpartition('/')[2]}:{x.lineno} {x.name}" for x in frames[-4:]]
+    details = f"{type(error).__name__}: {str(error)[:1500]}\nin {' > '.join(places)}"
+    return Failure(trial, texts, f"{type(error).__name__} in {places[-1]}", details)
+
+
+def _run(device, trial, texts):
+    """For each script, its outputs in each call, and the state that it is left with."""
+    on = [device] * trial.contexts if device.startswith("cuda") else f"{device}/{trial.contexts}"
+    with graphc.Graph() as graph, trial.in_force():
+        scripts = {tag: Script(graph, f"{tag}_").run(text) for tag, text in texts.items()}
+        # An input for every size, and something that has the batch, whatever the scripts use.
+        sized = [graph.input(name, (name,)) for name in SIZE_NAMES]
+        program = graphc.compile(
+            ({tag: script.outputs for tag, script in scripts.items()}, sized),
+            updates={old: new for x in scripts.values() for old, new in x.updates.items()},
+            on=on,
+            parallel="data" if trial.layout == "data" else None,
+            training=trial.training,
+        )
+        feeds = [{name: np.zeros(trial.sizes[name]) for name in SIZE_NAMES} for _ in range(CALLS)]
+        for call, feed in enumerate(feeds):
+            for script in scripts.values():
+                feed |= script.inputs(trial.sizes, call)
+        if trial.loops:
+            stacks, _ = program.loop(
+                {name: np.stack([x[name] for x in feeds]) for name in feeds[0]}
+            )
+            outputs = {tag: [x.numpy() for x in stacks[tag]] for tag in scripts}
+        else:
+            calls = [program(feed)[0] for feed in feeds]
+            outputs = {
+                tag: [
+                    np.stack([x.numpy() for x in each])
+                    for each in zip(*(x[tag] for x in calls), strict=True)
+                ]
+                for tag in scripts
+            }
+        names = {tag: [name for name in graph.states if f"{tag}_" in name] for tag in scripts}
+        return {
+            tag: (outputs[tag], {name: graph.store.read(name).numpy() for name in names[tag]})
+            for tag in scripts
+        }
+
+
+def _compare(trial, tag, text, outputs, state):
+    script = Script(Builder(), f"{tag}_", plain=True).run(text)
+    oracle = Oracle(script.graph, script.outputs, script.updates, trial.sizes, trial.training)
+    pairs = {}
+    for call in range(CALLS):
+        for number, ball in enumerate(oracle(script.inputs(trial.sizes, call))):
+            pairs[f"output {number} of call {call}"] = outputs[number][call, ...], ball
+    pairs |= {name: (actual, oracle.state[name]) for name, actual in state.items()}
+    counts = Counter(graphs=1)
+    for label, (actual, ball) in pairs.items():
+        if problem := _difference(actual, ball):
+            return Findings([Failure(trial, {tag: text}, "differs", f"{label} {problem}")], counts)
+        if label not in state or label in oracle.updated:
+            exact, unknown = int(np.sum(ball.radius == 0)), int(np.sum(ball.is_unknown))
+            counts.update(elements=actual.size, exact=exact, open=unknown)
+    return Findings([], counts)
+
+
+def _difference(actual, ball):
+    expected = ball.value
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"is {actual.dtype}{actual.shape}, not {expected.dtype}{expected.shape}"
+    with np.errstate(all="ignore"):
+        wrong = np.argwhere(ball.excludes(actual))
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    found = f"{actual[at]} at {at}, not {expected[at]} ± {ball.radius[at]:.2g}"
+    return f"has {found}; {len(wrong)} of its {actual.size} elements are wrong"

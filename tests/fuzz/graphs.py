@@ -1,0 +1,209 @@
+"""Whole random graphs: moves in a row, with scans, gradients and updates around them."""
+
+import random
+from collections import Counter
+from contextlib import nullcontext, suppress
+
+import hypothesis
+from hypothesis import strategies as st
+
+from tests.fuzz import moves
+from tests.fuzz.layers import LAYER_MOVES
+from tests.fuzz.moves import ARRAY_MOVES
+from tests.fuzz.writer import Crash, Misfit, Writer
+
+_OPTIMIZERS = (
+    "SGD(0.5",
+    "SGD(0.25, momentum=0.5",
+    "SGD(0.25, momentum=0.5, weight_decay=0.125, nesterov=True",
+    "Adagrad(0.5",
+    "Adam(0.125",
+    "AdamW(0.125",
+)
+
+
+def draw_scripts(trial, seed, count):
+    """Hypothesis draws each script's moves, and the seed fills in their operands and arguments.
+
+    All are drawn before any runs, because one program will hold them all.
+    """
+    recipes = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.one_of(*map(_lists_of, _STYLES)), st.sampled_from(_ENDINGS))
+    def collect(body, ending):
+        recipes.append([*body, *ending])
+
+    collect()
+    rng = random.Random(f"{seed} details")
+    return [_written(Writer(rng, trial), recipe) for recipe in recipes]
+
+
+def _lists_of(weights):
+    return st.lists(st.sampled_from(list(Counter(weights).elements())), min_size=2, max_size=6)
+
+
+def _written(w, recipe):
+    with suppress(Crash):
+        for move in recipe:
+            _make(w, move)
+        while not w.terms:
+            _make(w, moves.binary)
+        dag = w.script.graph.dag
+        used = {node for x in w.terms for node in dag.needed_by(dag.operands(x.value.node))}
+        ends = [x for x in w.terms if x.value.node not in used and x.value.operands]
+        for x in ends[-2:] + [w.rng.choice(w.terms)] * (not ends or w.chance(30)):
+            w.say(f"output({x})")
+    return "\n".join(w.lines)
+
+
+def _make(w, move):
+    is_pinned = w.trial.layout == "pins" and not w.depth and w.chance(50)
+    pin = w.block(f"with context('c{w.rng.randrange(3)}')") if is_pinned else nullcontext()
+    with suppress(Misfit), pin:
+        move(w)
+
+
+def _play(w, weights, count):
+    for move in w.rng.choices(list(weights), list(weights.values()), k=count):
+        _make(w, move)
+
+
+def recomputed(w):
+    with w.block("with recompute()"):
+        _play(w, _NETWORK, w.rng.randint(1, 3))
+
+
+def scan(w):
+    if w.depth > 1:
+        raise Misfit
+    xs = [
+        w.pick(
+            lambda x: x.ndim and w.extent(x, 0) < 7,
+            shape=(w.one_of(3, 1, 2, 5), *w.shape(w.one_of(2, 1, 0))),
+        )
+    ]
+    xs += [w.leaf((xs[0].shape[0], *w.shape(1))) for _ in range(w.chance(25))]
+    inits = [
+        w.like(xs[0].shape[1:], xs[0].dtype) if w.chance(60) else w.pick()
+        for _ in range(w.one_of(1, 1, 2))
+    ]
+    carries, slices = [w.name("c") for _ in inits], [w.name("s") for _ in xs]
+    variables = {name: (x.shape[1:], x.dtype) for name, x in zip(slices, xs, strict=True)}
+    variables |= {name: (x.shape, x.dtype) for name, x in zip(carries, inits, strict=True)}
+    with w.step(variables) as body:
+        own = w.terms[-len(variables) :]
+        if w.chance(60):
+            with suppress(Misfit):
+                w.let(f"{own[-1]} {w.one_of('+', '*', '-')} {own[0]}")
+        _play(w, _STEP, w.rng.randint(1, 4))
+        made = w.terms[w.terms.index(own[0]) :]
+        nexts = []
+        for carry in own[len(xs) :]:
+            new = w.fitted(w.one_of(made[-1], w.rng.choice(made)), carry.shape, carry.dtype)
+            nexts.append(w.let(f"{carry} + {new}") if w.chance(35) else new)
+        y = w.one_of(made[-1], w.rng.choice(made))
+    step, results = w.name("step"), [w.name("v") for _ in range(len(inits) + 1)]
+    body = [
+        f"{_listed(carries)}, {_listed(slices)} = carries, slices",
+        *body,
+        f"return {nexts}, {y}",
+    ]
+    call = f"graphc.scan({step}, {inits}, {xs}, reverse={w.chance(30)})"
+    w.say(
+        f"def {step}(carries, slices):",
+        *(f"    {line}" for line in body),
+        f"{_listed(results[1:])}, {results[0]} = {call}",
+    )
+    for name in results[:: w.one_of(1, -1)]:
+        w.adopt(name)
+
+
+def _listed(names):
+    return f"[{', '.join(names)}]"
+
+
+def _loss(w):
+    y = w.pick(lambda x: x.is_float and x.value.operands, dtype="float32")
+    weighted = w.one_of(
+        lambda: f"{y} * {w.leaf(y.shape, y.dtype)}", lambda: f"{y} * {y}", lambda: y
+    )
+    return w.let(f"graphc.sum({weighted()})")
+
+
+def _reaching(w, loss, terms):
+    needed = set(w.script.graph.dag.needed_by([loss.value.node]))
+    return [x for x in terms if x.is_float and x.value.node in needed and x is not loss]
+
+
+def gradient(w):
+    loss = _loss(w)
+    found = _reaching(w, loss, list(dict.fromkeys(w.terms + w.params)))
+    leaves = [x for x in found if not x.value.operands]
+    if not (found := leaves if leaves and w.chance(80) else found):
+        raise Misfit
+    chosen = w.rng.sample(found, min(len(found), w.one_of(1, 2, 3)))
+    names = [w.name("v") for _ in chosen]
+    w.say(f"{_listed(names)} = graphc.grad({loss}, {chosen})")
+    for name in names:
+        w.adopt(name)
+
+
+def train(w):
+    loss = _loss(w)
+    options = f"lazy={w.chance(50)}, max_grad_norm={w.one_of(None, None, None, 1.0)}"
+    params = _reaching(w, loss, w.params)
+    w.say(f"update(optim.{w.rng.choice(_OPTIMIZERS)}, {options}).minimize({loss}, {params}))")
+
+
+def update(w):
+    """Of a param that others read, or of a new one, which takes in what has been computed."""
+    last = w.pick()
+    if w.params and w.chance(70):
+        param = w.rng.choice(w.params)
+    else:
+        param = w.leaf(last.shape if last.is_fixed else (4, 3), last.dtype, kind="param")
+        param = w.params[-1]
+    if param.ndim and w.chance(45):
+        new = moves.scatter(w, param)
+        _play(w, ARRAY_MOVES, w.one_of(0, 0, 1))
+    else:
+        new = w.fitted(last, param.shape, param.dtype)
+        new = w.let(f"{param} {w.one_of('+', '*')} {new}") if w.chance(50) else new
+    w.say(f"update({{{param}: {new}}})")
+    if new is not param and w.chance(60):
+        w.terms.remove(new)  # so that it is not always an output too
+
+
+def more(w):
+    _play(w, ARRAY_MOVES, w.rng.randint(1, 2))
+
+
+_NETWORK = LAYER_MOVES | {moves.unary: 4, moves.binary: 5, moves.product: 2, moves.gather: 2}
+_STEP = ARRAY_MOVES | {moves.product: 14, scan: 2, gradient: 1}
+_STYLES = (
+    ARRAY_MOVES,
+    ARRAY_MOVES | {recomputed: 3},
+    moves.VIEWS | {moves.binary: 4, moves.reduction: 3},
+    ARRAY_MOVES | {moves.gather: 20, moves.scatter: 20},
+    ARRAY_MOVES | {scan: 20},
+    _NETWORK | {recomputed: 3},
+    ARRAY_MOVES | LAYER_MOVES,
+)
+_ENDINGS = (
+    (),
+    (gradient,),
+    (train,),
+    (update,),
+    (update, update),
+    (gradient, more),
+    (gradient, gradient),
+    (gradient, update),
+)

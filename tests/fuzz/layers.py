@@ -1,0 +1,149 @@
+"""The moves that add layers to a script."""
+
+from graphc.ir.dims import Dim
+from tests.fuzz import moves
+
+
+def _batch(w):
+    return (
+        Dim.named("batch")
+        if w.chance(80 if w.trial.layout == "data" else 20)
+        else w.one_of(2, 1, 3)
+    )
+
+
+def _image(w):
+    space = [w.one_of(4, 5, 6, 8, 3, 1) for _ in range(w.one_of(2, 2, 1))]
+    shape = _batch(w), w.one_of(2, 4, 3, 1, 8, 16), *space
+    return w.pick(
+        lambda x: x.is_float and x.ndim in (3, 4) and w.count(x.shape),
+        shape=shape,
+        dtype=w.float_type(),
+    )
+
+
+def _sizes(w, x, *choices):
+    return tuple(w.rng.choice(choices) for _ in x.shape[2:])
+
+
+def _layer(w, call, suffix=""):
+    """Its params can be updated and differentiated like any other."""
+    graph, name = w.script.graph, w.name("layer")
+    y = w.let(f"nn.{call}, name='${name}'){suffix}")
+    for key in graph.states:
+        if key.startswith(f"{name}.") and graph.variables[key].trainable and not w.depth:
+            w.params.append(w.let(f"g.states['${key}']"))
+            w.terms.pop()
+    return y
+
+
+def _afterwards(w):
+    """Views and maps, which is where an image's order in memory has to be kept track of."""
+    for _ in range(w.rng.randint(0, 2)):
+        w.one_of(
+            moves.transpose,
+            moves.reshape,
+            moves.reshape,
+            moves.binary,
+            moves.subscript,
+            moves.join,
+            moves.reduction,
+        )(w)
+
+
+def convolution(w):
+    x = _image(w)
+    groups = w.rng.choice([n for n in (1, 1, 2, w.extent(x, 1)) if n and w.extent(x, 1) % n == 0])
+    kind = w.one_of("conv", "conv", "conv_transpose")
+    options = f"stride={_sizes(w, x, 1, 1, 2, 3)}, padding={_sizes(w, x, 1, 0, 2)}"
+    options += f", dilation={_sizes(w, x, 1, 1, 2)}, groups={groups}, bias={w.chance(50)}"
+    options += ", init=filled('halves'), bias_init=filled('halves')"
+    channels, taps = groups * w.one_of(2, 1, 3, 8), _sizes(w, x, 3, 1, 2)
+    _layer(w, f"{kind}{x.ndim - 2}d({x}, {channels}, {taps}, {options}")
+    _afterwards(w)
+
+
+def pool(w):
+    x = _image(w)
+    options = (
+        f"stride={_sizes(w, x, 2, 1, 3)}, padding={_sizes(w, x, 0, 1)}, ceil_mode={w.chance(30)}"
+    )
+    w.let(f"nn.{w.one_of('max', 'avg')}_pool{x.ndim - 2}d({x}, {_sizes(w, x, 2, 3)}, {options})")
+    _afterwards(w)
+
+
+def norm(w):
+    x = _image(w) if w.chance(70) else w.floats(2)
+    calls = [f"layer_norm({x}", f"rms_norm({x}", f"group_norm({x}, {w.one_of(1, 2)}"]
+    _layer(w, w.rng.choice(calls + [f"batch_norm({x}"] * 2 * (not w.depth)))
+    _afterwards(w)
+
+
+def dense(w):
+    x = w.floats(1)
+    activation = w.one_of(None, "relu", "tanh")
+    _layer(
+        w,
+        w.one_of(
+            *[f"dense({x}, {w.size()}, activation={activation!r}, init=filled('halves')"] * 3,
+            f"dropout({x}, 0.5",
+        ),
+    )
+
+
+def attention(w):
+    batch, dtype = _batch(w), w.one_of("float32", "float16", "bfloat16", w.float_type())
+    heads, size = w.one_of(1, 2), w.one_of(8, 16, 4, 3, 24)
+    queries, keys = (w.one_of(5, 8, 17, 1, 33, 70) for _ in range(2))
+
+    def operand(heads, time, size):
+        if w.chance(40):
+            return w.let(f"graphc.swapaxes({w.like((batch, time, heads, size), dtype)}, 1, 2)")
+        return w.like((batch, heads, time, size), dtype)
+
+    q, k = operand(heads * w.one_of(1, 1, 2), queries, size), operand(heads, keys, size)
+    v = w.one_of(lambda: operand(heads, keys, w.one_of(size, size, 8)), lambda: k)()
+    options = f"is_causal={w.chance(40)}"
+    if w.chance(35):
+        shape = w.one_of((queries, keys), (batch, 1, 1, keys), (*q.shape[:3], keys))
+        options += f", attn_mask={w.leaf(shape, w.one_of('bool', dtype))}"
+    if w.chance(25):
+        options += f", lengths={w.leaf((batch,), 'int32', range(keys + 1))}"
+    w.let(f"nn.attention({q}, {k}, {v}, {options})")
+
+
+def embedding(w):
+    rows, kind = w.one_of(5, 2, 17, 1, 40), w.one_of("embedding", "embedding", "embedding_bag")
+    ids = w.leaf(w.shape(w.one_of(1, 2)), w.one_of("int32", "int64"), range(rows))
+    options = (
+        f"padding_idx={w.one_of(None, None, 0)}, dtype={w.float_type()!r}, init=filled('halves')"
+    )
+    options += f", sharded={w.trial.layout in ('hints', 'data') and w.chance(50)}"
+    _layer(w, f"{kind}({ids}, {rows}, {w.one_of(4, 1, 3, 8, 33)}, {options}")
+
+
+def recurrent(w):
+    x = w.like((_batch(w), w.one_of(3, 1, 2), w.one_of(4, 3, 8)), "float32")
+    options = f"bidirectional={w.chance(20)}"
+    if w.chance(30):
+        options += f", lengths={w.leaf(x.shape[:1], 'int32', range(x.shape[1] + 1))}"
+    _layer(w, f"{w.one_of('rnn', 'gru', 'lstm')}({x}, {w.one_of(4, 3, 8)}, {options}", "[0]")
+
+
+def classification(w):
+    x = w.floats(1)
+    if classes := w.extent(x, -1):
+        labels = w.leaf(x.shape[:-1], "int32", range(classes))
+        w.let(f"nn.cross_entropy({x}, {labels}, reduction={w.one_of('mean', 'none')!r})")
+
+
+LAYER_MOVES = {
+    convolution: 6,
+    pool: 3,
+    norm: 4,
+    dense: 3,
+    attention: 3,
+    embedding: 4,
+    classification: 1,
+    recurrent: 1,
+}

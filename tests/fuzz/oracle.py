@@ -1,0 +1,133 @@
+"""What a graph means: its nodes as the user built them, evaluated one by one, with no pass run."""
+
+import numpy as np
+
+from graphc.ir import dims, dtypes
+from graphc.ops.attention import BIAS, LENGTHS, Attention
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Input, IsTraining, Like, State
+from graphc.ops.random import Uniform
+from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
+from graphc.ops.tracking import Track
+from tests.fuzz import balls
+from tests.fuzz.balls import Ball
+
+
+class Oracle:
+    """Stands in for the program that computes `outputs` and makes `updates`."""
+
+    def __init__(self, graph, outputs, updates, sizes, training):
+        self._dag, self._sizes, self._training = graph.dag, sizes, training
+        self._outputs = [x.node for x in outputs]
+        self.updated = {param.op.key: new.node for param, new in updates.items()}
+        self._streams = {}
+        self.state = {name: Ball.exactly(x.initial()) for name, x in graph.variables.items()}
+        live = [graph.values[node] for node in graph.dag.needed_by(self._results)]
+        # An average that only an empty array needs may or may not count as computed.
+        self._has_empties = any(dims.evaluate(x.size, sizes) == 0 for x in live)
+        self._averages = []
+        for value in live:
+            if isinstance(op := value.op, Uniform):
+                self._streams[op.stream] = dims.evaluate(op.draws, sizes)
+            elif isinstance(op, Track) and training:
+                _, average, observed = value.operands
+                moved = (1 - op.momentum) * average + op.momentum * observed
+                self.updated[average.op.key] = moved.node
+                self._averages.append(average.op.key)
+
+    @property
+    def _results(self):
+        return [*self._outputs, *self.updated.values()]
+
+    def __call__(self, inputs):
+        leaves = self.state | {name: Ball.exactly(x) for name, x in inputs.items()}
+        with np.errstate(all="ignore"):
+            results = _Evaluation(self._dag, leaves, self._sizes, self._training).of(self._results)
+        self.state |= zip(self.updated, results[len(self._outputs) :], strict=True)
+        for name in self._averages:
+            self.state[name] = self.state[name].unknown_where(self._has_empties)
+        for stream, draws in self._streams.items():
+            self.state[stream] = Ball.exactly(self.state[stream].value + [0, draws])
+        return results[: len(self._outputs)]
+
+
+class _Evaluation:
+    def __init__(self, dag, leaves, sizes, training=False, rounding=None):
+        self._dag, self._leaves, self._sizes = dag, leaves, sizes
+        self._training, self._rounding = training, rounding
+        self._known = {}
+        self._turns = {}  # of the scans that are running: the step, and the carries
+
+    def of(self, nodes):
+        for node in self._dag.back_to(self._known, nodes):
+            if node not in self._known and self._dag[node].loops <= self._turns.keys():
+                self._known[node] = self._node(node)
+        return [self._known[node] for node in nodes]
+
+    def _node(self, node):
+        op = self._dag[node].op.bound(self._sizes)
+        if isinstance(op, Scan):
+            return self._scan(node, op)
+        operands = [self._known[x] for x in self._dag.operands(node)]
+        match op:
+            case Input() | State():
+                return self._leaves[op.key]
+            case IsTraining():
+                return Ball.exactly(self._training)
+            case Like():
+                return balls.apply(op.as_full(operands[0].value), [])
+            case Uniform():
+                return balls.apply(op, [self._leaves[op.stream], *operands])
+            case Track():
+                return operands[0]
+            case Step():
+                return Ball.exactly(np.int32(self._turns[op.loop][0]))
+            case Carry():
+                return self._turns[op.loop][1][op.number]
+            case At():
+                xs, step = operands
+                return Ball(xs.value[step.value, ...], xs.radius[step.value, ...], xs.is_signed)
+            case Pick():
+                return operands[0][op.number]
+            case Attention():
+                return _attention(op, operands)
+        if op.is_composite:
+            return _expanded(op, operands)
+        result = balls.apply(op, operands, self._rounding)
+        is_in_scan = self._dag[node].loops and result.value.dtype in dtypes.FLOATS
+        return balls.reordered(result, *operands) if op.name == "add" and is_in_scan else result
+
+    def _scan(self, node, op):
+        dag, operands = self._dag, self._dag.operands(node)
+        carries, ys = self.of(operands[: op.carries]), {}
+        for step in range(op.length)[:: -1 if op.reverse else 1]:
+            self._turns[op.loop] = step, carries
+            results = self.of(operands[op.carries :])
+            carries, ys[step] = results[: op.carries], results[op.carries :]
+            self._known = {n: x for n, x in self._known.items() if op.loop not in dag[n].loops}
+        self._turns.pop(op.loop, None)
+        stacks = []
+        for number, type_ in enumerate(dag[node].type.members[op.carries :]):
+            shape = [dims.evaluate(size, self._sizes) for size in type_.shape]
+            slices = [ys[step][number] for step in sorted(ys)]
+            value = np.array([y.value for y in slices], type_.dtype).reshape(shape)
+            radius = np.array([y.radius for y in slices]).reshape(shape)
+            stacks.append(Ball(value, radius, all(y.is_signed for y in slices)))
+        return carries + stacks
+
+
+def _expanded(op, operands, rounding=None):
+    graph, leaves = Builder(), {f"x{number}": x for number, x in enumerate(operands)}
+    inputs = [graph.input(name, x.value.shape, x.value.dtype) for name, x in leaves.items()]
+    type_ = op.infer(*(x.type for x in inputs))
+    if 0 in (type_.count, *(x.value.size for x in operands)):
+        return Ball(np.zeros(type_.shape, type_.dtype), np.zeros(type_.shape), False)
+    return _Evaluation(graph.dag, leaves, {}, rounding=rounding).of([op.expanded(*inputs).node])[0]
+
+
+def _attention(op, operands):
+    """A kernel rounds the weights to the operands' type, and may skip what is masked."""
+    result = _expanded(op, operands, operands[0].value.dtype)
+    skippable = [x for slot, x in enumerate(operands) if slot not in (BIAS, LENGTHS)]
+    arrays = [x for x in skippable if x.value.ndim == 4]
+    return result.unknown_where(any((~np.isfinite(x.wide) | x.is_unknown).any() for x in arrays))

@@ -1,0 +1,90 @@
+"""A random graph is a few lines of Python. This runs them, and makes up their data."""
+
+import zlib
+from contextlib import nullcontext
+
+import ml_dtypes
+import numpy as np
+
+import graphc
+from graphc.ir import dims, dtypes
+
+SIZE_NAMES = "batch", "n"
+
+
+class Script:
+    """Adds nodes to `graph`. Several scripts share one, so `$` in a name stands for a `tag`.
+
+    A `plain` one ignores pins, layouts and `recompute`, none of which may change a result.
+    """
+
+    def __init__(self, graph, tag="", plain=False):
+        self.graph, self.tag = graph, tag
+        self.outputs, self.updates, self.fillings = [], {}, {}
+        self.names = {name: dims.Dim.named(name) for name in SIZE_NAMES}
+        self.names |= {"g": graph, "graphc": graphc, "nn": graphc.nn, "optim": graphc.optim}
+        self.names |= {"inf": np.inf, "nan": np.nan, "given": self._given, "param": self._param}
+        self.names |= {"constant": self._constant, "filled": _initializer}
+        self.names |= {"output": self.outputs.append, "update": self.updates.update}
+        self.names["max"] = lambda size, _: dims.positive_part(size)  # as a named size spells it
+        hints = {"shard": graphc.shard, "replicate": graphc.replicate}
+        blocks = {"context": graph.context, "recompute": graph.recompute}
+        self.names |= dict.fromkeys(hints, lambda x, *_: x) if plain else hints
+        self.names |= dict.fromkeys(blocks, lambda *_: nullcontext()) if plain else blocks
+
+    def run(self, text):
+        exec(text.replace("$", self.tag), self.names)
+        return self
+
+    def inputs(self, sizes, call):
+        declared = ((name, self.graph.inputs[name]) for name in self.fillings)
+        return {
+            name: _data(f"{name} {call}", extents(x.shape, sizes), x.dtype, self.fillings[name])
+            for name, x in declared
+        }
+
+    def _given(self, name, shape, dtype, filling):
+        self.fillings[name] = filling
+        return self.graph.input(name, shape, dtype)
+
+    def _param(self, name, shape, dtype, filling):
+        return self.graph.param(name, _data(name, shape, dtype, filling))
+
+    def _constant(self, name, shape, dtype, filling):
+        return self.graph.constant(_data(name, shape, dtype, filling))
+
+
+def extents(shape, sizes):
+    return tuple(dims.evaluate(size, sizes) for size in shape)
+
+
+def _initializer(filling):
+    return lambda rng, shape: _fill(rng, shape, dtypes.FLOAT32, filling)
+
+
+def _data(name, shape, dtype, filling):
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    with np.errstate(all="ignore"):
+        return np.asarray(_fill(rng, shape, dtypes.as_dtype(dtype), filling)).astype(dtype)
+
+
+def _fill(rng, shape, dtype, filling):
+    """Sums and products of "halves" are exact, so the tolerance is zero and ties are common."""
+    if isinstance(filling, range):
+        return rng.integers(filling.start, filling.stop, shape)
+    if dtype == dtypes.BOOL:
+        return rng.random(shape) < 0.6
+    if dtype in dtypes.INTEGERS:
+        plain = rng.integers(-4, 9, shape).astype(dtype)
+        low, high = dtypes.extremes(dtype)
+        special = np.array([low, low + 1, high - 1, high, high // 2, 0, 31, 64], dtype)
+    else:
+        plain = (
+            rng.standard_normal(shape) if filling == "normal" else rng.integers(-4, 5, shape) / 2
+        )
+        plain = np.abs(plain) + 0.5 if filling == "positive" else plain
+        limits = ml_dtypes.finfo(dtype)
+        edges = [0, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal, 100]
+        special = np.outer([1, -1], np.array(edges, "float64")).ravel()
+    is_special = rng.random(shape) < (0.15 if filling == "special" else 0)
+    return np.where(is_special, rng.choice(special, shape), plain)

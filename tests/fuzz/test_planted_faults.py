@@ -1,0 +1,81 @@
+"""The fuzzer can fail: it finds faults that are put into the compiler, and shrinks them."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from graphc.ops import collective
+from graphc.ops.reduce import Max
+from graphc.ops.rows import Rows
+from graphc.passes import convolutions, engines, fuse, scatters, simplify
+from tests.fuzz.campaign import run_batch
+from tests.fuzz.checking import assert_agrees, check
+from tests.fuzz.shrinking import shrink
+from tests.fuzz.trials import Trial
+
+
+def wrapping(owner, name, faulty):
+    """`faulty` takes the real function, and then its arguments."""
+    real = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *arguments: faulty(real, *arguments))
+
+
+def zero_absorbs(real, name, operands, numbers):
+    is_absorbed = name == "multiply" and numbers[1] == 0
+    return operands[1] if is_absorbed else real(name, operands, numbers)
+
+
+def loses_the_turn(real, *arguments):
+    stored, axes = real(*arguments) or (None, None)
+    is_square = stored is not None and stored.ndim > 1 and len({*stored.shape[-2:]}) == 1
+    return stored and (stored.mT if is_square else stored, axes)
+
+
+FAULTS = {
+    "a maximum starts from zero": mock.patch.object(Max, "identity", lambda *_: 0),
+    "the first update wins": mock.patch.object(
+        scatters, "Rows", lambda ids, extent, axis, last_first: Rows(ids, extent, axis)
+    ),
+    "an update overwrites what others read": mock.patch.object(
+        fuse._Fuser, "_try_in_place", lambda *_: True
+    ),
+    "float32 is rounded to TF32": wrapping(
+        engines, "_engines", lambda real, plain, _, *rest: list(real(plain, "tf32", *rest))[-1:]
+    ),
+    "a context's share is lost": wrapping(
+        collective, "all_reduce", lambda real, parts, combine: parts
+    ),
+    "a sunk transpose is wrong": wrapping(convolutions, "_sunk", loses_the_turn),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found(fault):
+    with FAULTS[fault]:
+        failures = (
+            x for seed in range(40) for x in run_batch("emulator", seed, attempts=0).failures
+        )
+        failure = next(failures)
+    assert not check("emulator", failure.trial, failure.texts).failures
+
+
+def test_a_failure_shrinks_to_a_test_that_fails():
+    text = """
+x0 = given('$x0', (4, 20), 'float32', 'special')
+v1 = graphc.tanh(x0).T
+with recompute():
+    v2 = graphc.multiply(v1, 0)
+v3 = v2[1:] + 1
+output(v1)
+output(v3)
+"""
+    with wrapping(simplify, "_arithmetic", zero_absorbs):
+        (failure,) = check("cpu", Trial(lowered=("splits",)), {"g": text}).failures
+        small = shrink("cpu", failure)
+        with pytest.raises(AssertionError, match="output 0"):
+            exec(str(small), {"assert_agrees": assert_agrees, "Trial": Trial, "device": "cpu"})
+    assert small.trial == replace(failure.trial, lowered=())
+    assert "multiply" in small.texts["g"]
+    assert "tanh" not in small.texts["g"]

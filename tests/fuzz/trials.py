@@ -1,0 +1,82 @@
+"""The ways in which a batch of scripts is compiled and run."""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from unittest import mock
+
+from graphc.ops.tiled import Engine
+from graphc.passes import engines
+from tests.schedule.ways import WAYS, running_loops
+
+CALLS = 2  # which also gives the emulator both of its orders of threads
+
+# Rules that only large arrays would meet, and the thresholds at which small ones do.
+_LOWERED = {
+    "repeats": {"roots._LARGE": 16},
+    "recycling": {"fuse._RECYCLED_BYTES": 16, "order._NEGLIGIBLE_BYTES": 0},
+    "splits": {"split._BLOCK_LIMIT": 32, "split._LEAST_PIECE": 8, "split._SERIAL_STEPS": 1},
+    "merges": {
+        "scatters._SORTED_BY_A_BLOCK": 8,
+        "scatters._MOST_WAYS": 3,
+        "scatters._LONGEST_SERIAL_SUM": 4,
+    },
+    "buckets": {"shard._BUCKET_BYTES": 64},
+    "folding": {"simplify._LARGEST_FOLDED": 4},
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    sizes: dict[str, int] = field(default_factory=lambda: {"batch": 5, "n": 3})
+    layout: str | None = None  # over several contexts: "pins", "data" or "hints"
+    contexts: int = 1
+    training: bool = True
+    loops: bool = False  # whether the calls are one `program.loop`
+    way: str | None = None  # of running scans
+    engine: str | None = None  # for every product that it can compute
+    lowered: tuple[str, ...] = ()
+
+    @staticmethod
+    def drawn(rng):
+        layout = rng.choice([None, None, None, "pins", "data", "hints"])
+        return Trial(
+            sizes={"batch": rng.choice([1, 2, 3, 5, 8, 13]), "n": rng.choice([0, 1, 4, 7])},
+            layout=layout,
+            contexts=rng.choice([2, 2, 3]) if layout else 1,
+            training=rng.random() < 0.8,
+            loops=rng.random() < 0.2,
+            way=rng.choice([*WAYS, None, None]),
+            engine=rng.choice([None, None, None, "WARP", "WARPGROUP", "DIRECT"]),
+            lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
+        )
+
+    def simpler(self):
+        """Trials that differ from this one by having one thing less."""
+        changes = [
+            {"layout": None, "contexts": 1},
+            {"loops": False},
+            {"way": None},
+            {"engine": None},
+        ]
+        changes += [{"lowered": tuple(x for x in self.lowered if x != y)} for y in self.lowered]
+        return [other for each in changes if (other := replace(self, **each)) != self]
+
+    @contextmanager
+    def in_force(self):
+        with ExitStack() as stack:
+            for name in self.lowered:
+                for constant, value in _LOWERED[name].items():
+                    stack.enter_context(mock.patch(f"graphc.passes.{constant}", value))
+            stack.enter_context(running_loops(self.way))
+            if self.engine:
+                stack.enter_context(_preferring(Engine[self.engine]))
+            yield
+
+
+def _preferring(engine):
+    def only(plain, precision, card, has_wgmma):
+        ways = list(offered(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP))
+        return [way for way in ways if way.engine is engine] or ways
+
+    offered = engines._engines
+    return mock.patch.object(engines, "_engines", only)
