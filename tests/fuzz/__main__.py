@@ -1,15 +1,13 @@
 """A long run of the differential fuzzer. It prints a small reproduction of each failure."""
 
 import argparse
-import faulthandler
-import gc
 import math
 import multiprocessing
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
-from tests.fuzz.campaign import BATCH, run_batch
+from tests.fuzz.campaign import BATCH, run_before, start_worker
 from tests.fuzz.checking import Findings
 
 
@@ -27,13 +25,11 @@ def main():
     total, start = Findings(), time.time()
     deadline = start + (options.seconds or math.inf)
     spawning = multiprocessing.get_context("spawn")  # a GPU's context does not survive a fork
-    with ProcessPoolExecutor(options.workers, spawning, _start_worker) as pool:
+    with ProcessPoolExecutor(options.workers, spawning, start_worker) as pool:
         seeds = {}
         for seed, done in enumerate(range(0, options.count, options.batch), options.seed):
             count = min(options.batch, options.count - done)
-            seeds[pool.submit(_run_before, deadline, options.on, seed, count, options.shrink)] = (
-                seed
-            )
+            seeds[pool.submit(run_before, deadline, options.on, seed, count, options.shrink)] = seed
         for batch in as_completed(seeds):
             total += (findings := batch.result())
             for failure in findings.failures:
@@ -42,15 +38,6 @@ def main():
                 print(f"seed {seeds[batch]}: {_summary(total, start)}", file=sys.stderr)
     print(_summary(total, start))
     return bool(total.failures)
-
-
-def _start_worker():
-    faulthandler.enable()
-    gc.set_threshold(200_000)  # planning makes many small objects, and few cycles
-
-
-def _run_before(deadline, *arguments):
-    return run_batch(*arguments) if time.time() < deadline else Findings()
 
 
 def _summary(findings, start):

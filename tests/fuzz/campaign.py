@@ -1,11 +1,14 @@
 """Batches of random graphs, each with a trial of its own. A batch depends on its seed alone."""
 
+import faulthandler
+import gc
 import random
+import time
 from unittest import mock
 
 from graphc.runtime import emulator
 from graphc.runtime.cuda import compiler
-from tests.fuzz.checking import check
+from tests.fuzz.checking import Findings, check
 from tests.fuzz.graphs import draw_scripts
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trials import Trial
@@ -24,3 +27,12 @@ def run_batch(device, seed, count=BATCH, attempts=40):
         findings = check(device, trial, texts)
         findings.failures = [shrink(device, each, attempts) for each in findings.failures]
     return findings
+
+
+def start_worker():
+    faulthandler.enable()
+    gc.set_threshold(200_000)  # planning makes many small objects, and few cycles
+
+
+def run_before(deadline, *arguments):
+    return run_batch(*arguments) if time.time() < deadline else Findings()
