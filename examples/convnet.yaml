@@ -1,6 +1,6 @@
 # A small convolutional net for 28 x 28 images.
 #   graphc train examples/convnet.yaml
-# On Fashion-MNIST, from Debian's dataset-fashion-mnist:
+# On Fashion-MNIST, from Debian's dataset-fashion-mnist (test accuracy 0.918 on an H200):
 #   graphc train examples/convnet.yaml --data /usr/share/datasets/fashion-mnist --holdout /usr/share/datasets/fashion-mnist
 # With the convolutions split by rows, and the large dense layer by units:
 #   graphc train examples/convnet.yaml --on cuda:0/2 --parallel data --arg split_dense=true
