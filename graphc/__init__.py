@@ -47,6 +47,8 @@ from graphc.runtime.registry import contexts
 from graphc.schedule.plan import Plan
 from graphc.training.data.reading import load_data
 from graphc.training.train import train
+from graphc.views.drawing import draw
+from graphc.views.measuring import profile
 
 __version__ = "0.1.0"
 
@@ -55,20 +57,20 @@ __all__ = [
     "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
-    "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "elu", "equal", "erf",
+    "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "draw", "elu", "equal", "erf",
     "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
     "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot",
     "identity", "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
     "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
     "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
     "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn",
-    "not_equal", "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "random",
-    "rank", "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round",
-    "rsqrt", "scan", "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit", "silu", "sin",
-    "sinh", "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where", "world_size",
-    "zeros_like",
+    "not_equal", "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "profile",
+    "random", "rank", "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll",
+    "round", "rsqrt", "scan", "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit",
+    "silu", "sin", "sinh", "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where",
+    "world_size", "zeros_like",
 ]
 
 

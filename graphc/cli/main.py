@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import graphc
-from graphc.cli import devices, launch, plans, running, training
+from graphc.cli import devices, launch, plans, running, seeing, training
 from graphc.training.display import inert
 from graphc.training.metrics import as_json
 
@@ -21,6 +21,8 @@ COMMANDS: list[Any] = [
     running.run,
     training.plot,
     plans.explain,
+    seeing.draw,
+    seeing.profile,
     plans.emit,
     plans.tune,
     devices.devices,

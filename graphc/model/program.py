@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,6 +20,7 @@ from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import Site, user_line
 from graphc.ir.types import TensorType, as_integer
 from graphc.model.call import Call, Scratch
+from graphc.model.debug import watched
 from graphc.model.graph import Graph
 from graphc.model.signature import Signature
 from graphc.model.team import Team
@@ -46,9 +48,15 @@ class Program(Closing):
     """A compiled function of a graph's inputs and params. Call it with the inputs by name."""
 
     def __init__(
-        self, graph: Graph, outputs: Any, updates: Mapping[str, Value], on: Any, setting: Setting
+        self,
+        graph: Graph,
+        outputs: Any,
+        updates: Mapping[str, Value],
+        on: Any,
+        setting: Setting,
+        debug: bool = False,
     ) -> None:
-        self.graph = graph
+        self.graph, self._debug = graph, debug
         self._store = graph.store
         self._outputs = list(trees.leaves(outputs))
         self._rebuild = trees.rebuilder(outputs)
@@ -60,6 +68,8 @@ class Program(Closing):
         self._signature = Signature(graph, self._computation)
         self._team: Team | None = None
         if setting.splits_batch and isinstance(ranks := group.current(), group.Group):
+            if debug:
+                raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
             self._team = Team(ranks, graph, self._computation, self._signature, setting, on)
             contexts, pins = [self._team.context], dict[str, int]()
         else:
@@ -102,7 +112,8 @@ class Program(Closing):
         """
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
         repetition = self._signature.repetition_of({name: x.shape for name, x in accepted.items()})
-        if (len(self._contexts) == 1 and not self._team) or repetition.steps == 0:
+        is_one_call = len(self._contexts) == 1 and not self._team and not self._debug
+        if is_one_call or repetition.steps == 0:
             return self._rebuild(iter(self._run(accepted, repetition)))
         # Transfers between contexts cannot be part of a kernel or of a replayed graph.
         steps = [
@@ -119,6 +130,19 @@ class Program(Closing):
         Among ranks it is the plan of them all, and `batch` counts all their rows.
         """
         return self._plan(self._targets, sizes)
+
+    def plan_of(
+        self, mapping: Any, inputs: Mapping[str, Any]
+    ) -> tuple[Plan, dict[str, Array | np.ndarray]]:
+        """The plan that a call runs, or `loop` if an input has an axis more; and its inputs."""
+        if self._team:
+            raise Error(f"{user_line()}: a program that spans processes cannot run in one")
+        accepted, repetition = self._accept(mapping, inputs, unneeded=True), None
+        shapes = {name: x.shape for name, x in accepted.items()}
+        if len(self._contexts) == 1 and self._signature.steps_in(shapes):
+            repetition = self._signature.repetition_of(shapes)
+        given = self._shardings(accepted) if len(self._contexts) > 1 else ()
+        return self._plan_and_sizes(shapes, given, repetition)[0], accepted
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """The named sizes that inputs of these shapes give."""
@@ -181,7 +205,12 @@ class Program(Closing):
         with self._store.lock:
             key = shapes, given, repetition
             call = _cached(self._calls, key, lambda: self._load(dict(shapes), given, repetition))
-            return call.run(inputs, self._scratch)
+            if not self._debug or repetition:
+                return call.run(inputs, self._scratch)
+            plan, sizes = self._plan_and_sizes(dict(shapes), given, None)
+            run = functools.partial(call.run, inputs, self._scratch)
+            setting = replace(self._setting, sizes=sizes)
+            return watched(run, plan, self._computation, setting, inputs, self._store)
 
     def _run_as(
         self, team: Team, steps: Sequence[Mapping[str, Array | np.ndarray]]
@@ -250,16 +279,25 @@ class Program(Closing):
         given: tuple[tuple[str, Sharding], ...],
         repetition: Repetition | None,
     ) -> Call:
+        plan, sizes = self._plan_and_sizes(shapes, given, repetition)
+        types = self._output_types(sizes, (repetition.steps,) if repetition else ())
+        return Call(plan, self._contexts[: len(plan.targets)], types, self._store)
+
+    def _plan_and_sizes(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        given: tuple[tuple[str, Sharding], ...],
+        repetition: Repetition | None,
+    ) -> tuple[Plan, dict[str, int]]:
         self._check_open()
-        contexts, leading = self._contexts, tuple[int, ...]()
+        targets = self._targets
         if repetition:
-            contexts, leading = contexts[:1], (repetition.steps,)
+            targets = targets[:1]
             shapes = {
                 name: x[1:] if name in repetition.stacked else x for name, x in shapes.items()
             }
         sizes = self._signature.sizes_of(shapes)
-        plan = self._plan([context.target for context in contexts], sizes, given, repetition)
-        return Call(plan, contexts, self._output_types(sizes, leading), self._store)
+        return self._plan(targets, sizes, given, repetition), sizes
 
     def _output_types(
         self, sizes: Mapping[str, int], leading: tuple[int, ...] = ()
@@ -282,6 +320,7 @@ def compile(
     parallel: str | None = None,
     training: bool | None = None,
     precision: str | None = None,
+    debug: bool = False,
 ) -> Program:
     """A program that computes `outputs` and gives each param in `updates` its new value.
 
@@ -290,6 +329,7 @@ def compile(
     With several contexts, `parallel="data"` gives each a share of the size named `batch`.
     With several ranks, each passes its own rows, and all must compile and call alike.
     `precision` applies to the matrix products that have none of their own.
+    With `debug`, a call that makes a NaN is undone, and raises an error that names the node.
     """
     site = Site("compile", user_line())
     if parallel not in (None, "data"):
@@ -313,9 +353,8 @@ def compile(
         precision = checked_precision(precision) or "float32"
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
     training = bool(updates if training is None else training)
-    return Program(
-        graph, outputs, checked, on, Setting({}, training, precision, splits_batch=bool(parallel))
-    )
+    setting = Setting({}, training, precision, splits_batch=bool(parallel))
+    return Program(graph, outputs, checked, on, setting, bool(debug))
 
 
 def _checked_update(graph: Graph, param: Any, new: Any) -> tuple[str, Value]:

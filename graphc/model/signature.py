@@ -54,12 +54,12 @@ class Signature:
                 raise self._error(name, error) from None
         return inputs
 
+    def steps_in(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """The inputs that have an axis more than they declare, and its size."""
+        return {name: x[0] for name, x in shapes.items() if len(x) == self._declared[name].ndim + 1}
+
     def repetition_of(self, shapes: Mapping[str, Sequence[int]]) -> Repetition:
-        """For `loop`: the inputs that have an axis more than they declare, and its size."""
-        steps = {
-            name: x[0] for name, x in shapes.items() if len(x) == self._declared[name].ndim + 1
-        }
-        if not steps:
+        if not (steps := self.steps_in(shapes)):
             raise Error(
                 f"{user_line()}: loop needs an input with an extra first axis, for the steps"
             )

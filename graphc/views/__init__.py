@@ -1,0 +1,1 @@
+"""Seeing a plan: as a picture, and as measured."""

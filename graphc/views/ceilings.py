@@ -1,0 +1,52 @@
+"""The most that a card can do, by its maker's figures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from graphc.runtime.context import Context
+from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.context import CudaContext
+
+
+class Unit(Enum):
+    """What does a product's arithmetic."""
+
+    FMA = auto()
+    FMA_64 = auto()
+    TENSOR_16 = auto()
+    TENSOR_TF32 = auto()
+    TENSOR_SPLIT = auto()  # three TF32 products for one
+    TENSOR_64 = auto()
+
+
+# Multiply-adds a cycle for each multiprocessor: FMA in 32 and 64 bits, tensor cores in 16 and 64.
+_PEAKS = {
+    75: (64, 2, 512, 2),
+    80: (64, 32, 1024, 64),
+    90: (128, 64, 2048, 128),
+    100: (128, 64, 4096, 64),
+}
+_OTHER_PEAKS = 128, 2, 512, 2
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_a_second: float
+    flops_a_second: dict[Unit, float]
+
+    @staticmethod
+    def of(context: Context) -> Ceilings | None:
+        """A share of a card has its own multiprocessors, and may use all the bandwidth."""
+        if not isinstance(context, CudaContext):
+            return None
+        pycuda = driver.load().pycuda
+        device, names = pycuda.Device(context.gpu.ordinal), pycuda.device_attribute
+        wanted = names.CLOCK_RATE, names.MEMORY_CLOCK_RATE, names.GLOBAL_MEMORY_BUS_WIDTH
+        kilohertz, memory_kilohertz, bus_bits = map(device.get_attribute, wanted)
+        cycles = 1e3 * kilohertz * context.card.multiprocessors
+        fma, fma_64, half, double = _PEAKS.get(context.card.capability, _OTHER_PEAKS)
+        peaks = zip(Unit, (fma, fma_64, half, half / 2, half / 6, double), strict=True)
+        bandwidth = 2e3 * memory_kilohertz * bus_bits / 8  # two transfers a cycle
+        return Ceilings(bandwidth, {unit: 2 * cycles * peak for unit, peak in peaks})

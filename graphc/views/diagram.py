@@ -1,0 +1,206 @@
+"""What a picture of a plan shows: a box for each fused group, and arrows for what they pass on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import networkx as nx
+
+from graphc.ir.dag import Dag
+from graphc.ir.op import Kind
+from graphc.ir.state import Role
+from graphc.kernels.persistent import PersistentLayout
+from graphc.ops.creation import Input, State
+from graphc.ops.loop import Loop, Way, operands_and_results
+from graphc.passes.guard import FLAG_OUTPUTS
+from graphc.passes.part import Part
+from graphc.passes.tiles import Product
+from graphc.schedule.plan import Kernel, Plan, Repeat, Span
+from graphc.schedule.replay import Replayed
+from graphc.views.wording import listed, short_places
+
+
+@dataclass(eq=False)
+class Box:
+    """A fused group; or without a context, an input or an output."""
+
+    context: int | None
+    names: list[str]
+    details: list[str]
+    params: list[str] = field(default_factory=list)
+    distant: list[str] = field(default_factory=list)  # what it reads without an arrow
+    footer: str = ""
+    tooltip: str = ""
+    likeness: Hashable = field(default_factory=object)  # equal for boxes that may fold into one
+
+
+@dataclass(eq=False)
+class Frame:
+    """A loop, or the first of a block's copies."""
+
+    title: str
+    items: list[Item]
+    is_loop: bool
+
+
+Item: TypeAlias = Box | Frame
+
+
+class Arrow(NamedTuple):
+    source: Box
+    target: Box
+    is_carried: bool = False  # from one turn of a frame to the next
+
+
+@dataclass
+class Diagram:
+    items: list[Item]
+    arrows: list[Arrow]
+
+
+def boxes_in(items: Sequence[Item]) -> Iterator[Box]:
+    for item in items:
+        yield from boxes_in(item.items) if isinstance(item, Frame) else [item]
+
+
+def flow_of(diagram: Diagram) -> nx.DiGraph[Box]:
+    flow: nx.DiGraph[Box] = nx.DiGraph()
+    flow.add_nodes_from(boxes_in(diagram.items))
+    flow.add_edges_from((a, b) for a, b, is_carried in diagram.arrows if not is_carried)
+    return flow
+
+
+def diagram_of(plan: Plan) -> Diagram:
+    inputs: dict[str, Box] = {}
+    arrows: list[Arrow] = []
+    placed = {part: (number, context) for number, context, part, _ in _parts(plan)}
+
+    def leaf(dag: Dag, node: int) -> list[_Source]:
+        if isinstance(op := dag[node].op, Input):
+            box = Box(None, [dag[node].site.label], [f"input {dag[node].type}"])
+            return [inputs.setdefault(op.key, box)]
+        return [op.key] if isinstance(op, State) and Role.of(op.key) is Role.PARAM else []
+
+    scope = _Scope(placed, leaf, arrows)
+    scope.connect()
+    results = plan.outputs[: -FLAG_OUTPUTS if plan.faults else None]
+    returned, outputs = {x for binding in results for x in binding.regions}, []
+    for _, _, part, spans in _parts(plan):
+        for node in (node for node in part.writes if spans[node].region in returned):
+            made = part.dag[node]
+            outputs.append(Box(None, [made.site.label], [f"output {made.type}"]))
+            arrows += [Arrow(x, outputs[-1]) for x in scope.sources(node) if isinstance(x, Box)]
+    return Diagram([*inputs.values(), *scope.items, *outputs], list(dict.fromkeys(arrows)))
+
+
+def _parts(plan: Plan) -> Iterator[tuple[int, int, Part, dict[int, Span]]]:
+    """Each with its step's number, its context, and the places of its results."""
+    for number, step in enumerate(plan.steps):
+        if isinstance(step, Kernel):
+            yield from ((number, step.lane.context, x.part, {**step.spans}) for x in step.bodies)
+        elif isinstance(step, Repeat):
+            spans = dict(zip(step.part.writes, step.writes, strict=True))
+            yield number, step.lane.context, step.part, spans
+
+
+_Source: TypeAlias = Box | str  # a param is only named
+
+
+class _Scope:
+    """The parts of a plan, or of a loop's body. They come in the order that the model made them."""
+
+    def __init__(
+        self,
+        placed: dict[Part, tuple[int, int]],
+        leaf: Callable[[Dag, int], list[_Source]],
+        arrows: list[Arrow],
+    ) -> None:
+        self._leaf, self._arrows = leaf, arrows
+        self._boxes: dict[Part, Box] = {}
+        self._loops: dict[Part, _Scope] = {}
+        self._makers = {node: part for part in placed for node in part.writes}
+        self.items: list[Item] = []
+        for part in sorted(placed, key=lambda part: min(part.group.members)):
+            self._dag = part.dag
+            if isinstance(part.anchor, Loop):
+                inner = self._loops[part] = self._open(part, part.anchor.way, placed[part])
+                title = f"{self._dag[part.group.members[0]].site.label}: {part.anchor.way}"
+                self.items.append(Frame(title, inner.items, is_loop=True))
+            else:
+                self._boxes[part] = _box(part, *placed[part])
+                self.items.append(self._boxes[part])
+
+    def connect(self) -> None:
+        for part, box in self._boxes.items():
+            for source in (each for node in part.reads for each in self.sources(node)):
+                if isinstance(source, Box):
+                    self._arrows.append(Arrow(source, box))
+                elif source not in box.params:
+                    box.params.append(source)
+        for part, inner in self._loops.items():
+            inner.connect()
+            assert isinstance(part.anchor, Loop)
+            body = part.anchor.way.body
+            for key, node in body.computation.updates.items():
+                readers = [
+                    x for each, x in inner._boxes.items() if body.leaves.get(key) in each.reads
+                ]
+                makers = [x for x in inner.sources(node) if isinstance(x, Box)]
+                self._arrows += [Arrow(a, b, is_carried=True) for a in makers for b in readers]
+
+    def sources(self, node: int) -> list[_Source]:
+        if (part := self._makers.get(node)) is None:
+            return self._leaf(self._dag, node)
+        if not isinstance(part.anchor, Loop):
+            return [self._boxes[part]]
+        body, (_, results) = (
+            part.anchor.way.body,
+            operands_and_results(part.dag, part.group.members),
+        )
+        inside = [
+            *(body.computation.updates.get(x) for x in body.returned),
+            *body.computation.outputs,
+        ]
+        made = dict(zip(results, inside, strict=True)).get(node)
+        return [] if made is None else self._loops[part].sources(made)
+
+    def _open(self, loop: Part, way: Way, place: tuple[int, int]) -> _Scope:
+        operands, _ = operands_and_results(loop.dag, loop.group.members)
+
+        def leaf(dag: Dag, node: int) -> list[_Source]:
+            key = dag[node].op.attributes.get("key")
+            return self.sources(operands[key]) if key in operands else []
+
+        return _Scope(dict.fromkeys(_parts_of(way), place), leaf, self._arrows)
+
+
+def _parts_of(way: Way) -> list[Part]:
+    if isinstance(way, PersistentLayout):
+        return [each.part for each in way.parts]
+    assert isinstance(way, Replayed)
+    own = ([task.replays] if task.replays else [x.part for x in task.bodies] for task in way.tasks)
+    return [part for parts in own for part in parts]
+
+
+def _box(part: Part, step: int, context: int) -> Box:
+    dag = part.dag
+    working = [node for node in part.nodes if dag[node].op.kind is not Kind.VIEW]
+    own = {dag[node].site.label for node in part.group.members}
+    sites = [dag[node].site for node in working or part.group.members]
+    sites = [site for site in sites if site.label in own or site.name] or [dag[part.writes[0]].site]
+    ops = [
+        f"matmul {Product.of(part, node)}" if node in part.products else dag[node].op.name
+        for node in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)
+    ]
+    results = listed((str(dag[node].type) for node in part.writes), 2)
+    places = [site.place for site in sites]
+    return Box(
+        context,
+        names=list(dict.fromkeys(site.label for site in sites)),
+        details=[listed(ops, 4) or "copy", f"→ {results}"],
+        footer=f"#{step}  {short_places(places)}",
+        tooltip="\n".join(dict.fromkeys(map(str, sites))),
+        likeness=(context, part.fingerprint),
+    )

@@ -1,0 +1,72 @@
+"""`graphc.profile`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir.site import user_line
+from graphc.model.program import Program
+from graphc.model.store import Store
+from graphc.passes.guard import FLAG_OUTPUTS
+from graphc.runtime.array import Array, Spread, buffers_for
+from graphc.runtime.context import Buffer, Context
+from graphc.runtime.timing import time_plan
+from graphc.schedule.plan import Plan
+from graphc.views.ceilings import Ceilings
+from graphc.views.report import Profile
+
+
+def profile(
+    program: Program, mapping: Mapping[str, Any] | None = None, /, **inputs: Any
+) -> Profile:
+    """Measure each kernel of a call with these inputs; or with an extra first axis, of `loop`.
+
+    It works on a copy of the state that the program updates, so no param changes.
+    """
+    if not isinstance(program, Program):
+        raise Error(f"{user_line()}: profile takes a program, which graphc.compile makes")
+    plan, accepted = program.plan_of(mapping, inputs)
+    contexts = program.contexts[: len(plan.targets)]
+    try:
+        regions = _own_regions(plan, contexts, accepted, program.graph.store)
+        timing = time_plan(plan, contexts, regions)
+        _check(plan, regions)
+    finally:
+        regions = []
+        for context in contexts:
+            context.trim()
+    return Profile(plan, timing, list(map(Ceilings.of, contexts)))
+
+
+def _own_regions(
+    plan: Plan, contexts: Sequence[Context], inputs: Mapping[str, Array | np.ndarray], store: Store
+) -> list[Buffer]:
+    supplied: dict[int | None, Buffer] = {}
+    with store.lock:
+        states = {name: store.read(name) for name in plan.states}
+        for bindings, arrays in ((plan.inputs, inputs), (plan.states, states)):
+            for name, binding in bindings.items():
+                spread = Spread(tuple(contexts[x] for x in binding.contexts), binding.split)
+                buffers = buffers_for(arrays[name], spread, copy=name in plan.updated)
+                supplied |= zip(binding.regions, buffers, strict=True)
+    for number, data in plan.constants.items():
+        supplied[number] = contexts[plan.regions[number].context].upload(data)
+    return [
+        supplied.get(number) or contexts[region.context].allocate(region.nbytes)
+        for number, region in enumerate(plan.regions)
+    ]
+
+
+def _check(plan: Plan, regions: Sequence[Buffer]) -> None:
+    """Kernels that failed, or skipped their updates, would give times that mean nothing."""
+    for buffer in regions:
+        if buffer.failures:
+            raise Error(*buffer.failures[0].args)
+    if plan.faults:
+        flag = regions[plan.outputs[-FLAG_OUTPUTS].regions[0] or 0]
+        if code := int(flag.context.download(flag).view(np.int32)[0]):
+            raise Error(plan.faults[code])
