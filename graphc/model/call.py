@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphc.errors import Error, byte_count
 from graphc.ir import dtypes
 from graphc.ir.types import TensorType
 from graphc.model.store import Needs, Store
 from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.runtime.array import Array, Spread, buffers_for, joined
-from graphc.runtime.context import Buffer, Context
+from graphc.runtime.context import Buffer, Context, NoRoom
 from graphc.runtime.executor import Executable
 from graphc.runtime.ranks.links import Link
 from graphc.schedule.plan import Binding, Plan, Use
 from graphc.schedule.ranks import own_part
+from graphc.schedule.text import largest_buffers
 
 _UNUSED = -1  # a spare slot takes the pieces that nothing touches
 
@@ -34,6 +37,20 @@ class Scratch:
             blocks[name] = context.allocate(nbytes)
         context.discard(blocks[name])
         return blocks[name].reused()
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+
+def explained(lack: NoRoom, plan: Plan, contexts: Sequence[Context]) -> Error:
+    """`lack`, with what the plan wants the memory for. Its traceback lets go of its buffers."""
+    traceback.clear_frames(lack.__traceback__)
+    if lack.context not in contexts:
+        return lack
+    number = contexts.index(lack.context)
+    buffers = "".join(f"\n  {line}" for line in largest_buffers(plan, number))
+    needed = byte_count(plan.nbytes(number))
+    return Error(f"{lack}. The program needs {needed} there. Its largest buffers are:{buffers}")
 
 
 class Call:
@@ -77,25 +94,17 @@ class Call:
 
     def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
         """The caller holds the store's lock."""
-        store, regions = self._store, self._regions.copy()
+        store = self._store
         self._prepare()
-        for name, numbers, spread in self._inputs:
-            for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
-                regions[number] = buffer
-        for number, context, nbytes in self._fresh:
-            regions[number] = context.allocate(nbytes)
-        for number, context, nbytes in self._scratch:
-            regions[number] = scratch.take(context, nbytes)
-        if self._flags:
-            (verdict, verdict_on), (signal, signal_on) = self._flags
-            regions[signal] = store.faults.signal(self._contexts[signal_on])
-        if self._states:
-            for number, buffer in zip(self._states, store.bind(self._needs), strict=True):
-                regions[number] = buffer
-            store.home = self._contexts
+        try:
+            regions = self._gather(inputs, scratch)
+        except NoRoom as lack:
+            scratch.clear()
+            raise explained(lack, self._plan, self._contexts) from None
         events = self._executable.run(regions)
         check = None
         if self._flags:
+            (verdict, verdict_on), (_, signal_on) = self._flags
             flag = Array(regions[verdict], (), dtypes.INT32, events[verdict_on])
             check = store.faults.follow(flag, events[signal_on])
         return [
@@ -105,6 +114,25 @@ class Call:
             )
             for pieces, dtype, split in self._outputs
         ]
+
+    def _gather(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Any]:
+        """All the memory, before any kernel starts. So a lack of it changes no state."""
+        store, regions = self._store, self._regions.copy()
+        for name, numbers, spread in self._inputs:
+            for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
+                regions[number] = buffer
+        for number, context, nbytes in self._fresh:
+            regions[number] = context.allocate(nbytes)
+        for number, context, nbytes in self._scratch:
+            regions[number] = scratch.take(context, nbytes)
+        if self._flags:
+            _, (signal, signal_on) = self._flags
+            regions[signal] = store.faults.signal(self._contexts[signal_on])
+        if self._states:
+            for number, buffer in zip(self._states, store.bind(self._needs), strict=True):
+                regions[number] = buffer
+            store.home = self._contexts
+        return regions
 
     def _prepare(self) -> None:
         store = self._store

@@ -178,7 +178,7 @@ class Program(Closing):
         with self._store.lock:
             self._is_closed = True
             self._calls.clear()
-            self._scratch = Scratch()
+            self._scratch.clear()
             for context in self._contexts:
                 context.trim()
 

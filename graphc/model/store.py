@@ -78,7 +78,7 @@ class Store:
                 return [buffers[lies.contexts.index(context)] for context in spread.contexts]
             _, buffers = self._hold(name, self._lend(name), spread)
         # An `Array` never changes, so one that is still held keeps the old buffers.
-        if is_updated and name in self._lent and any(view() for view in self._lent.pop(name)):
+        if is_updated and any(view() for view in self._lent.get(name, ())):
             _, buffers = self._keep(name, spread, list(map(duplicate, buffers)))
         return buffers
 

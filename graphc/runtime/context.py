@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from graphc.card import Card
-from graphc.errors import Error
+from graphc.errors import Error, byte_count
 from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
@@ -31,6 +31,17 @@ class Closing(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class NoRoom(Error):
+    """A context's memory is full."""
+
+    def __init__(self, context: Context, nbytes: int, remark: str = "") -> None:
+        super().__init__(f"{context} has no room for {byte_count(nbytes)}{remark}")
+        self.context = context
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Error, self.args  # a context cannot go to another process
 
 
 class Buffer:

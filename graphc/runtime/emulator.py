@@ -6,6 +6,7 @@ import ctypes
 import functools
 import itertools
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 _POISON = 0xFF  # a NaN in every float type
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
+_dlclose = ctypes.CDLL(None).dlclose
 
 
 class EmulatorContext(HostContext):
@@ -79,6 +81,8 @@ class Library:
             file.flush()
             self._library = ctypes.CDLL(file.name)
         self._library.launch.restype = ctypes.c_char_p
+        # ctypes never unloads a library. At the exit another thread may still be in this one.
+        weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
 
     def launch(self, code: KernelCode, addresses: Sequence[int], parity: int) -> None:
         entry = getattr(self._library, f"enter_{code.name}")

@@ -11,8 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from graphc.card import H100
-from graphc.errors import Error, byte_count
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, attempt
+from graphc.errors import Error
+from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, NoRoom, attempt
 from graphc.schedule.arena import ALIGNMENT
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM
@@ -52,7 +52,7 @@ class HostContext(Context):
         try:
             whole = np.empty(nbytes + 2 * self.margin + ALIGNMENT, np.uint8)
         except (MemoryError, ValueError):
-            raise Error(f"{self} has no room for {byte_count(nbytes)}") from None
+            raise NoRoom(self, nbytes) from None
         address = whole.__array_interface__["data"][0]
         start = self.margin + -address % ALIGNMENT
         return Buffer(self, address + start, nbytes, whole, whole[start : start + nbytes])

@@ -24,6 +24,7 @@ from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 _STEPS_AT_ONCE = 48  # with their stamps and waits, they fit in a queue that is being held
 _MOST_ROUNDS = 7
 _ENOUGH_SECONDS = 1.0
+_TICK = 1e-9  # for a step that ends before its clock has moved
 
 
 class Interval(NamedTuple):
@@ -111,7 +112,8 @@ class _Timer:
                     stamps[step] = start, clock.stamp(stream)
                 if self._numbers.get(step) in awaited:
                     events[self._numbers[step]] = context.record(stream)
-        return {step: Interval(start(), end() - start()) for step, (start, end) in stamps.items()}
+        times = ((step, start(), end()) for step, (start, end) in stamps.items())
+        return {step: Interval(start, max(end - start, _TICK)) for step, start, end in times}
 
     @contextmanager
     def _held(self) -> Iterator[None]:

@@ -38,14 +38,22 @@ def describe_loops(plan: Plan) -> list[str]:
 
 def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
     found = {
-        (span.nbytes, _buffer(plan, span, body.part.dag[node], with_offset=False))
-        for kernel in plan.kernels
-        if kernel.lane.context == context
-        for body in kernel.bodies
-        for node in body.part.reads + body.part.writes
-        for span in [kernel.spans[node]]
+        (span.nbytes, _buffer(plan, span, node, with_offset=False))
+        for step in plan.steps
+        if step.lane.context == context
+        for span, node in _buffers_of(step)
     }
     return [f"{byte_count(nbytes)}  {text}" for nbytes, text in sorted(found, reverse=True)[:count]]
+
+
+def _buffers_of(step: Step) -> Iterator[tuple[Span, Node]]:
+    if isinstance(step, Repeat):
+        part = step.part
+        nodes = map(part.dag.__getitem__, part.reads + part.writes)
+        yield from zip(step.reads + step.writes, nodes, strict=True)
+    elif isinstance(step, Kernel):
+        for part in (body.part for body in step.bodies):
+            yield from ((step.spans[node], part.dag[node]) for node in part.reads + part.writes)
 
 
 def _counted(count: int, noun: str) -> str:

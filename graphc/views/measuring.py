@@ -9,11 +9,12 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.site import user_line
+from graphc.model.call import explained
 from graphc.model.program import Program
 from graphc.model.store import Store
 from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.runtime.array import Array, Spread, buffers_for
-from graphc.runtime.context import Buffer, Context
+from graphc.runtime.context import Buffer, Context, NoRoom
 from graphc.runtime.timing import time_plan
 from graphc.schedule.plan import Plan
 from graphc.views.ceilings import Ceilings
@@ -35,10 +36,11 @@ def profile(
         regions = _own_regions(plan, contexts, accepted, program.graph.store)
         timing = time_plan(plan, contexts, regions)
         _check(plan, regions)
-    finally:
-        regions = []
-        for context in contexts:
-            context.trim()
+    except NoRoom as lack:
+        raise explained(lack, plan, contexts) from None
+    del regions
+    for context in contexts:
+        context.trim()
     return Profile(plan, timing, list(map(Ceilings.of, contexts)))
 
 

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphc.files import replacing
-from graphc.ir.site import Site
 from graphc.runtime.timing import Timing
 from graphc.schedule.plan import Kernel, Plan, Repeat, Step, Transfer
 from graphc.views import work
@@ -18,7 +17,7 @@ from graphc.views.trace import trace_events
 from graphc.views.wording import listed, printable, short_places, sites_of
 
 _MOST_ROWS = 25
-_HEADINGS = "share", "time", "runs", "bandwidth", "arithmetic", "of ceiling", "kernel"
+_HEADINGS = "share", "time", "runs", "bandwidth", "arithmetic", "of ceiling", "context", "kernel"
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,8 @@ class Profile:
         self._plan, self._timing = plan, timing
         alike: dict[Hashable, dict[Kernel | Transfer, int]] = defaultdict(dict)
         for step, runs in _counted(plan.steps):
-            alike[step.lane.context, step.code if isinstance(step, Kernel) else step.source][
-                step
-            ] = runs
+            kind = step.code if isinstance(step, Kernel) else step.source
+            alike[step.lane.context, kind][step] = runs
         total = sum(timing.seconds[step] * runs for step, runs in _counted(plan.steps))
         rows = (_row(steps, timing, total, ceilings) for steps in alike.values())
         self.seconds = timing.call_seconds
@@ -96,9 +94,9 @@ def _row(
         name = f"transfer from {first.source}"
         return Row(name, first.context, labels, [], *measured, nbytes, 0, None, None)
     parts = (body.part for step in steps if isinstance(step, Kernel) for body in step.bodies)
-    sites: list[Site] = [site for part in parts for site in sites_of(part)]
+    sites = [site for part in parts for site in sites_of(part)]
     nodes = list(dict.fromkeys(site.label for site in sites))
-    lines = list(dict.fromkeys(site.place for site in sites if ":" in site.place))
+    lines = list(dict.fromkeys(site.place for site in sites if short_places([site.place])))
     nbytes, flops = runs * work.bytes_moved(first), work.flops(first)
     bound_by = of_ceiling = None
     if most := ceilings[first.lane.context]:
@@ -107,8 +105,8 @@ def _row(
             (nbytes / most.bytes_a_second, "bandwidth"), (computing, "arithmetic")
         )
         of_ceiling = least / seconds
-    amounts = nbytes, runs * flops.total(), bound_by, of_ceiling
-    return Row(first.name, first.context, nodes, lines, *measured, *amounts)
+    numbers = *measured, nbytes, runs * flops.total(), bound_by, of_ceiling
+    return Row(first.name, first.context, nodes, lines, *numbers)
 
 
 def _table(rows: Sequence[Row], names_contexts: bool) -> Iterator[str]:
@@ -120,7 +118,8 @@ def _table(rows: Sequence[Row], names_contexts: bool) -> Iterator[str]:
             _rate(row.bytes / row.seconds, "B/s"),
             _rate(row.flops / row.seconds, "FLOP/s") if row.flops else "",
             "" if row.of_ceiling is None else f"{row.of_ceiling:.0%} {row.bound_by}",
-            _title(row) + f" on {row.context}" * names_contexts,
+            row.context if names_contexts else "",
+            _title(row),
         )
         for row in rows
     ]

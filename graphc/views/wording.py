@@ -28,10 +28,10 @@ def sites_of(part: Part) -> Iterator[Site]:
 
 
 def short_places(places: Iterable[str]) -> str:
-    """Such as 'model.py:8,12'."""
+    """Such as 'model.py:8,12'. Nodes of the compiler's, or of an ONNX file, have no line."""
     files: dict[str, dict[str, None]] = {}
     for file, _, line in (place.rpartition(":") for place in places):
-        if file:  # the compiler's own nodes have no line
+        if line.isdecimal():
             files.setdefault(os.path.basename(file), {})[line] = None
     return " ".join(f"{file}:{','.join(lines)}" for file, lines in files.items())
 

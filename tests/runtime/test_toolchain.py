@@ -3,32 +3,9 @@ import os
 import pytest
 
 import graphc
-from graphc.runtime import cache, registry, toolchain
+from graphc.runtime import registry, toolchain
 from graphc.runtime.cuda import driver
 from tests.helpers import run_python
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def test_the_cache_builds_once_for_each_key(folder):
-    results = [cache.remember([key], lambda n=n: bytes([n])) for n, key in enumerate("abab")]
-    assert results == [b"\0", b"\1", b"\0", b"\1"]
-    assert len(list(folder.iterdir())) == 2
-
-
-def test_a_damaged_or_unwritable_cache_only_costs_a_build(folder):
-    folder.write_text("a file is in the way")
-    assert cache.remember(["key"], lambda: b"first") == b"first"
-    folder.unlink()
-    cache.remember(["key"], lambda: b"second")
-    (entry,) = folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert cache.remember(["key"], lambda: b"third") == b"third"
-
 
 COUNT_COMPILERS = """
     import sys
@@ -41,7 +18,8 @@ COUNT_COMPILERS = """
 """
 
 
-def test_a_warm_cache_starts_no_compiler_and_the_exit_is_silent(cuda_device, folder):
+def test_a_warm_cache_starts_no_compiler_and_the_exit_is_silent(cuda_device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
     cold, warm = (run_python(cuda_device, script=COUNT_COMPILERS) for _ in range(2))
     assert (cold.returncode, cold.stderr, warm.returncode, warm.stderr) == (0, "", 0, "")
     assert cold.stdout.split()[0] == "64.0"

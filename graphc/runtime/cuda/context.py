@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import Error, byte_count
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, attempt
+from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, NoRoom, attempt
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import compile_modules
 from graphc.runtime.cuda.functions import load_functions
@@ -27,6 +27,8 @@ from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Speed
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
+
+_ROOM_FOR_KERNELS = 256 << 20  # which the driver takes itself, and cannot get from our pools
 
 
 class CudaEvent(Event):
@@ -87,12 +89,11 @@ class CudaContext(Context):
             self._release_held()
         lease = self._pool.take(nbytes)
         if lease is None:
-            for neighbour in self.gpu.contexts:
-                neighbour.trim()
+            self._trim_the_card()
             lease = self._pool.take(nbytes)
         if lease is None:
-            free = byte_count(self.free_bytes())
-            raise Error(f"{self} has no room for {byte_count(nbytes)}: {free} is free")
+            free, own = byte_count(self.free_bytes()), byte_count(self.pooled_bytes)
+            raise NoRoom(self, nbytes, f": {free} is free, and its arrays and programs hold {own}")
         return Buffer(self, lease.item[0], nbytes, lease)
 
     def allocate_signal(self) -> Buffer:
@@ -155,6 +156,8 @@ class CudaContext(Context):
         steps = (step for batch in batches for step in batch.values())
         codes = list(dict.fromkeys(step.code for step in steps if isinstance(step, Kernel)))
         cubins = compile_modules(codes, self.card.arch)
+        if self.free_bytes() < _ROOM_FOR_KERNELS:
+            self._trim_the_card()
         with self._lock, self._current:
             self._destroy_retired()
             functions = load_functions(cubins)
@@ -226,6 +229,10 @@ class CudaContext(Context):
                 launch()
 
         self._issue(launch_alone if lease.item.is_grid_wide else launch)
+
+    def _trim_the_card(self) -> None:
+        for neighbour in self.gpu.contexts:
+            neighbour.trim()
 
     def _release_held(self) -> None:
         with self._lock:

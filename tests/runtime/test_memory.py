@@ -1,0 +1,146 @@
+import gc
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphc
+from graphc import nn, optim
+from graphc.runtime.context import NoRoom
+from tests.helpers import integers, normal, run_python
+from tests.schedule.ways import running_loops
+
+FEED = {"x": normal(4, 8), "label": integers(0, 3, 4)}
+
+
+def training_step(on):
+    g = graphc.Graph()
+    x, label = g.input("x", (4, 8)), g.input("label", (4,), "int32")
+    loss = nn.cross_entropy(nn.dense(x, 3, name="out"), label)
+    return graphc.compile(loss, updates=optim.SGD(0.01).minimize(loss), on=on)
+
+
+def refuse(monkeypatch, context, is_refused):
+    allocate = context.allocate
+
+    def scarce(nbytes):
+        if is_refused(nbytes):
+            raise NoRoom(context, nbytes)
+        return allocate(nbytes)
+
+    monkeypatch.setattr(context, "allocate", scarce)
+
+
+def test_a_lack_of_memory_at_any_point_of_a_call_changes_nothing(monkeypatch):
+    expected = training_step("cpu")
+    losses, weight = [float(expected(FEED)) for _ in range(2)], expected.graph.params["out.weight"]
+    for failing in range(100):
+        step = training_step("cpu")
+        step(FEED)
+        held, turns = step.graph.params["out.weight"], iter(range(100))
+        before = held.numpy()
+        with monkeypatch.context() as patch:
+            refuse(patch, step.contexts[0], lambda _, turns=turns, n=failing: next(turns) == n)
+            try:
+                step(FEED)
+                break
+            except graphc.Error as error:
+                assert "128 B  x float32[4, 8]" in str(error)
+        assert float(step(FEED)) == losses[1]
+        np.testing.assert_array_equal(step.graph.params["out.weight"], weight)
+        np.testing.assert_array_equal(held, before)
+    assert 3 < failing < 99
+
+
+def test_the_largest_buffers_include_those_of_a_replayed_loop(monkeypatch):
+    g = graphc.Graph()
+    _, ys = graphc.scan(lambda h, x: (h + x, h), g.zeros((256,)), g.input("xs", (1024,)))
+    program = graphc.compile(ys.named("history"), on="cpu")
+    refuse(monkeypatch, program.contexts[0], lambda nbytes: nbytes >= 1 << 20)
+    with running_loops("replayed"), pytest.raises(graphc.Error) as caught:
+        program(xs=normal(1024))
+    assert str(caught.value).splitlines()[1] == "  1.0 MiB  history float32[1024, 256]"
+
+
+def test_a_lack_of_memory_can_be_sent_to_another_process():
+    lack = NoRoom(graphc.contexts("cpu")[0], 2048)
+    assert str(pickle.loads(pickle.dumps(lack))) == "cpu has no room for 2.0 KiB"
+
+
+def test_a_host_that_is_full_names_the_largest_buffers_and_stays_usable():
+    script = """
+        import resource, graphc
+        x = graphc.Graph().input("x", ("n",))
+        program = graphc.compile((x[:, None] + x).named("table"), on="cpu")
+        program(x=[1]).sync()
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20), -1))
+        try:
+            program(x=range(16384))
+        except graphc.Error as error:
+            print(error)
+        print(program(x=[1, 2]).numpy().tolist())
+    """
+    done = run_python(script=script)
+    first, largest, *_, last = done.stdout.splitlines()
+    assert first.startswith("cpu has no room for 1.0 GiB")
+    assert (largest, last) == ("  1.0 GiB  table float32[16384, 16384]", "[[2.0, 3.0], [3.0, 4.0]]")
+
+
+@pytest.mark.gpu
+def test_a_card_that_is_full_names_the_largest_buffers_and_stays_usable(monkeypatch):
+    (context,) = graphc.contexts("cuda:0")
+    monkeypatch.setattr(context, "memory_limit", None)  # or the planner would refuse
+    x = graphc.Graph().input("x", ("n",))
+    program = graphc.compile((x[:, None] + x).named("table"), on=context)
+    with pytest.raises(graphc.Error, match=r"no room for 1024.0 GiB: .* free.*\n.*GiB  table"):
+        program(x=np.zeros(1 << 19))
+    assert program(x=[1, 2]).numpy().tolist() == [[2, 3], [3, 4]]
+
+
+def holdings(context):
+    gc.collect()
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "objects": len(gc.get_objects()),
+        "files": len(os.listdir("/proc/self/fd")),
+        "mappings": Path("/proc/self/maps").read_text().count("\n"),
+        "host bytes": resident,
+        "device bytes": getattr(context, "pooled_bytes", 0),
+    }
+
+
+def assert_no_growth(context, work, times, most_host_bytes):
+    """Each bound is far below one more for each time, and above what caches and pools wander by."""
+    for _ in range(times // 10):
+        work()
+    context.sync()
+    before = holdings(context)
+    for _ in range(times):
+        work()
+    context.sync()
+    growth = {kind: amount - before[kind] for kind, amount in holdings(context).items()}
+    most = {"objects": 100, "files": 0, "mappings": 30, "device bytes": 1 << 16}
+    most["host bytes"] = most_host_bytes
+    assert {kind: amount for kind, amount in growth.items() if amount > most[kind]} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_100_000_steps_leak_nothing(on):
+    step = training_step(on)
+    assert_no_growth(
+        step.contexts[0], lambda: [step(FEED) for _ in range(100)][-1].sync(), 1000, 1 << 20
+    )
+
+
+@pytest.mark.slow
+def test_200_rounds_of_compile_and_close_leak_nothing(device):
+    def round_():
+        step = training_step(device)
+        with step.graph:
+            float(step(FEED))
+
+    assert_no_growth(graphc.contexts(device)[0], round_, 200, 2 << 20)
