@@ -4,27 +4,37 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+ECHO_SECONDS = 0.5  # `timeout` and some launchers send each signal twice
 
 
 @contextmanager
 def deferred(is_wanted: bool) -> Iterator[list[int]]:
     """The list takes the first signal, which is raised again when the block ends.
 
-    A second one acts at once.
+    A later one acts at once.
     """
     received: list[int] = []
     handlers: dict[int, Any] = {}
+    received_at = 0.0
 
     def restore() -> None:
         while handlers:
             signal.signal(*handlers.popitem())
 
     def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
+        nonlocal received_at
+        if not received:
+            received_at = time.monotonic()
+            received.append(number)
+        elif time.monotonic() - received_at >= ECHO_SECONDS:
+            received.clear()
+            restore()
+            signal.raise_signal(number)
 
     try:
         if is_wanted and threading.current_thread() is threading.main_thread():

@@ -13,7 +13,7 @@ import safetensors.numpy
 import graphc
 from graphc import optim
 from graphc.model import checkpoint
-from graphc.training import epoch, keeper, trainer
+from graphc.training import epoch, interrupts, keeper, trainer
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
 from tests.helpers import ROOT, run_python, to_numpy
@@ -55,6 +55,17 @@ def test_ctrl_c_within_an_epoch_saves_the_steps_so_far(device, out, tmp_path, mo
     assert position(out) == (1, 4)
     train(regression(), out=out, resume=True, **options)
     assert out.read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+@pytest.mark.parametrize(("echo_seconds", "is_put_off"), [(60, True), (0, False)])
+def test_a_second_signal_acts_at_once_unless_it_is_an_echo(echo_seconds, is_put_off, monkeypatch):
+    monkeypatch.setattr(interrupts, "ECHO_SECONDS", echo_seconds)
+    has_finished = False
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred(True):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        has_finished = True
+    assert has_finished == is_put_off
 
 
 def test_a_long_epoch_is_saved_on_the_way(out, monkeypatch):
