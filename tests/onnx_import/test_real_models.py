@@ -104,7 +104,9 @@ def test_a_vision_transformer(torch, export, on):
 
 
 @CPU_AND_GPU
-def test_an_lstm(torch, export, on):
+def test_an_lstm(torch, export, on, request):
+    if request.node.callspec.params["export"] == "dynamo" and torch.__version__ < "2.13":
+        pytest.skip("older versions of this exporter fix the number of steps")
     model = torch.nn.LSTM(12, 32, num_layers=2, batch_first=True, bidirectional=True)
     path = export(model, normal(2, 7, 12), {0: "batch", 1: "time"})
     assert_agrees(path, [{"x": normal(*shape, 12)} for shape in [(1, 7), (3, 20)]], on)
