@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import cast
 
+from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Sharding, Split
@@ -21,6 +23,7 @@ from graphc.ops.creation import Input, Like, State
 from graphc.ops.movement import Reshape, Transpose, reshape
 from graphc.ops.recurrence import Carry, Pick, Scan
 from graphc.ops.reduce import Reduce
+from graphc.ops.rows import Put, Touched
 from graphc.ops.slicing import concat, narrow
 from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, compiler_site
@@ -97,6 +100,7 @@ class _Sharder:
         self._combine: dict[int, str] = {}  # of the partial nodes
         self._unreduced: dict[int, None] = {}
         self._asked_for: set[int] = set()
+        self._owners: dict[int, Split] = {}  # of rows that are right only where the table has them
 
     def add(self, node: int) -> None:
         op, operands, type_ = self.dag[node].op, self.dag.operands(node), self.dag[node].type
@@ -108,6 +112,8 @@ class _Sharder:
             self._apply(node, Division((REPLICATED,), self._results[operands[0]][op.number]))
         elif self._scans.is_whole(self.dag[node].loops):
             self._apply(node, Division((REPLICATED,) * len(operands), REPLICATED))
+        elif owners := [self._owners[each] for each in operands if each in self._owners]:
+            self._add_owned(node, owners[0])
         elif isinstance(op, Carry):
             self._apply(node, Division((), self._scans.of_carry(op)))
         elif isinstance(op, Shard):
@@ -177,6 +183,15 @@ class _Sharder:
         ]
         self._apply(node, Division((*carries, *inner), REPLICATED))
 
+    def _add_owned(self, node: int, table: Split) -> None:
+        """From `Touched` to `Put`, no row may leave its context, however the other operands lie."""
+        whole = (REPLICATED,) * len(self.dag.operands(node))
+        if isinstance(self.dag[node].op, Put):
+            self._apply(node, Division((table, *whole[1:]), table, is_shifted=True))
+        else:
+            self._apply(node, Division(whole, REPLICATED))
+            self._owners[node] = table
+
     def _local(self, node: int, sharding: Sharding, number: int) -> TensorType:
         type_ = self.dag[node].type
         if not isinstance(sharding, Split):
@@ -195,6 +210,7 @@ class _Sharder:
         if not operands or not all(each in self._unreduced for each in operands):
             return False
         is_sum = op.name == "add" and all(self._combine[each] == "add" for each in operands)
+        is_sum &= self.dag[operands[0]].type.dtype not in dtypes.HALVES  # each would round again
         return is_sum or isinstance(op, Reshape | Transpose)
 
     def _divide(self, node: int) -> None:
@@ -222,6 +238,8 @@ class _Sharder:
         everywhere = Division((REPLICATED,) * len(operands), REPLICATED)
         offers = list(filter(None, proposals))
         self._apply(node, best := min(offers, key=bytes_moved, default=everywhere))
+        if isinstance(dag[node].op, Touched) and best.is_shifted:
+            self._owners[node] = cast(Split, best.operands[0])
         # The rows of a split table go on to the contexts that have their indices.
         homes = [offer.result for offer in offers if isinstance(offer.result, Split)]
         if best.is_shifted and best.result is PARTIAL and homes:

@@ -50,6 +50,12 @@ class Ball:
         """Of the finite elements."""
         return np.where(np.isfinite(self.wide), np.abs(self.wide), 0)
 
+    @property
+    def bound(self):
+        """On the magnitudes. Indices stay as they are."""
+        is_float = self.value.dtype in dtypes.FLOATS
+        return Ball.exactly(self.magnitude + self.radius) if is_float else self
+
     def unknown_where(self, mask):
         return Ball(self.value, np.where(mask, np.inf, self.radius), self.is_signed)
 
@@ -74,6 +80,12 @@ def apply(op, operands, rounding=None):
         radius = radius + float(limits.eps) * size + float(limits.smallest_subnormal) * (size > 0)
         radius = np.where(size > float(limits.max), np.inf, radius)
     return Ball(value, np.where(np.isnan(radius), np.inf, radius), is_signed)
+
+
+def in_shares(total, size, count):
+    """A sum of terms whose magnitudes add up to `size`, of which `count` shares are rounded."""
+    error = _summing_error(size, count, 0, total.value.dtype, ulps=0) * (size != 0)
+    return Ball(total.value, total.radius + np.where(np.isnan(error), np.inf, error), False)
 
 
 def reordered(total, a, b):
@@ -209,14 +221,14 @@ def _quantum(x):
     return 0.0 if x.radius.any() else least
 
 
-def _summing_error(size, count, quantum, dtype):
+def _summing_error(size, count, quantum, dtype, ulps=_ULPS):
     """Of `count` terms whose magnitudes add up to `size`, in any order.
 
     Multiples of a `quantum` add up exactly while the total has digits to spare.
     """
     limits = ml_dtypes.finfo(dtype)
     eps, tiny = float(limits.eps), float(limits.tiny)
-    error = eps * (_ULPS + count / 2) * size + count * tiny
+    error = eps * (ulps + count / 2) * size + count * tiny
     error = np.where((size * eps <= quantum / 2) & (quantum >= tiny), 0, error)
     return np.where(size + error > float(limits.max), np.inf, error)
 

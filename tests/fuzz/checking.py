@@ -109,7 +109,7 @@ def _run(device, trial, texts):
 
 def _compare(trial, tag, text, outputs, state):
     script = Script(Builder(), f"{tag}_", plain=True).run(text)
-    oracle = Oracle(script.graph, script.outputs, script.updates, trial.sizes, trial.training)
+    oracle = Oracle(script.graph, script.outputs, script.updates, trial)
     pairs = {}
     for call in range(CALLS):
         for number, ball in enumerate(oracle(script.inputs(trial.sizes, call))):

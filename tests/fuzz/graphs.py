@@ -8,7 +8,7 @@ import hypothesis
 from hypothesis import strategies as st
 
 from tests.fuzz import moves
-from tests.fuzz.layers import LAYER_MOVES
+from tests.fuzz.layers import LAYER_MOVES, embedding
 from tests.fuzz.moves import ARRAY_MOVES
 from tests.fuzz.writer import Crash, Misfit, Writer
 
@@ -81,7 +81,7 @@ def recomputed(w):
         _play(w, _NETWORK, w.rng.randint(1, 3))
 
 
-def scan(w):
+def scan(w, inits=None):
     if w.depth > 1:
         raise Misfit
     xs = [
@@ -91,7 +91,7 @@ def scan(w):
         )
     ]
     xs += [w.leaf((xs[0].shape[0], *w.shape(1))) for _ in range(w.chance(25))]
-    inits = [
+    inits = inits or [
         w.like(xs[0].shape[1:], xs[0].dtype) if w.chance(60) else w.pick()
         for _ in range(w.one_of(1, 1, 2))
     ]
@@ -122,8 +122,16 @@ def scan(w):
         *(f"    {line}" for line in body),
         f"{_listed(results[1:])}, {results[0]} = {call}",
     )
-    for name in results[:: w.one_of(1, -1)]:
-        w.adopt(name)
+    adopted = {name: w.adopt(name) for name in results[:: w.one_of(1, -1)]}
+    return [adopted[name] for name in results[1:]]
+
+
+def scan_of_params(w):
+    """Their last carries replace them, perhaps crosswise."""
+    shape, dtype = w.shape(w.one_of(1, 2)), w.float_type()
+    params = [w.param(shape, dtype) for _ in range(w.one_of(1, 2))]
+    lasts = scan(w, params)[:: w.one_of(1, 1, -1)]
+    w.say(f"update({dict(zip(params, lasts, strict=True))})")
 
 
 def _listed(names):
@@ -157,20 +165,27 @@ def gradient(w):
 
 
 def train(w):
+    if not any(x.is_float for x in w.params):
+        x = w.floats(1)
+        w.let(f"{x} * {w.leaf(x.shape[-1:], x.dtype, kind='param')}")
     loss = _loss(w)
     options = f"lazy={w.chance(50)}, max_grad_norm={w.one_of(None, None, None, 1.0)}"
     params = _reaching(w, loss, w.params)
     w.say(f"update(optim.{w.rng.choice(_OPTIMIZERS)}, {options}).minimize({loss}, {params}))")
 
 
+def lookups(w):
+    """Of rows of one table, whose gradient is then sparse."""
+    table, shape = w.leaf(w.shape(w.one_of(2, 2, 1, 3)), w.float_type(), kind="param"), w.shape(1)
+    rows = [w.let(f"{table}[{moves.indices(w, table, 0, shape)}]") for _ in range(w.one_of(1, 2))]
+    w.let(f"{rows[0]} * {w.one_of(rows[-1], w.like(rows[0].shape, table.dtype))}")
+
+
 def update(w):
     """Of a param that others read, or of a new one, which takes in what has been computed."""
     last = w.pick()
-    if w.params and w.chance(70):
-        param = w.rng.choice(w.params)
-    else:
-        param = w.leaf(last.shape if last.is_fixed else (4, 3), last.dtype, kind="param")
-        param = w.params[-1]
+    is_old = w.params and w.chance(70)
+    param = w.rng.choice(w.params) if is_old else w.param(last.shape, last.dtype)
     if param.ndim and w.chance(45):
         new = moves.scatter(w, param)
         _play(w, ARRAY_MOVES, w.one_of(0, 0, 1))
@@ -195,12 +210,15 @@ _STYLES = (
     ARRAY_MOVES | {moves.gather: 20, moves.scatter: 20},
     ARRAY_MOVES | {scan: 20},
     _NETWORK | {recomputed: 3},
+    {lookups: 5, embedding: 3, moves.binary: 3, moves.hint: 1, moves.reduction: 1, scan: 1},
     ARRAY_MOVES | LAYER_MOVES,
 )
 _ENDINGS = (
     (),
     (gradient,),
     (train,),
+    (train,),
+    (scan_of_params,),
     (update,),
     (update, update),
     (gradient, more),

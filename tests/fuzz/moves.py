@@ -10,9 +10,9 @@ _OTHER_UNARY = """acos acosh asin asinh atan atanh bitwise_invert ceil cos cosh 
     isinf isnan log log10 log1p log2 logical_not reciprocal rsqrt signbit sinh sqrt tan trunc
     stop_gradient zeros_like ones_like here""".split()
 _COMMON_BINARY = "add add subtract multiply multiply maximum minimum divide".split()
-_OTHER_BINARY = """atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
-    copysign equal floor_divide greater greater_equal hypot less less_equal logaddexp logical_and
-    logical_or logical_xor nextafter not_equal pow remainder""".split()
+_OTHER_BINARY = """atan2 copysign equal floor_divide greater greater_equal hypot less less_equal
+    logaddexp logical_and logical_or logical_xor nextafter not_equal pow remainder""".split()
+_BITWISE = [f"bitwise_{each}" for each in ("and", "or", "xor", "left_shift", "right_shift")]
 _NUMBERS = "2 1 0 -1 3 0.5 0.0 -0.0 0.1 1.0 4.0 -2.5 inf -inf nan".split()
 
 
@@ -24,7 +24,8 @@ def unary(w):
 def binary(w):
     x = w.pick()
     operands = [x, w.rng.choice(_NUMBERS) if w.chance(25) else _partner(w, x)]
-    name = w.rng.choice(_OTHER_BINARY if w.chance(30) else _COMMON_BINARY)
+    name = w.rng.choice(_OTHER_BINARY if w.chance(25) else _COMMON_BINARY)
+    name = w.rng.choice(_BITWISE) if not x.is_float and w.chance(25) else name
     w.let("graphc.{}({}, {})".format(name, *operands[:: w.one_of(1, -1)]))
 
 

@@ -11,13 +11,14 @@ from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
 from graphc.ops.tracking import Track
 from tests.fuzz import balls
 from tests.fuzz.balls import Ball
+from tests.fuzz.scripts import extents
 
 
 class Oracle:
     """Stands in for the program that computes `outputs` and makes `updates`."""
 
-    def __init__(self, graph, outputs, updates, sizes, training):
-        self._dag, self._sizes, self._training = graph.dag, sizes, training
+    def __init__(self, graph, outputs, updates, trial):
+        self._dag, self._trial, sizes = graph.dag, trial, trial.sizes
         self._outputs = [x.node for x in outputs]
         self.updated = {param.op.key: new.node for param, new in updates.items()}
         self._streams = {}
@@ -29,7 +30,7 @@ class Oracle:
         for value in live:
             if isinstance(op := value.op, Uniform):
                 self._streams[op.stream] = dims.evaluate(op.draws, sizes)
-            elif isinstance(op, Track) and training:
+            elif isinstance(op, Track) and trial.training:
                 _, average, observed = value.operands
                 moved = (1 - op.momentum) * average + op.momentum * observed
                 self.updated[average.op.key] = moved.node
@@ -42,7 +43,7 @@ class Oracle:
     def __call__(self, inputs):
         leaves = self.state | {name: Ball.exactly(x) for name, x in inputs.items()}
         with np.errstate(all="ignore"):
-            results = _Evaluation(self._dag, leaves, self._sizes, self._training).of(self._results)
+            results = _Evaluation(self._dag, leaves, self._trial).of(self._results)
         self.state |= zip(self.updated, results[len(self._outputs) :], strict=True)
         for name in self._averages:
             self.state[name] = self.state[name].unknown_where(self._has_empties)
@@ -52,9 +53,8 @@ class Oracle:
 
 
 class _Evaluation:
-    def __init__(self, dag, leaves, sizes, training=False, rounding=None):
-        self._dag, self._leaves, self._sizes = dag, leaves, sizes
-        self._training, self._rounding = training, rounding
+    def __init__(self, dag, leaves, trial, rounding=None):
+        self._dag, self._leaves, self._trial, self._rounding = dag, leaves, trial, rounding
         self._known = {}
         self._turns = {}  # of the scans that are running: the step, and the carries
 
@@ -65,15 +65,17 @@ class _Evaluation:
         return [self._known[node] for node in nodes]
 
     def _node(self, node):
-        op = self._dag[node].op.bound(self._sizes)
+        op = self._dag[node].op.bound(self._trial.sizes)
         if isinstance(op, Scan):
             return self._scan(node, op)
-        operands = [self._known[x] for x in self._dag.operands(node)]
+        type_, operands = self._dag[node].type, [self._known[x] for x in self._dag.operands(node)]
+        if 0 in (shape := extents(type_.shape, self._trial.sizes)):
+            return Ball.exactly(np.zeros(shape, type_.dtype))
         match op:
             case Input() | State():
                 return self._leaves[op.key]
             case IsTraining():
-                return Ball.exactly(self._training)
+                return Ball.exactly(self._trial.training)
             case Like():
                 return balls.apply(op.as_full(operands[0].value), [])
             case Uniform():
@@ -90,12 +92,20 @@ class _Evaluation:
             case Pick():
                 return operands[0][op.number]
             case Attention():
-                return _attention(op, operands)
+                return _attention(op, operands, self._trial)
+        result = self._computed(op, operands)
+        is_split = self._trial.layout in ("data", "hints") and type_.dtype in dtypes.HALVES
+        if is_split and op.name in ("matmul", "convolution", "scatter_add"):
+            size = self._computed(op, [x.bound for x in operands]).value
+            return balls.in_shares(result, size, self._trial.contexts)
+        if op.name == "add" and self._dag[node].loops and type_.dtype in dtypes.FLOATS:
+            return balls.reordered(result, *operands)
+        return result
+
+    def _computed(self, op, operands):
         if op.is_composite:
-            return _expanded(op, operands)
-        result = balls.apply(op, operands, self._rounding)
-        is_in_scan = self._dag[node].loops and result.value.dtype in dtypes.FLOATS
-        return balls.reordered(result, *operands) if op.name == "add" and is_in_scan else result
+            return _expanded(op, operands, self._trial)
+        return balls.apply(op, operands, self._rounding)
 
     def _scan(self, node, op):
         dag, operands = self._dag, self._dag.operands(node)
@@ -108,7 +118,7 @@ class _Evaluation:
         self._turns.pop(op.loop, None)
         stacks = []
         for number, type_ in enumerate(dag[node].type.members[op.carries :]):
-            shape = [dims.evaluate(size, self._sizes) for size in type_.shape]
+            shape = extents(type_.shape, self._trial.sizes)
             slices = [ys[step][number] for step in sorted(ys)]
             value = np.array([y.value for y in slices], type_.dtype).reshape(shape)
             radius = np.array([y.radius for y in slices]).reshape(shape)
@@ -116,18 +126,18 @@ class _Evaluation:
         return carries + stacks
 
 
-def _expanded(op, operands, rounding=None):
+def _expanded(op, operands, trial, rounding=None):
     graph, leaves = Builder(), {f"x{number}": x for number, x in enumerate(operands)}
     inputs = [graph.input(name, x.value.shape, x.value.dtype) for name, x in leaves.items()]
-    type_ = op.infer(*(x.type for x in inputs))
-    if 0 in (type_.count, *(x.value.size for x in operands)):
+    if 0 in (x.value.size for x in operands):
+        type_ = op.infer(*(x.type for x in inputs))
         return Ball(np.zeros(type_.shape, type_.dtype), np.zeros(type_.shape), False)
-    return _Evaluation(graph.dag, leaves, {}, rounding=rounding).of([op.expanded(*inputs).node])[0]
+    return _Evaluation(graph.dag, leaves, trial, rounding).of([op.expanded(*inputs).node])[0]
 
 
-def _attention(op, operands):
+def _attention(op, operands, trial):
     """A kernel rounds the weights to the operands' type, and may skip what is masked."""
-    result = _expanded(op, operands, operands[0].value.dtype)
+    result = _expanded(op, operands, trial, operands[0].value.dtype)
     skippable = [x for slot, x in enumerate(operands) if slot not in (BIAS, LENGTHS)]
     arrays = [x for x in skippable if x.value.ndim == 4]
     return result.unknown_where(any((~np.isfinite(x.wide) | x.is_unknown).any() for x in arrays))

@@ -29,7 +29,7 @@ class Script:
         self.names["max"] = lambda size, _: dims.positive_part(size)  # as a named size spells it
         hints = {"shard": graphc.shard, "replicate": graphc.replicate}
         blocks = {"context": graph.context, "recompute": graph.recompute}
-        self.names |= dict.fromkeys(hints, lambda x, *_: x) if plain else hints
+        self.names |= dict.fromkeys(hints, lambda x, *_: graphc.here(x)) if plain else hints
         self.names |= dict.fromkeys(blocks, lambda *_: nullcontext()) if plain else blocks
 
     def run(self, text):

@@ -11,7 +11,8 @@ from graphc.ops.builder import Builder
 from tests.fuzz.scripts import SIZE_NAMES, Script, extents
 
 _SIZES = (2, 3, 4, 5, 8, 1, 2, 3, 4, 6, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 130, 260)
-_LARGEST_LEAF, _LARGEST_VALUE = 1200, 12_000  # elements
+_LONG_SIZES = (128, 256, 300, 1024, 1030, 2048, 4100, 20_000)
+_ROOM = 1200  # elements of a leaf. Other values may have ten times as many.
 _FLOATS = ("float32",) * 6 + ("float16", "bfloat16", "float64")
 _FILLINGS = ("halves",) * 5 + ("normal", "normal", "positive", "special")
 
@@ -42,6 +43,8 @@ class Writer:
         self.rng, self.trial = rng, trial
         self.script = Script(Builder(), plain=True)
         self.lines, self.terms, self.params = [], [], []
+        self._room = _ROOM * 20 if self.chance(5) else _ROOM
+        self._favourite = rng.choice(_SIZES[:14])  # equal sizes hide a wrong axis from type rules
         self.depth = 0  # of scans
         self._numbers, self._indent = itertools.count(), ""
         self._types = []  # of the nodes, at the trial's sizes
@@ -56,6 +59,10 @@ class Writer:
         return f"{prefix}{next(self._numbers)}"
 
     def size(self):
+        if self._room > _ROOM and self.chance(40):
+            return self.rng.choice(_LONG_SIZES)
+        if self.chance(25):
+            return self._favourite
         return 0 if self.chance(2) else self.rng.choice(_SIZES)
 
     def shape(self, rank=None):
@@ -65,7 +72,7 @@ class Writer:
         ]
         if shape and self.chance(70 if self.trial.layout == "data" else 15):
             shape[0 if self.chance(80) else -1] = Dim.named(SIZE_NAMES[self.chance(15)])
-        while self.count(shape) > _LARGEST_LEAF:
+        while self.count(shape) > self._room:
             largest = max(size for size in shape if isinstance(size, int))
             shape[shape.index(largest)] = largest // 4
         return tuple(shape)
@@ -102,6 +109,11 @@ class Writer:
         if self.trial.layout == "hints" and x.ndim and self.chance(50):
             return self.let(f"shard({x}, {self.axis(x)})")
         return x
+
+    def param(self, shape, dtype):
+        """A new one, with a number for each named size."""
+        self.leaf(extents(shape, self.trial.sizes), dtype, kind="param")
+        return self.params[-1]
 
     def pick(self, fits=lambda x: True, **leaf):
         """Most often the latest value that fits, which makes chains. If none does, a new leaf."""
@@ -209,5 +221,5 @@ class Writer:
         for node in range(first, len(dag)):
             op = dag[node].op.bound(sizes)
             self._types.append(op.infer(*(self._types[x] for x in dag.operands(node))))
-            if self._types[-1].count > _LARGEST_VALUE and op.name != "slide":
+            if self._types[-1].count > 10 * self._room and op.name != "slide":
                 raise Misfit

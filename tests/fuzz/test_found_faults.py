@@ -1,0 +1,38 @@
+"""Each kind of fault that the fuzzer has found, with the right values."""
+
+import numpy as np
+import pytest
+
+import graphc
+from graphc import nn, optim
+from tests.helpers import assert_close, evaluate
+
+
+def test_windows_see_zeros_around_a_constant(device):
+    def apply(x):
+        return graphc.grad(graphc.sum(nn.avg_pool1d(nn.avg_pool1d(x, 2), 2)), [x])[0]
+
+    shares = evaluate(apply, np.zeros((1, 1, 6), "float32"), on=device)
+    np.testing.assert_array_equal(shares, [[[0.25, 0.25, 0.25, 0.25, 0, 0]]])
+
+
+def test_a_sum_of_split_half_products_rounds_once(several):
+    g = graphc.Graph()
+    x, y = (g.input(name, ("batch",), "float16") for name in "xy")
+    ones = graphc.ones_like(x)
+    program = graphc.compile(x @ ones + y @ ones, on=several(2), parallel="data")
+    assert float(program(x=[40_000, -40_000], y=[40_000, -39_968])) == 32
+
+
+@pytest.mark.parametrize("rule", [optim.SGD, optim.Adagrad, optim.Adam])
+def test_a_table_split_by_rows_takes_a_gradient_split_by_columns(rule, several):
+    def trained(on):
+        g = graphc.Graph()
+        rows = nn.embedding(g.input("ids", (4,), "int32"), 6, 3, sharded=True, name="table")
+        loss = graphc.sum(graphc.sum(rows, 0) * graphc.shard(g.input("x", (3,)), 0))
+        step = graphc.compile(loss, updates=rule(0.5, lazy=True).minimize(loss), on=on)
+        for _ in range(2):
+            step(ids=[5, 0, 3, 5], x=[1, -2, 3])
+        return g.params["table.weight"].numpy()
+
+    assert_close(trained(several(3)), trained("cpu"))
