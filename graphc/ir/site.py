@@ -12,6 +12,7 @@ from graphc.errors import Error
 from graphc.ir.types import TensorType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_COMMAND_LINE = os.path.join(_PACKAGE, "cli", "main.py")
 
 
 @dataclass(eq=False)
@@ -49,5 +50,7 @@ def user_line() -> str:
     """The file and line of the nearest caller outside graphc."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        if frame.f_code.co_filename == _COMMAND_LINE:
+            return "the command line"
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
