@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeAlias
 import networkx as nx
 
 from graphc.ir.dag import Dag
-from graphc.ir.op import Kind
+from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
 from graphc.kernels.persistent import PersistentLayout
 from graphc.ops.creation import Input, State
 from graphc.ops.loop import Loop, Way, operands_and_results
+from graphc.ops.passing import Copy
 from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.passes.part import Part
 from graphc.passes.tiles import Product
@@ -109,7 +110,7 @@ _Source: TypeAlias = Box | str  # a param is only named
 
 
 class _Scope:
-    """The parts of a plan, or of a loop's body. They come in the order that the model made them."""
+    """The parts of a plan, or of a loop's body."""
 
     def __init__(
         self,
@@ -122,7 +123,7 @@ class _Scope:
         self._loops: dict[Part, _Scope] = {}
         self._makers = {node: part for part in placed for node in part.writes}
         self.items: list[Item] = []
-        for part in sorted(placed, key=lambda part: min(part.group.members)):
+        for part in _in_order(list(placed)):
             self._dag = part.dag
             if isinstance(part.anchor, Loop):
                 inner = self._loops[part] = self._open(part, part.anchor.way, placed[part])
@@ -176,6 +177,19 @@ class _Scope:
         return _Scope(dict.fromkeys(_parts_of(way), place), leaf, self._arrows)
 
 
+def _in_order(parts: Sequence[Part]) -> list[Part]:
+    """As the model made them. One that reads only params or inputs comes before its reader."""
+    ordered = sorted(parts, key=lambda part: min(part.group.members))
+    made = {node for part in parts for node in part.writes}
+    first_reads = {node: n for n, part in reversed([*enumerate(ordered)]) for node in part.reads}
+
+    def place(number: int, part: Part) -> float:
+        readers = [first_reads[node] for node in part.writes if node in first_reads]
+        return min(readers) - 0.5 if readers and made.isdisjoint(part.reads) else number
+
+    return [part for _, part in sorted(enumerate(ordered), key=lambda pair: place(*pair))]
+
+
 def _parts_of(way: Way) -> list[Part]:
     if isinstance(way, PersistentLayout):
         return [each.part for each in way.parts]
@@ -184,9 +198,13 @@ def _parts_of(way: Way) -> list[Part]:
     return [part for parts in own for part in parts]
 
 
+def _is_work(op: Op) -> bool:
+    return op.kind is not Kind.VIEW and not isinstance(op, Copy)
+
+
 def _box(part: Part, step: int, context: int) -> Box:
     dag = part.dag
-    working = [node for node in part.nodes if dag[node].op.kind is not Kind.VIEW]
+    working = [x for x in part.nodes if _is_work(dag[x].op)]
     own = {dag[node].site.label for node in part.group.members}
     sites = [dag[node].site for node in working or part.group.members]
     sites = [site for site in sites if site.label in own or site.name] or [dag[part.writes[0]].site]
