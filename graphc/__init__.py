@@ -9,8 +9,9 @@ from graphc import collectives, custom, estimators, nn, optim, random
 from graphc.errors import Error
 from graphc.frontends.model_file import load
 from graphc.frontends.networkx import from_networkx
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import Program, compile
+from graphc.model.program import Program
 from graphc.nn.activations import (
     elu, gelu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus,
 )

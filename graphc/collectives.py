@@ -13,8 +13,9 @@ from typing import Any
 from graphc.errors import Error
 from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType, as_axis
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import Program, compile
+from graphc.model.program import Program
 from graphc.ops import collective
 from graphc.ops.operation import located
 from graphc.ops.value import Value

@@ -26,7 +26,8 @@ from graphc.frontends.onnx.declarations import to_graph
 from graphc.frontends.onnx.folding import NotKnown
 from graphc.frontends.onnx.source import Source
 from graphc.ir.host import as_host_array, as_numbers
-from graphc.model.program import Program, compile
+from graphc.model.compiling import compile
+from graphc.model.program import Program
 from graphc.runtime import registry
 
 __all__ = ["Prepared", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -30,6 +30,7 @@ WEIGHTS = (
     option("--weights", "W", "a safetensors file; by default, the initial ones"),
     option("--partial", help="take those of the weights that match, and list the rest"),
 )
+DEBUG = option("--debug", help="stop at a NaN, and name the node that made it")
 DATA_HELP = "CSV, TSV, .npz, .npy, IDX or safetensors, or a folder; may repeat, and be INPUT=F"
 
 

@@ -28,6 +28,7 @@ from graphc.training.train import ranks_for
     repeatable("--data", "F", models.DATA_HELP, required=True),
     option("--batch", "N", "rows in a call; by default, all", type=int),
     option("--out", "F", "write the outputs to this .npz, .npy, .csv or .tsv file"),
+    models.DEBUG,
 )
 def run(
     model: str,

@@ -27,6 +27,7 @@ from graphc.training.train import ranks_for
     option("--resume", help="carry on from --out, if it exists"),
     option("--log", "F", "write each epoch's metrics to this file, as a line of JSON"),
     option("--plot", "F", "draw the metrics in this .png, .svg or .pdf file"),
+    models.DEBUG,
 )
 def train(
     model: str,

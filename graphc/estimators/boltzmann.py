@@ -11,8 +11,8 @@ import numpy as np
 from graphc.errors import Error
 from graphc.estimators.batches import checked_count, in_batches
 from graphc.ir.site import user_line
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import compile
 from graphc.ops.elementwise import sigmoid, square
 from graphc.ops.random import bernoulli
 from graphc.ops.slicing import concat

@@ -11,8 +11,8 @@ from graphc.estimators.batches import batches, checked_count, in_batches
 from graphc.estimators.ridge import Ridge
 from graphc.ir.host import as_numbers
 from graphc.ir.site import user_line
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import compile
 from graphc.nn.recurrent import reservoir
 from graphc.ops.elementwise import maximum
 from graphc.ops.passing import where

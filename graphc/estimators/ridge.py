@@ -11,8 +11,8 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.site import Site, user_line
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import compile
 from graphc.ops.passing import where
 from graphc.ops.slicing import pad
 from graphc.ops.value import Value

@@ -20,6 +20,10 @@ from graphc.schedule.plan import Plan
 _UNDONE = "The call's updates were not applied."
 
 
+class NanFound(Error):
+    pass
+
+
 def watched(
     run: Callable[[], list[Array]],
     plan: Plan,
@@ -45,4 +49,4 @@ def watched(
         f"{spoiled[0]} has a NaN, but none when NumPy computes it node by node."
         " A value may lie at the edge of an overflow, or of a function's domain."
     )
-    raise Error(f"{problem}\n{_UNDONE}" if before else problem)
+    raise NanFound(f"{problem}\n{_UNDONE}" if before else problem)

@@ -20,7 +20,7 @@ Ranks = Group | Alone
 
 SECONDS_BETWEEN_SAVES = 1.0  # at least, after an epoch
 SECONDS_WITHOUT_A_SAVE = 300.0  # at most, within one
-_ADVICE = "A lower `lr`, `max_grad_norm` or standardized inputs may help"
+_ADVICE = "A lower `lr`, `max_grad_norm` or standardized inputs may help; --debug finds the cause"
 
 
 class Keeper:

@@ -10,8 +10,8 @@ from typing import Any
 
 from graphc import files
 from graphc.errors import Error
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import compile
 from graphc.ops.value import Value
 from graphc.optim import Optimizer
 from graphc.runtime.ranks import group
@@ -46,6 +46,7 @@ def train(
     log: _Path | None = None,
     plot: _Path | None = None,
     progress: bool = True,
+    debug: bool = False,
 ) -> dict[str, Any]:
     """Train `graph` on `data`: a file, a list of them, or a mapping from inputs to arrays.
 
@@ -59,7 +60,7 @@ def train(
         raise Error("to resume, name the checkpoint with --out")
     started, ranks = time.perf_counter(), ranks_for(parallel)
     ranks.on_first("checks the files to write", lambda: _prepare_files(out, log, plot))
-    options: dict[str, Any] = {"parallel": parallel, "precision": precision}
+    options: dict[str, Any] = {"parallel": parallel, "precision": precision, "debug": debug}
     step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
     evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
     with Display(progress and ranks.rank == 0) as display:
@@ -78,7 +79,7 @@ def train(
         def record(entry: Record) -> None:
             ranks.on_first("writes the log", lambda: history.add(entry))
 
-        trainer = Trainer(job, step, evaluate, read, position, ranks, display, keeper)
+        trainer = Trainer(job, step, evaluate, read, position, ranks, display, keeper, debug)
         trainer.run(None if log is None and plot is None else record)
         reported = trainer.holdout()
     if plot is not None:

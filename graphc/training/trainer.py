@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.ir.state import Role
+from graphc.model.debug import NanFound
 from graphc.model.program import Program
 from graphc.runtime.array import Array
 from graphc.training import interrupts
@@ -33,6 +34,7 @@ class Trainer:
     ranks: Ranks
     display: Display
     keeper: Keeper
+    debug: bool
     _compiled: set[Hashable] = field(default_factory=set)
 
     def run(self, log: Callable[[Record], None] | None) -> None:
@@ -81,9 +83,15 @@ class Trainer:
         def calls() -> Iterator[tuple[int, Array]]:
             with self._preparing("plan", "planning the training step"):
                 runs = runs_for(self.step, shuffled, job.batch, position.step, self._share)
-            for run in runs:
+            if self.debug:  # a call for each step, so that a NaN's step is known
+                runs = shuffled.runs(job.batch, first=position.step)
+            for number, run in enumerate(runs, position.step + 1):
                 what = "the training step" if run.rows == job.batch else "the last, short step"
-                yield run.rows, self._launch(self.step, run, what)
+                try:
+                    yield run.rows, self._launch(self.step, run, what)
+                except NanFound as found:
+                    problem = f"step {number} of epoch {position.epoch + 1} has a NaN"
+                    raise self.keeper.stopped(problem, f"Its cause:\n{found}") from None
                 if signals or self.keeper.is_due(after_an_epoch=False):
                     return
 

@@ -5,6 +5,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.cli.main import main
 from graphc.model import debug
 from tests.helpers import integers, normal
 
@@ -111,3 +112,31 @@ def test_a_nan_that_numpy_does_not_make_is_still_an_error(monkeypatch):
     monkeypatch.setattr(debug, "first_nan", lambda *_: None)
     program = graphc.compile(graphc.log(graphc.Graph().input("x", (4,))), on="cpu", debug=True)
     assert "output 0 has a NaN, but none when NumPy" in message_of(program, x=-abs(normal(4)))
+
+
+MODEL = """graphc: 1
+inputs: {x: {shape: [batch]}}
+params: {w: {shape: [], init: 5}}
+nodes:
+  scaled: {op: multiply, in: [x, w]}
+  root: {op: sqrt, in: [scaled]}
+  loss: {op: mean, in: [root]}
+outputs: [root]
+train: {minimize: loss, optimizer: {op: sgd, lr: 10}, batch: 1, epochs: 9}
+"""
+
+
+def test_the_commands_name_the_line_of_the_model_file(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.yaml").write_text(MODEL)
+    np.save("good.npy", np.ones(5))
+    np.save("bad.npy", [1, -1])
+    train = ["train", "model.yaml", "--data", "good.npy", "--on", "cpu"]
+    assert main(train) == 2
+    assert "the loss is nan in step 3 of epoch 1" in capsys.readouterr().err
+    assert main([*train, "--debug"]) == 2
+    message = capsys.readouterr().err
+    assert "step 3 of epoch 1 has a NaN" in message
+    assert "\nmodel.yaml:6: node 'root' (sqrt) made a NaN, from sqrt(-0.24" in message
+    assert main(["run", "model.yaml", "--data", "bad.npy", "--on", "cpu", "--debug"]) == 2
+    assert "model.yaml:6: node 'root' (sqrt) made a NaN at [1]" in capsys.readouterr().err

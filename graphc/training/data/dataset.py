@@ -14,8 +14,9 @@ from graphc.ir.dims import Dim
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.state import stable_key
+from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import Program, compile
+from graphc.model.program import Program
 from graphc.ops.indexing import take
 from graphc.runtime.array import array
 from graphc.runtime.context import Context

@@ -1,0 +1,75 @@
+"""`compile`: checking what a program is to compute."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from graphc import trees
+from graphc.errors import Error, unknown
+from graphc.ir.site import Site, user_line
+from graphc.model.graph import Graph
+from graphc.model.program import Program
+from graphc.ops.creation import State
+from graphc.ops.linalg import checked_precision
+from graphc.ops.promotion import as_value
+from graphc.ops.value import Value
+from graphc.passes.specialize import Setting
+
+
+def compile(
+    outputs: Any,
+    *,
+    updates: Mapping[Any, Any] | None = None,
+    on: Any = None,
+    parallel: str | None = None,
+    training: bool | None = None,
+    precision: str | None = None,
+    debug: bool = False,
+) -> Program:
+    """A program that computes `outputs` and gives each param in `updates` its new value.
+
+    `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
+    params. `training` switches on dropout, and defaults to whether there are updates.
+    With several contexts, `parallel="data"` gives each a share of the size named `batch`.
+    With several ranks, each passes its own rows, and all must compile and call alike.
+    `precision` applies to the matrix products that have none of their own.
+    With `debug`, a call that makes a NaN is undone, and raises an error that names the node.
+    """
+    site = Site("compile", user_line())
+    if parallel not in (None, "data"):
+        raise site.error(unknown("kind of parallelism", parallel, ["data"]))
+    if not isinstance(updates := {} if updates is None else updates, Mapping):
+        raise site.error("updates must map params to their new values")
+    if strays := [leaf for leaf in trees.leaves(outputs) if not isinstance(leaf, Value)]:
+        raise site.error(f"an output must be a value of a graph, not {type(strays[0]).__name__}")
+    values = [
+        x for x in (*trees.leaves(outputs), *updates, *updates.values()) if isinstance(x, Value)
+    ]
+    if not values or not isinstance(graph := values[0].graph, Graph):
+        raise site.error("there is nothing to compute")
+    if any(value.graph is not graph for value in values):
+        raise site.error("the values belong to different graphs")
+    if escaped := [value for value in values if value.loops]:
+        raise escaped[0].site.error(
+            "this value exists only inside its scan's step: return it as a y"
+        )
+    with graph.building(site):
+        precision = checked_precision(precision) or "float32"
+        checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
+    training = bool(updates if training is None else training)
+    setting = Setting({}, training, precision, splits_batch=bool(parallel))
+    return Program(graph, outputs, checked, on, setting, bool(debug))
+
+
+def _checked_update(graph: Graph, param: Any, new: Any) -> tuple[str, Value]:
+    if isinstance(param, str):
+        if param not in graph.states:
+            raise unknown("param", param, graph.params)
+        param = graph.states[param]
+    if not isinstance(param, Value) or not isinstance(op := param.op, State):
+        raise Error(f"only params can be updated, not {param!r}")
+    new = new if isinstance(new, Value) else as_value(new, param, param.dtype)
+    if new.type != param.type:
+        raise Error(f"{op.key!r} is {param.type}, but its update is {new.type}")
+    return op.key, new
