@@ -81,10 +81,11 @@ class Trainer:
         shuffled = self.data.training.part(order)
 
         def calls() -> Iterator[tuple[int, Array]]:
-            with self._preparing("plan", "planning the training step"):
-                runs = runs_for(self.step, shuffled, job.batch, position.step, self._share)
             if self.debug:  # a call for each step, so that a NaN's step is known
                 runs = shuffled.runs(job.batch, first=position.step)
+            else:
+                with self._preparing("plan", "planning the training step"):
+                    runs = runs_for(self.step, shuffled, job.batch, position.step, self._share)
             for number, run in enumerate(runs, position.step + 1):
                 what = "the training step" if run.rows == job.batch else "the last, short step"
                 try:
