@@ -1,11 +1,11 @@
-"""python -m benchmarks [NAME...] [--json FILE]"""
+"""python -m benchmarks [NAME...] [--other-sizes] [--json FILE]"""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 import traceback
@@ -14,43 +14,19 @@ from pathlib import Path
 
 import graphc
 from benchmarks.measure import GPU, Comparison
-
-# A workload's module is imported only when it runs, since most import a peer.
-WORKLOADS = {
-    "mlp": "mlp.mlp",
-    "linreg": "loops.linreg",
-    "rbm": "rbm.rbm",
-    "reservoir": "loops.reservoir",
-    "lstm": "loops.lstm",
-    "embedding": "embedding.embedding",
-    "matmul_f32_large": "matmul.float32_large",
-    "matmul_f32_small": "matmul.float32_small",
-    "matmul_bf16": "matmul.bfloat16",
-    "matmul_tf32": "matmul.tf32",
-    "matmul_f64": "matmul.float64",
-    "rows": "rows.rows",
-    "attention": "attention.forward",
-    "attention_train": "attention.training",
-    "gpt2": "gpt2.gpt2",
-    "resnet50": "resnet.batched",
-    "resnet50_single": "resnet.single",
-    "minilm": "minilm.minilm",
-    "compile": "first_call.first_call",
-    "two_contexts": "scaling.two_contexts",
-    "data_parallel": "scaling.data_parallel",
-}
+from benchmarks.workloads import WORKLOADS
 
 
-def run(name: str) -> list[Comparison]:
-    module, function = WORKLOADS[name].split(".")
-    cases = []
-    for case in getattr(importlib.import_module(f"benchmarks.{module}"), function)():
-        cases.append(case)
+def run(name: str, other_sizes: bool) -> list[Comparison]:
+    workload, cases = WORKLOADS[name], []
+    compare = pkgutil.resolve_name(f"benchmarks.{workload.function}")
+    for sizes in workload.other_cases if other_sizes else workload.cases:
+        cases.append(case := compare(*sizes))
         times = f"{case.ours * 1e6:12.2f} us {case.peers[case.fastest_peer] * 1e6:12.2f} us"
         print(
-            f"{name:17} {case.case:26} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True
+            f"{name:17} {case.case:32} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True
         )
-    graphc.contexts(GPU)[0].close()
+        graphc.contexts(GPU)[0].close()
     return cases
 
 
@@ -65,6 +41,7 @@ def commit() -> str | None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
+    parser.add_argument("--other-sizes", action="store_true", help="odd ones among them")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     if strays := [name for name in options.names if name not in WORKLOADS]:
@@ -78,7 +55,8 @@ def main() -> int:
     results, failed = {}, []
     for name in options.names or WORKLOADS:
         try:
-            results[name] = run(name)
+            if cases := run(name, options.other_sizes):
+                results[name] = cases
         except Exception:  # the other workloads' figures are still worth having
             traceback.print_exc()
             failed.append(name)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -11,11 +9,10 @@ import graphc
 from benchmarks import models, peers
 from benchmarks.measure import GPU, Comparison, check, our_seconds
 
-_SHAPES = (8, 12, 1024, 64), (4, 16, 4096, 128)
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 
 
-def compare(shape: tuple[int, ...], with_gradients: bool) -> Comparison:
+def attention(shape: tuple[int, ...], with_gradients: bool) -> Comparison:
     def theirs(*arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
         y = torch.nn.functional.scaled_dot_product_attention(*arrays, is_causal=True)
         return torch.autograd.grad(y, arrays, arrays[0]) if with_gradients else (y,)
@@ -36,11 +33,3 @@ def compare(shape: tuple[int, ...], with_gradients: bool) -> Comparison:
             times[name] = peers.torch_seconds(peers.in_cuda_graph(lambda: theirs(*arrays)))
     ours = our_seconds(lambda: program(inputs)[0])
     return Comparison(" x ".join(map(str, shape)), ours, times, program.plan().peak_bytes)
-
-
-def forward() -> Iterator[Comparison]:
-    return (compare(shape, with_gradients=False) for shape in _SHAPES)
-
-
-def training() -> Iterator[Comparison]:
-    return (compare(shape, with_gradients=True) for shape in _SHAPES)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,10 +21,9 @@ from benchmarks.measure import GPU, Comparison
 _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def first_call() -> Iterator[Comparison]:
-    for model in ("mlp", "gpt2"):
-        ours, theirs = (_in_fresh_process(f"{side}_{model}") for side in ("our", "torch"))
-        yield Comparison(model, ours, {"torch.compile": theirs})
+def first_call(model: str) -> Comparison:
+    ours, theirs = (_in_fresh_process(f"{side}_{model}") for side in ("our", "torch"))
+    return Comparison(model, ours, {"torch.compile": theirs})
 
 
 def _in_fresh_process(function: str) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.nn import functional
@@ -44,14 +44,16 @@ def torch_step(
         name: torch.tensor(x.numpy(), device=device, requires_grad=True)
         for name, x in ours.params.items()
     }
-    adamw = torch.optim.AdamW(params.values(), fused=True, capturable=tokens.is_cuda)
+    adamw = torch.optim.AdamW(
+        params.values(), models.GPT2_RATE, fused=True, capturable=tokens.is_cuda
+    )
 
     def loss() -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16):
             logits = torch_logits(model, params, tokens)
             return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
-    forward = torch.compile(loss) if compiles else loss
+    forward = torch.compile(loss, dynamic=False) if compiles else loss
 
     def step() -> torch.Tensor:
         adamw.zero_grad()
@@ -62,7 +64,8 @@ def torch_step(
     return step
 
 
-def gpt2(model: GPT2 = models.GPT2_124M, batch: int = 8, time: int = 1024) -> Iterator[Comparison]:
+def gpt2(batch: int, time: int, vocabulary: int) -> Comparison:
+    model = GPT2(vocab_size=vocabulary)
     tokens, targets = torch.randint(model.vocab_size, (2, batch, time), device="cuda")
     given = {"tokens": tokens, "targets": targets}
     inputs = {name: graphc.array(peers.to_numpy(x.int()), on=GPU) for name, x in given.items()}
@@ -76,4 +79,9 @@ def gpt2(model: GPT2 = models.GPT2_124M, batch: int = 8, time: int = 1024) -> It
     theirs = {"torch.compile": peers.torch_seconds(step, 5)}
     peaks = program.plan().peak_bytes, torch.cuda.max_memory_allocated() - before
     theirs["torch.compile in a CUDA graph"] = peers.torch_seconds(peers.in_cuda_graph(step), 5)
-    yield Comparison(f"{batch} x {time}", our_seconds(lambda: program(inputs), 5), theirs, *peaks)
+    return Comparison(
+        f"{batch} x {time}, {vocabulary} words",
+        our_seconds(lambda: program(inputs), 5),
+        theirs,
+        *peaks,
+    )

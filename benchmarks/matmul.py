@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
 
 import torch
 
@@ -14,7 +13,7 @@ from benchmarks.measure import GPU, Comparison, check, our_seconds
 _TOLERANCES = {"float32": 1e-6, "tf32": 4e-4, "bfloat16": 2e-3, "float64": 1e-13}
 
 
-def compare(kind: str, m: int, k: int, n: int) -> Comparison:
+def matmul(kind: str, m: int, k: int, n: int) -> Comparison:
     dtype, precision = ("float32", kind) if kind == "tf32" else (kind, None)
     a, b = (torch.randn(x, dtype=getattr(torch, dtype), device="cuda") for x in ((m, k), (k, n)))
     program = models.product(GPU, m, k, n, dtype, precision)
@@ -33,26 +32,3 @@ def compare(kind: str, m: int, k: int, n: int) -> Comparison:
     ]
     ours, theirs = map(statistics.median, zip(*turns, strict=True))
     return Comparison(f"{m} x {k} x {n}", ours, {"cuBLAS": theirs}, program.plan().peak_bytes)
-
-
-def float32_large() -> Iterator[Comparison]:
-    yield compare("float32", 16384, 16384, 16384)
-    yield compare("float32", 2000, 40000, 2000)
-
-
-def float32_small() -> Iterator[Comparison]:
-    yield compare("float32", 1024, 1024, 1024)
-
-
-def bfloat16() -> Iterator[Comparison]:
-    yield compare("bfloat16", 4096, 4096, 4096)
-    yield compare("bfloat16", 8192, 8192, 8192)
-    yield compare("bfloat16", 8192, 768, 3072)
-
-
-def tf32() -> Iterator[Comparison]:
-    yield compare("tf32", 8192, 8192, 8192)
-
-
-def float64() -> Iterator[Comparison]:
-    yield compare("float64", 4096, 4096, 4096)

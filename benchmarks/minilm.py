@@ -1,13 +1,11 @@
-"""An encoder in the shape of all-MiniLM-L6-v2, brought in through ONNX: float32, 128 tokens."""
+"""An encoder in the shape of all-MiniLM-L6-v2, brought in through ONNX: float32."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -18,7 +16,7 @@ import graphc
 from benchmarks import peers
 from benchmarks.measure import GPU, Comparison, check, our_seconds
 
-WORDS, POSITIONS, WIDTH, HEADS, LAYERS, TOKENS = 30522, 512, 384, 12, 6, 128
+WORDS, POSITIONS, WIDTH, HEADS, LAYERS = 30522, 512, 384, 12, 6
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -61,18 +59,18 @@ class Encoder(nn.Module):
         return x
 
 
-def sentences(batch: int) -> tuple[Tensor, ...]:
+def sentences(batch: int, tokens: int) -> tuple[Tensor, ...]:
     """Up to a quarter of each is padding."""
-    ids = torch.randint(WORDS, (batch, TOKENS))
-    lengths = torch.randint(3 * TOKENS // 4, TOKENS + 1, (batch, 1))
-    return ids, (torch.arange(TOKENS) < lengths).long(), torch.zeros_like(ids)
+    ids = torch.randint(WORDS, (batch, tokens))
+    lengths = torch.randint(3 * tokens // 4, tokens + 1, (batch, 1))
+    return ids, (torch.arange(tokens) < lengths).long(), torch.zeros_like(ids)
 
 
 def imported(encoder: Encoder) -> graphc.Graph:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             encoder,
-            sentences(2),
+            sentences(2, 16),
             path := str(Path(folder, "minilm.onnx")),
             input_names=list(INPUTS),
             output_names=["states"],
@@ -84,15 +82,14 @@ def imported(encoder: Encoder) -> graphc.Graph:
 
 
 @torch.no_grad()
-def minilm() -> Iterator[Comparison]:
+def minilm(batch: int, tokens: int) -> Comparison:
     torch.manual_seed(0)
     encoder = Encoder().eval()
     program = graphc.compile(imported(encoder)["states"], on=GPU)
     reference = copy.deepcopy(encoder.cuda()).double()
-    for batch in (1, 64):
-        case, theirs = f"batch {batch}, {TOKENS} tokens", [x.cuda() for x in sentences(batch)]
-        ours = {name: graphc.array(x.cpu(), on=GPU) for name, x in zip(INPUTS, theirs, strict=True)}
-        check(case, program(ours), peers.to_numpy(reference(*theirs)), 1e-5)
-        our_time = our_seconds(functools.partial(program, ours))
-        times = peers.torch_modes(functools.partial(encoder, *theirs))
-        yield Comparison(case, our_time, times, program.plan(batch=batch, tokens=TOKENS).peak_bytes)
+    case, theirs = f"batch {batch}, {tokens} tokens", [x.cuda() for x in sentences(batch, tokens)]
+    ours = {name: graphc.array(x.cpu(), on=GPU) for name, x in zip(INPUTS, theirs, strict=True)}
+    check(case, program(ours), peers.to_numpy(reference(*theirs)), 1e-5)
+    our_time = our_seconds(lambda: program(ours))
+    times = peers.torch_modes(lambda: encoder(*theirs))
+    return Comparison(case, our_time, times, program.plan(batch=batch, tokens=tokens).peak_bytes)

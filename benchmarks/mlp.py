@@ -1,8 +1,8 @@
-"""A training step of a 784-1024-1 sigmoid net: float32, batch 128, momentum."""
+"""A training step of a sigmoid net with one hidden layer: float32, momentum."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,11 +46,11 @@ def jax_step(state: Any, batch: Any) -> Any:
     return (jax.tree.map(lambda p, v: p - 0.01 * v, params, velocities), velocities), None
 
 
-def mlp() -> Iterator[Comparison]:
+def mlp(batch: int, inputs: int, hidden: int) -> Comparison:
     rng = np.random.default_rng(0)
-    xs = rng.random((BATCHES, 128, 784), np.float32)
-    targets = rng.random((BATCHES, 128, 1), np.float32).round()
-    step = models.mlp_step(GPU)
+    xs = rng.random((BATCHES, batch, inputs), np.float32)
+    targets = rng.random((BATCHES, batch, 1), np.float32).round()
+    step = models.mlp_step(GPU, batch, inputs, hidden)
     start = [param.numpy() for param in step.graph.params.values()]
     on_gpu = [graphc.array(each, on=GPU) for each in (xs, targets)]
 
@@ -70,4 +70,5 @@ def mlp() -> Iterator[Comparison]:
     ours = our_seconds(lambda: step.loop(x=on_gpu[0], target=on_gpu[1]), 3, BATCHES)
     theirs = peers.torch_modes(in_torch(torch.float32)[1], calls=100)
     theirs |= peers.jax_scans(jax_step, (start, [0 * p for p in start]), (xs, targets), BATCHES)
-    yield Comparison("784-1024-1, batch 128", ours, theirs, step.loop_plan(BATCHES).peak_bytes)
+    case = f"{inputs}-{hidden}-1, batch {batch}"
+    return Comparison(case, ours, theirs, step.loop_plan(BATCHES).peak_bytes)

@@ -11,6 +11,7 @@ from examples.resnet import with_weights
 from graphc import nn, optim
 
 GPT2_124M = GPT2(vocab_size=50304)
+GPT2_RATE = 1e-4  # with more and no warm-up, the first steps are chaotic and cannot be compared
 
 
 def mlp_step(on: Any, batch: int = 128, inputs: int = 784, hidden: int = 1024) -> graphc.Program:
@@ -71,10 +72,12 @@ def lstm(on: Any, batch: int, steps: int, units: int) -> graphc.Program:
     return graphc.compile(nn.lstm(x, hidden_size=units, name="lstm"), on=on)
 
 
-def embedding_step(on: Any, rows: int, width: int, bags: int, length: int) -> graphc.Program:
+def embedding_step(
+    on: Any, rows: int, width: int, bags: int, length: int, rate: float
+) -> graphc.Program:
     ids = graphc.Graph().input("ids", (bags, length), "int32")
     loss = graphc.mean(nn.embedding_bag(ids, rows, width, mode="sum", name="table") ** 2)
-    return graphc.compile(loss, updates=optim.SGD(0.01).minimize(loss), on=on)
+    return graphc.compile(loss, updates=optim.SGD(rate).minimize(loss), on=on)
 
 
 def attention(on: Any, shape: tuple[int, ...], with_gradients: bool) -> graphc.Program:
@@ -87,7 +90,8 @@ def attention(on: Any, shape: tuple[int, ...], with_gradients: bool) -> graphc.P
 
 def gpt2_step(on: Any, model: GPT2, batch: int, time: int) -> graphc.Program:
     _, loss = model.logits_and_loss(graphc.Graph(), (batch, time))
-    return graphc.compile(loss, updates=optim.AdamW().minimize(loss), on=on, precision="bfloat16")
+    updates = optim.AdamW(GPT2_RATE).minimize(loss)
+    return graphc.compile(loss, updates=updates, on=on, precision="bfloat16")
 
 
 def resnet(on: Any, weights: Mapping[str, Any], batch: int, size: int) -> graphc.Program:

@@ -38,6 +38,7 @@ def in_cuda_graph(call: Callable[[], Any]) -> Callable[[], None]:
 
 
 def torch_modes(call: Callable[[], Any], calls: int = 20) -> dict[str, float]:
+    torch.compiler.reset()  # or many sizes of one function would meet its limit on recompiling
     compiled = torch.compile(call, dynamic=False)
     return {
         "torch eager": torch_seconds(call, calls),

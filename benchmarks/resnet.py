@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import torch
 from torchvision.models import resnet50
 
@@ -13,7 +11,7 @@ from benchmarks.measure import GPU, Comparison, check, our_seconds
 
 
 @torch.no_grad()
-def compare(batch: int, size: int = 224) -> Comparison:
+def resnet(batch: int, size: int) -> Comparison:
     torch.backends.cudnn.benchmark = True
     model = resnet50().eval().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
     pixels = torch.randn(batch, size, size, 3, dtype=torch.bfloat16, device="cuda")
@@ -25,12 +23,6 @@ def compare(batch: int, size: int = 224) -> Comparison:
     model.to(torch.bfloat16)
     our_time = our_seconds(lambda: program(images=ours))
     theirs = peers.torch_modes(lambda: model(images))
-    return Comparison(f"batch {batch}", our_time, theirs, program.plan().peak_bytes)
-
-
-def batched() -> Iterator[Comparison]:
-    yield compare(64)
-
-
-def single() -> Iterator[Comparison]:
-    yield compare(1)
+    return Comparison(
+        f"batch {batch}, {size} x {size}", our_time, theirs, program.plan().peak_bytes
+    )

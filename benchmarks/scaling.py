@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 import graphc
@@ -11,7 +9,7 @@ from benchmarks import models
 from benchmarks.measure import GPU, Comparison, check, our_seconds, seconds
 
 
-def two_contexts(size: int = 8192) -> Iterator[Comparison]:
+def two_contexts(size: int) -> Comparison:
     halves, times = graphc.contexts(f"{GPU}/2"), []
     for on in (halves[0], halves):
         program = models.two_products(on, size)
@@ -19,10 +17,12 @@ def two_contexts(size: int = 8192) -> Iterator[Comparison]:
         for result, left, right in zip(program(), (a, c), (b, d), strict=True):
             check("two products", result[:4], left[:4].astype("float64") @ right, 1e-5)
         times.append(seconds(program, lambda results: [each.sync() for each in results], 3))
-    yield Comparison(f"two of {size}³", times[1], {"one half": times[0]}, program.plan().peak_bytes)
+    return Comparison(
+        f"two of {size}³", times[1], {"one half": times[0]}, program.plan().peak_bytes
+    )
 
 
-def data_parallel(width: int = 2048, batch: int = 16384) -> Iterator[Comparison]:
+def data_parallel(width: int, batch: int) -> Comparison:
     halves, times, changes = graphc.contexts(f"{GPU}/2"), [], []
     x, target = np.random.default_rng(0).standard_normal((2, batch, width), np.float32)
     for on in (halves[0], halves):
@@ -35,4 +35,4 @@ def data_parallel(width: int = 2048, batch: int = 16384) -> Iterator[Comparison]
         times.append(our_seconds(lambda step=step, data=data: step(data), 3))
     check("data parallel", changes[1], changes[0], 1e-3)
     peak = step.plan(batch=batch).peak_bytes
-    yield Comparison(f"4 x {width}, batch {batch}", times[1], {"one half": times[0]}, peak)
+    return Comparison(f"4 x {width}, batch {batch}", times[1], {"one half": times[0]}, peak)

@@ -12,7 +12,8 @@ from graphc.ops.creation import Constant, Input, State
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
 from graphc.schedule.plan import Region, Span, Use
-from graphc.schedule.streams import Lane, Timeline
+from graphc.schedule.scratch import Block, Scratch
+from graphc.schedule.streams import Timeline
 from graphc.schedule.tasks import Copy
 
 
@@ -74,21 +75,11 @@ class Memory:
             self.regions.append(Region(Use.CONSTANTS, "constants", context, arena.size))
 
     def _share_scratch(self, timeline: Timeline) -> None:
-        """Each stream has an arena, and takes a block back once it knows all its users are done.
-
-        So sharing memory never adds a wait.
-        """
-        arenas: dict[Lane, Arena] = defaultdict(Arena)
-        offsets: dict[Copy, tuple[Lane, int]] = {}
+        scratches: dict[int, Scratch] = defaultdict(lambda: Scratch(timeline.clocks))
+        blocks: dict[Copy, Block] = {}
         dying: dict[int, list[Copy]] = defaultdict(list)
-        dead: dict[Lane, list[Copy]] = defaultdict(list)
         for number, slot in enumerate(timeline.slots):
-            waiting, dead[slot.lane] = dead[slot.lane], []
-            for copy in waiting:
-                if all(timeline.clocks.precedes(user, number) for user in self._users[copy]):
-                    arenas[slot.lane].release(offsets[copy][1], self._nbytes(copy))
-                else:
-                    dead[slot.lane].append(copy)
+            scratch = scratches[slot.lane.context]
             bodies = slot.task.bodies if slot.task else ()
             overwrites = {
                 x: source for each in bodies for x, source in each.part.overwrites.items()
@@ -98,18 +89,16 @@ class Memory:
                     continue
                 if copy.node in overwrites:
                     dying[number].remove(source := Copy(overwrites[copy.node], copy.context))
-                    offsets[copy] = offsets[source]
+                    blocks[copy] = blocks[source]
                 else:
-                    offsets[copy] = slot.lane, arenas[slot.lane].allocate(self._nbytes(copy))
+                    blocks[copy] = scratch.allocate(self._nbytes(copy), slot.lane.stream, number)
                 dying[self._users[copy][-1]].append(copy)
             for copy in dying.pop(number, ()):
-                dead[offsets[copy][0]].append(copy)
-        starts: dict[Lane, tuple[int, int]] = {}
-        for context in sorted({lane.context for lane in arenas}):
-            size = 0
-            for lane in sorted(lane for lane in arenas if lane.context == context):
-                starts[lane] = len(self.regions), size
-                size += arenas[lane].size
-            self.regions.append(Region(Use.SCRATCH, "scratch", context, size))
-        for copy, (lane, offset) in offsets.items():
-            self.spans[copy] = Span(starts[lane][0], starts[lane][1] + offset, self._nbytes(copy))
+                scratches[copy.context].retire(blocks[copy], self._users[copy])
+        regions = {}
+        for context in sorted({copy.context for copy in blocks}):
+            regions[context] = len(self.regions)
+            self.regions.append(Region(Use.SCRATCH, "scratch", context, scratches[context].size))
+        for copy, block in blocks.items():
+            offset = scratches[copy.context].offset(block)
+            self.spans[copy] = Span(regions[copy.context], offset, self._nbytes(copy))

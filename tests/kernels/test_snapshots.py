@@ -64,7 +64,7 @@ PROGRAMS = {
     "transpose": lambda: of_inputs(lambda a: a.T, [(4096, 1000)]),
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
-    "sparse": lambda: models.embedding_step("cpu", 10_000_000, 64, 4096, 16),
+    "sparse": lambda: models.embedding_step("cpu", 10_000_000, 64, 4096, 16, 0.01),
     "attention": lambda: models.attention("cpu", (4, 16, 4096, 128), with_gradients=True),
     "convolution": lambda: of_inputs(convolution_layer, [(64, 28, 28, 128), "bfloat16"]),
     "reservoir": lambda: models.reservoir("cpu", 2000, 77, 1000),

@@ -50,9 +50,9 @@ def test_the_faster_kind_of_context_gets_the_work():
 
 def test_independent_branches_of_one_context_take_different_streams(cuda_device):
     g = graphc.Graph()
-    w, rows = g.input("w", (256, 256)), g.input("rows", (8, 32768))
+    w, rows = g.input("w", (256, 256)), g.input("rows", (32, 32768))
     branches = [w @ w @ w @ w, graphc.softmax(rows)]
-    data = {"w": normal(256, 256), "rows": normal(8, 32768)}
+    data = {"w": normal(256, 256), "rows": normal(32, 32768)}
     program = graphc.compile(branches, on=cuda_device)
     assert len({kernel.lane for kernel in program.plan().kernels}) == 2
     for ours, theirs in zip(program(data), graphc.compile(branches, on="cpu")(data), strict=True):

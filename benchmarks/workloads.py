@@ -1,0 +1,69 @@
+"""The rows of the table: what measures each, and at which sizes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+Case = tuple[Any, ...]
+
+
+class Workload(NamedTuple):
+    """`function` is named and not imported, since most modules import a peer."""
+
+    function: str
+    cases: list[Case]
+    other_cases: list[Case]  # odd sizes among them, which show whether a ratio is general
+
+
+def _products(kind: str, shapes: list[Case], others: list[Case]) -> Workload:
+    return Workload("matmul.matmul", *([(kind, *x) for x in each] for each in (shapes, others)))
+
+
+def _attention(with_gradients: bool) -> Workload:
+    shapes = [(8, 12, 1024, 64), (4, 16, 4096, 128)], [(8, 12, 777, 64), (3, 10, 2500, 96)]
+    return Workload("attention.attention", *([(x, with_gradients) for x in s] for s in shapes))
+
+
+WORKLOADS = {
+    "mlp": Workload("mlp.mlp", [(128, 784, 1024)], [(100, 784, 1000), (256, 333, 2048)]),
+    "linreg": Workload("loops.linreg", [(5,)], [(13,), (100,)]),
+    "rbm": Workload("rbm.rbm", [(128, 784, 4096)], [(100, 784, 1000), (256, 625, 3000)]),
+    "reservoir": Workload("loops.reservoir", [(1000,)], [(333,), (2000,)]),
+    "lstm": Workload("loops.lstm", [(32, 256, 512)], [(20, 100, 200), (16, 256, 1000)]),
+    "embedding": Workload(
+        "embedding.embedding",
+        [(10_000_000, 64, 4096, 16)],
+        [(1_000_003, 100, 1000, 20), (5_000_000, 128, 16384, 7)],
+    ),
+    "matmul_f32_large": _products(
+        "float32", [(16384,) * 3, (2000, 40000, 2000)], [(5000,) * 3, (7777, 3001, 4099)]
+    ),
+    "matmul_f32_small": _products("float32", [(1024,) * 3], [(1000,) * 3, (777, 1501, 1203)]),
+    "matmul_bf16": _products(
+        "bfloat16",
+        [(4096,) * 3, (8192,) * 3, (8192, 768, 3072)],
+        [(5000,) * 3, (6216, 768, 50257)],
+    ),
+    "matmul_tf32": _products("tf32", [(8192,) * 3], [(5000,) * 3, (7777, 3001, 4099)]),
+    "matmul_f64": _products("float64", [(4096,) * 3], [(1000,) * 3, (3001, 2003, 2999)]),
+    "rows": Workload(
+        "rows.rows",
+        [(op, 32768, 4096) for op in ("softmax", "layer norm + GELU")],
+        [
+            (op, *x)
+            for op in ("softmax", "layer norm + GELU")
+            for x in ((10**5, 777), (4000, 50257))
+        ],
+    ),
+    "attention": _attention(with_gradients=False),
+    "attention_train": _attention(with_gradients=True),
+    "gpt2": Workload("gpt2.gpt2", [(8, 1024, 50304)], [(8, 777, 50257), (2, 256, 50257)]),
+    "resnet50": Workload("resnet.resnet", [(64, 224)], [(100, 224), (17, 299)]),
+    "resnet50_single": Workload("resnet.resnet", [(1, 224)], [(1, 333), (3, 160)]),
+    "minilm": Workload("minilm.minilm", [(1, 128), (64, 128)], [(3, 77), (100, 50)]),
+    "compile": Workload("first_call.first_call", [("mlp",), ("gpt2",)], []),
+    "two_contexts": Workload("scaling.two_contexts", [(8192,)], [(3001,), (5000,)]),
+    "data_parallel": Workload(
+        "scaling.data_parallel", [(2048, 16384)], [(1000, 10000), (3000, 7777)]
+    ),
+}

@@ -1,0 +1,62 @@
+"""A context's scratch memory, which its streams share without ever waiting for it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphc.schedule.arena import Arena
+from graphc.schedule.streams import STREAM_COUNT, Clocks
+
+_APART = 1 << 60  # where the streams' arenas lie until their sizes are known
+
+
+class Block(NamedTuple):
+    address: int
+    nbytes: int
+    stream: int  # which takes it back
+
+
+class Scratch:
+    """Each stream has an arena, and takes a block back once it knows that its users are done."""
+
+    def __init__(self, clocks: Clocks) -> None:
+        self._clocks = clocks
+        self._arenas = [Arena(stream * _APART) for stream in range(STREAM_COUNT)]
+        self._retired: dict[int, dict[Block, Sequence[int]]] = defaultdict(dict)
+        self._last_release: dict[int, int] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(arena.size for arena in self._arenas)
+
+    def offset(self, block: Block) -> int:
+        arena, within = divmod(block.address, _APART)
+        return within + sum(each.size for each in self._arenas[:arena])
+
+    def retire(self, block: Block, users: Sequence[int]) -> None:
+        self._retired[block.stream][block] = users
+
+    def allocate(self, nbytes: int, stream: int, slot: int) -> Block:
+        self._take_back(stream, stream, slot)
+        return Block(self._arena_for(nbytes, stream, slot).allocate(nbytes), nbytes, stream)
+
+    def _arena_for(self, nbytes: int, stream: int, slot: int) -> Arena:
+        """Before its arena grows, a stream takes over what it knows that another has left."""
+        own = self._arenas[stream]
+        if own.has_gap(nbytes):
+            return own
+        for other, released in self._last_release.items():
+            if self._clocks.precedes(released, slot) and self._arenas[other].has_gap(nbytes):
+                return self._arenas[other]
+        for other in self._retired.keys() - {stream}:
+            self._take_back(other, stream, slot)
+        return own
+
+    def _take_back(self, owner: int, stream: int, slot: int) -> None:
+        for block, users in list(self._retired[owner].items()):
+            if all(self._clocks.precedes(user, slot) for user in users):
+                del self._retired[owner][block]
+                self._arenas[stream].release(block.address, block.nbytes)
+                self._last_release[stream] = slot
