@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import graphc.nn  # noqa: F401 (its layers' names are taken)
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.site import user_line

@@ -19,6 +19,30 @@ def test_the_op_reference_is_current():
     assert generated == (ROOT / "docs" / "ops.md").read_text(), "run `make docs`"
 
 
+def test_importing_loads_nothing_heavy_and_every_public_name_exists():
+    script = """
+        import sys, graphc
+        print(sorted({"numpy", "networkx", "yaml"} & sys.modules.keys()))
+        from graphc import *
+        print(sorted({"matplotlib", "onnx", "pyarrow", "pygraphviz"} & sys.modules.keys()))
+    """
+    done = run_python(script=script)
+    assert (done.stdout, done.stderr) == ("[]\n[]\n", "")
+
+
+@pytest.mark.parametrize("first", ["load", "from_networkx", "custom"])
+def test_what_looks_up_ops_by_name_knows_them_all_without_other_imports(first):
+    script = f"""
+        import graphc
+        graphc.{first}
+        from graphc.ops.operation import VOCABULARY
+        known = set(VOCABULARY)
+        from graphc import *
+        print(VOCABULARY.keys() - known)
+    """
+    assert run_python(script=script).stdout == "set()\n"
+
+
 @pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source = shutil.copytree(

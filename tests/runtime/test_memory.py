@@ -112,28 +112,26 @@ def holdings(context):
     }
 
 
-def assert_no_growth(context, work, times, most_host_bytes):
-    """Each bound is far below one more for each time, and above what caches and pools wander by."""
-    for _ in range(times // 10):
-        work()
-    context.sync()
-    before = holdings(context)
-    for _ in range(times):
-        work()
-    context.sync()
-    growth = {kind: amount - before[kind] for kind, amount in holdings(context).items()}
-    most = {"objects": 100, "files": 0, "mappings": 30, "device bytes": 1 << 16}
-    most["host bytes"] = most_host_bytes
-    assert {kind: amount for kind, amount in growth.items() if amount > most[kind]} == {}
+def assert_no_growth(context, work, times):
+    """A leak shows in each fifth of the times, and a pool or a cache that fills shows in few."""
+    marks = [holdings(context)]
+    for _ in range(5):
+        for _ in range(times // 5):
+            work()
+        context.sync()
+        marks.append(holdings(context))
+    growth = {kind: np.median(np.diff([mark[kind] for mark in marks])) for kind in marks[0]}
+    most = {"objects": 10, "host bytes": 128 << 10}
+    assert {kind: amount for kind, amount in growth.items() if amount > most.get(kind, 0)} == {}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_100_000_steps_leak_nothing(on):
-    step = training_step(on)
-    assert_no_growth(
-        step.contexts[0], lambda: [step(FEED) for _ in range(100)][-1].sync(), 1000, 1 << 20
-    )
+    g = graphc.Graph()
+    table, row = g.param("table", normal(4)), g.input("row", (), "int32")
+    step = graphc.compile(table[row], updates={table: -table}, on=on)
+    assert_no_growth(step.contexts[0], lambda: [step(row=1) for _ in range(100)][-1].sync(), 1000)
 
 
 @pytest.mark.slow
@@ -143,4 +141,4 @@ def test_200_rounds_of_compile_and_close_leak_nothing(device):
         with step.graph:
             float(step(FEED))
 
-    assert_no_growth(graphc.contexts(device)[0], round_, 200, 2 << 20)
+    assert_no_growth(graphc.contexts(device)[0], round_, 200)

@@ -1,0 +1,73 @@
+# Every name here is public, and kept for good.
+
+# fmt: off
+# isort: off
+from . import collectives, custom, estimators, nn, optim, random
+from . import onnx_backend as onnx_backend, testing as testing
+from .errors import Error
+from .frontends.model_file import load
+from .frontends.networkx import from_networkx
+from .model.compiling import compile
+from .model.graph import Graph
+from .model.program import Program
+from .nn.activations import (
+    elu, gelu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus,
+)
+from .ops.collective import here, replicate, shard
+from .ops.creation import full_like, is_training, ones_like, zeros_like
+from .ops.elementwise import (
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
+    bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, copysign, cos,
+    cosh, divide, equal, erf, exp, expm1, floor, floor_divide, greater, greater_equal, hypot,
+    isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp, logical_and,
+    logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative, nextafter,
+    not_equal, positive, pow, reciprocal, relu, remainder, round, rsqrt, sigmoid, sign, signbit,
+    sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
+)
+from .ops.passing import astype, identity, stop_gradient, where
+from .ops.indexing import scatter, scatter_add, take, take_along_axis
+from .ops.linalg import matmul
+from .ops.movement import (
+    broadcast_to, expand_dims, flatten, matrix_transpose, moveaxis, permute_dims, repeat, reshape,
+    squeeze, swapaxes, tile, transpose,
+)
+from .ops.reduce import (
+    all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, std, sum, var,
+)
+from .ops.scan import scan
+from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
+from .ops.value import Value
+from .passes.gradient import grad
+from .processes.spawn import spawn
+from .runtime.array import Array, array
+from .runtime.context import Context
+from .runtime.ranks.group import rank, world_size
+from .runtime.registry import contexts
+from .schedule.plan import Plan
+from .training.data.reading import load_data
+from .training.train import train
+from .views.drawing import draw
+from .views.measuring import profile
+
+__version__: str
+
+__all__ = [
+    "Array", "Context", "Error", "Graph", "Plan", "Program", "Value", "abs", "acos", "acosh", "add",
+    "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
+    "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "draw", "elu", "equal", "erf",
+    "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
+    "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot",
+    "identity", "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
+    "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn",
+    "not_equal", "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "profile",
+    "random", "rank", "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll",
+    "round", "rsqrt", "scan", "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit",
+    "silu", "sin", "sinh", "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze",
+    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where",
+    "world_size", "zeros_like",
+]
