@@ -154,10 +154,18 @@ class _Evaluator:
         if op.kind is Kind.MAP and all(x.data.shape == is_spoiled.shape for x in operands):
             arguments = ", ".join(f"{float(x.data[index]):g}" for x in operands)
         else:
-            arguments = ", ".join(self._dag[x].site.label for x in self._dag.operands(node))
+            labels = (self._dag[x].site.label for x in self._dag.operands(node))
+            arguments = ", ".join(map(_with_magnitude, labels, operands))
         message = f"{site} made {what}, from {op.name}({arguments})"
         earlier = _first(operands, of_nan=False) if of_nan else None
         return message if earlier is None else f"{message}\nBefore that, {earlier.message}"
+
+
+def _with_magnitude(label: str, result: _Result) -> str:
+    """A long sum can overflow both ways, though no term is infinite."""
+    if result.data.dtype not in dtypes.FLOATS:
+        return label
+    return f"{label} up to {np.abs(result.data.astype(np.float64)).max(initial=0):.3g}"
 
 
 def _first(results: Sequence[_Result], of_nan: bool) -> _Origin | None:

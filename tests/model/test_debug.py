@@ -60,6 +60,13 @@ def test_the_infinity_behind_a_nan_is_named_too():
     assert second.endswith("from exp(100)")
 
 
+def test_a_product_tells_how_large_its_operands_are():
+    g = graphc.Graph()
+    program = graphc.compile(g.input("a", (2, 2)) @ g.input("b", (2, 2)), on="cpu", debug=True)
+    message = message_of(program, a=[[np.inf, 1], [1, 1]], b=[[0, -3], [1, 1]])
+    assert "from matmul(a up to inf, b up to 3)" in message
+
+
 def test_a_nan_that_comes_from_outside_is_traced_to_its_input_or_param():
     g = graphc.Graph()
     program = graphc.compile(nn.dense(g.input("x", (2, 2)), 2, name="d"), on="cpu", debug=True)
