@@ -43,7 +43,7 @@ class Frame:
 
     title: str
     items: list[Item]
-    is_loop: bool
+    loop: str | None = None  # how it runs
 
 
 Item: TypeAlias = Box | Frame
@@ -92,7 +92,9 @@ def diagram_of(plan: Plan) -> Diagram:
         for node in (node for node in part.writes if spans[node].region in returned):
             made = part.dag[node]
             outputs.append(Box(None, [made.site.label], [f"output {made.type}"]))
-            arrows += [Arrow(x, outputs[-1]) for x in scope.sources(node) if isinstance(x, Box)]
+            arrows += [
+                Arrow(x, outputs[-1]) for x in scope.sources(part.dag, node) if isinstance(x, Box)
+            ]
     return Diagram([*inputs.values(), *scope.items, *outputs], list(dict.fromkeys(arrows)))
 
 
@@ -124,18 +126,17 @@ class _Scope:
         self._makers = {node: part for part in placed for node in part.writes}
         self.items: list[Item] = []
         for part in _in_order(list(placed)):
-            self._dag = part.dag
             if isinstance(part.anchor, Loop):
                 inner = self._loops[part] = self._open(part, part.anchor.way, placed[part])
-                title = f"{self._dag[part.group.members[0]].site.label}: {part.anchor.way}"
-                self.items.append(Frame(title, inner.items, is_loop=True))
+                title = f"{part.dag[part.group.members[0]].site.label}: {part.anchor.way}"
+                self.items.append(Frame(title, inner.items, str(part.anchor.way)))
             else:
                 self._boxes[part] = _box(part, *placed[part])
                 self.items.append(self._boxes[part])
 
     def connect(self) -> None:
         for part, box in self._boxes.items():
-            for source in (each for node in part.reads for each in self.sources(node)):
+            for source in (x for node in part.reads for x in self.sources(part.dag, node)):
                 if isinstance(source, Box):
                     self._arrows.append(Arrow(source, box))
                 elif source not in box.params:
@@ -145,34 +146,30 @@ class _Scope:
             assert isinstance(part.anchor, Loop)
             body = part.anchor.way.body
             for key, node in body.computation.updates.items():
-                readers = [
-                    x for each, x in inner._boxes.items() if body.leaves.get(key) in each.reads
+                carry = body.leaves.get(key)
+                readers = [box for each, box in inner._boxes.items() if carry in each.reads]
+                makers = [
+                    x for x in inner.sources(body.computation.dag, node) if isinstance(x, Box)
                 ]
-                makers = [x for x in inner.sources(node) if isinstance(x, Box)]
                 self._arrows += [Arrow(a, b, is_carried=True) for a in makers for b in readers]
 
-    def sources(self, node: int) -> list[_Source]:
+    def sources(self, dag: Dag, node: int) -> list[_Source]:
         if (part := self._makers.get(node)) is None:
-            return self._leaf(self._dag, node)
+            return self._leaf(dag, node)
         if not isinstance(part.anchor, Loop):
             return [self._boxes[part]]
-        body, (_, results) = (
-            part.anchor.way.body,
-            operands_and_results(part.dag, part.group.members),
-        )
-        inside = [
-            *(body.computation.updates.get(x) for x in body.returned),
-            *body.computation.outputs,
-        ]
+        _, results = operands_and_results(dag, part.group.members)
+        step, returned = part.anchor.way.body.computation, part.anchor.way.body.returned
+        inside = [*map(step.updates.get, returned), *step.outputs]
         made = dict(zip(results, inside, strict=True)).get(node)
-        return [] if made is None else self._loops[part].sources(made)
+        return [] if made is None else self._loops[part].sources(step.dag, made)
 
     def _open(self, loop: Part, way: Way, place: tuple[int, int]) -> _Scope:
         operands, _ = operands_and_results(loop.dag, loop.group.members)
 
         def leaf(dag: Dag, node: int) -> list[_Source]:
             key = dag[node].op.attributes.get("key")
-            return self.sources(operands[key]) if key in operands else []
+            return self.sources(loop.dag, operands[key]) if key in operands else []
 
         return _Scope(dict.fromkeys(_parts_of(way), place), leaf, self._arrows)
 

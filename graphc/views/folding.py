@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class _Folder:
         return result
 
     def _fold_inside(self, item: Item) -> Item:
-        return Frame(item.title, self.fold(item.items), True) if isinstance(item, Frame) else item
+        return replace(item, items=self.fold(item.items)) if isinstance(item, Frame) else item
 
     def _frame(self, items: Sequence[Item], run: _Run) -> Frame:
         boxes = list(boxes_in(items))
@@ -65,7 +66,7 @@ class _Folder:
             for a, b, is_carried in self.arrows
         )
         self.arrows = list(dict.fromkeys(moved))
-        return Frame(f"{run.copies} times", self.fold(items[: run.length]), is_loop=False)
+        return Frame(f"{run.copies} times", self.fold(items[: run.length]))
 
 
 def _differ(turns: dict[Box, int], a: Box, b: Box) -> bool:
@@ -73,7 +74,7 @@ def _differ(turns: dict[Box, int], a: Box, b: Box) -> bool:
 
 
 def _likeness(item: Item) -> Hashable:
-    return item.likeness if isinstance(item, Box) else tuple(map(_likeness, item.items))
+    return item.likeness if isinstance(item, Box) else (item.loop, *map(_likeness, item.items))
 
 
 def _runs(kinds: np.ndarray) -> list[_Run]:

@@ -40,12 +40,14 @@ def render(diagram: Diagram, caption: str, contexts: Sequence[str]) -> str:
     body = _add(svg, "g", transform=f"translate({_MARGIN} {top})")
     for item, place in layout.places.items():
         if isinstance(item, Frame):
-            _frame(body, item, place, texts[item])
+            _sheets(body, item, place)
     for arrow, points in layout.curves.items():
         _arrow(body, arrow, points)
     for item, place in layout.places.items():
         if isinstance(item, Box):
             _box(body, item, place, texts[item])
+        else:
+            _frame(body, item, place, texts[item])
     return tostring(svg, encoding="unicode")
 
 
@@ -103,18 +105,24 @@ def _heading(parent: Element, caption: str, contexts: Sequence[str], diagram: Di
     return max(x - _MARGIN, _width(caption))
 
 
-def _frame(parent: Element, frame: Frame, place: Rectangle, title: Sequence[_Line]) -> None:
-    group, style = _add(parent, "g", class_="frame"), {"rx": 8, "stroke": _FAINT}
-    for depth in (0,) if frame.is_loop else (6, 3, 0):  # copies look like a stack of sheets
+def _paper(frame: Frame) -> str:
+    return "#fffbea" if frame.loop else "#f6f8fa"
+
+
+def _sheets(parent: Element, frame: Frame, place: Rectangle) -> None:
+    """A block's copies look like a stack."""
+    for depth in (0,) if frame.loop else (6, 3, 0):
         sheet = place._replace(x=place.x + depth, y=place.y + depth)
-        _add(
-            group,
-            "rect",
-            **sheet._asdict(),
-            **style,
-            fill="#fffbea" if frame.is_loop else "#f6f8fa",
-        )
-    _write(group, Point(place.x + 3, place.y + 3), title)
+        _add(parent, "rect", **sheet._asdict(), rx=8, stroke=_FAINT, fill=_paper(frame))
+
+
+def _frame(parent: Element, frame: Frame, place: Rectangle, title: Sequence[_Line]) -> None:
+    """Arrows pass behind its title."""
+    group, corner = _add(parent, "g", class_="frame"), Point(place.x + 3, place.y + 3)
+    behind = Rectangle(*corner, *_size(title))
+    _add(group, "rect", **behind._asdict(), fill=_paper(frame), opacity=0.8)
+    _add(group, "rect", **place._asdict(), rx=8, stroke=_FAINT, fill="none")
+    _write(group, corner, title)
 
 
 def _box(parent: Element, box: Box, place: Rectangle, lines: Sequence[_Line]) -> None:

@@ -37,10 +37,10 @@ def short_places(places: Iterable[str]) -> str:
 
 
 def spanning(copies: Sequence[str]) -> str:
-    """One text for several that differ in their numbers alone, such as 'h.[0-11].mlp'."""
+    """One text for several: 'h.[0-11].mlp' if they differ in their numbers alone."""
     pieces = [_NUMBER.split(text) for text in copies]
     if any(each[::2] != pieces[0][::2] for each in pieces):
-        return copies[0]
+        return f"{copies[0]} … {copies[-1]}"
     columns = zip(*pieces, strict=True)
     return "".join(x[0] if len(set(x)) == 1 else f"[{x[0]}-{x[-1]}]" for x in columns)
 
