@@ -10,7 +10,7 @@ import graphc
 from graphc.ops.builder import Builder
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.scripts import SIZE_NAMES, Script
-from tests.fuzz.trials import CALLS, Trial
+from tests.fuzz.trials import Trial
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def _run(device, trial, texts):
             parallel="data" if trial.layout == "data" else None,
             training=trial.training,
         )
-        feeds = [{name: np.zeros(trial.sizes[name]) for name in SIZE_NAMES} for _ in range(CALLS)]
+        feeds = [
+            {name: np.zeros(trial.sizes[name]) for name in SIZE_NAMES} for _ in range(trial.calls)
+        ]
         for call, feed in enumerate(feeds):
             for script in scripts.values():
                 feed |= script.inputs(trial.sizes, call)
@@ -111,7 +113,7 @@ def _compare(trial, tag, text, outputs, state):
     script = Script(Builder(), f"{tag}_", plain=True).run(text)
     oracle = Oracle(script.graph, script.outputs, script.updates, trial)
     pairs = {}
-    for call in range(CALLS):
+    for call in range(trial.calls):
         for number, ball in enumerate(oracle(script.inputs(trial.sizes, call))):
             pairs[f"output {number} of call {call}"] = outputs[number][call, ...], ball
     pairs |= {name: (actual, oracle.state[name]) for name, actual in state.items()}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.fuzz import moves
 from tests.fuzz.layers import LAYER_MOVES, embedding
+from tests.fuzz.mixes import MIXES
 from tests.fuzz.moves import ARRAY_MOVES
 from tests.fuzz.writer import Crash, Misfit, Writer
 
@@ -81,16 +82,13 @@ def recomputed(w):
         _play(w, _NETWORK, w.rng.randint(1, 3))
 
 
-def scan(w, inits=None):
+def scan(w, inits=None, xs=None, weights=None):
     if w.depth > 1:
         raise Misfit
-    xs = [
-        w.pick(
-            lambda x: x.ndim and w.extent(x, 0) < 7,
-            shape=(w.one_of(3, 1, 2, 5), *w.shape(w.one_of(2, 1, 0))),
-        )
-    ]
-    xs += [w.leaf((xs[0].shape[0], *w.shape(1))) for _ in range(w.chance(25))]
+    if xs is None:
+        shape = w.one_of(3, 1, 2, 5), *w.shape(w.one_of(2, 1, 0))
+        xs = [w.pick(lambda x: x.ndim and w.extent(x, 0) < 7, shape=shape)]
+        xs += [w.leaf((xs[0].shape[0], *w.shape(1))) for _ in range(w.chance(25))]
     inits = inits or [
         w.like(xs[0].shape[1:], xs[0].dtype) if w.chance(60) else w.pick()
         for _ in range(w.one_of(1, 1, 2))
@@ -103,7 +101,7 @@ def scan(w, inits=None):
         if w.chance(60):
             with suppress(Misfit):
                 w.let(f"{own[-1]} {w.one_of('+', '*', '-')} {own[0]}")
-        _play(w, _STEP, w.rng.randint(1, 4))
+        _play(w, weights or _STEP, w.rng.randint(1, 4))
         made = w.terms[w.terms.index(own[0]) :]
         nexts = []
         for carry in own[len(xs) :]:
@@ -130,7 +128,7 @@ def scan_of_params(w):
     """Their last carries replace them, perhaps crosswise."""
     shape, dtype = w.shape(w.one_of(1, 2)), w.float_type()
     params = [w.param(shape, dtype) for _ in range(w.one_of(1, 2))]
-    lasts = scan(w, params)[:: w.one_of(1, 1, -1)]
+    lasts = scan(w, params, weights=w.one_of(MIXES, None))[:: w.one_of(1, 1, -1)]
     w.say(f"update({dict(zip(params, lasts, strict=True))})")
 
 
@@ -174,6 +172,22 @@ def train(w):
     w.say(f"update(optim.{w.rng.choice(_OPTIMIZERS)}, {options}).minimize({loss}, {params}))")
 
 
+def cell(w):
+    """A scan whose carries and slices are all alike, and are mixed freely."""
+    shape, dtype = w.shape(w.one_of(2, 2, 2, 1)), w.float_type()
+    inits = [w.like(shape, dtype) for _ in range(w.one_of(1, 2, 2, 3))]
+    scan(w, inits, [w.leaf((w.one_of(3, 2, 4, 5), *shape), dtype)], MIXES)
+
+
+def crossed_params(w):
+    """Each is updated from the others, which leaves few orders in which it can be done in place."""
+    shape, dtype = w.shape(w.one_of(2, 2, 1)), w.float_type()
+    params = [w.param(shape, dtype) for _ in range(w.one_of(1, 2, 3))]
+    _play(w, MIXES, w.rng.randint(2, 5))
+    alike = [x for x in w.terms if (x.shape, x.dtype) == (params[0].shape, dtype)]
+    w.say(f"update({ {param: w.rng.choice(alike[-4:]) for param in params} })")
+
+
 def lookups(w):
     """Of rows of one table, whose gradient is then sparse."""
     table, shape = w.leaf(w.shape(w.one_of(2, 2, 1, 3)), w.float_type(), kind="param"), w.shape(1)
@@ -210,6 +224,8 @@ _STYLES = (
     ARRAY_MOVES | {moves.gather: 20, moves.scatter: 20},
     ARRAY_MOVES | {scan: 20},
     _NETWORK | {recomputed: 3},
+    MIXES | {moves.hint: 2, recomputed: 1},
+    {cell: 1, moves.binary: 2, moves.unary: 1, moves.subscript: 1, moves.hint: 1},
     {lookups: 5, embedding: 3, moves.binary: 3, moves.hint: 1, moves.reduction: 1, scan: 1},
     ARRAY_MOVES | LAYER_MOVES,
 )
@@ -219,6 +235,7 @@ _ENDINGS = (
     (train,),
     (train,),
     (scan_of_params,),
+    (crossed_params,),
     (update,),
     (update, update),
     (gradient, more),

@@ -8,8 +8,6 @@ from graphc.ops.tiled import Engine
 from graphc.passes import engines
 from tests.schedule.ways import WAYS, running_loops
 
-CALLS = 2  # which also gives the emulator both of its orders of threads
-
 # Rules that only large arrays would meet, and the thresholds at which small ones do.
 _LOWERED = {
     "repeats": {"roots._LARGE": 16},
@@ -20,6 +18,7 @@ _LOWERED = {
         "scatters._MOST_WAYS": 3,
         "scatters._LONGEST_SERIAL_SUM": 4,
     },
+    "padding": {"padding._LEAST_ELEMENTS": 4, "padding._LEAST_LENGTH": 2},
     "buckets": {"shard._BUCKET_BYTES": 64},
     "folding": {"simplify._LARGEST_FOLDED": 4},
 }
@@ -31,6 +30,7 @@ class Trial:
     layout: str | None = None  # over several contexts: "pins", "data" or "hints"
     contexts: int = 1
     training: bool = True
+    calls: int = 2  # which gives the emulator both of its orders of threads
     loops: bool = False  # whether the calls are one `program.loop`
     way: str | None = None  # of running scans
     engine: str | None = None  # for every product that it can compute
@@ -44,6 +44,7 @@ class Trial:
             layout=layout,
             contexts=rng.choice([2, 2, 3]) if layout else 1,
             training=rng.random() < 0.8,
+            calls=rng.choice([2, 2, 3]),
             loops=rng.random() < 0.2,
             way=rng.choice([*WAYS, None, None]),
             engine=rng.choice([None, None, None, "WARP", "WARPGROUP", "DIRECT"]),

@@ -100,6 +100,8 @@ class Writer:
         simple = tuple(1 if isinstance(x, Dim) and not x.is_name else x for x in shape)
         if simple != shape:
             return self.let(f"graphc.broadcast_to({self.leaf(simple, dtype, filling)}, {shape})")
+        if kind is None and not isinstance(filling, range) and self.chance(4):
+            return self.let(f"g.full({shape}, {self.one_of(1, 0)}, {dtype!r})")
         kind = kind or self.one_of(*["given"] * 6, "param", "param", "constant")
         kind = "given" if any(isinstance(size, Dim) for size in shape) else kind
         name = self.name("x")
