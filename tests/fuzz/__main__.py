@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first batch; the rest count on")
     parser.add_argument("--on", default="emulator", help="cpu, emulator, or a GPU such as cuda:0")
     parser.add_argument("--workers", type=int, default=1, help="processes")
-    parser.add_argument("--batch", type=int, default=BATCH, help="graphs to a program")
+    parser.add_argument("--batch", type=int, default=BATCH, help="graphs to a seed")
     parser.add_argument("--shrink", type=int, default=40, help="attempts for each failure")
     parser.add_argument("--seconds", type=float, help="after which no further batch starts")
     options = parser.parse_args()

@@ -69,17 +69,20 @@ class Ball:
         return is_flipped | (_distance(actual, self.wide) > self.radius)
 
 
-def apply(op, operands, rounding=None):
-    """With a `rounding` type, every result may also have been rounded to that."""
+def apply(op, operands):
     value = np.asarray(op.reference(*(x.value for x in operands)))
     radius = np.broadcast_to(_radius(op, value, operands), value.shape)
     is_sum = isinstance(op, Reduce | MatMul | CumulativeSum | Totals) or op.name == "scatter_add"
     is_signed = all(x.is_signed for x in operands) and not is_sum and op.name not in _LOSES_SIGNS
-    if rounding is not None and value.dtype in dtypes.FLOATS and op.kind is not Kind.VIEW:
-        limits, size = ml_dtypes.finfo(rounding), Ball.exactly(value).magnitude
-        radius = radius + float(limits.eps) * size + float(limits.smallest_subnormal) * (size > 0)
-        radius = np.where(size > float(limits.max), np.inf, radius)
     return Ball(value, np.where(np.isnan(radius), np.inf, radius), is_signed)
+
+
+def perhaps_rounded(x, dtype):
+    if dtype is None or x.value.dtype not in dtypes.FLOATS:
+        return x
+    limits, size = ml_dtypes.finfo(dtype), x.bound.value
+    radius = x.radius + float(limits.eps) * size + float(limits.smallest_subnormal) * (size > 0)
+    return Ball(x.value, radius, x.is_signed).unknown_where(size > float(limits.max))
 
 
 def in_shares(total, size, count):

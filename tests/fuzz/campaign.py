@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import random
 import time
+from contextlib import contextmanager
 from unittest import mock
 
 from graphc.runtime import emulator
@@ -13,20 +14,34 @@ from tests.fuzz.graphs import draw_scripts
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trials import Trial
 
-BATCH = 25  # graphs to a program
+BATCH = 24  # graphs to a trial
+_FEWEST_FOR_NVCC = 7  # graphs to a program
 
 
 def run_batch(device, seed, count=BATCH, attempts=40):
     """Its failures are shrunk, with at most so many attempts for each."""
-    trial = Trial.drawn(random.Random(seed))
-    texts = {f"g{n}": text for n, text in enumerate(draw_scripts(trial, seed, count))}
-    # Each kernel runs twice on a few elements, so optimising it would never pay.
-    unoptimised = mock.patch.object(emulator, "_FLAGS", (*emulator._FLAGS, "-O0"))
-    # The batches run side by side already, and each start of nvcc costs as much as many kernels.
-    with unoptimised, mock.patch.object(compiler, "_MOST_MODULES", 1):
-        findings = check(device, trial, texts)
+    trial = Trial.drawn(rng := random.Random(seed))
+    texts = [(f"g{n}", text) for n, text in enumerate(draw_scripts(trial, seed, count))]
+    # Some things happen only in a small program: one gather anywhere guards every update, and
+    # a loop of many parts is never one kernel.
+    together = rng.choice([1, 2, 4] if trial.loops else [2, 4, 8, count])
+    together = max(together, _FEWEST_FOR_NVCC) if device.startswith("cuda") else together
+    findings = Findings()
+    with _compiling_quickly():
+        for first in range(0, count, together):
+            findings += check(device, trial, dict(texts[first : first + together]))
         findings.failures = [shrink(device, each, attempts) for each in findings.failures]
     return findings
+
+
+@contextmanager
+def _compiling_quickly():
+    """A kernel runs twice, on a few elements. And the batches are side by side already."""
+    with (
+        mock.patch.object(emulator, "_FLAGS", (*emulator._FLAGS, "-O0")),
+        mock.patch.object(compiler, "_MOST_MODULES", 1),
+    ):
+        yield
 
 
 def start_worker():

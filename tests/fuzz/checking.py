@@ -11,6 +11,7 @@ from graphc.ops.builder import Builder
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.scripts import SIZE_NAMES, Script
 from tests.fuzz.trials import Trial
+from tests.helpers import to_numpy
 
 
 @dataclass(frozen=True)
@@ -76,37 +77,36 @@ def _run(device, trial, texts):
         # An input for every size, and something that has the batch, whatever the scripts use.
         sized = [graph.input(name, (name,)) for name in SIZE_NAMES]
         program = graphc.compile(
-            ({tag: script.outputs for tag, script in scripts.items()}, sized),
+            [x for script in scripts.values() for x in script.outputs] + sized,
             updates={old: new for x in scripts.values() for old, new in x.updates.items()},
             on=on,
             parallel="data" if trial.layout == "data" else None,
             training=trial.training,
+            precision=trial.precision,
         )
-        feeds = [
-            {name: np.zeros(trial.sizes[name]) for name in SIZE_NAMES} for _ in range(trial.calls)
-        ]
-        for call, feed in enumerate(feeds):
-            for script in scripts.values():
-                feed |= script.inputs(trial.sizes, call)
-        if trial.loops:
-            stacks, _ = program.loop(
-                {name: np.stack([x[name] for x in feeds]) for name in feeds[0]}
-            )
-            outputs = {tag: [x.numpy() for x in stacks[tag]] for tag in scripts}
-        else:
-            calls = [program(feed)[0] for feed in feeds]
-            outputs = {
-                tag: [
-                    np.stack([x.numpy() for x in each])
-                    for each in zip(*(x[tag] for x in calls), strict=True)
-                ]
-                for tag in scripts
-            }
-        names = {tag: [name for name in graph.states if f"{tag}_" in name] for tag in scripts}
-        return {
-            tag: (outputs[tag], {name: graph.store.read(name).numpy() for name in names[tag]})
-            for tag in scripts
-        }
+        feeds = [_feed(scripts.values(), trial.sizes, call) for call in range(trial.calls)]
+        outputs = iter(_stacked_outputs(program, feeds, trial.loops))
+        state = {name: graph.store.read(name).numpy() for name in graph.states}
+    return {
+        tag: (
+            [next(outputs) for _ in script.outputs],
+            {name: array for name, array in state.items() if script.tag in name},
+        )
+        for tag, script in scripts.items()
+    }
+
+
+def _feed(scripts, sizes, call):
+    feed = {name: np.zeros(sizes[name]) for name in SIZE_NAMES}
+    return feed | {name: x for each in scripts for name, x in each.inputs(sizes, call).items()}
+
+
+def _stacked_outputs(program, feeds, loops):
+    if loops:
+        stacks = {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
+        return to_numpy(program.loop(stacks))
+    calls = to_numpy([program(feed) for feed in feeds])
+    return list(map(np.stack, zip(*calls, strict=True)))
 
 
 def _compare(trial, tag, text, outputs, state):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphc.ir import dims, dtypes
+from graphc.ir.op import Kind
 from graphc.ops.attention import BIAS, LENGTHS, Attention
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, IsTraining, Like, State
@@ -54,7 +55,9 @@ class Oracle:
 
 class _Evaluation:
     def __init__(self, dag, leaves, trial, rounding=None):
-        self._dag, self._leaves, self._trial, self._rounding = dag, leaves, trial, rounding
+        self._dag, self._leaves, self._trial = dag, leaves, trial
+        is_coarse = trial.precision in ("tf32", "bfloat16")  # of which the second is coarser
+        self._rounding = dtypes.BFLOAT16 if is_coarse else rounding  # that any result may undergo
         self._known = {}
         self._turns = {}  # of the scans that are running: the step, and the carries
 
@@ -105,7 +108,10 @@ class _Evaluation:
     def _computed(self, op, operands):
         if op.is_composite:
             return _expanded(op, operands, self._trial)
-        return balls.apply(op, operands, self._rounding)
+        if op.name == "matmul":
+            operands = [balls.perhaps_rounded(x, self._rounding) for x in operands]
+        result = balls.apply(op, operands)
+        return result if op.kind is Kind.VIEW else balls.perhaps_rounded(result, self._rounding)
 
     def _scan(self, node, op):
         dag, operands = self._dag, self._dag.operands(node)

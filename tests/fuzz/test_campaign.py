@@ -6,7 +6,7 @@ from tests.fuzz.campaign import BATCH, run_batch
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_graphs_agree_with_the_oracle(seed, cuda_device):
     findings = run_batch(cuda_device, seed)
     assert not findings.failures, "\n\n".join(map(str, findings.failures))

@@ -30,6 +30,7 @@ class Trial:
     layout: str | None = None  # over several contexts: "pins", "data" or "hints"
     contexts: int = 1
     training: bool = True
+    precision: str | None = None
     calls: int = 2  # which gives the emulator both of its orders of threads
     loops: bool = False  # whether the calls are one `program.loop`
     way: str | None = None  # of running scans
@@ -40,12 +41,16 @@ class Trial:
     def drawn(rng):
         layout = rng.choice([None, None, None, "pins", "data", "hints"])
         return Trial(
-            sizes={"batch": rng.choice([1, 2, 3, 5, 8, 13]), "n": rng.choice([0, 1, 4, 7])},
+            sizes={
+                "batch": rng.choice([0, 1, 2, 2, 3, 3, 5, 5, 8, 13]),
+                "n": rng.choice([0, 1, 4, 7]),
+            },
             layout=layout,
             contexts=rng.choice([2, 2, 3]) if layout else 1,
             training=rng.random() < 0.8,
+            precision=rng.choice([None] * 12 + ["bfloat16", "bfloat16", "tf32", "fma"]),
             calls=rng.choice([2, 2, 3]),
-            loops=rng.random() < 0.2,
+            loops=rng.random() < 0.3,
             way=rng.choice([*WAYS, None, None]),
             engine=rng.choice([None, None, None, "WARP", "WARPGROUP", "DIRECT"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
@@ -55,6 +60,7 @@ class Trial:
         """Trials that differ from this one by having one thing less."""
         changes = [
             {"layout": None, "contexts": 1},
+            {"precision": None},
             {"loops": False},
             {"way": None},
             {"engine": None},

@@ -50,7 +50,7 @@ class Writer:
         self._types = []  # of the nodes, at the trial's sizes
 
     def chance(self, percent):
-        return self.rng.randrange(100) >= 100 - percent
+        return self.rng.randrange(100) < percent
 
     def one_of(self, *choices):
         return self.rng.choice(choices)
@@ -66,10 +66,8 @@ class Writer:
         return 0 if self.chance(2) else self.rng.choice(_SIZES)
 
     def shape(self, rank=None):
-        shape = [
-            self.size()
-            for _ in range(self.one_of(2, 2, 2, 1, 1, 3, 3, 4, 0) if rank is None else rank)
-        ]
+        rank = self.one_of(2, 2, 2, 1, 1, 3, 3, 4, 0) if rank is None else rank
+        shape = [self.size() for _ in range(rank)]
         if shape and self.chance(70 if self.trial.layout == "data" else 15):
             shape[0 if self.chance(80) else -1] = Dim.named(SIZE_NAMES[self.chance(15)])
         while self.count(shape) > self._room:
@@ -200,21 +198,21 @@ class Writer:
     def step(self, variables):
         """Collects the lines of a scan's step, whose `variables` are inputs for the time being."""
         outer, body = (self.lines, self.terms, self._indent), []
+        taken, declarations = set(self.script.graph.names), []
         self.lines, self.terms, self._indent = body, list(self.terms), ""
         self.depth += 1
         try:
             for name, (shape, dtype) in variables.items():
-                self.let(f"g.input('{name}', {shape}, {dtype!r})", name)
-            body.clear()
-            first = set(self.script.graph.names)
+                self.let(f"given('${name}', {shape}, {dtype!r}, 'halves')", name)
+                declarations.append(body.pop())
             yield body
         except Crash:
-            outer[0].extend(outer[2] + line for line in body)
+            outer[0].extend(outer[2] + line for line in declarations + body)
             raise
         finally:
             self.lines, self.terms, self._indent = outer
             self.depth -= 1
-            for name in set(self.script.graph.names) - first:  # the real step declares them again
+            for name in set(self.script.graph.names) - taken:  # the real step declares them again
                 del self.script.graph.names[name]
 
     def _check_sizes(self, first):
