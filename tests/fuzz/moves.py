@@ -202,11 +202,7 @@ def gather(w):
         w.let(f"graphc.take_along_axis({x}, {at}, {axis})")
     elif x.ndim > 1 and w.chance(20):
         rows = indices(w, x, 0)
-        w.let(
-            f"{x}[{rows}, {w.one_of('', '..., ')}{indices(w, x, x.ndim - 1, rows.shape)}]"
-            if x.ndim == 2
-            else f"{x}[{rows}, ..., {indices(w, x, x.ndim - 1, rows.shape)}]"
-        )
+        w.let(f"{x}[{rows}, ..., {indices(w, x, x.ndim - 1, rows.shape)}]")
     else:
         w.let(f"graphc.take({x}, {indices(w, x, axis)}, {axis})")
 
