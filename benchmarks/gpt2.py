@@ -36,7 +36,12 @@ def torch_logits(
 
 
 def torch_step(
-    model: GPT2, ours: graphc.Graph, tokens: torch.Tensor, targets: torch.Tensor, compiles: bool
+    model: GPT2,
+    ours: graphc.Graph,
+    tokens: torch.Tensor,
+    targets: torch.Tensor,
+    compiles: bool,
+    rate: float = 1e-3,
 ) -> Callable[[], torch.Tensor]:
     """From the weights that our graph has now."""
     device = tokens.device
@@ -44,9 +49,7 @@ def torch_step(
         name: torch.tensor(x.numpy(), device=device, requires_grad=True)
         for name, x in ours.params.items()
     }
-    adamw = torch.optim.AdamW(
-        params.values(), models.GPT2_RATE, fused=True, capturable=tokens.is_cuda
-    )
+    adamw = torch.optim.AdamW(params.values(), rate, fused=True, capturable=tokens.is_cuda)
 
     def loss() -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16):

@@ -11,7 +11,6 @@ from examples.resnet import with_weights
 from graphc import nn, optim
 
 GPT2_124M = GPT2(vocab_size=50304)
-GPT2_RATE = 1e-4  # with more and no warm-up, the first steps are chaotic and cannot be compared
 
 
 def mlp_step(on: Any, batch: int = 128, inputs: int = 784, hidden: int = 1024) -> graphc.Program:
@@ -88,9 +87,9 @@ def attention(on: Any, shape: tuple[int, ...], with_gradients: bool) -> graphc.P
     return graphc.compile(gradients if with_gradients else [y], on=on)
 
 
-def gpt2_step(on: Any, model: GPT2, batch: int, time: int) -> graphc.Program:
+def gpt2_step(on: Any, model: GPT2, batch: int, time: int, rate: float = 1e-3) -> graphc.Program:
     _, loss = model.logits_and_loss(graphc.Graph(), (batch, time))
-    updates = optim.AdamW(GPT2_RATE).minimize(loss)
+    updates = optim.AdamW(rate).minimize(loss)
     return graphc.compile(loss, updates=updates, on=on, precision="bfloat16")
 
 

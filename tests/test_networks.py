@@ -159,17 +159,21 @@ def test_gpt2_equals_pytorchs(model, on, torch):
 
 
 @pytest.mark.parametrize(
-    ("model", "shape", "on"),
-    [(TINY, (4, 32), "cpu"), pytest.param(gpt2.GPT2(n_layer=4), (4, 256), "cuda:0", marks=GPU)],
+    ("model", "shape", "rate", "on"),
+    [
+        (TINY, (4, 32), 1e-3, "cpu"),
+        # At the higher rate this one is chaotic, and PyTorch does not track its own float32 curve.
+        pytest.param(gpt2.GPT2(n_layer=4), (4, 256), 1e-4, "cuda:0", marks=GPU),
+    ],
     ids=["tiny", "large"],
 )
-def test_a_mixed_precision_loss_curve_tracks_pytorchs(model, shape, on, torch):
+def test_a_mixed_precision_loss_curve_tracks_pytorchs(model, shape, rate, on, torch):
     from benchmarks.gpt2 import torch_step
 
     tokens = integers(0, 100, *shape, dtype="int64")
-    targets, step = tokens * 7 % 100, models.gpt2_step(on, model, *shape)
+    targets, step = tokens * 7 % 100, models.gpt2_step(on, model, *shape, rate)
     peer = torch_step(
-        model, step.graph, *(torch.tensor(x, device=on) for x in (tokens, targets)), False
+        model, step.graph, *(torch.tensor(x, device=on) for x in (tokens, targets)), False, rate
     )
     losses = np.array(
         [(float(step(tokens=tokens, targets=targets)), float(peer())) for _ in range(20)]
