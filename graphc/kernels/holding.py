@@ -15,7 +15,7 @@ class Holder:
         self, part: Part, registers: Registers | None, visits: tuple[int, ...] | None, width: int
     ) -> None:
         self._part, self._registers, self._visits, self._width = part, registers, visits, width
-        self._own: dict[int, str] = {}
+        self._own: dict[int, str | None] = {}
 
     def fetch(self, load: Load, address: str, width: int, level: int) -> str | None:
         """The expression that stands for a load of `width` elements, made at a `writer.Level`."""
@@ -44,5 +44,6 @@ class Holder:
 
     def copy_of(self, member: int) -> str | None:
         """Where to keep a member's new value too, since the next step will not load it."""
-        name = self._own.get(self._part.overwrites.get(member, -1))
+        # If it has not been loaded by now it is never held, since no store would renew the copy.
+        name = self._own.setdefault(self._part.overwrites.get(member, -1), None)
         return None if name is None else f"{name}.elements"

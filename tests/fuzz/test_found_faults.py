@@ -16,6 +16,16 @@ def test_windows_see_zeros_around_a_constant(device):
     np.testing.assert_array_equal(shares, [[[0.25, 0.25, 0.25, 0.25, 0, 0]]])
 
 
+@pytest.mark.parametrize("size", [6, 2048])
+def test_a_carry_that_only_another_carrys_update_reads(size, looping):
+    def apply(a, b, xs):
+        return graphc.scan(lambda c, x: ((c[1] * x, c[1] + c[0]), None), (a, b), xs)[0]
+
+    ones = np.ones(size, "float32")
+    a, b = evaluate(apply, ones, ones, np.full(5, 2, "float32"), on=looping)
+    np.testing.assert_array_equal([a, b], [32 * ones, 32 * ones])
+
+
 def test_a_sum_of_split_half_products_rounds_once(several):
     g = graphc.Graph()
     x, y = (g.input(name, ("batch",), "float16") for name in "xy")
