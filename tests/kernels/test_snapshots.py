@@ -114,7 +114,9 @@ def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path
     ptx = (tmp_path / "kernels.ptx").read_text()
     if name in TENSOR_CORE_INSTRUCTIONS and arch != "sm_75":
         assert re.search(TENSOR_CORE_INSTRUCTIONS[name][arch == "sm_80"], ptx)
-        assert ("cp.async.bulk.tensor" if "wgmma" in ptx else "cp.async.cg") in ptx
+        # Without wgmma, attention loads any view through registers.
+        copy = "ld.global.nc.v4" if name == "attention" else "cp.async.cg"
+        assert ("cp.async.bulk.tensor" if "wgmma" in ptx else copy) in ptx
     elif name == "tiny_loop":
         assert "ld.shared" in ptx
         assert not re.search(r"ld\.(?!shared|global|param)", ptx), "a pointer has lost its space"

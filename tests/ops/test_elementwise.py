@@ -115,7 +115,8 @@ def test_every_function_at_every_edge(dtype, device):
 def test_casts_between_all_types(source, device):
     x = edge_values(source)
     # C leaves it open what a float outside an integer type's range becomes.
-    small = x[(x >= 0) & (x < 127)]
+    with np.errstate(invalid="ignore"):  # bfloat16 warns of comparing a NaN
+        small = x[(x >= 0) & (x < 127)]
 
     def ours(x, small):
         return [

@@ -28,6 +28,14 @@ def out(tmp_path, monkeypatch):
     return tmp_path / "weights"
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background jobs ignore it, and so would their children."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def position(path):
     notes = checkpoint.read_notes(path)
     return len(notes["losses"].split()), json.loads(notes["position"])["step"]
