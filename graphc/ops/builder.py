@@ -63,6 +63,7 @@ class Builder:
         self.site: Site | None = None
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
         self.recomputed: list[range] = []  # of nodes
+        self.twins: dict[Value, list[Value]] = {}  # that gradients have made of those
         self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 

@@ -59,7 +59,14 @@ def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:
                 if x not in twins:
                     twins[x] = x if is_kept else graph.apply(Again(), x)
             operands = [twins[x] for x in value.operands]
-            twins[value] = (
-                operands[0] if isinstance(value.op, Track) else graph.apply(value.op, *operands)
-            )
+            if isinstance(value.op, Track):
+                twins[value] = operands[0]
+            else:
+                twins[value] = graph.apply(value.op, *operands)
+                graph.twins.setdefault(value, []).append(twins[value])
     return twins
+
+
+def with_twins(value: Value) -> list[Value]:
+    """A twin does not follow from its value, so its gradient must be added to the value's."""
+    return [value, *(x for twin in value.graph.twins.get(value, ()) for x in with_twins(twin))]

@@ -14,7 +14,7 @@ from graphc.ir.op import Op
 from graphc.ir.site import Site
 from graphc.ops.creation import ones_like, zeros_like
 from graphc.ops.operation import located
-from graphc.ops.recomputing import Again, computed_again
+from graphc.ops.recomputing import Again, computed_again, with_twins
 from graphc.ops.recurrence import Pick, Recurrence, Scan
 from graphc.ops.scan import finish_for_gradients
 from graphc.ops.value import Value
@@ -32,7 +32,10 @@ def grad(loss: Value, values: Sequence[Value]) -> list[Value]:
 def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
     """Like `grad`, but without the values that no gradient reaches."""
     _check(loss, values)
-    return _pull_back([(loss, ones_like(loss))], values)
+    alike = {value: with_twins(value) for value in values}
+    found = _pull_back([(loss, ones_like(loss))], [x for each in alike.values() for x in each])
+    terms = {value: [found[x] for x in each if x in found] for value, each in alike.items()}
+    return {value: functools.reduce(operator.add, each) for value, each in terms.items() if each}
 
 
 def _pull_back(

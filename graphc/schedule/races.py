@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphc.schedule.plan import Plan, Span, Step
+from graphc.schedule.plan import Plan, Step
 from graphc.schedule.streams import Clocks
 
 
@@ -13,25 +13,23 @@ class Accesses:
     """Which steps have touched which bytes."""
 
     def __init__(self) -> None:
-        self._history: dict[int, list[tuple[Span, int, bool]]] = defaultdict(list)
+        self._history: dict[int, list[tuple[int, int, int, bool]]] = defaultdict(list)
 
     def conflicts(self, step: Step) -> set[int]:
         """The steps so far that touch some of its bytes, with one of the two writing them."""
         return {
             earlier
-            for span, is_write in _accesses_of(step)
-            for other, earlier, was_write in self._history[span.region]
-            if (is_write or was_write) and other.offset < span.end and span.offset < other.end
+            for region, start, end, is_write in _accesses_of(step)
+            for other_start, other_end, earlier, was_write in self._history[region]
+            if other_start < end and start < other_end and (is_write or was_write)
         }
 
     def add(self, number: int, step: Step) -> None:
-        for span, is_write in _accesses_of(step):
-            history = self._history[span.region]
+        for region, start, end, is_write in _accesses_of(step):
+            history = self._history[region]
             if is_write:  # whatever must follow an access within it now has to follow this write
-                history[:] = [
-                    x for x in history if x[0].offset < span.offset or span.end < x[0].end
-                ]
-            history.append((span, number, is_write))
+                history[:] = [x for x in history if x[0] < start or end < x[1]]
+            history.append((start, end, number, is_write))
 
 
 def find_race(plan: Plan) -> str | None:
@@ -46,6 +44,6 @@ def find_race(plan: Plan) -> str | None:
     return None
 
 
-def _accesses_of(step: Step) -> Iterator[tuple[Span, bool]]:
-    yield from ((span, False) for span in step.reads)
-    yield from ((span, True) for span in step.writes)
+def _accesses_of(step: Step) -> Iterator[tuple[int, int, int, bool]]:
+    for spans, is_write in ((step.reads, False), (step.writes, True)):
+        yield from ((span.region, span.offset, span.end, is_write) for span in spans)

@@ -46,3 +46,13 @@ def test_a_table_split_by_rows_takes_a_gradient_split_by_columns(rule, several):
         return g.params["table.weight"].numpy()
 
     assert_close(trained(several(3)), trained("cpu"))
+
+
+def test_a_second_gradient_reaches_a_value_inside_a_recomputed_block():
+    g = graphc.Graph()
+    x, w = g.input("x", (3,)), g.param("w", np.ones(3, "float32"))
+    with g.recompute():
+        loss = graphc.sum(graphc.square(inner := 2 * x) * w)
+    (first,) = graphc.grad(loss, [w])
+    slopes = graphc.compile(graphc.grad(graphc.sum(first + inner), [inner, x]), on="cpu")
+    np.testing.assert_array_equal(slopes(x=[1, 2, 3]), [[5, 9, 13], [10, 18, 26]])
