@@ -34,11 +34,16 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians of several rounds; but the `timeline` is the last round's, so that it is coherent."""
+    """`seconds` are medians, of each step with its context to itself. The `timeline` is one round
+    on the plan's own streams, where a kernel may wait for the multiprocessors that another holds.
+    """
 
     call_seconds: float
     seconds: dict[Step, float]  # also of the steps in each replayed loop's first turn
     timeline: dict[Step, Interval]
+
+
+_Round = tuple[float, dict[Step, float]]  # the seconds of a call, and of each step
 
 
 def time_plan(plan: Plan, contexts: Sequence[Context], regions: Sequence[Buffer]) -> Timing:
@@ -47,11 +52,13 @@ def time_plan(plan: Plan, contexts: Sequence[Context], regions: Sequence[Buffer]
         clocks = [stack.enter_context(_clock_for(context)) for context in contexts]
         timer = _Timer(plan, contexts, clocks, regions)
         timer.round()  # which touches the memory and uploads the graphs
-        rounds, end = list[Timing](), time.perf_counter() + _ENOUGH_SECONDS
+        rounds, end = list[_Round](), time.perf_counter() + _ENOUGH_SECONDS
         while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
             rounds.append(timer.round())
-    seconds = {x: statistics.median(each.seconds[x] for each in rounds) for x in rounds[0].seconds}
-    return Timing(statistics.median(x.call_seconds for x in rounds), seconds, rounds[-1].timeline)
+        timeline = timer.timeline()
+    calls, steps = zip(*rounds, strict=True)
+    seconds = {step: statistics.median(each[step] for each in steps) for step in steps[0]}
+    return Timing(statistics.median(calls), seconds, timeline)
 
 
 def _clock_for(context: Context) -> Clock:
@@ -77,33 +84,36 @@ class _Timer:
             own = [step for step in self._steps if step.lane.context == number]
             self._launchers |= _load(own, context)
 
-    def round(self) -> Timing:
+    def round(self) -> _Round:
         with self._held():
             starts = [clock.stamp(MAIN_STREAM) for clock in self._clocks]
             self._whole.run(self._regions)
             ends = [clock.stamp(MAIN_STREAM) for clock in self._clocks]
         call_seconds = max(end() for end in ends) - min(start() for start in starts)
-        seconds, timeline, now = dict[Step, float](), dict[Step, Interval](), 0.0
+        alone = (self._time(steps, overlaps=False) for _, steps in self._stretches())
+        return call_seconds, {step: x.seconds for each in alone for step, x in each.items()}
+
+    def timeline(self) -> dict[Step, Interval]:
+        timeline, now = dict[Step, Interval](), 0.0
         for is_planned, steps in self._stretches():
-            intervals = self._time(steps)
-            seconds |= {step: interval.seconds for step, interval in intervals.items()}
+            intervals = self._time(steps, overlaps=True)
             if is_planned and intervals:  # the pauses between stretches are cut out
                 shift = now - min(start for start, _ in intervals.values())
                 timeline |= {x: Interval(a + shift, b) for x, (a, b) in intervals.items()}
                 now = shift + max(map(sum, intervals.values()))
-        return Timing(call_seconds, seconds, timeline)
+        return timeline
 
     def _stretches(self) -> Iterator[tuple[bool, list[Step]]]:
         for is_planned, steps in itertools.groupby(self._steps, self._numbers.__contains__):
             while stretch := list(itertools.islice(steps, _STEPS_AT_ONCE)):
                 yield is_planned, stretch
 
-    def _time(self, steps: Sequence[Step]) -> dict[Step, Interval]:
+    def _time(self, steps: Sequence[Step], overlaps: bool) -> dict[Step, Interval]:
         awaited, events, stamps = {x for step in steps for x in step.waits}, dict[int, Event](), {}
         with self._held():
             for step in steps:
                 context, clock = self._contexts[step.lane.context], self._clocks[step.lane.context]
-                stream = step.lane.stream
+                stream = step.lane.stream if overlaps else MAIN_STREAM
                 for number in events.keys() & step.waits:  # earlier stretches have finished
                     context.wait_for(events[number], stream)
                 if not isinstance(step, Boundary):
