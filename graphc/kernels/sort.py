@@ -17,18 +17,20 @@ from graphc.passes.part import Part
 class SortLayout(Layout):
     template, header = "sort.cu.j2", "rows.cuh"
 
-    count: int
+    lists: int
+    count: int  # of keys in each
     run: int
     span: int
 
     @staticmethod
     def choose(part: Part, op: Sort) -> SortLayout:
         assert op.span is not None, "lower_scatters cuts a sort into rounds"
-        return SortLayout(part.group.elements, op.run, op.span)
+        count = part.dag[part.group.members[0]].type.extents[-1]
+        return SortLayout(part.group.elements // count, count, op.run, op.span)
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.count, self.span if self.run == 1 else THREADS)
+        return self.lists * ceil_div(self.count, self.span if self.run == 1 else THREADS)
 
     @property
     def shared_bytes(self) -> int:
@@ -37,8 +39,10 @@ class SortLayout(Layout):
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         (result,) = part.group.members
         (keys,) = part.dag.operands(result)
-        key = reader_of(part, buffers, keys, Index.variable("at", self.count), 1, "at")
+        offset = Index.variable("list", self.lists) * self.count + Index.variable("at", self.count)
+        key = reader_of(part, buffers, keys, offset, 1, "at")
         return {"key": key, "sorted": buffers[result]}
 
     def __str__(self) -> str:
-        return f"sort of {self.count} keys, from runs of {self.run} to runs of {self.span}"
+        lists = f"{self.lists} lists of " * (self.lists > 1)
+        return f"sort of {lists}{self.count} keys, from runs of {self.run} to runs of {self.span}"

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.dims import Size
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Literal, Scalar
@@ -25,7 +26,10 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """Merges ordered runs of distinct keys into ordered runs of `span`, or with none, into one."""
+    """Merges ordered runs of distinct keys into ordered runs of `span`, or with none, into one.
+
+    It works along the last axis.
+    """
 
     name, kind = "sort", Kind.ANCHOR
 
@@ -36,8 +40,12 @@ class Sort(Op):
         return keys
 
     def reference(self, keys: np.ndarray) -> np.ndarray:
-        span = self.span or keys.size
-        return np.concatenate([np.sort(keys[n : n + span]) for n in range(0, keys.size, span)])
+        span = self.span or keys.shape[-1]
+        runs = (np.sort(keys[..., n : n + span]) for n in range(0, keys.shape[-1], span))
+        return np.concatenate(list(runs), -1)
+
+    def stacked(self, length: Size) -> Op:
+        return self
 
 
 @dataclass(frozen=True)

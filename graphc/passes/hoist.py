@@ -22,6 +22,7 @@ from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape, Transpose, broadcast_to, expand_dims, reshape, swapaxes
 from graphc.ops.recurrence import Recurrence
 from graphc.ops.reduce import Sum
+from graphc.ops.rows import Sort
 from graphc.ops.slicing import concat
 from graphc.ops.value import Value
 from graphc.passes.scans import prune_scans, rewrite_scans
@@ -37,6 +38,11 @@ def hoist(computation: Computation, splits_batch: bool) -> Computation:
     for each in (rule, _emit_next_carries):
         computation = rewrite_scans(simplify(prune_scans(computation)), each)
     return simplify(prune_scans(computation))
+
+
+def hoist_indices(computation: Computation) -> Computation:
+    """For `program.loop`, whose bits must not depend on its length: only what is exact."""
+    return rewrite_scans(computation, lambda loop, _: _IndexHoister(loop, False).results())
 
 
 def _emit_next_carries(loop: Recurrence, used: Collection[int]) -> Mapping[int, Value]:
@@ -88,9 +94,12 @@ class _Hoister:
         return dict(enumerate(results))
 
     def _from_outside(self, value: Value) -> Value | None:
-        """Maps stay in the loop, where they cost no memory."""
-        is_hoisted = value in self.stacks and value.op.kind in (Kind.REDUCTION, Kind.ANCHOR)
+        is_hoisted = value in self.stacks and self._is_worth_storing(value)
         return self.loop.slice_of(self.stacks[value]) if is_hoisted else None
+
+    def _is_worth_storing(self, value: Value) -> bool:
+        """Maps stay in the loop, where they cost no memory."""
+        return value.op.kind in (Kind.REDUCTION, Kind.ANCHOR)
 
     def _tail_of(self, y: Value, recurring: Container[Value]) -> list[Value]:
         """What only `y` needs, if that has a product and can be computed after the loop."""
@@ -215,3 +224,16 @@ class _Hoister:
                 return reshape(reduce.sum(first, [0, *(x + 1 for x in op.axis)]), term.shape)
             zeros = self.graph.zeros(term.shape, term.dtype)
             return scatter_checked(zeros, self._rows(first), self._rows(rest[0]), 0, adds=True)
+
+
+class _IndexHoister(_Hoister):
+    """Checking and sorting a step's indices takes several launches that cannot fill a card."""
+
+    def _fits(self, value: Value) -> bool:
+        return value.dtype not in dtypes.FLOATS
+
+    def _is_worth_storing(self, value: Value) -> bool:
+        return isinstance(value.op, Sort) or (value.op.kind is Kind.REDUCTION and value.size == 1)
+
+    def _terms_added_to(self, number: int) -> list[Value]:
+        return []

@@ -13,7 +13,7 @@ from graphc.passes.effects import attach_averages, attach_streams
 from graphc.passes.engines import choose_engines, choose_staged_engines
 from graphc.passes.gates import cut_sliced_products
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
-from graphc.passes.hoist import hoist
+from graphc.passes.hoist import hoist, hoist_indices
 from graphc.passes.mixed import mix_precision
 from graphc.passes.padding import pad_odd_rows
 from graphc.passes.products import absorb_transposes, expand_thin_products
@@ -44,7 +44,7 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
     computation, faults = guard_updates(computation)
     flags, sharded = FLAG_OUTPUTS if faults else 0, None
     if setting.repetition:
-        computation = repeat(computation, setting.repetition, flags)
+        computation = hoist_indices(repeat(computation, setting.repetition, flags))
     if setting.is_sharded:
         storage = choose_storage(computation, contexts, setting.given, setting.axes)
         sharded = shard(computation, contexts, storage, flags, setting.delivered)

@@ -110,7 +110,7 @@ def _as_map(axis: int, x: Value, ids: Value, live: Value, rows: Value) -> Value:
 
 
 def _in_merges(keys: Value) -> Value:
-    count = keys.type.count
+    count = keys.type.extents[-1]
     run = min(count, _SORTED_BY_A_BLOCK)
     keys = keys.graph.apply(Sort(1, run), keys)
     while run < count:

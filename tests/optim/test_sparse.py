@@ -138,6 +138,15 @@ def test_a_loop_of_sparse_steps(looping):
     assert_same_training(actual, trained(step_of(by_product, optim.Adagrad(0.1)), batches))
 
 
+def test_a_loop_sorts_the_ids_of_all_its_steps_beforehand(device):
+    batches = integers(0, ROWS, 3, 400, 3)
+    step = step_of(looked_up, optim.SGD(0.1), device)
+    lines = str(step.loop_plan(3, batch=400)).splitlines()
+    assert ["sort of 3 lists of 1200 keys" in x for x in lines if "sort of" in x] == [True, True]
+    actual = step.loop(ids=batches).numpy(), step.graph.params["table.weight"].numpy()
+    assert_same_training(actual, trained(step_of(by_product, optim.SGD(0.1)), batches))
+
+
 @pytest.mark.parametrize("bad", [-1, ROWS])
 def test_an_id_out_of_range_changes_no_row(bad, device):
     step = step_of(looked_up, optim.SGD(0.1), device)
