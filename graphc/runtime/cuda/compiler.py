@@ -22,7 +22,7 @@ def compile_modules(
     codes: Sequence[KernelCode], arch: str
 ) -> list[tuple[Sequence[KernelCode], bytes]]:
     """Cubins, each with the kernels that it holds."""
-    batches = [codes[first::_MOST_MODULES] for first in range(min(len(codes), _MOST_MODULES))]
+    batches = _balanced(codes)
     sources = ["\n".join(code.source for code in batch) for batch in batches]
     nvcc = toolchain.nvcc()
     key = [
@@ -37,6 +37,19 @@ def compile_modules(
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(zip(batches, pool.map(cubin, sources), strict=True))
+
+
+def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
+    """The longest first, each to the module that has the least to do."""
+    batches: list[list[KernelCode]] = [[] for _ in codes[:_MOST_MODULES]]
+    for code in sorted(codes, key=_effort, reverse=True):
+        min(batches, key=lambda batch: sum(map(_effort, batch))).append(code)
+    return batches
+
+
+def _effort(code: KernelCode) -> int:
+    """A product's headers unroll its epilogue many times."""
+    return len(code.source) * (8 if len(code.headers) > 1 else 1)
 
 
 def _compile(source: str, nvcc: str, arch: str) -> bytes:
