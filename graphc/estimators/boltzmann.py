@@ -52,7 +52,8 @@ class RBM:
         v1 = sigmoid(bernoulli(p0, name="sample") @ w.T + a).named("v1")
         p1 = sigmoid(v1 @ w + c).named("p1")
         # v1ᵀp1 - v0ᵀp0 as one product, whose epilogue is the update.
-        slope = concat([v0, v1]).T @ concat([-p0, p1]) / v0.shape[0]
+        share = 1 / g.constant(v0.shape[0], v0.dtype)  # which saves a division for each weight
+        slope = concat([v0, v1]).T @ concat([-p0, p1]) * share
         slopes = {w: slope, a: (v1 - v0).mean(0), c: (p1 - p0).mean(0)}
 
         updates = SGD(lr, momentum=momentum).apply_gradients(slopes)

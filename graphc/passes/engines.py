@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ from graphc.ops.slicing import narrow, pad
 from graphc.ops.tiled import Engine, HighPart, LowPart, TiledProduct
 from graphc.ops.value import Value
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, views_behind
-from graphc.passes.products import as_thin_product, is_transposed, transposed
+from graphc.passes.products import as_thin_product, cut_at_seams, is_transposed, transposed
 from graphc.passes.rewrite import SharingBuilder, rewrite
 from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
 
@@ -81,7 +82,11 @@ def choose_staged_engines(
         plain = Product.plain(a.type, b.type)
         has_cores = card.capability >= 80 and precision != "fma" and plain.dtype in _DIRECT_TYPES
         if has_cores and min(plain.m, plain.k, plain.n) >= _LEAST_DIRECT:
-            return graph.apply(TiledProduct(precision, Engine.DIRECT, plain.k, True), a, b)
+            products = (
+                graph.apply(TiledProduct(precision, Engine.DIRECT, x.type.extents[-1], True), x, y)
+                for x, y in cut_at_seams(a, b)
+            )
+            return functools.reduce(operator.add, products)
         matrix = a if plain.n == 1 else b
         if not _is_fixed(matrix) and (thin := as_thin_product(a, b)) is not None:
             return thin  # which reads the matrix in the order of its memory

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,8 +14,11 @@ from graphc.ops.builder import Builder
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Transpose, reshape
 from graphc.ops.passing import Cast
+from graphc.ops.slicing import Concat, narrow
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite, rewrite_nodes
+
+_MOST_PIECES = 4
 
 
 def absorb_transposes(computation: Computation) -> Computation:
@@ -86,3 +90,24 @@ def _swaps_last_axes(op: Op) -> bool:
         return False
     rank = len(op.axes)
     return op.axes == (*range(rank - 2), rank - 1, rank - 2)
+
+
+def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
+    """Pairs whose products add up to a b, in which no operand is a concatenation along k.
+
+    A load that chooses between two arrays is waited for at once, and so cannot run ahead.
+    """
+    seams = sorted({0, a.type.extents[-1], *_seams(a, a.ndim - 1), *_seams(b, b.ndim - 2)})
+    would_round_each = a.dtype in dtypes.HALVES
+    if would_round_each or len(seams) > 1 + _MOST_PIECES:
+        return [(a, b)]
+    pieces = ((start, end - start) for start, end in itertools.pairwise(seams))
+    return [(narrow(a, -1, *piece), narrow(b, -2, *piece)) for piece in pieces]
+
+
+def _seams(x: Value, axis: int) -> list[int]:
+    if isinstance(x.op, Transpose):
+        return _seams(x.operands[0], x.op.axes[axis])
+    if isinstance(x.op, Concat) and x.op.axis == axis:
+        return list(itertools.accumulate(part.type.extents[axis] for part in x.operands))
+    return []

@@ -10,7 +10,7 @@ from benchmarks import models
 from graphc import nn, optim
 from graphc.card import Card
 from graphc.kernels.persistent import PersistentLayout
-from tests.helpers import ROOT, assert_close, normal, run_python
+from tests.helpers import ROOT, assert_close, evaluate, normal, plan_of, run_python
 from tests.schedule.ways import WAYS, running_loops
 
 
@@ -47,6 +47,20 @@ def test_any_cell_gets_one_stage_with_its_weights_in_registers(batch, units, dty
     assert len(layout.stages) == 1
     assert ("w_held" if batch == 1 else "b_held") in plan.kernels[-1].source
     assert "in one kernel, and" in str(plan)
+
+
+def test_a_product_of_concatenations_is_cut_at_the_seams(cuda_device):
+    def apply(h, xs, w):
+        return graphc.scan(lambda h, x: (graphc.concat([h, x], 1) @ w, None), h, xs)[0]
+
+    h, xs, w = normal(20, 12), normal(3, 20, 7), normal(19, 12)
+    with running_loops("grid"):
+        ((stage,),) = persistent_in(plan_of(apply, h, xs, w))[0].stages
+        actual = evaluate(apply, h, xs, w, on=cuda_device)
+    assert [product.k for product in stage.placed.layout.products] == [12, 7]
+    for x in xs.astype("float64"):
+        h = np.concatenate([h, x], 1) @ w
+    assert_close(actual, h)
 
 
 def test_the_scope_grows_with_the_body():
