@@ -9,7 +9,7 @@ from typing import Any
 from graphc.kernels import spelling
 from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, dividing
-from graphc.kernels.product import Loader, ProductLayout, loader_of, sums_name
+from graphc.kernels.product import Loader, ProductLayout, loader_of, overlap_of, sums_name
 from graphc.passes.part import Part
 from graphc.passes.tiles import DirectTile, Product
 
@@ -58,11 +58,14 @@ class DirectLayout(ProductLayout[DirectTile]):
             pairs.append([operands[key] for key in keys])
         elements = self.tile.rows * self.tile.columns
         width = dividing(min(max(elements // THREADS, 1), 4), self.product.n)
+        is_once = elements <= THREADS * width
         return {
             "operands": list(operands.values()),
             "pairs": pairs,
             "sums": list(map(sums_name, range(len(pairs)))),
-            "epilogue": self.epilogue(part, buffers, width, is_once=elements <= THREADS * width),
+            "epilogue": self.epilogue(part, buffers, width, is_once),
+            "is_once": is_once,
+            "overlap": overlap_of(part, width, most=8),
         }
 
     @property

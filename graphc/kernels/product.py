@@ -16,6 +16,7 @@ from graphc.passes.tiles import Product, Tile
 
 _Tile = TypeVar("_Tile", bound=Tile)
 VECTOR = 4  # elements that a loader fetches
+_EARLY_WORDS = 64  # of a thread's registers
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,14 @@ class ProductLayout(Layout, Generic[_Tile]):
         for member in part.group.members:
             if member in part.products:
                 name = sums_name(part.products.index(member))
-                tracer.define(member, Given(product.result, name, offset, is_vector=True))
+                sums = Given(product.result, name, offset, is_vector=True)
+                # `deliver_strip` has rounded them.
+                tracer.define(member, sums, is_rounded=not product.engine.takes_views)
             else:
                 tracer.define_maps([member], offset)
         values = [tracer.to_store[node] for node in part.writes]
         sweep = Writer(part, tracer, buffers, values).sweep(width, "row", "column", is_once=is_once)
-        if is_once:
-            sweep.load_early()
+        sweep.load_early()
         for node, value in zip(part.writes, values, strict=True):
             sweep.store(node, offset, value)
         return sweep
@@ -77,6 +79,20 @@ class ProductLayout(Layout, Generic[_Tile]):
         product, tile = self.product, self.tile
         engine = "3 x TF32 " * product.is_split + product.engine.value
         return f"product {product}, by {engine} in tiles of {tile.rows} x {tile.columns}"
+
+
+def streamed_by_epilogue(part: Part) -> list[int]:
+    """The arrays of which it loads an element for each of the product's."""
+    whole = {x.source for x in part.group.reads if x.is_of_same_element(part.dag)}
+    return [node for node in part.reads if node in whole]
+
+
+def overlap_of(part: Part, width: int, most: int) -> int:
+    """For how many vectors the epilogue can have its loads under way at once."""
+    sizes = (part.dag[node].type.dtype.itemsize for node in streamed_by_epilogue(part))
+    words = sum(ceil_div(width * size, 4) for size in sizes)
+    fitting = (count for count in (8, 4, 2) if 0 < count * words <= _EARLY_WORDS)
+    return min(next(fitting, 1), most)
 
 
 def sums_name(number: int) -> str:

@@ -70,14 +70,15 @@ class ReductionLayout(Layout):
         to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, teams))
         if is_rows:
             to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
-            blocks = min(to_hold // THREADS, card.largest_cluster)
-            can_hold = _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS
-            if (
-                can_hold
-                and _sweeps_again(part, lines)
-                and not _can_reread(part, lines, width, card)
-            ):
-                return ReductionLayout(lines, width, to_hold, 1, blocks)
+            if _sweeps_again(part, lines):
+                # A cluster's barriers are slow, so its lanes hold up to twice as much.
+                lanes = max(to_hold // 2, _MOST_THREADS)
+                blocks = min(lanes // THREADS, card.largest_cluster)
+                can_hold = _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS
+                if can_hold and not _can_reread(part, lines, width, card):
+                    return ReductionLayout(lines, width, lanes, 1, blocks)
+            elif to_hold == 2 * THREADS:
+                to_hold = THREADS  # a block of the usual size can share a launch
             # A thread with only a few bytes in flight would leave the memory idle.
             to_coalesce = min(power_of_two_above(lines.length // widest), _COLUMNS_ABREAST)
             wanted = max(to_hold, min(to_fill, THREADS), to_coalesce)
@@ -137,7 +138,8 @@ class ReductionLayout(Layout):
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         registers = buffers.registers
         is_worth_holding = registers and any(node in registers.fixed for node in part.reads)
-        if self.steps * self.width <= (HELD_WORDS if is_worth_holding else _ELEMENTS_PER_LANE):
+        most = HELD_WORDS if is_worth_holding else _ELEMENTS_PER_LANE * min(self.blocks, 2)
+        if self.steps * self.width <= most:
             trial, code = self._write(part, Buffers(buffers), self.steps)
             if trial.peak_kept_words() <= _KEPT_WORDS[self.threads]:
                 return self._write(part, buffers, self.steps)[1] if registers else code

@@ -9,7 +9,13 @@ from graphc.card import Card
 from graphc.ir.index import Index
 from graphc.kernels.buffers import Buffers
 from graphc.kernels.layout import THREADS, WARP, TensorMap, dividing
-from graphc.kernels.product import ProductLayout, matrix_of, operands_of
+from graphc.kernels.product import (
+    ProductLayout,
+    matrix_of,
+    operands_of,
+    overlap_of,
+    streamed_by_epilogue,
+)
 from graphc.kernels.writer import PartTracer, Writer
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, sole_load
 from graphc.passes.part import Part
@@ -65,10 +71,10 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
         pairs = zip(self.operands, operands_of(part), strict=True)
         gathers = {x: self._gather(part, buffers, x, node) for x, node in pairs if x.is_gathered}
         epilogue = self.epilogue(part, buffers, width)
-        whole = {x.source for x in part.group.reads if x.is_of_same_element(part.dag)}
-        expected = [buffers[node] for node in part.reads if node in whole]
+        expected = [buffers[node] for node in streamed_by_epilogue(part)]
         return {
             "epilogue": epilogue,
+            "overlap": overlap_of(part, width, most=4),
             "pointers": pointers,
             "gathers": gathers,
             "expected": expected,

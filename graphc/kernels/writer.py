@@ -59,10 +59,10 @@ class PartTracer(Tracer):
         super().__init__(part.dag, part.reads)
         self.to_store: dict[int, Scalar] = {}
 
-    def define(self, member: int, value: Scalar) -> None:
+    def define(self, member: int, value: Scalar, is_rounded: bool = False) -> None:
         dtype = self.dag[member].type.dtype
         self.known[member] = self.to_store[member] = value
-        if dtype not in dtypes.HALVES or isinstance(value, Load):
+        if is_rounded or dtype not in dtypes.HALVES or isinstance(value, Load):
             return
         # Every user sees the rounded value, in this kernel or another. A store rounds by itself.
         if not (isinstance(value, Call) and value.function == "cast"):

@@ -188,6 +188,7 @@ class WarpTile(Tile):
 @dataclass(frozen=True)
 class WarpgroupTile(Tile):
     cluster: int = 1  # blocks, one below the other, that share their loads of b
+    takes_turns: bool = False  # two warpgroups have whole tiles, and hide each other's epilogues
 
     @property
     def startup(self) -> int:
@@ -202,20 +203,26 @@ class WarpgroupTile(Tile):
     @property
     def spare_bytes(self) -> int:
         """A strip for each consumer warp, and the barriers."""
-        return self.rows // 16 * STRIP_BYTES + 128
+        return self.rows // 16 * STRIP_BYTES + 256
 
     def stages(self, product: Product, card: Card) -> int:
         return min((card.shared_bytes - self.spare_bytes) // self.stage_bytes(product), 8)
 
     def fits(self, product: Product, card: Card) -> bool:
-        return self.columns * product.planes <= 256  # or the sums would not fit the registers
+        # Or the sums would not fit the registers.
+        return self.columns * product.planes * (1 + self.takes_turns) <= 256
 
     def own_cycles(self, product: Product, card: Card) -> float:
         # A narrow tile reads shared memory as fast as that can go.
         rate = _WGMMA_RATE * 2 / product.dtype.itemsize * self.columns / (self.columns + 12)
         step = self._tensor_step(product, rate, self.rows + self.columns / self.cluster)
         finishing = self.rows * self.columns * product.result.itemsize / 24
-        return self.steps(product) * step + finishing + 300
+        multiplying = self.steps(product) * step
+        if not self.takes_turns:
+            return multiplying + finishing + 300
+        # Half of the warps finish a tile, and a block's last one is not hidden.
+        waves = math.ceil(self.count(product) / card.multiprocessors)
+        return max(multiplying, multiplying / 2 + finishing) + 2 * finishing / waves + 100
 
 
 @dataclass(frozen=True)
@@ -283,6 +290,7 @@ _WARP_TILES = [
 ]
 _WARPGROUP_TILES = [
     *(WarpgroupTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
+    *(WarpgroupTile(128, 128, cluster, takes_turns=True) for cluster in (2, 1)),
     WarpgroupTile(128, 64),
     *(WarpgroupTile(64, columns) for columns in (256, 128, 64)),
 ]

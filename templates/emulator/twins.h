@@ -28,6 +28,8 @@ struct Patience {
   void spend(const unsigned* word) const { emulator::wait_for_change(word); }
 };
 
+inline void pause_before_polling() {}
+
 inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }

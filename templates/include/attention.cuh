@@ -100,8 +100,10 @@ struct Result {
 
   template <typename Engine, typename Share, int Count>
   GC_INLINE void deliver(const Engine& engine, const Share& share, const Wide<T> (&sums)[Count]) const {
-    const auto finish = [&](int time, int at, const Vector<Wide<T>, Width>& values) { set(share, time, at, values); };
-    deliver_strip<T, Width, 2 * Count>(sums, engine.strip(), finish, share.first + 16 * engine.warp(), 0);
+    const auto storing = [&](int time, int at) {
+      return [&, time, at](const Vector<Wide<T>, Width>& values) { set(share, time, at, values); };
+    };
+    deliver_strip<T, Width, 2 * Count, 1>(sums, engine.strip(), storing, share.first + 16 * engine.warp(), 0);
   }
 };
 

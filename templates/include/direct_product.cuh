@@ -109,34 +109,21 @@ class DirectProduct {
     product.deposit(number, a, b, first, end);
   }
 
-  // Of a tile with a vector for each thread at most: this thread's, or else any inside M x N.
-  template <int Width, int64_t M, int64_t N, typename Index>
-  static GC_INLINE Place<Index> own(Index first_row, Index first_column) {
-    const int n = threadIdx.x * Width % (Rows * Columns);
-    return {minimum(first_row + n / Columns, Index(M - 1)), minimum(first_column + n % Columns, Index(N - Width))};
+  // Starts the `epilogue` on this thread's vector of a `round` of the tile. What it returns finishes
+  // that vector, with the sums of each product.
+  template <int Width, int... Numbers, typename Epilogue, typename Index>
+  static GC_INLINE auto visit(Epilogue epilogue, Index first_row, Index first_column, unsigned round = 0) {
+    const unsigned n = (round * 256 + threadIdx.x) * Width, row = n / Columns % Rows, column = n % Columns;
+    const auto finish = epilogue(first_row + Index(row), first_column + Index(column));
+    return [=] {
+      if (Rows * Columns >= 256 * Width || n < Rows * Columns) finish(total<Width>(Numbers, row, column)...);
+    };
   }
 
-  // Calls `finish` on each vector of the tile that lies inside M x N, with the sums of each product.
-  template <int Width, int64_t M, int64_t N, int... Numbers, typename Finish, typename Index>
-  static GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) {
-    constexpr int elements = Rows * Columns;
-    const auto visit = [&](const unsigned n, const bool is_at_edge) {
-      const int row = n / Columns, column = n % Columns;
-      if (is_at_edge && (first_row + row >= M || first_column + column >= N)) return;
-      finish(first_row + row, first_column + column, total<Width>(Numbers, row, column)...);
-    };
-    const bool is_at_edge = (M % Rows && first_row + Rows > M) || (N % Columns && first_column + Columns > N);
+  template <typename Finish>
+  static GC_INLINE void deliver(Finish finish) {
     __syncthreads();
-    if constexpr (elements <= 256 * Width) {
-      if (threadIdx.x * Width < elements) visit(threadIdx.x * Width, is_at_edge);
-    } else if (is_at_edge) {
-#pragma unroll 1
-      for (int n = 0; n < elements; n += 256 * Width) visit(n + threadIdx.x * Width, true);
-    } else {
-      // With no tests between them, the loads of all the rounds can be under way at once.
-#pragma unroll
-      for (int n = 0; n < elements; n += 256 * Width) visit(n + threadIdx.x * Width, false);
-    }
+    finish();
     __syncthreads();  // the next tile uses the same memory
   }
 

@@ -62,6 +62,11 @@ struct Patience {
   }
 };
 
+// Lets the stores of all blocks reach L2. A poll could not succeed sooner, and would hold them up.
+GC_INLINE void pause_before_polling() {
+  for (const unsigned start = clock(); unsigned(clock()) - start < 300;) {}
+}
+
 // The card itself faults on a misaligned vector.
 GC_INLINE void expect_aligned(const void*, int) {}
 
@@ -71,9 +76,10 @@ GC_INLINE float power_of_two(float x) {
   return x;
 }
 
-// To within a unit in the last place. A division would branch, which keeps neighbours from overlapping.
+// To within a unit in the last place, of numbers that are normal and have normal reciprocals. A
+// division would branch, which keeps neighbours from overlapping.
 GC_INLINE float near_reciprocal(float x) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

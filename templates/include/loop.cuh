@@ -32,6 +32,7 @@ class Grid {
     __syncthreads();
     if (threadIdx.x == 0) {
       add_release(&grid_arrivals, blockIdx.x == 0 ? top - (Blocks - 1) : 1);
+      pause_before_polling();
       for (Patience patience; ((load_acquire(&grid_arrivals) ^ phase_) & top) == 0;) {
         patience.spend(&grid_arrivals);
       }

@@ -52,11 +52,14 @@ class Mailbox {
     constexpr int rounds = (Count + 255) / 256;
     const uint64_t* const words = words_ + step_ % 2 * pitch;
     const auto own = [](int round) { return minimum(round * 256 + int(threadIdx.x), Count - 1); };
-    uint64_t seen[rounds];
+    uint64_t seen[rounds] = {};
+    pause_before_polling();
     for (Patience patience;;) {
       const uint64_t* late = nullptr;
 #pragma unroll
-      for (int round = 0; round < rounds; ++round) seen[round] = load_relaxed(words + own(round));
+      for (int round = 0; round < rounds; ++round) {
+        if (seen[round] >> 32 != step_) seen[round] = load_relaxed(words + own(round));
+      }
 #pragma unroll
       for (int round = 0; round < rounds; ++round) late = seen[round] >> 32 == step_ ? late : words + own(round);
       if (late == nullptr) break;

@@ -78,7 +78,8 @@ GC_INLINE T hypot(T a, T b) {
 
 GC_INLINE double power_of_two(double x) { return ::exp2(x); }
 
-GC_INLINE float sigmoid(float x) { return near_reciprocal(1 + exp(-x)); }
+// The quarters keep a subnormal result from being flushed to zero.
+GC_INLINE float sigmoid(float x) { return 0.25f * near_reciprocal(multiply_add(exp(-x), 0.25f, 0.25f)); }
 GC_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 template <typename T>

@@ -29,13 +29,28 @@ GC_INLINE Place<Index> place_in_bands(Index tile) {
   return {first + within % band, within / band};
 }
 
+// `start(n)` makes a visit's loads and returns the rest of it. The compiler would keep each load
+// behind the store before it, so `Overlap` visits are started before any is finished.
+template <int Overlap, typename Start, typename... Rests>
+GC_INLINE void visit_together(unsigned first, Start start, Rests... rests) {
+  if constexpr (Overlap > 0) visit_together<Overlap - 1>(first + 1, start, rests..., start(first));
+  else (rests(), ...);
+}
+
+template <int Count, int Overlap, typename Start>
+GC_INLINE void visit_all(Start start) {
+  constexpr int together = Count % Overlap ? Count & -Count : Overlap;
+#pragma unroll (together > 1 ? 1 : 4)
+  for (unsigned first = 0; first < Count; first += together) visit_together<together>(first, start);
+}
+
 constexpr int strip_bytes = 16 * 256;
 
-// Calls `finish` on each vector of a warp's 16 x Columns sums, rounded to Result. Tensor cores leave
+// Runs the `epilogue` on each vector of a warp's 16 x Columns sums, rounded to Result. Tensor cores leave
 // a thread pairs of neighbours from two rows, so the sums cross the warp's own `strip` of shared
 // memory, and the epilogue's accesses are coalesced.
-template <typename Result, int Width, int Columns, typename Finish, typename Index>
-GC_INLINE void deliver_strip(const Wide<Result> (&sums)[Columns / 2], void* strip, Finish finish,
+template <typename Result, int Width, int Columns, int Overlap, typename Epilogue, typename Index>
+GC_INLINE void deliver_strip(const Wide<Result> (&sums)[Columns / 2], void* strip, Epilogue epilogue,
                              Index first_row, Index first_column) {
   constexpr int widest = strip_bytes / 16 / sizeof(Result), even = Columns & -Columns;
   constexpr int span = even < widest ? even : widest, shuffled = span < 64 ? span / 8 : 8;
@@ -53,11 +68,11 @@ GC_INLINE void deliver_strip(const Wide<Result> (&sums)[Columns / 2], void* stri
             Vector<Wide<Result>, 2>{{sums[n], sums[n + 1]}});
     }
     __syncwarp();
-#pragma unroll 4
-    for (unsigned step = 0; step < span / (2 * Width); ++step) {
+    visit_all<span / (2 * Width), Overlap>([&](unsigned step) {
       const unsigned n = (step * 32 + lane) * Width, row = n / span, column = n % span;
-      finish(first_row + Index(row), first_column + Index(first + column), load<Width>(at(row, column)));
-    }
+      const auto finish = epilogue(first_row + Index(row), first_column + Index(first + column));
+      return [=] { finish(load<Width>(at(row, column))); };
+    });
     __syncwarp();
   }
 }

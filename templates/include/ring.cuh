@@ -16,6 +16,11 @@ struct Cursor {
   GC_INLINE void advance() {
     if (++stage == Stages) stage = 0, parity ^= 1;
   }
+
+  GC_INLINE void skip(unsigned steps) {
+    parity ^= (stage + steps) / Stages % 2;
+    stage = (stage + steps) % Stages;
+  }
 };
 
 // The shuffle tells the compiler that a whole warp has the same answer.

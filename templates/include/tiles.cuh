@@ -82,10 +82,10 @@ class Accumulators {
     }
   }
 
-  // Adds the slices in order and calls `finish` on each vector of the tile. The sums cross shared
+  // Adds the slices in order and runs the `epilogue` on each vector of the tile. The sums cross shared
   // memory a band of rows at a time, so that the epilogue's accesses are coalesced.
-  template <int Width, typename Finish, typename Index>
-  GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) const {
+  template <int Width, typename Epilogue, typename Index>
+  GC_INLINE void deliver(Epilogue epilogue, Index first_row, Index first_column) const {
     T* const staged = shared<T>();
 #pragma unroll
     for (int y = 0; y < down; ++y) {
@@ -98,6 +98,7 @@ class Accumulators {
       __syncthreads();
 #pragma unroll 4
       for (int at = threadIdx.x * Width; at < band * Columns; at += 256 * Width) {
+        const auto finish = epilogue(first_row + y * band + at / Columns, first_column + at % Columns);
         Vector<T, Width> total = load<Width>(staged + at);
 #pragma unroll
         for (int other = 1; other < slices; ++other) {
@@ -105,7 +106,7 @@ class Accumulators {
 #pragma unroll
           for (int i = 0; i < Width; ++i) total[i] = add(total[i], part[i]);
         }
-        finish(first_row + y * band + at / Columns, first_column + at % Columns, total);
+        finish(total);
       }
     }
   }

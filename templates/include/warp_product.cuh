@@ -109,13 +109,13 @@ class WarpProduct {
     }
   }
 
-  template <typename Result, int Width, typename Finish, typename Index>
-  GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) const {
+  template <typename Result, int Width, int Overlap, typename Epilogue, typename Index>
+  GC_INLINE void deliver(Epilogue epilogue, Index first_row, Index first_column) const {
     __syncthreads();  // the strips take the place of the stages
 #pragma unroll
     for (int y = 0; y < warp_rows / 16; ++y) {
-      deliver_strip<Result, Width, warp_columns>(sums_[y], shared<char>() + warp() * strip_bytes, finish,
-                                                 first_row + row() + 16 * y, first_column + column());
+      deliver_strip<Result, Width, warp_columns, Overlap>(sums_[y], shared<char>() + warp() * strip_bytes, epilogue,
+                                                          first_row + row() + 16 * y, first_column + column());
     }
   }
 

@@ -11,13 +11,16 @@ namespace gc {
 
 // With two planes, the operands are the high and low parts of tf32.cuh. The blocks of a cluster lie
 // one below the other, and each loads its share of b for all of them. If it `Gathers` an operand, all
-// the producer's threads copy vectors of that.
+// the producer's threads copy vectors of that. Consumers that `TakeTurns` each have whole tiles, so
+// that one multiplies during the other's epilogue.
 template <typename T, int Rows, int Columns, Direction LinesOfA, Direction LinesOfB, int Planes,
-          int Stages, int Cluster, bool Gathers = false>
+          int Stages, int Cluster, bool Gathers = false, bool TakeTurns = false>
 class WarpgroupProduct {
   // A box holds one step's worth of 64 rows of a, or of 64 columns of b.
   static constexpr int plane_bytes = (Rows + Columns) / 64 * box_bytes;
   static constexpr int stage_bytes = Planes * plane_bytes, consumer_warps = Rows / 16;
+  static_assert(!TakeTurns || (Rows == 128 && Planes == 1));
+  static constexpr int layers = TakeTurns ? 2 : 1;  // the boxes of a that a consumer has
   static constexpr bool shifts_registers = Rows > 64;  // two warpgroups can have all they need
 
   static GC_INLINE char* a(int stage, int plane) { return shared<char>() + stage * stage_bytes + plane * plane_bytes; }
@@ -25,12 +28,14 @@ class WarpgroupProduct {
   static GC_INLINE char* strip(int warp) { return a(Stages, 0) + warp * strip_bytes; }
   static GC_INLINE Barrier* full(int stage) { return reinterpret_cast<Barrier*>(strip(consumer_warps)) + stage; }
   static GC_INLINE Barrier* empty(int stage) { return full(Stages + stage); }
+  static GC_INLINE Barrier* turn(int consumer) { return empty(Stages + consumer); }
 
  public:
   static GC_INLINE void prepare() {
     if (threadIdx.x < Stages) {
       initialize(full(threadIdx.x), Gathers ? 1 + 128 : 1);
-      initialize(empty(threadIdx.x), consumer_warps * Cluster);
+      initialize(empty(threadIdx.x), consumer_warps / layers * Cluster);
+      if (TakeTurns && threadIdx.x < 2) initialize(turn(threadIdx.x), 4);
       publish_barriers();
     }
     if constexpr (Cluster > 1) sync_cluster();
@@ -116,10 +121,19 @@ class WarpgroupProduct {
       if constexpr (shifts_registers) take_registers<Gathers ? 224 : 240>();
     }
 
+    // Whether the next tile is this consumer's. If so, it waits until the other has its last stage.
+    GC_INLINE bool takes_turn(int steps) {
+      const int number = warp_ / 4;
+      const bool is_own = tiles_++ % 2 == number;
+      if (is_own) wait(turn(number), tiles_ / 2 % 2 ^ 1);
+      else this->skip(steps);
+      return is_own;
+    }
+
     // A step's products are started before the last step's are waited for.
     GC_INLINE void multiply(int steps) {
       [[maybe_unused]] Sums highs, corrections;
-      if constexpr (Planes == 2) for_each([&](int n) { sums_[n] = 0; });
+      if constexpr (Planes == 2) for_each([&](int n) { sums_[0][n] = 0; });
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         const int last_stage = this->stage;
@@ -128,7 +142,8 @@ class WarpgroupProduct {
         if constexpr (Gathers) show_copies_to_products();
         begin_products();
         if constexpr (Planes == 1) {
-          start(sums_, 0, 0, step > 0);
+#pragma unroll
+          for (int layer = 0; layer < layers; ++layer) start(sums_[layer], 0, 0, step > 0, layer);
         } else {
           start(highs, 0, 0, false);
           commit_products();
@@ -140,33 +155,41 @@ class WarpgroupProduct {
         if (step > 0) release(last_stage);
         if constexpr (Planes == 2) {
           pin(highs);
-          for_each([&](int n) { sums_[n] += highs[n]; });
+          for_each([&](int n) { sums_[0][n] += highs[n]; });
         }
       }
+      if (TakeTurns && threadIdx.x % 32 == 0) arrive(turn(1 - warp_ / 4));
       wait_for_products<0>();
       release(this->stage);
-      pin(Planes == 1 ? sums_ : corrections);
-      if constexpr (Planes == 2) for_each([&](int n) { sums_[n] = corrected(sums_[n], corrections[n]); });
+#pragma unroll
+      for (Sums& sums : sums_) pin(Planes == 1 ? sums : corrections);
+      if constexpr (Planes == 2) for_each([&](int n) { sums_[0][n] = corrected(sums_[0][n], corrections[n]); });
     }
 
     // Has L2 fetch this warp's rows of an M x N array, which the epilogue will read.
     template <int64_t M, int64_t N, typename Element, typename Index>
     GC_INLINE void expect(const Element* array, Index first_row, Index first_column) const {
       constexpr int line = 128 / sizeof(Element);
-      const Index row = first_row + 16 * warp_ + threadIdx.x % 16;
+      const Index row = first_row + own_row(threadIdx.x / 16 % layers) + threadIdx.x % 16;
 #pragma unroll
-      for (int n = 0; n < Columns; n += 2 * line) {
-        const int at = n + threadIdx.x % 32 / 16 * line;
+      for (int n = 0; n < Columns; n += 2 / layers * line) {
+        const int at = n + threadIdx.x % 32 / (16 * layers) * line;
         if (row < M && at < Columns && first_column + at < N) prefetch(array + row * N + first_column + at);
       }
     }
 
-    template <typename Result, int Width, typename Finish, typename Index>
-    GC_INLINE void deliver(Finish finish, Index first_row, Index first_column) const {
-      deliver_strip<Result, Width, Columns>(sums_, strip(warp_), finish, first_row + 16 * warp_, first_column);
+    template <typename Result, int Width, int Overlap, typename Epilogue, typename Index>
+    GC_INLINE void deliver(Epilogue epilogue, Index first_row, Index first_column) const {
+#pragma unroll
+      for (int layer = 0; layer < layers; ++layer) {
+        deliver_strip<Result, Width, Columns, Overlap>(sums_[layer], strip(warp_), epilogue,
+                                                       first_row + own_row(layer), first_column);
+      }
     }
 
    private:
+    GC_INLINE int own_row(int layer) const { return 16 * (TakeTurns ? warp_ % 4 + 4 * layer : warp_); }
+
     template <typename Visit>
     static GC_INLINE void for_each(Visit visit) {
 #pragma unroll
@@ -178,8 +201,8 @@ class WarpgroupProduct {
       return describe(boxes + quarter * (Lines == along_k ? 32 : 16 * 128));
     }
 
-    GC_INLINE void start(Sums& sums, int plane_of_a, int plane_of_b, bool adds) const {
-      const char* const rows = a(this->stage, plane_of_a) + warp_ / 4 * box_bytes;
+    GC_INLINE void start(Sums& sums, int plane_of_a, int plane_of_b, bool adds, int layer = 0) const {
+      const char* const rows = a(this->stage, plane_of_a) + (TakeTurns ? layer : warp_ / 4) * box_bytes;
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
         wgmma<T, LinesOfA == across_k, LinesOfB == across_k>(
@@ -196,7 +219,8 @@ class WarpgroupProduct {
     }
 
     const int warp_;
-    Sums sums_;
+    unsigned tiles_ = 0;
+    Sums sums_[layers];
   };
 };
 

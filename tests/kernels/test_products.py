@@ -9,6 +9,7 @@ import graphc
 from graphc import nn, optim
 from graphc.card import H100
 from graphc.ir import dtypes
+from graphc.kernels.tensor_cores import WarpgroupLayout
 from graphc.ops.tiled import Engine
 from graphc.passes import tiles
 from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
@@ -72,6 +73,14 @@ def test_a_persistent_block_takes_many_tiles(cluster, cuda_device):
     with forcing(Engine.WARPGROUP, tiles.WarpgroupTile(128, 128, cluster)):
         assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks == H100.multiprocessors
         check(lambda a, b: [a @ b], [a, b], cuda_device, "bfloat16")
+
+
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_warpgroups_take_turns_with_a_blocks_tiles(cluster, cuda_device, monkeypatch):
+    arrays = [normal(5, *shape, dtype="bfloat16") for shape in ((130, 136), (136, 8), (130, 8))]
+    monkeypatch.setattr(WarpgroupLayout, "tiles", 2)  # so each has five, and the ring wraps
+    with forcing(Engine.WARPGROUP, tiles.WarpgroupTile(128, 128, cluster, takes_turns=True)):
+        check(lambda a, b, c: [a @ b + c], arrays, cuda_device, "bfloat16")
 
 
 @each_engine

@@ -215,3 +215,9 @@ def test_operators_work_in_both_directions():
         np.array(evaluate(lambda a: [-a, +a, abs(a), ~a], x)).tolist()
         == np.array([-x, +x, abs(x), ~x]).tolist()
     )
+
+
+def test_sigmoid_keeps_a_subnormal_result(device):
+    x = np.float32([-87.5, -88, -88.5])
+    expected = special.expit(x.astype("float64"))
+    np.testing.assert_allclose(evaluate(graphc.sigmoid, x, on=device), expected, 1e-6)

@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
   conv2d_0_k0_part0(blockIdx.x, conv2d_0_weight_in, conv2d_0_out);
 }
 
-// conv2d_0_k1: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+// conv2d_0_k1: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   a_in              bfloat16[64, 28, 28, 128]
 //   conv2d_0_in       bfloat16[256, 1152]
 //   conv2d_0_bias_in  bfloat16[256]
@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
 #include "graphc.cuh"
 #include "warpgroup_product.cuh"
 
-// Product 50176 x 1152 x 256, by wgmma in tiles of 128 x 256.
+// Product 50176 x 1152 x 256, by wgmma in tiles of 128 x 128.
 __device__ __forceinline__ void conv2d_0_k1_part0(
     const int tile,
     const gc::bfloat16* __restrict__ a_in,
@@ -42,14 +42,14 @@ __device__ __forceinline__ void conv2d_0_k1_part0(
     const gc::bfloat16* __restrict__ conv2d_0_bias_in,
     gc::bfloat16* __restrict__ conv2d_0_out,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 256, gc::along_k, gc::along_k, 1, 4, 2, true>;
+  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 128, gc::along_k, gc::along_k, 1, 6, 2, true, true>;
   Product::prepare();
   if (Product::is_producer()) {
     // A warpgroup keeps the stages full, and runs ahead into the next tile during the epilogue.
     Product::Producer producer;
-    for (int next = tile; next < 392; next += 132) {
-      const auto place = gc::place_in_bands<392, 1>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+    for (int next = tile; next < 784; next += 132) {
+      const auto place = gc::place_in_bands<392, 2>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
       const auto find_a = [&](const int line, const int k) {
         const bool is_inside = gc::within(k / 8 / 48 + line / 28 % 28 - 1, 28) &&
                                gc::within(k / 8 / 16 % 3 + line % 28 - 1, 28);
@@ -58,7 +58,7 @@ __device__ __forceinline__ void conv2d_0_k1_part0(
   #pragma unroll 1
       for (int step = 0; step < 18; ++step) {
         const int k = step * 64;
-        producer.claim_stage(32768);
+        producer.claim_stage(16384);
         producer.load_b(0, b_map, first_column, k, 0);
         producer.gather_a(0, find_a, first_row, k);
         producer.end_gathers();
@@ -67,21 +67,23 @@ __device__ __forceinline__ void conv2d_0_k1_part0(
     producer.wait_for_consumers();
   } else {
     Product::Consumer consumer;
-    for (int next = tile; next < 392; next += 132) {
-      const auto place = gc::place_in_bands<392, 1>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
-      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
+    for (int next = tile; next < 784; next += 132) {
+      if (!consumer.takes_turn(18)) continue;
+      const auto place = gc::place_in_bands<392, 2>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto epilogue = [&](int row, int column) {
         const auto conv2d_0_bias_0 = gc::load<8>(&conv2d_0_bias_in[column]);
-        gc::Vector<float, 8> conv2d_0_2;
-        #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float conv2d_0_1 = gc::relu(gc::cast<gc::bfloat16>(sums[i]) + conv2d_0_bias_0[i]);
-          conv2d_0_2[i] = conv2d_0_1;
-        }
-        gc::store(&conv2d_0_out[row * 256 + column], conv2d_0_2);
+        return [&, row, column, conv2d_0_bias_0](const gc::Vector<float, 8>& sums) {
+          gc::Vector<float, 8> conv2d_0_1;
+          #pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            conv2d_0_1[i] = gc::relu(sums[i] + conv2d_0_bias_0[i]);
+          }
+          gc::store(&conv2d_0_out[row * 256 + column], conv2d_0_1);
+        };
       };
       consumer.multiply(18);
-      consumer.deliver<gc::bfloat16, 8>(finish, first_row, first_column);
+      consumer.deliver<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_k1(
   lstm_k1_part0(blockIdx.x, x_in, lstm_out);
 }
 
-// lstm_k2: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+// lstm_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   lstm_weight_ih_l0_in  float16[512, 2048]
 //   lstm_in               float16[8192, 512]
 //   lstm_out              float16[8192, 2048]
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_k1(
 #include "graphc.cuh"
 #include "warpgroup_product.cuh"
 
-// Product 8192 x 512 x 2048, by wgmma in tiles of 128 x 256.
+// Product 8192 x 512 x 2048, by wgmma in tiles of 128 x 128.
 __device__ __forceinline__ void lstm_k2_part0(
     const int tile,
     const gc::float16* __restrict__ lstm_weight_ih_l0_in,
@@ -64,18 +64,18 @@ __device__ __forceinline__ void lstm_k2_part0(
     gc::float16* __restrict__ lstm_out,
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::float16, 128, 256, gc::along_k, gc::across_k, 1, 4, 2>;
+  using Product = gc::WarpgroupProduct<gc::float16, 128, 128, gc::along_k, gc::across_k, 1, 6, 2, false, true>;
   Product::prepare();
   if (Product::is_producer()) {
     // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
     Product::Producer producer;
     if (threadIdx.x != 0) return;
-    for (int next = tile; next < 512; next += 132) {
-      const auto place = gc::place_in_bands<64, 8>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+    for (int next = tile; next < 1024; next += 132) {
+      const auto place = gc::place_in_bands<64, 16>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
       for (int step = 0; step < 8; ++step) {
         const int k = step * 64;
-        producer.claim_stage(49152);
+        producer.claim_stage(32768);
         producer.load_a(0, a_map, first_row, k, 0);
         producer.load_b(0, b_map, first_column, k, 0);
       }
@@ -83,19 +83,22 @@ __device__ __forceinline__ void lstm_k2_part0(
     producer.wait_for_consumers();
   } else {
     Product::Consumer consumer;
-    for (int next = tile; next < 512; next += 132) {
-      const auto place = gc::place_in_bands<64, 8>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
-      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
-        gc::Vector<float, 8> lstm_0;
-        #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          lstm_0[i] = sums[i];
-        }
-        gc::store(&lstm_out[row * 2048 + column], lstm_0);
+    for (int next = tile; next < 1024; next += 132) {
+      if (!consumer.takes_turn(8)) continue;
+      const auto place = gc::place_in_bands<64, 16>(next);
+      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto epilogue = [&](int row, int column) {
+        return [&, row, column](const gc::Vector<float, 8>& sums) {
+          gc::Vector<float, 8> lstm_0;
+          #pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            lstm_0[i] = sums[i];
+          }
+          gc::store(&lstm_out[row * 2048 + column], lstm_0);
+        };
       };
       consumer.multiply(8);
-      consumer.deliver<gc::float16, 8>(finish, first_row, first_column);
+      consumer.deliver<gc::float16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }
@@ -219,40 +222,40 @@ __device__ __forceinline__ void lstm_k3_part0(
     if (is_first) Product::fetch(b2, b2_held1);
     if (is_first) Product::fetch(b3, b3_held2);
     if (is_first) Product::fetch(b4, b4_held3);
-    // The epilogue's loads travel during the product.
-    const auto own = Product::own<1, 32, 512>(first_row, first_column);
-    [[maybe_unused]] const int row = own.down, column = own.across;
-    const float lstm_5_0 = lstm_5_held4.ahead(is_first, &lstm_5_slice[row * 2048 + column + 512], advance * 65536)[0];
-    const float lstm_bias_ih_l0_1 = lstm_bias_ih_l0_held5.once(is_first, &lstm_bias_ih_l0_all[column + 512])[0];
-    const float lstm_bias_hh_l0_2 = lstm_bias_hh_l0_held6.once(is_first, &lstm_bias_hh_l0_all[column + 512])[0];
-    const float lstm_1_4 = lstm_1_held7.once(is_first, &lstm_1_now[row * 512 + column])[0];
-    const float lstm_5_5 = lstm_5_held8.ahead(is_first, &lstm_5_slice[row * 2048 + column], advance * 65536)[0];
-    const float lstm_bias_ih_l0_6 = lstm_bias_ih_l0_held9.once(is_first, &lstm_bias_ih_l0_all[column])[0];
-    const float lstm_bias_hh_l0_7 = lstm_bias_hh_l0_held10.once(is_first, &lstm_bias_hh_l0_all[column])[0];
-    const float lstm_5_9 = lstm_5_held11.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1024], advance * 65536)[0];
-    const float lstm_bias_ih_l0_10 = lstm_bias_ih_l0_held12.once(is_first, &lstm_bias_ih_l0_all[column + 1024])[0];
-    const float lstm_bias_hh_l0_11 = lstm_bias_hh_l0_held13.once(is_first, &lstm_bias_hh_l0_all[column + 1024])[0];
-    const float lstm_5_14 = lstm_5_held14.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1536], advance * 65536)[0];
-    const float lstm_bias_ih_l0_15 = lstm_bias_ih_l0_held15.once(is_first, &lstm_bias_ih_l0_all[column + 1536])[0];
-    const float lstm_bias_hh_l0_16 = lstm_bias_hh_l0_held16.once(is_first, &lstm_bias_hh_l0_all[column + 1536])[0];
-    const auto finish = [&](const int row, const int column, const gc::Vector<float, 1>& sums, const gc::Vector<float, 1>& sums1, const gc::Vector<float, 1>& sums2, const gc::Vector<float, 1>& sums3) {
-      const float add_3 = lstm_5_0 + lstm_bias_ih_l0_1 + (gc::cast<gc::float16>(sums1[0]) + lstm_bias_hh_l0_2);
-      const float add_8 = lstm_5_5 + lstm_bias_ih_l0_6 + (gc::cast<gc::float16>(sums[0]) + lstm_bias_hh_l0_7);
-      const float add_12 = lstm_5_9 + lstm_bias_ih_l0_10 + (gc::cast<gc::float16>(sums2[0]) + lstm_bias_hh_l0_11);
-      const float lstm_13 = gc::sigmoid(add_3) * lstm_1_4 + gc::sigmoid(add_8) * gc::tanh(add_12);
-      const float add_17 = lstm_5_14 + lstm_bias_ih_l0_15 + (gc::cast<gc::float16>(sums3[0]) + lstm_bias_hh_l0_16);
-      const float lstm_18 = gc::sigmoid(add_17) * gc::tanh(gc::cast<gc::float16>(lstm_13));
-      lstm_1_now[row * 512 + column] = lstm_13;
-      lstm_1_held7.elements[0] = lstm_13;
-      lstm_next[row * 512 + column] = lstm_18;
-      lstm_slice[row * 512 + column] = lstm_18;
+    const auto epilogue = [&](int row, int column) {
+      const float lstm_5_0 = lstm_5_held4.ahead(is_first, &lstm_5_slice[row * 2048 + column + 512], advance * 65536)[0];
+      const float lstm_bias_ih_l0_1 = lstm_bias_ih_l0_held5.once(is_first, &lstm_bias_ih_l0_all[column + 512])[0];
+      const float lstm_bias_hh_l0_2 = lstm_bias_hh_l0_held6.once(is_first, &lstm_bias_hh_l0_all[column + 512])[0];
+      const float lstm_1_4 = lstm_1_held7.once(is_first, &lstm_1_now[row * 512 + column])[0];
+      const float lstm_5_5 = lstm_5_held8.ahead(is_first, &lstm_5_slice[row * 2048 + column], advance * 65536)[0];
+      const float lstm_bias_ih_l0_6 = lstm_bias_ih_l0_held9.once(is_first, &lstm_bias_ih_l0_all[column])[0];
+      const float lstm_bias_hh_l0_7 = lstm_bias_hh_l0_held10.once(is_first, &lstm_bias_hh_l0_all[column])[0];
+      const float lstm_5_9 = lstm_5_held11.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1024], advance * 65536)[0];
+      const float lstm_bias_ih_l0_10 = lstm_bias_ih_l0_held12.once(is_first, &lstm_bias_ih_l0_all[column + 1024])[0];
+      const float lstm_bias_hh_l0_11 = lstm_bias_hh_l0_held13.once(is_first, &lstm_bias_hh_l0_all[column + 1024])[0];
+      const float lstm_5_14 = lstm_5_held14.ahead(is_first, &lstm_5_slice[row * 2048 + column + 1536], advance * 65536)[0];
+      const float lstm_bias_ih_l0_15 = lstm_bias_ih_l0_held15.once(is_first, &lstm_bias_ih_l0_all[column + 1536])[0];
+      const float lstm_bias_hh_l0_16 = lstm_bias_hh_l0_held16.once(is_first, &lstm_bias_hh_l0_all[column + 1536])[0];
+      return [&, row, column, lstm_5_0, lstm_bias_ih_l0_1, lstm_bias_hh_l0_2, lstm_1_4, lstm_5_5, lstm_bias_ih_l0_6, lstm_bias_hh_l0_7, lstm_5_9, lstm_bias_ih_l0_10, lstm_bias_hh_l0_11, lstm_5_14, lstm_bias_ih_l0_15, lstm_bias_hh_l0_16](const gc::Vector<float, 1>& sums, const gc::Vector<float, 1>& sums1, const gc::Vector<float, 1>& sums2, const gc::Vector<float, 1>& sums3) {
+        const float add_3 = lstm_5_0 + lstm_bias_ih_l0_1 + (gc::cast<gc::float16>(sums1[0]) + lstm_bias_hh_l0_2);
+        const float add_8 = lstm_5_5 + lstm_bias_ih_l0_6 + (gc::cast<gc::float16>(sums[0]) + lstm_bias_hh_l0_7);
+        const float add_12 = lstm_5_9 + lstm_bias_ih_l0_10 + (gc::cast<gc::float16>(sums2[0]) + lstm_bias_hh_l0_11);
+        const float lstm_13 = gc::sigmoid(add_3) * lstm_1_4 + gc::sigmoid(add_8) * gc::tanh(add_12);
+        const float add_17 = lstm_5_14 + lstm_bias_ih_l0_15 + (gc::cast<gc::float16>(sums3[0]) + lstm_bias_hh_l0_16);
+        const float lstm_18 = gc::sigmoid(add_17) * gc::tanh(gc::cast<gc::float16>(lstm_13));
+        lstm_1_now[row * 512 + column] = lstm_13;
+        lstm_1_held7.elements[0] = lstm_13;
+        lstm_next[row * 512 + column] = lstm_18;
+        lstm_slice[row * 512 + column] = lstm_18;
+      };
     };
+    const auto finish = Product::visit<1, 0, 1, 2, 3>(epilogue, first_row, first_column);  // whose loads travel during the product
 
     Product::multiply(0, a, b, 512, of_a, b_held0);
     Product::multiply(1, a, b2, 512, of_a, b2_held1);
     Product::multiply(2, a, b3, 512, of_a, b3_held2);
     Product::multiply(3, a, b4, 512, of_a, b4_held3);
-    Product::deliver<1, 32, 512, 0, 1, 2, 3>(finish, first_row, first_column);
+    Product::deliver(finish);
   };
 
   const auto run_step = [&](const int position) GC_ALWAYS {

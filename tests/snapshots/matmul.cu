@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
   matmul_k1_part0(blockIdx.x, b_in, matmul_out, matmul2_out);
 }
 
-// matmul_add_relu_k2: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+// matmul_add_relu_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   c_in        float32[4096]
 //   matmul_in   float32[4000, 2056]
 //   matmul2_in  float32[4000, 2056]
@@ -118,23 +118,27 @@ __device__ __forceinline__ void matmul_k2_part0(
     for (int next = tile; next < 1024; next += 132) {
       const auto place = gc::place_in_bands<32, 32>(next);
       const int first_row = place.down * 128, first_column = place.across * 128;
-      const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-        if (row < 4000) {
-          const auto c_0 = gc::load<4>(&c_in[column]);
-          gc::Vector<float, 4> add_2;
-          gc::Vector<float, 4> relu_3;
-          #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float add_1 = sums[i] + c_0[i];
-            add_2[i] = add_1;
-            relu_3[i] = gc::relu(add_1);
+      const auto epilogue = [&](int row, int column) {
+        const bool is_inside = row < 4000;
+        if (!is_inside) row = column = 0;
+        const auto c_0 = gc::load<4>(&c_in[column]);
+        return [&, row, column, is_inside, c_0](const gc::Vector<float, 4>& sums) {
+          if (is_inside) {
+            gc::Vector<float, 4> add_2;
+            gc::Vector<float, 4> relu_3;
+            #pragma unroll
+            for (int i = 0; i < 4; ++i) {
+              const float add_1 = sums[i] + c_0[i];
+              add_2[i] = add_1;
+              relu_3[i] = gc::relu(add_1);
+            }
+            gc::store(&add_out[row * 4096 + column], add_2);
+            gc::store(&relu_out[row * 4096 + column], relu_3);
           }
-          gc::store(&add_out[row * 4096 + column], add_2);
-          gc::store(&relu_out[row * 4096 + column], relu_3);
-        }
+        };
       };
       consumer.multiply(65);
-      consumer.deliver<float, 4>(finish, first_row, first_column);
+      consumer.deliver<float, 4, 1>(epilogue, first_row, first_column);
     }
   }
 }

@@ -1,4 +1,4 @@
-// matmul_add_relu_k0: 132 blocks of 384 threads, with 229504 bytes of shared memory.
+// matmul_add_relu_k0: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   a_in      bfloat16[4000, 2056]
 //   b_in      bfloat16[4096, 2056]
 //   c_in      bfloat16[4096]
@@ -40,23 +40,27 @@ __device__ __forceinline__ void matmul_k0_part0(
     for (int next = tile; next < 512; next += 132) {
       const auto place = gc::place_in_bands<32, 16>(next);
       const int first_row = place.down * 128, first_column = place.across * 256;
-      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
-        if (row < 4000) {
-          const auto c_0 = gc::load<8>(&c_in[column]);
-          gc::Vector<float, 8> add_2;
-          gc::Vector<float, 8> relu_3;
-          #pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            const float add_1 = gc::cast<gc::bfloat16>(sums[i]) + c_0[i];
-            add_2[i] = add_1;
-            relu_3[i] = gc::relu(gc::cast<gc::bfloat16>(add_1));
+      const auto epilogue = [&](int row, int column) {
+        const bool is_inside = row < 4000;
+        if (!is_inside) row = column = 0;
+        const auto c_0 = gc::load<8>(&c_in[column]);
+        return [&, row, column, is_inside, c_0](const gc::Vector<float, 8>& sums) {
+          if (is_inside) {
+            gc::Vector<float, 8> add_2;
+            gc::Vector<float, 8> relu_3;
+            #pragma unroll
+            for (int i = 0; i < 8; ++i) {
+              const float add_1 = sums[i] + c_0[i];
+              add_2[i] = add_1;
+              relu_3[i] = gc::relu(gc::cast<gc::bfloat16>(add_1));
+            }
+            gc::store(&add_out[row * 4096 + column], add_2);
+            gc::store(&relu_out[row * 4096 + column], relu_3);
           }
-          gc::store(&add_out[row * 4096 + column], add_2);
-          gc::store(&relu_out[row * 4096 + column], relu_3);
-        }
+        };
       };
       consumer.multiply(33);
-      consumer.deliver<gc::bfloat16, 8>(finish, first_row, first_column);
+      consumer.deliver<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

@@ -1,4 +1,4 @@
-// matmul_k0: 128 blocks of 384 threads, with 229504 bytes of shared memory.
+// matmul_k0: 128 blocks of 384 threads, with 229632 bytes of shared memory.
 //   a_in        float16[2048, 2048]
 //   b_in        float16[2048, 2048]
 //   matmul_out  float16[2048, 2048]
@@ -36,16 +36,18 @@ __device__ __forceinline__ void matmul_k0_part0(
     for (int next = tile; next < 128; next += 128) {
       const auto place = gc::place_in_bands<16, 8>(next);
       const int first_row = place.down * 128, first_column = place.across * 256;
-      const auto finish = [&](const int row, const int column, const gc::Vector<float, 8>& sums) {
-        gc::Vector<float, 8> matmul_0;
-        #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          matmul_0[i] = sums[i];
-        }
-        gc::store(&matmul_out[row * 2048 + column], matmul_0);
+      const auto epilogue = [&](int row, int column) {
+        return [&, row, column](const gc::Vector<float, 8>& sums) {
+          gc::Vector<float, 8> matmul_0;
+          #pragma unroll
+          for (int i = 0; i < 8; ++i) {
+            matmul_0[i] = sums[i];
+          }
+          gc::store(&matmul_out[row * 2048 + column], matmul_0);
+        };
       };
       consumer.multiply(32);
-      consumer.deliver<gc::float16, 8>(finish, first_row, first_column);
+      consumer.deliver<gc::float16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

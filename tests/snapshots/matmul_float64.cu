@@ -15,13 +15,15 @@ __device__ __forceinline__ void matmul_k0_part0(
   [[maybe_unused]] const int batch = tile / 128;
   const auto place = gc::place_in_bands<8, 16>(tile % 128);
   const int first_row = place.down * 128, first_column = place.across * 64;
-  const auto finish = [&](const int row, const int column, const gc::Vector<double, 2>& sums) {
-    gc::Vector<double, 2> matmul_0;
-    #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      matmul_0[i] = sums[i];
-    }
-    gc::store(&matmul_out[batch * 1048576 + row * 1024 + column], matmul_0);
+  const auto epilogue = [&](int row, int column) {
+    return [&, row, column](const gc::Vector<double, 2>& sums) {
+      gc::Vector<double, 2> matmul_0;
+      #pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        matmul_0[i] = sums[i];
+      }
+      gc::store(&matmul_out[batch * 1048576 + row * 1024 + column], matmul_0);
+    };
   };
 
   using Product = gc::WarpProduct<double, 128, 64, 4, gc::along_k, gc::across_k, 1, 4>;
@@ -31,7 +33,7 @@ __device__ __forceinline__ void matmul_k0_part0(
     Product::a(stage, 0).load<1024, 1024, 1024>(a_in + batch * 1048576, first_row, k);
     Product::b(stage, 0).load<1024, 1024, 1024>(b_in + batch * 1048576, first_column, k);
   });
-  product.deliver<double, 2>(finish, first_row, first_column);
+  product.deliver<double, 2, 1>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) matmul_k0(

@@ -41,20 +41,24 @@ __device__ __forceinline__ void matmul_k0_part0(
     }
     return values;
   };
-  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    if (row < 4000) {
-      const auto c_0 = gc::load<4>(&c_in[column]);
-      gc::Vector<float, 4> add_2;
-      gc::Vector<float, 4> relu_3;
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float add_1 = sums[i] + c_0[i];
-        add_2[i] = add_1;
-        relu_3[i] = gc::relu(add_1);
+  const auto epilogue = [&](int row, int column) {
+    const bool is_inside = row < 4000;
+    if (!is_inside) row = column = 0;
+    const auto c_0 = gc::load<4>(&c_in[column]);
+    return [&, row, column, is_inside, c_0](const gc::Vector<float, 4>& sums) {
+      if (is_inside) {
+        gc::Vector<float, 4> add_2;
+        gc::Vector<float, 4> relu_3;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float add_1 = sums[i] + c_0[i];
+          add_2[i] = add_1;
+          relu_3[i] = gc::relu(add_1);
+        }
+        gc::store(&add_out[row * 4096 + column], add_2);
+        gc::store(&relu_out[row * 4096 + column], relu_3);
       }
-      gc::store(&add_out[row * 4096 + column], add_2);
-      gc::store(&relu_out[row * 4096 + column], relu_3);
-    }
+    };
   };
 
   // Two stages: the next panels travel from memory while these are multiplied.
@@ -75,7 +79,7 @@ __device__ __forceinline__ void matmul_k0_part0(
     }
     sums.add_product(a, b, stage);
   }
-  sums.deliver<4>(finish, first_row, first_column);
+  sums.deliver<4>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) matmul_add_relu_k0(

@@ -41,21 +41,21 @@ __device__ __forceinline__ void hidden_k0_part0(
     return values;
   };
   const auto b = Product::b<4, gc::across_k>(load_b, first_column);
-  // The epilogue's loads travel during the product.
-  const auto own = Product::own<4, 128, 1024>(first_row, first_column);
-  [[maybe_unused]] const int row = own.down, column = own.across;
-  const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
-  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    gc::Vector<float, 4> hidden_1;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      hidden_1[i] = gc::sigmoid(sums[i] + hidden_bias_0[i]);
-    }
-    gc::store(&hidden_out[row * 1024 + column], hidden_1);
+  const auto epilogue = [&](int row, int column) {
+    const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
+    return [&, row, column, hidden_bias_0](const gc::Vector<float, 4>& sums) {
+      gc::Vector<float, 4> hidden_1;
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        hidden_1[i] = gc::sigmoid(sums[i] + hidden_bias_0[i]);
+      }
+      gc::store(&hidden_out[row * 1024 + column], hidden_1);
+    };
   };
+  const auto finish = Product::visit<4, 0>(epilogue, first_row, first_column);  // whose loads travel during the product
 
   Product::multiply(0, a, b, int(0), int(784));
-  Product::deliver<4, 128, 1024, 0>(finish, first_row, first_column);
+  Product::deliver(finish);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
@@ -342,23 +342,31 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
     return values;
   };
   const auto b = Product::b<4, gc::across_k>(load_b, first_column);
-  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
+  const auto epilogue = [&](int row, int column) {
+    const bool is_inside = row < 784;
+    if (!is_inside) row = column = 0;
     const auto hidden_weight_momentum_0 = gc::load<4>(&hidden_weight_momentum_io[row * 1024 + column]);
-    gc::Vector<float, 4> add_2;
     const auto hidden_weight_3 = gc::load<4>(&hidden_weight_io[row * 1024 + column]);
-    gc::Vector<float, 4> subtract_4;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float add_1 = 0.9f * hidden_weight_momentum_0[i] + sums[i];
-      add_2[i] = add_1;
-      subtract_4[i] = hidden_weight_3[i] - 0.01f * add_1;
-    }
-    gc::store(&hidden_weight_momentum_io[row * 1024 + column], add_2);
-    gc::store(&hidden_weight_io[row * 1024 + column], subtract_4);
+    return [&, row, column, is_inside, hidden_weight_momentum_0, hidden_weight_3](const gc::Vector<float, 4>& sums) {
+      if (is_inside) {
+        gc::Vector<float, 4> add_2;
+        gc::Vector<float, 4> subtract_4;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float add_1 = 0.9f * hidden_weight_momentum_0[i] + sums[i];
+          add_2[i] = add_1;
+          subtract_4[i] = hidden_weight_3[i] - 0.01f * add_1;
+        }
+        gc::store(&hidden_weight_momentum_io[row * 1024 + column], add_2);
+        gc::store(&hidden_weight_io[row * 1024 + column], subtract_4);
+      }
+    };
   };
 
   Product::multiply(0, a, b, int(0), int(128));
-  Product::deliver<4, 784, 1024, 0>(finish, first_row, first_column);
+  Product::deliver([&] {
+    gc::visit_all<8, 8>([&](unsigned round) { return Product::visit<4, 0>(epilogue, first_row, first_column, round); });
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_logits_out_gra_k2(

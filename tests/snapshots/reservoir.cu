@@ -50,15 +50,18 @@ __device__ __forceinline__ void pool_k0_part1(
     }
     return values;
   };
-  const auto finish = [&](const int row, const int column, const gc::Vector<float, 4>& sums) {
-    if (row < 2000 && column < 1000) {
-      gc::Vector<float, 4> pool_0;
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pool_0[i] = sums[i];
+  const auto epilogue = [&](int row, int column) {
+    const bool is_inside = row < 2000 && column < 1000;
+    return [&, row, column, is_inside](const gc::Vector<float, 4>& sums) {
+      if (is_inside) {
+        gc::Vector<float, 4> pool_0;
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          pool_0[i] = sums[i];
+        }
+        gc::store(&pool2_out[row * 1000 + column], pool_0);
       }
-      gc::store(&pool2_out[row * 1000 + column], pool_0);
-    }
+    };
   };
 
   // Two stages: the next panels travel from memory while these are multiplied.
@@ -79,7 +82,7 @@ __device__ __forceinline__ void pool_k0_part1(
     }
     sums.add_product(a, b, stage);
   }
-  sums.deliver<4>(finish, first_row, first_column);
+  sums.deliver<4>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(

@@ -86,21 +86,25 @@ __device__ __forceinline__ void scan_k1_part0(
     Product::A of_a[1];
     Product::fetch(a, of_a);
     if (is_first) Product::fetch(b, b_held0);
-    // The epilogue's loads travel during the product.
-    const auto own = Product::own<2, 8, 16>(first_row, first_column);
-    [[maybe_unused]] const int row = own.down, column = own.across;
-    const auto a_0 = a_held1.ahead(is_first, &a_slice[row * 16 + column], advance * 128);
-    const auto finish = [&](const int row, const int column, const gc::Vector<float, 2>& sums) {
-      gc::Vector<float, 2> add_1;
-      #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        add_1[i] = sums[i] + a_0[i];
-      }
-      gc::store(&add_now[row * 16 + column], add_1);
+    const auto epilogue = [&](int row, int column) {
+      const bool is_inside = row < 8 && column < 16;
+      if (!is_inside) row = column = 0;
+      const auto a_0 = a_held1.ahead(is_first, &a_slice[row * 16 + column], advance * 128);
+      return [&, row, column, is_inside, a_0](const gc::Vector<float, 2>& sums) {
+        if (is_inside) {
+          gc::Vector<float, 2> add_1;
+          #pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            add_1[i] = sums[i] + a_0[i];
+          }
+          gc::store(&add_now[row * 16 + column], add_1);
+        }
+      };
     };
+    const auto finish = Product::visit<2, 0>(epilogue, first_row, first_column);  // whose loads travel during the product
 
     Product::multiply(0, a, b, 16, of_a, b_held0);
-    Product::deliver<2, 8, 16, 0>(finish, first_row, first_column);
+    Product::deliver(finish);
   };
 
   // 1 rows of 128, 16 threads to each.
