@@ -106,10 +106,10 @@ class _Evaluation:
         return result
 
     def _computed(self, op, operands):
+        if op.name in ("matmul", "convolution"):
+            operands = [balls.perhaps_rounded(x, self._rounding) for x in operands]
         if op.is_composite:
             return _expanded(op, operands, self._trial)
-        if op.name == "matmul":
-            operands = [balls.perhaps_rounded(x, self._rounding) for x in operands]
         result = balls.apply(op, operands)
         return result if op.kind is Kind.VIEW else balls.perhaps_rounded(result, self._rounding)
 
