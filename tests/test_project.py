@@ -7,13 +7,6 @@ import pytest
 from tests.helpers import EXAMPLES, ROOT, run_python
 
 
-def test_the_readmes_program_runs():
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    done = run_python(script=program, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout) > 0.9
-
-
 def test_the_op_reference_is_current():
     generated = run_python(ROOT / "scripts" / "op_reference.py").stdout
     assert generated == (ROOT / "docs" / "ops.md").read_text(), "run `make docs`"

@@ -169,13 +169,7 @@ class _LoopWriter:
     def code(self) -> dict[str, Any]:
         carries = self._name_carries()
         self._name_the_rest()
-        leaves = {
-            node: type(self.dag[node].op) for key, node in self.body.leaves.items() if key != STEP
-        }
-        fixed, streamed = (
-            {n for n, kind in leaves.items() if kind is each} for each in (Input, Sliced)
-        )
-        registers = Registers(fixed, streamed)
+        registers = Registers(self.body.given(Input), self.body.given(Sliced))
         stages = [[self._part(each, registers) for each in stage] for stage in self.layout.stages]
         return {
             "pointers": self.pointers,

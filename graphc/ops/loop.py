@@ -63,6 +63,11 @@ class Body:
         dag, live = self.computation.dag, self.computation.live_nodes()
         return {op.key: node for node in live if isinstance(op := dag[node].op, Input | State)}
 
+    def given(self, kind: type[Input]) -> set[int]:
+        """Of `Input`, the leaves that are the same in every step; of `Sliced`, the slices."""
+        dag = self.computation.dag
+        return {x for key, x in self.leaves.items() if type(dag[x].op) is kind and key != STEP}
+
 
 class Way(Protocol):
     """How a loop runs. `schedule.loops` chooses."""

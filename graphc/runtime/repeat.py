@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from graphc.runtime.context import Batch, Buffer, Context, Launcher
-from graphc.schedule.plan import Kernel, Repeat, Round, Span
+from graphc.schedule.plan import POSITION_BYTES, Kernel, Repeat, Round, Span
 
 
 class Replayer:
@@ -45,7 +45,7 @@ class Replayer:
             copy(bytes_of(to), bytes_of(source), stream)
         window, positions, start = bytes_of(repeat.window), bytes_of(repeat.positions), 0
         for round_, launchers in zip(repeat.rounds, self._launchers, strict=True):
-            nbytes = 4 * round_.length
+            nbytes = POSITION_BYTES * round_.length
             for _ in range(round_.times):
                 copy(window.view(0, nbytes), positions.view(start, nbytes), stream)
                 start += nbytes

@@ -12,7 +12,7 @@ from graphc.kernels.buffers import HELD_WORDS
 from graphc.kernels.persistent import PersistentLayout, Scope, Staged, mailbox_pitch
 from graphc.kernels.source import Body as Placed
 from graphc.ops.creation import Input
-from graphc.ops.loop import STEP, Body
+from graphc.ops.loop import Body
 from graphc.passes.fuse import Fused
 from graphc.passes.part import Part
 from graphc.passes.tiles import LOAD_CYCLES
@@ -53,15 +53,9 @@ def _can_mail(body: Body, fused: Fused) -> bool:
 def _plan(
     body: Body, fused: Fused, card: Card, scope: Scope, limit: int
 ) -> PersistentLayout | None:
-    dag, order = body.computation.dag, {part: number for number, part in enumerate(fused.parts)}
-    fixed = {x for key, x in body.leaves.items() if type(dag[x].op) is Input and key != STEP}
-    room = Room(
-        card,
-        limit,
-        fixed,
-        HELD_WORDS,
-        _SHARED_LOAD_CYCLES if scope in (Scope.BLOCK, Scope.MAIL) else LOAD_CYCLES,
-    )
+    order = {part: number for number, part in enumerate(fused.parts)}
+    load_cycles = _SHARED_LOAD_CYCLES if scope in (Scope.BLOCK, Scope.MAIL) else LOAD_CYCLES
+    room = Room(card, limit, body.given(Input), HELD_WORDS, load_cycles)
     levels = []
     for generation in nx.topological_generations(fused.parts):
         if (level := _best_level(sorted(generation, key=order.__getitem__), room)) is None:

@@ -105,6 +105,9 @@ class Kernel(Step):
         return f"Kernel({self.name} on {self.context})"
 
 
+POSITION_BYTES = 4  # of a step's number in a loop
+
+
 class Round(NamedTuple):
     """So many `times`, the `steps` that make `length` turns of a loop."""
 

@@ -17,12 +17,11 @@ from graphc.schedule.arena import Arena
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.place import Placement
-from graphc.schedule.plan import Kernel, Repeat, Round, Span
+from graphc.schedule.plan import POSITION_BYTES, Kernel, Repeat, Round, Span
 from graphc.schedule.tasks import Task, make_tasks
 
 _KERNELS_A_GRAPH = 64
 _LEAST_KERNEL_SECONDS = 0.7e-6  # two loads, one after the other, beside the launch
-_POSITION_BYTES = 4
 
 StepMaker = Callable[[Task, Mapping[int, Span]], Kernel | Repeat]
 
@@ -61,7 +60,7 @@ class Replayed:
 
 def _arrange(body: Body, fused: Fused, tasks: list[Task]) -> tuple[dict[Hashable, int], int]:
     dag, arena, results = body.computation.dag, Arena(), set(body.computation.results)
-    offsets: dict[Hashable, int] = {STEP: arena.allocate(_KERNELS_A_GRAPH * _POSITION_BYTES)}
+    offsets: dict[Hashable, int] = {STEP: arena.allocate(_KERNELS_A_GRAPH * POSITION_BYTES)}
     for key, type_ in body.carries.items():
         for which, is_needed in enumerate((key not in body.returned, key in fused.alternating)):
             offsets |= {(key, which): arena.allocate(type_.nbytes)} if is_needed else {}
@@ -107,7 +106,7 @@ def unroll(
     common |= dict(zip(body.computation.outputs, map(spans.__getitem__, stacks), strict=True))
 
     def steps_of(turn: int) -> list[Kernel | Repeat]:
-        now = {STEP: own(STEP, _POSITION_BYTES, turn * _POSITION_BYTES)}
+        now = {STEP: own(STEP, POSITION_BYTES, turn * POSITION_BYTES)}
         now |= {key: pair[turn % 2] for key, pair in places.items()}
         inner = common | {body.leaves[key]: x for key, x in now.items() if key in body.leaves}
         inner |= {x: places[key][1 - turn % 2] for key, x in body.computation.updates.items()}
@@ -122,4 +121,4 @@ def unroll(
     )
     pairs = ((pair[0], spans[operands[key]]) for key, pair in places.items())
     copies = tuple((to, source) for to, source in pairs if to != source)
-    return copies, spans[operands[POSITIONS]], own(STEP, len(turns) * _POSITION_BYTES), rounds
+    return copies, spans[operands[POSITIONS]], own(STEP, len(turns) * POSITION_BYTES), rounds
