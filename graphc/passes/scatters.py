@@ -69,8 +69,9 @@ def lower_scatters(computation: Computation) -> Computation:
             case Sort(span=None):
                 return _in_merges(*operands)
             case Totals(chunk=None) if (count := operands[0].type.count) > _LONGEST_SERIAL_SUM:
-                # One thread then adds up at most a chunk of rows, and a total for each chunk.
-                chunk = math.isqrt(count)
+                # One thread then adds up at most a chunk of rows, and a total for each chunk. A
+                # row comes by way of its key, and two kernels add rows, so chunks are short.
+                chunk = max(math.isqrt(count) // 2, 1)
                 chunks = graph.apply(ChunkTotals(op.axis, op.shift, chunk), *operands)
                 return graph.apply(replace(op, chunk=chunk), *operands, chunks)
         return None

@@ -273,21 +273,37 @@ extern "C" __global__ void __launch_bounds__(256) mean_table_weight_update_k2(
   }
 }
 
-// table_weight_update_k3: 160 blocks of 256 threads, with 0 bytes of shared memory.
-//   table_in                  float32[4096, 1, 64]
+// table_weight_update_k3: 192 blocks of 256 threads, with 0 bytes of shared memory.
 //   table_weight_update_in    int64[65536]
-//   table_weight_update_out   float32[256, 64]
-//   table_weight_update2_out  int32[65536]
+//   table_weight_update_out   int32[65536]
+//   table_in                  float32[4096, 1, 64]
+//   table_weight_update2_out  float32[512, 64]
 
 #include "graphc.cuh"
 #include "rows.cuh"
 
-// 256 chunks' totals of 64, 2 to a thread.
+// Map of 65536, 2 to a thread.
 __device__ __forceinline__ void table_weight_update_k3_part0(
+    const int tile,
+    const int64_t* __restrict__ table_weight_update_in,
+    int* __restrict__ table_weight_update_out) {
+  const int at = (tile * 256 + threadIdx.x) * 2;
+  const auto table_weight_update_0 = gc::load<2>(&table_weight_update_in[at]);
+  gc::Vector<int, 2> astype_2;
+  #pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int64_t bitwise_right_shift_1 = gc::bitwise_right_shift(table_weight_update_0[i], int64_t(39));
+    astype_2[i] = gc::cast<int>(bitwise_right_shift_1);
+  }
+  gc::store(&table_weight_update_out[at], astype_2);
+}
+
+// 512 chunks' totals of 64, 2 to a thread.
+__device__ __forceinline__ void table_weight_update_k3_part1(
     const int tile,
     const float* __restrict__ table_in,
     const int64_t* __restrict__ table_weight_update_in,
-    float* __restrict__ table_weight_update_out) {
+    float* __restrict__ table_weight_update2_out) {
   const int element = (tile * 256 + threadIdx.x) * 2;
   [[maybe_unused]] const int entry = element / 64;
   [[maybe_unused]] const int line = element % 64;
@@ -301,41 +317,24 @@ __device__ __forceinline__ void table_weight_update_k3_part0(
     }
   return values;
   };
-  const gc::Runs<65536, 39, 256> runs{table_weight_update_in};
+  const gc::Runs<65536, 39, 128> runs{table_weight_update_in};
   const auto sums = runs.chunk_total(entry, row);
   #pragma unroll
   for (int i = 0; i < 2; ++i) {
     chunk_totals_0[i] = sums[i];
   }
-  gc::store(&table_weight_update_out[entry * 64 + line], chunk_totals_0);
-}
-
-// Map of 65536, 2 to a thread.
-__device__ __forceinline__ void table_weight_update_k3_part1(
-    const int tile,
-    const int64_t* __restrict__ table_weight_update_in,
-    int* __restrict__ table_weight_update2_out) {
-  const int at = (tile * 256 + threadIdx.x) * 2;
-  const auto table_weight_update_0 = gc::load<2>(&table_weight_update_in[at]);
-  gc::Vector<int, 2> astype_2;
-  #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int64_t bitwise_right_shift_1 = gc::bitwise_right_shift(table_weight_update_0[i], int64_t(39));
-    astype_2[i] = gc::cast<int>(bitwise_right_shift_1);
-  }
-  gc::store(&table_weight_update2_out[at], astype_2);
+  gc::store(&table_weight_update2_out[entry * 64 + line], chunk_totals_0);
 }
 
 extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
-    const float* __restrict__ table_in,
     const int64_t* __restrict__ table_weight_update_in,
-    float* __restrict__ table_weight_update_out,
-    int* __restrict__ table_weight_update2_out) {
-  if (blockIdx.x < 32) {
-    table_weight_update_k3_part0(blockIdx.x, table_in, table_weight_update_in,
-        table_weight_update_out);
+    int* __restrict__ table_weight_update_out,
+    const float* __restrict__ table_in,
+    float* __restrict__ table_weight_update2_out) {
+  if (blockIdx.x < 128) {
+    table_weight_update_k3_part0(blockIdx.x, table_weight_update_in, table_weight_update_out);
   } else {
-    table_weight_update_k3_part1(blockIdx.x - 32, table_weight_update_in,
+    table_weight_update_k3_part1(blockIdx.x - 128, table_in, table_weight_update_in,
         table_weight_update2_out);
   }
 }
@@ -346,7 +345,7 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
 //   table_in                 float32[4096, 1, 64]
 //   table_weight_update_in   int64[65536]
 //   table_weight_update2_in  int32[65536]
-//   table_weight_update3_in  float32[256, 64]
+//   table_weight_update3_in  float32[512, 64]
 
 #include "graphc.cuh"
 #include "rows.cuh"
@@ -393,7 +392,7 @@ __device__ __forceinline__ void table_weight_update_k4_part0(
     }
   return values;
   };
-  const gc::Runs<65536, 39, 256> runs{table_weight_update_in};
+  const gc::Runs<65536, 39, 128> runs{table_weight_update_in};
   const auto sums = runs.total(entry, row, chunk);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
