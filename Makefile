@@ -25,6 +25,7 @@ snapshots: .venv/has-test
 
 docs: .venv/has-base
 	$(BIN)/python scripts/op_reference.py > docs/ops.md
+	$(BIN)/python scripts/ratio_chart.py > docs/ratios.svg
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

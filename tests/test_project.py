@@ -7,9 +7,12 @@ import pytest
 from tests.helpers import EXAMPLES, ROOT, run_python
 
 
-def test_the_op_reference_is_current():
-    generated = run_python(ROOT / "scripts" / "op_reference.py").stdout
-    assert generated == (ROOT / "docs" / "ops.md").read_text(), "run `make docs`"
+@pytest.mark.parametrize(
+    ("script", "file"), [("op_reference.py", "ops.md"), ("ratio_chart.py", "ratios.svg")]
+)
+def test_what_is_generated_for_the_manual_is_current(script, file):
+    generated = run_python(ROOT / "scripts" / script).stdout
+    assert generated == (ROOT / "docs" / file).read_text(), "run `make docs`"
 
 
 def test_importing_loads_nothing_heavy_and_every_public_name_exists():

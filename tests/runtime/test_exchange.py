@@ -169,10 +169,12 @@ def test_an_input_is_read_after_its_producer_wrote_it_and_before_it_writes_again
 
 @gpu
 @pytest.mark.parametrize("way", ["dlpack", "cuda"])
-def test_memory_is_reused_only_once_a_consumers_kernels_have_read_it(torch, way):
+def test_memory_is_reused_only_once_a_consumers_kernels_have_read_it(torch, way, request):
     program, (context,) = doubler(300_000, GPU), graphc.contexts(GPU)
     ones, zeros = (graphc.array(np.full(300_000, n, "float32"), on=GPU) for n in (1, 0))
     program(x=zeros).sync()
+    gc.freeze()  # or the collection below could outlast the consumer's kernels
+    request.addfinalizer(gc.unfreeze)
     with torch.cuda.stream(torch.cuda.Stream()):
         copy = torch.zeros(300_000, device=GPU)
         result = program(x=ones)

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 import pytest
 
 import graphc
-from graphc.cli.devices import devices
 from graphc.runtime.cuda.locks import CardLock, claim_first
 from tests.helpers import run_python
 
@@ -67,7 +66,7 @@ def test_an_unusable_folder_is_named(tmp_path):
 def test_cuda_free():
     every = ["cuda:free"] * len(graphc.contexts("cuda:all"))
     with holding(f"graphc.contexts({every})") as process:
-        assert f"process {process.pid}" in devices().text
+        assert f"process {process.pid}" in run_python("-m", "graphc", "devices").stdout
         with pytest.raises(graphc.Error, match=f"(?s)no GPU is free.*process {process.pid}"):
             graphc.contexts("cuda:free")
     attempt = f"import graphc; graphc.contexts({every})"
