@@ -226,17 +226,19 @@ class _Sharder:
         def bytes_moved(division: Division) -> int:
             moved = dag[node].type.nbytes if division.result is PARTIAL else 0
             for operand, wanted in zip(operands, division.operands, strict=True):
-                if (operand, wanted) not in self._pieces and (
-                    operand,
-                    REPLICATED,
-                ) not in self._pieces:
-                    moved += dag[operand].type.nbytes * (
-                        _RELUCTANCE if operand in self._asked_for else 1
-                    )
+                if not any((operand, each) in self._pieces for each in (wanted, REPLICATED)):
+                    weight = _RELUCTANCE if operand in self._asked_for else 1
+                    moved += weight * dag[operand].type.nbytes
             return moved
 
+        def is_possible(division: Division) -> bool:
+            """An op that takes a partial operand adds the pieces, so they must be a sum's."""
+            pairs = zip(operands, division.operands, strict=True)
+            partial = (x for x, wanted in pairs if wanted is self.natural[x] is PARTIAL)
+            return all(self._combine[x] == "add" for x in partial)
+
         everywhere = Division((REPLICATED,) * len(operands), REPLICATED)
-        offers = list(filter(None, proposals))
+        offers = list(filter(is_possible, filter(None, proposals)))
         self._apply(node, best := min(offers, key=bytes_moved, default=everywhere))
         if isinstance(dag[node].op, Touched) and best.is_shifted:
             self._owners[node] = cast(Split, best.operands[0])

@@ -56,3 +56,12 @@ def test_a_second_gradient_reaches_a_value_inside_a_recomputed_block():
     (first,) = graphc.grad(loss, [w])
     slopes = graphc.compile(graphc.grad(graphc.sum(first + inner), [inner, x]), on="cpu")
     np.testing.assert_array_equal(slopes(x=[1, 2, 3]), [[5, 9, 13], [10, 18, 26]])
+
+
+def test_a_split_scatter_adds_to_a_whole_minimum():
+    def apply(x, ids, updates):
+        lowest = graphc.min(graphc.shard(x, 0), 0)
+        return graphc.scatter_add(lowest, graphc.shard(ids, 0), updates, 0)
+
+    arrays = np.float32([[5, 2], [3, 4]]), np.int32([0, 1, 1, 0, 1]), np.ones(5, "float32")
+    np.testing.assert_array_equal(evaluate(apply, *arrays, on="cpu/2"), [5, 5])
