@@ -11,6 +11,7 @@ import sys
 import traceback
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import graphc
 from benchmarks.measure import GPU, Comparison
@@ -38,6 +39,13 @@ def commit() -> str | None:
         return None
 
 
+def figures(results: dict[str, list[Comparison]]) -> dict[str, Any]:
+    return {
+        "ratios": {name: min(case.ratio for case in cases) for name, cases in results.items()},
+        "cases": {name: list(map(dataclasses.asdict, cases)) for name, cases in results.items()},
+    }
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
@@ -52,6 +60,7 @@ def main() -> int:
     except (graphc.Error, metadata.PackageNotFoundError) as error:
         parser.error(f"the benchmarks need a GPU, PyTorch and JAX: {error}")
     print(f"{device}; the ratio is the fastest peer's time over ours")
+    setting = {"device": device, "commit": commit(), "versions": versions}
     results, failed = {}, []
     for name in options.names or WORKLOADS:
         try:
@@ -60,16 +69,9 @@ def main() -> int:
         except Exception:  # the other workloads' figures are still worth having
             traceback.print_exc()
             failed.append(name)
-    report = {
-        "device": device,
-        "commit": commit(),
-        "versions": versions,
-        "ratios": {name: min(case.ratio for case in cases) for name, cases in results.items()},
-        "cases": {name: list(map(dataclasses.asdict, cases)) for name, cases in results.items()},
-        "failed": failed,
-    }
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=2) + "\n")
+        if options.json:  # as it grows, so that an interrupted run leaves its figures
+            report = setting | figures(results) | {"failed": failed}
+            options.json.write_text(json.dumps(report, indent=2) + "\n")
     return 1 if failed else 0
 
 

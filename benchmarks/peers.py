@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +33,8 @@ def in_cuda_graph(call: Callable[[], Any]) -> Callable[[], None]:
         for _ in range(3):
             call()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    gc.collect()  # a capture ends if this thread frees GPU memory, and by default if any other does
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         call()
     return graph.replay
 

@@ -186,9 +186,11 @@ def test_memory_is_reused_only_once_a_consumers_kernels_have_read_it(torch, way,
         memory = weakref.ref(result.buffer)
         torch.cuda._sleep(SLOW_CYCLES)
         copy.copy_(tensor)
+        read = torch.cuda.current_stream().record_event()
         del tensor, result
         gc.collect()
-        assert address not in [program(x=zeros).buffer.address for _ in range(3)]
+        for _ in range(3):  # on a busy card the consumer may be through by now
+            assert program(x=zeros).buffer.address != address or read.query()
         assert copy.unique().tolist() == [2]
     context.trim()
     assert memory() is None
