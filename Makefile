@@ -21,7 +21,7 @@ test-full: .venv/has-test $(CUDA)
 	$(BIN)/pytest -q -n auto $(ONLY)
 
 snapshots: .venv/has-test
-	$(BIN)/pytest -q tests/kernels/test_snapshots.py -k as_reviewed --update-snapshots
+	$(BIN)/pytest -q tests/test_api.py tests/kernels/test_snapshots.py -k as_reviewed --update-snapshots
 
 docs: .venv/has-base
 	$(BIN)/python scripts/op_reference.py > docs/ops.md

@@ -21,10 +21,8 @@ def rbm(batch: int, visible: int, hidden: int) -> Comparison:
     on_gpu = graphc.array(batches, on=GPU)
     ours = our_seconds(lambda: machine.step.loop(visible=on_gpu), 3, BATCHES)
 
-    v0, w = (
-        torch.tensor(batches[0], device="cuda"),
-        torch.randn(visible, hidden, device="cuda") * 0.1,
-    )
+    v0 = torch.tensor(batches[0], device="cuda")
+    w = torch.randn(visible, hidden, device="cuda") * 0.1
     velocity, a, c = (torch.zeros(shape, device="cuda") for shape in (w.shape, *w.shape))
 
     def torch_step() -> None:

@@ -123,11 +123,9 @@ def main():
     parser.add_argument("--on")
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json")))
-    g, model, prompt = (
-        graphc.Graph(),
-        configured(options.model),
-        tokenizer.encode(options.prompt).ids,
-    )
+    g = graphc.Graph()
+    model = configured(options.model)
+    prompt = tokenizer.encode(options.prompt).ids
     if not (prompt and 0 < options.tokens <= model.n_positions - len(prompt)):
         parser.error(f"give a prompt and tokens to generate, at most {model.n_positions} in all")
     sampler = model.sampler(g, options.temperature, on=options.on)

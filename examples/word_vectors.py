@@ -25,10 +25,8 @@ words, numbers = list(counts), {word: number for number, word in enumerate(count
 tokens = np.array([numbers[word] for word in text if word in numbers])
 
 g = graphc.Graph()
-centre, others = (
-    g.input("centre", (BATCH,), "int32"),
-    g.input("others", (BATCH, 1 + NEGATIVES), "int32"),
-)
+centre = g.input("centre", (BATCH,), "int32")
+others = g.input("others", (BATCH, 1 + NEGATIVES), "int32")
 vectors = nn.embedding(centre, len(words), WIDTH, init={"op": "normal", "std": 0.01}, name="words")
 contexts = nn.embedding(others, len(words), WIDTH, init="zeros", name="contexts")
 scores = graphc.sum(vectors[:, None] * contexts, -1)

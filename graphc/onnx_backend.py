@@ -30,7 +30,7 @@ from graphc.model.compiling import compile
 from graphc.model.program import Program
 from graphc.runtime import registry
 
-__all__ = ["Prepared", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _COMPILE_OPTIONS = frozenset(["parallel", "precision"])
 _GRAPHS_KEPT = 8  # each has its own copy of the weights

@@ -48,11 +48,9 @@ class Ridge:
             return graph.param(f"{name}.{key}", shape=shape, dtype=dtypes.FLOAT64, trainable=False)
 
         with graph.building(site, [features, targets]):
-            wide, count, outputs = (
-                features.astype(dtypes.FLOAT64),
-                features.shape[-1],
-                targets.shape[-1],
-            )
+            wide = features.astype(dtypes.FLOAT64)
+            count = features.shape[-1]
+            outputs = targets.shape[-1]
             x = pad(wide, [(0, 0)] * (wide.ndim - 1) + [(0, 1)], constant_values=1)
             y = targets.astype(dtypes.FLOAT64)
             if mask is not None:

@@ -18,7 +18,8 @@ from graphc.ir.op import Op
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
-from graphc.optim import Optimizer, rules
+from graphc.optim import rules
+from graphc.optim.optimizer import Optimizer
 
 FORMAT = 1
 MOST_PRIMITIVES = 200_000

@@ -36,6 +36,7 @@ class Op:
 
     kind: ClassVar[Kind]
     is_composite: ClassVar[bool] = False  # a pass replaces it, so it has no reference of its own
+    pads: ClassVar[bool] = False  # of a view: whether it shows zeros beyond its operand
     takes_epilogue: ClassVar[bool] = False  # of an anchor: whether maps on its result can join it
 
     @property

@@ -38,6 +38,7 @@ class Result:
 @dataclass(frozen=True)
 class AttentionLayout(Layout):
     template = "attention.cu.j2"
+    expansion = 8
 
     op: Attention
     tile: AttentionTile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from graphc.card import Card
 from graphc.kernels.attention import AttentionLayout
@@ -15,14 +16,14 @@ from graphc.kernels.reduction import ReductionLayout
 from graphc.kernels.rows import RowsLayout
 from graphc.kernels.running_total import RunningTotalLayout
 from graphc.kernels.sort import SortLayout
-from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout
+from graphc.kernels.tensor_cores import WarpgroupLayout, WarpLayout, straddling
 from graphc.kernels.transposing import TransposingLayout
 from graphc.ops.attention import Attention
 from graphc.ops.custom import CustomKernel
 from graphc.ops.loop import Loop
 from graphc.ops.reduce import CumulativeSum
 from graphc.ops.rows import Put, Sort, Totals
-from graphc.ops.tiled import TiledProduct
+from graphc.ops.tiled import Engine, TiledProduct
 from graphc.passes import tiles
 from graphc.passes.part import Part
 from graphc.passes.tiles import DirectTile, FmaTile, Product, Tile, WarpgroupTile, WarpTile
@@ -55,6 +56,8 @@ def choose_layout(part: Part, card: Card, winners: Mapping[str, str] | None) -> 
 def equivalent_tiles(part: Part, card: Card) -> list[Tile]:
     """The model's choice, and then the others that give its bits."""
     product = Product.of(part)
+    if product.engine is Engine.WARPGROUP:
+        product = replace(product, straddles=straddling(part))
     best, _ = tiles.best_tile(product, card)
     return [
         best,

@@ -33,6 +33,7 @@ class Layout(ABC):
 
     template: ClassVar[str]
     header: ClassVar[str] = "graphc.cuh"
+    expansion: ClassVar[int] = 1  # how many times its own length the code takes to compile
 
     @property
     def headers(self) -> list[str]:

@@ -75,6 +75,7 @@ class PersistentLayout(Layout):
     """`offsets` places what has no buffer outside: nodes, and carries as (key, which of two)."""
 
     template, header = "persistent.cu.j2", "loop.cuh"
+    expansion = 8
     body: Body
     scope: Scope
     blocks: int
@@ -127,6 +128,11 @@ class PersistentLayout(Layout):
     @property
     def tiles(self) -> int:
         return self.blocks
+
+    @property
+    def unrolling(self) -> int:
+        """A tiny step is shorter than a load, which must therefore start several steps early."""
+        return 4 if self.scope is Scope.BLOCK and len(self.parts) == 1 else 1
 
     @property
     def workspace(self) -> int:
@@ -205,8 +211,7 @@ class _LoopWriter:
             is_own = (key, 0) in self.layout.offsets
             places = [self._own((key, 0), type_) if is_own else results[key]]
             if moves := key in self.layout.alternating:
-                # The last step must write to the first place.
-                places.insert(1 - body.steps % 2, self._own((key, 1), type_))
+                places = body.in_turn(places[0], self._own((key, 1), type_))
             names = [
                 self._declare(key, suffix, start, type_, moves)
                 for suffix, start in zip(("now", "next"), places, strict=False)

@@ -31,6 +31,7 @@ class Loader:
 class ProductLayout(Layout, Generic[_Tile]):
     """In the templates, `batch` counts every piece of every product."""
 
+    expansion = 8  # the headers unroll the epilogue
     product: Product
     tile: _Tile
 

@@ -31,7 +31,6 @@ _ELEMENTS_PER_LANE = 32  # what stays in registers
 _MOST_THREADS = 1024
 _THREADS_TO_FILL = 1024  # for each multiprocessor
 _COLUMNS_ABREAST = 8  # vectors: one 128-byte cache line
-_CACHED_ROW_BYTES = 128 << 10  # two for each multiprocessor fit L2
 _WIDEST_ACCUMULATOR = 8  # bytes
 # The registers that kept values may take, by the size of the block.
 _KEPT_WORDS = {256: 128, 512: 64, 1024: 32}
@@ -71,11 +70,10 @@ class ReductionLayout(Layout):
         if is_rows:
             to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
             if _sweeps_again(part, lines):
-                # A cluster's barriers are slow, so its lanes hold up to twice as much.
+                # A cluster's blocks wait for each other, so its lanes hold up to twice as much.
                 lanes = max(to_hold // 2, _MOST_THREADS)
                 blocks = min(lanes // THREADS, card.largest_cluster)
-                can_hold = _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS
-                if can_hold and not _can_reread(part, lines, width, card):
+                if _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS:
                     return ReductionLayout(lines, width, lanes, 1, blocks)
             elif to_hold == 2 * THREADS:
                 to_hold = THREADS  # a block of the usual size can share a launch
@@ -129,11 +127,22 @@ class ReductionLayout(Layout):
         return ceil_div(self.lines.length, self.lanes * self.along_width)
 
     @property
+    def headers(self) -> list[str]:
+        return ["cluster_team.cuh" if self.blocks > 1 else self.header]
+
+    @property
     def shared_bytes(self) -> int:
+        if self.blocks > 1:
+            return 2 * (1 + self.lanes // WARP) * _WIDEST_ACCUMULATOR  # two inboxes
         if self.lanes == 1 or self.lanes * self.abreast <= WARP:
             return 0
         slots = self.threads // WARP * min(self.abreast, WARP)
         return slots * self.line_width * _WIDEST_ACCUMULATOR
+
+    @property
+    def _spare_words(self) -> int:
+        """For kept values. A cluster's block leaves room for another, to work while it waits."""
+        return _KEPT_WORDS[self.threads if self.blocks == 1 else max(self.threads, 2 * THREADS)]
 
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         registers = buffers.registers
@@ -141,7 +150,7 @@ class ReductionLayout(Layout):
         most = HELD_WORDS if is_worth_holding else _ELEMENTS_PER_LANE * min(self.blocks, 2)
         if self.steps * self.width <= most:
             trial, code = self._write(part, Buffers(buffers), self.steps)
-            if trial.peak_kept_words() <= _KEPT_WORDS[self.threads]:
+            if trial.peak_kept_words() <= self._spare_words:
                 return self._write(part, buffers, self.steps)[1] if registers else code
         return self._write(part, buffers, None)[1]
 
@@ -207,15 +216,6 @@ class ReductionLayout(Layout):
     def __str__(self) -> str:
         kind = "rows" if self.is_rows else "columns"
         return f"{self.lines.count} {kind} of {self.lines.length}, {self.lanes} threads to each"
-
-
-def _can_reread(part: Part, lines: Lines, width: int, card: Card) -> bool:
-    """Whether many long rows had better come from L2 again than wait at a cluster's barriers."""
-    full = (part.dag[node].type for node in part.reads)
-    row_bytes = sum(x.nbytes for x in full if x.count >= lines.elements) / lines.count
-    totals = sum(isinstance(part.dag[node].op, Reduce) for node in part.group.members)
-    is_worth_it = totals > 2 and width > 1 and lines.count >= 4 * card.multiprocessors
-    return is_worth_it and row_bytes <= _CACHED_ROW_BYTES
 
 
 def _sweeps_again(part: Part, lines: Lines) -> bool:

@@ -70,10 +70,8 @@ class KernelCode:
         self.headers = list(dict.fromkeys(["graphc.cuh", *headers]))
         # Only a body that has the launch to itself has these. Its reads are the first arguments.
         self.cluster, self.tensor_maps = bodies[0].layout.cluster, bodies[0].layout.tensor_maps
-        self.is_persistent, self.is_grid_wide = (
-            bodies[0].layout.is_persistent,
-            bodies[0].layout.is_grid_wide,
-        )
+        self.is_persistent = bodies[0].layout.is_persistent
+        self.is_grid_wide = bodies[0].layout.is_grid_wide
 
     @cached_property
     def source(self) -> str:
@@ -87,6 +85,11 @@ class KernelCode:
         return templates.render(
             "kernel.cu.j2", kernel=self, parameters=list(parameters.values()), bodies=bodies
         )
+
+    @property
+    def effort(self) -> int:
+        """A guess at the time that it takes to compile, in no unit."""
+        return len(self.source) * max(body.layout.expansion for body in self._bodies)
 
     def _parameters(self) -> dict[int, Parameter]:
         parts = [body.part for body in self._bodies]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -19,7 +21,7 @@ from graphc.kernels.product import (
 from graphc.kernels.writer import PartTracer, Writer
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, sole_load
 from graphc.passes.part import Part
-from graphc.passes.tiles import STRIP_BYTES, Product, WarpgroupTile, WarpTile
+from graphc.passes.tiles import LINE_BYTES, STRIP_BYTES, Product, WarpgroupTile, WarpTile
 
 _Tile = TypeVar("_Tile", WarpTile, WarpgroupTile)
 _WARPGROUP = 128  # threads, which compute 64 rows
@@ -44,6 +46,24 @@ class Operand:
         return isinstance(self.lies, Gathered)
 
 
+def _operands(part: Part) -> Iterator[Operand]:
+    product = Product.of(part)
+    for number, node in enumerate(operands_of(part)):
+        plane, slot = divmod(number, 2)
+        found = find_lines(part.dag, node, slot)
+        assert found is not None, "choose_engines prepares every operand"
+        read, extent = part.reads.index(found[0]), (product.m, product.n)[slot]
+        yield Operand("ab"[slot], plane, read, extent, found[1])
+
+
+def straddling(part: Part) -> tuple[bool, bool]:
+    """For a and b, whether the lines that the copy engine fetches cross those of L2."""
+    line = LINE_BYTES // Product.of(part).dtype.itemsize
+    both = (each.lies for each in itertools.islice(_operands(part), 2))
+    a, b = (isinstance(x, Strided) and bool(x.pitch % line and line % x.pitch) for x in both)
+    return a, b
+
+
 @dataclass(frozen=True)
 class _TensorCoreLayout(ProductLayout[_Tile]):
     operands: tuple[Operand, ...]
@@ -52,14 +72,9 @@ class _TensorCoreLayout(ProductLayout[_Tile]):
 
     @classmethod
     def of(cls, part: Part, tile: _Tile, card: Card) -> Self:
-        product, operands = Product.of(part), []
-        for number, node in enumerate(operands_of(part)):
-            plane, slot = divmod(number, 2)
-            found = find_lines(part.dag, node, slot)
-            assert found is not None, "choose_engines prepares every operand"
-            read, extent = part.reads.index(found[0]), (product.m, product.n)[slot]
-            operands.append(Operand("ab"[slot], plane, read, extent, found[1]))
-        return cls(product, tile, tuple(operands), tile.stages(product, card), card.multiprocessors)
+        product = Product.of(part)
+        stages = tile.stages(product, card)
+        return cls(product, tile, tuple(_operands(part)), stages, card.multiprocessors)
 
     @property
     def resident_blocks(self) -> int:

@@ -12,11 +12,15 @@ from graphc.model import checkpoint, export
 from graphc.model.store import Params, Store
 from graphc.ops.builder import Builder
 from graphc.ops.value import Value
+from graphc.public import Public
 from graphc.runtime.context import Closing
 
 
-class Graph(Builder, Closing):
+class Graph(Builder, Closing, Public):
     """A model. `seed` decides its initial weights and its random numbers."""
+
+    _public = """arange close constant context eye full input inputs ones outputs param params
+        recompute restore save seed to_networkx zeros"""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__(seed)

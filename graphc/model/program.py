@@ -28,6 +28,7 @@ from graphc.ops.collective import Shard
 from graphc.ops.value import Value
 from graphc.passes.scans import Repetition
 from graphc.passes.specialize import BATCH, Setting
+from graphc.public import Public
 from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
@@ -41,8 +42,10 @@ PLANS_KEPT = 32
 _T = TypeVar("_T")
 
 
-class Program(Closing):
+class Program(Closing, Public):
     """A compiled function of a graph's inputs and params. Call it with the inputs by name."""
+
+    _public = "close contexts graph input_names loop loop_plan plan tune"
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from graphc.ir.types import Shape, TensorType
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
 
+_T = TypeVar("_T")
 STEP = "step"  # the body's input that tells it which slices are in hand
 POSITIONS = "positions"  # the operand of a replayed loop that lists the steps in their order
 
@@ -62,6 +63,10 @@ class Body:
     def leaves(self) -> dict[str, int]:
         dag, live = self.computation.dag, self.computation.live_nodes()
         return {op.key: node for node in live if isinstance(op := dag[node].op, Input | State)}
+
+    def in_turn(self, home: _T, spare: _T) -> list[_T]:
+        """What the first step reads and writes of a carry, so that the last one writes `home`."""
+        return [spare, home] if self.steps % 2 else [home, spare]
 
     def given(self, kind: type[Input]) -> set[int]:
         """Of `Input`, the leaves that are the same in every step; of `Sliced`, the slices."""

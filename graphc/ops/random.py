@@ -90,12 +90,10 @@ def philox(key: Any, low: np.ndarray, high: Any) -> np.ndarray:
     key_low, key_high = key & mask, key >> 32
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (
-            second >> 32 ^ b ^ key_low,
-            second & mask,
-            first >> 32 ^ d ^ key_high,
-            first & mask,
-        )
+        a = second >> 32 ^ b ^ key_low
+        b = second & mask
+        c = first >> 32 ^ d ^ key_high
+        d = first & mask
         key_low, key_high = (key_low + 0x9E3779B9) & mask, (key_high + 0xBB67AE85) & mask
     return np.stack([a, b, c, d], axis=-1)
 

@@ -12,6 +12,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.op import Op
 from graphc.ir.site import Site
 from graphc.ir.types import Shape, TensorType
+from graphc.public import Public
 
 if TYPE_CHECKING:
     from graphc.ops.builder import Builder
@@ -35,9 +36,10 @@ def _both_ways(function: str) -> tuple[Any, Any]:
     return _Operator(function), _Operator(function, reflected=True)
 
 
-class Value:
+class Value(Public):
     """The output of one node of a graph. It holds no data: compile it and call the program."""
 
+    _public = "T astype at dtype graph mT max mean min named ndim reshape shape size sum transpose"
     __slots__ = ("graph", "node", "type")
     __array_ufunc__ = None  # so that `array + value` is ours to compute
 

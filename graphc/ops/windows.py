@@ -37,10 +37,8 @@ class Sliding(Op):
     extents: Shape
 
     def __post_init__(self) -> None:
-        if (
-            len({*map(len, (self.taps, self.strides, self.dilations, self.before, self.extents))})
-            > 1
-        ):
+        others = self.strides, self.dilations, self.before, self.extents
+        if any(len(each) != self.rank for each in others):
             raise Error("each spatial axis needs one size, stride, dilation and padding")
         for what in ("taps", "strides", "dilations"):
             for number in getattr(self, what):
@@ -69,6 +67,7 @@ class Slide(Sliding):
     """
 
     name, kind, cost = "slide", Kind.VIEW, 4
+    pads = True
 
     is_reversed: bool = False
 

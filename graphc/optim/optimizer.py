@@ -19,6 +19,7 @@ from graphc.ops.value import Value
 from graphc.optim.clipping import clip_grad_norm
 from graphc.optim.gradients import Gradient
 from graphc.passes.gradient import gradients
+from graphc.public import Public
 
 
 class Slots:
@@ -48,12 +49,14 @@ class Slots:
         return self._graph.state(self._prefix + slot, self._type, 0)
 
 
-class Optimizer(ABC):
+class Optimizer(ABC, Public):
     """`lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
 
     With `max_grad_norm`, the gradients are first clipped by their joint norm. With `lazy`, a table
     whose gradient comes from lookups alone changes only in the rows that were looked up.
     """
+
+    _public = "apply_gradients minimize"
 
     def __init__(
         self, lr: float | Value, max_grad_norm: float | None = None, lazy: bool = False

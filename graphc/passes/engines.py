@@ -28,13 +28,14 @@ from graphc.ops.value import Value
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, views_behind
 from graphc.passes.products import as_thin_product, cut_at_seams, is_transposed, transposed
 from graphc.passes.rewrite import SharingBuilder, rewrite
-from graphc.passes.tiles import MEMORY_RATE, Product, best_tile
+from graphc.passes.tiles import LINE_BYTES, MEMORY_RATE, Product, best_tile
 
 _LAUNCH_CYCLES = 6000
 _PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _PIECE_UNIT = 64  # so that no warp's step along k straddles two pieces
 _LEAST_PIECE, _LEAST_SPLIT_DEPTH = 256, 1024
 _DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
+_LONG_BYTES = 16 * LINE_BYTES  # a copy's rows can then afford to be whole cache lines
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
 
 
@@ -46,10 +47,8 @@ def choose_engines(
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if not isinstance(op, MatMul):
             return None
-        plain, precision = (
-            Product.plain(*(x.type for x in operands)),
-            op.precision or default_precision,
-        )
+        plain = Product.plain(*(x.type for x in operands))
+        precision = op.precision or default_precision
         # Turning windows for wgmma would mean storing them.
         turns = plain.dtype == dtypes.FLOAT32 and Gathered(False) in map(_lines, operands, (0, 1))
         engines = _engines(plain, precision, card, has_wgmma and not turns)
@@ -153,9 +152,8 @@ def _views(x: Value) -> list[Value]:
 def _is_ready(x: Value, lines: Strided | Gathered | None, planes: int, needs_along_k: bool) -> bool:
     if lines is None or planes > 1 or (needs_along_k and not lines.is_along_k):
         return False
-    return (
-        isinstance(lines, Strided) or x.dtype != dtypes.FLOAT32
-    )  # a gather does not round to TF32
+    # A gather does not round to TF32.
+    return isinstance(lines, Strided) or x.dtype != dtypes.FLOAT32
 
 
 def _parts(x: Value) -> list[Value]:
@@ -175,7 +173,8 @@ def _prepare(x: Value, slot: int, planes: int, needs_along_k: bool) -> list[Valu
     turns = slot == 1 if needs_along_k else is_transposed(x)
     lines = transposed(x) if turns else x
     length, last = lines.type.extents[-1], lines.ndim - 1
-    if spare := -length % (VECTOR_BYTES // x.dtype.itemsize):
+    unit = LINE_BYTES if length * x.dtype.itemsize >= _LONG_BYTES else VECTOR_BYTES
+    if spare := -length % (unit // x.dtype.itemsize):
         lines = pad(lines, with_axis([(0, 0)] * lines.ndim, last, (0, spare)))
     copies = [here(lines)] if planes == 1 else _parts(lines)
     copies = [narrow(each, last, 0, length) for each in copies] if spare else copies

@@ -130,10 +130,8 @@ def _through_scan(
     found = _pull_back(seeds, sources, {value.node for value in sources + outside})
 
     backward.nexts = [found.get(x, zeros_like(x)) for x in sources[: len(floats)]]
-    captured, slices = (
-        [x for x in captured if x in found],
-        [x for x in slices if copies[x] in found],
-    )
+    captured = [x for x in captured if x in found]
+    slices = [x for x in slices if copies[x] in found]
     sums = [backward.carry(zeros_like(x)) for x in captured]
     backward.nexts += [total + found[x] for total, x in zip(sums, captured, strict=True)]
     backward.ys = [found[copies[x]] for x in slices]

@@ -38,10 +38,8 @@ class Read:
         return dag[self.source].type.count == self.visits and self.offset == self.element
 
     def is_of_own_line(self, dag: Dag, lines: Lines | None) -> bool:
-        if lines is None or (dag[self.source].type.count, self.visits) != (
-            lines.count,
-            lines.elements,
-        ):
+        count = dag[self.source].type.count
+        if lines is None or (count, self.visits) != (lines.count, lines.elements):
             return False
         outer = self.element // (lines.length * lines.inner)
         return self.offset == outer * lines.inner + self.element % lines.inner

@@ -252,10 +252,8 @@ class _Sharder:
         arguments = list(map(self.pieces, operands, division.operands))
         pieces = []
         for number in self._contexts():
-            own, type_ = (
-                [each[number] for each in arguments],
-                self._local(node, division.result, number),
-            )
+            own = [each[number] for each in arguments]
+            type_ = self._local(node, division.result, number)
             if isinstance(op, Reduce) and own[0].size == 0:
                 pieces.append(self.graph.full(type_.shape, op.identity(type_.dtype), type_.dtype))
             elif division.is_shifted and isinstance(split := division.operands[0], Split):

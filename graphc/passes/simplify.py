@@ -97,8 +97,7 @@ def _fold(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) 
             numbers = [each.reference().flat[:1] for each in ops]
             if isinstance(op, Map):
                 return graph.full(type_.shape, op.reference(*numbers), type_.dtype)
-            # Windows see zeros beyond their operand.
-            if op.kind is Kind.VIEW and len(ops) == 1 and not isinstance(op, Sliding):
+            if op.kind is Kind.VIEW and len(ops) == 1 and not op.pads:
                 return graph.full(type_.shape, numbers[0], type_.dtype)
         largest = max(type_.count, *(operand.type.count for operand in operands))
         # A view is free, unless a slice of a constant keeps what follows from folding.

@@ -38,6 +38,10 @@ class _Rates(NamedTuple):
 _RATES = {75: _Rates(64, 2, 0, 0), 80: _Rates(64, 32, 1024, 64), 90: _Rates(128, 64, 1100, 128)}
 _OTHER_RATES = _Rates(128, 2, 512, 2)
 _WGMMA_RATE = 1900
+_COPY_CYCLES = {
+    False: 2,
+    True: 3.3,
+}  # that the copy engine takes for a line, by whether it straddles
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Product:
     engine: Engine
     piece: int
     planes: int = 1  # of each operand: two for a high and a low part
+    straddles: tuple[bool, bool] = (False, False)  # whether a's and b's lines cross those of L2
 
     @staticmethod
     def plain(a: TensorType, b: TensorType) -> Product:
@@ -131,12 +136,12 @@ class Tile(ABC):
     @abstractmethod
     def own_cycles(self, product: Product, card: Card) -> float: ...
 
-    def _tensor_step(self, product: Product, rate: float, lines: float) -> float:
+    def _tensor_step(self, product: Product, rate: float, lines: float, least: float = 0) -> float:
         """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
         terms = self.rows * self.columns * self.depth(product) * (2 * product.planes - 1)
         loading = product.planes * lines * LINE_BYTES / CACHE_RATE
         # Even loads that are hidden take power, which the arithmetic then lacks.
-        return max(terms / rate, loading) + loading / 8
+        return max(terms / rate, loading, least) + loading / 8
 
 
 @dataclass(frozen=True)
@@ -215,7 +220,9 @@ class WarpgroupTile(Tile):
     def own_cycles(self, product: Product, card: Card) -> float:
         # A narrow tile reads shared memory as fast as that can go.
         rate = _WGMMA_RATE * 2 / product.dtype.itemsize * self.columns / (self.columns + 12)
-        step = self._tensor_step(product, rate, self.rows + self.columns / self.cluster)
+        for_a, for_b = (product.planes * _COPY_CYCLES[each] for each in product.straddles)
+        copying = self.rows * for_a + self.columns * for_b
+        step = self._tensor_step(product, rate, self.rows + self.columns / self.cluster, copying)
         finishing = self.rows * self.columns * product.result.itemsize / 24
         multiplying = self.steps(product) * step
         if not self.takes_turns:

@@ -14,6 +14,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.sharding import Split
 from graphc.ir.types import as_axis, with_axis
+from graphc.public import Public
 from graphc.runtime import exchange, registry
 from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
 from graphc.runtime.keys import contiguous_window, is_integer, wrapped
@@ -30,9 +31,10 @@ class Spread(NamedTuple):
         return [shape if split is None else split.shape_of(shape, number) for number in numbers]
 
 
-class Array:
+class Array(Public):
     """Its content never changes. Reading it waits for the work that makes it, and no other."""
 
+    _public = "context dtype from_shards item ndim numpy ready reshape shape shards size sync to"
     __slots__ = ("__weakref__", "_loan", "buffer", "check", "dtype", "event", "shape")
 
     def __init__(

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphc.card import Card
 from graphc.errors import Error, byte_count
+from graphc.public import Public
 from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
@@ -103,12 +104,13 @@ class Event(ABC):
 Launcher: TypeAlias = Callable[[int, Sequence[Buffer]], None]
 
 
-class Context(Closing):
+class Context(Closing, Public):
     """A queue of work with its own memory. `graphc.contexts` makes them.
 
     A context equals its name. Programs are planned to stay within its `memory_limit`, in bytes.
     """
 
+    _public = "close memory_limit name sync"
     name: str
     card: Card
     speed: Speed

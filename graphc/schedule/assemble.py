@@ -54,8 +54,8 @@ def assemble(
     codes: dict[Hashable, KernelCode] = {}
     steps = tuple(_step(slot, memory, fused, targets, codes) for slot in timeline.slots)
     bindings = {use: _bindings(memory.regions, use) for use in (Use.INPUT, Use.STATE, Use.OUTPUT)}
-    inputs, states, results = bindings.values()
-    updated = frozenset(computation.updates)
+    inputs, states, pieces = bindings.values()
+    results, updated = tuple(pieces.values()), frozenset(computation.updates)
     if sharded:
         count = len(targets)
         inputs = _joined(inputs, sharded.storage.inputs, count)
@@ -65,15 +65,14 @@ def assemble(
             if any(piece_key(name, n) in updated for n in range(count))
         )
         states = _joined(states, sharded.storage.states, count)
+        results = _joined_outputs(results, sharded)
     return Plan(
         targets=tuple(targets),
         steps=steps,
         regions=tuple(memory.regions),
         inputs=inputs,
         states=states,
-        outputs=_joined_outputs(list(results.values()), sharded)
-        if sharded
-        else tuple(results.values()),
+        outputs=results,
         updated=updated,
         constants=memory.constants,
         faults=optimized.faults,
@@ -136,7 +135,7 @@ def _joined(
     return joined
 
 
-def _joined_outputs(pieces: list[Binding], sharded: Sharded) -> tuple[Binding, ...]:
+def _joined_outputs(pieces: Sequence[Binding], sharded: Sharded) -> tuple[Binding, ...]:
     joined = []
     for sharding, count in sharded.outputs:
         own, pieces = pieces[:count], pieces[count:]

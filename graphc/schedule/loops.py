@@ -70,20 +70,16 @@ def _best_persistent(
 ) -> tuple[Outlined, PersistentLayout | None, str]:
     """With the reason for the choice between it and `replayed`."""
     parts = [body.part for task in replayed.tasks for body in task.bodies]
-    if any(task.replays for task in replayed.tasks) or any(
-        isinstance(x.anchor, Loop) for x in parts
-    ):
+    parts += [task.replays for task in replayed.tasks if task.replays]
+    if any(isinstance(part.anchor, Loop) for part in parts):
         return whole, None, "the body has a loop of its own"
     if any(isinstance(part.anchor, Attention | CustomKernel) for part in parts):
         return whole, None, "one of its kernels needs a launch of its own"
     if len(parts) > _MOST_STAGED_PARTS:
         return whole, None, f"the body has {len(parts)} parts, too many for one kernel"
     if replayed.step_seconds > _LONGEST_STAGED_SECONDS:
-        return (
-            whole,
-            None,
-            f"a step takes {_microseconds(replayed.step_seconds)}, and launches matter little",
-        )
+        length = _microseconds(replayed.step_seconds)
+        return whole, None, f"a step takes {length}, and launches matter little"
     staged = whole.shaped(functools.partial(shape_for_stages, card=card, precision=precision))
     ways = persistent_ways(staged.body, fuse(staged.body.computation, True), card)
     if (best := min(ways, key=lambda way: way.step_seconds, default=None)) is None:

@@ -111,10 +111,8 @@ def _dealt(level: _Level, blocks: int) -> tuple[tuple[Staged, ...], float]:
     loads = [0.0] * blocks
     for part, option in sorted(level, key=lambda pair: -pair[1].tile_cycles):
         # A short part may be done sooner by the few blocks that the longest one leaves idle.
-        count, firsts = (
-            option.layout.tiles,
-            [x.blocks.stop % blocks for x in staged[-1:] + staged[:1]],
-        )
+        count = option.layout.tiles
+        firsts = [x.blocks.stop % blocks for x in staged[-1:] + staged[:1]]
         choices = [
             range(x, x + min(count, most)) for x in firsts or [0] for most in (blocks, blocks - x)
         ]

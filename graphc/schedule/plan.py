@@ -13,6 +13,7 @@ from graphc import schedule
 from graphc.ir.sharding import Split
 from graphc.kernels.source import Body, KernelCode
 from graphc.passes.part import Part
+from graphc.public import Public
 from graphc.schedule.cost import Target
 from graphc.schedule.streams import Lane
 
@@ -86,7 +87,8 @@ class Exchange(Step):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Kernel(Step):
+class Kernel(Step, Public):
+    _public = "context name source"
     code: KernelCode
     bodies: tuple[Body, ...]
     spans: Mapping[int, Span]  # of each node that the bodies read or write
@@ -142,9 +144,10 @@ def _kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(Public):
     """The kernels, transfers and memory of a program at one set of sizes."""
 
+    _public = "kernels peak_bytes scratch_bytes"
     targets: tuple[Target, ...]
     steps: tuple[Step, ...]
     regions: tuple[Region, ...]

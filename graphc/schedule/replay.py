@@ -89,14 +89,12 @@ def unroll(
     def own(name: Hashable, nbytes: int, further: int = 0) -> Span:
         return Span(workspace.region, workspace.offset + way.offsets[name] + further, nbytes)
 
+    homes = {key: spans[node] for key, node in zip(body.returned, results, strict=False)}
     places: dict[str, list[Span]] = {}
     for key, type_ in body.carries.items():
-        is_returned = key in body.returned
-        home = (
-            spans[results[body.returned.index(key)]] if is_returned else own((key, 0), type_.nbytes)
-        )
-        places[key] = [home, own((key, 1), type_.nbytes) if key in way.alternating else home]
-        places[key] = places[key][:: -1 if body.steps % 2 else 1]  # the last step writes `home`
+        home = homes[key] if key in homes else own((key, 0), type_.nbytes)
+        spare = own((key, 1), type_.nbytes) if key in way.alternating else home
+        places[key] = body.in_turn(home, spare)
 
     common = {
         node: own(node, dag[node].type.nbytes) for node in way.offsets if isinstance(node, int)

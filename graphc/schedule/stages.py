@@ -19,6 +19,7 @@ from graphc.passes import tiles
 from graphc.passes.part import Part
 
 _DEPENDENT_CYCLES = 4  # between two instructions of one chain
+_LOADS_AT_ONCE = 32  # elements of each of two operands, or twice as many if one is held
 _SHUFFLE_CYCLES = 30
 _SHARING_CYCLES = 120  # to combine across warps, through shared memory
 
@@ -94,7 +95,7 @@ def _sweeps(part: Part, layout: Layout, visited: int, room: Room, more: float = 
     nbytes = sum(min(x.count, visited * THREADS) * x.dtype.itemsize for x in moved)
     work = _instructions(part, group.elements) + sum(x.count > group.elements // 2 for x in moved)
     computing = work * (_DEPENDENT_CYCLES + 2 * visited) + more
-    waits = room.load_cycles * (1 if words else ceil_div(visited, 32))
+    waits = room.load_cycles * ceil_div(visited, _LOADS_AT_ONCE * (2 if words else 1))
     return Option(layout, waits + max(computing, nbytes / tiles.CACHE_RATE), words)
 
 

@@ -12,7 +12,8 @@ from graphc.errors import Error
 from graphc.ir.types import as_count
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
-from graphc.optim import Adam, Optimizer
+from graphc.optim import Adam
+from graphc.optim.optimizer import Optimizer
 from graphc.runtime.context import Context
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.found import Found

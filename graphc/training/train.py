@@ -13,7 +13,7 @@ from graphc.errors import Error
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
-from graphc.optim import Optimizer
+from graphc.optim.optimizer import Optimizer
 from graphc.runtime.ranks import group
 from graphc.training.data.encoding import Encoding
 from graphc.training.display import Display

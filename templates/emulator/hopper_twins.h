@@ -20,22 +20,34 @@ struct TensorMap {
 
 struct Barrier {
   unsigned phase;
-  int lines : 16;  // of 128 bytes, that are still to come
+  int words : 16;  // of 8 bytes, that are still to come
   unsigned arrivals : 8, pending : 8;
 
   void change(int arriving, int further_bytes) {
     if (arriving > pending) emulator::fail("a barrier has had too many arrivals");
-    pending -= arriving, lines += further_bytes / 128;
-    if (pending == 0 && lines == 0) pending = arrivals, ++phase;
+    pending -= arriving, words += further_bytes / 8;
+    if (pending == 0 && words == 0) pending = arrivals, ++phase;
   }
 };
 
 inline void initialize(Barrier* barrier, unsigned arrivals) { *barrier = {0, 0, arrivals, arrivals}; }
 inline void publish_barriers() {}
+inline void meet_cluster() { sync_cluster(); }
 inline void arrive_expecting(Barrier* barrier, int bytes) { barrier->change(1, bytes); }
 inline void arrive(Barrier* barrier) { barrier->change(1, 0); }
 inline void arrive_after_copies(Barrier* barrier) { arrive(barrier); }
 inline void show_copies_to_products() {}
+
+template <typename T>
+T* in_block(int rank, T* own) {
+  return reinterpret_cast<T*>(emulator::shared_of(rank) + shared_address(own));
+}
+
+inline void send(int rank, uint64_t* to, uint64_t word, Barrier* barrier) {
+  *in_block(rank, to) = word;
+  in_block(rank, barrier)->change(0, -8);
+}
+
 inline void arrive_at(Barrier* barrier, int rank) { arrive(in_block(rank, barrier)); }
 
 inline void wait(Barrier* barrier, int parity) {

@@ -14,11 +14,6 @@ inline uint32_t shared_address(const void* pointer) {
 
 inline void sync_cluster() { emulator::wait_for_cluster(); }
 
-template <typename T>
-T* in_block(int rank, T* own) {
-  return reinterpret_cast<T*>(emulator::shared_of(rank) + shared_address(own));
-}
-
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }
 inline uint64_t load_relaxed(const uint64_t* word) { return *word; }

@@ -22,16 +22,9 @@ GC_INLINE uint32_t shared_address(const void* pointer) { return __cvta_generic_t
 
 constexpr int64_t longest_wait = 1ll << 34;  // cycles: about ten seconds
 
-// From sm_90 on. As templates, they cost older cards nothing unless they are called.
+// From sm_90 on. As a template, it costs older cards nothing unless it is called.
 template <typename = void>
 GC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of the cluster's block with this rank.
-template <typename T>
-GC_INLINE T* in_block(int rank, T* own) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
-  return own;
-}
 
 GC_INLINE unsigned load_acquire(const unsigned* word) {
   unsigned value;

@@ -1,4 +1,4 @@
-// The instructions that products use on sm_90a. Each has a twin in emulator/hopper_twins.h.
+// The instructions that only sm_90a has. Each has a twin in emulator/hopper_twins.h.
 #pragma once
 
 #include "types.cuh"
@@ -29,6 +29,8 @@ GC_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Waits until all of the cluster's threads have got here, and orders nothing but what was published.
+GC_INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
 GC_INLINE void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(barrier)) : "memory");
@@ -44,6 +46,13 @@ GC_INLINE void arrive_at(Barrier* barrier, int rank) {
 GC_INLINE void arrive_expecting(Barrier* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                :: "r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Stores to the same place in the cluster's block with this rank, whose barrier counts the bytes.
+GC_INLINE void send(int rank, uint64_t* to, uint64_t word, Barrier* barrier) {
+  asm volatile("{ .reg .b32 to, at; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 at, %3, %0;"
+               "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [to], %2, [at]; }"
+               :: "r"(rank), "r"(shared_address(to)), "l"(word), "r"(shared_address(barrier)) : "memory");
 }
 
 // Once all the copies that this thread has started with `copy_async` are in.

@@ -16,12 +16,11 @@ template <typename T>
 GC_INLINE T shuffle_xor(T x, int distance) { return T(__shfl_xor_sync(all_lanes, +x, distance)); }
 
 // `Lanes` threads, `Abreast` apart. The threads in between belong to the neighbouring teams.
-// With several `Blocks`, the team is a whole cluster.
-template <int Lanes, int Abreast, int Blocks = 1>
+template <int Lanes, int Abreast>
 struct Team {
-  static constexpr int span = Lanes / Blocks * Abreast;  // in one block
+  static constexpr int span = Lanes * Abreast;
 
-  static GC_INLINE int lane() { return (blockIdx.x % Blocks * span + threadIdx.x) / Abreast % Lanes; }
+  static GC_INLINE int lane() { return threadIdx.x / Abreast % Lanes; }
   static GC_INLINE int number() { return threadIdx.x / span * Abreast + threadIdx.x % Abreast; }
 
   // Leaves every lane with the combination of all the lanes' values.
@@ -47,14 +46,6 @@ struct Team {
         for (int i = 0; i < N; ++i) values[i] = op(values[i], theirs[i]);
       }
       __syncthreads();  // the next reduction uses the same slots
-    }
-    if constexpr (Blocks > 1) {
-      Vector<T, N>* const slot = shared<Vector<T, N>>();
-      if (threadIdx.x == 0) *slot = values;
-      sync_cluster();
-      values = *in_block(threadIdx.x % Blocks, slot);
-      Team<Blocks, 1>::combine(values, op);
-      sync_cluster();  // no block may reuse its slot, or end, while another reads it
     }
   }
 

@@ -95,12 +95,15 @@ class WarpProduct {
     for (int step = 0; step < steps; ++step) {
       wait_for_copies<Stages - 2>();
       __syncthreads();
-      start(step + Stages - 1);
+      // Two warps share a tensor core. They start their copies half a step apart, so it is never idle.
+      const auto before_half = [&](int half) {
+        if (half == warp() / 4) start(step + Stages - 1);
+      };
       if constexpr (Planes == 1) {
-        add_step(step % Stages, sums_, corrections);
+        add_step(step % Stages, sums_, corrections, before_half);
       } else {
         Sums highs = {};
-        add_step(step % Stages, highs, corrections);
+        add_step(step % Stages, highs, corrections, before_half);
         for_each([&](int y, int n) { sums_[y][n] += highs[y][n]; });
       }
     }
@@ -139,9 +142,11 @@ class WarpProduct {
     }
   }
 
-  static GC_INLINE void add_step(int stage, Sums& sums, Sums& corrections) {
+  template <typename BeforeHalf>
+  static GC_INLINE void add_step(int stage, Sums& sums, Sums& corrections, BeforeHalf before_half) {
 #pragma unroll
     for (int k = 0; k < A::depth; k += is_half<T> ? 16 : 8) {
+      if (k % (A::depth / 2) == 0) before_half(k > 0);
       Word<T> left[Planes][4], right[warp_columns / 16][Planes][4];
 #pragma unroll
       for (int n = 0; n < warp_columns / 16 * Planes; ++n) {

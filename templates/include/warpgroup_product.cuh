@@ -38,7 +38,7 @@ class WarpgroupProduct {
       if (TakeTurns && threadIdx.x < 2) initialize(turn(threadIdx.x), 4);
       publish_barriers();
     }
-    if constexpr (Cluster > 1) sync_cluster();
+    if constexpr (Cluster > 1) meet_cluster();
     else __syncthreads();
   }
 

@@ -9,7 +9,7 @@ import graphc
 from graphc import nn, optim
 from graphc.card import H100
 from graphc.ir import dtypes
-from graphc.kernels.tensor_cores import WarpgroupLayout
+from graphc.kernels.tensor_cores import WarpgroupLayout, straddling
 from graphc.ops.tiled import Engine
 from graphc.passes import tiles
 from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
@@ -182,3 +182,15 @@ def test_precision_selects_the_engine():
     for mistake in ({"own": "tf23"}, {"precision": "tf23"}):
         with pytest.raises(graphc.Error, match=r"unknown precision 'tf23'.*tf32"):
             plan(**mistake)
+
+
+def test_lines_that_straddle_those_of_the_cache_get_wider_tiles_unless_they_are_copied():
+    def last_part(k, dtype):
+        g = graphc.Graph()
+        product = g.input("a", (5000, k), dtype) @ g.input("b", (k, k), dtype)
+        return graphc.compile(product, on="cpu").plan().kernels[-1].bodies[0]
+
+    aligned, odd = last_part(4992, "bfloat16"), last_part(5000, "bfloat16")
+    assert (straddling(aligned.part), straddling(odd.part)) == ((False, False), (True, True))
+    assert aligned.layout.tile.columns < odd.layout.tile.columns
+    assert straddling(last_part(5000, "float32").part) == (False, False)

@@ -221,3 +221,13 @@ def test_sigmoid_keeps_a_subnormal_result(device):
     x = np.float32([-87.5, -88, -88.5])
     expected = special.expit(x.astype("float64"))
     np.testing.assert_allclose(evaluate(graphc.sigmoid, x, on=device), expected, 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-7), ("float64", 4e-16)])
+def test_gelu_has_the_normal_distribution_all_along_the_line(dtype, error, device):
+    x = np.concatenate([np.linspace(-9, 9, 3001), edge_values(np.dtype(dtype))]).astype(dtype)
+    actual, is_finite = evaluate(graphc.gelu, x, on=device), np.isfinite(x)
+    np.testing.assert_array_equal(actual[~is_finite], [np.inf, np.nan, np.nan])
+    x, actual = x[is_finite].astype("float64"), actual[is_finite]
+    assert (abs(actual - x * special.ndtr(x)) <= error * abs(x) + 1e-45).all()
+    np.testing.assert_array_equal(np.signbit(actual), np.signbit(x))

@@ -69,6 +69,11 @@ def test_the_scope_grows_with_the_body():
     assert scopes == ["BLOCK", "CLUSTER", "MAIL", "GRID"]
 
 
+def test_a_carry_is_mailed_when_the_weights_leave_few_registers_for_loading_it():
+    (loop,) = persistent_in(models.reservoir("cpu", 100, 3, 2000).plan())
+    assert loop.scope.name == "MAIL"
+
+
 @pytest.mark.parametrize("sizes", [(1, 5, 3), (8, 30, 20), (64, 200, 300)], ids=str)
 def test_a_small_training_step_is_one_kernel_for_all_the_steps(sizes):
     plan = models.mlp_step("cpu", *sizes).loop_plan(1000)

@@ -69,9 +69,9 @@ __device__ __forceinline__ void attention_gradient_k1_part0(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ attention_in,
     float* __restrict__ attention_gradient_out) {
-  using Team = gc::Team<8, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number();
+  const gc::Team<8, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number();
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -84,7 +84,7 @@ __device__ __forceinline__ void attention_gradient_k1_part0(
       sum0 = gc::add(sum0, q_0[i] * attention_1[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     attention_gradient_out[line] = sum0;

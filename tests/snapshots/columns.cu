@@ -9,9 +9,9 @@ __device__ __forceinline__ void var_k0_part0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ var_out) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll 4
@@ -23,7 +23,7 @@ __device__ __forceinline__ void var_k0_part0(
       sum0[i] = gc::add(sum0[i], a_0[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> sum_1;
@@ -52,9 +52,9 @@ __device__ __forceinline__ void var_k1_part0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -68,7 +68,7 @@ __device__ __forceinline__ void var_k1_part0(
       }
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> divide_1;
@@ -99,9 +99,9 @@ __device__ __forceinline__ void var_k2_part0(
     const float* __restrict__ a_in,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   const auto var_1 = gc::load<4>(&var_in[line / 4 % 24 * 4]);
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
@@ -114,7 +114,7 @@ __device__ __forceinline__ void var_k2_part0(
       sum0[i] = gc::add(sum0[i], gc::square(a_0[i] - var_1[i]));
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> sum_2;
@@ -144,9 +144,9 @@ __device__ __forceinline__ void var_k3_part0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -160,7 +160,7 @@ __device__ __forceinline__ void var_k3_part0(
       }
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> divide_1;

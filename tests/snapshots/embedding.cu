@@ -26,10 +26,10 @@ __device__ __forceinline__ void fault_flag_k0_part0(
     float* __restrict__ table_update2_out,
     int* __restrict__ fault_flag_out,
     int* __restrict__ fault_flag2_out) {
-  using Team = gc::Team<32, 1>;
-  const int lane = Team::lane();
+  const gc::Team<32, 1> team = {};
+  const int lane = team.lane();
   // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + Team::number();
+  const int wanted = tile * 8 + team.number();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -43,7 +43,7 @@ __device__ __forceinline__ void fault_flag_k0_part0(
       any0 = gc::logical_or(any0, gc::bitwise_or(ids_0[i] < -1000, ids_0[i] >= 1000));
     }
   }
-  Team::combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0 && is_live) {
     const int64_t table_step_1 = table_step_io[0];
@@ -72,9 +72,9 @@ __device__ __forceinline__ void dropout_k0_part1(
     bool* __restrict__ dropout_out,
     float* __restrict__ dropout2_out,
     float* __restrict__ mean_out) {
-  using Team = gc::Team<256, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
+  const gc::Team<256, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 1 + team.number();
 
   const int64_t random_random_0_0 = random_random_0_in[0];
   const int64_t random_random_0_1 = random_random_0_in[1];
@@ -100,7 +100,7 @@ __device__ __forceinline__ void dropout_k0_part1(
     gc::store(&dropout_out[at], greater_equal_9);
     gc::store(&dropout2_out[at], where_10);
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const float multiply_11 = sum0 * 0.00012207031f;

@@ -13,9 +13,9 @@ __device__ __forceinline__ void norm_k0_part0(
     const gc::bfloat16* __restrict__ norm_weight_in,
     const gc::bfloat16* __restrict__ norm_bias_in,
     gc::bfloat16* __restrict__ gelu_out) {
-  using Team = gc::Team<128, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 2 + Team::number();
+  const gc::Team<128, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 2 + team.number();
 
   float x_0_kept[4][8];
   float sum0 = 0.0f;
@@ -29,7 +29,7 @@ __device__ __forceinline__ void norm_k0_part0(
       x_0_kept[step][i] = x_0[i];
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   const float multiply_1 = sum0 * 0.00024414062f;
   float subtract_2_kept[4][8];
@@ -44,7 +44,7 @@ __device__ __forceinline__ void norm_k0_part0(
       subtract_2_kept[step][i] = subtract_2;
     }
   }
-  Team::combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float norm_3 = gc::rsqrt(sum1 * 0.00024414062f + 1e-05f);
   #pragma unroll
@@ -52,15 +52,13 @@ __device__ __forceinline__ void norm_k0_part0(
     [[maybe_unused]] const int at = step * 1024 + lane * 8;
     const auto norm_weight_4 = gc::load<8>(&norm_weight_in[at]);
     const auto norm_bias_5 = gc::load<8>(&norm_bias_in[at]);
-    gc::Vector<float, 8> astype_9;
+    gc::Vector<float, 8> astype_7;
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float add_6 = subtract_2_kept[step][i] * norm_3 * norm_weight_4[i] + norm_bias_5[i];
-      const float astype_7 = gc::cast<gc::bfloat16>(add_6);
-      const float multiply_8 = astype_7 * (0.5f + 0.5f * gc::erf(astype_7 * 0.70710677f));
-      astype_9[i] = multiply_8;
+      astype_7[i] = gc::gelu(gc::cast<gc::bfloat16>(add_6));
     }
-    gc::store(&gelu_out[line * 4096 + at], astype_9);
+    gc::store(&gelu_out[line * 4096 + at], astype_7);
   }
 }
 

@@ -1,16 +1,17 @@
-// log_softmax_k0: 2048 blocks of 256 threads, with 64 bytes of shared memory.
+// log_softmax_k0: 2048 blocks of 256 threads, with 528 bytes of shared memory.
 //   a_in             float32[512, 32768]
 //   log_softmax_out  float32[512, 32768]
 
 #include "graphc.cuh"
+#include "cluster_team.cuh"
 
 // 512 rows of 32768, 1024 threads to each.
 __device__ __forceinline__ void log_softmax_k0_part0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
-  using Team = gc::Team<1024, 1, 4>;
-  const int lane = Team::lane();
+  gc::ClusterTeam<1024, 4> team;
+  const int lane = team.lane();
   [[maybe_unused]] const int line = tile / 4;
 
   float a_0_kept[8][4];
@@ -25,7 +26,7 @@ __device__ __forceinline__ void log_softmax_k0_part0(
       a_0_kept[step][i] = a_0[i];
     }
   }
-  Team::combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+  team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
   float subtract_1_kept[8][4];
   float sum1 = 0.0f;
@@ -39,7 +40,7 @@ __device__ __forceinline__ void log_softmax_k0_part0(
       subtract_1_kept[step][i] = subtract_1;
     }
   }
-  Team::combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float log_2 = gc::log(sum1);
   #pragma unroll

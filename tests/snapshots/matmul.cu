@@ -1,30 +1,30 @@
-// matmul_k0: 8032 blocks of 256 threads, with 0 bytes of shared memory.
+// matmul_k0: 8125 blocks of 256 threads, with 0 bytes of shared memory.
 //   a_in         float32[4000, 2056]
-//   matmul_out   float32[4000, 2056]
-//   matmul2_out  float32[4000, 2056]
+//   matmul_out   float32[4000, 2080]
+//   matmul2_out  float32[4000, 2080]
 
 #include "graphc.cuh"
 
-// Map of 8224000, 4 to a thread.
+// Map of 8320000, 4 to a thread.
 __device__ __forceinline__ void matmul_k0_part0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
   const int at = (tile * 256 + threadIdx.x) * 4;
-  if (at < 8224000) {
-    const auto a_0 = gc::load<4>(&a_in[at]);
-    gc::Vector<float, 4> tf32_high_2;
-    gc::Vector<float, 4> tf32_low_3;
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float tf32_high_1 = gc::tf32_high(a_0[i]);
-      tf32_high_2[i] = tf32_high_1;
-      tf32_low_3[i] = gc::tf32_low(a_0[i], tf32_high_1);
-    }
-    gc::store(&matmul_out[at], tf32_high_2);
-    gc::store(&matmul2_out[at], tf32_low_3);
+  const bool value_0 = gc::within(at / 4 % 520, 514);
+  const auto a_1 = gc::load_if<4>(gc::within(at / 4 % 520, 514), &a_in[at / 4 / 520 * 2056 + at / 4 % 520 * 4]);
+  gc::Vector<float, 4> tf32_high_4;
+  gc::Vector<float, 4> tf32_low_5;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float overlay_2 = value_0 ? a_1[i] : 0.0f;
+    const float tf32_high_3 = gc::tf32_high(overlay_2);
+    tf32_high_4[i] = tf32_high_3;
+    tf32_low_5[i] = gc::tf32_low(overlay_2, tf32_high_3);
   }
+  gc::store(&matmul_out[at], tf32_high_4);
+  gc::store(&matmul2_out[at], tf32_low_5);
 }
 
 extern "C" __global__ void __launch_bounds__(256) matmul_k0(
@@ -34,31 +34,33 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k0(
   matmul_k0_part0(blockIdx.x, a_in, matmul_out, matmul2_out);
 }
 
-// matmul_k1: 8224 blocks of 256 threads, with 0 bytes of shared memory.
+// matmul_k1: 8320 blocks of 256 threads, with 0 bytes of shared memory.
 //   b_in         float32[4096, 2056]
-//   matmul_out   float32[4096, 2056]
-//   matmul2_out  float32[4096, 2056]
+//   matmul_out   float32[4096, 2080]
+//   matmul2_out  float32[4096, 2080]
 
 #include "graphc.cuh"
 
-// Map of 8421376, 4 to a thread.
+// Map of 8519680, 4 to a thread.
 __device__ __forceinline__ void matmul_k1_part0(
     const int tile,
     const float* __restrict__ b_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
   const int at = (tile * 256 + threadIdx.x) * 4;
-  const auto b_0 = gc::load<4>(&b_in[at]);
-  gc::Vector<float, 4> tf32_high_2;
-  gc::Vector<float, 4> tf32_low_3;
+  const bool value_0 = gc::within(at / 4 % 520, 514);
+  const auto b_1 = gc::load_if<4>(gc::within(at / 4 % 520, 514), &b_in[at / 4 / 520 * 2056 + at / 4 % 520 * 4]);
+  gc::Vector<float, 4> tf32_high_4;
+  gc::Vector<float, 4> tf32_low_5;
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float tf32_high_1 = gc::tf32_high(b_0[i]);
-    tf32_high_2[i] = tf32_high_1;
-    tf32_low_3[i] = gc::tf32_low(b_0[i], tf32_high_1);
+    const float overlay_2 = value_0 ? b_1[i] : 0.0f;
+    const float tf32_high_3 = gc::tf32_high(overlay_2);
+    tf32_high_4[i] = tf32_high_3;
+    tf32_low_5[i] = gc::tf32_low(overlay_2, tf32_high_3);
   }
-  gc::store(&matmul_out[at], tf32_high_2);
-  gc::store(&matmul2_out[at], tf32_low_3);
+  gc::store(&matmul_out[at], tf32_high_4);
+  gc::store(&matmul2_out[at], tf32_low_5);
 }
 
 extern "C" __global__ void __launch_bounds__(256) matmul_k1(
@@ -70,10 +72,10 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
 
 // matmul_add_relu_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   c_in        float32[4096]
-//   matmul_in   float32[4000, 2056]
-//   matmul2_in  float32[4000, 2056]
-//   matmul3_in  float32[4096, 2056]
-//   matmul4_in  float32[4096, 2056]
+//   matmul_in   float32[4000, 2080]
+//   matmul2_in  float32[4000, 2080]
+//   matmul3_in  float32[4096, 2080]
+//   matmul4_in  float32[4096, 2080]
 //   add_out     float32[4000, 4096]
 //   relu_out    float32[4000, 4096]
 

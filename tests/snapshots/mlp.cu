@@ -87,9 +87,9 @@ __device__ __forceinline__ void out_k1_part0(
     float* __restrict__ out_out,
     float* __restrict__ out_gradient_out,
     float* __restrict__ hidden_gradient_out) {
-  using Team = gc::Team<256, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
+  const gc::Team<256, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 1 + team.number();
 
   float out_weight_1_kept[1][4];
   float hidden_0_kept[1][4];
@@ -106,7 +106,7 @@ __device__ __forceinline__ void out_k1_part0(
       hidden_0_kept[step][i] = hidden_0[i];
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   const float target_2 = target_in[line];
   const float out_bias_3 = out_bias_in[0];
@@ -168,10 +168,10 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
     const float* __restrict__ target_in,
     const float* __restrict__ out_in,
     float* __restrict__ binary_cross_entropy_with_logits_out) {
-  using Team = gc::Team<32, 1>;
-  const int lane = Team::lane();
+  const gc::Team<32, 1> team = {};
+  const int lane = team.lane();
   // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + Team::number();
+  const int wanted = tile * 8 + team.number();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -187,7 +187,7 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
       sum0 = gc::add(sum0, add_2);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float multiply_3 = sum0 * 0.0078125f;
@@ -201,10 +201,10 @@ __device__ __forceinline__ void out_gradient_k2_part1(
     float* __restrict__ out_bias_io,
     const float* __restrict__ out_gradient_in,
     float* __restrict__ out_bias_momentum_io) {
-  using Team = gc::Team<32, 1>;
-  const int lane = Team::lane();
+  const gc::Team<32, 1> team = {};
+  const int lane = team.lane();
   // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + Team::number();
+  const int wanted = tile * 8 + team.number();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -218,7 +218,7 @@ __device__ __forceinline__ void out_gradient_k2_part1(
       sum0 = gc::add(sum0, out_gradient_0[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float out_bias_momentum_1 = out_bias_momentum_io[0];
@@ -237,9 +237,9 @@ __device__ __forceinline__ void out_gradient_k2_part2(
     float* __restrict__ out_weight_io,
     const float* __restrict__ out_gradient_in,
     float* __restrict__ out_weight_momentum_io) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -252,7 +252,7 @@ __device__ __forceinline__ void out_gradient_k2_part2(
       sum0[i] = gc::add(sum0[i], hidden_0[i] * out_gradient_1);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const auto out_weight_momentum_2 = gc::load<4>(&out_weight_momentum_io[line]);
@@ -276,9 +276,9 @@ __device__ __forceinline__ void hidden_gradient_k2_part3(
     float* __restrict__ hidden_bias_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_bias_momentum_io) {
-  using Team = gc::Team<32, 8>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 32 + Team::number() * 4;
+  const gc::Team<32, 8> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -290,7 +290,7 @@ __device__ __forceinline__ void hidden_gradient_k2_part3(
       sum0[i] = gc::add(sum0[i], hidden_gradient_0[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const auto hidden_bias_momentum_1 = gc::load<4>(&hidden_bias_momentum_io[line]);

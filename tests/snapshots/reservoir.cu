@@ -135,9 +135,9 @@ __device__ __forceinline__ void pool_k1_part0(
       float* __restrict__ pool_now,
       const gc::Mailbox<float, 1000> pool_next,
       float* __restrict__ pool_slice) GC_ALWAYS {
-    using Team = gc::Team<32, 1>;
-    const int lane = Team::lane();
-    [[maybe_unused]] const int line = tile * 8 + Team::number();
+    const gc::Team<32, 1> team = {};
+    const int lane = team.lane();
+    [[maybe_unused]] const int line = tile * 8 + team.number();
     const float pool_2 = pool_now[line];
     const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
     const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
@@ -155,7 +155,7 @@ __device__ __forceinline__ void pool_k1_part0(
         }
       }
     }
-    Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+    team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
     if (lane == 0) {
       const float pool_5 = 0.9f * pool_2 + 0.1f * gc::tanh(sum0 + (pool_3_3 + pool_bias_4));

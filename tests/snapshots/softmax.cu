@@ -9,9 +9,9 @@ __device__ __forceinline__ void softmax_k0_part0(
     const int tile,
     const gc::bfloat16* __restrict__ x_in,
     gc::bfloat16* __restrict__ softmax_out) {
-  using Team = gc::Team<128, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 2 + Team::number();
+  const gc::Team<128, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 2 + team.number();
 
   float x_0_kept[4][8];
   float max0 = -gc::infinity;
@@ -25,7 +25,7 @@ __device__ __forceinline__ void softmax_k0_part0(
       x_0_kept[step][i] = x_0[i];
     }
   }
-  Team::combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+  team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
   float exp_1_kept[4][8];
   float sum1 = 0.0f;
@@ -39,7 +39,7 @@ __device__ __forceinline__ void softmax_k0_part0(
       exp_1_kept[step][i] = exp_1;
     }
   }
-  Team::combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float divide_2 = 1.0f / sum1;
   #pragma unroll

@@ -13,9 +13,9 @@ __device__ __forceinline__ void fault_flag_k0_part0(
     const int tile,
     const int* __restrict__ ids_in,
     bool* __restrict__ fault_flag_out) {
-  using Team = gc::Team<256, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
+  const gc::Team<256, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 1 + team.number();
 
   bool any0 = false;
   #pragma unroll
@@ -27,7 +27,7 @@ __device__ __forceinline__ void fault_flag_k0_part0(
       any0 = gc::logical_or(any0, gc::bitwise_or(ids_0[i] < 0, ids_0[i] >= 10000000));
     }
   }
-  Team::combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0) {
     fault_flag_out[line] = any0;
@@ -40,9 +40,9 @@ __device__ __forceinline__ void table_k0_part1(
     const int* __restrict__ ids_in,
     const float* __restrict__ table_weight_in,
     float* __restrict__ table_out) {
-  using Team = gc::Team<4, 64>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 256 + Team::number() * 4;
+  const gc::Team<4, 64> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 256 + team.number() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -56,7 +56,7 @@ __device__ __forceinline__ void table_k0_part1(
       sum0[i] = gc::add(sum0[i], table_weight_2[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> table_3;
@@ -119,10 +119,10 @@ __device__ __forceinline__ void fault_flag_k1_part0(
     int* __restrict__ fault_flag_io,
     int* __restrict__ fault_flag_out,
     int* __restrict__ fault_flag2_out) {
-  using Team = gc::Team<1, 1>;
-  const int lane = Team::lane();
+  const gc::Team<1, 1> team = {};
+  const int lane = team.lane();
   // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 256 + Team::number();
+  const int wanted = tile * 256 + team.number();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -136,7 +136,7 @@ __device__ __forceinline__ void fault_flag_k1_part0(
       any0 = gc::logical_or(any0, fault_flag_0[i]);
     }
   }
-  Team::combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0 && is_live) {
     const int fault_flag_1 = fault_flag_io[0];
@@ -152,9 +152,9 @@ __device__ __forceinline__ void mean_k1_part1(
     const int tile,
     const float* __restrict__ table_in,
     float* __restrict__ mean_out) {
-  using Team = gc::Team<256, 1>;
-  const int lane = Team::lane();
-  [[maybe_unused]] const int line = tile * 1 + Team::number();
+  const gc::Team<256, 1> team = {};
+  const int lane = team.lane();
+  [[maybe_unused]] const int line = tile * 1 + team.number();
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -166,7 +166,7 @@ __device__ __forceinline__ void mean_k1_part1(
       sum0 = gc::add(sum0, gc::square(table_0[i]));
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     mean_out[line] = sum0;
@@ -221,10 +221,10 @@ __device__ __forceinline__ void mean_k2_part0(
     const int tile,
     const float* __restrict__ mean_in,
     float* __restrict__ mean_out) {
-  using Team = gc::Team<8, 1>;
-  const int lane = Team::lane();
+  const gc::Team<8, 1> team = {};
+  const int lane = team.lane();
   // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 32 + Team::number();
+  const int wanted = tile * 32 + team.number();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -238,7 +238,7 @@ __device__ __forceinline__ void mean_k2_part0(
       sum0 = gc::add(sum0, mean_0[i]);
     }
   }
-  Team::combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float divide_1 = sum0 / 262144.0f;

@@ -112,10 +112,10 @@ __device__ __forceinline__ void scan_k1_part0(
       const int tile,
       float* __restrict__ getitem_now,
       float* __restrict__ max_slice) GC_ALWAYS {
-    using Team = gc::Team<16, 1>;
-    const int lane = Team::lane();
+    const gc::Team<16, 1> team = {};
+    const int lane = team.lane();
     // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-    const int wanted = tile * 16 + Team::number();
+    const int wanted = tile * 16 + team.number();
     const bool is_live = wanted < 1;
     [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -129,7 +129,7 @@ __device__ __forceinline__ void scan_k1_part0(
         max0 = gc::maximum(max0, getitem_0[i]);
       }
     }
-    Team::combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+    team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
     if (lane == 0 && is_live) {
       max_slice[0] = max0;
@@ -141,10 +141,10 @@ __device__ __forceinline__ void scan_k1_part0(
       const int tile,
       float* __restrict__ add_now,
       float* __restrict__ getitem_now) GC_ALWAYS {
-    using Team = gc::Team<8, 1>;
-    const int lane = Team::lane();
+    const gc::Team<8, 1> team = {};
+    const int lane = team.lane();
     // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-    const int wanted = tile * 32 + Team::number();
+    const int wanted = tile * 32 + team.number();
     const bool is_live = wanted < 8;
     [[maybe_unused]] const int line = is_live ? wanted : 7;
 
@@ -157,7 +157,7 @@ __device__ __forceinline__ void scan_k1_part0(
       add_0_kept[step] = add_0;
       max0 = gc::maximum(max0, add_0);
     }
-    Team::combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+    team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
     float exp_1_kept[2];
     float sum1 = 0.0f;
@@ -168,7 +168,7 @@ __device__ __forceinline__ void scan_k1_part0(
       exp_1_kept[step] = exp_1;
       sum1 = gc::add(sum1, exp_1);
     }
-    Team::combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+    team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
     const float divide_2 = 1.0f / sum1;
     #pragma unroll

@@ -42,14 +42,9 @@ def compile_modules(
 def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
     """The longest first, each to the module that has the least to do."""
     batches: list[list[KernelCode]] = [[] for _ in codes[:_MOST_MODULES]]
-    for code in sorted(codes, key=_effort, reverse=True):
-        min(batches, key=lambda batch: sum(map(_effort, batch))).append(code)
+    for code in sorted(codes, key=lambda each: each.effort, reverse=True):
+        min(batches, key=lambda batch: sum(each.effort for each in batch)).append(code)
     return batches
-
-
-def _effort(code: KernelCode) -> int:
-    """A product's headers unroll its epilogue many times."""
-    return len(code.source) * (8 if len(code.headers) > 1 else 1)
 
 
 def _compile(source: str, nvcc: str, arch: str) -> bytes:

@@ -73,12 +73,10 @@ def _argument_bytes(code: KernelCode, cubin: bytes) -> int:
     module = checked(bindings.cuModuleLoadData(cubin))
     try:
         function = checked(bindings.cuModuleGetFunction(module, code.name.encode()))
-        checked(
-            last := bindings.cuFuncGetParamInfo(
-                function, code.argument_count + len(code.tensor_maps) - 1
-            )
-        )
-        return int(last[1] + last[2])
+        last = code.argument_count + len(code.tensor_maps) - 1
+        checked(reply := bindings.cuFuncGetParamInfo(function, last))
+        _, offset, size = reply
+        return int(offset + size)
     finally:
         bindings.cuModuleUnload(module)
 

@@ -1,0 +1,15 @@
+"""Classes that users and the compiler both work with, and of which users need a few members."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+
+class Public:
+    """The members in `_public` are kept for good. `dir` and completion offer no others."""
+
+    __slots__ = ()
+    _public: ClassVar[str]  # separated by spaces
+
+    def __dir__(self) -> list[str]:
+        return self._public.split()
