@@ -10,9 +10,7 @@ from .frontends.networkx import from_networkx
 from .model.compiling import compile
 from .model.graph import Graph
 from .model.program import Program
-from .nn.activations import (
-    elu, gelu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus,
-)
+from .nn.activations import elu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus
 from .ops.collective import here, replicate, shard
 from .ops.creation import full_like, is_training, ones_like, zeros_like
 from .ops.elementwise import (
@@ -25,6 +23,7 @@ from .ops.elementwise import (
     sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )
 from .ops.passing import astype, identity, stop_gradient, where
+from .ops.gelu import gelu
 from .ops.indexing import scatter, scatter_add, take, take_along_axis
 from .ops.linalg import matmul
 from .ops.movement import (

@@ -30,6 +30,12 @@ TITLES = {
     "recurrent": "Recurrent layers",
     "losses": "Losses and metrics",
 }
+SHARED_SECTIONS = {
+    "convolution": "convolutions",
+    "gelu": "activations",
+    "tracking": "norms",
+    "windows": "convolutions",
+}
 INTRODUCTION = """\
 # Ops
 
@@ -50,9 +56,7 @@ def call_text(name: str, function: Callable[..., Any]) -> str:
 
 def section_of(function: Callable[..., Any]) -> str:
     module = function.__module__.rpartition(".")[2]
-    return {"convolution": "convolutions", "windows": "convolutions", "tracking": "norms"}.get(
-        module, module
-    )
+    return SHARED_SECTIONS.get(module, module)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Layers, activations and losses. All are compositions of ops, which fusion makes fast."""
 
-from graphc.nn.activations import elu, gelu, leaky_relu, log_softmax, silu, softmax, softplus
+from graphc.nn.activations import elu, leaky_relu, log_softmax, silu, softmax, softplus
 from graphc.nn.attention import attention
 from graphc.nn.convolutions import (
     avg_pool1d,
@@ -27,6 +27,7 @@ from graphc.nn.losses import (
 from graphc.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from graphc.nn.recurrent import gru, lstm, reservoir, rnn
 from graphc.ops.elementwise import relu, sigmoid, tanh
+from graphc.ops.gelu import gelu
 
 __all__ = [
     "accuracy",

@@ -1,53 +1,19 @@
-"""Activations of several steps. 16-bit inputs are computed in float32 and rounded once."""
+"""Activations that are compositions. 16-bit inputs are computed in float32 and rounded once."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from graphc.errors import unknown
 from graphc.ir.types import Axes
-from graphc.ops import formula, reduce
-from graphc.ops.elementwise import erf, exp, expm1, isfinite, log, logaddexp, relu, sigmoid, tanh
+from graphc.ops import reduce
+from graphc.ops.elementwise import exp, expm1, isfinite, log, logaddexp, relu, sigmoid, tanh
+from graphc.ops.gelu import gelu
 from graphc.ops.operation import operation
 from graphc.ops.passing import identity, stop_gradient, where
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
-
-
-def _gelu_reference(x: Any) -> Any:
-    from scipy import special  # slow to import, and seldom needed
-
-    return x * special.ndtr(x)
-
-
-def _gelu_derivative(grad: Value, out: Value, x: Value) -> Any:
-    density = exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return grad * (0.5 + 0.5 * erf(x * math.sqrt(0.5)) + x * density)
-
-
-# A primitive, since the distribution function takes half the instructions of erf.
-_GELU = formula.Formula(
-    "gelu",
-    _gelu_reference,
-    formula.Domain.FLOATS,
-    (_gelu_derivative,),
-    formula.COSTLY,
-)
-
-
-@operation
-def gelu(x: Value, approximate: str = "none") -> Value:
-    """x times the normal distribution's CDF, exactly or with `approximate="tanh"`."""
-    wide = wide_float(x)
-    if approximate == "none":
-        return like_float(formula.apply(_GELU, wide), x)
-    if approximate != "tanh":
-        raise unknown("approximation", approximate, ["none", "tanh"])
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
-    cdf = sigmoid(math.sqrt(8 / math.pi) * wide * (1 + 0.044715 * wide * wide))
-    return like_float(wide * cdf, x)
 
 
 @operation

@@ -132,7 +132,7 @@ def unary(
     formula = Formula(name, reference, domain, (derivative,), **options)
 
     def function(x: Any) -> Value:
-        return apply(formula, x)
+        return _apply(formula, x)
 
     return _publish(function, name)
 
@@ -148,7 +148,7 @@ def binary(
     formula = Formula(name, reference, domain, (first, second), **options)
 
     def function(x1: Any, x2: Any) -> Value:
-        return apply(formula, x1, x2)
+        return _apply(formula, x1, x2)
 
     return _publish(function, name)
 
@@ -158,7 +158,7 @@ def _publish(function: Callable[..., Value], name: str) -> Callable[..., Value]:
     return operation_named(name)(function)
 
 
-def apply(formula: Formula, *operands: Any) -> Value:
+def _apply(formula: Formula, *operands: Any) -> Value:
     values = promotion.broadcast(promotion.promote(operands, _operand_type(formula, operands)))
     return values[0].graph.apply(Elementwise(formula), *values)
 

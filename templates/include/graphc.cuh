@@ -1,6 +1,7 @@
 // What all generated kernels may call. Compile them with -std=c++17 -fmad=false.
 #pragma once
 
+#include "gelu.cuh"
 #include "math.cuh"
 #include "random.cuh"
 #include "team.cuh"

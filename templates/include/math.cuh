@@ -82,20 +82,6 @@ GC_INLINE double power_of_two(double x) { return ::exp2(x); }
 GC_INLINE float sigmoid(float x) { return 0.25f * near_reciprocal(multiply_add(exp(-x), 0.25f, 0.25f)); }
 GC_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-// The polynomial is a minimax fit of the logarithm of the normal distribution's tail, which it gives
-// to within 5e-8. It falls for ever, so no bound is needed.
-GC_INLINE float gelu(float x) {
-  constexpr float terms[] = {1.5942236e-05f, -7.819165e-05f, -0.00038232392f, 0.0073549375f,
-                             -0.05267217f,   -0.45916042f,   -1.1511093f,     -1.0f};
-  float exponent = -8.766785e-07f;
-#pragma unroll
-  for (const float term : terms) exponent = multiply_add(exponent, fabs(x), term);
-  const float tail = power_of_two(exponent);
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
-GC_INLINE double gelu(double x) { return x * (0.5 + 0.5 * erf(x * 0.7071067811865476)); }
-
 template <typename T>
 GC_INLINE T logaddexp(T a, T b) {
   // Equal infinities have no difference.

@@ -13,6 +13,7 @@ import numpy as np
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
 from graphc.ops.formula import Elementwise
+from graphc.ops.gelu import Gelu, GeluSlope
 from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.passing import Cast, Copy, Where
@@ -109,6 +110,8 @@ def _radius(op, value, operands):
             return operands[0].radius
         case Elementwise():
             return _of_function(op, value, operands)
+        case Gelu():
+            return _of_gelu(op, *operands)
         case Cast():
             return _of_cast(op, value, *operands)
         case Max() | Min() if is_float:
@@ -170,6 +173,14 @@ def _corners(x, reads_signs=False):
     if reads_signs:
         points.append(np.where(np.isnan(wide) | ((wide == 0) & (not x.is_signed)), -wide, wide))
     return [each.astype(dtypes.widened(x.value.dtype)) for each in points]
+
+
+def _of_gelu(op, x):
+    """Neither it nor its slope is steeper than 1.2. A slope overflows where x squared does."""
+    limits, size = np.finfo(x.value.dtype), x.bound.value
+    error = 4 * _ULPS * limits.eps if isinstance(op, GeluSlope) else _ULPS * limits.eps * size
+    is_tame = np.isfinite(x.wide) & (size < np.sqrt(limits.max))
+    return np.where(is_tame, 1.2 * x.radius + error + limits.smallest_subnormal, np.inf)
 
 
 def _of_function(op, value, operands):

@@ -9,6 +9,7 @@ from scipy import special, stats
 import graphc as gc
 from graphc import nn
 from graphc.ops import attention, convolution, indexing, slicing, windows
+from graphc.ops.gelu import gelu_slope
 from tests.helpers import integers, normal
 from tests.nn.references import attended, convolved, pooled, spread
 
@@ -202,6 +203,7 @@ add(
     lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     MATRIX,
 )
+add("gelu_slope", gelu_slope, lambda x: stats.norm.cdf(x) + x * stats.norm.pdf(x), MATRIX)
 add("silu", gc.silu, lambda x: x * special.expit(x), MATRIX)
 add("softplus", gc.softplus, lambda x: np.log1p(np.exp(x)), assigned(MATRIX, (0, 0), 0))
 add("leaky_relu", lambda x: gc.leaky_relu(x, 0.2), lambda x: np.maximum(x, 0.2 * x), MATRIX)

@@ -223,11 +223,27 @@ def test_sigmoid_keeps_a_subnormal_result(device):
     np.testing.assert_allclose(evaluate(graphc.sigmoid, x, on=device), expected, 1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-7), ("float64", 4e-16)])
-def test_gelu_has_the_normal_distribution_all_along_the_line(dtype, error, device):
-    x = np.concatenate([np.linspace(-9, 9, 3001), edge_values(np.dtype(dtype))]).astype(dtype)
-    actual, is_finite = evaluate(graphc.gelu, x, on=device), np.isfinite(x)
-    np.testing.assert_array_equal(actual[~is_finite], [np.inf, np.nan, np.nan])
-    x, actual = x[is_finite].astype("float64"), actual[is_finite]
-    assert (abs(actual - x * special.ndtr(x)) <= error * abs(x) + 1e-45).all()
-    np.testing.assert_array_equal(np.signbit(actual), np.signbit(x))
+def gelus_parts(x, approximate):
+    """The distribution function, and its derivative."""
+    if approximate == "none":
+        return special.ndtr(x), np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    tanh = np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+    return (1 + tanh) / 2, (1 - tanh**2) / np.sqrt(2 * np.pi) * (1 + 3 * 0.044715 * x * x)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 2e-7), ("float64", 1e-15)])
+def test_gelu_and_its_slope_all_along_the_line(dtype, error, approximate, device):
+    def ours(x):
+        return [y := graphc.gelu(x, approximate), *graphc.grad(y.sum(), [x])]
+
+    x = np.array([*np.linspace(-12, 12, 4001), -0.0, 1e-30, -100, 100, -1e18, 1e18], dtype)
+    value, slope = evaluate(ours, x, on=device)
+    share, density = gelus_parts(wide := x.astype("float64"), approximate)
+    assert (abs(value - wide * share) <= error * abs(wide)).all()
+    np.testing.assert_array_equal(np.signbit(value), np.signbit(x))
+    np.testing.assert_allclose(slope, share + wide * density, rtol=0, atol=15 * error)
+    largest = np.finfo(dtype).max
+    edges = np.array([largest, -largest, np.inf, -np.inf, np.nan], dtype)
+    expected = [largest, 0, np.inf, np.nan, np.nan]
+    np.testing.assert_array_equal(evaluate(ours, edges, on=device)[0], expected)
