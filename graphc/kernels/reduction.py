@@ -111,8 +111,9 @@ class ReductionLayout(Layout):
 
     @property
     def unrolling(self) -> int:
-        """Of a loop that is too long to unroll whole: narrower vectors need more in flight."""
-        return max(4, 16 // self.width)
+        """Of sweeps that keep nothing. Unrolled whole, they would be made to keep by nvcc."""
+        in_flight = max(4, 16 // self.width)
+        return in_flight if self.steps > in_flight else ceil_div(self.steps, 2)
 
     @property
     def lines_per_tile(self) -> int:
