@@ -38,10 +38,7 @@ class _Rates(NamedTuple):
 _RATES = {75: _Rates(64, 2, 0, 0), 80: _Rates(64, 32, 1024, 64), 90: _Rates(128, 64, 1100, 128)}
 _OTHER_RATES = _Rates(128, 2, 512, 2)
 _WGMMA_RATE = 1900
-_COPY_CYCLES = {
-    False: 2,
-    True: 3.3,
-}  # that the copy engine takes for a line, by whether it straddles
+_COPY_CYCLES = {False: 2, True: 3.3}  # of the copy engine for a line, by whether it straddles
 
 
 @dataclass(frozen=True)
