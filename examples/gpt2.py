@@ -122,16 +122,21 @@ def main():
     parser.add_argument("--precision", help="bfloat16 trains in mixed precision")
     parser.add_argument("--on")
     options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(str(fetch(options.model, "tokenizer.json")))
+    try:
+        tokenizer = Tokenizer.from_str(fetch(options.model, "tokenizer.json").read_text("utf-8"))
+        model = configured(options.model)
+        fetch(options.model, "model.safetensors").stat()
+        lesson = options.train and options.train.read_text("utf-8-sig", "replace")
+    except OSError as error:
+        parser.error(str(error))
     g = graphc.Graph()
-    model = configured(options.model)
     prompt = tokenizer.encode(options.prompt).ids
     if not (prompt and 0 < options.tokens <= model.n_positions - len(prompt)):
         parser.error(f"give a prompt and tokens to generate, at most {model.n_positions} in all")
     sampler = model.sampler(g, options.temperature, on=options.on)
     load_weights(g, options.model)
     if options.train:
-        text = np.array(tokenizer.encode(options.train.read_text("utf-8-sig", "replace")).ids)
+        text = np.array(tokenizer.encode(lesson).ids)
         if len(text) < 2:
             parser.error(f"{options.train} has no text")
         _, loss = model.logits_and_loss(g)

@@ -74,9 +74,8 @@ class CustomLayout(Layout):
         def argument(node: int) -> Argument:
             type_ = part.dag[node].type
             types = spelling.storage_type(type_.dtype), spelling.register_type(type_.dtype)
-            pointer = buffers.get(
-                node, f"static_cast<const {types[0]}*>(nullptr)"
-            )  # if it is empty
+            # An empty operand has no buffer.
+            pointer = buffers.get(node, f"static_cast<const {types[0]}*>(nullptr)")
             return Argument(pointer, type_.extents, type_.count, *types)
 
         operands = zip(op.definition.operands, part.dag.operands(result), strict=True)
