@@ -21,6 +21,7 @@ import yaml
 from graphc.errors import Error, unknown
 
 MOST_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
 MOST_VALUES = 1_000_000  # with aliases expanded
 MOST_DEPTH = 64
 MOST_LETTERS = 4096  # of a name, or any other string
@@ -76,14 +77,24 @@ def shown(value: Any) -> str:
     return reprlib.repr(dict(value) if isinstance(value, Section) else value)
 
 
-def read_document(path: Path) -> Any:
+def _content_of(path: Path) -> bytearray:
+    """In chunks, since one read up to the limit would reserve that much for the smallest file."""
+    content = bytearray()
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            size = path.stat().st_size  # a pipe has none
+            while size <= MOST_BYTES and (chunk := file.read(_CHUNK_BYTES)):
+                content += chunk
+                size = len(content)
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    if len(content) > MOST_BYTES:
+    if size > MOST_BYTES:
         raise Error(f"{path} is larger than the {MOST_BYTES >> 20} MiB that a model file may be")
+    return content
+
+
+def read_document(path: Path) -> Any:
+    content = _content_of(path)
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -1,5 +1,6 @@
 import json
 import re
+import tracemalloc
 
 import pytest
 import yaml
@@ -155,6 +156,28 @@ def test_one_node_cannot_make_primitives_without_end(load, monkeypatch):
     assert len(graphc.unstack(load(MODEL).zeros(100))) == 100
 
 
+def test_reading_takes_memory_by_the_file_and_not_by_the_limit(tmp_path):
+    small, huge = tmp_path / "small.yaml", tmp_path / "huge.yaml"
+    small.write_text(MODEL)
+    with huge.open("wb") as file:
+        file.truncate(65 << 20)
+    graphc.load(small)  # so that its imports are not counted
+    tracemalloc.start()
+    try:
+        graphc.load(small)
+        with pytest.raises(graphc.Error, match="larger than the 64 MiB"):
+            graphc.load(huge)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+def test_a_file_without_an_end_is_refused():
+    with pytest.raises(graphc.Error, match="larger than the 64 MiB"):
+        graphc.load("/dev/zero")
+
+
 @pytest.mark.slow
 def test_what_would_fill_the_memory_is_refused_under_a_cap(tmp_path):
     blocks = "".join(
@@ -173,13 +196,14 @@ def test_what_would_fill_the_memory_is_refused_under_a_cap(tmp_path):
     for number, text in enumerate(files.values()):
         (tmp_path / str(number)).write_text(text)
     script = """
-        import resource, sys, graphc
+        import resource, sys
+        from graphc import Error, load
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (used + (140 << 20),) * 2)
         for path in sys.argv[1:]:
             try:
-                graphc.load(path)
-            except graphc.Error as error:
+                load(path)
+            except Error as error:
                 print(error)
     """
     done = run_python(*sorted(tmp_path.iterdir()), script=script)
