@@ -7,13 +7,15 @@ another element for element, and the kernel writer inspects them to find vector 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from graphc.ir.scalar import Scalar
+
+_OFFSETS_KEPT = 1024  # a model's layers ask for the same few again and again
 
 
 @dataclass(frozen=True)
@@ -184,7 +186,8 @@ def within(index: Index, extent: int) -> Guard:
     return (Within(index, extent),)
 
 
-def flatten(position: Sequence[Index], extents: Sequence[int]) -> Index:
+@lru_cache(_OFFSETS_KEPT)
+def flatten(position: tuple[Index, ...], extents: tuple[int, ...]) -> Index:
     """The row-major offset of a position."""
     terms, start, stride = list[tuple[Atom, int]](), 0, 1
     for index, extent in zip(reversed(position), reversed(extents), strict=True):
@@ -196,7 +199,8 @@ def flatten(position: Sequence[Index], extents: Sequence[int]) -> Index:
     return offset
 
 
-def unflatten(offset: Index, extents: Sequence[int]) -> tuple[Index, ...]:
+@lru_cache(_OFFSETS_KEPT)
+def unflatten(offset: Index, extents: tuple[int, ...]) -> tuple[Index, ...]:
     """The position at a row-major offset."""
     position = []
     stride = total = math.prod(extents)

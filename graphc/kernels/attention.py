@@ -107,10 +107,10 @@ class AttentionLayout(Layout):
         def reader(slot: int, names: tuple[str, ...], widest: int = 1) -> Sweep:
             extents = dag[operands[slot]].type.extents
             width = dividing(widest, extents[-1])
-            position = [
+            position = (
                 *map(Index.variable, names, extents[:-1]),
                 vector_index(names[-1], extents[-1], width),
-            ]
+            )
             return reader_of(
                 part, buffers, operands[slot], flatten(position, extents), width, *names
             )

@@ -51,7 +51,7 @@ def find_lines(dag: Dag, node: int, slot: int) -> tuple[int, Strided | Gathered]
         return None
     *batch, rows, columns = dag[node].type.extents
     names, tracer = ("other", "k") if slot == 0 else ("k", "other"), Tracer(dag, chain[-1:])
-    leading = unflatten(Index.variable("batch", math.prod(batch)), batch)
+    leading = unflatten(Index.variable("batch", math.prod(batch)), tuple(batch))
     plain = list(map(Index.variable, names, (rows, columns)))
     if found := _strides(tracer.read(node, (*leading, *plain)), ("batch", *names)):
         offset, (batch_stride, *strides) = found

@@ -41,7 +41,7 @@ variables = st.sampled_from(
 @given(st.recursive(variables, combine, max_leaves=6), st.integers(1, 24))
 def test_simplification_keeps_the_value(pair, extent):
     index, plain = pair
-    guard, joined = within(index, extent), flatten([index], [1])
+    guard, joined = within(index, extent), flatten((index,), (1,))
     for values in itertools.product(*map(range, EXTENTS.values())):
         point = dict(zip(EXTENTS, values, strict=True))
         assert value_of(index, point) == value_of(joined, point) == plain(point)
@@ -51,7 +51,7 @@ def test_simplification_keeps_the_value(pair, extent):
 
 
 @settings(deadline=None, derandomize=True)
-@given(st.lists(st.integers(1, 12), max_size=5))
+@given(st.lists(st.integers(1, 12), max_size=5).map(tuple))
 def test_a_reshape_and_back_leaves_no_arithmetic(extents):
     element = Index.variable("element", math.prod(extents))
     assert flatten(unflatten(element, extents), extents) == element
