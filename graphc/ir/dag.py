@@ -14,6 +14,8 @@ from graphc.ir.op import Op
 from graphc.ir.site import Site
 from graphc.ir.types import TensorType
 
+_NO_LOOPS = frozenset[str]()  # shared, since even an empty set is larger than a node
+
 
 class Node(NamedTuple):
     op: Op
@@ -45,10 +47,12 @@ class Dag:
         return self._graph
 
     def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
-        nodes = [self._nodes[operand] for operand in operands]
-        type_ = op.infer(*[node.type for node in nodes])
-        loops = op.loops(frozenset().union(*[node.loops for node in nodes]))
-        self._nodes.append(Node(op, type_, site, loops))
+        types, loops = [], _NO_LOOPS
+        for operand in operands:
+            types.append((node := self._nodes[operand]).type)
+            if node.loops:
+                loops |= node.loops
+        self._nodes.append(Node(op, op.infer(*types), site, op.loops(loops)))
         self._operands.append(list(operands))
         return len(self._nodes) - 1
 
