@@ -7,7 +7,6 @@ from collections.abc import Container
 from graphc.ir.dag import Dag
 from graphc.ir.index import Guard, Index, flatten, unflatten
 from graphc.ir.scalar import Element, Load, Scalar
-from graphc.ir.types import Shape
 
 
 class Tracer:
@@ -19,7 +18,6 @@ class Tracer:
         self.origins: dict[Scalar, int] = {}
         self._stored = stored
         self._seen: dict[tuple[int, Index, Guard], Scalar] = {}
-        self._flattened: tuple[tuple[Index, ...], Shape, Index] = (), (), Index()
 
     def read_at(self, node: int, offset: Index) -> Scalar:
         """The element of `node` at a row-major offset."""
@@ -33,9 +31,7 @@ class Tracer:
         if node in self.known:
             return self.known[node]
         type_ = self.dag[node].type
-        if (position, type_.shape) != self._flattened[:2]:  # a map hands its own on
-            self._flattened = position, type_.shape, flatten(position, type_.extents)
-        key = node, (offset := self._flattened[2]), guard
+        key = node, (offset := flatten(position, type_.extents)), guard
         if key not in self._seen:
             if node in self._stored:
                 self._seen[key] = Load(type_.dtype, node, offset, guard)
