@@ -31,6 +31,8 @@ _ELEMENTS_PER_LANE = 32  # what stays in registers
 _MOST_THREADS = 1024
 _THREADS_TO_FILL = 1024  # for each multiprocessor
 _COLUMNS_ABREAST = 8  # vectors: one 128-byte cache line
+_LEAST_ABREAST = 2  # one 32-byte sector of it
+_FEW_STEPS = 4  # whose loads are all in flight at once
 _WIDEST_ACCUMULATOR = 8  # bytes
 # The registers that kept values may take, by the size of the block.
 _KEPT_WORDS = {256: 128, 512: 64, 1024: 32}
@@ -83,6 +85,13 @@ class ReductionLayout(Layout):
             lanes = min(wanted, power_of_two_above(lines.length // width), _MOST_THREADS)
             return ReductionLayout(lines, width, lanes, 1)
         abreast = min(power_of_two_above(lines.inner // width), _COLUMNS_ABREAST)
+        # A few long columns wait for memory at every step. Narrower strips make more blocks.
+        while (
+            abreast * width > _LEAST_ABREAST * widest
+            and ceil_div(teams, abreast) < card.multiprocessors
+            and lines.length > _FEW_STEPS * THREADS // abreast
+        ):
+            abreast //= 2
         lanes = min(to_fill, power_of_two_above(lines.length), THREADS // abreast)
         return ReductionLayout(
             lines, width, lanes, abreast if lanes * abreast < WARP else THREADS // lanes

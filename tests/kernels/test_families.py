@@ -36,6 +36,8 @@ LINES = [
         (3, 300, 36),
         (1, 3, 9000),
         (1, 30_011, 6),
+        (1, 2048, 40),
+        (2, 777, 34),
     ],
 ]
 
@@ -75,6 +77,14 @@ def test_reductions_fill_the_card_at_any_shape(shape, axis):
     plan = graphc.compile(graphc.sum(graphc.Graph().input("x", shape), axis), on="cpu").plan()
     assert plan.kernels[0].code.blocks >= 2 * H100.multiprocessors
     assert len(plan.kernels) <= 2
+
+
+@pytest.mark.parametrize(("dtype", "blocks"), [("bfloat16", 63), ("float32", 125)])
+def test_a_vector_times_a_matrix_has_a_block_for_each_sector_of_a_row(dtype, blocks):
+    g = graphc.Graph()
+    product = g.input("x", (1, 2048), dtype) @ g.input("w", (2048, 1000), dtype)
+    (kernel,) = graphc.compile(product, on="cpu").plan().kernels
+    assert kernel.code.blocks == blocks
 
 
 def test_thin_products_in_every_orientation(cuda_device):

@@ -16,7 +16,10 @@ pytestmark = [
 # A file of tests, and which of them to run.
 SAMPLES = {
     "maps": ("kernels/test_families.py", "(tail or transposing) and bfloat16"),
-    "reductions": ("kernels/test_families.py", "(chains and (1027 or 40001 or 30011)) or 100003"),
+    "reductions": (
+        "kernels/test_families.py",
+        "chains and (1027 or 40001 or 30011 or 777) or 100003",
+    ),
     "rows": ("optim/test_sparse.py", "13000 or (lazy_optimizer and adamw)"),
     "convolutions": ("kernels/test_convolutions.py", "WARP and bfloat16 and padded"),
     "attention": ("kernels/test_attention.py", "ragged and (bfloat16 or float32)"),
