@@ -23,6 +23,7 @@ from graphc.passes.operands import VECTOR_BYTES, find_strides
 from graphc.passes.part import Part
 
 _ARRAYS = {"query": slots.QUERY, "grad": slots.GRAD, "key": slots.KEY, "value": slots.VALUE}
+_STATISTICS = {"normalizer": slots.NORMALIZER, "residual": slots.RESIDUAL, "delta": slots.DELTA}
 _AXES = "batch", "head", "time", "at"
 _PRODUCERS = 128  # threads
 
@@ -117,9 +118,7 @@ class AttentionLayout(Layout):
 
         arrays = {name: slot for name, slot in _ARRAYS.items() if slot < len(operands)}
         widest = VECTOR_BYTES // self.dtype.itemsize
-        statistics = (
-            {"normalizer": slots.NORMALIZER, "delta": slots.DELTA} if "grad" in arrays else {}
-        )
+        statistics = _STATISTICS if "grad" in arrays else {}
         bias = dag[operands[slots.BIAS]].op
         is_unbiased = isinstance(bias, Full) and bias.fill_value == 0
         return {

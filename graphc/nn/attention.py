@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from numbers import Real
 
+import numpy as np
+
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.nn.layers import dropout
 from graphc.ops import promotion
 from graphc.ops.attention import Attention
 from graphc.ops.creation import is_training
+from graphc.ops.elementwise import isinf, maximum, minimum
 from graphc.ops.indexing import checked_index
 from graphc.ops.movement import broadcast_to, repeat
 from graphc.ops.operation import Operand, operation
@@ -61,6 +64,9 @@ def _bias(mask: Operand, q: Value, k: Value) -> Value:
         raise Error(f"the mask must be bool, or floats to be added, not {mask.dtype}")
     if mask.dtype == dtypes.BOOL:
         mask = where(mask, q.graph.zeros((), wide), -math.inf)
+    elif mask.dtype.itemsize > wide.itemsize:  # what is finite must stay so, or it would hide a key
+        largest = float(np.finfo(wide).max)
+        mask = where(isinf(mask), mask, maximum(minimum(mask, largest), -largest))
     return broadcast_to(mask.astype(wide), shape)
 
 

@@ -14,6 +14,7 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import REPLICATED, Division, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import reduce
+from graphc.ops.creation import zeros_like
 from graphc.ops.elementwise import exp, log
 from graphc.ops.movement import repeat, reshape
 from graphc.ops.operation import operation
@@ -21,9 +22,10 @@ from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import wide_float
 from graphc.ops.value import Value
 
+STATISTICS = "normalizer", "residual"  # of each query's softmax
 # What one kernel gives together. The last three are the gradients of those operands.
-KERNELS = ("output", "normalizer"), ("query",), ("key", "value")
-QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, NORMALIZER, DELTA = range(8)  # the operands' slots
+KERNELS = ("output", *STATISTICS), ("query",), ("key", "value")
+QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, NORMALIZER, DELTA, RESIDUAL = range(9)  # operands' slots
 _ROWS_AT_ONCE = 256  # of the reference's scores
 
 
@@ -33,7 +35,8 @@ class Attention(Op):
 
     A key is masked where the bias is -inf, from its sequence's length on, and if `is_causal`, after
     the query. The `normalizer` is the logarithm of the softmax's divisor, or inf if that is zero.
-    A gradient also takes that of the output, the normalizer, and the sum of the two's product.
+    Its `residual` is what rounding took from it, which matters beside large scores or masks.
+    A gradient also takes that of the output, the normalizer, sum(grad * output) and the residual.
     """
 
     name, kind = "fused_attention", Kind.ANCHOR
@@ -63,15 +66,13 @@ class Attention(Op):
             raise Error(f"{q.shape[1]} heads of queries cannot share {k.shape[1]} heads of keys")
         output, normalizer = TensorType((*rows, v.shape[3]), q.dtype), TensorType(rows, wide)
         wanted = [TensorType((*rows, k.shape[2]), wide), TensorType(rows[:1], dtypes.INT32)]
-        wanted += [] if self.gives in KERNELS[0] else [output, normalizer, normalizer]
+        wanted += [] if self.gives in KERNELS[0] else [output, *[normalizer] * 3]
         pairs = zip(rest, wanted, strict=False)
         if len(rest) != len(wanted) or not all(
             a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
         ):
             raise Error(f"the further operands must be {', '.join(map(str, wanted))}")
-        result = {"output": output, "normalizer": normalizer, "query": q, "key": k, "value": v}[
-            self.gives
-        ]
+        result = {"output": output, "query": q, "key": k, "value": v}.get(self.gives, normalizer)
         batch, heads, time, *size = result.shape
         return (
             TensorType((batch, time, heads, *size), result.dtype) if self.is_time_major else result
@@ -84,11 +85,12 @@ class Attention(Op):
         q, k, v = (x.astype(dtypes.widened(x.dtype), copy=False) for x in operands[:3])
         result, group = np.zeros(type_.extents, q.dtype), q.shape[1] // k.shape[1]
         k, v = (np.repeat(x, group, 1) for x in (k, v))
-        for rows, weights, normalizer in self._weights(q, k, *operands[BIAS : LENGTHS + 1]):
-            if self.gives in KERNELS[0]:
-                result[rows] = (
-                    weights @ v[rows[0]] if self.gives == "output" else normalizer[..., 0]
-                )
+        for rows, weights, *statistics in self._weights(q, k, *operands[BIAS : LENGTHS + 1]):
+            if self.gives in STATISTICS:
+                result[rows] = statistics[STATISTICS.index(self.gives)][..., 0]
+                continue
+            if self.gives == "output":
+                result[rows] = weights @ v[rows[0]]
                 continue
             grad = operands[GRAD][rows].astype(q.dtype)
             slopes = (
@@ -103,7 +105,7 @@ class Attention(Op):
 
     def _weights(
         self, q: np.ndarray, k: np.ndarray, bias: np.ndarray, lengths: np.ndarray
-    ) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    ) -> Iterator[tuple[Any, np.ndarray, np.ndarray, np.ndarray]]:
         keys, queries = np.arange(k.shape[2]), np.arange(q.shape[2])[:, None]
         for batch, first in np.ndindex(len(q), -(-len(queries) // _ROWS_AT_ONCE)):
             rows = batch, slice(None), slice(first * _ROWS_AT_ONCE, (first + 1) * _ROWS_AT_ONCE)
@@ -113,15 +115,20 @@ class Attention(Op):
             peak = np.nan_to_num(scores.max(-1, keepdims=True), nan=np.nan, neginf=0)
             total = (powers := np.exp(scores - peak)).sum(-1, keepdims=True)
             total[total == 0] = np.inf
-            yield rows, powers / total, peak + np.log(total)
+            normalizer = peak + np.log(total)
+            residual = np.where(total == np.inf, 0, peak - normalizer + np.log(total))
+            yield rows, powers / total, normalizer, residual
 
     def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
         if self.gives != "output" or slot == BIAS:
             return NotImplemented if slot <= GRAD else None
-        normalizer = out.graph.apply(replace(self, gives="normalizer"), *operands)
+        normalizer, residual = (
+            out.graph.apply(replace(self, gives=each), *operands) for each in STATISTICS
+        )
         delta = reduce.sum(wide_float(grad) * wide_float(out), -1)
         op = replace(self, gives=("query", "key", "value")[slot])
-        return out.graph.apply(op, *operands, grad, *map(stop_gradient, (normalizer, delta)))
+        rows = map(stop_gradient, (normalizer, delta, residual))
+        return out.graph.apply(op, *operands, grad, *rows)
 
     def divide(self, slot: int, split: Split, *operands: TensorType) -> Division | None:
         if split.axis == 0:
@@ -132,7 +139,7 @@ class Attention(Op):
             return None
         shared = Split(1, tuple(size // unit for size in split.sizes))
         own = Split(1, tuple(size * group for size in shared.sizes))
-        shardings = own, shared, shared, own, REPLICATED, own, own, own
+        shardings = own, shared, shared, own, REPLICATED, own, own, own, own
         return Division(shardings[: len(operands)], shared if self.gives in KERNELS[2] else own)
 
     def rereads(self, slot: int) -> bool:
@@ -143,9 +150,9 @@ class Attention(Op):
         q, k, v = map(wide_float, operands[:3])
         group = q.shape[1] // k.shape[1]
         k, v = (repeat(x, group, 1) if group != 1 else x for x in (k, v))
-        weights, normalizer = self.weights(q, k, *operands[BIAS : LENGTHS + 1])
-        if self.gives == "normalizer":
-            return normalizer
+        weights, *statistics = self.weights(q, k, *operands[BIAS : LENGTHS + 1])
+        if self.gives in STATISTICS:
+            return statistics[STATISTICS.index(self.gives)][..., 0]
         if self.gives == "output":
             return (weights @ v).astype(operands[0].dtype)
         grad = wide_float(operands[GRAD])
@@ -157,8 +164,8 @@ class Attention(Op):
         grouped = reshape(terms, (*operands[KEY].shape[:2], group, *terms.shape[2:]))
         return reduce.sum(grouped, 2).astype(operands[0].dtype)
 
-    def weights(self, q: Value, k: Value, bias: Value, lengths: Value) -> tuple[Value, Value]:
-        """The softmax and its normalizer, given a head of keys for each head of queries."""
+    def weights(self, q: Value, k: Value, bias: Value, lengths: Value) -> tuple[Value, ...]:
+        """The softmax and its `STATISTICS`, given a head of keys for each head of queries."""
         keys, queries = (q.graph.arange(x.shape[2], dtype=dtypes.INT32) for x in (k, q))
         is_seen = (keys < lengths[:, None, None, None]) & (bias != -np.inf)
         is_seen = is_seen & (keys <= queries[:, None]) if self.is_causal else is_seen
@@ -167,7 +174,8 @@ class Attention(Op):
         peak = where(peak == -np.inf, 0, peak)
         total = reduce.sum(powers := exp(scores - peak), -1, keepdims=True)
         total = where(total == 0, np.inf, total)
-        return powers / total, (peak + log(total))[..., 0]
+        normalizer = peak + log(total)
+        return powers / total, normalizer, where(total == np.inf, 0, peak - normalizer + log(total))
 
 
 @operation
@@ -177,4 +185,6 @@ def fused_attention(arrays: Sequence[Value], gives: str, scale: float, is_causal
         raise unknown("result", gives, known)
     if len(arrays) < 3 or {x.dtype for x in arrays[:3]} not in [{x} for x in dtypes.FLOATS]:
         raise Error("query, key and value must be floats of one type")
+    if len(arrays) == RESIDUAL:  # the residual may be left out
+        arrays = [*arrays, zeros_like(arrays[NORMALIZER])]
     return arrays[0].graph.apply(Attention(gives, float(scale), bool(is_causal)), *arrays)

@@ -10,7 +10,7 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import TensorType
-from graphc.ops.attention import KERNELS, KEY, QUERY, VALUE, Attention
+from graphc.ops.attention import KERNELS, KEY, QUERY, STATISTICS, VALUE, Attention
 from graphc.ops.builder import Builder
 from graphc.ops.collective import here
 from graphc.ops.movement import swapaxes
@@ -76,7 +76,9 @@ def lower_attention(computation: Computation, card: Card, has_wgmma: bool) -> Co
         # A result lies like its operand, which is how the layers around it will want it.
         like = operands[{"key": KEY, "value": VALUE}.get(op.gives, QUERY)]
         found = find_strides(graph.dag, like.node)
-        is_turned = op.gives != "normalizer" and found is not None and 0 < found[2][1] < found[2][2]
+        is_turned = (
+            op.gives not in STATISTICS and found is not None and 0 < found[2][1] < found[2][2]
+        )
         if tile.engine is Engine.WARPGROUP:
             operands = [
                 here(x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x

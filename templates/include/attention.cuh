@@ -58,8 +58,10 @@ struct Share {
 };
 
 // From products to weights. With `Folds` there is no bias, and the scale waits for the exponent.
-template <typename S, bool Folds, typename Bias>
+template <typename T, bool Folds, typename Bias>
 struct Scores {
+  using S = Wide<T>;
+  static constexpr bool folds = Folds;
   static constexpr S log2_e = 1.4426950408889634074, lowest = -infinity;
   S scale;
   Bias bias;
@@ -87,6 +89,14 @@ struct Scores {
     if constexpr (Folds) return power_of_two(multiply_add(score, scale * log2_e, -log2_e * normalizer));
     else return exponential(score - normalizer);
   }
+
+  // `weight` rounds at the size of the normalizer, which is harmless only while that error is far
+  // below a 16-bit weight's own. Other rows are centered first, and then need no normalizer.
+  static GC_INLINE bool needs_centering(S normalizer) { return !is_half<T> || !(abs(normalizer) < 512); }
+  GC_INLINE S centered(S score, S normalizer, S residual = 0) const {
+    const S below = minimum(logit(score) - normalizer - residual, S(0));
+    return Folds ? below * (1 / scale) : below;
+  }
 };
 
 template <typename T, int Width, int Length, int Size, int64_t BatchStride, int64_t HeadStride, int64_t TimeStride>
@@ -112,9 +122,12 @@ struct Unwanted {
   template <typename... Anything> GC_INLINE void deliver(const Anything&...) const {}
 };
 
-// Each row keeps its greatest score so far, and rescales its sums when that grows.
-template <typename Engine, typename Share, typename Scores, typename Output, typename Normalizer>
-GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule, Output output, Normalizer normalizer) {
+// Each row keeps its greatest score so far, and rescales its sums when that grows. The normalizer
+// is peak + log(total), and its residual is what rounding takes from that sum: beside a peak of
+// -1e9, the whole logarithm.
+template <typename Engine, typename Share, typename Scores, typename Output, typename Normalizer, typename Residual>
+GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
+                      Output output, Normalizer normalizer, Residual residual) {
   using S = typename Engine::Sum;
   const int first_row = share.first + 16 * engine.warp();
   S sums[Engine::size / 2] = {}, peaks[2] = {rule.lowest, rule.lowest}, totals[2] = {};
@@ -138,6 +151,10 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule, Ou
       factors[y] = rule.exponential(peaks[y] - shifts[y]);
       peaks[y] = peak, totals[y] *= factors[y];
     });
+    if (rule.folds && (rule.needs_centering(shifts[0]) || rule.needs_centering(shifts[1]))) {
+      unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.centered(scores[n], shifts[n / 2 % 2]); });
+      shifts[0] = shifts[1] = 0;
+    }
     unrolled<Engine::step / 2>([&](int n) { totals[n / 2 % 2] += scores[n] = rule.weight(scores[n], shifts[n / 2 % 2]); });
     unrolled<Engine::size / 2>([&](int n) { sums[n] *= factors[n / 2 % 2]; });
 
@@ -150,8 +167,11 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule, Ou
   engine.leave();
   unrolled<2>([&](int y) {
     Team<4, 1>::combine(totals[y], [](S a, S b) { return a + b; });
-    const Vector<S, 1> logarithm = {{totals[y] == 0 ? S(infinity) : peaks[y] + log(totals[y])}};
-    if (threadIdx.x % 4 == 0) normalizer.set(share, first_row + row_of(2 * y), 0, logarithm);
+    if (const int query = first_row + row_of(2 * y); threadIdx.x % 4 == 0) {
+      const S logarithm = log(totals[y]), rounded = peaks[y] + logarithm;
+      normalizer.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? S(infinity) : rounded));
+      residual.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? 0 : peaks[y] - rounded + logarithm));
+    }
     totals[y] = totals[y] == 0 ? 0 : 1 / totals[y];
   });
   unrolled<Engine::size / 2>([&](int n) { sums[n] *= totals[n / 2 % 2]; });
@@ -159,16 +179,18 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule, Ou
 }
 
 // A score's gradient is weight * (grad · value - delta), where delta = grad · output.
-template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Delta, typename Queries>
+template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Residual, typename Delta, typename Queries>
 GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Scores& rule,
-                                    Normalizer normalizer, Delta delta, Queries result) {
+                                    Normalizer normalizer, Residual residual, Delta delta, Queries result) {
   using S = typename Engine::Sum;
   const int first_row = share.first + 16 * engine.warp();
   S sums[Engine::size / 2] = {}, normalizers[2], deltas[2];
-  unrolled<2>([&](int y) {
-    const int query = minimum(first_row + row_of(2 * y), Share::queries - 1);
-    normalizers[y] = normalizer(share.batch, share.head, query)[0], deltas[y] = delta(share.batch, share.head, query)[0];
-  });
+  const auto fetch = [&](S (&into)[2], const auto& statistic) {
+    unrolled<2>([&](int y) { into[y] = statistic(share.batch, share.head, minimum(first_row + row_of(2 * y), Share::queries - 1))[0]; });
+  };
+  fetch(normalizers, normalizer), fetch(deltas, delta);
+  const bool centers = rule.needs_centering(normalizers[0]) || rule.needs_centering(normalizers[1]);
+  if (centers) normalizers[0] = normalizers[1] = 0;
   engine.enter(share);
 #pragma unroll 1
   for (int step = 0; step < share.steps(); ++step) {
@@ -179,6 +201,11 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
     engine.template start_scores<1>(changes, values);
     engine.template await<1>(scores);
     rule.adjust(scores, share, first_row, step);
+    if (centers) {
+      S large[2], small[2];  // fetched again, so that the usual case holds no registers for them
+      fetch(large, normalizer), fetch(small, residual);
+      unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.centered(scores[n], large[n / 2 % 2], small[n / 2 % 2]); });
+    }
     unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.weight(scores[n], normalizers[n / 2 % 2]); });
     engine.template await<0>(changes);
     engine.release(values);
@@ -194,33 +221,42 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
 }
 
 // The same, transposed: the rows are keys, and the statistics belong to the columns.
-template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Delta, typename Keys, typename Values>
+template <typename Engine, typename Share, typename Scores, typename Normalizer, typename Residual, typename Delta,
+          typename Keys, typename Values>
 GC_INLINE void pull_back_to_keys(Engine& engine, const Share& share, const Scores& rule,
-                                 Normalizer normalizer, Delta delta, Keys keys, Values values) {
+                                 Normalizer normalizer, Residual residual, Delta delta, Keys keys, Values values) {
   using S = typename Engine::Sum;
   const int first_row = share.first + 16 * engine.warp();
   S of_keys[Engine::size / 2] = {}, of_values[Engine::size / 2] = {};
   engine.enter(share);
 #pragma unroll 1
   for (int step = 0; step < share.steps(); ++step) {
-    const auto fetch = [&](S (&into)[Engine::step / 4], const auto& statistic) {
-      constexpr int width = sizeof(statistic(0, 0, 0)) / sizeof(S);
-      unrolled<Engine::step / 4>([&](int x) {
-        const int query = share.other_first(step) + column_of(x / 2 * 4 + x % 2 / width * width);
-        const int inside = Share::queries % Engine::step ? minimum(query, Share::queries - width) : query;
-        into[x] = statistic(share.batch, share.other_head(step), inside)[x % width];
-      });
+    constexpr int width = sizeof(normalizer(0, 0, 0)) / sizeof(S);
+    const auto read = [&](const auto& statistic, int column) {
+      const int query = share.other_first(step) + column;
+      return statistic(share.batch, share.other_head(step), Share::queries % Engine::step ? minimum(query, Share::queries - width) : query);
     };
+    const auto own = [&](const auto& statistic, int x) { return read(statistic, column_of(x / 2 * 4 + x % 2 / width * width))[x % width]; };
     S scores[Engine::step / 2], changes[Engine::step / 2], columns[Engine::step / 4];
-    fetch(columns, normalizer);
+    unrolled<Engine::step / 4>([&](int x) { columns[x] = own(normalizer, x); });
+    // The lanes share out the test of the step's columns.
+    static_assert(Engine::step <= 64);
+    S probes[2];
+    unrolled<2>([&](int n) { probes[n] = read(normalizer, (threadIdx.x % 32 * 2 + n / width) % Engine::step)[n % width]; });
     const int queries = engine.template take<0>(share, step);
     engine.template start_scores<0>(scores, queries);
     const int grads = engine.template take<1>(share, step);
     engine.template start_scores<1>(changes, grads);
     engine.template await<1>(scores);
     rule.adjust(scores, share, first_row, step);
+    if (__ballot_sync(~0u, rule.needs_centering(probes[0]) || rule.needs_centering(probes[1]))) {
+      unrolled<Engine::step / 2>([&](int n) {
+        scores[n] = rule.centered(scores[n], columns[n / 4 * 2 + n % 2], own(residual, n / 4 * 2 + n % 2));
+      });
+      unrolled<Engine::step / 4>([&](int x) { columns[x] = 0; });
+    }
     unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.weight(scores[n], columns[n / 4 * 2 + n % 2]); });
-    fetch(columns, delta);
+    unrolled<Engine::step / 4>([&](int x) { columns[x] = own(delta, x); });
     engine.template await<0>(changes);
     unrolled<Engine::step / 2>([&](int n) { changes[n] = scores[n] * (changes[n] - columns[n / 4 * 2 + n % 2]); });
     auto weights = engine.weights(scores), slopes = engine.weights(changes);

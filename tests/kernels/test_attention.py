@@ -8,9 +8,11 @@ import pytest
 import graphc
 from graphc import nn
 from graphc.card import H100, Card
+from graphc.ir import dtypes
 from graphc.kernels import attention as layouts
+from graphc.ops.attention import fused_attention
 from graphc.ops.tiled import Engine
-from tests.helpers import assert_close, declare, evaluate, normal, plan_of
+from tests.helpers import assert_close, declare, evaluate, integers, normal, plan_of
 from tests.nn.references import attended
 
 # The weights are rounded to the type before they are multiplied, and so is the result.
@@ -73,6 +75,56 @@ def test_masks_and_ragged_lengths(dtype, cuda_device):
     y, *_ = check(arrays_of(dtype, 3, 1, 1, 21, 140, 24, 40), cuda_device, given)
     assert not y[0, 0, 4].any()
     assert not y[1].any()
+
+
+def test_rows_that_are_wholly_under_a_large_finite_mask_weigh_their_keys_alike(dtype, cuda_device):
+    """Left padding. A mask absorbs the scores that it is added to, as 1e25 does in float64."""
+    wide = np.finfo(dtypes.widened(np.dtype(dtype)))
+    fills = [-1e9 if wide.bits == 32 else -1e20, wide.min, wide.max, np.finfo("float64").min]
+    arrays, is_padding = arrays_of(dtype, 4, 1, 1, 70, 70, 16), np.arange(70) < 37
+    mask = np.where(is_padding, np.reshape(fills, (4, 1, 1, 1)), 0)
+    results = evaluate(with_gradients(["attn_mask"], is_causal=True), *arrays, mask, on=cuda_device)
+    expected = attended(*arrays[:3], 1e25 * np.sign(mask), is_causal=True, grad=arrays[3])
+    for name, actual, wanted in zip("yqkv", results, expected, strict=True):
+        assert_close(actual, wanted, TOLERANCES[dtype], name)
+
+
+@pytest.mark.parametrize("queries", [1, 8])  # fused, and written out
+@pytest.mark.parametrize("fill", [-1e9, np.finfo("float32").min])
+def test_the_weights_under_a_large_finite_mask_add_up_to_one(fill, queries, device):
+    q, k = np.zeros((1, 1, queries, 8), "float32"), np.zeros((1, 1, 8, 8), "float32")
+    apply = with_gradients(attn_mask=np.full((queries, 8), fill))
+    y, *_, of_v = evaluate(apply, q, k, k + 1, q + 1, on=device)
+    assert_close(y, q + 1)
+    assert_close(of_v, k + queries / 8)
+
+
+def test_scores_of_any_finite_size(dtype, cuda_device):
+    """Small integers times a power of two: the scores are exact, and many are tied."""
+    powers = [4, 7, 15] if dtype == "float16" else [4, 15, 60]
+    sizes = np.reshape(2.0 ** np.array(powers), (3, 1, 1, 1))
+    q, k = ((integers(-1, 2, 3, 1, 141, 8, seed=n) * sizes).astype(dtype) for n in range(2))
+    q[:, :, ::5] = 0  # so that ordinary rows lie among the others
+    *_, v, grad = arrays_of(dtype, 3, 1, 1, 141, 141, 8)
+    grad *= grad.dtype.type(1 / 16)
+    results = evaluate(with_gradients(scale=0.375), q, k, v, grad, on=cuda_device)
+    expected = attended(q, k, v, scale=0.375, grad=grad)
+    for name, actual, wanted in zip("yqkv", results, expected, strict=True):
+        for row, power in enumerate(powers):
+            assert_close(actual[row], wanted[row], TOLERANCES[dtype], f"{name} at 2^{power}")
+
+
+def test_a_gradient_may_be_asked_for_without_the_residual(device):
+    def apply(q, k, v, grad):
+        operands = [q, k, v, q.graph.zeros((1, 1, 8, 8)), q.graph.full((1,), 8, "int32")]
+        y, normalizer = (
+            fused_attention(operands, gives, 0.25, False) for gives in ("output", "normalizer")
+        )
+        rows = [grad, normalizer, graphc.sum(y * grad, -1)]
+        return fused_attention([*operands, *rows], "value", 0.25, False)
+
+    arrays = arrays_of("float32", 1, 1, 1, 8, 8, 16)
+    assert_close(evaluate(apply, *arrays, on=device), attended(*arrays[:3], grad=arrays[3])[3])
 
 
 @pytest.mark.slow

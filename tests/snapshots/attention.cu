@@ -1,9 +1,10 @@
 // attention_attention_gradient_k0: 132 blocks of 384 threads, with 229632 bytes of shared memory.
-//   q_in                    bfloat16[4, 16, 4096, 128]
-//   k_in                    bfloat16[4, 16, 4096, 128]
-//   v_in                    bfloat16[4, 16, 4096, 128]
-//   attention_out           bfloat16[4, 16, 4096, 128]
-//   attention_gradient_out  float32[4, 16, 4096]
+//   q_in                     bfloat16[4, 16, 4096, 128]
+//   k_in                     bfloat16[4, 16, 4096, 128]
+//   v_in                     bfloat16[4, 16, 4096, 128]
+//   attention_out            bfloat16[4, 16, 4096, 128]
+//   attention_gradient_out   float32[4, 16, 4096]
+//   attention_gradient2_out  float32[4, 16, 4096]
 
 #include "graphc.cuh"
 #include "attention.cuh"
@@ -17,6 +18,7 @@ __device__ __forceinline__ void attention_k0_part0(
     const gc::bfloat16* __restrict__ v_in,
     gc::bfloat16* __restrict__ attention_out,
     float* __restrict__ attention_gradient_out,
+    float* __restrict__ attention_gradient2_out,
     const gc::TensorMap& query_map,
     const gc::TensorMap& key_map,
     const gc::TensorMap& value_map) {
@@ -33,11 +35,12 @@ __device__ __forceinline__ void attention_k0_part0(
   };
   const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
   const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> normalizer_result{attention_gradient_out};
-  const gc::Scores<float, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention_gradient2_out};
+  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::attend(engine, share, scores, output_result, normalizer_result);
+    gc::attend(engine, share, scores, output_result, normalizer_result, residual_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 1, 2, 4>;
   Engine::run(shares, query_map, query_map, key_map, value_map, work);
@@ -49,11 +52,12 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_attention_gradien
     const gc::bfloat16* __restrict__ v_in,
     gc::bfloat16* __restrict__ attention_out,
     float* __restrict__ attention_gradient_out,
+    float* __restrict__ attention_gradient2_out,
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
   attention_k0_part0(blockIdx.x, q_in, k_in, v_in, attention_out, attention_gradient_out,
-      query_map, key_map, value_map);
+      attention_gradient2_out, query_map, key_map, value_map);
 }
 
 // attention_gradient_k1: 8192 blocks of 256 threads, with 0 bytes of shared memory.
@@ -103,7 +107,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_gradient_k1(
 //   k_in                    bfloat16[4, 16, 4096, 128]
 //   v_in                    bfloat16[4, 16, 4096, 128]
 //   attention_gradient_in   float32[4, 16, 4096]
-//   attention_gradient2_in  float32[4, 16, 4096, 1]
+//   attention_gradient2_in  float32[4, 16, 4096]
+//   attention_gradient3_in  float32[4, 16, 4096, 1]
 //   attention_gradient_out  bfloat16[4, 16, 4096, 128]
 
 #include "graphc.cuh"
@@ -118,6 +123,7 @@ __device__ __forceinline__ void attention_gradient_k2_part0(
     const gc::bfloat16* __restrict__ v_in,
     const float* __restrict__ attention_gradient_in,
     const float* __restrict__ attention_gradient2_in,
+    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     const gc::TensorMap& query_map,
     const gc::TensorMap& grad_map,
@@ -140,18 +146,24 @@ __device__ __forceinline__ void attention_gradient_k2_part0(
     values[0] = attention_gradient_0;
   return values;
   };
-  const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
+  const auto residual = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
     const float attention_gradient_0 = attention_gradient2_in[batch * 65536 + head * 4096 + time];
     values[0] = attention_gradient_0;
   return values;
   };
+  const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
+    gc::Vector<float, 1> values;
+    const float attention_gradient_0 = attention_gradient3_in[batch * 65536 + head * 4096 + time];
+    values[0] = attention_gradient_0;
+  return values;
+  };
   const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> query_result{attention_gradient_out};
-  const gc::Scores<float, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_queries(engine, share, scores, normalizer, delta, query_result);
+    gc::pull_back_to_queries(engine, share, scores, normalizer, residual, delta, query_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 2, 1, 4>;
   Engine::run(shares, query_map, grad_map, key_map, value_map, work);
@@ -163,13 +175,15 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
     const gc::bfloat16* __restrict__ v_in,
     const float* __restrict__ attention_gradient_in,
     const float* __restrict__ attention_gradient2_in,
+    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
   attention_gradient_k2_part0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
-      attention_gradient2_in, attention_gradient_out, query_map, grad_map, key_map, value_map);
+      attention_gradient2_in, attention_gradient3_in, attention_gradient_out, query_map,
+      grad_map, key_map, value_map);
 }
 
 // attention_gradient_k3: 132 blocks of 384 threads, with 229632 bytes of shared memory.
@@ -177,7 +191,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
 //   k_in                     bfloat16[4, 16, 4096, 128]
 //   v_in                     bfloat16[4, 16, 4096, 128]
 //   attention_gradient_in    float32[4, 16, 4096]
-//   attention_gradient2_in   float32[4, 16, 4096, 1]
+//   attention_gradient2_in   float32[4, 16, 4096]
+//   attention_gradient3_in   float32[4, 16, 4096, 1]
 //   attention_gradient_out   bfloat16[4, 16, 4096, 128]
 //   attention_gradient2_out  bfloat16[4, 16, 4096, 128]
 
@@ -193,6 +208,7 @@ __device__ __forceinline__ void attention_gradient_k3_part0(
     const gc::bfloat16* __restrict__ v_in,
     const float* __restrict__ attention_gradient_in,
     const float* __restrict__ attention_gradient2_in,
+    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     gc::bfloat16* __restrict__ attention_gradient2_out,
     const gc::TensorMap& query_map,
@@ -219,7 +235,7 @@ __device__ __forceinline__ void attention_gradient_k3_part0(
     }
   return values;
   };
-  const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
+  const auto residual = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
     const auto attention_gradient_0 = gc::load<2>(&attention_gradient2_in[batch * 65536 + head * 4096 + time]);
     #pragma unroll
@@ -228,13 +244,22 @@ __device__ __forceinline__ void attention_gradient_k3_part0(
     }
   return values;
   };
+  const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
+    gc::Vector<float, 2> values;
+    const auto attention_gradient_0 = gc::load<2>(&attention_gradient3_in[batch * 65536 + head * 4096 + time]);
+    #pragma unroll
+    for (int64_t i = 0; i < 2; ++i) {
+      values[i] = attention_gradient_0[i];
+    }
+  return values;
+  };
   const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> key_result{attention_gradient_out};
   const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> value_result{attention_gradient2_out};
-  const gc::Scores<float, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_keys(engine, share, scores, normalizer, delta, key_result, value_result);
+    gc::pull_back_to_keys(engine, share, scores, normalizer, residual, delta, key_result, value_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 64, 128, 128, 2, 2, 4>;
   Engine::run(shares, key_map, value_map, query_map, grad_map, work);
@@ -246,6 +271,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(
     const gc::bfloat16* __restrict__ v_in,
     const float* __restrict__ attention_gradient_in,
     const float* __restrict__ attention_gradient2_in,
+    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     gc::bfloat16* __restrict__ attention_gradient2_out,
     const __grid_constant__ gc::TensorMap query_map,
@@ -253,6 +279,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
   attention_gradient_k3_part0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
-      attention_gradient2_in, attention_gradient_out, attention_gradient2_out, query_map,
-      grad_map, key_map, value_map);
+      attention_gradient2_in, attention_gradient3_in, attention_gradient_out,
+      attention_gradient2_out, query_map, grad_map, key_map, value_map);
 }
