@@ -2,11 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# PyCUDA builds only where there is a driver. Where there is no nvcc, NVIDIA's wheel supplies it.
+# With a GPU, `graphc install` adds what it needs. Without one, the tests still need an nvcc.
 comma := ,
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 GPU)
 HAS_NVCC := $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvcc 2>/dev/null)
-NVCC := $(if $(HAS_NVCC),,$(comma)nvcc)
+NVCC := $(if $(HAS_NVCC)$(HAS_GPU),,$(comma)nvcc)
 CUDA := $(if $(HAS_GPU),.venv/has-cuda)
 
 .PHONY: demo test test-full lint snapshots docs references
@@ -51,6 +51,5 @@ references: .venv/has-test
 	touch $@
 
 .venv/has-cuda: .venv/has-base
-	$(if $(HAS_NVCC),,$(BIN)/pip install -q -e '.[nvcc]')
-	scripts/install-cuda-extra $(BIN)/python
+	$(BIN)/graphc install
 	touch $@

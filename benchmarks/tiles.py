@@ -8,7 +8,6 @@ from benchmarks.measure import GPU
 from graphc.kernels.choose import equivalent_tiles
 from graphc.passes.tiles import Product
 from graphc.runtime import tuning
-from graphc.schedule.cost import CYCLES_A_SECOND
 
 PRODUCTS = [
     (4096, 4096, 4096, "bfloat16", None),
@@ -30,8 +29,8 @@ if __name__ == "__main__":
         (part,) = (body.part for each in kernels for body in each.bodies if body.part.anchor)
         product = Product.of(part)
         print(product, *filter(None, arguments[3:]))
-        measured = tuning.measure(part, equivalent_tiles(part, context.card), context)
+        measured = tuning.measure(part, equivalent_tiles(part, context.card), context, context.card)
         for tile, seconds in measured.items():
-            predicted = tile.cycles(product, context.card) / CYCLES_A_SECOND
+            predicted = tile.cycles(product, context.card) / context.card.hertz
             times = f"predicted {predicted * 1e6:8.1f} us, measured {seconds * 1e6:8.1f} us"
             print(f"  {tile!s:52} {times}")

@@ -7,45 +7,90 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.target import OLDEST_CAPABILITY, Architecture, architecture_of
 
-OLDEST_CAPABILITY = 75
-# For planning without a GPU: the T4, A100, A10, L40 and H100.
-_TYPICAL_MULTIPROCESSORS = {75: 40, 80: 108, 86: 72, 89: 142, 90: 132}
-_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for a block; else 99
+LOAD_CYCLES = 500  # until a load from L2 has arrived: an estimate, for any card
+_COPY_EFFICIENCY = 0.9  # the part of the memory's rated speed that a copy reaches
 
 
 @dataclass(frozen=True)
 class Card:
-    """Plans depend on these fields alone, so equal cards give equal bits."""
+    """A GPU, or a share of one. Plans depend on these fields alone."""
 
-    capability: int
+    architecture: Architecture
     multiprocessors: int
+    has_watchdog: bool = False  # it drives a display, and so kills a kernel that runs for seconds
+
+    @staticmethod
+    def typical(arch: str, model: str = "") -> Card:
+        """A common card of the architecture that nvcc calls `arch`, and of the kind of `model`."""
+        match = re.fullmatch(r"sm_(\d{2,3})[af]?", arch)
+        if not match or int(match[1]) < OLDEST_CAPABILITY:
+            raise Error(f"unknown architecture {arch!r}; give sm_75 or later, such as sm_90a")
+        architecture = architecture_of(int(match[1]), model)
+        return Card(architecture, architecture.multiprocessors)
+
+    @staticmethod
+    def common(cards: Sequence[Card]) -> Card:
+        """The least of each limit and feature: what is planned for it runs on any of the cards."""
+        fields = zip(*(card.architecture for card in cards), strict=True)
+        return Card(
+            Architecture._make(map(min, fields)),
+            min(card.multiprocessors for card in cards),
+            any(card.has_watchdog for card in cards),
+        )
+
+    @property
+    def capability(self) -> int:
+        return self.architecture.capability
 
     @property
     def arch(self) -> str:
-        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+        """nvcc's name for it."""
+        return f"sm_{self.capability}{'a' * self.has_wgmma}"
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.architecture.has_wgmma
 
     @property
     def largest_cluster(self) -> int:
         """The most blocks that can run together and reach each other's shared memory."""
-        return 8 if self.capability == 90 else 1
+        return self.architecture.largest_cluster
 
     @property
     def shared_bytes(self) -> int:
-        return _SHARED_KIB.get(self.capability, 99) << 10
+        return self.architecture.shared_kib << 10
 
-    @staticmethod
-    def weakest(cards: Sequence[Card]) -> Card:
-        """What is planned for it runs on any of them."""
-        return Card(min(x.capability for x in cards), min(x.multiprocessors for x in cards))
+    @property
+    def hertz(self) -> float:
+        return 1e6 * self.architecture.megahertz
 
-    @staticmethod
-    def typical(arch: str) -> Card:
-        """A common card of the architecture that nvcc calls `arch`."""
-        match = re.fullmatch(r"sm_(\d{2,3})[af]?", arch)
-        if not match or int(match[1]) < OLDEST_CAPABILITY:
-            raise Error(f"unknown architecture {arch!r}; give sm_75 or later, such as sm_90a")
-        return Card(int(match[1]), _TYPICAL_MULTIPROCESSORS.get(int(match[1]), 132))
+    @property
+    def memory_rate(self) -> float:
+        """Bytes a cycle for each multiprocessor, when all of them use the card's memory."""
+        row = self.architecture
+        return _COPY_EFFICIENCY * 1e9 * row.bandwidth / (row.multiprocessors * self.hertz)
+
+    def fma_rate(self, dtype: DType) -> int:
+        """Multiply-adds a cycle for each multiprocessor, without tensor cores."""
+        return self.architecture.fma64 if dtype.itemsize == 8 else self.architecture.fma
+
+    def mma_rate(self, dtype: DType) -> float:
+        """The same by mma.sync, with TF32 for float32. Zero if no tensor core takes the type."""
+        row = self.architecture
+        if dtype == dtypes.FLOAT64:
+            return row.tensor64
+        if dtype == dtypes.FLOAT16 or (dtype in dtypes.FLOATS and self.capability >= 80):
+            return row.mma_sync16 * 2 / dtype.itemsize
+        return 0
+
+    @property
+    def splits_float32(self) -> bool:
+        """Whether three TF32 products are faster than one by FMA."""
+        return self.mma_rate(dtypes.FLOAT32) > 3 * self.fma_rate(dtypes.FLOAT32)
 
 
 H100 = Card.typical("sm_90a")

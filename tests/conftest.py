@@ -1,9 +1,14 @@
 import os
+from unittest import mock
 
 import pytest
 
 import graphc
+from graphc.runtime.cuda import compiler
 from tests.schedule.ways import WAYS, running_loops
+
+_EFFORT_A_MODULE = 300_000
+_LONGEST = "test_sanitizer test_examples test_networks test_real_models test_cards".split()
 
 
 def pytest_addoption(parser):
@@ -17,6 +22,25 @@ def private_cache(tmp_path_factory):
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     os.environ.setdefault("GRAPHC_CACHE_DIR", str(shared / "kernels"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_modules():
+    """Starting nvcc costs as much as several kernels, and the other workers fill the cores."""
+
+    def batches(codes):
+        count = 1 + sum(code.effort for code in codes) // _EFFORT_A_MODULE
+        with mock.patch.object(compiler, "_MOST_MODULES", min(count, compiler._MOST_MODULES)):
+            return balanced(codes)
+
+    balanced, is_crowded = compiler._balanced, "PYTEST_XDIST_WORKER" in os.environ
+    with mock.patch.object(compiler, "_balanced", batches if is_crowded else balanced):
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
 
 
 def pytest_runtest_setup(item):

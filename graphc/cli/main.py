@@ -26,6 +26,7 @@ COMMANDS: list[Any] = [
     plans.emit,
     plans.tune,
     devices.devices,
+    devices.install,
     launch,
 ]
 

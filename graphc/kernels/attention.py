@@ -55,7 +55,7 @@ class AttentionLayout(Layout):
         q, v = (part.dag[operands[slot]].type for slot in (slots.QUERY, slots.VALUE))
         arrays = {name: operands[slot] for name, slot in _ARRAYS.items() if slot < len(operands)}
         maps = [x for name, node in arrays.items() if (x := _tensor_map(part, name, node))]
-        tile = attention_tile(op, q, v, card, card.capability == 90 and len(maps) == len(arrays))
+        tile = attention_tile(op, q, v, card, card.has_wgmma and len(maps) == len(arrays))
         assert tile is not None, "lower_attention expands what no tile fits"
         used = tuple(maps) if tile.engine is Engine.WARPGROUP else ()
         return AttentionLayout(op, tile, q.dtype, q.extents, v.extents, used, card.multiprocessors)

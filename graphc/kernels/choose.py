@@ -73,4 +73,4 @@ def product_layout(part: Part, tile: Tile, card: Card) -> Layout:
     if isinstance(tile, DirectTile):
         return DirectLayout.of(part, tile)
     assert isinstance(tile, FmaTile)
-    return MatmulLayout(Product.of(part), tile)
+    return MatmulLayout.of(part, tile)

@@ -15,7 +15,7 @@ from graphc.kernels.layout import Layout
 from graphc.kernels.source import Body as Placed
 from graphc.kernels.writer import index_type
 from graphc.ops.creation import Input
-from graphc.ops.loop import STEP, Body, Sliced, operands_and_results
+from graphc.ops.loop import FIRST, STEP, Body, Sliced, operands_and_results
 from graphc.passes.part import Part
 
 _MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
@@ -182,6 +182,7 @@ class _LoopWriter:
             "mailboxes": list(self.mailboxes.values()),
             "held": registers.declarations,
             "stages": stages,
+            "first_step": self.operands.get(FIRST),
             "peels": bool(registers.declarations) and len(self.layout.parts) <= _MOST_PEELED_PARTS,
             **carries,
         }
@@ -193,7 +194,7 @@ class _LoopWriter:
         memory, offset = self.workspace, self.layout.offsets[key]
         if self.layout.scope is Scope.BLOCK:
             memory, offset = "gc::shared<char>()", offset + self.layout.parts_shared_bytes
-        return f"gc::place<{spelling.storage_type(type_.dtype)}>({memory}, {offset})"
+        return f"gc::place<{spelling.storage_type(type_.dtype)}>({memory}, {offset}, {type_.count})"
 
     def _declare(self, label: str, suffix: str, start: str, type_: TensorType, moves: bool) -> str:
         name, storage = self._fresh(label, suffix), spelling.storage_type(type_.dtype)
@@ -254,7 +255,8 @@ class _LoopWriter:
         whole = dict(zip(body.computation.outputs, self.results[len(body.returned) :], strict=True))
         for key, node in body.leaves.items():
             if key == STEP:
-                self.names[node], self.arguments[node] = self._fresh(key, "now"), "&position"
+                self.names[node] = self._fresh(key, "now")
+                self.arguments[node] = "&step" if FIRST in self.operands else "&position"
             elif isinstance(dag[node].op, Sliced):
                 whole[node] = self.operands[key]
             elif node not in self.names:

@@ -1,7 +1,8 @@
 """A program that spans the ranks of a job.
 
 Every rank makes the same plan, in which each of them is one context, and runs its own part of it.
-So the results have the bits that one process would get from as many contexts.
+So the results have the bits that one process would get from as many contexts, if those had
+the multiprocessors that the link leaves.
 """
 
 from __future__ import annotations
@@ -118,7 +119,7 @@ class Team:
 
     def _shared_targets(self) -> list[Target]:
         """Tuning's winners come along, since another machine cannot read their files."""
-        own = self.context.target
+        own = self.context.target_without(self._link.reserved_multiprocessors)
         name = f"rank {self._group.rank} ({own.name})"
         winners = None if own.winners is None else dict(own.winners)
         return self._group.share("describes its context", replace(own, name=name, winners=winners))

@@ -15,12 +15,15 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.dtypes import DType
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import Shape, TensorType
+from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
+from graphc.ops.value import Value
 
 _T = TypeVar("_T")
 STEP = "step"  # the body's input that tells it which slices are in hand
 POSITIONS = "positions"  # the operand of a replayed loop that lists the steps in their order
+FIRST = "first step"  # the operand of a stretch of a longer loop that says where it begins
 
 
 class Sliced(Input):
@@ -109,7 +112,7 @@ class Loop(Op):
         types = [dag[node].type for node in computation.outputs]
         stacks = [np.empty((body.steps, *each.extents), each.dtype) for each in types]
         for step in range(body.steps)[:: -1 if body.reverse else 1]:
-            given[STEP] = np.array(step, np.int32)
+            given[STEP] = np.array(step + given.get(FIRST, 0), np.int32)
             values: dict[int, Any] = {}
             for node in nodes:
                 op, shape = dag[node].op, dag[node].type.extents
@@ -152,6 +155,16 @@ class LoopResult(Op):
 
     def reference(self, loop: np.ndarray) -> np.ndarray:
         return loop.item().arrays[self.number].reshape(self.shape)
+
+
+def apply_loop(graph: Builder, way: Way, operands: Sequence[Value]) -> list[Value]:
+    """The carries that the body returns, and then its outputs, stacked."""
+    body = way.body
+    outputs = (body.computation.dag[node].type for node in body.computation.outputs)
+    types = [body.carries[key] for key in body.returned]
+    types += [TensorType((body.steps, *each.shape), each.dtype) for each in outputs]
+    node = graph.apply(Loop(way), *operands)
+    return [graph.apply(LoopResult(n, x.shape, x.dtype), node) for n, x in enumerate(types)]
 
 
 def operands_and_results(dag: Dag, members: Sequence[int]) -> tuple[dict[str, int], list[int]]:

@@ -58,7 +58,7 @@ def attention_tile(
         tiles = [AttentionTile(Engine.WARPGROUP, 128, step, size, *common, *x) for x in rings]
     else:
         size = -(-max(sizes) // 16) * 16
-        engine = Engine.WARP if is_half and card.capability >= 80 else Engine.FMA
+        engine = Engine.WARP if is_half and card.mma_rate(q.dtype) else Engine.FMA
         step = 64 if engine is Engine.WARP and size <= 64 else 32
         shapes = (64, step), (32, 16), (16, 8 if engine is Engine.FMA else 16)
         tiles = [AttentionTile(engine, *x, size, *common) for x in shapes if size <= _LARGEST_SIZE]

@@ -28,7 +28,7 @@ from graphc.ops.value import Value
 from graphc.passes.operands import VECTOR_BYTES, Gathered, Strided, find_lines, views_behind
 from graphc.passes.products import as_thin_product, cut_at_seams, is_transposed, transposed
 from graphc.passes.rewrite import SharingBuilder, rewrite
-from graphc.passes.tiles import LINE_BYTES, MEMORY_RATE, Product, best_tile
+from graphc.passes.tiles import LINE_BYTES, Product, best_tile
 
 _LAUNCH_CYCLES = 6000
 _PIECE_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
@@ -39,9 +39,7 @@ _LONG_BYTES = 16 * LINE_BYTES  # a copy's rows can then afford to be whole cache
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
 
 
-def choose_engines(
-    computation: Computation, card: Card, has_wgmma: bool, default_precision: str
-) -> Computation:
+def choose_engines(computation: Computation, card: Card, default_precision: str) -> Computation:
     """An operand that several products share is prepared once on each context."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
@@ -51,7 +49,7 @@ def choose_engines(
         precision = op.precision or default_precision
         # Turning windows for wgmma would mean storing them.
         turns = plain.dtype == dtypes.FLOAT32 and Gathered(False) in map(_lines, operands, (0, 1))
-        engines = _engines(plain, precision, card, has_wgmma and not turns)
+        engines = _engines(plain, precision, card, card.has_wgmma and not turns)
         ways = [way for engine in engines for way in _splits(engine)]
         copies = [functools.partial(_copied, x, _lines(x, slot)) for slot, x in enumerate(operands)]
         way = min(ways, key=lambda each: _cycles(each, sum(x(each) for x in copies), card))
@@ -79,7 +77,8 @@ def choose_staged_engines(
             return None
         (a, b), precision = operands, op.precision or default_precision
         plain = Product.plain(a.type, b.type)
-        has_cores = card.capability >= 80 and precision != "fma" and plain.dtype in _DIRECT_TYPES
+        has_cores = precision != "fma" and plain.dtype in _DIRECT_TYPES
+        has_cores = has_cores and _has_cores(card, plain.dtype, plain.dtype == dtypes.FLOAT32)
         if has_cores and min(plain.m, plain.k, plain.n) >= _LEAST_DIRECT:
             products = (
                 graph.apply(TiledProduct(precision, Engine.DIRECT, x.type.extents[-1], True), x, y)
@@ -103,13 +102,18 @@ def _is_fixed(x: Value) -> bool:
 
 def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Iterator[Product]:
     yield plain
-    is_suitable = plain.dtype in dtypes.FLOATS and max(plain.m, plain.k, plain.n) < _LARGEST_EXTENT
-    if is_suitable and precision != "fma" and card.capability >= 80:
-        planes = 2 if plain.dtype == dtypes.FLOAT32 and precision != "tf32" else 1
+    planes = 2 if plain.dtype == dtypes.FLOAT32 and precision != "tf32" else 1
+    is_suitable = precision != "fma" and max(plain.m, plain.k, plain.n) < _LARGEST_EXTENT
+    if is_suitable and _has_cores(card, plain.dtype, planes == 2):
         has_wgmma &= plain.dtype != dtypes.FLOAT64
         yield replace(plain, engine=Engine.WARPGROUP if has_wgmma else Engine.WARP, planes=planes)
         if planes == 2:
             yield replace(plain, engine=Engine.DIRECT)
+
+
+def _has_cores(card: Card, dtype: dtypes.DType, is_split: bool) -> bool:
+    """Whether the card has tensor cores that are worth using for the type."""
+    return card.splits_float32 if is_split else card.mma_rate(dtype) > 0
 
 
 def _splits(whole: Product) -> Iterator[Product]:
@@ -123,7 +127,7 @@ def _splits(whole: Product) -> Iterator[Product]:
 def _cycles(way: Product, copied: int, card: Card) -> float:
     """With those of preparing so many bytes of the operands, and of adding up the pieces."""
     added = (way.pieces > 1) * way.batch * way.pieces * way.m * way.n * way.result.itemsize
-    rate = MEMORY_RATE * card.multiprocessors
+    rate = card.memory_rate * card.multiprocessors
     others = (_LAUNCH_CYCLES + nbytes / rate for nbytes in (copied, added) if nbytes)
     return best_tile(way, card)[1] + sum(others)
 

@@ -12,7 +12,7 @@ from graphc.ir.state import Role
 from graphc.ops.builder import Builder
 from graphc.ops.collective import here
 from graphc.ops.creation import Input, State
-from graphc.ops.loop import POSITIONS, STEP, Body, Emit, Sliced
+from graphc.ops.loop import FIRST, POSITIONS, STEP, Body, Emit, Sliced
 from graphc.ops.movement import Reshape
 from graphc.ops.recurrence import At, Recurrence
 from graphc.ops.value import Value
@@ -114,7 +114,7 @@ def _key(value: Value, operands: dict[str, Value]) -> str:
     """Enters `value` under a key that people can read, and that no other has."""
     label = op.key if isinstance(op := value.op, Input | State) else value.site.label
     key = label = label.removeprefix(Role.OPTIMIZER.value)
-    while key in operands or key in (STEP, POSITIONS):
+    while key in operands or key in (STEP, POSITIONS, FIRST):
         key = f"{label} {len(operands)}" if key == label else f"{key}'"
     operands[key] = value
     return key

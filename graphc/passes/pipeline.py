@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphc.card import Card
@@ -55,15 +54,11 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
     return Optimized(computation, faults, sharded)
 
 
-def shape_for_launches(
-    computation: Computation, cards: Sequence[Card], precision: str
-) -> Computation:
+def shape_for_launches(computation: Computation, card: Card, precision: str) -> Computation:
     """For kernels that each have a launch and the whole card. It comes after `schedule.loops`."""
-    card = Card.weakest(cards)
-    has_wgmma = all(each.capability == 90 for each in cards)  # which no other card can run
-    computation = expand_thin_products(_lower(computation, card, has_wgmma))
+    computation = expand_thin_products(_lower(computation, card, card.has_wgmma))
     computation = split_long_sums(pad_odd_rows(computation), card)
-    return choose_engines(computation, card, has_wgmma, precision)
+    return choose_engines(computation, card, precision)
 
 
 def shape_for_stages(computation: Computation, card: Card, precision: str) -> Computation:

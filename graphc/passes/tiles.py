@@ -10,9 +10,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from graphc.card import Card
+from graphc.card import LOAD_CYCLES, Card
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.types import TensorType
@@ -21,23 +20,7 @@ from graphc.passes.part import Part
 
 LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
 STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
-MEMORY_RATE = 13  # bytes a cycle, for each multiprocessor, when all of them use the card's memory
-CACHE_RATE = 56  # the same, from L2
-LOAD_CYCLES = 500  # until a load from L2 has arrived
-
-
-class _Rates(NamedTuple):
-    """Multiply-adds a cycle, for each multiprocessor."""
-
-    fma: int
-    fma64: int
-    mma16: int  # TF32 has half of it
-    mma64: int
-
-
-_RATES = {75: _Rates(64, 2, 0, 0), 80: _Rates(64, 32, 1024, 64), 90: _Rates(128, 64, 1100, 128)}
-_OTHER_RATES = _Rates(128, 2, 512, 2)
-_WGMMA_RATE = 1900
+_WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _COPY_CYCLES = {False: 2, True: 3.3}  # of the copy engine for a line, by whether it straddles
 
 
@@ -113,7 +96,7 @@ class Tile(ABC):
     def cycles(self, product: Product, card: Card) -> float:
         waves = math.ceil(self.count(product) / card.multiprocessors)
         elements = product.batch * product.planes * product.k * (product.m + product.n)
-        reading = elements * product.dtype.itemsize / (MEMORY_RATE * card.multiprocessors)
+        reading = elements * product.dtype.itemsize / (card.memory_rate * card.multiprocessors)
         # The small second term makes a difference between tiles that memory bounds alike.
         computing = self.startup + waves * self.own_cycles(product, card)
         return max(computing, reading + self.startup) + computing / 16
@@ -133,10 +116,12 @@ class Tile(ABC):
     @abstractmethod
     def own_cycles(self, product: Product, card: Card) -> float: ...
 
-    def _tensor_step(self, product: Product, rate: float, lines: float, least: float = 0) -> float:
+    def _tensor_step(
+        self, product: Product, card: Card, rate: float, lines: float, least: float = 0
+    ) -> float:
         """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
         terms = self.rows * self.columns * self.depth(product) * (2 * product.planes - 1)
-        loading = product.planes * lines * LINE_BYTES / CACHE_RATE
+        loading = product.planes * lines * LINE_BYTES / card.architecture.l2_rate
         # Even loads that are hidden take power, which the arithmetic then lacks.
         return max(terms / rate, loading, least) + loading / 8
 
@@ -151,14 +136,16 @@ class FmaTile(Tile):
         return self.step
 
     @property
-    def order(self) -> object:
+    def slices(self) -> int:
         """A small tile needs few threads, so teams of them each take a slice of every step."""
-        slices = 256 * self.thread_rows * self.thread_columns // (self.rows * self.columns)
-        return (slices, self.step) if slices > 1 else None
+        return 256 * self.thread_rows * self.thread_columns // (self.rows * self.columns)
+
+    @property
+    def order(self) -> object:
+        return (self.slices, self.step) if self.slices > 1 else None
 
     def own_cycles(self, product: Product, card: Card) -> float:
-        rates = _RATES.get(card.capability, _OTHER_RATES)
-        rate = rates.fma64 if product.dtype.itemsize == 8 else rates.fma
+        rate = card.fma_rate(product.dtype)
         per_k = self.rows * self.columns / rate + (self.rows + self.columns) / 6  # 6 loads a cycle
         return self.steps(product) * self.step * per_k + 1000
 
@@ -181,9 +168,8 @@ class WarpTile(Tile):
         return self.rows * self.columns * words <= 128 * 256 and self.stages(product, card) >= 2
 
     def own_cycles(self, product: Product, card: Card) -> float:
-        rates, size = _RATES.get(card.capability, _OTHER_RATES), product.dtype.itemsize
-        rate = rates.mma64 if size == 8 else rates.mma16 * 2 / size
-        step = self._tensor_step(product, rate, self.rows + self.columns) + 250
+        rate = card.mma_rate(product.dtype)
+        step = self._tensor_step(product, card, rate, self.rows + self.columns) + 250
         return self.steps(product) * step + 1500 + self.rows * self.columns / 8
 
 
@@ -216,10 +202,12 @@ class WarpgroupTile(Tile):
 
     def own_cycles(self, product: Product, card: Card) -> float:
         # A narrow tile reads shared memory as fast as that can go.
-        rate = _WGMMA_RATE * 2 / product.dtype.itemsize * self.columns / (self.columns + 12)
+        peak = card.architecture.tensor16 * 2 / product.dtype.itemsize
+        rate = _WGMMA_EFFICIENCY * peak * self.columns / (self.columns + 12)
         for_a, for_b = (product.planes * _COPY_CYCLES[each] for each in product.straddles)
         copying = self.rows * for_a + self.columns * for_b
-        step = self._tensor_step(product, rate, self.rows + self.columns / self.cluster, copying)
+        lines = self.rows + self.columns / self.cluster
+        step = self._tensor_step(product, card, rate, lines, copying)
         finishing = self.rows * self.columns * product.result.itemsize / 24
         multiplying = self.steps(product) * step
         if not self.takes_turns:
@@ -259,10 +247,10 @@ class DirectTile(Tile):
 
     def step_cycles(self, product: Product, card: Card, lines: int) -> float:
         """If so many of the operands' lines come from L2."""
-        rate = _RATES.get(card.capability, _OTHER_RATES).mma16 / (6 if product.is_split else 1)
+        rate = card.mma_rate(product.dtype) / (3 if product.is_split else 1)
         computing = self.rows * self.columns * self.depth(product) / rate
         preparing = sum(self.patch_lines) * (40 if product.is_split else 12)
-        loading = lines * self.depth(product) * product.dtype.itemsize / CACHE_RATE
+        loading = lines * self.depth(product) * product.dtype.itemsize / card.architecture.l2_rate
         return max(computing + preparing, loading)
 
     def own_cycles(self, product: Product, card: Card) -> float:

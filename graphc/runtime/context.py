@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -123,6 +124,13 @@ class Context(Closing, Public):
     def target(self) -> Target:
         winners = Winners(self.card) if self.runs_cuda else None
         return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
+
+    def target_without(self, multiprocessors: int) -> Target:
+        """For plans that leave so many to another library's kernels."""
+        if not multiprocessors:
+            return self.target
+        card = replace(self.card, multiprocessors=self.card.multiprocessors - multiprocessors)
+        return replace(self.target, card=card, speed=Speed.of_gpu(card), winners=Winners(card))
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from graphc.errors import Error
+from graphc.errors import Error, byte_count
 from graphc.kernels import templates
 from graphc.kernels.layout import TensorMap
 from graphc.kernels.source import KernelCode
@@ -25,11 +25,12 @@ _POISON = 0xFF  # a NaN in every float type
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
 _dlclose = ctypes.CDLL(None).dlclose
 
+_Span = tuple[int, int]  # the addresses at which a buffer starts and ends
+
 
 class EmulatorContext(HostContext):
-    """Fresh memory is poisoned, and so are the margins, which must stay that way."""
+    """Fresh memory is poisoned, and a kernel's buffers lie between guards."""
 
-    margin = 1024
     speed = Speed.of_gpu(HostContext.card)
     takes_whole_plans = False  # so that the streams of one context are shuffled too
 
@@ -64,10 +65,11 @@ class EmulatorContext(HostContext):
         buffers = [regions[span.region] for span in kernel.arguments]
         if any(buffer.context is not self for buffer in buffers):
             raise Error(f"kernel {kernel.name} on {self} was handed memory of another context")
-        addresses = [regions[span.region].address + span.offset for span in kernel.arguments]
-        library.launch(kernel.code, addresses, next(runs) % 2)
-        if not all(map(_has_clean_margins, buffers)):
-            raise Error(f"kernel {kernel.name} wrote outside its buffers")
+        pairs = zip(buffers, kernel.arguments, strict=True)
+        spans = [
+            (buffer.address + span.offset, buffer.address + span.end) for buffer, span in pairs
+        ]
+        library.launch(kernel.code, spans, next(runs) % 2)
 
 
 class Library:
@@ -81,11 +83,18 @@ class Library:
             file.flush()
             self._library = ctypes.CDLL(file.name)
         self._library.launch.restype = ctypes.c_char_p
+        self._library.guard.restype = ctypes.c_void_p
+        self._library.guard.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         # ctypes never unloads a library. At the exit another thread may still be in this one.
         weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
 
-    def launch(self, code: KernelCode, addresses: Sequence[int], parity: int) -> None:
-        entry = getattr(self._library, f"enter_{code.name}")
+    def launch(self, code: KernelCode, spans: Sequence[_Span], parity: int) -> None:
+        entry, shifts = getattr(self._library, f"enter_{code.name}"), {}
+        for start, end in _merged(spans):
+            if not (copy := self._library.guard(start, end - start, parity)):
+                raise Error(f"the emulator has no room to copy {byte_count(end - start)}")
+            shifts |= {first: copy - start for first, _ in spans if start <= first <= end}
+        addresses = [start + shifts[start] for start, _ in spans]
         maps = [_twin_of(each, addresses[each.read]) for each in code.tensor_maps]
         slots = [*addresses, *map(ctypes.addressof, maps)]
         arguments = (ctypes.c_void_p * len(slots))(*slots)
@@ -102,12 +111,14 @@ def _twin_of(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int64
     return (ctypes.c_int64 * len(fields))(*fields)
 
 
-def _has_clean_margins(buffer: Buffer) -> bool:
-    while isinstance(buffer.owner, Buffer):
-        buffer = buffer.owner
-    start = buffer.address - buffer.owner.__array_interface__["data"][0]
-    margins = buffer.owner[:start], buffer.owner[start + buffer.nbytes :]
-    return all(margin.min() == _POISON for margin in margins)
+def _merged(spans: Sequence[_Span]) -> list[_Span]:
+    """Spans that overlap become one, so that a kernel sees the same aliasing in its copies."""
+    merged: list[_Span] = []
+    for start, end in sorted(spans):
+        if merged and start < merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
 
 
 def _build(source: str, links: bool) -> bytes:

@@ -36,7 +36,6 @@ class HostContext(Context):
 
     card = H100
     memory = "host"
-    margin = 0  # spare bytes on either side of a buffer
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -50,11 +49,11 @@ class HostContext(Context):
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            whole = np.empty(nbytes + 2 * self.margin + ALIGNMENT, np.uint8)
+            whole = np.empty(nbytes + ALIGNMENT, np.uint8)
         except (MemoryError, ValueError):
             raise NoRoom(self, nbytes) from None
         address = whole.__array_interface__["data"][0]
-        start = self.margin + -address % ALIGNMENT
+        start = -address % ALIGNMENT
         return Buffer(self, address + start, nbytes, whole, whole[start : start + nbytes])
 
     def allocate_signal(self) -> Buffer:

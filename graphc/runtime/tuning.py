@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.ir.types import TensorType
 from graphc.kernels.choose import equivalent_tiles, product_layout
@@ -28,21 +29,22 @@ _SAMPLE = 1 << 16
 
 def tune(plan: Plan, contexts: Sequence[Context]) -> None:
     products = {
-        (contexts[kernel.lane.context], body.part.fingerprint): body.part
+        (kernel.lane.context, body.part.fingerprint): body.part
         for kernel in plan.kernels
         for body in kernel.bodies
         if isinstance(body.part.anchor, TiledProduct)
     }
-    for (context, fingerprint), part in products.items():
-        if context.runs_cuda and len(tiles := equivalent_tiles(part, context.card)) > 1:
-            times = measure(part, tiles, context)
+    for (number, fingerprint), part in products.items():
+        context, card = contexts[number], plan.targets[number].card
+        if context.runs_cuda and len(tiles := equivalent_tiles(part, card)) > 1:
+            times = measure(part, tiles, context, card)
             times[tiles[0]] *= _LEAST_GAIN
-            Winners(context.card).remember(fingerprint, repr(min(times, key=times.__getitem__)))
+            Winners(card).remember(fingerprint, repr(min(times, key=times.__getitem__)))
 
 
-def measure(part: Part, tiles: Sequence[Tile], context: Context) -> dict[Tile, float]:
+def measure(part: Part, tiles: Sequence[Tile], context: Context, card: Card) -> dict[Tile, float]:
     """Seconds on random data, for those of the tiles that give the same bits as the first."""
-    bodies = [Body(part, product_layout(part, tile, context.card)) for tile in tiles]
+    bodies = [Body(part, product_layout(part, tile, card)) for tile in tiles]
     nodes, changed = arguments_of(bodies[:1]), (*part.writes, *part.overwrites.values())
     types = [part.dag[node].type for node in nodes]
     written = [number for number, node in enumerate(nodes) if node in changed]

@@ -28,16 +28,20 @@ class Speed:
 
     @staticmethod
     def of_gpu(card: Card) -> Speed:
-        units = card.multiprocessors
-        return Speed(160e9 * units, 400e9 * units, min(40e9 * units, 3e12), 1.5e-6, 25e-6, card)
+        row, cycles = card.architecture, card.multiprocessors * card.hertz
+        # A share of a card can draw more than its share of the bandwidth.
+        drawing = min(1.75 * card.multiprocessors, row.multiprocessors)
+        bandwidth = drawing * card.memory_rate * card.hertz
+        return Speed(
+            0.72 * row.fma * cycles, 1.8 * row.fma * cycles, bandwidth, 1.5e-6, 25e-6, card
+        )
 
 
 HOST_SPEED = Speed(
     multiply_adds=70e9, instructions=12e9, bandwidth=2.5e9, launch=2e-4, handoff=1e-4
 )
-CYCLES_A_SECOND = 1.75e9
 _HOST_SLOWNESS = 300  # on a loop's body, against a GPU
-_ATTENTION_SPEEDUP = 10  # on tensor cores, against a product by FMA
+_ATTENTION_EFFICIENCY = 0.45  # the part of the tensor cores' peak that it reaches
 _BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
 
 
@@ -73,13 +77,20 @@ def part_seconds(part: Part, speed: Speed) -> float:
         if speed.card is None:
             computing += elements * product.piece / speed.multiply_adds
         else:
-            computing += best_tile(product, speed.card)[1] / CYCLES_A_SECOND
+            computing += best_tile(product, speed.card)[1] / speed.card.hertz
     if isinstance(op := part.anchor, Attention):
         q, k = (dag[node].type for node in dag.operands(part.group.members[0])[:2])
         products = (2 + KERNELS.index(op.siblings)) / (1 + op.is_causal)
-        speedup = _ATTENTION_SPEEDUP if speed.card and q.dtype in dtypes.HALVES else 1 / 2
-        computing = products * q.count * k.extents[2] / (speedup * speed.multiply_adds)
+        computing = products * q.count * k.extents[2] / _attention_speed(q.dtype, speed)
     return max(computing, moved / speed.bandwidth)
+
+
+def _attention_speed(dtype: dtypes.DType, speed: Speed) -> float:
+    """In multiply-adds a second."""
+    if (card := speed.card) is None or dtype not in dtypes.HALVES or not card.mma_rate(dtype):
+        return speed.multiply_adds / 2
+    rate = card.architecture.tensor16 if card.has_wgmma else card.mma_rate(dtype)
+    return _ATTENTION_EFFICIENCY * rate * card.multiprocessors * card.hertz
 
 
 def transfer_seconds(nbytes: int, source: Target, destination: Target) -> float:

@@ -12,11 +12,10 @@ from dataclasses import replace
 from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
-from graphc.ir.types import TensorType
 from graphc.kernels.persistent import PersistentLayout
 from graphc.ops.attention import Attention
 from graphc.ops.custom import CustomKernel
-from graphc.ops.loop import POSITIONS, Loop, LoopResult
+from graphc.ops.loop import POSITIONS, Loop, apply_loop
 from graphc.ops.recurrence import Recurrence
 from graphc.ops.slicing import flip
 from graphc.ops.value import Value
@@ -27,40 +26,38 @@ from graphc.passes.scans import rewrite_scans
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.persist import persistent_ways
 from graphc.schedule.replay import Replayed
+from graphc.schedule.watchdog import in_stretches, is_too_long
 
 _MOST_STAGED_PARTS = 48  # beyond this, one kernel would take long to compile
 _LONGEST_STAGED_SECONDS = 200e-6  # of a step, beside which launches are not worth saving
 
 
 def lower_scans(computation: Computation, targets: Sequence[Target], precision: str) -> Computation:
-    cards = [target.card for target in targets]
-    card = Card.weakest(cards)
+    card = Card.common([target.card for target in targets])
     target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
 
     def rule(loop: Recurrence, used: Collection[int]) -> Mapping[int, Value]:
         whole = outline(loop, used)
         launched = whole.shaped(
-            functools.partial(shape_for_launches, cards=cards, precision=precision)
+            functools.partial(shape_for_launches, card=card, precision=precision)
         )
         replayed = Replayed.of(launched.body, fuse(launched.body.computation, True), target)
         staged, best, reason = _best_persistent(whole, replayed, card, precision)
-        if best is not None and best.step_seconds < replayed.step_seconds:
-            node = loop.graph.apply(Loop(replace(best, reason=reason)), *staged.in_memory())
-        else:
+        numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
+        if best is None or best.step_seconds >= replayed.step_seconds:
             body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
             positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
             operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
-            node = loop.graph.apply(Loop(replace(replayed, body=body, reason=reason)), *operands)
-
-        carries = len(loop.inits)
-        types = {number: init.type for number, init in enumerate(loop.inits) if number in used}
-        types |= {
-            n: TensorType((loop.length, *y.shape), y.dtype) for n, y in enumerate(loop.ys, carries)
-        }
-        return {
-            number: loop.graph.apply(LoopResult(position, type_.shape, type_.dtype), node)
-            for position, (number, type_) in enumerate(types.items())
-        }
+            results = apply_loop(loop.graph, replace(replayed, body=body, reason=reason), operands)
+        elif card.has_watchdog and is_too_long(best):
+            handing_on = outline(loop, range(len(loop.inits)))
+            _, earlier, _ = _best_persistent(handing_on, replayed, card, precision)
+            assert earlier is not None
+            ways = replace(earlier, reason=reason), replace(best, reason=reason)
+            results = in_stretches(staged, *ways)
+        else:
+            results = apply_loop(loop.graph, replace(best, reason=reason), staged.in_memory())
+        return dict(zip(numbers, results, strict=True))
 
     return rewrite_scans(computation, rule)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import networkx as nx
 
-from graphc.card import Card
+from graphc.card import LOAD_CYCLES, Card
 from graphc.kernels.buffers import HELD_WORDS
 from graphc.kernels.persistent import PersistentLayout, Scope, Staged, mailbox_pitch
 from graphc.kernels.source import Body as Placed
@@ -15,8 +15,6 @@ from graphc.ops.creation import Input
 from graphc.ops.loop import Body
 from graphc.passes.fuse import Fused
 from graphc.passes.part import Part
-from graphc.passes.tiles import LOAD_CYCLES
-from graphc.schedule.cost import CYCLES_A_SECOND
 from graphc.schedule.stages import Option, Room, best_option
 
 _BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1300, Scope.MAIL: 900}
@@ -80,7 +78,7 @@ def _plan(
         fused.alternating,
         offsets,
         nbytes,
-        cycles / CYCLES_A_SECOND,
+        cycles / card.hertz,
     )
 
 

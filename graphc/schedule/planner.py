@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.ir.dag import Computation
 from graphc.passes.fuse import Fused, fuse
@@ -44,8 +45,8 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
     computation = optimized.computation
     if has_scans(computation):
         computation = lower_scans(computation, targets, setting.precision)
-    cards = [target.card for target in targets]
-    computation = separate_results(shape_for_launches(computation, cards, setting.precision))
+    card = Card.common([target.card for target in targets])
+    computation = separate_results(shape_for_launches(computation, card, setting.precision))
     computation.verify()
     fused = fuse(computation)
     plan = _spread(optimized, fused, targets)

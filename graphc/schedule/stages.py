@@ -6,7 +6,7 @@ A stage is short, so what counts is the length of one tile, not the card's throu
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphc.card import Card
 from graphc.kernels.choose import choose_layout
@@ -64,7 +64,7 @@ def _options(part: Part, room: Room) -> Iterator[Option]:
         each = MapLayout.choose(part, room.blocks * THREADS)
         yield _sweeps(part, each, each.width, room)
     else:  # these walk along a line, or through the indices, and wait for memory as they go
-        other = choose_layout(part, Card(room.card.capability, room.blocks), None)
+        other = choose_layout(part, replace(room.card, multiprocessors=room.blocks), None)
         visits = ceil_div(part.group.elements, other.tiles * THREADS)
         longest = max(part.dag[node].type.count for node in part.reads) // other.tiles
         yield Option(other, (2 + visits + longest / THREADS) * room.load_cycles, 0)
@@ -96,7 +96,7 @@ def _sweeps(part: Part, layout: Layout, visited: int, room: Room, more: float = 
     work = _instructions(part, group.elements) + sum(x.count > group.elements // 2 for x in moved)
     computing = work * (_DEPENDENT_CYCLES + 2 * visited) + more
     waits = room.load_cycles * ceil_div(visited, _LOADS_AT_ONCE * (2 if words else 1))
-    return Option(layout, waits + max(computing, nbytes / tiles.CACHE_RATE), words)
+    return Option(layout, waits + max(computing, nbytes / room.card.architecture.l2_rate), words)
 
 
 def _reduction(part: Part, layout: ReductionLayout, room: Room) -> Option:

@@ -21,16 +21,6 @@ class Unit(Enum):
     TENSOR_64 = auto()
 
 
-# Multiply-adds a cycle for each multiprocessor: FMA in 32 and 64 bits, tensor cores in 16 and 64.
-_PEAKS = {
-    75: (64, 2, 512, 2),
-    80: (64, 32, 1024, 64),
-    90: (128, 64, 2048, 128),
-    100: (128, 64, 4096, 64),
-}
-_OTHER_PEAKS = 128, 2, 512, 2
-
-
 @dataclass(frozen=True)
 class Ceilings:
     bytes_a_second: float
@@ -46,7 +36,8 @@ class Ceilings:
         wanted = names.CLOCK_RATE, names.MEMORY_CLOCK_RATE, names.GLOBAL_MEMORY_BUS_WIDTH
         kilohertz, memory_kilohertz, bus_bits = map(device.get_attribute, wanted)
         cycles = 1e3 * kilohertz * context.card.multiprocessors
-        fma, fma_64, half, double = _PEAKS.get(context.card.capability, _OTHER_PEAKS)
-        peaks = zip(Unit, (fma, fma_64, half, half / 2, half / 6, double), strict=True)
+        row = context.card.architecture
+        half = row.tensor16 or row.fma  # attention counts on tensor cores even where there are none
+        peaks = zip(Unit, (row.fma, row.fma64, half, half / 2, half / 6, row.tensor64), strict=True)
         bandwidth = 2e3 * memory_kilohertz * bus_bits / 8  # two transfers a cycle
         return Ceilings(bandwidth, {unit: 2 * cycles * peak for unit, peak in peaks})

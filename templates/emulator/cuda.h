@@ -30,6 +30,7 @@ void wait_for_change(const unsigned* word);
 unsigned char* shared_of(int rank);  // in the cluster
 // Every lane of the warp offers a value, and gets all 32.
 const uint64_t* exchange(uint64_t offered);
+void* inner_buffer(void* address, int64_t nbytes);
 void fail(const char* why);
 
 // A pointer is passed as it is, and anything else by its address.

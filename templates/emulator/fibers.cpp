@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cuda.h"
+#include "guards.h"
 
 #if defined(__x86_64__) && defined(__linux__)
 
@@ -97,10 +98,21 @@ struct Cluster {
   Barrier barrier;
   std::vector<Block> blocks;
   const char* failure = nullptr;
+  size_t guarded_arguments = 0;
+  bool guards_inner_buffers = false;
 };
 
 __thread Cluster* cluster;
 __thread Block* block;
+
+// Launches take turns, since a process has only one handler for a signal.
+GuardedBuffers guarded;
+const CatchingFaults* catching;
+
+void on_fault(int) {
+  if (cluster) fail("it read or wrote outside its buffers");
+  catching->stop();  // the fault is another thread's, and comes again
+}
 
 Fiber& own_fiber() { return block->fibers[running.thread.x]; }
 
@@ -209,6 +221,18 @@ void fail(const char* why) {
   yield();
 }
 
+// Only in every other launch, since moving these apart would hide an overlap between them.
+void* inner_buffer(void* address, int64_t nbytes) {
+  if (!cluster->guards_inner_buffers) return address;
+  char* const original = static_cast<char*>(address);
+  if (char* const found = guarded.find(original, cluster->guarded_arguments)) return found;
+  char* const copy = guarded.copy_of(original, nbytes, true);
+  return copy ? copy : original;
+}
+
+// Where the next launch is to find these bytes, or null if there is no memory.
+extern "C" char* guard(char* original, size_t nbytes, int parity) { return guarded.copy_of(original, nbytes, !parity); }
+
 // Returns null, or what went wrong.
 extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, int together,
                               int threads, int shared_bytes, int parity) {
@@ -217,7 +241,10 @@ extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, i
   Cluster current = {entry, arguments};
   current.blocks.assign(together, {{}, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
                                    std::vector<unsigned char>(shared_bytes + fence_bytes)});
-  cluster = &current;
+  current.guarded_arguments = guarded.count();
+  current.guards_inner_buffers = !parity;
+  const CatchingFaults faults(on_fault);
+  cluster = &current, catching = &faults;
   for (int n = 0; n < blocks && !current.failure; n += together) {
     for (int rank = 0; rank < together; ++rank) {
       reset(current.blocks[rank], stacks.get() + rank * threads * stack_bytes);
@@ -226,11 +253,12 @@ extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, i
     run_cluster(first, (first / together + parity) % 2);
     for (const Block& each : current.blocks) {
       if (memcmp(&each.shared[shared_bytes], fence.data(), fence_bytes)) {
-        return "a store went past the end of shared memory";
+        current.failure = "a store went past the end of shared memory";
       }
     }
   }
-  return current.failure;
+  cluster = nullptr;
+  return guarded.restore() ? current.failure : "it wrote outside its buffers";
 }
 
 }  // namespace emulator

@@ -29,6 +29,8 @@ inline void expect_aligned(const void* address, int alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) emulator::fail("a vector is misaligned");
 }
 
+inline void* inner_buffer(void* address, int64_t nbytes) { return emulator::inner_buffer(address, nbytes); }
+
 inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline float near_reciprocal(float x) { return 1 / x; }

@@ -1,4 +1,5 @@
-// The instructions that products use from sm_80 on. Each has a twin in emulator/ampere_twins.h.
+// The instructions of products by mma.sync: those of sm_80, and what stands in for them on sm_75.
+// Each has a twin in emulator/ampere_twins.h.
 #pragma once
 
 #include "types.cuh"
@@ -18,6 +19,7 @@ template <typename T> using Word = typename WordOf<T>::Type;
 
 namespace gc {
 
+#if __CUDA_ARCH__ >= 800
 // Starts to copy `bytes` to shared memory, and fills the rest of 16 with zeros.
 GC_INLINE void copy_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
@@ -28,6 +30,12 @@ GC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memo
 
 template <int Pending>
 GC_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+#else
+#define GC_LACKS_ASYNC_COPIES
+
+GC_INLINE void commit_copies() {}
+template <int Pending> GC_INLINE void wait_for_copies() {}
+#endif
 
 // Four matrices of 8 rows of 16 bytes. Each lane names a row, and gets a word of each matrix.
 template <bool Transposes>
@@ -56,7 +64,15 @@ GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1)
   if constexpr (is_same<T, bfloat16>) {
     GC_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
   } else if constexpr (is_same<T, float16>) {
+#if __CUDA_ARCH__ >= 800
     GC_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", "r");
+#else
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[2 * n]), "r"(a[2 * n + 1]), "r"(n ? b1 : b0));
+    }
+#endif
   } else if constexpr (is_same<T, float>) {
     GC_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", "r");
   } else {

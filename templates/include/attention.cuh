@@ -61,7 +61,6 @@ struct Share {
 template <typename T, bool Folds, typename Bias>
 struct Scores {
   using S = Wide<T>;
-  static constexpr bool folds = Folds;
   static constexpr S log2_e = 1.4426950408889634074, lowest = -infinity;
   S scale;
   Bias bias;
@@ -84,18 +83,44 @@ struct Scores {
   }
 
   GC_INLINE S logit(S score) const { return Folds ? score * scale : score; }
-  static GC_INLINE S exponential(S x) { return power_of_two(x * log2_e); }
-  GC_INLINE S weight(S score, S normalizer) const {
-    if constexpr (Folds) return power_of_two(multiply_add(score, scale * log2_e, -log2_e * normalizer));
-    else return exponential(score - normalizer);
+
+  // Weights relative to a row's greatest score. Folded, each takes one FMA, whose rounded offset
+  // gives all of them a common factor. That factor would overflow beside a huge peak, so there the
+  // rate is a power of two, and the offset is exact. Scores so large differ by nothing or by much.
+  struct Relative {
+    S peak, rate, offset;
+
+    GC_INLINE S weight(S score) const {
+      return power_of_two(Folds ? multiply_add(score, rate, -offset) : (score - peak) * log2_e);
+    }
+    // Turns weights that are relative to an earlier peak into these.
+    GC_INLINE S rescaling(const Relative& old) const {
+      if constexpr (Folds) return power_of_two(old.rate == rate ? old.offset - offset : lowest);
+      else return weight(old.peak);
+    }
+    GC_INLINE S log_of_factor() const { return Folds ? multiply_add(peak, rate, -offset) * (1 / log2_e) : 0; }
+  };
+
+  GC_INLINE Relative relative_to(S peak) const {
+    const S rate = abs(peak) < 0x1p26f / scale ? scale * log2_e : __uint_as_float(__float_as_uint(scale) & 0x7f800000);
+    return {peak, rate, peak * rate};
   }
 
-  // `weight` rounds at the size of the normalizer, which is harmless only while that error is far
-  // below a 16-bit weight's own. Other rows are centered first, and then need no normalizer.
-  static GC_INLINE bool needs_centering(S normalizer) { return !is_half<T> || !(abs(normalizer) < 512); }
-  GC_INLINE S centered(S score, S normalizer, S residual = 0) const {
+  // In a gradient, a weight is exp(logit - normalizer). That rounds at the size of the normalizer,
+  // which is harmless only while the error is far below a 16-bit weight's own. Other rows are
+  // centered first, and are then left with a normalizer of zero.
+  template <int Count>
+  static GC_INLINE bool needs_centering(const S (&normalizers)[Count]) {
+    S squares = 0;
+    unrolled<Count>([&](int n) { squares = multiply_add(normalizers[n], normalizers[n], squares); });
+    return !is_half<T> || !(squares < 1024 * 1024);
+  }
+  GC_INLINE S centered(S score, S normalizer, S residual) const {
     const S below = minimum(logit(score) - normalizer - residual, S(0));
     return Folds ? below * (1 / scale) : below;
+  }
+  GC_INLINE S weight(S score, S normalizer) const {
+    return power_of_two(Folds ? multiply_add(score, scale * log2_e, -log2_e * normalizer) : (score - normalizer) * log2_e);
   }
 };
 
@@ -144,18 +169,15 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
     Vector<S, 2> tops = {{scores[0], scores[2]}};
     unrolled<Engine::step / 2>([&](int n) { tops[n / 2 % 2] = maximum(tops[n / 2 % 2], scores[n]); });
     Team<4, 1>::combine(tops, [](S a, S b) { return maximum(a, b); });
-    S shifts[2], factors[2];
+    typename Scores::Relative rows[2];
+    S factors[2];
     unrolled<2>([&](int y) {
-      const S peak = maximum(peaks[y], rule.logit(tops[y]));
-      shifts[y] = peak == rule.lowest ? 0 : peak;
-      factors[y] = rule.exponential(peaks[y] - shifts[y]);
+      const S peak = maximum(peaks[y], tops[y]);
+      rows[y] = rule.relative_to(peak == rule.lowest ? 0 : peak);
+      factors[y] = rows[y].rescaling(rule.relative_to(peaks[y]));
       peaks[y] = peak, totals[y] *= factors[y];
     });
-    if (rule.folds && (rule.needs_centering(shifts[0]) || rule.needs_centering(shifts[1]))) {
-      unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.centered(scores[n], shifts[n / 2 % 2]); });
-      shifts[0] = shifts[1] = 0;
-    }
-    unrolled<Engine::step / 2>([&](int n) { totals[n / 2 % 2] += scores[n] = rule.weight(scores[n], shifts[n / 2 % 2]); });
+    unrolled<Engine::step / 2>([&](int n) { totals[n / 2 % 2] += scores[n] = rows[n / 2 % 2].weight(scores[n]); });
     unrolled<Engine::size / 2>([&](int n) { sums[n] *= factors[n / 2 % 2]; });
 
     auto weights = engine.weights(scores);
@@ -168,9 +190,10 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
   unrolled<2>([&](int y) {
     Team<4, 1>::combine(totals[y], [](S a, S b) { return a + b; });
     if (const int query = first_row + row_of(2 * y); threadIdx.x % 4 == 0) {
-      const S logarithm = log(totals[y]), rounded = peaks[y] + logarithm;
+      const S peak = rule.logit(peaks[y]), logarithm = log(totals[y]) - rule.relative_to(peaks[y]).log_of_factor();
+      const S rounded = peak + logarithm;
       normalizer.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? S(infinity) : rounded));
-      residual.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? 0 : peaks[y] - rounded + logarithm));
+      residual.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? 0 : peak - rounded + logarithm));
     }
     totals[y] = totals[y] == 0 ? 0 : 1 / totals[y];
   });
@@ -189,7 +212,7 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
     unrolled<2>([&](int y) { into[y] = statistic(share.batch, share.head, minimum(first_row + row_of(2 * y), Share::queries - 1))[0]; });
   };
   fetch(normalizers, normalizer), fetch(deltas, delta);
-  const bool centers = rule.needs_centering(normalizers[0]) || rule.needs_centering(normalizers[1]);
+  const bool centers = rule.needs_centering(normalizers);
   if (centers) normalizers[0] = normalizers[1] = 0;
   engine.enter(share);
 #pragma unroll 1
@@ -231,32 +254,34 @@ GC_INLINE void pull_back_to_keys(Engine& engine, const Share& share, const Score
   engine.enter(share);
 #pragma unroll 1
   for (int step = 0; step < share.steps(); ++step) {
-    constexpr int width = sizeof(normalizer(0, 0, 0)) / sizeof(S);
-    const auto read = [&](const auto& statistic, int column) {
-      const int query = share.other_first(step) + column;
-      return statistic(share.batch, share.other_head(step), Share::queries % Engine::step ? minimum(query, Share::queries - width) : query);
+    const auto fetch = [&](S (&into)[Engine::step / 4], const auto& statistic) {
+      constexpr int width = sizeof(statistic(0, 0, 0)) / sizeof(S);
+      unrolled<Engine::step / 4 / width>([&](int x) {
+        const int query = share.other_first(step) + column_of(x * width / 2 * 4 + x * width % 2);
+        const int inside = Share::queries % Engine::step ? minimum(query, Share::queries - width) : query;
+        const auto vector = statistic(share.batch, share.other_head(step), inside);
+        unrolled<width>([&](int i) { into[x * width + i] = vector[i]; });
+      });
     };
-    const auto own = [&](const auto& statistic, int x) { return read(statistic, column_of(x / 2 * 4 + x % 2 / width * width))[x % width]; };
     S scores[Engine::step / 2], changes[Engine::step / 2], columns[Engine::step / 4];
-    unrolled<Engine::step / 4>([&](int x) { columns[x] = own(normalizer, x); });
-    // The lanes share out the test of the step's columns.
-    static_assert(Engine::step <= 64);
-    S probes[2];
-    unrolled<2>([&](int n) { probes[n] = read(normalizer, (threadIdx.x % 32 * 2 + n / width) % Engine::step)[n % width]; });
+    fetch(columns, normalizer);
     const int queries = engine.template take<0>(share, step);
     engine.template start_scores<0>(scores, queries);
     const int grads = engine.template take<1>(share, step);
     engine.template start_scores<1>(changes, grads);
+    const bool centers = rule.needs_centering(columns);
     engine.template await<1>(scores);
     rule.adjust(scores, share, first_row, step);
-    if (__ballot_sync(~0u, rule.needs_centering(probes[0]) || rule.needs_centering(probes[1]))) {
+    if (centers) {
+      S residuals[Engine::step / 4];
+      fetch(residuals, residual);
       unrolled<Engine::step / 2>([&](int n) {
-        scores[n] = rule.centered(scores[n], columns[n / 4 * 2 + n % 2], own(residual, n / 4 * 2 + n % 2));
+        scores[n] = rule.centered(scores[n], columns[n / 4 * 2 + n % 2], residuals[n / 4 * 2 + n % 2]);
       });
       unrolled<Engine::step / 4>([&](int x) { columns[x] = 0; });
     }
     unrolled<Engine::step / 2>([&](int n) { scores[n] = rule.weight(scores[n], columns[n / 4 * 2 + n % 2]); });
-    unrolled<Engine::step / 4>([&](int x) { columns[x] = own(delta, x); });
+    fetch(columns, delta);
     engine.template await<0>(changes);
     unrolled<Engine::step / 2>([&](int n) { changes[n] = scores[n] * (changes[n] - columns[n / 4 * 2 + n % 2]); });
     auto weights = engine.weights(scores), slopes = engine.weights(changes);

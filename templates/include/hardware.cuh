@@ -63,6 +63,9 @@ GC_INLINE void pause_before_polling() {
 // The card itself faults on a misaligned vector.
 GC_INLINE void expect_aligned(const void*, int) {}
 
+// A buffer that lies within a larger one. The emulator guards its ends.
+GC_INLINE void* inner_buffer(void* address, int64_t) { return address; }
+
 // To within two units in the last place. What would be subnormal is zero.
 GC_INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

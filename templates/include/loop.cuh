@@ -94,6 +94,12 @@ GC_INLINE T* place(void* memory, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(memory) + offset);
 }
 
+// The same for an array of `count` elements that a step computes.
+template <typename T>
+GC_INLINE T* place(void* memory, int64_t offset, int64_t count) {
+  return static_cast<T*>(inner_buffer(place<T>(memory, offset), count * sizeof(T)));
+}
+
 template <typename T>
 GC_INLINE void swap(T*& a, T*& b) {
   T* const first = a;

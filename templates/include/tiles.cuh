@@ -1,4 +1,4 @@
-// The pieces of a register-tiled matrix product, for blocks of 256 threads.
+// The pieces of a register-tiled matrix product by FMA, for blocks of 256 threads.
 #pragma once
 
 #include "math.cuh"
@@ -11,8 +11,6 @@ namespace gc {
 template <typename T, int Extent, int Depth, int Width, Direction Vectors>
 class Panel {
  public:
-  static constexpr int depth = Depth;
-
   GC_INLINE explicit Panel(T* memory) : memory_(memory) {}
   GC_INLINE T* end() const { return memory_ + 2 * Depth * pitch; }
   GC_INLINE T* at(int stage, int k) const { return memory_ + (stage * Depth + k) * pitch; }
@@ -38,17 +36,17 @@ class Panel {
  private:
   static constexpr int pitch = Extent + 4;  // spreads a transposing store over the banks
   static constexpr int count = Extent * Depth / Width / 256;
-  // Along k, neighbouring threads read 16 elements of a line: whole sectors, and few bank conflicts.
-  static constexpr int run = 16 / Width;
+  // Along k, neighbouring threads read eight elements of a line: a whole sector, and no bank conflict.
+  static constexpr int run = 8 / Width;
 
   static GC_INLINE int position(int n) {
-    const unsigned v = n * 256 + threadIdx.x;
+    const unsigned v = n * 256 + threadIdx.x % 256;
     return Vectors == along_k ? v / run % Extent : v * Width % Extent;
   }
 
   static GC_INLINE int k(int n) {
-    const unsigned v = n * 256 + threadIdx.x;
-    return Vectors == along_k ? v / (run * Extent) * 16 + v % run * Width : v * Width / Extent;
+    const unsigned v = n * 256 + threadIdx.x % 256;
+    return Vectors == along_k ? v / (run * Extent) * 8 + v % run * Width : v * Width / Extent;
   }
 
   T* const memory_;
@@ -57,29 +55,29 @@ class Panel {
 
 // A Rows x Columns tile of sums. A thread holds 4 x 4 squares of it, spread out so that a warp's
 // reads of the panels are contiguous. Threads left over form further slices, which share out k.
-template <typename T, int Rows, int Columns, int ThreadRows, int ThreadColumns>
+// The operands of each k are read from the panels while those of the k before are multiplied.
+template <typename T, int Rows, int Columns, int Depth, int ThreadRows, int ThreadColumns>
 class Accumulators {
  public:
+  static constexpr int count = ThreadRows * ThreadColumns;
+
   template <typename A, typename B>
-  GC_INLINE void add_product(const A& a, const B& b, int stage) {
-    constexpr int depth = A::depth / slices;
+  GC_INLINE void begin(const A& a, const B& b) { read(a, b, 0, 0); }
+
+  template <typename A, typename B>
+  GC_INLINE void add_all_but_last(const A& a, const B& b, int stage) {
 #pragma unroll
-    for (int step = 0; step < depth; ++step) {
-      const int k = slice() * depth + step;
-      Vector<T, 4> left[down], right[across];
+    for (int k = 0; k < depth - 1; ++k) read(a, b, stage, k + 1), add_products(k);
+  }
+
+  template <typename A, typename B>
+  GC_INLINE void add_last(const A& a, const B& b, int next_stage) { read(a, b, next_stage, 0), add_products(depth - 1); }
+
+  // `visit(n, sum)` for each of the thread's sums.
+  template <typename Visit>
+  GC_INLINE void for_each(Visit visit) {
 #pragma unroll
-      for (int y = 0; y < down; ++y) left[y] = load<4>(a.at(stage, k) + y * band + row());
-#pragma unroll
-      for (int x = 0; x < across; ++x) right[x] = load<4>(b.at(stage, k) + column(x));
-#pragma unroll
-      for (int r = 0; r < ThreadRows; ++r) {
-#pragma unroll
-        for (int c = 0; c < ThreadColumns; ++c) {
-          T& sum = sums_[r][c / 4][c % 4];
-          sum = multiply_add(left[r / 4][r % 4], right[c / 4][c % 4], sum);
-        }
-      }
-    }
+    for (int n = 0; n < count; ++n) visit(n, sums_[n / ThreadColumns][n / 4 % across][n % 4]);
   }
 
   // Adds the slices in order and runs the `epilogue` on each vector of the tile. The sums cross shared
@@ -114,13 +112,39 @@ class Accumulators {
  private:
   static constexpr int down = ThreadRows / 4, across = ThreadColumns / 4, band = Rows / down;
   static constexpr int threads_across = Columns / ThreadColumns;
-  static constexpr int team = Rows / ThreadRows * threads_across, slices = 256 / team;
+  static constexpr int team = Rows / ThreadRows * threads_across, slices = 256 / team, depth = Depth / slices;
+  static constexpr int lanes_across = threads_across < 8 ? threads_across : 8, warps_across = threads_across / lanes_across;
+  static_assert(depth % 2 == 0 && team % 32 == 0);
 
-  static GC_INLINE int slice() { return threadIdx.x / team; }
-  static GC_INLINE int row() { return threadIdx.x % team / threads_across * 4; }
-  static GC_INLINE int column(int x) { return (x * threads_across + threadIdx.x % threads_across) * 4; }
+  // Lanes lie in squares of four. Shared memory serves such a warp's vectors in half the cycles.
+  static GC_INLINE int slice() { return threadIdx.x % 256 / team; }
+  static GC_INLINE int row() {
+    const unsigned warp = threadIdx.x % team / 32, lane = threadIdx.x % 32;
+    return (warp / warps_across * (32 / lanes_across) + lane / (2 * lanes_across) * 2 + lane % 2) * 4;
+  }
+  static GC_INLINE int column(int x) {
+    return (x * threads_across + threadIdx.x / 32 % warps_across * lanes_across + threadIdx.x / 2 % lanes_across) * 4;
+  }
 
-  Vector<T, 4> sums_[ThreadRows][across] = {};
+  template <typename A, typename B>
+  GC_INLINE void read(const A& a, const B& b, int stage, int k) {
+#pragma unroll
+    for (int y = 0; y < down; ++y) left_[k % 2][y] = load<4>(a.at(stage, slice() * depth + k) + y * band + row());
+#pragma unroll
+    for (int x = 0; x < across; ++x) right_[k % 2][x] = load<4>(b.at(stage, slice() * depth + k) + column(x));
+  }
+
+  // Down one column and up the next, so that each FMA reuses an operand of the one before.
+  GC_INLINE void add_products(int k) {
+#pragma unroll
+    for (int n = 0; n < count; ++n) {
+      const int c = n / ThreadRows, r = c % 2 ? ThreadRows - 1 - n % ThreadRows : n % ThreadRows;
+      T& sum = sums_[r][c / 4][c % 4];
+      sum = multiply_add(left_[k % 2][r / 4][r % 4], right_[k % 2][c / 4][c % 4], sum);
+    }
+  }
+
+  Vector<T, 4> sums_[ThreadRows][across] = {}, left_[2][down], right_[2][across];
 };
 
 }  // namespace gc

@@ -14,7 +14,7 @@ struct LinePanel {
   static constexpr int lines = Lines == along_k ? Extent : depth, length = Extent * depth / lines;
   // The padding sends the rows of a fragment to different banks.
   static constexpr int pitch = length + (is_half<T> || (sizeof(T) == 4 && Lines == across_k) ? 8 : 4);
-  static constexpr int size = lines * pitch;
+  static constexpr int size = lines * pitch, vectors = lines * length / vector;
 
   T* memory;
 
@@ -22,30 +22,21 @@ struct LinePanel {
   template <int Whole, int K, int64_t Pitch, typename Index>
   GC_INLINE void load(const T* matrix, Index first, Index first_k) const {
     constexpr int all_lines = Lines == along_k ? Whole : K, whole_length = Lines == along_k ? K : Whole;
-    constexpr int vectors = lines * length / vector;
-#pragma unroll
-    for (int n = 0; n < vectors; n += 256) {
-      const int line = (n + threadIdx.x) / (length / vector), at = threadIdx.x % (length / vector) * vector;
+    fill<whole_length % vector != 0>([&](int line, int at) {
       const Index from_line = line + (Lines == along_k ? first : first_k);
       const Index from_at = at + (Lines == along_k ? first_k : first);
       const int count = from_line < all_lines ? minimum<Index>(whole_length - from_at, vector) : 0;
-      if (vectors % 256 == 0 || line < lines) {
-        copy_async(memory + line * pitch + at, count > 0 ? matrix + from_line * Index(Pitch) + from_at : matrix,
-                   maximum(count, 0) * sizeof(T));
-      }
-    }
+      return Bytes{count > 0 ? matrix + from_line * Index(Pitch) + from_at : matrix, maximum(count, 0) * int(sizeof(T))};
+    });
   }
 
   // `find(position, k)` gives the `Source` of each vector.
   template <typename Find, typename Index>
   GC_INLINE void gather(Find find, Index first, Index first_k) const {
-    constexpr int vectors = lines * length / vector;
-#pragma unroll
-    for (int n = 0; n < vectors; n += 256) {
-      const int line = (n + threadIdx.x) / (length / vector), at = threadIdx.x % (length / vector) * vector;
+    fill<false>([&](int line, int at) {
       const Source from = Lines == along_k ? find(first + line, first_k + at) : find(first + at, first_k + line);
-      if (vectors % 256 == 0 || line < lines) copy_async(memory + line * pitch + at, from.address, 16 * from.is_inside);
-    }
+      return Bytes{from.address, 16 * from.is_inside};
+    });
   }
 
   // 16 positions from `first`, and 8 words from `k`, as mma takes its first operand.
@@ -63,6 +54,43 @@ struct LinePanel {
         words[n] = reinterpret_cast<const Word<T>*>(memory)[at];
       }
     }
+  }
+
+ private:
+  struct Bytes {
+    const void* from;
+    int count;  // zeros make up the rest of 16
+  };
+
+  // `visit(n, line, at)` for each of this thread's vectors.
+  template <typename Visit>
+  static GC_INLINE void for_each_vector(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < vectors; n += 256) {
+      const int line = (n + threadIdx.x) / (length / vector), at = threadIdx.x % (length / vector) * vector;
+      if (vectors % 256 == 0 || line < lines) visit(n / 256, line, at);
+    }
+  }
+
+  // `locate(line, at)` gives the `Bytes` of each vector. Unless `IsRagged`, those are all or none.
+  template <bool IsRagged, typename Locate>
+  GC_INLINE void fill(Locate locate) const {
+#ifdef GC_LACKS_ASYNC_COPIES
+    // Through registers, with all the loads under way before the first store.
+    Vector<uint32_t, 4> held[(vectors + 255) / 256];
+    for_each_vector([&](int n, int line, int at) {
+      const Bytes bytes = locate(line, at);
+      held[n] = load_if<4>(bytes.count > 0, static_cast<const uint32_t*>(bytes.from));
+#pragma unroll
+      for (int i = 0; IsRagged && i < 4; ++i) held[n][i] &= bytes.count >= 4 * i + 4 ? ~0u : bytes.count > 4 * i ? 0xffff : 0;
+    });
+    for_each_vector([&](int n, int line, int at) { store(reinterpret_cast<uint32_t*>(memory + line * pitch + at), held[n]); });
+#else
+    for_each_vector([&](int, int line, int at) {
+      const Bytes bytes = locate(line, at);
+      copy_async(memory + line * pitch + at, bytes.from, bytes.count);
+    });
+#endif
   }
 };
 

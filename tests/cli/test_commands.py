@@ -8,6 +8,7 @@ import pytest
 import graphc
 from graphc.cli.main import main
 from graphc.runtime import toolchain
+from graphc.runtime.cuda import nvcc
 from tests.helpers import EXAMPLES, ROOT, run_python
 
 MNIST, DATA = EXAMPLES / "mnist.yaml", EXAMPLES / "data" / "mnist_5k.npz"
@@ -127,14 +128,15 @@ def test_what_emit_writes_compiles_as_it_stands(graphc_json, tmp_path):
     emitted = graphc_json("emit", MNIST, "--out", tmp_path / "cuda", "--arch", "sm_75")
     assert len(emitted["files"]) > 3
     cubin = tmp_path / "kernel.cubin"
-    toolchain.run(toolchain.nvcc(), "-arch=sm_75", "--cubin", emitted["files"][-1], "-o", cubin)
+    compiler = nvcc.choose("sm_75").path
+    toolchain.run(compiler, "-arch=sm_75", "--cubin", emitted["files"][-1], "-o", cubin)
     assert cubin.read_bytes().startswith(b"\x7fELF")
 
 
 def test_devices(graphc_json):
     cpu, emulator, gpu, *_ = graphc_json("devices")["devices"]
     assert (cpu["usable"], emulator["usable"]) == (True, True)
-    assert "multiprocessors" in gpu["detail"] if gpu["usable"] else "install" in gpu["detail"]
+    assert ("multiprocessors" if gpu["usable"] else "install") in gpu["detail"]
 
 
 @pytest.mark.parametrize(

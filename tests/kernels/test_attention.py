@@ -21,7 +21,7 @@ TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-6, "float64": 1e-
 CARDS = {
     Engine.WARPGROUP: H100,
     Engine.WARP: Card.typical("sm_80"),
-    Engine.FMA: Card.typical("sm_75"),
+    Engine.FMA: Card.typical("sm_75", "GTX 1660"),
 }
 KINDS = [("bfloat16", Engine.WARPGROUP), ("float16", Engine.WARPGROUP), ("bfloat16", Engine.WARP)]
 KINDS += [("float16", Engine.FMA), ("float32", Engine.FMA), ("float64", Engine.FMA)]
@@ -143,7 +143,7 @@ def test_unusual_sizes(queries, keys, size, device):
 def test_a_persistent_block_takes_pairs_of_shares(cuda_device):
     arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), layouts.AttentionLayout.choose
     with mock.patch.object(
-        layouts.AttentionLayout, "choose", lambda *x: choose(*x[:2], Card(90, 2))
+        layouts.AttentionLayout, "choose", lambda *x: choose(*x[:2], Card(H100.architecture, 2))
     ):
         (kernel,) = plan_of(lambda *x: nn.attention(*x, is_causal=True), *arrays[:3]).kernels
         assert kernel.bodies[0].layout.pairs

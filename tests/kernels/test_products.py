@@ -139,14 +139,31 @@ tensor_cores = pytest.mark.parametrize(
 )
 
 
-@tensor_cores
-@pytest.mark.parametrize("draw", DRAWS)
+def check_accuracy(m, k, n, on):
+    rng, g = np.random.default_rng(k), graphc.Graph()
+    program = graphc.compile(g.input("a", (m, k)) @ g.input("b", (k, n)), on=on)
+    for name, draw in DRAWS.items():
+        a, b = (draw(rng, shape).astype("float32") for shape in [(m, k), (k, n)])
+        assert_close(program(a=a, b=b), a.astype("float64") @ b, 1e-6, name)
+
+
+@each_engine
 @pytest.mark.parametrize("k", [8, 1000, 40_000])
-def test_tensor_cores_give_float32_accuracy(k, draw, engine, cuda_device):
-    rng = np.random.default_rng(k)
-    a, b = (DRAWS[draw](rng, shape).astype("float32") for shape in [(16, k), (k, 16)])
+def test_every_engine_gives_float32_accuracy(k, engine, cuda_device):
     with forcing(engine):
-        assert_close(evaluate(graphc.matmul, a, b, on=cuda_device), a.astype("float64") @ b, 1e-6)
+        check_accuracy(16, k, 16, cuda_device)
+
+
+@pytest.mark.parametrize("k", [4100, pytest.param(40_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tile", [(64, 128, 16, 4, 8), (128, 128, 16, 8, 8)], ids=str)
+def test_so_does_fma_where_one_thread_has_all_of_k(tile, k, cuda_device):
+    with forcing(Engine.FMA, tiles.FmaTile(*tile)):
+        check_accuracy(16, k, 16, cuda_device)
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 96), (96, 1), (3, 96)])
+def test_so_do_products_with_vectors(m, n, cuda_device):
+    check_accuracy(m, 40_000, n, cuda_device)
 
 
 @tensor_cores

@@ -13,7 +13,10 @@ from graphc import nn, optim, testing
 from graphc.card import Card
 from graphc.kernels import templates
 from graphc.runtime import toolchain
+from graphc.runtime.cuda import nvcc
+from graphc.target import ARCHITECTURES
 from tests.helpers import ROOT
+from tests.stand_in.machine import cuda_12_nvcc
 
 SNAPSHOTS = ROOT / "tests" / "snapshots"
 
@@ -91,28 +94,39 @@ def test_the_plan_and_the_source_are_as_reviewed(name, request):
     testing.assert_snapshot(PROGRAMS[name](), SNAPSHOTS / name, update=update)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", pytest.param("sm_75", marks=pytest.mark.slow)])
+def compiled(plan, arch, compiler, folder):
+    """ptxas's report, and the PTX."""
+    (source := folder / "kernels.cu").write_text("\n".join(code.source for code in plan.codes))
+    flags = *nvcc.FLAGS, f"-arch={arch}", f"-I{templates.INCLUDE}", "--cubin", "-Xptxas=-v"
+    keeping = "--keep", "--keep-dir", folder, "-o", folder / "out"
+    report = toolchain.run(compiler, *flags, source, *keeping)
+    return report, (folder / "kernels.ptx").read_text()
+
+
+def check_limits(plan, card, report):
+    assert "warning" not in report
+    assert "Performance Loss" not in report  # what ptxas says when it serializes wgmma
+    pattern = (
+        r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used (\d+) reg"
+    )
+    used = {name: list(map(int, numbers)) for name, *numbers in re.findall(pattern, report)}
+    for code in plan.codes:
+        frame, spilled, registers = used[code.name]
+        assert spilled == 0, report
+        assert frame == 0 or "volatile float totals" in code.source, report
+        assert registers * code.threads * (code.resident_blocks or 1) <= 1 << 16
+        assert code.shared_bytes <= card.shared_bytes
+        assert code.cluster <= card.largest_cluster
+        assert not code.is_grid_wide or code.blocks <= card.multiprocessors
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path):
-    plan = PROGRAMS[name]().plan_for(Card.typical(arch), {})
-    source = tmp_path / "kernels.cu"
-    source.write_text("\n".join(code.source for code in plan.codes))
-    flags = [
-        *toolchain.NVCC_FLAGS,
-        f"-arch={arch}",
-        f"-I{templates.INCLUDE}",
-        "--cubin",
-        "-Xptxas=-v",
-    ]
-    report = toolchain.run(
-        toolchain.nvcc(), *flags, source, "--keep", "--keep-dir", tmp_path, "-o", tmp_path / "out"
-    )
-    assert "warning" not in report
-    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    assert frames == [("0", "0")] * len(plan.codes), report
-    assert "Performance Loss" not in report  # what ptxas says when it serializes wgmma
-    ptx = (tmp_path / "kernels.ptx").read_text()
-    if name in TENSOR_CORE_INSTRUCTIONS and arch != "sm_75":
+    plan = PROGRAMS[name]().plan_for(card := Card.typical(arch), {})
+    report, ptx = compiled(plan, arch, nvcc.choose(arch).path, tmp_path)
+    check_limits(plan, card, report)
+    if name in TENSOR_CORE_INSTRUCTIONS:
         assert re.search(TENSOR_CORE_INSTRUCTIONS[name][arch == "sm_80"], ptx)
         # Without wgmma, attention loads any view through registers.
         copy = "ld.global.nc.v4" if name == "attention" else "cp.async.cg"
@@ -122,3 +136,24 @@ def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path
         assert not re.search(r"ld\.(?!shared|global|param)", ptx), "a pointer has lost its space"
     else:
         assert bool(re.search(r"(ld|st)\.global(\.nc)?\.v[24]\.", ptx)) == (name != "running_total")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", sorted(ARCHITECTURES.keys() - {80, 90}))
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_other_architecture_has_room_for_its_kernels(name, capability, tmp_path):
+    plan = PROGRAMS[name]().plan_for(card := Card.typical(f"sm_{capability}"), {})
+    report, ptx = compiled(plan, card.arch, nvcc.choose(card.arch).path, tmp_path)
+    check_limits(plan, card, report)
+    if name in ("matmul_float16", "lstm"):
+        assert re.search(r"mma.sync\S+f32.f16.f16", ptx)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_cuda_12_compiles_them_too(name, arch, tmp_path):
+    plan = PROGRAMS[name]().plan_for(card := Card.typical(arch), {})
+    compiler = cuda_12_nvcc()
+    assert nvcc.Nvcc(compiler).release.major == 12
+    check_limits(plan, card, compiled(plan, arch, compiler, tmp_path)[0])

@@ -2,12 +2,15 @@
 
 import functools
 import pickle
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.runtime.cuda import nccl
 from tests.helpers import normal
 from tests.processes import words
 from tests.processes.helpers import run_job
@@ -42,7 +45,18 @@ def test_two_processes_learn_what_one_does(way, on, tmp_path):
         for param, expected in expected_params.items():
             np.testing.assert_allclose(params[param], expected, rtol=0, atol=1e-5)
     for rank in ranks:  # and to the bit, what two contexts of one process do
-        np.testing.assert_equal(rank, reference(f"{on},{on}"))
+        with leaving_room_for_nccl(f"{on},{on}") as both:
+            np.testing.assert_equal(rank, reference(both))
+
+
+@contextmanager
+def leaving_room_for_nccl(spec):
+    """In the block, contexts on a GPU plan for the multiprocessors that ranks would."""
+    with ExitStack() as stack:
+        for context in graphc.contexts(spec) if "cuda" in spec else ():
+            target = context.target_without(nccl.reserved_multiprocessors(context.card))
+            stack.enter_context(mock.patch.multiple(context, card=target.card, speed=target.speed))
+        yield spec
 
 
 def train_a_deep_net(on):
@@ -62,7 +76,8 @@ def train_a_deep_net(on):
 )
 def test_exchanges_that_overlap_the_work_change_no_bit(on):
     ranks = graphc.spawn(lambda: train_a_deep_net(on), 2)
-    np.testing.assert_equal(ranks, [train_a_deep_net(f"{on},{on}")] * 2)
+    with leaving_room_for_nccl(f"{on},{on}") as both:
+        np.testing.assert_equal(ranks, [train_a_deep_net(both)] * 2)
 
 
 @pytest.mark.gpu

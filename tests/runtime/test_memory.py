@@ -9,9 +9,11 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.runtime.context import NoRoom
+from graphc.runtime.cuda.context import CudaContext
 from tests.helpers import integers, normal, run_python
 from tests.schedule.ways import running_loops
 
+DEEPEST_QUEUE = 100  # calls, in the tests for leaks
 FEED = {"x": normal(4, 8), "label": integers(0, 3, 4)}
 
 
@@ -101,6 +103,13 @@ def test_a_card_that_is_full_names_the_largest_buffers_and_stays_usable(monkeypa
 
 
 def holdings(context):
+    if isinstance(context, CudaContext):
+        # An upload takes a new pinned buffer while all the others are in flight. So their number
+        # creeps up, whenever other processes hold the card back, but only to the queue's depth.
+        with context.current:
+            for staging in context._uploads:
+                assert sum(map(len, staging._used.values())) <= DEEPEST_QUEUE
+                staging.clear()
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return {
@@ -114,6 +123,7 @@ def holdings(context):
 
 def assert_no_growth(context, work, times):
     """A leak shows in each fifth of the times, and a pool or a cache that fills shows in few."""
+    context.trim()
     marks = [holdings(context)]
     for _ in range(5):
         for _ in range(times // 5):
@@ -131,7 +141,15 @@ def test_100_000_steps_leak_nothing(on):
     g = graphc.Graph()
     table, row = g.param("table", normal(4)), g.input("row", (), "int32")
     step = graphc.compile(table[row], updates={table: -table}, on=on)
-    assert_no_growth(step.contexts[0], lambda: [step(row=1) for _ in range(100)][-1].sync(), 1000)
+    assert_no_growth(
+        step.contexts[0], lambda: [step(row=1) for _ in range(DEEPEST_QUEUE)][-1].sync(), 1000
+    )
+
+
+def test_a_leak_of_one_object_in_a_thousand_steps_would_show():
+    leaked = []
+    with pytest.raises(AssertionError, match="objects"):
+        assert_no_growth(graphc.contexts("cpu")[0], lambda: leaked.append([]), 100)
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 import os
+from unittest.mock import Mock
 
 import pytest
 
 import graphc
 from graphc.runtime import registry, toolchain
 from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.machine import Mismatch
 from tests.helpers import run_python
 
 COUNT_COMPILERS = """
@@ -29,8 +31,6 @@ def test_a_warm_cache_starts_no_compiler_and_the_exit_is_silent(cuda_device, tmp
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setattr(toolchain.shutil, "which", lambda name: None)
-    with pytest.raises(graphc.Error, match="install the CUDA toolkit"):
-        toolchain.nvcc()
     with pytest.raises(graphc.Error, match=r"install g\+\+"):
         graphc.compile(graphc.Graph().ones(2), on="emulator")()
 
@@ -45,8 +45,8 @@ def test_a_gpu_that_is_not_there_is_an_error():
 def test_a_card_that_cannot_be_used_gets_a_warning(monkeypatch):
     monkeypatch.setattr(registry, "_open", {})
     monkeypatch.setattr(registry, "has_card", lambda: True)
-    monkeypatch.setattr(driver, "missing_requirements", lambda: ["PyCUDA must be installed"])
-    with pytest.warns(RuntimeWarning, match="running on the CPU.*PyCUDA must be installed"):
+    monkeypatch.setattr(driver, "load", Mock(side_effect=Mismatch("PyCUDA is not installed")))
+    with pytest.warns(RuntimeWarning, match="on the CPU.*PyCUDA is not installed.*graphc install"):
         assert graphc.contexts()[0].name == "cpu"
 
 

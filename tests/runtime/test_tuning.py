@@ -25,8 +25,8 @@ def tiles_in(program):
 def test_a_winner_is_remembered_and_changes_no_bit(dtype, engine, cuda_device, monkeypatch):
     measure, measured = tuning.measure, []
 
-    def the_last_wins(part, tiles, context):
-        measured.extend(measure(part, tiles, context))
+    def the_last_wins(part, tiles, *where):
+        measured.extend(measure(part, tiles, *where))
         assert measured == tiles, "a tile was dropped, since it gave other bits"
         return {tile: 1 / (number + 1) for number, tile in enumerate(tiles)}
 

@@ -1,6 +1,7 @@
 """How loops are planned."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn, optim
-from graphc.card import Card
+from graphc.card import H100, Card
 from graphc.kernels.persistent import PersistentLayout
-from tests.helpers import ROOT, assert_close, evaluate, normal, plan_of, run_python
+from graphc.schedule import loops, watchdog
+from tests.helpers import ROOT, assert_close, declare, evaluate, normal, plan_of, run_python
 from tests.schedule.ways import WAYS, running_loops
 
 
@@ -99,10 +101,44 @@ def test_a_longer_loop_has_no_larger_plan(way):
     assert size(640) == size(64_000_000)
 
 
-@pytest.mark.parametrize("card", [Card(90, 64), Card(80, 108), Card(75, 40)], ids=str)
+@pytest.mark.parametrize(
+    "card",
+    [Card(H100.architecture, 64), Card.typical("sm_80"), Card.typical("sm_75")],
+    ids=lambda card: card.arch,
+)
 def test_a_grid_is_no_larger_than_its_context(card):
     (layout,) = persistent_in(invented_cell(1, 700).plan_for(card, {}))
     assert 8 < layout.blocks <= card.multiprocessors
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("way", ["block", "grid", "mail"])
+def test_a_display_cuts_a_long_loop_into_stretches_with_the_same_bits(
+    way, reverse, device, monkeypatch
+):
+    def run():
+        (xs, w), feed = declare(normal(11, 1, 64), normal(64, 64) / 8)
+
+        def step(h, x):  # what it draws depends on the step's number
+            h = graphc.tanh(h @ w + x + graphc.random.uniform(x.graph, x.shape))
+            return h, h * 2
+
+        program = graphc.compile(graphc.scan(step, xs[0], xs, reverse=reverse)[1], on=context)
+        return program(feed).numpy(), [x.body.steps for x in persistent_in(program.plan())]
+
+    def slow_ways(*arguments):
+        return [
+            replace(x, step_seconds=1e-9) for x in ways(*arguments) if x.scope.name.lower() == way
+        ]
+
+    (context,), ways = graphc.contexts(device), loops.persistent_ways
+    monkeypatch.setattr(loops, "persistent_ways", slow_ways)
+    monkeypatch.setattr(watchdog, "LONGEST_SECONDS", 4.5e-9)
+    whole, lengths = run()
+    monkeypatch.setattr(context, "card", replace(context.card, has_watchdog=True))
+    cut, stretches = run()
+    assert (lengths, sorted(stretches)) == ([11], [3, 4, 4])
+    np.testing.assert_array_equal(cut, whole)
 
 
 def test_a_barrier_that_never_opens_is_an_error(cuda_device):

@@ -141,7 +141,7 @@ __device__ __forceinline__ void lstm_k3_part0(
     gc::float16* lstm4_out) {
   gc::Grid<128> everyone;
   gc::float16* lstm_now = lstm2_out;  // float16[32, 512]
-  gc::float16* lstm_next = gc::place<gc::float16>(lstm_out, 0);  // float16[32, 512]
+  gc::float16* lstm_next = gc::place<gc::float16>(lstm_out, 0, 16384);  // float16[32, 512]
   gc::float16* const lstm_1_now = lstm3_out;  // float16[32, 512]
   gc::Patch<gc::float16, 1> b_held0[4];
   gc::Patch<gc::float16, 1> b2_held1[4];

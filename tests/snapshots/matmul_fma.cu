@@ -64,25 +64,46 @@ __device__ __forceinline__ void matmul_k0_part0(
   // Two stages: the next panels travel from memory while these are multiplied.
   gc::Panel<float, 128, 16, 4, gc::along_k> a(gc::shared<float>());
   gc::Panel<float, 128, 16, 4, gc::along_k> b(a.end());
-  gc::Accumulators<float, 128, 128, 8, 8> sums;
-  a.fetch(load_a, first_row, first_k);
-  b.fetch(load_b, first_column, first_k);
+  gc::Accumulators<float, 128, 128, 16, 8, 8> sums;
+  const auto fetch = [&](const int step) {
+    // Past the end it fetches the last panels again, which costs less than a branch.
+    const int k = first_k + gc::minimum<int>(step, 128) * 16;
+    a.fetch(load_a, first_row, k);
+    b.fetch(load_b, first_column, k);
+  };
   int stage = 0;
-  #pragma unroll 1
-  for (int next_k = 16; next_k < 2072; next_k += 16, stage ^= 1) {
+  // The fetch comes before the barrier, or the compiler would put it off until it is needed.
+  const auto advance = [&](const int step) {
     a.commit(stage);
     b.commit(stage);
+    fetch(step + 1);
     __syncthreads();
-    if (next_k < 2056) {
-      a.fetch(load_a, first_row, first_k + next_k);
-      b.fetch(load_b, first_column, first_k + next_k);
+  };
+  const auto multiply = [&](const int first, const int end) {
+  #pragma unroll 1
+    for (int step = first; step < end; ++step) {
+      sums.add_all_but_last(a, b, stage);
+      stage ^= 1;
+      advance(step + 1);
+      sums.add_last(a, b, stage);
     }
-    sums.add_product(a, b, stage);
+  };
+  fetch(0);
+  advance(0);
+  sums.begin(a, b);
+  // Blocked summation: a long running sum would lose accuracy. The totals are rarely touched, and stay in local memory.
+  volatile float totals[sums.count];
+  sums.for_each([&](int n, float&) { totals[n] = 0; });
+  #pragma unroll 1
+  for (int first = 0; first < 129; first += 64) {
+    multiply(first, gc::minimum<int>(first + 64, 129));
+    sums.for_each([&](int n, float& sum) { totals[n] = totals[n] + sum, sum = 0; });
   }
+  sums.for_each([&](int n, float& sum) { sum = totals[n]; });
   sums.deliver<4>(epilogue, first_row, first_column);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) matmul_add_relu_k0(
+extern "C" __global__ void __launch_bounds__(256, 2) matmul_add_relu_k0(
     const float* __restrict__ a_in,
     const float* __restrict__ b_in,
     const float* __restrict__ c_in,

@@ -67,21 +67,34 @@ __device__ __forceinline__ void pool_k0_part1(
   // Two stages: the next panels travel from memory while these are multiplied.
   gc::Panel<float, 128, 16, 1, gc::along_k> a(gc::shared<float>());
   gc::Panel<float, 128, 16, 4, gc::across_k> b(a.end());
-  gc::Accumulators<float, 128, 128, 8, 8> sums;
-  a.fetch(load_a, first_row, first_k);
-  b.fetch(load_b, first_column, first_k);
+  gc::Accumulators<float, 128, 128, 16, 8, 8> sums;
+  const auto fetch = [&](const int step) {
+    // Past the end it fetches the last panels again, which costs less than a branch.
+    const int k = first_k + gc::minimum<int>(step, 4) * 16;
+    a.fetch(load_a, first_row, k);
+    b.fetch(load_b, first_column, k);
+  };
   int stage = 0;
-  #pragma unroll 1
-  for (int next_k = 16; next_k < 93; next_k += 16, stage ^= 1) {
+  // The fetch comes before the barrier, or the compiler would put it off until it is needed.
+  const auto advance = [&](const int step) {
     a.commit(stage);
     b.commit(stage);
+    fetch(step + 1);
     __syncthreads();
-    if (next_k < 77) {
-      a.fetch(load_a, first_row, first_k + next_k);
-      b.fetch(load_b, first_column, first_k + next_k);
+  };
+  const auto multiply = [&](const int first, const int end) {
+  #pragma unroll 1
+    for (int step = first; step < end; ++step) {
+      sums.add_all_but_last(a, b, stage);
+      stage ^= 1;
+      advance(step + 1);
+      sums.add_last(a, b, stage);
     }
-    sums.add_product(a, b, stage);
-  }
+  };
+  fetch(0);
+  advance(0);
+  sums.begin(a, b);
+  multiply(0, 5);
   sums.deliver<4>(epilogue, first_row, first_column);
 }
 

@@ -44,8 +44,8 @@ __device__ __forceinline__ void scan_k1_part0(
     float* scan2_out,
     float* scan3_out) {
   gc::Block everyone;
-  float* const getitem_now = gc::place<float>(gc::shared<char>(), 5120);  // float32[8, 16]
-  float* const add_now = gc::place<float>(gc::shared<char>(), 4608);  // float32[8, 16]
+  float* const getitem_now = gc::place<float>(gc::shared<char>(), 5120, 128);  // float32[8, 16]
+  float* const add_now = gc::place<float>(gc::shared<char>(), 4608, 128);  // float32[8, 16]
   gc::Patch<float, 1> b_held0[1];
   gc::Held<float, 2> a_held1;
   [[maybe_unused]] bool is_first = true;

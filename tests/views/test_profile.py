@@ -8,9 +8,10 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.cli.main import main
+from graphc.kernels import templates
 from graphc.ops.linalg import MatMul
-from graphc.runtime import timing, toolchain
-from graphc.runtime.cuda.clock import hold_cubin
+from graphc.runtime import timing
+from graphc.runtime.cuda import nvcc
 from graphc.views import measuring
 from graphc.views.ceilings import Ceilings, Unit
 from tests.helpers import EXAMPLES, integers, normal
@@ -153,11 +154,8 @@ def test_the_command(data, tmp_path, capsys):
 
 
 def test_the_kernel_that_holds_a_stream_compiles():
-    try:
-        toolchain.nvcc()
-    except graphc.Error as error:
-        pytest.skip(str(error))
-    assert hold_cubin("sm_75").startswith(b"\x7fELF")
+    source = (templates.DIRECTORY / "hold.cu").read_text()
+    assert nvcc.choose("sm_75").cubin(source, "sm_75").startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

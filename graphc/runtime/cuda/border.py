@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from graphc.runtime.context import Context, Event
-from graphc.runtime.cuda import driver
+from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.context import CudaContext, CudaEvent
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.cuda.gpu import Gpu
@@ -28,6 +28,8 @@ class Border:
         self._current = driver.Current(f"cuda:{gpu.ordinal}", gpu.primary)
         self._lock = threading.Lock()
         self._spare_events: list[Any] = []
+        # An older driver has no events of a whole context, so the host waits instead.
+        self._has_context_events = machine.driver_release() >= (12, 5)
         with self._current:
             self._inbound, self._outbound, self._watcher = (driver.new_stream() for _ in range(3))
             self._relay = checked(self._bindings.cuEventCreate(_DISABLE_TIMING))
@@ -50,14 +52,20 @@ class Border:
 
     def hold_back_all(self, until: Event) -> None:
         """The same for every stream, since a producer does not say which it writes on."""
+        if not self._has_context_events:
+            until.wait()
+            return
         with self._relaying(until), driver.capture_lock:
             checked(self._bindings.cuCtxWaitEvent(self._primary, self._relay))
 
     def record_all(self) -> Event:
         """The point after every library's work so far."""
         with self._lock, self._current, driver.capture_lock:
-            checked(self._bindings.cuCtxRecordEvent(self._primary, self._relay))
-            checked(self._bindings.cuStreamWaitEvent(self._watcher.handle, self._relay, 0))
+            if self._has_context_events:
+                checked(self._bindings.cuCtxRecordEvent(self._primary, self._relay))
+                checked(self._bindings.cuStreamWaitEvent(self._watcher.handle, self._relay, 0))
+            else:
+                checked(self._bindings.cuCtxSynchronize())
             return self._record(self._watcher)
 
     def finish(self, stream: int | None) -> None:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphc.kernels import templates
-from graphc.runtime import cache, toolchain
 from graphc.runtime.clocks import Clock, Stamp
-from graphc.runtime.cuda import driver
+from graphc.runtime.cuda import driver, machine, nvcc
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.host import bytes_of
@@ -30,7 +27,8 @@ class CudaClock(Clock):
         self._released_at = 0.0
         self._events: list[Any] = []
         self._used = 0
-        cubin = hold_cubin(context.card.arch)
+        arch, source = context.gpu.card.arch, (templates.DIRECTORY / "hold.cu").read_text()
+        cubin = nvcc.choose(arch, machine.driver_release()).cubin(source, arch)
         with context.current:
             self._module = checked(self._bindings.cuModuleLoadData(cubin))
             self._hold = checked(self._bindings.cuModuleGetFunction(self._module, b"hold"))
@@ -78,15 +76,3 @@ class CudaClock(Clock):
         checked(
             self._bindings.cuLaunchKernel(self._hold, *one_thread, stream, table.ctypes.data, 0)
         )
-
-
-def hold_cubin(arch: str) -> bytes:
-    nvcc, source = toolchain.nvcc(), templates.DIRECTORY / "hold.cu"
-
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory() as directory:
-            output = Path(directory, "hold.cubin")
-            toolchain.run(nvcc, "-cubin", f"-arch={arch}", source, "-o", output)
-            return output.read_bytes()
-
-    return cache.remember([source.read_text(), arch, toolchain.version(nvcc)], build)

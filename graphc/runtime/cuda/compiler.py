@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import importlib
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from graphc.errors import Error
 from graphc.kernels import templates
 from graphc.kernels.source import KernelCode
-from graphc.runtime import cache, toolchain
-from graphc.runtime.cuda import driver
+from graphc.runtime import cache
+from graphc.runtime.cuda import driver, machine, nvcc
 
 # Starting nvcc costs as much as several kernels. The count is fixed, so that a cache made on one
 # machine serves another.
@@ -24,16 +25,13 @@ def compile_modules(
     """Cubins, each with the kernels that it holds."""
     batches = _balanced(codes)
     sources = ["\n".join(code.source for code in batch) for batch in batches]
-    nvcc = toolchain.nvcc()
-    key = [
-        arch,
-        *toolchain.NVCC_FLAGS,
-        templates.digest(templates.INCLUDE),
-        toolchain.version(nvcc),
-    ]
+    compiler = nvcc.choose(arch, machine.driver_release())
+    if any(code.tensor_maps for code in codes) and (slow := nvcc.slowness(compiler, arch)):
+        warnings.warn(str(slow), stacklevel=1)
+    key = [arch, *nvcc.FLAGS, templates.digest(templates.INCLUDE), compiler.version]
 
     def cubin(source: str) -> bytes:
-        return cache.remember([source, *key], lambda: _compile(source, nvcc, arch))
+        return cache.remember([source, *key], lambda: _compile(source, compiler.path, arch))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(zip(batches, pool.map(cubin, sources), strict=True))
@@ -47,17 +45,17 @@ def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
     return batches
 
 
-def _compile(source: str, nvcc: str, arch: str) -> bytes:
+def _compile(source: str, compiler: str, arch: str) -> bytes:
     try:
         cubin: bytes = importlib.import_module("pycuda.compiler").compile(
             source,
-            nvcc=nvcc,
-            options=list(toolchain.NVCC_FLAGS),
+            nvcc=compiler,
+            options=list(nvcc.FLAGS),
             arch=arch,
             include_dirs=[str(templates.INCLUDE)],
             no_extern_c=True,
             cache_dir=False,  # PyCUDA's own cache can be left half written
         )
     except driver.load().pycuda.CompileError as error:
-        raise Error(f"{nvcc} failed:\n{error.stderr or error}") from None
+        raise Error(f"{compiler} failed:\n{error.stderr or error}") from None
     return cubin

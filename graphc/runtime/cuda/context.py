@@ -129,9 +129,7 @@ class CudaContext(Context):
             elif other.gpu is self.gpu:
                 pycuda.memcpy_dtod_async(*arguments, self._streams[stream])
             else:
-                self.gpu.link_to(other.gpu)
-                ends = self.gpu.primary, other.gpu.primary
-                pycuda.memcpy_peer_async(*arguments, *ends, self._streams[stream])
+                self.gpu.copy_from(other.gpu, *arguments, self._streams[stream].handle)
 
         self._issue(lambda: attempt(work, [source], [destination]))
 

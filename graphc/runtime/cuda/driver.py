@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import importlib.util
 import os
 import threading
 from collections.abc import Iterator
@@ -14,10 +12,9 @@ from types import TracebackType
 from typing import Any
 
 from graphc.errors import Error
-from graphc.runtime import toolchain
+from graphc.runtime.cuda import machine, packages
 
-_MODULES = {"PyCUDA": "pycuda.driver", "cuda-bindings": "cuda.bindings.driver"}
-_INSTALL = "run `pip install '.[cuda]'` in graphc's folder"
+_WATCHDOG = "; a card that drives a display stops any kernel that runs for more than a few seconds"
 _NON_BLOCKING = 1  # a stream that does not wait for other libraries' default stream
 
 capture_lock = threading.RLock()  # an event of the whole context spoils another thread's capture
@@ -32,44 +29,9 @@ class Driver:
 
 @functools.cache
 def _load() -> Driver:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise Error("no NVIDIA driver is installed (libcuda.so.1 was not found)") from None
-    if absent := _absent_packages():
-        raise Error(absent)
-    try:
-        pycuda, bindings = map(importlib.import_module, _MODULES.values())
-    except ImportError as error:
-        raise Error(f"a package is broken ({error}); {_INSTALL}") from None
-    try:
-        pycuda.init()
-    except pycuda.Error as error:
-        raise Error(f"the NVIDIA driver found no usable GPU ({error})") from None
+    machine.start_driver()
+    pycuda, bindings = packages.pycuda(), packages.bindings(machine.driver_release())
     return Driver(pycuda, bindings, os.getpid())
-
-
-def _absent_packages() -> str | None:
-    def is_installed(module: str) -> bool:
-        try:
-            return importlib.util.find_spec(module) is not None
-        except ImportError:
-            return False
-
-    absent = [package for package, module in _MODULES.items() if not is_installed(module)]
-    return f"{' and '.join(absent)} must be installed: {_INSTALL}" if absent else None
-
-
-def missing_requirements() -> list[str]:
-    """All that stands between this machine and using a GPU."""
-    missing = []
-    for requirement in (load, toolchain.nvcc):
-        try:
-            requirement()
-        except Error as error:
-            missing.append(str(error))
-    absent = _absent_packages()
-    return missing if absent is None or absent in missing else [*missing, absent]
 
 
 def load() -> Driver:
@@ -82,8 +44,13 @@ def load() -> Driver:
 def checked(reply: tuple[Any, ...]) -> Any:
     """The first value in a reply of cuda-bindings, which begins with a status."""
     if reply[0]:
-        raise Error(f"the GPU driver reported {reply[0].name}")
+        raise Error(f"the GPU driver reported {_explained(reply[0].name)}")
     return reply[1] if len(reply) > 1 else None
+
+
+def _explained(failure: object) -> str:
+    is_timeout = "LAUNCH_TIMEOUT" in str(failure) or "launch timed out" in str(failure)
+    return f"{failure}{_WATCHDOG * is_timeout}"
 
 
 def new_stream() -> Any:
@@ -127,7 +94,7 @@ class Current:
         if stack:
             stack[-1]._narrow()
         if isinstance(error, self._pycuda.Error):
-            raise Error(f"{self._name} failed: {error}") from None
+            raise Error(f"{self._name} failed: {_explained(error)}") from None
 
     def _narrow(self) -> None:
         """PyCUDA knows only the primary context, and the green one takes its place unseen."""

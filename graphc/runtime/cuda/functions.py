@@ -13,12 +13,14 @@ from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked
 
 _BOX_LINES, _LINE_BYTES = 64, 128  # see templates/include/hopper.cuh
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_FIRST_ARGUMENT = 0x210  # in sm_90's constant bank, where a tensor map's alignment is counted
 _DATA_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "TFLOAT32"}
 
 
 class Function:
-    def __init__(self, code: KernelCode, module: Any, cubin: bytes) -> None:
-        nbytes = _argument_bytes(code, cubin) if code.tensor_maps else 8 * code.argument_count
+    def __init__(self, code: KernelCode, module: Any) -> None:
+        nbytes = argument_bytes(code)
         self._code, self._blank = code, bytes(nbytes)
         self._module = module  # PyCUDA's own hold on it does not survive the interpreter's exit
         self._function = module.get_function(code.name).prepare(f"{nbytes}s")
@@ -63,22 +65,17 @@ def load_functions(
     for codes, cubin in cubins:
         module = driver.load().pycuda.module_from_buffer(cubin)
         for code in codes:
-            functions[code] = Function(code, module, cubin)
+            functions[code] = Function(code, module)
     return functions
 
 
-def _argument_bytes(code: KernelCode, cubin: bytes) -> int:
-    """Only the compiler knows how it has padded the tensor maps, and PyCUDA cannot ask."""
-    bindings = driver.load().bindings
-    module = checked(bindings.cuModuleLoadData(cubin))
-    try:
-        function = checked(bindings.cuModuleGetFunction(module, code.name.encode()))
-        last = code.argument_count + len(code.tensor_maps) - 1
-        checked(reply := bindings.cuFuncGetParamInfo(function, last))
-        _, offset, size = reply
-        return int(offset + size)
-    finally:
-        bindings.cuModuleUnload(module)
+def argument_bytes(code: KernelCode) -> int:
+    """PyCUDA must be told. Only drivers from CUDA 12.4 on could be asked."""
+    pointers = 8 * code.argument_count
+    if not code.tensor_maps:
+        return pointers
+    padding = -(_FIRST_ARGUMENT + pointers) % _MAP_ALIGNMENT
+    return pointers + padding + _MAP_BYTES * len(code.tensor_maps)
 
 
 class TensorMapArgument:

@@ -7,17 +7,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from graphc.card import OLDEST_CAPABILITY, Card
+from graphc.card import Card
 from graphc.errors import Error
 from graphc.runtime.context import Context
-from graphc.runtime.cuda import driver, locks
+from graphc.runtime.cuda import driver, locks, machine, nvcc
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.cuda.grids import GridGate
+from graphc.target import OLDEST_CAPABILITY, architecture_of
 
 
 def count() -> int:
-    if missing := driver.missing_requirements():
-        raise Error("; ".join(missing))
     return int(driver.load().pycuda.Device.count())
 
 
@@ -47,8 +46,12 @@ class Gpu:
         self.uuid = f"GPU-{uuid.UUID(bytes=bytes(identity.bytes))}"
         self.lock = locks.CardLock(self.uuid)
         major, minor = self._device.compute_capability()
-        units = self._device.get_attribute(self._pycuda.device_attribute.MULTIPROCESSOR_COUNT)
-        self.card = Card(10 * major + minor, units)
+        ask, names = self._device.get_attribute, self._pycuda.device_attribute
+        self.card = Card(
+            architecture_of(10 * major + minor, self.model),
+            ask(names.MULTIPROCESSOR_COUNT),
+            has_watchdog=bool(ask(names.KERNEL_EXEC_TIMEOUT)),
+        )
         self.is_supported = self.card.capability >= OLDEST_CAPABILITY
         self.contexts: list[Context] = []
         self._shares: dict[int, list[tuple[Any, int]]] = {}
@@ -58,6 +61,7 @@ class Gpu:
     def check_supported(self) -> None:
         if not self.is_supported:
             raise Error(f"the {self.model} is {self.card.arch}, and graphc needs sm_75 or later")
+        nvcc.choose(self.card.arch, machine.driver_release())
 
     @functools.cached_property
     def primary(self) -> Any:
@@ -71,12 +75,19 @@ class Gpu:
     def shares(self, count: int) -> list[tuple[Any, int]]:
         """Green contexts that own equal, disjoint sets of multiprocessors, and how many."""
         if count not in self._shares:
+            machine.require_driver(machine.Release(12, 4), "sharing a card out")
             with driver.Current(self.model, self.primary):
                 self._shares[count] = [self._green(each) for each in self._divide(count)]
         return self._shares[count]
 
-    def link_to(self, other: Gpu) -> None:
-        """Copies go peer to peer if the cards allow it. Else the driver uses pinned memory."""
+    def copy_from(self, other: Gpu, to: int, source: int, nbytes: int, stream: int) -> None:
+        """It goes peer to peer if the cards allow it. Else the driver uses pinned memory."""
+        self._link_to(other)
+        # PyCUDA's own function ignores both contexts, and names the current one twice.
+        ends = to, self.primary.handle, source, other.primary.handle
+        checked(self._bindings.cuMemcpyPeerAsync(*ends, nbytes, stream))
+
+    def _link_to(self, other: Gpu) -> None:
         if other not in self._peers and self._device.can_access_peer(other._device):
             with driver.Current(self.model, self.primary):
                 # If this fails, a link exists already or there are too many. Copies work anyway.

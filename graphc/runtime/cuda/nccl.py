@@ -10,11 +10,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from graphc.card import Card
 from graphc.errors import Error
 from graphc.runtime.context import Buffer
+from graphc.runtime.cuda.machine import INSTALL
 from graphc.runtime.ranks.job import distributed
 
-_NO_CONFIG = 0
+
+def reserved_multiprocessors(card: Card) -> int:
+    """Those that plans leave to NCCL, and all that it may take.
+
+    A product deals its tiles over one wave of blocks. If NCCL held the place of even one, that
+    block would run after all the others, and the product would take twice as long.
+    """
+    return 8 if card.multiprocessors >= 96 else 2
 
 
 def allow_sharing(rank: int, is_one_machine: bool) -> None:
@@ -34,12 +43,13 @@ def new_ticket() -> bytes:
 class Communicator:
     """The caller makes the GPU's context current."""
 
-    def __init__(self, ticket: bytes, rank: int, size: int) -> None:
+    def __init__(self, ticket: bytes, rank: int, size: int, blocks: int) -> None:
         self._bindings = bindings = _bindings()
         self._byte = int(bindings.DataType.Uint8)
         with _calling():
-            tickets = 1, bytearray(ticket)
-            self._comm = bindings.comm_init_rank_scalable(size, rank, *tickets, _NO_CONFIG)
+            tickets, config = (1, bytearray(ticket)), bindings.Config()
+            config.max_ctas = blocks
+            self._comm = bindings.comm_init_rank_scalable(size, rank, *tickets, config.ptr)
 
     def exchange(
         self,
@@ -71,5 +81,5 @@ def _calling() -> Iterator[None]:
         yield
     except Exception as error:  # NCCL's own, and those of finding its library
         raise Error(
-            f"NCCL failed: {error}. NCCL_DEBUG=WARN shows more, and the `nccl` extra installs it"
+            f"NCCL failed: {error}. NCCL_DEBUG=WARN shows more, and `{INSTALL} --nccl` installs it"
         ) from None

@@ -26,6 +26,8 @@ _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 class Link(ABC):
     """This rank's end. Messages between two ranks are matched by their order."""
 
+    reserved_multiprocessors = 0  # which its own kernels may hold while the plan's run
+
     def __init__(self, group: Group, context: Context) -> None:
         self._group, self._context, self.rank = group, context, group.rank
 
@@ -93,8 +95,11 @@ class _NcclLink(Link):
     def __init__(self, group: Group, context: CudaContext) -> None:
         super().__init__(group, context)
         ticket = group.on_first("opens NCCL", nccl.new_ticket)
+        # Both ends of a message must cut it into as many channels.
+        blocks = min(group.share("sizes NCCL", nccl.reserved_multiprocessors(context.card)))
+        self.reserved_multiprocessors = blocks if group.size > 1 else 0
         with group.together("connects its GPU"), context.current:
-            self._nccl = nccl.Communicator(ticket, group.rank, group.size)
+            self._nccl = nccl.Communicator(ticket, group.rank, group.size, blocks)
         group.before_leaving.callback(self._close)
 
     def see_through(self, end: Event) -> None:

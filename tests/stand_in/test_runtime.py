@@ -1,0 +1,272 @@
+"""runtime/cuda, with the real PyCUDA and cuda-bindings on a stand-in driver. No kernel runs."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+
+import graphc
+from benchmarks import models
+from graphc import nn
+from graphc.runtime.cuda import border
+from tests.helpers import normal
+from tests.schedule.test_loops import invented_cell, persistent_in
+
+pytestmark = pytest.mark.slow
+machine = pytest.mark.machine
+two_cards = machine("12.4", "a100", "rtx3090")
+OUT_OF_MEMORY, NOT_READY, ILLEGAL_ADDRESS, LAUNCH_TIMEOUT = 2, 600, 700, 702
+
+
+def doubling(on):
+    return graphc.compile(graphc.Graph().input("x", (64,)) * 2, on=on)
+
+
+def address_of(array):
+    return array.__cuda_array_interface__["data"][0]
+
+
+def zeros_for(program):
+    return {name: np.zeros(x.shape, x.dtype) for name, x in program.graph.inputs.items()}
+
+
+@two_cards
+def test_work_on_one_card_never_touches_the_other_and_leaves_no_context_pushed(driver):
+    doubling("cuda:1")(x=normal(64)).numpy()
+    calls = driver.calls()
+    assert [call.arguments for call in calls if call.name == "retain"] == [["1"]]
+    assert {call.card for call in calls if call.name != "retain"} == {1}
+    assert "kernel" in {call.name for call in calls}
+    assert driver.pushed_contexts == 0
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        pytest.param([0, 1], marks=two_cards),
+        pytest.param([], marks=machine("12.4", "a100", "rtx3090", STAND_IN_NO_PEERS="1")),
+    ],
+    ids=["peers", "through the host"],
+)
+def test_a_copy_between_cards_names_the_context_of_each_end(links, driver):
+    data = normal(1000)
+    there = graphc.array(data, on="cuda:1").to("cuda:0")
+    back = there.to("cuda:1")
+    np.testing.assert_array_equal(back.to("cuda:0"), data)
+    calls = driver.calls()
+    assert [x.card for x in calls if x.name == "cuMemcpyPeerAsync"] == [0, 1, 0]
+    assert [x.card for x in calls if x.name == "cuCtxEnablePeerAccess"] == links
+
+
+def split_over_cards(function, *types):
+    g = graphc.Graph()
+    inputs = [graphc.shard(g.input(f"x{n}", *type_), 0) for n, type_ in enumerate(types)]
+    return graphc.compile(function(*inputs), on="cuda:all")
+
+
+def layers(q, xs):
+    w = q.graph.param("w", shape=(256, 256), init="lecun_normal", dtype="float16")
+
+    def step(h, x):
+        y = nn.attention(h + x, q, q)
+        return (y.reshape(-1, 256) @ w).reshape(y.shape), None
+
+    attended, _ = graphc.scan(step, q, q[None] * q.graph.ones((2, 1, 1, 1, 1), "float16"))
+    last, _ = graphc.scan(
+        lambda h, x: (graphc.tanh(h + x)[:, ::-1], None), xs[:, 0], xs.swapaxes(0, 1)
+    )
+    return attended, last
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        pytest.param(pair, marks=machine("12.8", *pair.split()))
+        for pair in ("a100 rtx3090", "h100 rtx5090", "h100 t4")
+    ],
+)
+def test_unlike_cards_each_get_kernels_that_they_can_load(pair, driver):
+    # The second scan's carries would fit the shared memory of only the larger card.
+    program = split_over_cards(layers, [(2, 4, 512, 64), "float16"], [(2, 5, 15_000)])
+    for result in program(zeros_for(program)):
+        result.numpy()
+    kernels = driver.calls("kernel")
+    assert {call.card for call in kernels} == {0, 1}
+    assert all(driver.owner(x) == call.card for call in kernels for x in call.arguments[1:])
+
+
+@two_cards
+def test_a_call_from_another_thread_finds_its_context(driver):
+    program, results = doubling("cuda:1"), []
+    thread = threading.Thread(target=lambda: results.append(program(x=normal(64)).numpy()))
+    thread.start(), thread.join()
+    assert len(results) == 1
+    assert [call.card for call in driver.calls("kernel")] == [1]
+
+
+@two_cards
+def test_steady_calls_take_everything_from_the_pools(driver):
+    program = doubling("cuda:0")
+    for _ in range(20):
+        program(x=normal(64)).numpy()
+    driver.calls()
+    for _ in range(50):
+        program(x=normal(64)).numpy()
+    made = "cuMemAlloc_v2", "cuMemHostAlloc", "cuEventCreate", "cuGraphInstantiateWithFlags"
+    assert driver.calls(*made, "cuGraphExecKernelNodeSetParams_v2") == []
+
+
+@two_cards
+def test_pinned_buffers_grow_with_the_depth_of_the_queue_and_no_further(driver):
+    program = doubling("cuda:0")
+    program(x=normal(64)).sync()
+    for depth, added in ((10, 10), (30, 20), (30, 0), (5, 0)):
+        driver.calls()
+        # The card is held back: once the idle buffers are used up, the oldest is still in flight.
+        idle = sum(map(len, program.contexts[0]._uploads[0]._used.values()))
+        driver.fail("cuEventQuery", NOT_READY, after=idle, times=max(depth + 1 - idle, 0))
+        for _ in range(depth + 1):
+            program(x=normal(64))
+        assert len(driver.calls("cuMemHostAlloc")) == added
+
+
+@two_cards
+def test_closing_gives_everything_back_in_the_right_context(driver):
+    with doubling("cuda:1") as program:
+        program(x=normal(64)).numpy()
+    gc.collect()
+    program.contexts[0].trim()
+    names = [call.name for call in driver.calls()]
+    for made, freed in [
+        ("cuMemAlloc_v2", "cuMemFree_v2"),
+        ("cuMemHostAlloc", "cuMemFreeHost"),
+        ("cuGraphInstantiateWithFlags", "cuGraphExecDestroy"),
+        ("cuModuleLoadDataEx", "cuModuleUnload"),
+    ]:
+        assert names.count(made) == names.count(freed) > 0, made
+
+
+@two_cards
+def test_a_full_card_frees_its_pool_before_it_refuses(driver):
+    graphc.array(np.zeros(160 << 20, "uint8"), on="cuda:0")  # of 256 MiB
+    held = graphc.array(np.zeros(200 << 20, "uint8"), on="cuda:0")
+    assert len(driver.calls("cuMemFree_v2")) == 1
+    with pytest.raises(graphc.Error, match=r"cuda:0 has no room for 100.0 MiB: 56.0 MiB is free"):
+        graphc.array(np.zeros(100 << 20, "uint8"), on="cuda:0")
+    assert driver.owner(address_of(held)) == 0
+
+
+@two_cards
+def test_every_launch_is_patched_to_the_buffers_of_its_call(driver):
+    program, rng = doubling("cuda:0"), np.random.default_rng(0)
+    inputs = [graphc.array(normal(64), on="cuda:0") for _ in range(7)]  # more than it has instances
+    results = []
+    for x in (inputs[n] for n in rng.integers(0, 7, 200)):
+        results = [*results[-int(rng.integers(1, 4)) :], program(x=x)]
+        (kernel,) = driver.calls("kernel")
+        assert list(map(int, kernel.arguments[1:])) == [address_of(x), address_of(results[-1])]
+
+
+@pytest.mark.parametrize(
+    "release", [pytest.param(x, marks=machine(x, "h100")) for x in ("12.0", "13.0")]
+)
+@pytest.mark.parametrize("terms", [0, 4])
+def test_tensor_maps_follow_their_operands_on_any_driver(terms, release, driver):
+    """The count of pointers decides the padding before the maps."""
+    g = graphc.Graph()
+    a, b, *more = (g.input(f"x{n}", (1024, 1024), "bfloat16") for n in range(2 + terms))
+    program = graphc.compile(sum(more, a @ b), on="cuda:0")
+    feeds = [{k: graphc.array(x, on="cuda:0") for k, x in zeros_for(program).items()} for _ in "ab"]
+    for feed in feeds:
+        program(feed)
+        (kernel,) = driver.calls("kernel")
+        assert list(map(int, kernel.arguments[-2:])) == [address_of(feed[x]) for x in ("x0", "x1")]
+
+
+@machine("12.0", "t4")
+def test_the_oldest_driver_takes_a_training_loop_and_a_grid_wide_kernel(driver):
+    step = models.mlp_step("cuda:0")
+    step.loop({name: np.stack([x] * 3) for name, x in zeros_for(step).items()}).sync()
+    cell = invented_cell(1, 700, on="cuda:0")
+    cell(zeros_for(cell)).sync()
+    assert driver.calls("cuLaunchCooperativeKernel")
+
+
+@pytest.mark.parametrize(
+    ("release", "expected"),
+    [
+        pytest.param("12.4", ["cuCtxSynchronize"], marks=machine("12.4", "t4")),
+        pytest.param("12.8", ["cuCtxRecordEvent", "cuCtxWaitEvent"], marks=machine("12.8", "t4")),
+    ],
+    ids=["12.4", "12.8"],
+)
+def test_without_events_of_a_context_the_host_waits_for_other_libraries(release, expected, driver):
+    (context,) = graphc.contexts("cuda:0")
+    border.of(context).hold_back_all(until=border.of(context).record_all())
+    names = "cuCtxSynchronize", "cuCtxRecordEvent", "cuCtxWaitEvent"
+    assert [call.name for call in driver.calls(*names)] == expected
+
+
+@machine("12.2", "a100")
+def test_shares_of_a_card_name_the_driver_that_they_need():
+    with pytest.raises(graphc.Error, match=r"driver for CUDA 12.4, and this one is for 12.2.*550"):
+        graphc.contexts("cuda:0/2")
+    doubling("cuda:0")(x=normal(64)).sync()
+
+
+@two_cards
+def test_shares_plan_for_their_own_multiprocessors(driver):
+    first, second = graphc.contexts("cuda:1/2")
+    assert first.card.multiprocessors == second.card.multiprocessors == 40
+    assert first.card.architecture.card == "RTX 3090"
+    doubling(second)(x=normal(64)).sync()
+    assert [call.card for call in driver.calls("kernel")] == [1]
+    assert driver.pushed_contexts == 0
+
+
+@machine("12.4", "desktop")
+def test_a_card_with_a_display_gets_long_loops_in_stretches_and_explains_a_timeout(driver):
+    assert len(persistent_in(invented_cell(1, 12, on="cuda:0", steps=10**7).plan())) > 5
+    driver.fail("cuGraphLaunch", LAUNCH_TIMEOUT)
+    with pytest.raises(graphc.Error, match=r"LAUNCH_TIMEOUT; a card that drives a display"):
+        doubling("cuda:0")(x=normal(64)).numpy()
+
+
+@machine("12.4", "p100", "t4")
+def test_a_card_that_is_too_old_is_refused_and_is_never_the_free_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHC_LOCK_DIR", str(tmp_path))
+    with pytest.raises(graphc.Error, match="the Tesla P100-PCIE-16GB is sm_60"):
+        graphc.contexts("cuda:0")
+    assert graphc.contexts("cuda:free") == ["cuda:1"]
+
+
+@two_cards
+def test_any_one_failing_call_is_our_error_and_leaves_the_context_usable(driver):
+    def work():
+        with doubling("cuda:1") as program:
+            return program(x=graphc.array(normal(64), on="cuda:0")).numpy()
+
+    work()
+    driver.calls()
+    work()
+    releases = "Destroy", "Free", "Unload"  # PyCUDA only warns of those
+    names = {x.name for x in driver.calls() if x.name[:2] == "cu"}
+    names = sorted(name for name in names if not any(each in name for each in releases))
+    assert len(names) > 15
+    for name in names:
+        driver.fail(name, ILLEGAL_ADDRESS)
+        with pytest.raises(graphc.Error):
+            print(name, work())
+        assert driver.pushed_contexts == 0, name
+        driver.calls()
+        work()
+        assert len(driver.calls("kernel")) == 1, name
+
+
+@two_cards
+def test_a_host_without_pinned_memory_is_an_error_that_passes(driver):
+    driver.fail("cuMemHostAlloc", OUT_OF_MEMORY)
+    with pytest.raises(graphc.Error, match="cuMemHostAlloc failed"):
+        graphc.array(normal(8), on="cuda:0")
+    np.testing.assert_array_equal(graphc.array(normal(8), on="cuda:0"), normal(8))
