@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
@@ -14,6 +15,9 @@ from graphc.ops.builder import Builder
 from graphc.ops.value import Value
 from graphc.public import Public
 from graphc.runtime.context import Closing
+
+if TYPE_CHECKING:
+    from graphc.model.program import Program
 
 
 class Graph(Builder, Closing, Public):
@@ -28,15 +32,26 @@ class Graph(Builder, Closing, Public):
         self.params = Params(self.store)
         self.outputs: dict[str, Value] = {}  # those that a model file declares
         self.train_options: dict[str, Any] = {}  # a model file's defaults for `graphc.train`
-        self.programs: weakref.WeakSet[Closing] = weakref.WeakSet()
+        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the params, the optimizer state and the random state, as safetensors."""
         checkpoint.save(self.store, path)
 
-    def restore(self, path: str | os.PathLike[str], *, strict: bool = True) -> list[str]:
-        """Read what `save` wrote. With `strict=False`, load what matches and return the rest."""
-        return checkpoint.restore(self.store, path, strict)
+    def restore(
+        self,
+        path: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        strict: bool = True,
+        cast: bool = False,
+    ) -> list[str]:
+        """Read a safetensors file, a sharded checkpoint's index or folder, or a mapping of arrays.
+
+        With `strict=False`, load what matches and return the rest. `cast` allows narrowing.
+        """
+        firsts = {program.contexts[0] for program in list(self.programs)}
+        on = firsts.pop() if len(firsts) == 1 else None
+        return checkpoint.restore(self.store, path, strict, cast, on)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """The primitive ops, with the params' present values, as `from_networkx` reads them."""

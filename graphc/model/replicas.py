@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,11 +88,18 @@ class Replicas:
         assert split is not None
         return np.concatenate(self.group.share(purpose, piece), split.axis)
 
-    def export(self, names: Iterable[str], save: Callable[[dict[str, Any]], None]) -> None:
+    def export(self, names: Iterable[str], save: Callable[[Iterator[Any]], None]) -> None:
         """Collective. Rank 0 saves, and no rank goes on before it has."""
         self.reconcile(purpose := "saves the graph")
-        tensors = {name: self._on_first(name) for name in names}
-        self.group.on_first(purpose, lambda: save(tensors))
+        values, failure = map(self._on_first, names), None
+        try:
+            if self.group.rank == 0:
+                save(values)
+        except Error as error:
+            failure = error
+        for _ in values:  # every rank takes part in every gather, even after a failure
+            pass
+        self.group.on_first(purpose, lambda: failure)
 
     def _on_first(self, name: str) -> np.ndarray | None:
         """Collective. The value on rank 0, and None on the others."""

@@ -113,15 +113,28 @@ class Store:
                 spread = self._default_spread()
             self._hold(name, data, spread)
 
-    def export(self, names: Iterable[str], save: Callable[[dict[str, np.ndarray]], None]) -> None:
-        """Hand `save` the values that these names have at one moment. Among ranks, rank 0's."""
+    def take(self, name: str, data: Array, on: Context | None) -> None:
+        """`write`, without a copy of an array that nothing else holds. Unused state goes `on`."""
+        with self.lock:
+            self._check_open()
+            if self.replicas and self.replicas.takes_over(name, data.numpy):
+                return
+            if name in self._held and self.home:
+                spread = self._held[name][0]
+            else:
+                spread = self._default_spread() if self.home or on is None else Spread((on,))
+            self._keep(name, spread, buffers_for(data, spread))
+            for context in spread.contexts:
+                context.sync()  # or uploads would pile up on the host
+
+    def export(self, names: Iterable[str], save: Callable[[Iterator[Any]], None]) -> None:
+        """Hand `save` these names' values, in turn and all of one moment. Among ranks, rank 0's."""
         with self.lock:
             if self.replicas:
                 self.replicas.export(names, save)
                 return
             self.faults.check(wait=True)
-            tensors = {name: self.read(name).numpy() for name in names}
-        save(tensors)
+            save(self._lend(x) if x in self._held else self._initial(x) for x in names)
 
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
