@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import glob
 import os
 import shutil
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from graphc.errors import Error
+
+
+def as_path(given: Any, expectation: str) -> Path:
+    """`given` as a path that a file can have. `expectation` begins the error for another type."""
+    if not isinstance(given, str | bytes | os.PathLike):
+        raise Error(f"{expectation}, not {type(given).__name__}")
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(given):
+            return Path(os.fsdecode(given))
+    raise Error(f"no file can be called {given!r}")
 
 
 @contextmanager
@@ -38,6 +51,40 @@ def remove_leftovers(path: str | os.PathLike[str]) -> None:
     ):
         with suppress(OSError):
             os.unlink(leftover)
+
+
+@contextmanager
+def claiming(path: str | os.PathLike[str], refusal: str) -> Iterator[None]:
+    """Be the only claimant of `path`, or raise `refusal`. A holder that dies loses its claim."""
+    with _scratch_for(path) as (_, target):
+        lock = Path(f"{_scratch_prefix(target)}lock")
+        try:
+            held = _locked(lock)
+        except BlockingIOError:
+            raise Error(refusal) from None
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+
+
+def _locked(path: Path) -> IO[bytes]:
+    """An open file with a `flock`. Its holder removes it, and a removed one does not count."""
+    while True:
+        with ExitStack() as stack:
+            file = stack.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                # Some cluster file systems have no locks.
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    stack.pop_all()
+                    return file
 
 
 @contextmanager

@@ -1,138 +1,214 @@
-"""A graph's state as a safetensors file. Params keep their names, so other tools can read it."""
+"""Saving and restoring a graph's state, one tensor at a time.
+
+Params keep their names in the safetensors file, so other tools can read it.
+"""
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from graphc.errors import Error
-from graphc.files import replacing
+from graphc.files import as_path, replacing
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.ir.state import Role
 from graphc.ir.types import TensorType
+from graphc.model import tensor_file, weights
 from graphc.model.store import Store
+from graphc.model.tensor_file import Tensor
+from graphc.model.weights import FORMAT, Weights
+from graphc.runtime import registry
+from graphc.runtime.array import Array
+from graphc.runtime.context import Context, NoRoom
+from graphc.runtime.host import bytes_of
 
-FORMAT = 1
 ENCODING = "encoding"  # the note that belongs to the weights, and so is restored with them
 
-_Path = str | os.PathLike[str]
-_NOTES = "__metadata__"
-_LENGTH_BYTES = 8  # the file begins with the length of its header, which is JSON
 _PYTORCH_COUNTER = ".num_batches_tracked"  # beside each batch norm; no result depends on it
 _PROBLEMS_SHOWN = 12
 
 
 def save(
     store: Store,
-    path: _Path,
+    path: Any,
     notes: Mapping[str, str] | None = None,
-    check: Callable[[Mapping[str, np.ndarray]], None] | None = None,
+    check: Callable[[str, np.ndarray], None] | None = None,
 ) -> None:
-    """`check` sees the tensors first, and may raise to leave the file as it is."""
+    """`check` sees each chunk of each tensor, and may raise to leave the file as it is."""
 
-    def write(tensors: dict[str, np.ndarray]) -> None:
-        if check is not None:
-            check(tensors)
-        content = memoryview(safetensors.numpy.save(tensors))
-        end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
-        # The library would shuffle the notes, and equal runs are to give equal files.
-        own = {_NOTES: {"graphc": str(FORMAT), **store.notes, **(notes or {})}}
-        header = json.dumps(own | json.loads(bytes(content[_LENGTH_BYTES:end]))).encode()
-        header += b" " * (-len(header) % _LENGTH_BYTES)
+    def checked(name: str, value: Array | np.ndarray) -> Iterator[np.ndarray]:
+        for chunk in weights.chunks_of(value):
+            if check is not None:
+                check(name, chunk)
+            yield chunk
+
+    def write(values: Iterable[Array | np.ndarray]) -> None:
+        own = {"graphc": str(FORMAT), **store.notes, **(notes or {})}
         with replacing(path) as scratch, scratch.open("wb") as file:
-            file.writelines([len(header).to_bytes(_LENGTH_BYTES, "little"), header, content[end:]])
+            tensor_file.write(file, types, map(checked, types, values), own)
 
-    if _NOTES in store.variables:
-        raise Error(f"cannot write {path}: safetensors has no room for a param named {_NOTES}")
-    store.export(_saved_names(store), write)
+    path = as_path(path, "a checkpoint is saved to a path")
+    types = dict(sorted(_saved_types(store).items(), key=lambda item: _file_order(*item)))
+    for name in types:
+        if name == tensor_file.METADATA or name != name.encode(errors="replace").decode():
+            raise Error(f"cannot write {path}: safetensors cannot have a param named {name!r}")
+    store.export(types, write)
 
 
-def restore(store: Store, path: _Path, strict: bool) -> list[str]:
-    """Nothing changes unless all is well. Returns the names that did not match."""
-    tensors, notes = read(path)
-    problems = dict(_mismatches(store, tensors))
-    if problems and strict:
-        lines = [f"{name!r} {problem}" for name, problem in problems.items()]
-        if len(lines) > _PROBLEMS_SHOWN + 1:
-            lines[_PROBLEMS_SHOWN:] = [f"and {len(lines) - _PROBLEMS_SHOWN} more"]
-        raise Error("\n  ".join([f"{path} does not fit this graph:", *lines]))
-    with store.lock:
-        store.faults.check(wait=True)
-        for name in _saved_names(store):
-            if name in tensors and name not in problems:
-                store.write(name, tensors[name])
-            elif strict:
-                store.reset(name)  # momentum from before would not belong to these weights
-        if not problems:
-            store.notes = {key: note for key, note in notes.items() if key == ENCODING}
+def restore(
+    store: Store, source: Any, strict: bool, cast: bool, on: Context | None = None
+) -> list[str]:
+    """Nothing changes unless all is well. Returns the names that did not match.
+
+    State that no program has used yet goes to `on`, if there is room for all of it.
+    """
+    with weights.opened(source) as found:
+        types = _saved_types(store)
+        problems = dict(_mismatches(types, found, cast))
+        if problems and strict:
+            raise Error(_listing(f"{found.name} does not fit this graph:", problems))
+        fitting = {x: found.tensors[x] for x in types if x in found.tensors and x not in problems}
+        # There is no room for the old state beside the new, so the tensors are read twice.
+        for name, tensor in fitting.items():
+            _verify(f"{found.name}: {name!r}", tensor, types[name].dtype)
+        _warn_of_what_is_left(found, problems, fitting)
+        free = None if on is None else on.free_bytes()
+        has_room = free is None or sum(types[name].nbytes for name in fitting) <= free
+        notes = store.notes
+        if found.notes is not None and not problems:
+            notes = {key: note for key, note in found.notes.items() if key == ENCODING}
+        # A strict restore resets the rest: momentum from before would not belong to these weights.
+        new = {name: fitting.get(name) for name in (types if strict else fitting)}
+        _replace_state(store, new, notes, on if has_room else None)
     return list(problems)
 
 
-def read(path: _Path, shown_as: object = None) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors, and the notes that were saved with them."""
-    with _opened(path, shown_as or path) as file:
-        return {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata() or {}
+def read_notes(path: Any) -> dict[str, str]:
+    with weights.opened(path) as found:
+        return found.notes or {}
 
 
-def read_notes(path: _Path) -> dict[str, str]:
-    with _opened(path, path) as file:
-        return file.metadata() or {}
+def _saved_types(store: Store) -> dict[str, TensorType]:
+    return {name: x.type for name, x in store.variables.items() if Role.of(name) is not Role.FAULT}
 
 
-@contextmanager
-def _opened(path: _Path, shown: object) -> Iterator[Any]:
-    if not os.path.isfile(path):
-        raise Error(f"cannot read {shown}: there is no such file")
-    try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            if (found := (file.metadata() or {}).get("graphc", str(FORMAT))) != str(FORMAT):
-                raise Error(f"{shown} has format {found}, and this graphc reads format {FORMAT}")
-            yield file
-    except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
-        raise Error(f"{shown} is not a whole safetensors file: {_damage(path) or error}") from None
+def _file_order(name: str, type_: TensorType) -> tuple[int, bool, str]:
+    """The widest types come first, so that every tensor is aligned."""
+    return -type_.dtype.itemsize, Role.of(name) is not Role.PARAM, name
 
 
-def _damage(path: _Path) -> str | None:
-    """Where a file was cut short, if it was."""
-    with (
-        suppress(OSError, ValueError, TypeError, LookupError, AttributeError),
-        open(path, "rb") as file,
-    ):
-        head = file.read(_LENGTH_BYTES + 1)
-        if head.startswith((b"PK\3\4", b"\x80")) and not head.endswith(b"{"):
-            return "it looks like a zip archive or a pickle, and pickles are never loaded"
-        if len(head) > _LENGTH_BYTES and not head.endswith(b"{"):
-            return None
-        length = int.from_bytes(head[:_LENGTH_BYTES], "little")
-        if (present := os.path.getsize(path) - _LENGTH_BYTES - length) < 0:
-            return "it ends within its header"
-        entries = json.loads(b"{" + file.read(length - 1))
-        ends = (
-            (entry["data_offsets"][1], name) for name, entry in entries.items() if name != _NOTES
-        )
-        return f"it ends within the tensor {min(end for end in ends if end[0] > present)[1]!r}"
-    return None
-
-
-def _mismatches(store: Store, tensors: Mapping[str, np.ndarray]) -> Iterator[tuple[str, str]]:
-    for name, tensor in tensors.items():
-        found = TensorType(tensor.shape, tensor.dtype)
-        if name in store.variables and found != (wanted := store.variables[name].type):
-            yield name, f"is {found} in the file, but {wanted} in the graph"
-    for name in _saved_names(store):
-        if name not in tensors and Role.of(name) is Role.PARAM:
-            yield name, "is not in the file"
-    for name in tensors:
+def _mismatches(
+    types: Mapping[str, TensorType], found: Weights, cast: bool
+) -> Iterator[tuple[str, str]]:
+    place = "the mapping" if found.notes is None else "the file"
+    for name, tensor in found.tensors.items():
         is_param = Role.of(name) is Role.PARAM and not name.endswith(_PYTORCH_COUNTER)
-        if is_param and name not in store.variables:
-            yield name, "is in the file, but not in the graph"
+        if (name in types or is_param) and _is_foreign(tensor):
+            yield name, f"is {tensor.dtype} in {place}, a type that graphc does not have"
+        elif name in types:
+            has, wanted = TensorType(tensor.shape, np.dtype(tensor.dtype)), types[name]
+            problem = f"is {has} in {place}, but {wanted} in the graph"
+            if has.shape != wanted.shape or _kind(has.dtype) != _kind(wanted.dtype):
+                yield name, problem
+            elif not (cast or _widens(has.dtype, wanted.dtype)):
+                yield name, f"{problem}; `cast=True` or --cast narrows it"
+        elif is_param:
+            yield name, f"is in {place}, but not in the graph"
+    for name in types:
+        if name not in found.tensors and Role.of(name) is Role.PARAM:
+            yield name, f"is not in {place}"
 
 
-def _saved_names(store: Store) -> list[str]:
-    return [name for name in store.variables if Role.of(name) is not Role.FAULT]
+def _is_foreign(tensor: Tensor) -> bool:
+    return isinstance(tensor.dtype, str) or tensor.dtype not in dtypes.ALL
+
+
+def _kind(dtype: DType) -> tuple[DType, ...]:
+    """Integers never become floats: they would be quantized weights, without their scales."""
+    return next((each for each in (dtypes.FLOATS, dtypes.INTEGERS) if dtype in each), (dtype,))
+
+
+def _widens(source: DType, target: DType) -> bool:
+    return source == target or (source.itemsize < target.itemsize and np.can_cast(source, target))
+
+
+def _verify(label: str, tensor: Tensor, dtype: DType) -> None:
+    """Reads the tensor, which tests its checksum. Narrowing may round, but not overflow."""
+    overflow = None
+    for chunk in tensor.chunks():
+        if overflow is None and not _widens(chunk.dtype, dtype):
+            with np.errstate(all="ignore"):
+                narrowed = chunk.astype(dtype)
+            is_float = dtype in dtypes.FLOATS
+            is_lost = np.isinf(narrowed) & np.isfinite(chunk) if is_float else narrowed != chunk
+            overflow = chunk[is_lost][0] if is_lost.any() else None
+    if overflow is not None:
+        raise Error(f"{label} has the value {overflow}, which cannot be held in {dtype}")
+
+
+def _warn_of_what_is_left(
+    found: Weights, problems: Mapping[str, str], fitting: Mapping[str, Tensor]
+) -> None:
+    """The returned names do not tell that none matched, or that a type is at fault."""
+    foreign = {
+        x: problems[x] for x in found.tensors if x in problems and _is_foreign(found.tensors[x])
+    }
+    if problems and not any(Role.of(name) is Role.PARAM for name in fitting):
+        title = (
+            f"nothing in {found.name} matches the graph, so its params are as they were."
+            " Give the tensors the params' names, shapes and types:"
+        )
+        warnings.warn(_listing(title, problems), stacklevel=4)
+    elif foreign:
+        title = f"not loaded from {found.name}; convert these to a type that graphc has:"
+        warnings.warn(_listing(title, foreign), stacklevel=4)
+
+
+def _listing(title: str, problems: Mapping[str, str]) -> str:
+    lines = [f"{name!r} {problem}" for name, problem in problems.items()]
+    if len(lines) > _PROBLEMS_SHOWN + 1:
+        # Both ends, since the file's names come first and the graph's last.
+        half = _PROBLEMS_SHOWN // 2
+        lines[half:-half] = [f"and {len(lines) - _PROBLEMS_SHOWN} more"]
+    return "\n  ".join([title, *lines])
+
+
+def _replace_state(
+    store: Store, new: Mapping[str, Tensor | None], notes: dict[str, str], on: Context | None
+) -> None:
+    """None stands for the initial value. An interrupt waits until the state is whole again."""
+    pending, interrupt = deque(new.items()), None
+    with store.lock:
+        store.faults.check(wait=True)
+        store.notes = notes
+        while pending:
+            try:
+                while pending:
+                    _replace(store, *pending[0], on)
+                    pending.popleft()
+            except (KeyboardInterrupt, SystemExit) as error:
+                interrupt = error
+            except Error as error:
+                if done := len(new) - len(pending):
+                    raise Error(f"{error}. {done} tensors had been restored by then") from None
+                raise
+    if interrupt is not None:
+        raise interrupt
+
+
+def _replace(store: Store, name: str, tensor: Tensor | None, on: Context | None) -> None:
+    if tensor is None:
+        store.reset(name)
+        return
+    type_, host = store.variables[name].type, registry.one_context("cpu")
+    buffer = host.allocate(type_.nbytes)
+    tensor.read_into(flat := bytes_of(buffer).view(type_.dtype))
+    try:
+        store.take(name, Array(buffer, type_.extents, type_.dtype, host.record()), on)
+    except NoRoom:
+        store.put(name, flat.reshape(type_.extents), None)

@@ -57,11 +57,10 @@ class Keeper:
         return self.path is not None and self._ranks.on_first("decides whether to save", is_due)
 
     def save(self, position: Position) -> None:
-        def check(tensors: Mapping[str, np.ndarray]) -> None:
+        def check(name: str, chunk: np.ndarray) -> None:
             """A step's loss comes before its update, and says nothing of the state after it."""
-            for name, tensor in tensors.items():
-                if self._is_spoiled(name, tensor):
-                    raise self.stopped(f"{name!r} is not finite after {position}")
+            if self._is_spoiled(name, chunk):
+                raise self.stopped(f"{name!r} is not finite after {position}")
 
         if self.path is not None and self._kept != str(position):
             checkpoint.save(self._graph.store, self.path, position.notes(), check)

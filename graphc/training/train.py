@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from graphc import files
@@ -59,11 +60,12 @@ def train(
     if resume and out is None:
         raise Error("to resume, name the checkpoint with --out")
     started, ranks = time.perf_counter(), ranks_for(parallel)
-    ranks.on_first("checks the files to write", lambda: _prepare_files(out, log, plot))
-    options: dict[str, Any] = {"parallel": parallel, "precision": precision, "debug": debug}
-    step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
-    evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
-    with Display(progress and ranks.rank == 0) as display:
+    with ExitStack() as stack:
+        ranks.on_first("checks the files to write", lambda: _prepare_files(out, log, plot, stack))
+        options: dict[str, Any] = {"parallel": parallel, "precision": precision, "debug": debug}
+        step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
+        evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
+        display = stack.enter_context(Display(progress and ranks.rank == 0))
         keeper = Keeper(graph, out, ranks)
         notes = keeper.restore() if resume else None
         with display.busy_with("reading the data"):
@@ -101,13 +103,22 @@ def ranks_for(parallel: str | None) -> Ranks:
     return group.current() if parallel else group.Alone()
 
 
-def _prepare_files(out: _Path | None, log: _Path | None, plot: _Path | None) -> None:
-    """A path that cannot be written is to show before the work, and not after it."""
-    paths = [path for path in (out, log, plot) if path is not None]
+def _prepare_files(
+    out: _Path | None, log: _Path | None, plot: _Path | None, stack: ExitStack
+) -> None:
+    """A path that cannot be written is to show before the work. `stack` keeps `out` claimed."""
+    paths = [
+        files.as_path(path, "`out`, `log` and `plot` are paths")
+        for path in (out, log, plot)
+        if path is not None
+    ]
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise Error("the checkpoint, the log and the plot each need a file of their own")
     if plot is not None:
         check_plottable(plot)
+    if out is not None:
+        refusal = f"another trainer is writing {out}: wait for it to end, or name another --out"
+        stack.enter_context(files.claiming(out, refusal))
     for path in paths:
         files.check_replaceable(path)
         files.remove_leftovers(path)

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 import graphc
 from graphc import optim
+from graphc.files import claiming, replacing
 from graphc.model import checkpoint
 from graphc.training import epoch, interrupts, keeper, trainer
 from graphc.training.metrics import read_log
@@ -142,6 +143,49 @@ def test_the_scratch_of_a_killed_writer_is_cleared_away(out):
     run_python(out, script=script)
     train(regression(), out=out)
     assert [x.read_text() for x in out.parent.iterdir() if x != out] == ["another file's"]
+
+
+def test_a_second_trainer_on_the_same_checkpoint_is_refused(out, tmp_path, monkeypatch):
+    (link := tmp_path / "link").symlink_to(out)
+    refusals = []
+
+    def launch(*arguments):
+        with replacing(out) as scratch:  # as in the midst of a save
+            scratch.touch()
+            with pytest.raises(graphc.Error, match=r"another trainer is writing .*link") as refusal:
+                train(regression(), out=link)
+        refusals.append(refusal)
+        return epoch.launch(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "launch", launch)
+        train(regression(), out=out)
+    assert refusals
+    assert train(regression(), out=link, resume=True, epochs=2)["epochs"] == 2
+
+
+def test_a_killed_trainers_claim_ends_with_it(out):
+    script = """
+        import os, sys
+        from graphc.files import claiming
+        with claiming(sys.argv[1], "refused"):
+            os._exit(0)
+    """
+    with claiming(out, ""):
+        assert "Error: refused" in run_python(out, script=script).stderr
+    assert run_python(out, script=script).returncode == 0
+    train(regression(), out=out)
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_a_flipped_bit_does_not_resume(out):
+    train(regression(), out=out)
+    content = bytearray(out.read_bytes())
+    content[-3] ^= 1
+    out.write_bytes(content)
+    with pytest.raises(graphc.Error, match="does not match its checksum"):
+        train(regression(), out=out, resume=True, epochs=2)
+    assert out.read_bytes() == content
 
 
 def test_a_loss_that_is_not_finite_stops_training_and_keeps_the_last_good_state(device, out):
