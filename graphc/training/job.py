@@ -90,10 +90,10 @@ class Job:
             empty = "hold out" if len(rows) else "train on"
             raise Error(f"of {raw.rows} rows, there are none to {empty}")
         # The holdout has no say in how the data is standardized.
-        everything = Dataset.of(reader.arrays(found, rows), graph).kept_on(context)
+        everything = Dataset.of(reader.columns(found, rows), graph).kept_on(context)
         held = everything.part(held_rows) if share else None
         if share is None:
-            held = Dataset.of(reader.arrays(reader.read(self.holdout, evaluated)), graph)
+            held = Dataset.of(reader.columns(reader.read(self.holdout, evaluated)), graph)
             if held.rows == 0:
                 raise Error("the holdout has no rows")
         reader.encoding.keep_with(graph)

@@ -1,3 +1,4 @@
+import bz2
 import contextlib
 import gzip
 import io
@@ -11,6 +12,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 import graphc
 from graphc import nn
@@ -67,6 +69,20 @@ def test_a_format_is_told_by_its_content(tmp_path, name, pack):
     np.testing.assert_equal(load_data(model(), paths), EXPECTED)
 
 
+@pytest.mark.parametrize("level", [1, 5, 9])
+def test_every_level_of_bzip2(tmp_path, level):
+    paths = written(tmp_path, [bz2.compress(FORMATS["npz"][0], level)])
+    np.testing.assert_equal(load_data(model(), paths), EXPECTED)
+
+
+def test_zstandard_and_a_name_that_claims_a_packing(tmp_path):
+    with xopen(tmp_path / "a.npz.zst", "wb", threads=0) as file:
+        file.write(FORMATS["npz"][0])
+    (tmp_path / "b.npz.gz").write_bytes(FORMATS["npz"][0])
+    for name in ("a.npz.zst", "b.npz.gz"):
+        np.testing.assert_equal(load_data(model(), tmp_path / name), EXPECTED)
+
+
 def test_idx_files_as_mnist_names_them(tmp_path):
     for part, rows in (("train", slice(5)), ("t10k", slice(2))):
         for name, array in (("images-idx3", IMAGES), ("labels-idx1", LABELS)):
@@ -120,6 +136,8 @@ def test_rows_are_never_scrambled_to_fit():
         ([FORMATS["npz"][0][:300]], "cannot read"),
         ([idx(IMAGES)[:-1]], "takes 30 bytes, and it has 29"),
         ([gzip.compress(idx(IMAGES))[:-9]], "cannot read .* ended before"),
+        ([gzip.compress(idx(IMAGES))[:10] + b"\xff" * 40], "cannot read"),
+        ([lzma.compress(idx(IMAGES))[:30] + b"\xff" * 40], "cannot read"),
         ([FORMATS["safetensors"][0][:-1]], "ends within the tensor 'label'"),
     ],
 )
@@ -128,6 +146,7 @@ def test_files_that_cannot_be_used(tmp_path, contents, message):
         load_data(model(), written(tmp_path, contents))
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(list(FORMATS.values())), st.data())
 def test_damage_raises_nothing_but_our_error(tmp_path_factory, contents, data):

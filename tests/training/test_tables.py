@@ -1,5 +1,6 @@
 import csv
 import gzip
+import re
 
 import numpy as np
 import pytest
@@ -22,19 +23,12 @@ def model(width=5, classes=3):
     return g
 
 
-@pytest.fixture
-def file(tmp_path):
-    def file(content, name="data.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return file
-
-
 def read(path, g=None, **layout):
     reader = Reader(g := g or model(), layout, learns=True)
     return {x: a.tolist() for x, a in reader.arrays(reader.read(path, list(g.inputs))).items()}
 
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*empty row")
 
 ORDINARY = {
     "clean": CLEAN,
@@ -186,6 +180,23 @@ def test_what_training_learned_reads_later_files(file, tmp_path):
         load_data(fresh, file("soil,constant,time\nsnad,7,1\n"))
     with pytest.raises(graphc.Error, match="weights do not tell this column's categories"):
         load_data(model(), path)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ({"columns": {"x": ["mass", "width", "soil"]}}, "`columns` has 'mass', .* for 'x', not 'w"),
+        ({"categorical": {"kind": ["white", "rosé", "red"]}}, "`categorical` has 'white', "),
+        ({"categorical": ["mass"]}, "'mass', which was a column of numbers"),
+        ({"columns": {"x": ["WIDTH", "m*", "soil"]}, "categorical": ["soil"]}, None),
+    ],
+)
+def test_keys_that_differ_from_the_saved_ones_give_one_warning(file, recwarn, layout, message):
+    options = {"minimize": "loss", "epochs": 0, "on": "cpu", "holdout": (path := file(CLEAN))}
+    graphc.train(g := model(), path, **options)
+    graphc.train(g, path, layout=layout, **options)
+    assert [bool(re.search(message, str(x.message))) for x in recwarn] == [True] * bool(message)
+    assert load_data(g, path)["x"].tolist() == X
 
 
 def test_written_text_stays_text_in_a_spreadsheet(tmp_path):

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphc.errors import Error, unknown
-from graphc.training.data.headers import MISSING, folded, namesakes
+from graphc.training.data.headers import MISSING
+from graphc.training.data.names import folded, namesakes
 from graphc.training.data.table import Column
 
 _GROUPING = " \u00a0\u202f'’"  # of thousands, whichever the decimal mark is
@@ -31,6 +32,8 @@ def _is_number(cells: Any, mark: str) -> np.ndarray:
 
 def has_numbers(column: Column) -> bool:
     """Prices and percentages count, so that they are refused, and not taken for categories."""
+    if not column.is_text:
+        return True
     pattern = "|".join([*map(_spelling, ".,"), _AMOUNT])
     some = (column.cells[:100], column.cells)  # the first few settle it for most columns
     return any(pc.any(pc.match_substring_regex(cells, pattern)).as_py() for cells in some)
@@ -38,6 +41,7 @@ def has_numbers(column: Column) -> bool:
 
 def decimal_mark(columns: Sequence[Column], delimiter: str, preferred: str | None) -> str:
     """That of a file's numbers. `preferred` decides if all of them are like 1,234."""
+    columns = [column for column in columns if column.is_text]
     has_commas = any(pc.any(pc.match_substring(x.cells, ",")).as_py() for x in columns)
     if not has_commas and delimiter != ";" and preferred != ",":
         return "."
@@ -64,7 +68,15 @@ def decimal_mark(columns: Sequence[Column], delimiter: str, preferred: str | Non
 
 
 def numbers_in(column: Column, mark: str, are_whole: bool) -> np.ndarray:
-    """As float64; or if they should be whole and are, as int64, which loses no digits."""
+    """As float64; or if they should be whole and are, as int64, which loses no digits.
+
+    Numbers that a file has a type for keep it.
+    """
+    if not column.is_text:
+        numbers = np.asarray(column.cells)
+        if not column.cells.null_count and np.isfinite(numbers).all():
+            return numbers
+        column, mark = column.as_text(), "."  # to be refused as it would be in CSV
     if mark == ".":
         with suppress(pa.ArrowInvalid):
             if np.isfinite(numbers := _parsed(column.cells, are_whole)).all():
@@ -90,6 +102,7 @@ def _parsed(cells: Any, are_whole: bool) -> np.ndarray:
 def categories_in(column: Column) -> list[str]:
     """In the order of their names."""
     first: dict[str, str] = {}
+    column = column if column.is_text else column.as_text()
     for text in pc.unique(column.cells).to_pylist():
         name = unicodedata.normalize("NFC", text)
         if text.lower() in MISSING:
@@ -103,6 +116,7 @@ def categories_in(column: Column) -> list[str]:
 def codes_in(column: Column, categories: Sequence[str]) -> np.ndarray:
     """The position of each cell among the categories."""
     positions = {name: number for number, name in enumerate(categories)}
+    column = column if column.is_text else column.as_text()
     texts, codes = pc.unique(column.cells), []
     for text in texts.to_pylist():
         found = [text] if text in positions else namesakes(text, categories)

@@ -20,6 +20,7 @@ from graphc.model.program import Program
 from graphc.ops.indexing import take
 from graphc.runtime.array import array
 from graphc.runtime.context import Context
+from graphc.training.data.sparse import LARGE_BYTES, Rows, SparseRows
 
 _SHARE_OF_DEVICE = 0.25  # for the data; a shuffled copy takes as much again
 
@@ -47,7 +48,7 @@ class Dataset:
     shuffler: Program | None = None  # present if the columns are on a device
 
     @staticmethod
-    def of(arrays: Mapping[str, np.ndarray], graph: Graph) -> Dataset:
+    def of(arrays: Mapping[str, Rows], graph: Graph) -> Dataset:
         first = {name: graph.inputs[name].shape[:1] for name in arrays}
         named = [size for sizes in first.values() for size in sizes if isinstance(size, Dim)]
         counter = "batch" if "batch" in named else next(iter(named), None)
@@ -74,6 +75,8 @@ class Dataset:
 
     def kept_on(self, context: Context) -> Dataset:
         """On the device, if it has memory of its own and the data fits."""
+        if any(isinstance(x, SparseRows) and x.nbytes > LARGE_BYTES for x in self.columns.values()):
+            return self  # on its way there it would be dense on the host
         free = context.free_bytes()
         nbytes = self.row_bytes * count_rows(self.columns, "the data")
         nbytes += sum(each.nbytes for each in self.fixed.values())
@@ -124,7 +127,7 @@ class Dataset:
         return dict(zip(self.columns, shaped, strict=True))
 
 
-def count_rows(columns: Mapping[str, np.ndarray], source: object) -> int:
+def count_rows(columns: Mapping[str, Rows], source: object) -> int:
     """The length that all the columns must share. Without columns there is one example."""
     if len(counts := {len(column) for column in columns.values()}) > 1:
         found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())

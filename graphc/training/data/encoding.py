@@ -10,6 +10,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.model.checkpoint import ENCODING
 from graphc.model.graph import Graph
+from graphc.training.data.sparse import Rows, SparseRows
 
 _NUMBERS_AT_ONCE = 1 << 22
 
@@ -41,21 +42,33 @@ class Encoding:
         columns = self.columns.get(name, [])
         return self.categories.get(columns[0], []) if len(columns) == 1 else []
 
-    def measure(self, name: str, data: np.ndarray, rows: np.ndarray, skips: np.ndarray) -> None:
+    def measure(self, name: str, data: Rows, rows: np.ndarray, skips: np.ndarray) -> None:
         """Each feature's mean and deviation in some rows. It `skips` those of categories."""
-        parts = np.array_split(np.sort(rows), data.size // _NUMBERS_AT_ONCE + 1)
-        mean = sum(data[part].sum(0, np.float64) for part in parts) / len(rows)
-        deviation = np.sqrt(sum(np.square(data[part] - mean).sum(0) for part in parts) / len(rows))
-        # A constant feature's deviation is rounding error, which must not be magnified.
-        is_constant = np.ravel(deviation <= 1e-12 * np.abs(mean))
-        self.means[name] = np.where(skips, 0.0, np.ravel(mean)).tolist()
-        self.deviations[name] = np.where(skips | is_constant, 1.0, np.ravel(deviation)).tolist()
+        if isinstance(data, SparseRows):
+            mean, deviation = np.zeros(skips.size), np.ones(skips.size)
+            # A column of numbers is the same feature in every row.
+            mean[data.indices[0]], deviation[data.indices[0]] = _moments(data.values, rows)
+        else:
+            mean, deviation = _moments(data, rows)
+        self.means[name] = np.where(skips, 0.0, mean).tolist()
+        self.deviations[name] = np.where(skips, 1.0, deviation).tolist()
 
-    def standardized(self, name: str, data: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def standardized(self, name: str, data: Rows, dtype: np.dtype) -> Rows:
         mean, deviation = np.array(self.means[name]), np.array(self.deviations.get(name, []))
         if not mean.size == deviation.size == np.prod(data.shape[1:]):
             raise Error(f"input {name!r} was standardized with {mean.size} numbers in a row")
+        if isinstance(data, SparseRows):
+            return data.standardized(mean, deviation)
         result, flat = np.empty((len(data), mean.size), dtype), data.reshape(len(data), mean.size)
         for part in np.array_split(np.arange(len(data)), data.size // _NUMBERS_AT_ONCE + 1):
             result[part] = (flat[part] - mean) / deviation
         return result.reshape(data.shape)
+
+
+def _moments(data: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flattened mean and deviation of some rows."""
+    parts = np.array_split(np.sort(rows), data.size // _NUMBERS_AT_ONCE + 1)
+    mean = sum(data[part].sum(0, np.float64) for part in parts) / len(rows)
+    deviation = np.sqrt(sum(np.square(data[part] - mean).sum(0) for part in parts) / len(rows))
+    # A constant feature's deviation is rounding error, which must not be magnified.
+    return np.ravel(mean), np.ravel(np.where(deviation <= 1e-12 * np.abs(mean), 1.0, deviation))

@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from graphc.errors import Error
 from graphc.frontends.layout import Layout
 from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
 from graphc.ops.value import Value
-from graphc.training.data import cells
+from graphc.training.data import cells, typed
+from graphc.training.data.delimited import read_delimited
 from graphc.training.data.encoding import Encoding
+from graphc.training.data.formats import TableFile
 from graphc.training.data.found import Found, declared
-from graphc.training.data.headers import folded, listed
-from graphc.training.data.table import Column, Table, read_table
+from graphc.training.data.names import folded, listed, namesakes
+from graphc.training.data.sparse import Rows, SparseRows
+from graphc.training.data.table import Column, Table
 
 
-@dataclass(frozen=True)
+@dataclass
 class Features:
     inputs: Mapping[str, Value]
     layout: Layout
     encoding: Encoding  # which grows by what is learned
     learns: bool
+    _has_read_a_table: bool = False
 
-    def of_text(self, content: bytes, source: str, names: Sequence[str]) -> dict[str, Found]:
+    def of_table(self, file: TableFile, source: str, names: Sequence[str]) -> dict[str, Found]:
         layout = self.layout
-        expected = [*layout.categorical, *(x for name in self.inputs for x in self._asked(name))]
-        table = read_table(content, source, expected, layout.header)
+        if not self._has_read_a_table:
+            self._has_read_a_table = True
+            self._warn_of_overruled_keys()
+        table = self._parsed(file, source)
         if not self.encoding.columns:  # later files need not have all of them
             for name in layout.categorical:
                 table.column(name)
@@ -37,7 +46,7 @@ class Features:
         for name in names:
             self._settle(name, columns[name])
         numeric = [x for name in names for x in self._paired(name, columns[name]) if not x[1]]
-        mark = cells.decimal_mark([x for x, _ in numeric], table.header.delimiter, layout.decimal)
+        mark = cells.decimal_mark([x for x, _ in numeric], table.delimiter, layout.decimal)
         return {name: self._found(name, columns[name], mark) for name in names}
 
     def of_names(self, texts: Sequence[str | bytes], source: str, name: str) -> Found:
@@ -46,6 +55,50 @@ class Features:
             raise Error(f"{source}: {declared(self.inputs[name])} takes numbers, and not names")
         self._settle(name, columns := [Column.of_array(source, name, texts)])
         return self._found(name, columns, ".")
+
+    def of_folders(self, texts: Sequence[str], source: str, name: str, is_training: bool) -> Found:
+        """The name of each image's folder. Only in training do digits name a class too."""
+        is_listed = folded(name) in map(folded, self.layout.categorical)
+        if name not in self.encoding.columns and not is_listed:
+            classes = sorted(set(Column.of_array(source, name, texts).cells.to_pylist()))
+            are_digits = all(each.isdecimal() for each in classes)
+            if is_training or not are_digits:
+                self.encoding.columns[name] = [name]
+                self.encoding.categories[name] = sorted(classes, key=int) if are_digits else classes
+        return self.of_names(texts, source, name)
+
+    def _parsed(self, file: TableFile, source: str) -> Table:
+        if file.format == "parquet":
+            return typed.read_parquet(file.content, source)
+        if file.format == "json lines":
+            return typed.read_json_lines(file.content, source)
+        asked = (column for name in self.inputs for column in self._asked(name))
+        expected = [*self.layout.categorical, *asked]
+        return read_delimited(file.content, source, expected, self.layout.header)
+
+    def _warn_of_overruled_keys(self) -> None:
+        """What was saved with the weights takes the place of `columns` and `categorical`."""
+        saved, conflicts = self.encoding, []
+        for name, asked in self.layout.columns.items():
+            known = Table("", own := saved.columns.get(name, []), (), np.arange(0))
+            if own and [x for each in asked for x in known.matching(each) or [each]] != own:
+                conflicts.append(f"`columns` has {listed(asked)} for {name!r}, not {listed(own)}")
+        used = [column for each in saved.columns.values() for column in each]
+        for name, asked in self.layout.categorical.items():
+            for column in namesakes(name, used)[:1]:
+                if not (own := saved.categories.get(column, [])):
+                    conflicts.append(f"`categorical` has {name!r}, which was a column of numbers")
+                elif asked and list(asked) != own:
+                    conflicts.append(
+                        f"`categorical` has {listed(asked)} for {name!r}, not {listed(own)}"
+                    )
+        if conflicts:
+            warnings.warn(
+                f"the columns that were saved with the weights are used, though"
+                f" {'; '.join(conflicts)}. Make the model file agree with them and rename the"
+                " data's columns, or train anew without these weights",
+                stacklevel=1,
+            )
 
     def _asked(self, name: str) -> Sequence[str]:
         return self.encoding.columns.get(name) or self.layout.columns.get(name) or [name]
@@ -66,10 +119,10 @@ class Features:
             raise Error(
                 f"{table.source}: no columns are named for the inputs {listed(unnamed)}:"
                 " say which are theirs under `train.data.columns`."
-                f" The file has {listed(table.header.names)}"
+                f" The file has {listed(table.names)}"
             )
         taken = {"", *(column for each in self.inputs for column in named_for(each))}
-        rest = [each for each in table.header.names if each not in taken]
+        rest = [each for each in table.names if each not in taken]
         return list(map(table.column, rest or [name]))
 
     def _settle(self, name: str, columns: Sequence[Column]) -> None:
@@ -96,41 +149,65 @@ class Features:
     def _found(self, name: str, columns: Sequence[Column], mark: str) -> Found:
         input_, pairs = self.inputs[name], self._paired(name, columns)
         is_whole, widths = input_.dtype not in dtypes.FLOATS, _widths(input_, pairs)
-        parts = []
-        for (column, categories), width in zip(pairs, widths, strict=True):
-            if not categories:
-                parts.append(cells.numbers_in(column, mark, is_whole)[:, None])
-            else:
-                codes = cells.codes_in(column, categories)[:, None]
-                parts.append(codes if width == 1 else codes == np.arange(width))
-        data, owners = np.concatenate(parts, axis=1), np.repeat(range(len(pairs)), widths)
+        held_in = dtypes.FLOAT64 if name in self.layout.standardize else input_.dtype
+        parts = [
+            cells.codes_in(column, categories)
+            if categories
+            else _within_range(cells.numbers_in(column, mark, is_whole), column, held_in)
+            for column, categories in pairs
+        ]
+        # One number for each cell. In the input a category's cell may take several.
+        counts = [column.width for column in columns]
+        compact = np.concatenate([x.reshape(len(columns[0].rows), -1) for x in parts], axis=1)
+        owners, spans = np.repeat(range(len(pairs)), counts), np.repeat(widths, counts)
+        cell_of = np.repeat(range(len(spans)), spans)  # each feature's
 
         def describe(offset: int) -> str:
-            row, feature = divmod(offset, len(owners))
-            column, categories = pairs[owners[feature]]
-            class_ = f", class {data[row, feature]} of {listed(categories)}," if categories else ""
-            return f"{column.place(row)}: {column.quoted(row)}{class_}"
+            row, feature = divmod(offset, len(cell_of))
+            cell = cell_of[feature]
+            column, categories = pairs[owners[cell]]
+            index = row * column.width + int(cell - owners.searchsorted(owners[cell]))
+            class_ = f", class {compact[row, cell]} of {listed(categories)}," if categories else ""
+            return f"{column.place(index)}: {column.quoted(index)}{class_}"
 
-        is_category = np.array([bool(categories) for _, categories in pairs])[owners]
-        found = Found(data, columns[0].source, describe, is_category)
-        found.refuse_overflow(dtypes.FLOAT64 if name in self.layout.standardize else input_.dtype)
-        return found
+        data: Rows = compact
+        if max(widths) > 1:
+            widest = columns[widths.index(max(widths))]
+            about = f"{widest.source}: column {widest.name!r} has {max(widths)} categories"
+            data = SparseRows.one_hot(compact, spans, input_.dtype, about)
+        is_category = np.array([bool(categories) for _, categories in pairs])[owners[cell_of]]
+        return Found(data, columns[0].source, describe, is_category)
+
+
+def _within_range(numbers: np.ndarray, column: Column, dtype: DType) -> np.ndarray:
+    if dtype in dtypes.FLOATS:
+        limit = np.float64(ml_dtypes.finfo(dtype).max)
+        if (is_beyond := np.abs(numbers) > limit).any():
+            raise column.error(int(is_beyond.argmax()), f"is too large for {dtype}")
+    return numbers
 
 
 def _widths(input_: Value, pairs: Sequence[tuple[Column, list[str]]]) -> list[int]:
-    """A category is its number for an integer input. For a float one it is one-hot, though one of
-    two may be a single 0 or 1, if the input is that much narrower."""
+    """How many of the input's numbers a cell of each column takes.
+
+    A category is its number for an integer input. For a float one it is one-hot, though one of
+    two may be a single 0 or 1, if the input is that much narrower.
+    """
+
+    def total(widths: Sequence[int]) -> int:
+        return sum(width * column.width for width, column in zip(widths, columns, strict=True))
+
+    columns = [column for column, _ in pairs]
     counts = [len(categories) if input_.dtype in dtypes.FLOATS else 0 for _, categories in pairs]
     one_hot = [max(count, 1) for count in counts]
     if not all(isinstance(size, int) for size in input_.shape[1:]):
         return one_hot
     wanted = math.prod(input_.type.extents[1:])
     for widths in (one_hot, [1 if count == 2 else count for count in one_hot]):
-        if sum(widths) == wanted:
+        if total(widths) == wanted:
             return widths
-    columns = [column for column, _ in pairs]
     categories = "".join(f"; {x.name!r} has the categories {listed(y)}" for x, y in pairs if y)
     raise Error(
         f"{columns[0].source}: {declared(input_)} takes {wanted} numbers a row, but the columns"
-        f" {listed([column.name for column in columns])} give {sum(one_hot)}{categories}"
+        f" {listed([column.name for column in columns])} give {total(one_hot)}{categories}"
     )

@@ -1,44 +1,47 @@
-"""Reading a data file, whose format is told by its content. Pickles are never loaded."""
+"""Reading a data file, packed or not. Pickles are never loaded."""
 
 from __future__ import annotations
 
-import bz2
-import gzip
-import lzma
 import math
+import re
 import shutil
 import tempfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphc.errors import Error
-from graphc.model import checkpoint
+from graphc.model.tensor_file import TensorFile
 
-# Arrays by name, one array, or text.
-Content: TypeAlias = Mapping[str, np.ndarray] | np.ndarray | bytes
 
-_PACKINGS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
+class TableFile(NamedTuple):
+    """A table that is yet to be parsed."""
+
+    format: Literal["delimited", "parquet", "json lines"]
+    content: bytes
+
+
+# Arrays by name, one array, or a table.
+Content: TypeAlias = Mapping[str, np.ndarray] | np.ndarray | TableFile
+
+PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
+
+_JSON_LINES = {".jsonl", ".ndjson", ".json"}
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _FOREIGN = {
     b"\x80": "a pickle, and loading one could run its code: save the arrays as .npz",
     b"\xd0\xcf\x11\xe0": "a spreadsheet: save it as CSV",
-    b"PAR1": "a Parquet file: save it as CSV or .npz",
     b"\x89HDF": "an HDF5 file: save the arrays as .npz",
 }
 _DAMAGE = (
     *(ValueError, EOFError, SyntaxError, TypeError, RuntimeError, OverflowError),
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
 )
 
 
@@ -47,7 +50,7 @@ def opened(path: Path) -> Iterator[Content]:
     """Within the block, an archive's arrays are read as they are asked for."""
     with ExitStack() as stack:
         with _reading(path):
-            content = _content(_unpacked(stack.enter_context(path.open("rb")), stack), path)
+            content = _content(_unpacked(path, stack), path)
         yield content
 
 
@@ -61,13 +64,21 @@ def _reading(path: Path) -> Iterator[None]:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _unpacked(file: Any, stack: ExitStack) -> IO[bytes]:
+def _unpacked(path: Path, stack: ExitStack) -> IO[bytes]:
     """A plain file, which can be mapped into memory."""
-    unpack = next((way for magic, way in _PACKINGS.items() if file.peek(8).startswith(magic)), None)
-    if unpack is None and file.seekable():
+    from xopen import xopen
+
+    file = stack.enter_context(path.open("rb"))
+    # Given no name, xopen goes by the content: browsers unpack downloads and keep their `.gz`.
+    nameless = stack.enter_context(open(file.fileno(), "rb", closefd=False))  # noqa: SIM115
+    if (unpacked := xopen(nameless, "rb", threads=0)) is nameless and file.seekable():
+        file.seek(0)
         return file
     plain = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(unpack(file) if unpack else file, plain, 1 << 20)
+    try:
+        shutil.copyfileobj(unpacked, plain, 1 << 20)
+    except Exception as error:  # each of xopen's codecs has errors of its own
+        raise OSError(getattr(error, "strerror", None) or error) from None
     plain.seek(0)
     return plain
 
@@ -75,19 +86,22 @@ def _unpacked(file: Any, stack: ExitStack) -> IO[bytes]:
 def _content(file: IO[bytes], path: Path) -> Content:
     head = file.read(16)
     file.seek(0)
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
         return np.asarray(np.load(file.name, mmap_mode="r", allow_pickle=False))
     if head.startswith((b"PK\3\4", b"PK\5\6")):
         return _Archive(file, path)
     if head[4:9] == b"\0\0\0\0{":
-        return checkpoint.read(file.name, shown_as=path)[0]
+        return _Tensors(file, path)
+    if head.startswith(b"PAR1"):
+        return TableFile("parquet", file.read())
     if len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _IDX_TYPES:
         return _idx(file)
     if kind := next((kind for magic, kind in _FOREIGN.items() if head.startswith(magic)), None):
         raise Error(f"{path} is {kind}")
     if suffix := next((x for x in path.suffixes if x in (".npz", ".npy", ".safetensors")), None):
         raise Error(f"{path} is not a {suffix} file, in spite of its name")
-    return file.read()
+    ending = Path(PACKED.sub("", path.name)).suffix.lower()
+    return TableFile("json lines" if ending in _JSON_LINES else "delimited", file.read())
 
 
 def _idx(file: IO[bytes]) -> np.ndarray:
@@ -121,3 +135,23 @@ class _Archive(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class _Tensors(Mapping[str, np.ndarray]):
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._path, self._tensors = path, TensorFile(file, path).tensors
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        tensor = self._tensors[name]
+        with _reading(self._path):
+            if isinstance(tensor.dtype, str):
+                raise TypeError(f"{name!r} is {tensor.dtype}, a type that graphc does not have")
+            array = np.empty(tensor.shape, tensor.dtype)
+        tensor.read_into(array.reshape(-1))
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graphc.errors import Error
@@ -17,14 +16,16 @@ from graphc.ir.op import Kind
 from graphc.ops.indexing import CheckedIndex
 from graphc.ops.passing import Cast, Copy
 from graphc.ops.value import Value
+from graphc.training.data.sparse import Rows, SparseRows
 
 
 @dataclass(frozen=True)
 class Found:
-    data: np.ndarray
+    data: Rows
     source: str
     describe: Callable[[int], str]  # an element and its place, from its offset
     is_category: np.ndarray = field(default_factory=lambda: np.array(False))  # for each feature
+    files: Sequence[str] = ()  # of the rows, if each has its own
 
     @staticmethod
     def in_array(data: Any, source: str) -> Found:
@@ -43,6 +44,8 @@ class Found:
         if (shape := shape_for(self.data.shape, input_)) is None:
             raise Error(f"{self.source}: {declared(input_)}: got shape {self.data.shape}")
         data, dtype = self.data, input_.dtype
+        if isinstance(data, SparseRows):  # of floats, which have no range to check
+            return replace(self, data=data.reshape(shape))
         if dtype not in dtypes.FLOATS and not np.can_cast(data.dtype, dtype):
             with np.errstate(invalid="ignore"):
                 self.refuse(data.astype(dtype) != data, f"cannot be held in {dtype}")
@@ -52,11 +55,6 @@ class Found:
                     problem = f"is out of range for node {check.site.label!r}: {op.valid}"
                     self.refuse((data < op.lowest) | (data >= op.size), problem)
         return replace(self, data=data.reshape(shape))
-
-    def refuse_overflow(self, dtype: dtypes.DType) -> None:
-        if dtype in dtypes.FLOATS:
-            limit = float(ml_dtypes.finfo(dtype).max)
-            self.refuse(np.abs(self.data) > limit, f"is too large for {dtype}")
 
     def refuse(self, is_bad: np.ndarray, problem: str) -> None:
         if is_bad.any():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +15,9 @@ from graphc.frontends.layout import Layout, inputs_of
 from graphc.model.graph import Graph
 from graphc.training.data.encoding import Encoding
 from graphc.training.data.found import Found
+from graphc.training.data.images import Images
 from graphc.training.data.sources import Sources
+from graphc.training.data.sparse import Rows
 
 if TYPE_CHECKING:
     from graphc.training.data.features import Features
@@ -43,34 +48,49 @@ class Reader:
         sources = Sources(self._inputs, names, self._layout.columns, is_training)
         sources.gather(data)
         found = {name: self._in_array(*item, name) for name, item in sources.arrays.items()}
-        for only, (source, text) in sorted(sources.tables, key=lambda table: table[0] is None):
+        for only, images in sources.folders:
+            found |= self._in_folder(images, sources.inputs_for_images(only, found), is_training)
+        for only, (source, table) in sorted(sources.tables, key=lambda each: each[0] is None):
             if lacking := [name for name in names if name not in found and only in (name, None)]:
-                found |= self._features.of_text(text, source, lacking)
+                found |= self._features.of_table(table, source, lacking)
+                if any(each.files for each in found.values()):
+                    order = "the images in the order of their paths, whatever names they hold"
+                    warnings.warn(f"the rows of {source} go with {order}", stacklevel=1)
+            elif only in found:
+                raise Error(f"both {found[only].source} and {source} give input {only!r}")
             elif only is None and len(sources.tables) > 1:
                 raise Error(f"every input has its data without {source}, and tables are not joined")
+            elif only is None and found.keys() == self._inputs.keys():
+                problem = "every input has its data without it. Name only the files to use"
+                warnings.warn(f"{source} is passed over: {problem}", stacklevel=1)
         if lacking := [name for name in names if name not in found]:
             raise sources.missing(lacking[0])
         return {name: found[name].fitted_to(self._inputs[name]) for name in names}
 
-    def arrays(
+    def arrays(self, found: Mapping[str, Found]) -> dict[str, np.ndarray]:
+        """The `columns`, dense."""
+        return {name: np.asarray(each) for name, each in self.columns(found).items()}
+
+    def columns(
         self, found: Mapping[str, Found], rows: np.ndarray | None = None
-    ) -> dict[str, np.ndarray]:
+    ) -> dict[str, Rows]:
         """Standardized, if that was asked for. New scales are measured on `rows`, or on all."""
         arrays, encoding = {name: each.data for name, each in found.items()}, self.encoding
         for name, each in found.items():
             if name in self._layout.standardize and name not in encoding.means:
                 if not self._learns:
                     raise Error(f"input {name!r} is standardized, but the weights do not say how")
-                if each.data.ndim == 0 or len(each.data) == 0:
+                if not each.data.shape or len(each.data) == 0:
                     raise Error(f"input {name!r} has no rows to standardize")
-                each.refuse(~np.isfinite(each.data), "cannot be standardized")
+                if isinstance(each.data, np.ndarray) and each.data.dtype.kind not in "biu":
+                    each.refuse(~np.isfinite(each.data), "cannot be standardized")
                 chosen = np.arange(len(each.data)) if rows is None else rows
                 encoding.measure(name, each.data, chosen, each.is_category)
             if name in encoding.means:
                 arrays[name] = encoding.standardized(name, each.data, self._inputs[name].dtype)
         return arrays
 
-    @property
+    @functools.cached_property
     def _features(self) -> Features:
         from graphc.training.data.features import Features  # Arrow is slow to import
 
@@ -81,3 +101,15 @@ class Reader:
         if is_flat and len(data) and all(isinstance(each, str | bytes) for each in data):
             return self._features.of_names(data, source, name)
         return Found.in_array(data, source)
+
+    def _in_folder(
+        self, images: Images, names: tuple[str | None, str | None], is_training: bool
+    ) -> dict[str, Found]:
+        """`names` are the inputs that take the pixels and the classes."""
+        (image, label), source, found = names, str(images.folder), {}
+        if label is not None and (classes := images.classes()):
+            found[label] = self._features.of_folders(classes, source, label, is_training)
+        if image is not None:
+            pixels = Found.in_array(images.pixels(self._inputs[image]), source)
+            found[image] = replace(pixels, files=list(map(str, images.paths)))
+        return found

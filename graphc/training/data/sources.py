@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import Error
+from graphc.files import as_path
+from graphc.ir import dtypes
 from graphc.ops.value import Value
 from graphc.training.data import formats
 from graphc.training.data.found import declared, shape_for
-from graphc.training.data.headers import listed, namesakes
+from graphc.training.data.images import Images, is_image
+from graphc.training.data.names import listed, namesakes
 
 _WORDS = {True: "train", False: "test|t10k"}  # in the names of a folder's files
-_PACKED = re.compile(r"\.(gz|bz2|xz)$")
 _IDX_IMAGES = re.compile(r"images(.)idx3")
 _UNNAMED = re.compile(r"arr_\d+")  # as np.savez calls them
 
@@ -38,6 +41,7 @@ class Sources:
     is_training: bool
     arrays: dict[str, Item] = field(default_factory=dict)
     tables: list[tuple[str | None, Item]] = field(default_factory=list)  # perhaps for one input
+    folders: list[tuple[str | None, Images]] = field(default_factory=list)  # likewise
     _unnamed: list[Item] = field(default_factory=list)
     _inventory: list[str] = field(default_factory=list)
 
@@ -54,11 +58,32 @@ class Sources:
     def missing(self, name: str) -> Error:
         return Error("; ".join([f"{declared(self.inputs[name])} is missing", *self._inventory]))
 
+    def inputs_for_images(
+        self, only: str | None, given: Collection[str]
+    ) -> tuple[str | None, str | None]:
+        """The input for a folder's pixels, and that for its classes, if they are needed."""
+
+        def row_size(name: str) -> float:
+            sizes = self.inputs[name].shape[1:]
+            return math.prod(size if isinstance(size, int) else math.inf for size in sizes)
+
+        claimed = {name for name, _ in (*self.tables, *self.folders)} - {only}
+        lacking = [name for name in self.needed if name not in given and name not in claimed]
+        if only is not None and only not in self.needed:
+            return None, None
+        if only in given or not lacking:
+            raise Error("the other data leaves no input for the images: put them all in one folder")
+        if row_size(image := only or max(lacking, key=row_size)) == 1:
+            return None, image
+        labels = [name for name in lacking if name != image]
+        if len(labels) > 1:
+            labels = [name for name in labels if self.inputs[name].dtype in dtypes.INTEGERS]
+        return image, labels[0] if len(labels) == 1 else None
+
     def _add(self, data: Any, name: str | None = None) -> None:
         if isinstance(data, str | os.PathLike):
-            is_folder = os.path.isdir(data)
-            for path in _in_folder(Path(data), self.is_training) if is_folder else [Path(data)]:
-                self._add_file(path, name)
+            path = as_path(data, "data is read from a path")
+            (self._add_folder if os.path.isdir(path) else self._add_file)(path, name)
         elif name is not None:
             self._give(name, Item(f"the data's {name!r}", data))
         elif isinstance(data, Mapping):
@@ -70,9 +95,24 @@ class Sources:
         else:
             raise Error(f"data must be a file or a mapping of arrays, not {type(data).__name__}")
 
+    def _add_folder(self, folder: Path, name: str | None) -> None:
+        if paths := _data_files(folder, self.is_training):
+            for path in paths:
+                self._add_file(path, name)
+        elif (images := Images.in_folder(folder, self.is_training)).paths:
+            self.folders.append((name, images))
+            self._inventory.append(f"{images.folder} gives images, and subfolders their classes")
+        else:
+            words = " or ".join(map(repr, _WORDS[self.is_training].split("|")))
+            problem = f"no file in it has {words} in its name, or is an image"
+            raise Error(f"{folder} is a folder, and {problem}")
+
     def _add_file(self, path: Path, name: str | None) -> None:
+        if is_image(path) and os.path.isfile(path):
+            self.folders.append((name, Images(path.parent, [Path(path.name)], ())))
+            return
         with formats.opened(path) as content:
-            if isinstance(content, bytes):
+            if isinstance(content, formats.TableFile):
                 self.tables.append((name, Item(str(path), content)))
             elif not isinstance(content, np.ndarray):
                 self._add_archive(path, content, name)
@@ -115,17 +155,15 @@ class Sources:
             self.arrays |= {name: fitting[0]} if fitting else {}
 
 
-def _in_folder(folder: Path, is_training: bool) -> list[Path]:
+def _data_files(folder: Path, is_training: bool) -> list[Path]:
     try:
         paths = sorted(folder.iterdir(), reverse=True)
     except OSError as error:
         raise Error(f"cannot read {folder}: {error.strerror}") from None
     # Of a file that is there both packed and unpacked, the second is kept.
-    files = {_PACKED.sub("", x.name): x for x in paths if x.is_file() and x.name[0] != "."}
+    paths = [x for x in paths if not is_image(x) and x.is_file() and x.name[0] != "."]
+    files = {formats.PACKED.sub("", x.name): x for x in paths}
     names = [name for name in files if re.search(_WORDS[is_training], name, re.IGNORECASE)]
     if not any(re.search("|".join(_WORDS.values()), name, re.IGNORECASE) for name in files):
         names = [name for name in files if name.endswith(".npy")]
-    if not names:
-        words = " or ".join(map(repr, _WORDS[is_training].split("|")))
-        raise Error(f"{folder} is a folder, and no file in it has {words} in its name")
     return [files[name] for name in sorted(names)]

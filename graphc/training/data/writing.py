@@ -76,7 +76,8 @@ def _write_table(
     columns = [np.broadcast_to(x, (rows, *x.shape[1:])) for x in arrays.values()]
     titles = [x for name, array in arrays.items() for x in _titles(name, array, classes.get(name))]
     # Without the byte-order mark, Excel would read the text in the machine's own code page.
-    is_ascii = all(x.isascii() for each in (titles, *classes.values()) for x in each)
+    texts = (x.flat for x in arrays.values() if x.dtype.kind == "U")
+    is_ascii = all(x.isascii() for each in (titles, *classes.values(), *texts) for x in each)
     with path.open("w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_as_text, titles))
