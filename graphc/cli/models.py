@@ -12,8 +12,10 @@ from graphc.cli.command import option, repeatable
 from graphc.errors import Error
 from graphc.frontends.document import parse_document
 from graphc.frontends.model_file import is_onnx
+from graphc.model import checkpoint
 from graphc.ops.linalg import PRECISIONS
-from graphc.training.data.headers import listed
+from graphc.runtime.context import Context
+from graphc.training.data.names import listed
 from graphc.trees import leaves
 
 MODEL = (
@@ -27,26 +29,30 @@ PLACEMENT = (
     option("--parallel", help="share each batch among contexts or processes", choices=["data"]),
 )
 WEIGHTS = (
-    option("--weights", "W", "a safetensors file; by default, the initial ones"),
+    option("--weights", "W", "a safetensors file, or the index or folder of its shards"),
     option("--partial", help="take those of the weights that match, and list the rest"),
+    option("--cast", help="round weights to the params' types, where those are narrower"),
 )
 DEBUG = option("--debug", help="stop at a NaN, and name the node that made it")
-DATA_HELP = "CSV, TSV, .npz, .npy, IDX or safetensors, or a folder; may repeat, and be INPUT=F"
+DATA_HELP = (
+    "CSV, TSV, Parquet, JSON Lines, .npz, .npy, IDX or safetensors, or a folder of those or of"
+    " images; may repeat, and be INPUT=F"
+)
 
 
-def loaded(
-    model: str,
-    arg: Sequence[str],
-    size: Sequence[str],
-    weights: str | None = None,
-    partial: bool = False,
-) -> graphc.Graph:
-    """The graph that `MODEL` and `WEIGHTS` describe."""
+def loaded(model: str, arg: Sequence[str], size: Sequence[str]) -> graphc.Graph:
+    """The graph that `MODEL` describes."""
     args, sizes = pairs_in(arg, "--arg"), pairs_in(size, "--size")
-    graph = graphc.load(model, sizes=sizes, **{"constants" if is_onnx(model) else "args": args})
-    if weights is not None and (unmatched := graph.restore(weights, strict=not partial)):
+    return graphc.load(model, sizes=sizes, **{"constants" if is_onnx(model) else "args": args})
+
+
+def restore(
+    graph: graphc.Graph, weights: str, partial: bool, cast: bool, on: Context | None
+) -> None:
+    """As `WEIGHTS` say. The tensors go straight to `on`, so the host need not hold them all."""
+    unmatched = checkpoint.restore(graph.store, weights, not partial, cast, on)
+    if unmatched and graph.params.keys() - unmatched:  # that nothing matched has been said
         warnings.warn(f"not loaded from {weights}: {listed(unmatched)}", stacklevel=1)
-    return graph
 
 
 def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,13 +13,16 @@ import graphc
 from graphc.cli import models
 from graphc.cli.command import Result, command, option, repeatable
 from graphc.errors import Error
+from graphc.frontends.model_file import is_onnx
 from graphc.ir import dims
 from graphc.ir.types import as_count
 from graphc.training.data import writing
 from graphc.training.data.classes import classes_of_outputs, named
 from graphc.training.data.dataset import Dataset
-from graphc.training.data.headers import listed
+from graphc.training.data.found import Found
+from graphc.training.data.names import listed
 from graphc.training.data.reading import Reader
+from graphc.training.data.sparse import Rows
 from graphc.training.train import ranks_for
 
 
@@ -36,6 +41,7 @@ def run(
     size: Sequence[str],
     weights: str | None,
     partial: bool,
+    cast: bool,
     data: Sequence[str],
     batch: int | None,
     out: str | None,
@@ -44,22 +50,35 @@ def run(
     """Compute a model's outputs."""
     if ranks_for(options["parallel"]).size > 1:
         raise Error("`run` is one process: give it several contexts with --on, and no launcher")
-    graph = models.loaded(model, arg, size, weights, partial)
+    graph = models.loaded(model, arg, size)
     program = graphc.compile(models.outputs_of(graph), **options)
     files = models.files_named(data, graph)
     if out is not None:
         models.check_apart(out, [model, files, weights])
         writing.check_writable(out, len(graph.outputs))
+    if weights is not None:
+        models.restore(graph, weights, partial, cast, program.contexts[0])
+    elif not is_onnx(model) and any(each.trainable for each in graph.variables.values()):
+        warnings.warn(
+            f"{model} runs with its initial, untrained weights: pass those that"
+            " `graphc train --out W` saves as --weights W",
+            stacklevel=1,
+        )
     reader = Reader(graph, learns=weights is None)
-    arrays = reader.arrays(reader.read(files, program.input_names))
-    # By default all the rows go in one call, since an output may depend on all of them.
-    outputs = _read(program(arrays)) if batch is None else _in_batches(program, arrays, batch)
+    found = reader.read(files, program.input_names)
+    if batch is None:  # all the rows go in one call, since an output may depend on all of them
+        outputs = _read(program(reader.arrays(found)))
+    else:
+        outputs = _in_batches(program, reader.columns(found), batch)
     classes = classes_of_outputs(graph)
     titles = {name: f"{name}: {x.dtype}{list(x.shape)}" for name, x in outputs.items()}
     for name, names in classes.items():
         titles[name] += f", of the classes {listed(names)}"
         if outputs[name].dtype.kind == "i":
             outputs[name] = named(outputs[name], names)
+    if (sources := _files_of_rows(found, outputs)) and not str(out).lower().endswith(".npy"):
+        outputs = {"file": np.array(sources), **outputs}
+        titles = {"file": f"file: the {len(sources)} images", **titles}
     if out is None:
         return Result("\n".join(f"{titles[name]}\n{x}" for name, x in outputs.items()), outputs)
     writing.write_arrays(out, outputs, classes)
@@ -67,8 +86,16 @@ def run(
     return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
 
 
+def _files_of_rows(found: Mapping[str, Found], outputs: Mapping[str, np.ndarray]) -> list[str]:
+    """The image that each row of the outputs came from, if they did."""
+    paths = next((each.files for each in found.values() if each.files), ())
+    if "file" in outputs or any(x.shape[:1] not in ((), (len(paths),)) for x in outputs.values()):
+        return []
+    return [os.fsencode(path).decode(errors="replace") for path in paths]
+
+
 def _in_batches(
-    program: graphc.Program, arrays: Mapping[str, np.ndarray], batch: int
+    program: graphc.Program, arrays: Mapping[str, Rows], batch: int
 ) -> dict[str, np.ndarray]:
     """Each batch is read while the next is computed."""
     graph = program.graph

@@ -9,7 +9,8 @@ from typing import Any
 import graphc
 from graphc.cli import models
 from graphc.cli.command import Result, command, option, repeatable
-from graphc.training.data.headers import listed
+from graphc.runtime import registry
+from graphc.training.data.names import listed
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
 from graphc.training.train import ranks_for
@@ -35,18 +36,25 @@ def train(
     size: Sequence[str],
     weights: str | None,
     partial: bool,
+    cast: bool,
     data: Sequence[str],
     holdout: Sequence[str],
     **options: Any,
 ) -> Result | None:
     """Train a model."""
-    graph = models.loaded(model, arg, size, weights, partial)
+    graph = models.loaded(model, arg, size)
     held = models.files_named(holdout, graph)
     with suppress(TypeError, ValueError):
         held = float(held)
     files, defaults = models.files_named(data, graph), graph.train_options
     read = [model, files, held, defaults.get("data"), defaults.get("holdout")]
     models.check_apart([options["out"], options["log"], options["plot"]], read)
+    models.check_apart([options["log"], options["plot"]], weights)
+    if weights is not None:
+        on = None  # ranks take their weights from the first, through the host
+        if ranks_for(options["parallel"]).size == 1:
+            (on, *_), _ = registry.bind(options["on"], graph.context_names)
+        models.restore(graph, weights, partial, cast, on)
     result = graphc.train(graph, files, holdout=held, **options)
     where = result["context"] if result["processes"] == 1 else f"{result['processes']} processes"
     lines = [f"trained {result['epochs']} epochs on {where} in {result['seconds']:.1f} s"]
