@@ -16,6 +16,8 @@ enum Side { of_queries, of_keys };
 GC_INLINE int row_of(int n) { return threadIdx.x % 32 / 4 + n / 2 % 2 * 8; }
 GC_INLINE int column_of(int n) { return n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2; }
 
+GC_INLINE bool any_lane(bool vote) { return __ballot_sync(~0u, vote); }
+
 template <int Count, typename Visit>
 GC_INLINE void unrolled(Visit visit) {
 #pragma unroll
@@ -61,6 +63,7 @@ struct Share {
 template <typename T, bool Folds, typename Bias>
 struct Scores {
   using S = Wide<T>;
+  static constexpr bool folds = Folds;
   static constexpr S log2_e = 1.4426950408889634074, lowest = -infinity;
   S scale;
   Bias bias;
@@ -83,45 +86,22 @@ struct Scores {
   }
 
   GC_INLINE S logit(S score) const { return Folds ? score * scale : score; }
-
-  // Weights relative to a row's greatest score. Folded, each takes one FMA, whose rounded offset
-  // gives all of them a common factor. That factor would overflow beside a huge peak, so there the
-  // rate is a power of two, and the offset is exact. Scores so large differ by nothing or by much.
-  struct Relative {
-    S peak, rate, offset;
-
-    GC_INLINE S weight(S score) const {
-      return power_of_two(Folds ? multiply_add(score, rate, -offset) : (score - peak) * log2_e);
-    }
-    // Turns weights that are relative to an earlier peak into these.
-    GC_INLINE S rescaling(const Relative& old) const {
-      if constexpr (Folds) return power_of_two(old.rate == rate ? old.offset - offset : lowest);
-      else return weight(old.peak);
-    }
-    GC_INLINE S log_of_factor() const { return Folds ? multiply_add(peak, rate, -offset) * (1 / log2_e) : 0; }
-  };
-
-  GC_INLINE Relative relative_to(S peak) const {
-    const S rate = abs(peak) < 0x1p26f / scale ? scale * log2_e : __uint_as_float(__float_as_uint(scale) & 0x7f800000);
-    return {peak, rate, peak * rate};
+  static GC_INLINE S exponential(S x) { return power_of_two(x * log2_e); }
+  GC_INLINE S weight(S score, S shift) const {
+    if constexpr (Folds) return power_of_two(multiply_add(score, scale * log2_e, -log2_e * shift));
+    else return exponential(score - shift);
   }
 
-  // In a gradient, a weight is exp(logit - normalizer). That rounds at the size of the normalizer,
-  // which is harmless only while the error is far below a 16-bit weight's own. Other rows are
-  // centered first, and are then left with a normalizer of zero.
-  template <int Count>
-  static GC_INLINE bool needs_centering(const S (&normalizers)[Count]) {
-    S squares = 0;
-    unrolled<Count>([&](int n) { squares = multiply_add(normalizers[n], normalizers[n], squares); });
-    return !is_half<T> || !(squares < 1024 * 1024);
-  }
-  GC_INLINE S centered(S score, S normalizer, S residual) const {
-    const S below = minimum(logit(score) - normalizer - residual, S(0));
+  // `weight` rounds at the size of the shift, as a normalizer does. That is harmless only while the
+  // error is far below a 16-bit weight's own. Other scores are centered first, and need no shift.
+  static GC_INLINE bool needs_centering(S shift) { return !is_half<T> || !(abs(shift) < 512); }
+  GC_INLINE S centered(S score, S shift, S residual = 0) const {
+    const S below = minimum(logit(score) - shift - residual, S(slack));
     return Folds ? below * (1 / scale) : below;
   }
-  GC_INLINE S weight(S score, S normalizer) const {
-    return power_of_two(Folds ? multiply_add(score, scale * log2_e, -log2_e * normalizer) : (score - normalizer) * log2_e);
-  }
+
+  // How far a logit may pass its row's peak, and a little less than its weight, which float16 holds.
+  static constexpr S slack = is_half<T> ? 8 : 0, heaviest = 2900;
 };
 
 template <typename T, int Width, int Length, int Size, int64_t BatchStride, int64_t HeadStride, int64_t TimeStride>
@@ -147,15 +127,19 @@ struct Unwanted {
   template <typename... Anything> GC_INLINE void deliver(const Anything&...) const {}
 };
 
-// Each row keeps its greatest score so far, and rescales its sums when that grows. The normalizer
-// is peak + log(total), and its residual is what rounding takes from that sum: beside a peak of
-// -1e9, the whole logarithm.
+// An online softmax. Each row keeps a peak, and rescales its sums only when a logit passes that by more
+// than the slack. After the first step that is rare, so the weights are tried with the old peak, and
+// the greatest scores are sought only if one of them is too heavy.
+//
+// The normalizer is peak + log(total). Its residual is what rounding takes from that sum: beside a
+// peak of -1e9, the whole logarithm.
 template <typename Engine, typename Share, typename Scores, typename Output, typename Normalizer, typename Residual>
 GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
                       Output output, Normalizer normalizer, Residual residual) {
   using S = typename Engine::Sum;
   const int first_row = share.first + 16 * engine.warp();
-  S sums[Engine::size / 2] = {}, peaks[2] = {rule.lowest, rule.lowest}, totals[2] = {};
+  S sums[Engine::size / 2] = {}, peaks[2] = {rule.lowest, rule.lowest}, shifts[2] = {}, totals[2] = {};
+  bool is_settled = false;  // every row of the warp has a peak that serves as its shift
   engine.enter(share);
 #pragma unroll 1
   for (int step = 0; step < share.steps(); ++step) {
@@ -166,21 +150,43 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
     engine.release(keys);
     rule.adjust(scores, share, first_row, step);
 
-    Vector<S, 2> tops = {{scores[0], scores[2]}};
-    unrolled<Engine::step / 2>([&](int n) { tops[n / 2 % 2] = maximum(tops[n / 2 % 2], scores[n]); });
-    Team<4, 1>::combine(tops, [](S a, S b) { return maximum(a, b); });
-    typename Scores::Relative rows[2];
-    S factors[2];
-    unrolled<2>([&](int y) {
-      const S peak = maximum(peaks[y], tops[y]);
-      rows[y] = rule.relative_to(peak == rule.lowest ? 0 : peak);
-      factors[y] = rows[y].rescaling(rule.relative_to(peaks[y]));
-      peaks[y] = peak, totals[y] *= factors[y];
-    });
-    unrolled<Engine::step / 2>([&](int n) { totals[n / 2 % 2] += scores[n] = rows[n / 2 % 2].weight(scores[n]); });
-    unrolled<Engine::size / 2>([&](int n) { sums[n] *= factors[n / 2 % 2]; });
+    engine.begin_turn(scores);
+    decltype(engine.weights(scores)) weights;
+    S added[2];
+    const auto exponentiate = [&] {
+      S powers[Engine::step / 2];
+      added[0] = added[1] = 0;
+      unrolled<Engine::step / 2>([&](int n) { added[n / 2 % 2] += powers[n] = rule.weight(scores[n], shifts[n / 2 % 2]); });
+      weights = engine.weights(powers);
+    };
+    if (is_settled) {
+      exponentiate();
+      is_settled = !any_lane(!(added[0] < rule.heaviest && added[1] < rule.heaviest));
+    }
+    if (!is_settled) {
+      Vector<S, 2> tops = {{scores[0], scores[2]}};
+      unrolled<Engine::step / 2>([&](int n) { tops[n / 2 % 2] = maximum(tops[n / 2 % 2], scores[n]); });
+      Team<4, 1>::combine(tops, [](S a, S b) { return maximum(a, b); });
+      S factors[2];
+      bool centers[2];
+      unrolled<2>([&](int y) {
+        const S top = rule.logit(tops[y]), peak = top - peaks[y] <= rule.slack ? peaks[y] : maximum(peaks[y], top);
+        shifts[y] = peak == rule.lowest ? 0 : peak;
+        factors[y] = rule.exponential(peaks[y] - shifts[y]);
+        peaks[y] = peak, totals[y] *= factors[y];
+        centers[y] = rule.folds && rule.needs_centering(shifts[y]);
+      });
+      unrolled<Engine::size / 2>([&](int n) { sums[n] *= factors[n / 2 % 2]; });
+      if (centers[0] || centers[1]) {
+        unrolled<Engine::step / 2>([&](int n) { scores[n] = centers[n / 2 % 2] ? rule.centered(scores[n], shifts[n / 2 % 2]) : scores[n]; });
+        unrolled<2>([&](int y) { shifts[y] = centers[y] ? 0 : shifts[y]; });
+      }
+      exponentiate();
+      is_settled = rule.slack > 0 && !any_lane(centers[0] || centers[1] || peaks[0] == rule.lowest || peaks[1] == rule.lowest);
+    }
+    engine.end_turn(weights.words);
+    unrolled<2>([&](int y) { totals[y] += added[y]; });
 
-    auto weights = engine.weights(scores);
     const int values = engine.template take<1>(share, step);
     engine.start_sums(sums, weights, values);
     engine.template await<0>(sums, weights.words);
@@ -190,10 +196,9 @@ GC_INLINE void attend(Engine& engine, const Share& share, const Scores& rule,
   unrolled<2>([&](int y) {
     Team<4, 1>::combine(totals[y], [](S a, S b) { return a + b; });
     if (const int query = first_row + row_of(2 * y); threadIdx.x % 4 == 0) {
-      const S peak = rule.logit(peaks[y]), logarithm = log(totals[y]) - rule.relative_to(peaks[y]).log_of_factor();
-      const S rounded = peak + logarithm;
+      const S logarithm = log(totals[y]), rounded = peaks[y] + logarithm;
       normalizer.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? S(infinity) : rounded));
-      residual.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? 0 : peak - rounded + logarithm));
+      residual.set(share, query, 0, Vector<S, 1>::of(totals[y] == 0 ? 0 : peaks[y] - rounded + logarithm));
     }
     totals[y] = totals[y] == 0 ? 0 : 1 / totals[y];
   });
@@ -212,7 +217,7 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
     unrolled<2>([&](int y) { into[y] = statistic(share.batch, share.head, minimum(first_row + row_of(2 * y), Share::queries - 1))[0]; });
   };
   fetch(normalizers, normalizer), fetch(deltas, delta);
-  const bool centers = rule.needs_centering(normalizers);
+  const bool centers = any_lane(rule.needs_centering(normalizers[0]) || rule.needs_centering(normalizers[1]));
   if (centers) normalizers[0] = normalizers[1] = 0;
   engine.enter(share);
 #pragma unroll 1
@@ -223,6 +228,7 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
     const int values = engine.template take<1>(share, step);
     engine.template start_scores<1>(changes, values);
     engine.template await<1>(scores);
+    engine.begin_turn(scores);
     rule.adjust(scores, share, first_row, step);
     if (centers) {
       S large[2], small[2];  // fetched again, so that the usual case holds no registers for them
@@ -234,6 +240,7 @@ GC_INLINE void pull_back_to_queries(Engine& engine, const Share& share, const Sc
     engine.release(values);
     unrolled<Engine::step / 2>([&](int n) { scores[n] *= changes[n] - deltas[n / 2 % 2]; });
     auto slopes = engine.weights(scores);
+    engine.end_turn(slopes.words);
     engine.start_sums(sums, slopes, keys);
     engine.template await<0>(sums, slopes.words);
     engine.release(keys);
@@ -251,26 +258,43 @@ GC_INLINE void pull_back_to_keys(Engine& engine, const Share& share, const Score
   using S = typename Engine::Sum;
   const int first_row = share.first + 16 * engine.warp();
   S of_keys[Engine::size / 2] = {}, of_values[Engine::size / 2] = {};
+  constexpr int width = sizeof(normalizer(0, 0, 0)) / sizeof(S);
+  const auto read = [&](const auto& statistic, int step, int column) {
+    const int query = share.other_first(step) + column;
+    return statistic(share.batch, share.other_head(step), Share::queries % Engine::step ? minimum(query, Share::queries - width) : query);
+  };
+  // A step early, each lane reads two columns' statistics. That tells the warp whether to center
+  // them, and brings them all into L1.
+  static_assert(Engine::step <= 64);
+  S next_normalizers[2], next_deltas[2];
+  const auto look_ahead = [&](int step) {
+    unrolled<2 / width>([&](int x) {
+      const int column = threadIdx.x % 32 * 2 % Engine::step + x;
+      const auto normalizers = read(normalizer, step, column), deltas = read(delta, step, column);
+      unrolled<width>([&](int i) { next_normalizers[x + i] = normalizers[i], next_deltas[x + i] = deltas[i]; });
+    });
+  };
+  if (share.steps() > 0) look_ahead(0);
   engine.enter(share);
 #pragma unroll 1
   for (int step = 0; step < share.steps(); ++step) {
     const auto fetch = [&](S (&into)[Engine::step / 4], const auto& statistic) {
-      constexpr int width = sizeof(statistic(0, 0, 0)) / sizeof(S);
       unrolled<Engine::step / 4 / width>([&](int x) {
-        const int query = share.other_first(step) + column_of(x * width / 2 * 4 + x * width % 2);
-        const int inside = Share::queries % Engine::step ? minimum(query, Share::queries - width) : query;
-        const auto vector = statistic(share.batch, share.other_head(step), inside);
+        const auto vector = read(statistic, step, column_of(x * width / 2 * 4 + x * width % 2));
         unrolled<width>([&](int i) { into[x * width + i] = vector[i]; });
       });
     };
+    // The test of the delta only keeps its load.
+    const bool centers = any_lane(rule.needs_centering(next_normalizers[0]) || rule.needs_centering(next_normalizers[1]) || isnan(next_deltas[0]));
+    look_ahead(minimum(step + 1, share.steps() - 1));
     S scores[Engine::step / 2], changes[Engine::step / 2], columns[Engine::step / 4];
     fetch(columns, normalizer);
     const int queries = engine.template take<0>(share, step);
     engine.template start_scores<0>(scores, queries);
     const int grads = engine.template take<1>(share, step);
     engine.template start_scores<1>(changes, grads);
-    const bool centers = rule.needs_centering(columns);
     engine.template await<1>(scores);
+    engine.begin_turn(scores);
     rule.adjust(scores, share, first_row, step);
     if (centers) {
       S residuals[Engine::step / 4];
@@ -285,6 +309,7 @@ GC_INLINE void pull_back_to_keys(Engine& engine, const Share& share, const Score
     engine.template await<0>(changes);
     unrolled<Engine::step / 2>([&](int n) { changes[n] = scores[n] * (changes[n] - columns[n / 4 * 2 + n % 2]); });
     auto weights = engine.weights(scores), slopes = engine.weights(changes);
+    engine.end_turn(weights.words, slopes.words);
     engine.start_sums(of_keys, slopes, queries);
     engine.start_sums(of_values, weights, grads);
     engine.template await<0>(of_keys, of_values, weights.words, slopes.words);
@@ -302,6 +327,7 @@ template <typename T, int Count>
 struct PackedWeights {
   uint32_t words[Count / 2];
 
+  PackedWeights() = default;
   GC_INLINE explicit PackedWeights(const float (&weights)[Count]) {
     unrolled<Count / 2>([&](int n) { words[n] = T::pack(weights[2 * n], weights[2 * n + 1]); });
   }

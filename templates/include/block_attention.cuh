@@ -34,7 +34,7 @@ class BlockAttention {
     Other1 other1;
 
     struct PlainWeights {
-      const Sum (&words)[Step / 2];
+      Sum words[Step / 2];
     };
 
     static GC_INLINE int warp() { return threadIdx.x / 32; }
@@ -61,6 +61,8 @@ class BlockAttention {
     }
 
     static GC_INLINE void release(int) {}
+    template <typename... Registers> static GC_INLINE void begin_turn(const Registers&...) {}
+    template <typename... Registers> static GC_INLINE void end_turn(const Registers&...) {}
     template <int Pending, typename... Registers> static GC_INLINE void await(const Registers&...) {}
 
     template <int Array>
@@ -70,8 +72,13 @@ class BlockAttention {
     }
 
     static GC_INLINE auto weights(const Sum (&scores)[Step / 2]) {
-      if constexpr (UsesCores) return PackedWeights<T, Step / 2>(scores);
-      else return PlainWeights{scores};
+      if constexpr (UsesCores) {
+        return PackedWeights<T, Step / 2>(scores);
+      } else {
+        PlainWeights plain;
+        unrolled<Step / 2>([&](int n) { plain.words[n] = scores[n]; });
+        return plain;
+      }
     }
 
     template <typename Weights>

@@ -12,7 +12,7 @@ template <typename T, int Extent, int Depth, int Width, Direction Vectors>
 class Panel {
  public:
   GC_INLINE explicit Panel(T* memory) : memory_(memory) {}
-  GC_INLINE T* end() const { return memory_ + 2 * Depth * pitch; }
+  GC_INLINE T* end() const { return at(2, 0); }
   GC_INLINE T* at(int stage, int k) const { return memory_ + (stage * Depth + k) * pitch; }
 
   template <typename Load, typename Index, typename K>
@@ -36,8 +36,7 @@ class Panel {
  private:
   static constexpr int pitch = Extent + 4;  // spreads a transposing store over the banks
   static constexpr int count = Extent * Depth / Width / 256;
-  // Along k, neighbouring threads read eight elements of a line: a whole sector, and no bank conflict.
-  static constexpr int run = 8 / Width;
+  static constexpr int run = 16 / Width;  // along k, neighbouring threads read whole sectors of a line
 
   static GC_INLINE int position(int n) {
     const unsigned v = n * 256 + threadIdx.x % 256;
@@ -46,7 +45,7 @@ class Panel {
 
   static GC_INLINE int k(int n) {
     const unsigned v = n * 256 + threadIdx.x % 256;
-    return Vectors == along_k ? v / (run * Extent) * 8 + v % run * Width : v * Width / Extent;
+    return Vectors == along_k ? v / (run * Extent) * 16 + v % run * Width : v * Width / Extent;
   }
 
   T* const memory_;
@@ -113,7 +112,7 @@ class Accumulators {
   static constexpr int down = ThreadRows / 4, across = ThreadColumns / 4, band = Rows / down;
   static constexpr int threads_across = Columns / ThreadColumns;
   static constexpr int team = Rows / ThreadRows * threads_across, slices = 256 / team, depth = Depth / slices;
-  static constexpr int lanes_across = threads_across < 8 ? threads_across : 8, warps_across = threads_across / lanes_across;
+  static constexpr int lanes_across = 4, warps_across = threads_across / lanes_across;
   static_assert(depth % 2 == 0 && team % 32 == 0);
 
   // Lanes lie in squares of four. Shared memory serves such a warp's vectors in half the cycles.
@@ -134,11 +133,11 @@ class Accumulators {
     for (int x = 0; x < across; ++x) right_[k % 2][x] = load<4>(b.at(stage, slice() * depth + k) + column(x));
   }
 
-  // Down one column and up the next, so that each FMA reuses an operand of the one before.
+  // Along one row and back along the next, so that each FMA reuses an operand of the one before.
   GC_INLINE void add_products(int k) {
 #pragma unroll
     for (int n = 0; n < count; ++n) {
-      const int c = n / ThreadRows, r = c % 2 ? ThreadRows - 1 - n % ThreadRows : n % ThreadRows;
+      const int r = n / ThreadColumns, c = r % 2 ? ThreadColumns - 1 - n % ThreadColumns : n % ThreadColumns;
       T& sum = sums_[r][c / 4][c % 4];
       sum = multiply_add(left_[k % 2][r / 4][r % 4], right_[k % 2][c / 4][c % 4], sum);
     }

@@ -22,6 +22,7 @@ class WarpgroupAttention {
     if (threadIdx.x < OwnSlots + Slots) {
       initialize(full(threadIdx.x), 1);
       initialize(empty(threadIdx.x), warps);
+      if (threadIdx.x < 2) initialize(turn(threadIdx.x), 4);
       publish_barriers();
     }
     __syncthreads();
@@ -52,6 +53,20 @@ class WarpgroupAttention {
     other_.advance();
     wait(full(other_.stage), other_.parity);
     return other_.stage;
+  }
+
+  // Ping-pong: the warpgroups take turns to exponentiate, or they would fall into step, and
+  // leave the tensor cores idle together.
+  template <typename... Registers>
+  GC_INLINE void begin_turn(Registers&... registers) {
+    wait(turn(warp_ / 4), turns_++ % 2 ^ (warp_ < 4));
+    (pin(registers), ...);
+  }
+
+  template <typename... Registers>
+  GC_INLINE void end_turn(Registers&... registers) const {
+    (pin(registers), ...);
+    if (threadIdx.x % 32 == 0) arrive(turn(1 - warp_ / 4));
   }
 
   static GC_INLINE void release(int slot) {
@@ -90,6 +105,7 @@ class WarpgroupAttention {
   static GC_INLINE char* tile(int slot) { return shared<char>() + OwnSlots * Owned * own_bytes + slot * tile_bytes; }
   static GC_INLINE Barrier* full(int slot) { return reinterpret_cast<Barrier*>(tile(Slots) + warps * strip_bytes) + slot; }
   static GC_INLINE Barrier* empty(int slot) { return full(OwnSlots + Slots + slot); }
+  static GC_INLINE Barrier* turn(int warpgroup) { return empty(OwnSlots + Slots + warpgroup); }
 
   template <typename Share>
   GC_INLINE void produce(const Share& share, const TensorMap& own0, const TensorMap& own1,
@@ -120,6 +136,7 @@ class WarpgroupAttention {
   }
 
   const int warp_ = uniform_warp() - 4;
+  unsigned turns_ = 0;
   Cursor<OwnSlots> own_;
   Cursor<Slots> other_;
 };

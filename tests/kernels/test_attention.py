@@ -114,6 +114,15 @@ def test_scores_of_any_finite_size(dtype, cuda_device):
             assert_close(actual[row], wanted[row], TOLERANCES[dtype], f"{name} at 2^{power}")
 
 
+def test_scores_that_climb_past_a_rows_peak(dtype, cuda_device):
+    """Some rows' scores fall, some stay within the slack, and some far outgrow it."""
+    q, k, v, grad = arrays_of(dtype, 1, 1, 1, 24, 400, 8)
+    q[..., 0], k[..., 0] = np.linspace(-4, 12, 24), np.linspace(-3, 3, 400)
+    results = evaluate(with_gradients(), q, k, v, grad, on=cuda_device)
+    for name, actual, wanted in zip("yqkv", results, attended(q, k, v, grad=grad), strict=True):
+        assert_close(actual, wanted, TOLERANCES[dtype], name)
+
+
 def test_a_gradient_may_be_asked_for_without_the_residual(device):
     def apply(q, k, v, grad):
         operands = [q, k, v, q.graph.zeros((1, 1, 8, 8)), q.graph.full((1,), 8, "int32")]

@@ -74,7 +74,7 @@ def layers(q, xs):
 
     attended, _ = graphc.scan(step, q, q[None] * q.graph.ones((2, 1, 1, 1, 1), "float16"))
     last, _ = graphc.scan(
-        lambda h, x: (graphc.tanh(h + x)[:, ::-1], None), xs[:, 0], xs.swapaxes(0, 1)
+        lambda h, x: (graphc.tanh(h + x)[:, ::-1], None), xs[:, 0], graphc.swapaxes(xs, 0, 1)
     )
     return attended, last
 
@@ -175,7 +175,7 @@ def test_every_launch_is_patched_to_the_buffers_of_its_call(driver):
 def test_tensor_maps_follow_their_operands_on_any_driver(terms, release, driver):
     """The count of pointers decides the padding before the maps."""
     g = graphc.Graph()
-    a, b, *more = (g.input(f"x{n}", (1024, 1024), "bfloat16") for n in range(2 + terms))
+    a, b, *more = (g.input(f"x{n}", (1024, 1024), "float16") for n in range(2 + terms))
     program = graphc.compile(sum(more, a @ b), on="cuda:0")
     feeds = [{k: graphc.array(x, on="cuda:0") for k, x in zeros_for(program).items()} for _ in "ab"]
     for feed in feeds:
