@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
 def _less_maximum(x: Value, axis: Axes) -> Value:
     """A shift that changes neither a softmax nor its gradient, and keeps exp from overflowing."""
     wide = wide_float(x)
-    shifted: Value = wide - stop_gradient(reduce.max(wide, axis, keepdims=True))
+    shifted: Value = wide - stop_gradient(reduce.peak(wide, axis))
     return shifted
 
 
@@ -65,12 +66,14 @@ def log_softmax(x: Value, axis: Axes = -1) -> Value:
 
 @operation
 def logsumexp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """log(sum(exp(x))), without overflow."""
+    """log(sum(exp(x))), without overflow. A term of -inf gets no gradient."""
     wide = wide_float(x)
-    peak = stop_gradient(reduce.max(wide, axis, keepdims=True))
-    peak = where(isfinite(peak), peak, 0)
-    total = reduce.sum(exp(wide - peak), axis, keepdims=keepdims)
-    return like_float(log(total) + peak.reshape(total.shape), x)
+    peak = reduce.peak(wide, axis)
+    shift = stop_gradient(where(isfinite(peak), peak, 0))
+    total = reduce.sum(exp(wide - shift), axis, keepdims=keepdims)
+    peak, shift = peak.reshape(total.shape), shift.reshape(total.shape)
+    # The terms that are +inf share the gradient, as they do the maximum's.
+    return like_float(where(peak == math.inf, peak, log(total) + shift), x)
 
 
 _BY_NAME: dict[str, Callable[[Value], Value]] = {

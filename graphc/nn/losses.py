@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.types import Shape, same_shape
 from graphc.nn.activations import log_softmax, softplus
 from graphc.ops import reduce
-from graphc.ops.elementwise import square
+from graphc.ops.elementwise import isfinite, square
 from graphc.ops.indexing import checked_index
 from graphc.ops.operation import operation
-from graphc.ops.passing import where
+from graphc.ops.passing import stop_gradient, where
 from graphc.ops.promotion import as_value
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
@@ -49,7 +51,9 @@ def cross_entropy(
     log_p, target = log_softmax(wide_float(logits)), as_value(target, logits)
     if target.dtype in dtypes.FLOATS:
         weights = _target(target, logits, logits.shape, log_p.dtype)
-        terms = weights * where(weights == 0, 0, log_p)  # an impossible class that is not wanted
+        # An impossible class that is not wanted counts for nothing.
+        unwanted = stop_gradient(where(isfinite(log_p), log_p, 0))
+        terms = weights * where(weights == 0, unwanted, log_p)
     else:
         classes: Any = logits.shape[-1]
         terms = where(one_hot(_target(target, logits, logits.shape[:-1]), classes, bool), log_p, 0)
@@ -66,7 +70,10 @@ def binary_cross_entropy_with_logits(
     """The cross entropy of sigmoid(logits) against targets from 0 to 1, exact at any logit."""
     z = wide_float(logits)
     t = _target(target, z, z.shape, z.dtype)
-    return _reduced(t * softplus(-z) + (1 - t) * softplus(z), reduction, logits)
+    # There the formula has 0 * inf. `isinf` would make this a guard, at a cost to every VJP.
+    is_perfect = (abs(z) > np.finfo(z.dtype).max) & (t == (z > 0))
+    losses = where(is_perfect, 0, t * softplus(-z) + (1 - t) * softplus(z))
+    return _reduced(losses, reduction, logits)
 
 
 def _squared_errors(prediction: Value, target: Any) -> Value:

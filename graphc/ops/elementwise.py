@@ -6,14 +6,16 @@ A derivative takes the result's gradient g, the result y, and the operands.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphc.ir import dtypes
 from graphc.ops.formula import COSTLY, MODERATE, Domain, Unary, binary, unary
+from graphc.ops.literals import literal
 from graphc.ops.operation import operation
-from graphc.ops.passing import where
+from graphc.ops.passing import stop_gradient, where
 from graphc.ops.value import Value
 
 ANY, NUMBERS, FLOATS = Domain.ANY, Domain.NUMBERS, Domain.FLOATS
@@ -50,12 +52,25 @@ def _winner_takes(g: Value, wins: Value, ties: Value) -> Value:
     return where(wins, g, where(ties, g / 2, 0))
 
 
+def _share(a: Value, b: Value) -> Value:
+    """Of exp(a) in exp(a) + exp(b). An impossible term has none, and equal infinities halves."""
+    if any(math.isfinite(number) for number in map(literal, (a, b)) if number is not None):
+        return sigmoid(a - b)
+    return sigmoid(where(isinf(a) & (a == b), minimum(stop_gradient(a), 0), a - b))
+
+
+def _over_norm(x: Value, norm: Value) -> Value:
+    return where(norm == 0, 0, x / where(norm == 0, 1, norm))
+
+
 # Derivatives refer to these before they are defined.
 sign: Unary
 log: Unary
 cos: Unary
 cosh: Unary
 sigmoid: Unary
+isinf: Unary
+minimum: Callable[[Any, Any], Value]
 
 # fmt: off
 add = binary("add", np.add, ANY, lambda g, y, a, b: g, lambda g, y, a, b: g, symbol="+")
@@ -82,9 +97,10 @@ atan2 = binary("atan2", np.arctan2, FLOATS,
                lambda g, y, a, b: g * b / (a * a + b * b),
                lambda g, y, a, b: -g * a / (a * a + b * b), cost=COSTLY)
 hypot = binary("hypot", np.hypot, FLOATS,
-               lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y), cost=COSTLY)
+               lambda g, y, a, b: g * _over_norm(a, y), lambda g, y, a, b: g * _over_norm(b, y),
+               cost=COSTLY)
 logaddexp = binary("logaddexp", np.logaddexp, FLOATS,
-                   lambda g, y, a, b: g * sigmoid(a - b), lambda g, y, a, b: g * sigmoid(b - a),
+                   lambda g, y, a, b: g * _share(a, b), lambda g, y, a, b: g * _share(b, a),
                    cost=COSTLY)
 copysign = binary("copysign", np.copysign, FLOATS, lambda g, y, a, b: g * sign(a) * sign(y))
 nextafter = binary("nextafter", _nextafter, FLOATS, lambda g, y, a, b: g,

@@ -69,4 +69,7 @@ def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:
 
 def with_twins(value: Value) -> list[Value]:
     """A twin does not follow from its value, so its gradient must be added to the value's."""
-    return [value, *(x for twin in value.graph.twins.get(value, ()) for x in with_twins(twin))]
+    found = [value]
+    for each in found:
+        found += value.graph.twins.get(each, ())
+    return found

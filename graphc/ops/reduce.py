@@ -124,6 +124,12 @@ class Max(_Extreme):
         return dtypes.extremes(dtype)[0]
 
 
+class Peak(Max):
+    """The shift of a softmax or a log-sum, which is -inf for an empty axis."""
+
+    takes_empty = True
+
+
 class Min(_Extreme):
     name, combine = "min", "minimum"
 
@@ -165,6 +171,10 @@ def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
         result = x.graph.apply(op(run), result)
     result = result.astype(x.dtype)
     return result if keepdims else movement.squeeze(result, axes)
+
+
+def peak(x: Value, axis: Axes) -> Value:
+    return reduced(Peak, x, axis, keepdims=True)
 
 
 def _summable(x: Value, dtype: Any) -> Value:
@@ -240,7 +250,7 @@ def var(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = 
 
 @operation
 def std(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
-    """The square root of `var`."""
+    """The square root of `var`. Where that is zero, so is the gradient."""
     variance = var(wide_float(x), axis, correction=correction, keepdims=keepdims)
     return like_float(elementwise.sqrt(variance), x)
 

@@ -5,27 +5,41 @@ from __future__ import annotations
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.op import Op
-from graphc.ir.site import Site
-from graphc.ops.creation import ones_like, zeros_like
+from graphc.ir.site import Site, warn
+from graphc.ops.creation import Like, State, ones_like, zeros_like
 from graphc.ops.operation import located
+from graphc.ops.passing import Copy, where
 from graphc.ops.recomputing import Again, computed_again, with_twins
 from graphc.ops.recurrence import Pick, Recurrence, Scan
 from graphc.ops.scan import finish_for_gradients
 from graphc.ops.value import Value
+from graphc.passes.zeros import DENSE, KnownZeros, Zeros, flat_at_zero, is_steep_at_zero
 
-_Terms = Iterable[tuple[Value, Value]]  # values, each with a part of its gradient
+
+class _Term(NamedTuple):
+    """A part of a value's gradient."""
+
+    value: Value
+    zeros: Zeros = DENSE
+
+    def plus(self, other: _Term) -> _Term:
+        return _Term(self.value + other.value, self.zeros & other.zeros)
+
+
+_Terms = Iterable[tuple[Value, _Term]]  # values, each with a part of its gradient
 
 
 @located
 def grad(loss: Value, values: Sequence[Value]) -> list[Value]:
     """The gradient of a scalar `loss` with respect to each of `values`."""
     found = gradients(loss, values)
+    _warn_of_strays(loss, [value for value in values if value not in found])
     return [found[value] if value in found else zeros_like(value) for value in values]
 
 
@@ -33,67 +47,93 @@ def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
     """Like `grad`, but without the values that no gradient reaches."""
     _check(loss, values)
     alike = {value: with_twins(value) for value in values}
-    found = _pull_back([(loss, ones_like(loss))], [x for each in alike.values() for x in each])
+    seeds, sources = [(loss, _Term(ones_like(loss)))], [x for xs in alike.values() for x in xs]
+    found = _pull_back(KnownZeros(loss.graph), seeds, sources)
     terms = {value: [found[x] for x in each if x in found] for value, each in alike.items()}
     return {value: functools.reduce(operator.add, each) for value, each in terms.items() if each}
 
 
 def _pull_back(
-    seeds: _Terms, values: Sequence[Value], stops: Container[int] = ()
+    known: KnownZeros, seeds: _Terms, values: Sequence[Value], stops: Container[int] = ()
 ) -> dict[Value, Value]:
     """The gradients of `values`, from those of later ones. Nothing flows on from the `stops`."""
-    terms: dict[Value, list[Value]] = defaultdict(list)
+    terms: dict[Value, list[_Term]] = defaultdict(list)
     for value, term in seeds:
         terms[value].append(term)
     if not values:
         return {}
     graph, dag = values[0].graph, values[0].graph.dag
-    affected = dag.affected_by(value.node for value in values)
-    between = [node for node in dag.back_to(stops, (x.node for x in terms)) if node in affected]
+    ancestors = dag.back_to(stops, (x.node for x in terms))
+    affected = {value.node for value in values}
+    for node in ancestors:
+        if not affected.isdisjoint(dag.operands(node)):
+            affected.add(node)
+    between = [graph.values[node] for node in ancestors if node in affected]
+    flat = flat_at_zero((x for x in between if x.node not in stops), affected)
     totals: dict[Value, Value] = {}
-    picked: dict[Value, dict[int, Value]] = defaultdict(dict)  # the gradients of a scan's results
+    picked: dict[Value, dict[int, _Term]] = defaultdict(dict)  # the gradients of a scan's results
     sites: dict[Site, Site] = {}
     regions, again = graph.recomputed, functools.cache(functools.partial(computed_again, graph))
 
     def is_wanted(value: Value) -> bool:
         return value.node in affected and value.dtype in dtypes.FLOATS
 
-    for out in (graph.values[node] for node in reversed(between)):
+    def through(out: Value, total: _Term) -> _Terms:
+        nodes = None if out.loops else next((x for x in regions if out.node in x), None)
+        twins = {} if nodes is None else again(nodes)
+        seen = [twins.get(x, x) for x in (out, *out.operands)]
+        for slot, x in enumerate(out.operands):
+            if not is_wanted(x):
+                continue
+            if slot == 0 and x in flat and is_steep_at_zero(out):
+                term = _through_norm(total.value, *seen)
+            else:
+                term = _through_op(known, out.op, slot, total, *seen)
+            if term is not None:
+                term = known.kept(total.zeros, total.value, out, slot, term)
+                yield x, _Term(term, total.zeros | known.left_by(out, slot))
+
+    for out in reversed(between):
         if out not in terms and out not in picked:
             continue
         with graph.building(sites.setdefault(out.site, _gradient_site(out.site))):
-            op, operands = out.op, out.operands
-            if isinstance(op, Scan):
-                found = _through_scan(out, op, picked.pop(out), affected)
+            if isinstance(op := out.op, Scan):
+                found = _through_scan(known, out, op, picked.pop(out), affected)
             else:
-                total = totals[out] = functools.reduce(operator.add, terms.pop(out))
+                total = functools.reduce(_Term.plus, terms.pop(out))
+                totals[out] = total.value
                 if out.node in stops:
                     continue
                 if isinstance(op, Pick):
-                    earlier = picked[operands[0]].get(op.number)
-                    picked[operands[0]][op.number] = total if earlier is None else earlier + total
+                    earlier = (results := picked[out.operands[0]]).get(op.number)
+                    results[op.number] = total if earlier is None else earlier.plus(total)
                     continue
-                nodes = None if out.loops else next((x for x in regions if out.node in x), None)
-                twins = {} if nodes is None else again(nodes)
-                seen = [twins.get(x, x) for x in (out, *operands)]
-                wanted = ((slot, x) for slot, x in enumerate(operands) if is_wanted(x))
-                found = [(x, _through_op(op, slot, total, *seen)) for slot, x in wanted]
+                found = through(out, total)
             for operand, term in found:
-                if term is not None and is_wanted(operand):
+                if is_wanted(operand):
                     terms[operand].append(term)
     return {value: totals[value] for value in values if value in totals}
 
 
-def _through_op(op: Op, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
-    if (term := op.gradient(slot, grad, out, *operands)) is not NotImplemented:
+def _through_op(
+    known: KnownZeros, op: Op, slot: int, grad: _Term, out: Value, *operands: Value
+) -> Any:
+    if (term := op.gradient(slot, grad.value, out, *operands)) is not NotImplemented:
         return term
-    own = grad.graph.apply(Again(), operands[slot])  # the same value may fill several slots
+    own = out.graph.apply(Again(), operands[slot])  # the same value may fill several slots
     expanded = op.expanded(*operands[:slot], own, *operands[slot + 1 :])
-    return _pull_back([(expanded, grad)], [own], {x.node for x in (own, *operands)}).get(own)
+    return _pull_back(known, [(expanded, grad)], [own], {x.node for x in (own, *operands)}).get(own)
+
+
+def _through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
+    """Zero where x is. The slope is taken elsewhere then, so that its own gradient is finite."""
+    is_zero = x == 0
+    slope = out.op.gradient(0, grad, where(is_zero, 1, out), where(is_zero, 1, x), *rest)
+    return where(is_zero, 0, slope)
 
 
 def _through_scan(
-    scan: Value, op: Scan, grads: Mapping[int, Value], affected: Container[int]
+    known: KnownZeros, scan: Value, op: Scan, grads: Mapping[int, _Term], affected: Container[int]
 ) -> _Terms:
     """A scan the other way, whose step repeats the forward one and differentiates that.
 
@@ -111,32 +151,67 @@ def _through_scan(
         return backward.step() if forward.is_step(value) else None
 
     copies = forward.copy(forward.nexts + forward.ys, again)
-    floats = [n for n, init in enumerate(forward.inits) if init.dtype in dtypes.FLOATS]
+    live = _carries_reached(forward, grads)
     slices = [x for x in forward.body() if forward.is_slice(x) and x.dtype in dtypes.FLOATS]
     slices = [x for x in slices if x.operands[0].node in affected]
     outside = forward.captured()
     captured = [x for x in outside if x.dtype in dtypes.FLOATS and x.node in affected]
 
     flowing = [
-        backward.carry(grads[n] if n in grads else zeros_like(forward.inits[n])) for n in floats
+        backward.carry(grads[n].value if n in grads else zeros_like(forward.inits[n])) for n in live
     ]
-    seeds = [(copies[forward.nexts[n]], each) for n, each in zip(floats, flowing, strict=True)]
+    # A carry may matter after some steps and not after others, such as the last.
+    seeds = [
+        (copies[forward.nexts[n]], _Term(each, Zeros.SOMEWHERE))
+        for n, each in zip(live, flowing, strict=True)
+    ]
     seeds += [
-        (copies[y], backward.slice_of(grads[n]))
+        (copies[y], _Term(backward.slice_of(grads[n].value), grads[n].zeros))
         for n, y in enumerate(forward.ys, op.carries)
         if n in grads
     ]
-    sources = [*(entering[n] for n in floats), *map(copies.__getitem__, slices), *captured]
-    found = _pull_back(seeds, sources, {value.node for value in sources + outside})
+    sources = [*(entering[n] for n in live), *map(copies.__getitem__, slices), *captured]
+    found = _pull_back(known, seeds, sources, {x.node for x in sources + entering + outside})
 
-    backward.nexts = [found.get(x, zeros_like(x)) for x in sources[: len(floats)]]
+    backward.nexts = [found.get(x, zeros_like(x)) for x in sources[: len(live)]]
     captured = [x for x in captured if x in found]
     slices = [x for x in slices if copies[x] in found]
     sums = [backward.carry(zeros_like(x)) for x in captured]
     backward.nexts += [total + found[x] for total, x in zip(sums, captured, strict=True)]
     backward.ys = [found[copies[x]] for x in slices]
-    targets = [*(forward.inits[n] for n in floats), *captured, *(x.operands[0] for x in slices)]
-    return list(zip(targets, finish_for_gradients(backward, flowing + sums), strict=False))
+    targets = [*(forward.inits[n] for n in live), *captured, *(x.operands[0] for x in slices)]
+    results = finish_for_gradients(backward, flowing + sums) if targets else []
+    return [(x, _Term(each, Zeros.SOMEWHERE)) for x, each in zip(targets, results, strict=False)]
+
+
+def _carries_reached(loop: Recurrence, results: Collection[int]) -> list[int]:
+    """The carries that a gradient can flow into, in any number of steps, from these results."""
+    body, made = set(loop.body()), loop.nexts + loop.ys
+    reached = {number for number in results if number < len(loop.nexts)}
+    pending, seen = [made[number] for number in results], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen or value not in body:
+            continue
+        seen.add(value)
+        is_float = value.dtype in dtypes.FLOATS
+        if is_float and (number := loop.number_of(value)) is not None:
+            reached.add(number)
+            pending.append(made[number])
+        elif (is_float or isinstance(value.op, Scan)) and type(value.op) not in (Copy, Like):
+            pending += value.operands
+    return sorted(reached)
+
+
+def _warn_of_strays(loss: Value, values: Sequence[Value]) -> None:
+    """A param may well be unused. Any other value is more likely not the one that was meant."""
+    others = [value for value in values if not isinstance(value.op, State)]
+    needed = set(loss.graph.dag.needed_by([loss.node])) if others else set()
+    if strays := [x for x in others if needed.isdisjoint(y.node for y in with_twins(x))]:
+        warn(
+            f"the loss does not depend on {', '.join(map(repr, strays))}, so that"
+            " gradient is zero. Writing an expression such as x[:, 0] again makes a new value:"
+            " pass the one that the loss was computed from, or take the gradient by x"
+        )
 
 
 def _gradient_site(site: Site) -> Site:

@@ -19,7 +19,8 @@ def test_stopped_unconnected_and_intermediate_values():
         y = x * 3
         return graphc.grad(y * graphc.stop_gradient(x), [x, unused, y])
 
-    assert evaluate(gradients, 2.0, 1.0) == [6, 0, 2]
+    with pytest.warns(UserWarning, match="does not depend on"):
+        assert evaluate(gradients, 2.0, 1.0) == [6, 0, 2]
 
 
 def test_ties_share_the_gradient():

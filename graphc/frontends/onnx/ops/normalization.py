@@ -35,7 +35,7 @@ def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Valu
 
 def _log_softmax(x: Value, axis: int) -> Value:
     """The standard wants even log(1 - 1e-8) right, so the greatest term stays out of the sum."""
-    shifted = wide_float(x) - stop_gradient(reduce.max(wide_float(x), axis, keepdims=True))
+    shifted = wide_float(x) - stop_gradient(reduce.peak(wide_float(x), axis))
     peaks = (shifted == 0).astype(shifted.dtype)
     others, ties = (reduce.sum(each, axis, keepdims=True) for each in (exp(shifted) - peaks, peaks))
     return like_float(shifted - log1p(others + (ties - 1)), x)
@@ -127,6 +127,13 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     total = reduce.sum(abs(wide) if p == 1 else square(wide), axis, keepdims=True)
     total = where(total == 0, 1, total)
     return like_float(wide / (total if p == 1 else sqrt(total)), x)
+
+
+@translates("MeanVarianceNormalization")
+def standardize(x: Value, *, axes: Axes = (0, 2, 3)) -> Value:
+    """The standard's body takes the root of a difference, which has no gradient at zero."""
+    mean, variance = _moments(x, axes)
+    return like_float((wide_float(x) - mean) / (sqrt(variance) + 1e-9), x)
 
 
 @translates("LRN")

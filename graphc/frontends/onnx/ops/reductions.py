@@ -61,7 +61,7 @@ TRANSLATIONS.update(
     ReduceL1=_reduction(lambda x, axes: _sum(abs(x), axes)),
     ReduceL2=_reduction(lambda x, axes: sqrt(_sum(square(x), axes))),
     ReduceLogSum=_reduction(lambda x, axes: log(_sum(x, axes))),
-    ReduceLogSumExp=_reduction(_or_if_empty(logsumexp, 0)),
+    ReduceLogSumExp=_reduction(lambda x, axes: logsumexp(x, axes, keepdims=True)),
     ReduceMax=_reduction(_or_if_empty(reduce.max, 0)),
     ReduceMean=_reduction(_mean),
     ReduceMin=_reduction(_or_if_empty(reduce.min, 1)),
