@@ -66,14 +66,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
   hidden_k0_part0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
 }
 
-// out_out_gradient_hidden_gradient_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
-//   target_in            float32[128, 1]
-//   hidden_in            float32[128, 1024]
-//   out_weight_in        float32[1024, 1]
-//   out_bias_in          float32[1]
-//   out_out              float32[128, 1]
-//   out_gradient_out     float32[128, 1]
-//   hidden_gradient_out  float32[128, 1024]
+// out_binary_cross_entropy_with_logits_out_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
+//   target_in                             float32[128, 1]
+//   hidden_in                             float32[128, 1024]
+//   out_weight_in                         float32[1024, 1]
+//   out_bias_in                           float32[1]
+//   out_out                               float32[128, 1]
+//   binary_cross_entropy_with_logits_out  bool[128, 1]
+//   out_gradient_out                      float32[128, 1]
+//   hidden_gradient_out                   float32[128, 1024]
 
 #include "graphc.cuh"
 
@@ -85,6 +86,7 @@ __device__ __forceinline__ void out_k1_part0(
     const float* __restrict__ out_weight_in,
     const float* __restrict__ out_bias_in,
     float* __restrict__ out_out,
+    bool* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ out_gradient_out,
     float* __restrict__ hidden_gradient_out) {
   const gc::Team<256, 1> team = {};
@@ -108,43 +110,48 @@ __device__ __forceinline__ void out_k1_part0(
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
-  const float target_2 = target_in[line];
-  const float out_bias_3 = out_bias_in[0];
-  const float out_4 = sum0 + out_bias_3;
-  const float add_5 = 0.0078125f * (1.0f - target_2) * gc::sigmoid(out_4) + -(0.0078125f * target_2 * gc::sigmoid(-out_4));
+  const float out_bias_2 = out_bias_in[0];
+  const float out_3 = sum0 + out_bias_2;
+  const float target_4 = target_in[line];
+  const bool bitwise_and_5 = gc::bitwise_and(gc::abs(out_3) > 3.4028235e+38f, target_4 == gc::cast<float>(out_3 > 0.0f));
+  const float where_6 = bitwise_and_5 ? 0.0f : 0.0078125f;
+  const float add_7 = where_6 * (1.0f - target_4) * gc::sigmoid(out_3) + -(where_6 * target_4 * gc::sigmoid(-out_3));
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    gc::Vector<float, 4> multiply_7;
+    gc::Vector<float, 4> multiply_9;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float multiply_6 = add_5 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
-      multiply_7[i] = multiply_6;
+      const float multiply_8 = add_7 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
+      multiply_9[i] = multiply_8;
     }
-    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_7);
+    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_9);
   }
 
   if (lane == 0) {
-    out_out[line] = out_4;
-    out_gradient_out[line] = add_5;
+    out_out[line] = out_3;
+    binary_cross_entropy_with_logits_out[line] = bitwise_and_5;
+    out_gradient_out[line] = add_7;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) out_out_gradient_hidden_gradient_k1(
+extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_logits_out_k1(
     const float* __restrict__ target_in,
     const float* __restrict__ hidden_in,
     const float* __restrict__ out_weight_in,
     const float* __restrict__ out_bias_in,
     float* __restrict__ out_out,
+    bool* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ out_gradient_out,
     float* __restrict__ hidden_gradient_out) {
   out_k1_part0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in, out_out,
-      out_gradient_out, hidden_gradient_out);
+      binary_cross_entropy_with_logits_out, out_gradient_out, hidden_gradient_out);
 }
 
 // binary_cross_entropy_with_logits_out_gra_k2: 170 blocks of 256 threads, with 33792 bytes of shared memory.
 //   target_in                             float32[128, 1]
 //   out_in                                float32[128, 1]
+//   binary_cross_entropy_with_logits_in   bool[128, 1]
 //   binary_cross_entropy_with_logits_out  float32[]
 //   out_bias_io                           float32[1]
 //   out_gradient_in                       float32[128, 1]
@@ -167,6 +174,7 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
     const int tile,
     const float* __restrict__ target_in,
     const float* __restrict__ out_in,
+    const bool* __restrict__ binary_cross_entropy_with_logits_in,
     float* __restrict__ binary_cross_entropy_with_logits_out) {
   const gc::Team<32, 1> team = {};
   const int lane = team.lane();
@@ -179,19 +187,20 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 128 + lane * 4;
-    const auto target_0 = gc::load<4>(&target_in[at]);
-    const auto out_1 = gc::load<4>(&out_in[at]);
+    const auto binary_cross_entropy_with_logits_0 = gc::load<4>(&binary_cross_entropy_with_logits_in[at]);
+    const auto target_1 = gc::load<4>(&target_in[at]);
+    const auto out_2 = gc::load<4>(&out_in[at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float add_2 = target_0[i] * gc::logaddexp(-out_1[i], 0.0f) + (1.0f - target_0[i]) * gc::logaddexp(out_1[i], 0.0f);
-      sum0 = gc::add(sum0, add_2);
+      const float add_3 = target_1[i] * gc::logaddexp(-out_2[i], 0.0f) + (1.0f - target_1[i]) * gc::logaddexp(out_2[i], 0.0f);
+      sum0 = gc::add(sum0, binary_cross_entropy_with_logits_0[i] ? 0.0f : add_3);
     }
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
-    const float multiply_3 = sum0 * 0.0078125f;
-    binary_cross_entropy_with_logits_out[0] = multiply_3;
+    const float multiply_4 = sum0 * 0.0078125f;
+    binary_cross_entropy_with_logits_out[0] = multiply_4;
   }
 }
 
@@ -372,6 +381,7 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
 extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_logits_out_gra_k2(
     const float* __restrict__ target_in,
     const float* __restrict__ out_in,
+    const bool* __restrict__ binary_cross_entropy_with_logits_in,
     float* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ out_bias_io,
     const float* __restrict__ out_gradient_in,
@@ -387,7 +397,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_l
     float* __restrict__ hidden_weight_momentum_io) {
   if (blockIdx.x < 1) {
     binary_cross_entropy_with_logits_k2_part0(blockIdx.x, target_in, out_in,
-        binary_cross_entropy_with_logits_out);
+        binary_cross_entropy_with_logits_in, binary_cross_entropy_with_logits_out);
   } else if (blockIdx.x < 2) {
     out_gradient_k2_part1(blockIdx.x - 1, out_bias_io, out_gradient_in, out_bias_momentum_io);
   } else if (blockIdx.x < 34) {
