@@ -98,7 +98,14 @@ def choose_staged_engines(
 
 def _is_fixed(x: Value) -> bool:
     """Whether a value of a loop's body is a view of something that no step changes."""
-    return all(map(_is_fixed, x.operands)) if x.op.kind is Kind.VIEW else type(x.op) is Input
+    pending, seen = [x], {x}
+    while pending:
+        if (value := pending.pop()).op.kind is Kind.VIEW:
+            pending += (fresh := set(value.operands) - seen)
+            seen |= fresh
+        elif type(value.op) is not Input:
+            return False
+    return True
 
 
 def _engines(plain: Product, precision: str, card: Card, has_wgmma: bool) -> Iterator[Product]:
