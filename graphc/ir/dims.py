@@ -2,44 +2,66 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
+import operator
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
 from graphc.errors import Error
 
+_LONGEST_TEXT = 120  # characters of a factor, beyond which a digest stands for its middle
+_MOST_TERMS = 16  # of a product of sums that is multiplied out
+_MOST_CASES = 3  # positive parts of which `_bounds` tries both sides
+_HUGE = 1 << 62  # more than any size
 
-@dataclass(frozen=True)
-class _Quotient:
-    numerator: Size
-    denominator: Size
-
-    def __str__(self) -> str:
-        return f"({_bracketed(self.numerator)} // {_bracketed(self.denominator)})"
-
-
-@dataclass(frozen=True)
-class _PositivePart:
-    size: Dim
-
-    def __str__(self) -> str:
-        return f"max({self.size}, 0)"
+_Bounds: TypeAlias = tuple[float, float]  # whole numbers, or infinite
+_FUNCTIONS: dict[str, Callable[..., int]] = {
+    "({} // {})": operator.floordiv,
+    "max({}, 0)": lambda size: max(size, 0),
+    "({} > 0)": lambda size: int(size > 0),
+    "({})": operator.pos,
+}
+_QUOTIENT, _POSITIVE_PART, _IS_POSITIVE, _SUM = _FUNCTIONS
 
 
-_Factor: TypeAlias = str | _Quotient | _PositivePart
+class _Factor(str):
+    """A name, or a function of sizes, as its text.
+
+    All that is asked of it is worked out when it is made, so formulas may nest to any depth.
+    """
+
+    function: str | None = None
+    arguments: tuple[Size, ...] = ()
+    bounds: _Bounds = 0, math.inf
+    names: frozenset[str]
+
+    @staticmethod
+    def of(function: str, bounds: _Bounds, *arguments: Size) -> Size:
+        if bounds[0] == bounds[1]:
+            return int(bounds[0])
+        text = function.format(*map(_bracketed if function == _QUOTIENT else str, arguments))
+        if len(text) > _LONGEST_TEXT:
+            digest = hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+            text = f"<{text[:24]}...{digest}>"
+        factor = _Factor(text)
+        factor.function, factor.arguments, factor.bounds = function, arguments, bounds
+        factor.names = frozenset[str]().union(*map(names_in, arguments))
+        return Dim({(factor,): 1})
+
+
 _Terms: TypeAlias = Mapping[tuple[_Factor, ...], int]
 
 
 class Dim:
-    """A polynomial in named sizes. Its form is canonical, so it equals its own text."""
+    """A polynomial in named sizes and functions of them. It equals its own, canonical, text."""
 
     __slots__ = ("_terms", "_text")
 
     def __init__(self, terms: _Terms) -> None:
-        self._terms = dict(sorted(terms.items(), key=lambda term: _rank(term[0])))
+        self._terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
         texts = (_term_text(*term) for term in self._terms.items())
         self._text = " + ".join(texts).replace("+ -", "- ")
 
@@ -47,7 +69,9 @@ class Dim:
     def named(name: str) -> Dim:
         if not name.isidentifier():
             raise Error(f"{name!r} cannot name a dimension: use letters, digits and underscores")
-        return Dim({(name,): 1})
+        factor = _Factor(name)
+        factor.names = frozenset([name])
+        return Dim({(factor,): 1})
 
     @property
     def is_name(self) -> bool:
@@ -63,10 +87,13 @@ class Dim:
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
             return _leave_to_values(other)
+        sums = [self._terms, _terms(other)]
+        if min(map(len, sums)) > 1 and math.prod(map(len, sums)) > _MOST_TERMS:
+            sums = [_terms(loosened(each)) for each in (self, other)]
         total: Counter[tuple[_Factor, ...]] = Counter()
-        for left, a in self._terms.items():
-            for right, b in _terms(other).items():
-                total[tuple(sorted(left + right, key=str))] += a * b
+        for left, a in sums[0].items():
+            for right, b in sums[1].items():
+                total[tuple(sorted(left + right))] += a * b
         return _collect(total)
 
     __radd__ = __add__
@@ -114,50 +141,60 @@ class Dim:
     def __repr__(self) -> str:
         return self._text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The innermost factors go first, so that `pickle` and `deepcopy` do not recurse."""
+        return _rebuilt, (_factors_in(self), self._terms)
+
 
 Size: TypeAlias = int | Dim
 
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     """The number that `size` stands for, given the named sizes."""
+    values: dict[_Factor, int] = {}
 
-    def value(factor: _Factor) -> int:
-        if isinstance(factor, str):
-            return sizes[factor]
-        if isinstance(factor, _PositivePart):
-            return max(evaluate(factor.size, sizes), 0)
-        if denominator := evaluate(factor.denominator, sizes):
-            return evaluate(factor.numerator, sizes) // denominator
-        raise Error(f"the size {factor} divides by zero")
+    def total(size: Size) -> int:
+        terms = _terms(size).items()
+        return sum(scale * math.prod(map(values.__getitem__, xs)) for xs, scale in terms)
 
-    return sum(scale * math.prod(map(value, factors)) for factors, scale in _terms(size).items())
+    for factor in _factors_in(size):
+        if factor.function is None:
+            values[factor] = sizes[factor]
+            continue
+        try:
+            values[factor] = _FUNCTIONS[factor.function](*map(total, factor.arguments))
+        except ZeroDivisionError:
+            raise Error(f"the size {factor} divides by zero") from None
+    return total(size)
 
 
 def names_in(size: Size) -> set[str]:
-    names: set[str] = set()
-    for factors in _terms(size):
-        for factor in factors:
-            if isinstance(factor, str):
-                names.add(factor)
-            elif isinstance(factor, _PositivePart):
-                names |= names_in(factor.size)
-            else:
-                names |= names_in(factor.numerator) | names_in(factor.denominator)
-    return names
+    return {name for factors in _terms(size) for factor in factors for name in factor.names}
 
 
 def positive_part(size: Size) -> Size:
     """max(size, 0)."""
     if isinstance(size, int):
         return max(size, 0)
-    if _is_never_negative(size):
-        return size
-    if _is_never_negative(-size):
-        return 0
+    low, high = _bounds(size)
+    if low >= 0 or high <= 0:
+        return size if low >= 0 else 0
     # max(x, 0) = x + max(-x, 0). Using one of the two lets equal sizes cancel.
-    if next(iter(size._terms.values())) < 0:
-        return size + positive_part(-size)
-    return Dim({(_PositivePart(size),): 1})
+    is_turned = next(iter(_terms(size).values())) < 0
+    own, highest = (-size, -low) if is_turned else (size, high)
+    if (inner := _lone_factor(own, _POSITIVE_PART)) and inner[1] <= 0:
+        own = inner[0].arguments[0] + inner[1]  # max(max(x, 0) - 1, 0) = max(x - 1, 0)
+    return _Factor.of(_POSITIVE_PART, (0, highest), own) + (size if is_turned else 0)
+
+
+def is_positive(size: Size) -> Size:
+    """1 if size > 0, and else 0."""
+    low, high = _bounds(size)
+    if (low, high) == (0, 1):
+        return size
+    if isinstance(size, Dim) and next(iter(size._terms.values())) < 0:
+        return 1 - _Factor.of(_IS_POSITIVE, (high <= 0, low <= 0), 1 - size)
+    return _Factor.of(_IS_POSITIVE, (low > 0, high > 0), size)
 
 
 def smaller(a: Size, b: Size) -> Size:
@@ -166,7 +203,7 @@ def smaller(a: Size, b: Size) -> Size:
 
 def from_front(index: Size, extent: Size) -> Size:
     """An index that counts from the back if it is negative, as one that counts from the front."""
-    return extent + index if index != 0 and _is_never_negative(-index) else index
+    return extent + index if index != 0 and _bounds(index)[1] <= 0 else index
 
 
 def may_equal(a: Size, b: Size) -> bool:
@@ -178,6 +215,11 @@ def may_equal(a: Size, b: Size) -> bool:
     return a == b or any(isinstance(size, Dim) and not size.is_name for size in (a, b))
 
 
+def loosened(size: Size) -> Size:
+    """The same size, as a computed one, which `may_equal` any other."""
+    return _Factor.of(_SUM, _bounds(size), size)
+
+
 def _terms(size: Any) -> _Terms:
     return size._terms if isinstance(size, Dim) else {(): int(size)}
 
@@ -187,30 +229,97 @@ def _collect(terms: _Terms) -> Size:
     return Dim(terms) if any(terms) else terms.get((), 0)
 
 
+def _rebuilt(factors: Iterable[_Factor], terms: _Terms) -> Dim:
+    return Dim(terms)
+
+
+def _factors_in(size: Size) -> list[_Factor]:
+    """Each once, after those in its arguments."""
+    done: dict[_Factor, None] = {}
+    pending = [factor for factors in _terms(size) for factor in factors]
+    while pending:
+        inner = (x for size in pending[-1].arguments for factors in _terms(size) for x in factors)
+        if missing := [factor for factor in inner if factor not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _lone_factor(size: Size, function: str) -> tuple[_Factor, int] | None:
+    """The factor and the number, if the size is such a function plus a number."""
+    terms = dict(_terms(size))
+    number = terms.pop((), 0)
+    match list(terms.items()):
+        case [((factor,), 1)] if factor.function == function:
+            return factor, number
+    return None
+
+
 def _divide(numerator: Any, denominator: Any) -> Size:
     if denominator == 0:
         raise Error(f"the size {numerator} is divided by zero")
+    if (exact := _exact_quotient(numerator, denominator)) is not None:
+        return exact
+    low, high = _bounds(numerator)
+    if isinstance(denominator, Dim) or denominator < 0:
+        is_natural = low >= 0 and _bounds(denominator)[0] >= 0
+        bounds = (0, high) if is_natural else (-math.inf, math.inf)
+        return _Factor.of(_QUOTIENT, bounds, numerator, denominator)
+    divisor = int(denominator)
+    low, high = (x if isinstance(x, float) else x // divisor for x in (low, high))
+    if inner := _lone_factor(numerator, _QUOTIENT):
+        top, bottom = inner[0].arguments
+        if isinstance(bottom, int) and 0 < bottom * divisor < _HUGE:
+            numerator, divisor = top + inner[1] * bottom, bottom * divisor
+    # Whole multiples come out, so that (n - 1) // 2 + 1 is (n + 1) // 2.
+    whole = _terms(numerator).get((), 0) // divisor
+    bounds = low - whole, high - whole
+    return _Factor.of(_QUOTIENT, bounds, numerator - whole * divisor, divisor) + whole
+
+
+def _exact_quotient(numerator: Size, denominator: Size) -> Size | None:
+    """Tries the quotient of those terms that the denominator's first term divides."""
     if numerator == denominator:
         return 1
-    (divisors, divisor), *others = _terms(denominator).items()
-    exact = {}
-    for factors, scale in _terms(numerator).items():
-        if others or scale % divisor or Counter(divisors) - Counter(factors):
-            return Dim({(_Quotient(numerator, denominator),): 1})
-        exact[tuple((Counter(factors) - Counter(divisors)).elements())] = scale // divisor
-    return _collect(exact)
-
-
-def _is_never_negative(size: Size) -> bool:
-    return all(
-        scale >= 0
-        and all(
-            _is_never_negative(factor.numerator) and _is_never_negative(factor.denominator)
-            for factor in factors
-            if isinstance(factor, _Quotient)
-        )
-        for factors, scale in _terms(size).items()
+    (divisors, divisor), *_ = _terms(denominator).items()
+    quotient = _collect(
+        {
+            tuple((Counter(factors) - Counter(divisors)).elements()): scale // divisor
+            for factors, scale in _terms(numerator).items()
+            if not (scale % divisor or Counter(divisors) - Counter(factors))
+        }
     )
+    return quotient if quotient * denominator == numerator else None
+
+
+def _bounds(size: Size) -> _Bounds:
+    """The least and the greatest that it can be, or wider. A max(x, 0) is tried as x and as 0."""
+    cases = [
+        (factors[0], scale)
+        for factors, scale in _terms(size).items()
+        if len(factors) == 1 and factors[0].function == _POSITIVE_PART
+    ]
+    low, high = _plain_bounds(size)
+    for factor, scale in cases[:_MOST_CASES]:
+        rest = size - Dim({(factor,): scale})
+        lows, highs = zip(*map(_plain_bounds, (rest, rest + scale * factor.arguments[0])), strict=True)
+        pick = max if scale > 0 else min
+        low, high = max(low, pick(lows)), min(high, pick(highs))
+    return low, high
+
+
+def _plain_bounds(size: Size) -> _Bounds:
+    low: float = 0
+    high: float = 0
+    for factors, scale in _terms(size).items():
+        ends: list[float] = [scale]
+        for factor in factors:
+            ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in factor.bounds]
+        low, high = low + min(ends), high + max(ends)
+    # Bounds that grow without limit say little, and would overflow a float.
+    low = -math.inf if low < -_HUGE else min(low, _HUGE)
+    return low, math.inf if high > _HUGE else max(high, -_HUGE)
 
 
 def _leave_to_values(other: Any) -> Any:
@@ -222,15 +331,11 @@ def _leave_to_values(other: Any) -> Any:
     return NotImplemented
 
 
-def _rank(factors: tuple[_Factor, ...]) -> tuple[int, list[str]]:
-    return -len(factors), [str(factor) for factor in factors]
-
-
 def _term_text(factors: tuple[_Factor, ...], scale: int) -> str:
     if not factors:
         return str(scale)
-    return {1: "", -1: "-"}.get(scale, f"{scale}*") + "*".join(map(str, factors))
+    return {1: "", -1: "-"}.get(scale, f"{scale}*") + "*".join(factors)
 
 
 def _bracketed(size: Size) -> str:
-    return str(size) if isinstance(size, int) or size.is_name else f"({size})"
+    return str(size) if not isinstance(size, Dim) or size.is_name else f"({size})"

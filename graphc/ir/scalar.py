@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from graphc.ir.dtypes import DType
@@ -15,12 +14,13 @@ from graphc.ir.types import TensorType
 _serials = itertools.count()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Scalar:
     """Scalars compare by identity: a shared subexpression is one object."""
 
     dtype: DType
-    serial: int = field(default_factory=lambda: next(_serials), init=False, repr=False)
+    serial: int = field(default_factory=lambda: next(_serials), init=False)
+    variables: frozenset[str] = field(init=False)  # of the loops that it changes with
 
     @property
     def arguments(self) -> Sequence[Scalar]:
@@ -30,21 +30,23 @@ class Scalar:
     def indices(self) -> Sequence[Index]:
         return ()
 
-    @cached_property
-    def variables(self) -> frozenset[str]:
-        """The loop variables that it changes with."""
-        return frozenset().union(
+    def __post_init__(self) -> None:
+        # At once, while the operands' are known: on demand it would recurse to any depth.
+        self.variables = frozenset[str]().union(
             *(argument.variables for argument in self.arguments),
             *(index.variables for index in self.indices),
         )
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.dtype}, #{self.serial})"
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, repr=False)
 class Literal(Scalar):
     value: Any
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Coordinate(Scalar):
     """An index, as a number."""
 
@@ -55,7 +57,7 @@ class Coordinate(Scalar):
         return (self.index,)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Holds(Scalar):
     """Whether a guard holds."""
 
@@ -66,7 +68,7 @@ class Holds(Scalar):
         return [condition.index for condition in self.guard]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Call(Scalar):
     """A function of templates/include/math.cuh, or a C operator such as "+" or "?"."""
 
@@ -79,7 +81,7 @@ class Call(Scalar):
         return self.operands
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Load(Scalar):
     """An element of a node that is in memory; zero, and no access, where the guard fails."""
 
@@ -92,7 +94,7 @@ class Load(Scalar):
         return (self.offset, *(condition.index for condition in self.guard))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Given(Scalar):
     """A value that the kernel's template computes, such as a sum."""
 

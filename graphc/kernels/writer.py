@@ -154,6 +154,7 @@ class Sweep:
         self._writer, self._loop_variables = writer, loop_variables
         self._number = len(writer.sweeps)
         self._names: dict[Scalar, Text] = {}
+        self._inlined: dict[Scalar, Text] = {}  # until their one user takes them
 
     def load_early(self) -> None:
         """Collect in `early` the loads that need no other value, to start before other work."""
@@ -204,14 +205,36 @@ class Sweep:
         else:
             (self.setup, self.before, self.each)[level].append(statement)
 
-    def _text(self, scalar: Scalar, user_level: Level) -> Text:
-        writer = self._writer
+    def _text(self, root: Scalar, user_level: Level) -> Text:
+        """Operands are written first, from a stack: a kernel's expression can be thousands deep."""
+        if root in self._inlined:
+            return self._inlined.pop(root)
+        pending = [(root, user_level, False)]
+        while True:
+            scalar, user_level, has_operands = pending.pop()
+            text = self._written(scalar, user_level) if has_operands else self._known(scalar)
+            if text is None:
+                pending.append((scalar, user_level, True))
+                level = self._own_level(scalar)
+                pending += [(part, level, False) for part in reversed(list(parts(scalar)))]
+            elif not pending:
+                return text
+            elif has_operands and self._known(scalar) is None:
+                self._inlined[scalar] = text
+
+    def _known(self, scalar: Scalar) -> Text | None:
         if isinstance(scalar, Literal):
             return spelling.literal(scalar.value, scalar.dtype)
         if isinstance(scalar, Given):
             return Text(self.element_of(scalar.name) if scalar.is_vector else scalar.name)
-        if known := self._names.get(scalar) or writer.invariants.get(scalar) or self._kept(scalar):
-            return known
+        return self._names.get(scalar) or self._writer.invariants.get(scalar) or self._kept(scalar)
+
+    def _own_level(self, scalar: Scalar) -> Level:
+        is_vector = isinstance(scalar, Load) and self._vector_start(scalar) is not None
+        return self._level(scalar.variables - {ELEMENT} if is_vector else scalar.variables)
+
+    def _written(self, scalar: Scalar, user_level: Level) -> Text:
+        writer = self._writer
         if isinstance(scalar, Load) and (start := self._vector_start(scalar)) is not None:
             return self._load_vector(scalar, start)
         level = self._level(scalar.variables)
@@ -265,7 +288,7 @@ class Sweep:
         return start if self.width > 1 and is_uniform and is_aligned else None
 
     def _load_vector(self, load: Load, start: Index) -> Text:
-        level = self._level(load.variables - {ELEMENT})
+        level = self._own_level(load)
         address = self._address(self._writer.buffers[load.node], start, level)
         condition = self._guard(load.guard, level).code if load.guard else None
         name = self._writer.fresh_name(load.node)

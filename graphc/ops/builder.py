@@ -21,6 +21,7 @@ from graphc.ir.site import Site, user_line
 from graphc.ir.state import Role, Variable, stable_key
 from graphc.ir.types import ShapeLike, TensorType, as_integer, as_shape
 from graphc.ops import creation, random
+from graphc.ops.cautions import Cautions
 from graphc.ops.creation import Input, State
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
@@ -64,6 +65,7 @@ class Builder:
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
         self.recomputed: list[range] = []  # of nodes
         self.twins: dict[Value, list[Value]] = {}  # that gradients have made of those
+        self.cautions = Cautions()
         self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 

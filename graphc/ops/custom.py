@@ -73,7 +73,7 @@ class _Custom(Op):
         return self.definition.gradient(slot, grad, out, *operands, **self.arguments)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CustomCall(Call):
     """The `function` is an expression in the `parameters`."""
 

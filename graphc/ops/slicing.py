@@ -216,7 +216,8 @@ def roll(x: Value, shift: int, axis: int | None = None) -> Value:
     extent = x.shape[as_axis(axis, x.ndim)]
     if extent == 0:
         return x
-    kept = -as_integer(shift, "the shift") % extent
+    period = extent + 1 - dims.is_positive(extent)  # a named size may turn out to be 0
+    kept = -as_integer(shift, "the shift") % period
     return concat([narrow(x, axis, kept, extent - kept), narrow(x, axis, 0, kept)], axis)
 
 

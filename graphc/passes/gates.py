@@ -56,7 +56,8 @@ def cut_sliced_products(computation: Computation) -> Computation:
 
 def _only_sliced(computation: Computation) -> set[int]:
     dag, live, results = computation.dag, computation.live_nodes(), set(computation.results)
-    users = {node: set(dag.users(node)).intersection(live) for node in live}
+    is_live = set(live)
+    users = {node: is_live.intersection(dag.users(node)) for node in live}
     found: set[int] = set()
 
     def takes_slices(user: int, node: int) -> bool:

@@ -141,13 +141,16 @@ class _Hoister:
         return self.graph.apply(stacked, *(self._for_each_step(x, stacks) for x in operands))
 
     def _for_each_step(self, value: Value, stacks: Mapping[Value, Value]) -> Value:
-        if value not in self.body:
-            return broadcast_to(expand_dims(value, 0), (self.loop.length, *value.shape))
-        if value in stacks:
-            return stacks[value]
-        stacked = value.op.stacked(self.loop.length)
-        assert stacked is not None, "only views of what was saved are missing"
-        return self.graph.apply(stacked, self._for_each_step(value.operands[0], stacks))
+        views = []
+        while value in self.body and value not in stacks:
+            views.append(value.op.stacked(self.loop.length))
+            value = value.operands[0]
+        shape = (self.loop.length, *value.shape)
+        stack = stacks[value] if value in self.body else broadcast_to(expand_dims(value, 0), shape)
+        for view in reversed(views):
+            assert view is not None, "only views of what was saved are missing"
+            stack = self.graph.apply(view, stack)
+        return stack
 
     def _in_row_order(self, stack: Value) -> Value:
         """Steps and rows become one axis, which stays split only if the rows are outermost."""
@@ -208,12 +211,21 @@ class _Hoister:
         return [x for x in cores if x in self.body and x not in self.stacks]
 
     def _total(self, term: Value, stacks: Mapping[Value, Value]) -> Value:
+        views, core = [], self._core(term)
+        while term is not core:
+            views.append(term)
+            (term,) = term.operands
+        total = self._total_of_core(core, stacks)
+        for view in reversed(views):
+            with self.graph.building(view.site):
+                total = self.graph.apply(view.op, total)
+        return total
+
+    def _total_of_core(self, term: Value, stacks: Mapping[Value, Value]) -> Value:
         op = term.op
         with self.graph.building(term.site):
             if term not in self.body:
                 return term * self.loop.length
-            if isinstance(op, Reshape | Transpose):
-                return self.graph.apply(op, self._total(term.operands[0], stacks))
             factors = self._factors(term)
             first, *rest = (self._for_each_step(x, stacks) for x in factors)
             if factors[0] is term:

@@ -21,6 +21,7 @@ from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Broadcast
 from graphc.ops.passing import Cast
 from graphc.ops.value import Value
+from graphc.passes.positions import products_of_positions
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
 
@@ -30,6 +31,8 @@ MIXED = "bfloat16"
 def mix_precision(computation: Computation, default: str) -> Computation:
     dag, live = computation.dag, computation.live_nodes()
     products = {node for node in live if _is_mixed(dag, node, default)}
+    if products:
+        products -= products_of_positions(dag, live)
     if not products:
         return computation
     rounded = _to_round(dag, live, products)

@@ -28,8 +28,14 @@ def absorb_transposes(computation: Computation) -> Computation:
     unshared: set[Value] = set()
 
     def turned(x: Value) -> Value:
-        turn = turned if isinstance(x.op, Cast) else transposed
-        return x.graph.apply(x.op, *map(turn, reversed(x.operands)))
+        casts = []
+        while isinstance(x.op, Cast):
+            casts.append(x.op)
+            (x,) = x.operands
+        x = x.graph.apply(x.op, *map(transposed, reversed(x.operands)))
+        for cast in reversed(casts):
+            x = x.graph.apply(cast, x)
+        return x
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         op = dag[node].op
@@ -106,8 +112,8 @@ def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
 
 
 def _seams(x: Value, axis: int) -> list[int]:
-    if isinstance(x.op, Transpose):
-        return _seams(x.operands[0], x.op.axes[axis])
+    while isinstance(x.op, Transpose):
+        x, axis = x.operands[0], x.op.axes[axis]
     if isinstance(x.op, Concat) and x.op.axis == axis:
         return list(itertools.accumulate(part.type.extents[axis] for part in x.operands))
     return []

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.frontends.onnx import definitions, folding, tensors
+from graphc.frontends.onnx.folding import NotKnown
 from graphc.frontends.onnx.scope import Scope
 from graphc.frontends.onnx.source import Source, initializers_of
 from graphc.ir import dtypes
+from graphc.ir.dims import loosened
 from graphc.ir.host import as_host_array
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
@@ -37,10 +40,38 @@ def to_graph(
         for name, shape in declared.items()
         if shape is not None
     }
-    graph = _translate(source, wanted, constants, ())
-    # Which floats decide a shape, and so are no weights, shows only once the nodes are translated.
-    settings = folding.params_read(graph)
-    return _translate(source, wanted, constants, settings) if settings else graph
+
+    def translated(loose: Collection[str]) -> Graph:
+        graph = _translate(source, wanted, constants, (), loose)
+        # Which floats decide a shape, and so are no weights, shows only once that is done.
+        settings = folding.params_read(graph)
+        return _translate(source, wanted, constants, settings, loose) if settings else graph
+
+    named = {size for shape in wanted.values() for size in shape if isinstance(size, str)}
+    written = {_identifier(x.dim_param) for each in source.inputs.values() for x in each.shape.dim}
+    return _with_fewest_loose(translated, named, named - written - set(sizes.values()))
+
+
+def _with_fewest_loose(
+    translated: Callable[[Collection[str]], Graph], names: set[str], unnamed: set[str]
+) -> Graph:
+    """Axes that the file leaves unnamed may have to match others, which only a call can check."""
+    failures: list[Error | NotKnown] = []
+    for loose in dict.fromkeys(map(frozenset, ((), unnamed - {BATCH}, unnamed))):
+        try:
+            return translated(loose)
+        except (Error, NotKnown) as failure:
+            failures.append(failure)
+    if isinstance(failures[-1], NotKnown):
+        raise failures[-1]
+    words = re.findall(r"\w+", str(failures[-1]).partition("): ")[2])
+    if clashing := list(dict.fromkeys(word for word in words if word in names - unnamed)):
+        with suppress(Error, NotKnown):
+            translated(names)
+            like = repr(clashing[1]) if clashing[1:] else "..."
+            remedy = f"load the model with sizes={{{clashing[0]!r}: {like}}}"
+            failures[-1] = Error(f"{failures[-1]}\nIf these sizes are always equal, {remedy}")
+    raise failures[-1]
 
 
 def declared_shape(source: Source, name: str) -> list[Any] | None:
@@ -67,6 +98,7 @@ def _translate(
     shapes: Mapping[str, Sequence[int | str]],
     constants: Mapping[str, Any],
     settings: Collection[str],
+    loose: Collection[str],
 ) -> Graph:
     graph, proto = Graph(), source.model.graph
     scope = Scope(source, graph, definitions.opsets_of(source.model))
@@ -76,7 +108,8 @@ def _translate(
             if name in constants:
                 scope.names[name] = graph.constant(constants[name], dtype)
             elif name in shapes:
-                scope.names[name] = graph.input(name, shapes[name], dtype)
+                x = graph.input(name, shapes[name], dtype)
+                scope.names[name] = x.reshape([loosened(n) if n in loose else n for n in x.shape])
             else:
                 raise Error("it declares no shape; graphc.onnx_backend can run such a model")
     for name, tensor in initializers_of(proto).items():
@@ -90,6 +123,7 @@ def _translate(
                 scope.names[name] = graph.constant(array)
     scope.run(proto.node, ())
     graph.names |= {name: x for name, x in scope.names.items() if isinstance(x, Value)}
+    graph.names |= graph.inputs
     for output in proto.output:
         if output.name not in graph.names:
             raise scope.site("output", output.name).error("no node makes a tensor of this name")

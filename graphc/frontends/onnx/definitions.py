@@ -58,6 +58,24 @@ def function_of(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Any
     return function
 
 
+def type_clash(
+    node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Any], outputs: Sequence[Any]
+) -> str | None:
+    """Two of a node's tensors that the standard gives one type, if they have two."""
+    if (schema := schema_of(node, opsets)) is None:
+        return None
+    first: dict[str, tuple[str, Value]] = {}
+    sides = (schema.inputs, node.input, inputs), (schema.outputs, node.output, outputs)
+    for formals, names, values in sides:
+        for position, (name, x) in enumerate(zip(names, values, strict=False)):
+            formal = formals[min(position, len(formals) - 1)]
+            if name and isinstance(x, Value) and formal.is_homogeneous and "(" not in formal.type_str:
+                other, y = first.setdefault(formal.type_str, (name, x))
+                if x.dtype != y.dtype:
+                    return f"{other!r} is {y.dtype} and {name!r} is {x.dtype}"
+    return None
+
+
 def _type_of(x: Any) -> TypeProto:
     if isinstance(x, list):
         return helper.make_sequence_type_proto(_type_of(x[0] if x else None))

@@ -42,19 +42,27 @@ class NotKnown(Exception):
     def __init__(self, inputs: Iterable[str] = (), sizes: Iterable[str] = ()) -> None:
         self.inputs, self.sizes = sorted(inputs), sorted(sizes)
         self.site: Site | None = None
+        self.switches: list[str] = []  # inputs that choose a branch, and may prove to be needed
+
+    def merge(self, other: NotKnown) -> None:
+        self.inputs = sorted({*self.inputs, *other.inputs})
+        self.sizes = sorted({*self.sizes, *other.sizes})
+        self.switches = sorted({*self.switches, *other.switches})
 
     def as_error(self) -> Error:
-        if self.inputs:
-            cause, option, names = "the content of", "constants", self.inputs
-        elif self.sizes:
-            cause, option, names = "the number that stands for", "sizes", self.sizes
-        else:
+        if not self.inputs and not self.sizes:
             return Error(f"{self.site}: a shape would depend on a loop's step, or on chance")
-        listed = ", ".join(map(repr, names))
-        example = ", ".join(f"{name!r}: ..." for name in names)
+        wants = (
+            ("the content of", "constants", sorted({*self.inputs, *self.switches})),
+            ("the number that stands for", "sizes", self.sizes),
+        )
+        causes, options = [], []
+        for cause, option, names in (want for want in wants if want[-1]):
+            causes.append(f"{cause} {', '.join(map(repr, names))}")
+            options.append(f"{option}={{{', '.join(f'{name!r}: ...' for name in names)}}}")
         return Error(
-            f"{self.site}: this needs {cause} {listed} before it can be compiled. Load the model"
-            f" with {option}={{{example}}}, or run it through graphc.onnx_backend"
+            f"{self.site}: this needs {' and '.join(causes)} before it can be compiled. Load the"
+            f" model with {', '.join(options)}, or run it through graphc.onnx_backend"
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
 from graphc.errors import Error
-from graphc.frontends.onnx import definitions, tensors
+from graphc.frontends.onnx import definitions, modes, tensors
 from graphc.frontends.onnx.folding import NotKnown
 from graphc.frontends.onnx.ops import TRANSLATIONS
 from graphc.frontends.onnx.source import Source, initializers_of
@@ -33,8 +33,11 @@ class Scope:
     opsets: Mapping[str, int]
     names: ChainMap[str, Any] = field(default_factory=ChainMap)
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # a function's
+    is_standard: bool = False  # whether it is the standard's body for an op, and not the file's
 
     def run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
+        """It goes on past what is not known, so that one error can ask for all of it."""
+        wanted: NotKnown | None = None
         for node in nodes:
             # What a function or a subgraph builds belongs to the node that the user can see.
             site = self.graph.site or self.site(node.op_type, definitions.label(node))
@@ -43,8 +46,15 @@ class Scope:
                 with self.graph.building(site, operands):
                     self._add(self._with_arguments(node))
             except NotKnown as unknown:
-                unknown.site = site
-                raise
+                unknown.site = unknown.site or site
+                (wanted := wanted or unknown).merge(unknown)
+                self.names.update(dict.fromkeys(filter(None, node.output), wanted))
+            except Error:
+                if wanted is None:
+                    raise
+                break
+        if wanted is not None:
+            raise wanted
         return list(map(self._named, outputs))
 
     def site(self, operation: str, name: str) -> Site:
@@ -53,7 +63,9 @@ class Scope:
     def _named(self, name: str) -> Any:
         if name and name not in self.names:
             raise Error(f"no input, initializer or earlier node is named {name!r}")
-        return self.names[name] if name else None
+        if isinstance(found := self.names.get(name), NotKnown):
+            raise found.with_traceback(None)
+        return found if name else None
 
     def _add(self, node: NodeProto) -> None:
         inputs = list(map(self._named, node.input))
@@ -63,14 +75,22 @@ class Scope:
             if function is None and (translation := TRANSLATIONS.get(definitions.full_name(node))):
                 results = self._translate(translation, node, inputs)
             if results is NotImplemented:
-                function = function or definitions.function_of(node, self.opsets, inputs)
-                results = self._call(function, node, inputs)
+                body = function or definitions.function_of(node, self.opsets, inputs)
+                results = self._call(body, node, inputs, is_standard=function is None)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise Error(f"its arguments are not as the standard requires ({error})") from error
         results = results if isinstance(results, tuple) else (results,)
         if any(node.output[len(results) :]):
             raise Error(f"it names {len(node.output)} outputs, and has {len(results)}")
         self.names.update(each for each in zip(node.output, results, strict=False) if each[0])
+        if function is None and not self.is_standard:
+            self._remark_on(node, inputs, results)
+
+    def _remark_on(self, node: NodeProto, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        if clash := definitions.type_clash(node, self.opsets, inputs, results):
+            self.source.warn_of_types(self.site(node.op_type, definitions.label(node)), clash)
+        if modes.has_folded_norm(node):
+            self.graph.cautions.add(modes.FOLDED_NORM, results[0].node)
 
     def _translate(
         self, translation: Callable[..., Any], node: NodeProto, inputs: list[Any]
@@ -102,11 +122,15 @@ class Scope:
         inner = replace(self, names=self.names.new_child(names))
         return inner.run(body.node, (each.name for each in body.output))
 
-    def _call(self, function: FunctionProto, node: NodeProto, inputs: Sequence[Any]) -> Any:
+    def _call(
+        self, function: FunctionProto, node: NodeProto, inputs: Sequence[Any], is_standard: bool
+    ) -> Any:
         names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         arguments = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
         opsets = {**self.opsets, **definitions.opsets_of(function)}
-        inner = Scope(self.source, self.graph, opsets, ChainMap(names), arguments)
+        inner = Scope(
+            self.source, self.graph, opsets, ChainMap(names), arguments, is_standard
+        )
         wanted = (
             own if given else "" for own, given in zip(function.output, node.output, strict=False)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,17 @@ from onnx.shape_inference import InferenceError
 from graphc.errors import Error
 from graphc.frontends.onnx import definitions, tensors
 from graphc.frontends.onnx.ops import TRANSLATIONS
+from graphc.ir.site import Site, warn
 
 OLDEST_OPSET = 11
+_DEEPEST = 64  # subgraphs and functions within each other, which are translated by recursion
 
 
 @dataclass(frozen=True)
 class Source:
     model: ModelProto
     path: Path | None
+    _clashes: list[Site] = field(default_factory=list)
 
     @staticmethod
     def of(model: ModelProto | str | os.PathLike[str]) -> Source:
@@ -54,6 +57,16 @@ class Source:
             x.name: x.type.tensor_type for x in self.model.graph.input if x.name not in defaults
         }
 
+    def warn_of_types(self, site: Site, clash: str) -> None:
+        """Only the first clash is told, since the others mostly follow from it."""
+        if not self._clashes:
+            self._clashes.append(site)
+            warn(
+                f"{site}: {clash}, where the standard requires one type. graphc promotes them, so"
+                " what follows may run in a wider type, and slower. Add a Cast here, or export the"
+                " model again with its masks and constants in one type"
+            )
+
     def _check_support(self) -> None:
         users: dict[str, list[str]] = defaultdict(list)
         graph, opsets = self.model.graph, definitions.opsets_of(self.model)
@@ -81,13 +94,15 @@ class Source:
     def _lacking_in(
         self, nodes: Iterable[NodeProto], opsets: Mapping[str, int], callers: tuple[str, ...]
     ) -> Iterator[tuple[str, str]]:
+        if len(callers) > _DEEPEST:
+            raise Error(f"its subgraphs and functions are nested over {_DEEPEST} deep")
         for node in nodes:
             name, user = definitions.full_name(node), definitions.label(node)
             for attribute in node.attribute:
                 is_target = (name, attribute.name) == ("Cast", "to")
                 yield from _lacking_type(attribute.i if is_target else attribute.t.data_type, user)
                 if attribute.HasField("g"):
-                    yield from self._lacking_in_graph(attribute.g, opsets, callers)
+                    yield from self._lacking_in_graph(attribute.g, opsets, (*callers, ""))
             if (function := self.own_function(node)) is not None:
                 if (call := f"{name}:{node.overload}") in callers:
                     raise Error(f"the function {name} calls itself")
@@ -135,7 +150,19 @@ def _upgraded(model: ModelProto) -> ModelProto:
         raise Error(f"{problem}: {error}") from None
     if converted.graph.input != model.graph.input:
         raise Error(f"{problem} without changing its inputs")
+    _restore_resizes(converted.graph)
     return converted
+
+
+def _restore_resizes(graph: GraphProto) -> None:
+    """The converter gives them the coordinates of opset 11. `Upsample` stands for the old ones."""
+    graphs = [graph]
+    for node in (node for each in graphs for node in each.node):
+        graphs += (each.g for each in node.attribute if each.HasField("g"))
+        if definitions.full_name(node) == "Resize":
+            node.op_type, modes = "Upsample", [x for x in node.attribute if x.name == "mode"]
+            del node.input[1], node.attribute[:]
+            node.attribute.extend(modes)
 
 
 def _is_unchanged(node: NodeProto, opset: int) -> bool:

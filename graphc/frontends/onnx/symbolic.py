@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.ir import dims
-from graphc.ir.dims import Dim, Size, positive_part, smaller
+from graphc.ir.dims import Dim, Size, is_positive, positive_part, smaller
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _exact(number: Any) -> Size | Ratio:
 
 
 def _less(a: Size, b: Size) -> Size:
-    return smaller(positive_part(b - a), 1)
+    return is_positive(b - a)
 
 
 def _differ(a: Size, b: Size) -> Size:
@@ -99,7 +99,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "logical_and": operator.mul,
     "logical_or": lambda a, b: a + b - a * b,
     "logical_xor": _differ,
-    "where": lambda holds, a, b: holds * a + (1 - holds) * b,
+    "where": lambda holds, a, b: b + holds * (a - b),
 }
 
 _ON_RATIOS: dict[str, Callable[..., Any]] = {

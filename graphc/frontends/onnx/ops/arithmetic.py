@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from graphc.frontends.onnx.folding import folded
 from graphc.frontends.onnx.table import TRANSLATIONS, choice, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
@@ -60,7 +63,10 @@ def divide(a: Value, b: Value) -> Any:
     """Integers round toward zero."""
     if a.dtype in dtypes.FLOATS:
         return a / b
-    return where((a < 0) == (b < 0), a // b, a // b + (a % b != 0))
+    if isinstance(divisor := folded(b), np.ndarray) and (divisor > 0).all():
+        # Of a named size this is a short formula, in which the second half is mostly known.
+        return elementwise.relu(a) // b + (elementwise.minimum(a, 0) + (b - 1)) // b
+    return a // b + (((a < 0) != (b < 0)) & (a % b != 0))
 
 
 @translates("Mod")

@@ -26,11 +26,17 @@ def choose(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[A
     """A condition that depends on data computes both branches, which must then be alike."""
     try:
         branch = then_branch if number(condition) else else_branch
-    except NotKnown:
-        with suppress(Error):
+    except NotKnown as unknown:
+        try:
             pairs = list(zip(then_branch(), else_branch(), strict=True))
-            if all(isinstance(a, Value) and a.type == b.type for a, b in pairs):
-                return tuple(where(condition.reshape(()), a, b) for a, b in pairs)
+        except Error:
+            raise unknown from None
+        except NotKnown as further:
+            inputs = condition.graph.inputs
+            further.switches += (x for x in unknown.inputs if inputs[x].dtype not in dtypes.FLOATS)
+            raise
+        if all(isinstance(a, Value) and a.type == b.type for a, b in pairs):
+            return tuple(where(condition.reshape(()), a, b) for a, b in pairs)
         raise
     return tuple(branch())
 

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import Error
+from graphc.frontends.onnx import modes
 from graphc.frontends.onnx.folding import number, size, sizes
 from graphc.frontends.onnx.table import Node, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ops import random
+from graphc.ops.literals import literal
 from graphc.ops.passing import where
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
@@ -109,4 +111,6 @@ def dropout(
         return x, x.graph.ones(x.shape, dtypes.BOOL)
     ratio = 0.5 if ratio is None else wide_float(ratio)
     is_kept = random.uniform(x.graph, x.shape) >= ratio
+    if not isinstance(ratio, Value) or literal(ratio) != 0:
+        x.graph.cautions.add(modes.FIXED_DROPOUT, is_kept.node)
     return where(is_kept, like_float(wide_float(x) / (1 - ratio), x), 0), is_kept

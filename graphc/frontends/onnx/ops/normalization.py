@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from graphc.frontends.onnx import modes
 from graphc.frontends.onnx.ops.shapes import along_axis, flatten, pad_axis, positions
 from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
 from graphc.frontends.onnx.tensors import as_dtype
@@ -112,6 +113,7 @@ def batch_norm(
         running = [like_float(old * momentum + new * (1 - momentum), old) for old, new in pairs]
     gain = along_axis(rsqrt(wide_float(variance) + epsilon) * scale, 1, x)
     y = (wide_float(x) - along_axis(mean, 1, x)) * gain + along_axis(bias, 1, x)
+    x.graph.cautions.add(modes.BATCH_STATISTICS if training_mode else modes.FROZEN_NORM, y.node)
     return like_float(y, x), *running
 
 

@@ -171,14 +171,13 @@ def _nearest(x: Value, whole: Value, axis: int) -> Value:
 
 @translates("Upsample")
 def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    return resize(
-        x,
-        None,
-        scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    """Also `Resize` before opset 11. As in ONNX Runtime, an axis that shrinks rounds up."""
+    resized = functools.partial(resize, coordinate_transformation_mode="asymmetric")
+    if mode != "nearest":
+        return resized(x, None, scales, mode=mode)
+    for rounding, pick in (("ceil", np.minimum), ("floor", np.maximum)):
+        x = resized(x, None, x.graph.constant(pick(numbers(scales), 1)), nearest_mode=rounding)
+    return x
 
 
 @translates("GridSample")

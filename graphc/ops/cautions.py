@@ -1,0 +1,42 @@
+"""Warnings about nodes that are fixed in one mode, for programs that are compiled for the other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from graphc.ir.dag import Dag
+from graphc.ir.site import warn
+from graphc.ops.creation import State
+
+
+@dataclass(frozen=True)
+class Caution:
+    in_training: bool  # whether it concerns training through the node, or else evaluating it
+    problem: str  # with its remedy
+
+
+@dataclass
+class Cautions:
+    """Those of a graph that have not been given yet, each with its nodes."""
+
+    pending: dict[Caution, list[int]] = field(default_factory=dict)
+
+    def add(self, caution: Caution, node: int) -> None:
+        self.pending.setdefault(caution, []).append(node)
+
+    def give(
+        self, dag: Dag, results: Collection[int], updated: Collection[str], training: bool
+    ) -> None:
+        """A node that no updated param reaches is frozen on purpose."""
+        if not (relevant := [each for each in self.pending if each.in_training == training]):
+            return
+        concerned = set(dag.needed_by(results))
+        if training:
+            params = (n for n in concerned if isinstance(x := dag[n].op, State) and x.key in updated)
+            concerned &= dag.affected_by(params)
+        for caution in relevant:
+            if nodes := [node for node in self.pending[caution] if node in concerned]:
+                del self.pending[caution]
+                more = f", and {len(nodes) - 1} more" if nodes[1:] else ""
+                warn(f"{dag[nodes[0]].site}{more}: {caution.problem}")
