@@ -58,6 +58,8 @@ def compile(
         precision = checked_precision(precision) or "float32"
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
     training = bool(updates if training is None else training)
+    results = [value.node for value in (*trees.leaves(outputs), *checked.values())]
+    graph.cautions.give(graph.dag, results, checked, training)
     setting = Setting({}, training, precision, splits_batch=bool(parallel))
     return Program(graph, outputs, checked, on, setting, bool(debug))
 
