@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -160,8 +161,8 @@ class Builder:
         """Gradients compute what a `with` block makes a second time, instead of keeping it."""
         first = len(self.values)
         yield
-        outside = [nodes for nodes in self.recomputed if nodes.start < first]
-        self.recomputed = [*outside, range(first, len(self.values))]
+        inner = bisect.bisect_left(self.recomputed, first, key=lambda nodes: nodes.start)
+        self.recomputed[inner:] = [range(first, len(self.values))]
 
     @contextmanager
     def pinned(self, context: str | int | None) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,13 @@ class Again(Op):
 
     def lower(self, at: Element) -> Scalar:
         return at.read(0, at.position)
+
+
+def region_of(value: Value) -> range | None:
+    """The nodes of the `recompute` block that made it."""
+    regions = value.graph.recomputed
+    number = bisect.bisect_right(regions, value.node, key=lambda nodes: nodes.stop)
+    return regions[number] if number < len(regions) and value.node in regions[number] else None
 
 
 def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:

@@ -129,6 +129,9 @@ class Peak(Max):
 
     takes_empty = True
 
+    def reference(self, x: np.ndarray) -> Any:
+        return x.max(self.axis, keepdims=True, initial=-np.inf)
+
 
 class Min(_Extreme):
     name, combine = "min", "minimum"

@@ -15,7 +15,7 @@ from graphc.ir.site import Site, warn
 from graphc.ops.creation import Like, State, ones_like, zeros_like
 from graphc.ops.operation import located
 from graphc.ops.passing import Copy, where
-from graphc.ops.recomputing import Again, computed_again, with_twins
+from graphc.ops.recomputing import Again, computed_again, region_of, with_twins
 from graphc.ops.recurrence import Pick, Recurrence, Scan
 from graphc.ops.scan import finish_for_gradients
 from graphc.ops.value import Value
@@ -73,13 +73,13 @@ def _pull_back(
     totals: dict[Value, Value] = {}
     picked: dict[Value, dict[int, _Term]] = defaultdict(dict)  # the gradients of a scan's results
     sites: dict[Site, Site] = {}
-    regions, again = graph.recomputed, functools.cache(functools.partial(computed_again, graph))
+    again = functools.cache(functools.partial(computed_again, graph))
 
     def is_wanted(value: Value) -> bool:
         return value.node in affected and value.dtype in dtypes.FLOATS
 
     def through(out: Value, total: _Term) -> _Terms:
-        nodes = None if out.loops else next((x for x in regions if out.node in x), None)
+        nodes = None if out.loops else region_of(out)
         twins = {} if nodes is None else again(nodes)
         seen = [twins.get(x, x) for x in (out, *out.operands)]
         for slot, x in enumerate(out.operands):

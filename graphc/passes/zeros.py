@@ -72,10 +72,8 @@ class KnownZeros:
                 return Zeros.SOMEWHERE
             case Overlay() | Scatter(adds=False):
                 return Zeros.SOMEWHERE if slot == 0 or isinstance(op, Scatter) else DENSE
-            case Sliding(strides=strides) if max(strides, default=1) > 1:
-                spans = zip(op.taps, strides, op.dilations, strict=True)
-                skips = any(taps < stride or dilation > 1 for taps, stride, dilation in spans)
-                return Zeros.SOMEWHERE if skips and slot == 0 else DENSE
+            case Sliding(strides=strides) if slot == 0 and any(step > 1 for step in strides):
+                return Zeros.SOMEWHERE
             case Where() if isinstance(behind_moves(operands[0]).op, IsTraining):
                 return Zeros.IN_EVALUATION if slot == 1 else Zeros.IN_TRAINING
             case Where():

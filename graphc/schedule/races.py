@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from graphc.schedule.plan import Plan, Step
 from graphc.schedule.streams import Clocks
 
 
+class _Run(NamedTuple):
+    """Bytes from `start` up to the next run's, with their last write and the reads since."""
+
+    start: int
+    writes: tuple[int, ...]
+    reads: list[int]
+
+
 class Accesses:
-    """Which steps have touched which bytes."""
+    """Which steps have touched which bytes. A write stands for all the accesses before it."""
 
     def __init__(self) -> None:
-        self._history: dict[int, list[tuple[int, int, int, bool]]] = defaultdict(list)
+        self._runs: dict[int, list[_Run]] = defaultdict(lambda: [_Run(0, (), [])])
 
     def conflicts(self, step: Step) -> set[int]:
         """The steps so far that touch some of its bytes, with one of the two writing them."""
-        return {
-            earlier
-            for region, start, end, is_write in _accesses_of(step)
-            for other_start, other_end, earlier, was_write in self._history[region]
-            if other_start < end and start < other_end and (is_write or was_write)
-        }
+        found: set[int] = set()
+        for region, start, end, is_write in _accesses_of(step):
+            for run in self._runs[region][self._cut(region, start) : self._cut(region, end)]:
+                found.update(run.writes, run.reads if is_write else ())
+        return found
 
     def add(self, number: int, step: Step) -> None:
         for region, start, end, is_write in _accesses_of(step):
-            history = self._history[region]
-            if is_write:  # whatever must follow an access within it now has to follow this write
-                history[:] = [x for x in history if x[0] < start or end < x[1]]
-            history.append((start, end, number, is_write))
+            runs, span = self._runs[region], slice(self._cut(region, start), self._cut(region, end))
+            if not is_write:
+                for run in runs[span]:
+                    run.reads.append(number)
+            elif start < end:
+                runs[span] = [_Run(start, (number,), [])]
+
+    def _cut(self, region: int, offset: int) -> int:
+        """The position of the run that starts at `offset`, which is made if there is none."""
+        runs = self._runs[region]
+        position = bisect.bisect_right(runs, offset, key=lambda run: run.start)
+        if (run := runs[position - 1]).start == offset:
+            return position - 1
+        runs.insert(position, _Run(offset, run.writes, list(run.reads)))
+        return position
 
 
 def find_race(plan: Plan) -> str | None:

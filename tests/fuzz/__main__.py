@@ -46,7 +46,8 @@ def _summary(findings, start):
         f"{counts['graphs']} graphs, {len(findings.failures)} failures,"
         f" {time.time() - start:.0f} s;"
         f" of {counts['elements']} elements {counts['exact'] / elements:.0%} had to be exact,"
-        f" and {counts['open'] / elements:.0%} could be anything"
+        f" and {counts['open'] / elements:.0%} could be anything;"
+        f" {counts['judged']} of {counts['gradients']} gradients had one right value"
     )
 
 

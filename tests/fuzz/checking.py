@@ -8,6 +8,7 @@ import numpy as np
 
 import graphc
 from graphc.ops.builder import Builder
+from tests.fuzz import duals
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.scripts import SIZE_NAMES, Script
 from tests.fuzz.trials import Trial
@@ -112,12 +113,18 @@ def _stacked_outputs(program, feeds, loops):
 def _compare(trial, tag, text, outputs, state):
     script = Script(Builder(), f"{tag}_", plain=True).run(text)
     oracle = Oracle(script.graph, script.outputs, script.updates, trial)
-    pairs = {}
+    pairs, counts = {}, Counter(graphs=1)
+    leaves = {name: x.value for name, x in oracle.state.items()} | script.inputs(trial.sizes, 0)
+    for number, asked in enumerate(script.gradients):
+        verdict = duals.judge(*asked, leaves, trial)
+        counts.update(gradients=1, judged=not verdict.is_open)
+        if verdict.problem:
+            details = f"gradient {number} {verdict.problem}"
+            return Findings([Failure(trial, {tag: text}, "wrong gradient", details)], counts)
     for call in range(trial.calls):
         for number, ball in enumerate(oracle(script.inputs(trial.sizes, call))):
             pairs[f"output {number} of call {call}"] = outputs[number][call, ...], ball
     pairs |= {name: (actual, oracle.state[name]) for name, actual in state.items()}
-    counts = Counter(graphs=1)
     for label, (actual, ball) in pairs.items():
         if problem := _difference(actual, ball):
             return Findings([Failure(trial, {tag: text}, "differs", f"{label} {problem}")], counts)

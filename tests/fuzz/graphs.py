@@ -8,7 +8,8 @@ import hypothesis
 from hypothesis import strategies as st
 
 from tests.fuzz import moves
-from tests.fuzz.layers import LAYER_MOVES, embedding
+from tests.fuzz.edges import EDGES
+from tests.fuzz.layers import LAYER_MOVES, attention_at_extremes, embedding
 from tests.fuzz.mixes import MIXES
 from tests.fuzz.moves import ARRAY_MOVES
 from tests.fuzz.writer import Crash, Misfit, Writer
@@ -44,14 +45,14 @@ def draw_scripts(trial, seed, count):
 
     collect()
     rng = random.Random(f"{seed} details")
-    return [_written(Writer(rng, trial), recipe) for recipe in recipes]
+    return [written(Writer(rng, trial), recipe) for recipe in recipes]
 
 
 def _lists_of(weights):
     return st.lists(st.sampled_from(list(Counter(weights).elements())), min_size=2, max_size=6)
 
 
-def _written(w, recipe):
+def written(w, recipe):
     with suppress(Crash):
         for move in recipe:
             _make(w, move)
@@ -228,6 +229,7 @@ _STYLES = (
     {cell: 1, moves.binary: 2, moves.unary: 1, moves.subscript: 1, moves.hint: 1},
     {lookups: 5, embedding: 3, moves.binary: 3, moves.hint: 1, moves.reduction: 1, scan: 1},
     ARRAY_MOVES | LAYER_MOVES,
+    EDGES | {attention_at_extremes: 3},
 )
 _ENDINGS = (
     (),

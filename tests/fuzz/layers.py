@@ -112,6 +112,22 @@ def attention(w):
     w.let(f"nn.attention({q}, {k}, {v}, {options})")
 
 
+def attention_at_extremes(w):
+    """Finite masks that hide whole rows, or scores in the millions; and the gradients."""
+    dtype, size = w.one_of("float32", "float32", "bfloat16", "float16"), w.one_of(4, 16)
+    batch, queries, keys = _batch(w), w.one_of(5, 8, 17), w.one_of(5, 8, 33, 70)
+    q, k, v = (w.leaf((batch, 2, time, size), dtype, "halves") for time in (queries, keys, keys))
+    options = f"is_causal={w.chance(30)}"
+    if is_masked := w.chance(70):
+        shape = w.one_of((queries, keys), (batch, 1, 1, keys))
+        options += f", attn_mask={w.leaf(shape, w.one_of('float32', dtype), 'masks')}"
+    if not is_masked or w.chance(20):
+        options += f", scale={2.0 ** w.one_of(6, 12, 24)}"
+    y = w.let(f"nn.attention({q}, {k}, {v}, {options})")
+    loss = w.let(f"graphc.sum({y} * {w.leaf(y.shape, dtype, 'halves')})")
+    w.say(f"output({y})", f"output(graphc.grad({loss}, [{w.one_of(q, k, v, v)}])[0])")
+
+
 def embedding(w):
     rows, kind = w.one_of(5, 2, 17, 1, 40), w.one_of("embedding", "embedding", "embedding_bag")
     ids = w.leaf(w.shape(w.one_of(1, 2)), w.one_of("int32", "int64"), range(rows))

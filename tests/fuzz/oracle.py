@@ -54,11 +54,11 @@ class Oracle:
 
 
 class _Evaluation:
-    def __init__(self, dag, leaves, trial, rounding=None):
+    def __init__(self, dag, leaves, trial, rounding=None, scores=()):
         self._dag, self._leaves, self._trial = dag, leaves, trial
         is_coarse = trial.precision in ("tf32", "bfloat16")  # of which the second is coarser
         self._rounding = dtypes.BFLOAT16 if is_coarse else rounding  # that any result may undergo
-        self._known = {}
+        self._known, self._scores = {}, scores
         self._turns = {}  # of the scans that are running: the step, and the carries
 
     def of(self, nodes):
@@ -96,6 +96,8 @@ class _Evaluation:
                 return operands[0][op.number]
             case Attention():
                 return _attention(op, operands, self._trial)
+        if node in self._scores:
+            return _of_scores(op, operands, self._trial)
         result = self._computed(op, operands)
         is_split = self._trial.layout in ("data", "hints") and type_.dtype in dtypes.HALVES
         if is_split and op.name in ("matmul", "convolution", "scatter_add"):
@@ -138,7 +140,18 @@ def _expanded(op, operands, trial, rounding=None):
     if 0 in (x.value.size for x in operands):
         type_ = op.infer(*(x.type for x in inputs))
         return Ball(np.zeros(type_.shape, type_.dtype), np.zeros(type_.shape), False)
-    return _Evaluation(graph.dag, leaves, trial, rounding).of([op.expanded(*inputs).node])[0]
+    result = op.expanded(*inputs)
+    scores = graph.dag.needed_by(x.operands[0].node for x in graph.values if x.op.name == "exp")
+    return _Evaluation(graph.dag, leaves, trial, rounding, set(scores)).of([result.node])[0]
+
+
+def _of_scores(op, operands, trial):
+    """They are never rounded to 16 bits. To allow that beside a mask of -1e9 would allow all."""
+    if op.name == "matmul" and trial.precision in ("tf32", "bfloat16"):
+        operands = [balls.perhaps_rounded(x, dtypes.BFLOAT16) for x in operands]
+    result = balls.apply(op, operands)
+    # A kernel may fuse the scale into the sum that follows, or round the two together.
+    return balls.perhaps_rounded(result, result.value.dtype) if op.name == "multiply" else result
 
 
 def _attention(op, operands, trial):

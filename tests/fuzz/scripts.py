@@ -1,13 +1,19 @@
 """A random graph is a few lines of Python. This runs them, and makes up their data."""
 
+import functools
+import warnings
 import zlib
 from contextlib import nullcontext
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import graphc
 from graphc.ir import dims, dtypes
+from graphc.optim import optimizer
+from graphc.passes import gradient
+from graphc.passes.gradient import gradients
 
 SIZE_NAMES = "batch", "n"
 
@@ -21,10 +27,11 @@ class Script:
     def __init__(self, graph, tag="", plain=False):
         self.graph, self.tag = graph, tag
         self.outputs, self.updates, self.fillings = [], {}, {}
+        self.gradients = []  # outside scans: each loss, what was found, and what was wanted
         self.names = {name: dims.Dim.named(name) for name in SIZE_NAMES}
         self.names |= {"g": graph, "graphc": graphc, "nn": graphc.nn, "optim": graphc.optim}
         self.names |= {"inf": np.inf, "nan": np.nan, "given": self._given, "param": self._param}
-        self.names |= {"constant": self._constant, "filled": _initializer}
+        self.names |= {"constant": self._constant, "filled": _initializer, "chain": _chain}
         self.names |= {"output": self.outputs.append, "update": self.updates.update}
         self.names["max"] = lambda size, _: dims.positive_part(size)  # as a named size spells it
         hints = {"shard": graphc.shard, "replicate": graphc.replicate}
@@ -33,8 +40,18 @@ class Script:
         self.names |= dict.fromkeys(blocks, lambda *_: nullcontext()) if plain else blocks
 
     def run(self, text):
-        exec(text.replace("$", self.tag), self.names)
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            mock.patch.object(gradient, "gradients", self._gradients),
+            mock.patch.object(optimizer, "gradients", self._gradients),
+        ):
+            exec(text.replace("$", self.tag), self.names)
         return self
+
+    def _gradients(self, loss, values):
+        found = gradients(loss, values)
+        self.gradients += [] if self.graph.scans else [(loss, found, values)]
+        return found
 
     def inputs(self, sizes, call):
         declared = ((name, self.graph.inputs[name]) for name in self.fillings)
@@ -58,6 +75,10 @@ def extents(shape, sizes):
     return tuple(dims.evaluate(size, sizes) for size in shape)
 
 
+def _chain(link, x, count):
+    return functools.reduce(lambda h, _: link(h), range(count), x)
+
+
 def _initializer(filling):
     return lambda rng, shape: _fill(rng, shape, dtypes.FLOAT32, filling)
 
@@ -66,6 +87,33 @@ def _data(name, shape, dtype, filling):
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     with np.errstate(all="ignore"):
         return np.asarray(_fill(rng, shape, dtypes.as_dtype(dtype), filling)).astype(dtype)
+
+
+def _some(rng, shape):
+    """A third of the elements, and all of a third of the rows."""
+    return (rng.random(shape) < 0.3) | (rng.random((*shape[:-1], 1)) < 0.3)
+
+
+def _halves(rng, shape):
+    return rng.integers(-4, 5, shape) / 2
+
+
+def _flat(rng, shape, limits):
+    level = rng.choice([0, 0, 2, np.nan], (*shape[:-1], 1))
+    return np.where(np.isnan(level), _halves(rng, shape), level)
+
+
+def _masks(rng, shape, limits):
+    least = float(limits.min)
+    return np.where(_some(rng, shape), max(rng.choice([-1e4, -1e9, least, least]), least), 0)
+
+
+_OF_ROWS = {
+    "flat": _flat,
+    "masks": _masks,
+    "impossible": lambda rng, shape, _: np.where(_some(rng, shape), -np.inf, _halves(rng, shape)),
+    "zeros": lambda rng, shape, _: np.where(_some(rng, shape), 0, abs(_halves(rng, shape))),
+}
 
 
 def _fill(rng, shape, dtype, filling):
@@ -78,10 +126,10 @@ def _fill(rng, shape, dtype, filling):
         plain = rng.integers(-4, 9, shape).astype(dtype)
         low, high = dtypes.extremes(dtype)
         special = np.array([low, low + 1, high - 1, high, high // 2, 0, 31, 64], dtype)
+    elif filling in _OF_ROWS and shape:
+        return _OF_ROWS[filling](rng, shape, ml_dtypes.finfo(dtype))
     else:
-        plain = (
-            rng.standard_normal(shape) if filling == "normal" else rng.integers(-4, 5, shape) / 2
-        )
+        plain = rng.standard_normal(shape) if filling == "normal" else _halves(rng, shape)
         plain = np.abs(plain) + 0.5 if filling == "positive" else plain
         limits = ml_dtypes.finfo(dtype)
         edges = [0, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal, 100]

@@ -1,18 +1,26 @@
 """The fuzzer can fail: it finds faults that are put into the compiler, and shrinks them."""
 
+import random
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 
-from graphc.ops import collective
+from graphc.ir.scalar import parts
+from graphc.kernels.writer import Sweep
+from graphc.ops import collective, elementwise
+from graphc.ops.attention import Attention
 from graphc.ops.reduce import Max
 from graphc.ops.rows import Rows
-from graphc.passes import convolutions, engines, fuse, scatters, simplify
+from graphc.passes import convolutions, engines, fuse, gradient, scatters, simplify
+from graphc.passes.zeros import DENSE, KnownZeros
+from tests.fuzz import edges, layers
 from tests.fuzz.campaign import run_batch
 from tests.fuzz.checking import assert_agrees, check
+from tests.fuzz.graphs import written
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trials import Trial
+from tests.fuzz.writer import Writer
 
 
 def wrapping(owner, name, faulty):
@@ -59,6 +67,74 @@ def test_a_planted_fault_is_found(fault):
         )
         failure = next(failures)
     assert not check("emulator", failure.trial, failure.texts).failures
+
+
+def recursing(real, sweep, scalar, level):
+    if sweep._known(scalar) is None and scalar not in sweep._inlined:
+        sweep._inlined.update(texts_of(sweep, parts(scalar), sweep._own_level(scalar)))
+    return real(sweep, scalar, level)
+
+
+def texts_of(sweep, scalars, level):
+    return {scalar: sweep._text(scalar, level) for scalar in scalars}
+
+
+def without_residual(real, op, slot, *arguments):
+    if (term := real(op, slot, *arguments)) is NotImplemented or term is None:
+        return term
+    return term.graph.apply(term.op, *term.operands[:-1], 0 * term.operands[-1])
+
+
+# Each with the move that is meant to find it, and the kind of failure.
+AT_EDGES = {
+    "attention loses log(sum)": (
+        wrapping(Attention, "gradient", without_residual),
+        layers.attention_at_extremes,
+        "differs",
+    ),
+    "a carry's zero meets a slope": (
+        mock.patch.object(KnownZeros, "kept", lambda *arguments: arguments[-1]),
+        edges.unused_carry,
+        "wrong gradient",
+    ),
+    "a slice's zero meets a slope": (
+        mock.patch.object(KnownZeros, "left_by", lambda *_: DENSE),
+        edges.left_out,
+        "wrong gradient",
+    ),
+    "a norm is steep at zero": (
+        mock.patch.object(gradient, "is_steep_at_zero", lambda _: False),
+        edges.norm_at_zero,
+        "wrong gradient",
+    ),
+    "impossible terms have a difference": (
+        mock.patch.object(elementwise, "_share", lambda a, b: elementwise.sigmoid(a - b)),
+        edges.log_sum,
+        "wrong gradient",
+    ),
+    "a VJP is wrong": (
+        mock.patch.object(elementwise, "_over_norm", lambda x, norm: x / (norm + 1)),
+        edges.norm_at_zero,
+        "wrong gradient",
+    ),
+    "the writer recurses": (
+        wrapping(Sweep, "_text", recursing),
+        edges.deep_chain,
+        "RecursionError",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", AT_EDGES)
+def test_a_fault_at_an_edge_is_found(fault):
+    planted, move, kind = AT_EDGES[fault]
+    device, trial = "cpu" if kind == "wrong gradient" else "emulator", Trial()
+    texts = (written(Writer(random.Random(seed), trial), [move]) for seed in range(40))
+    with planted:
+        failure = next(x for text in texts for x in check(device, trial, {"g": text}).failures)
+    assert failure.kind.startswith(kind)
+    assert not check(device, trial, failure.texts).failures
 
 
 def test_a_failure_shrinks_to_a_test_that_fails():
