@@ -170,7 +170,7 @@ class Attention(Op):
         is_seen = (keys < lengths[:, None, None, None]) & (bias != -np.inf)
         is_seen = is_seen & (keys <= queries[:, None]) if self.is_causal else is_seen
         scores = where(is_seen, self.scale * (q @ k.mT) + bias, -np.inf)
-        peak = stop_gradient(reduce.max(scores, -1, keepdims=True))
+        peak = stop_gradient(reduce.peak(scores, -1))
         peak = where(peak == -np.inf, 0, peak)
         total = reduce.sum(powers := exp(scores - peak), -1, keepdims=True)
         total = where(total == 0, np.inf, total)
