@@ -66,15 +66,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
   hidden_k0_part0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
 }
 
-// out_binary_cross_entropy_with_logits_out_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
-//   target_in                             float32[128, 1]
-//   hidden_in                             float32[128, 1024]
-//   out_weight_in                         float32[1024, 1]
-//   out_bias_in                           float32[1]
-//   out_out                               float32[128, 1]
-//   binary_cross_entropy_with_logits_out  bool[128, 1]
-//   out_gradient_out                      float32[128, 1]
-//   hidden_gradient_out                   float32[128, 1024]
+// out_binary_cross_entropy_with_logits_bin_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
+//   target_in                                     float32[128, 1]
+//   hidden_in                                     float32[128, 1024]
+//   out_weight_in                                 float32[1024, 1]
+//   out_bias_in                                   float32[1]
+//   binary_cross_entropy_with_logits_out          float32[128, 1]
+//   binary_cross_entropy_with_logits_gradien_out  float32[128, 1]
+//   hidden_gradient_out                           float32[128, 1024]
 
 #include "graphc.cuh"
 
@@ -85,9 +84,8 @@ __device__ __forceinline__ void out_k1_part0(
     const float* __restrict__ hidden_in,
     const float* __restrict__ out_weight_in,
     const float* __restrict__ out_bias_in,
-    float* __restrict__ out_out,
-    bool* __restrict__ binary_cross_entropy_with_logits_out,
-    float* __restrict__ out_gradient_out,
+    float* __restrict__ binary_cross_entropy_with_logits_out,
+    float* __restrict__ binary_cross_entropy_with_logits_gradien_out,
     float* __restrict__ hidden_gradient_out) {
   const gc::Team<256, 1> team = {};
   const int lane = team.lane();
@@ -110,61 +108,60 @@ __device__ __forceinline__ void out_k1_part0(
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
-  const float out_bias_2 = out_bias_in[0];
-  const float out_3 = sum0 + out_bias_2;
-  const float target_4 = target_in[line];
-  const bool bitwise_and_5 = gc::bitwise_and(gc::abs(out_3) > 3.4028235e+38f, target_4 == gc::cast<float>(out_3 > 0.0f));
-  const float where_6 = bitwise_and_5 ? 0.0f : 0.0078125f;
-  const float add_7 = where_6 * (1.0f - target_4) * gc::sigmoid(out_3) + -(where_6 * target_4 * gc::sigmoid(-out_3));
+  const float target_2 = target_in[line];
+  const float out_bias_3 = out_bias_in[0];
+  const float out_4 = sum0 + out_bias_3;
+  const bool bitwise_and_5 = gc::bitwise_and(gc::isinf(out_4), target_2 == gc::cast<float>(out_4 > 0.0f));
+  const float nextafter_6 = gc::nextafter<float>(out_4, bitwise_and_5 ? 0.0f : out_4);
+  const float multiply_7 = 0.0078125f * (1.0f - target_2) * gc::sigmoid(nextafter_6);
+  const float add_8 = multiply_7 + -(0.0078125f * target_2 * gc::sigmoid(-nextafter_6));
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    gc::Vector<float, 4> multiply_9;
+    gc::Vector<float, 4> multiply_10;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float multiply_8 = add_7 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
-      multiply_9[i] = multiply_8;
+      const float multiply_9 = add_8 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
+      multiply_10[i] = multiply_9;
     }
-    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_9);
+    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_10);
   }
 
   if (lane == 0) {
-    out_out[line] = out_3;
-    binary_cross_entropy_with_logits_out[line] = bitwise_and_5;
-    out_gradient_out[line] = add_7;
+    binary_cross_entropy_with_logits_out[line] = nextafter_6;
+    binary_cross_entropy_with_logits_gradien_out[line] = add_8;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_logits_out_k1(
+extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_logits_bin_k1(
     const float* __restrict__ target_in,
     const float* __restrict__ hidden_in,
     const float* __restrict__ out_weight_in,
     const float* __restrict__ out_bias_in,
-    float* __restrict__ out_out,
-    bool* __restrict__ binary_cross_entropy_with_logits_out,
-    float* __restrict__ out_gradient_out,
+    float* __restrict__ binary_cross_entropy_with_logits_out,
+    float* __restrict__ binary_cross_entropy_with_logits_gradien_out,
     float* __restrict__ hidden_gradient_out) {
-  out_k1_part0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in, out_out,
-      binary_cross_entropy_with_logits_out, out_gradient_out, hidden_gradient_out);
+  out_k1_part0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in,
+      binary_cross_entropy_with_logits_out, binary_cross_entropy_with_logits_gradien_out,
+      hidden_gradient_out);
 }
 
 // binary_cross_entropy_with_logits_out_gra_k2: 170 blocks of 256 threads, with 33792 bytes of shared memory.
-//   target_in                             float32[128, 1]
-//   out_in                                float32[128, 1]
-//   binary_cross_entropy_with_logits_in   bool[128, 1]
-//   binary_cross_entropy_with_logits_out  float32[]
-//   out_bias_io                           float32[1]
-//   out_gradient_in                       float32[128, 1]
-//   out_bias_momentum_io                  float32[1]
-//   hidden_in                             float32[128, 1024]
-//   out_weight_io                         float32[1024, 1]
-//   out_weight_momentum_io                float32[1024, 1]
-//   hidden_bias_io                        float32[1024]
-//   hidden_gradient_in                    float32[128, 1024]
-//   hidden_bias_momentum_io               float32[1024]
-//   x_in                                  float32[128, 784]
-//   hidden_weight_io                      float32[784, 1024]
-//   hidden_weight_momentum_io             float32[784, 1024]
+//   target_in                                    float32[128, 1]
+//   binary_cross_entropy_with_logits_in          float32[128, 1]
+//   binary_cross_entropy_with_logits_out         float32[]
+//   out_bias_io                                  float32[1]
+//   binary_cross_entropy_with_logits_gradien_in  float32[128, 1]
+//   out_bias_momentum_io                         float32[1]
+//   hidden_in                                    float32[128, 1024]
+//   out_weight_io                                float32[1024, 1]
+//   out_weight_momentum_io                       float32[1024, 1]
+//   hidden_bias_io                               float32[1024]
+//   hidden_gradient_in                           float32[128, 1024]
+//   hidden_bias_momentum_io                      float32[1024]
+//   x_in                                         float32[128, 784]
+//   hidden_weight_io                             float32[784, 1024]
+//   hidden_weight_momentum_io                    float32[784, 1024]
 
 #include "graphc.cuh"
 #include "direct_product.cuh"
@@ -173,8 +170,7 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
 __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
     const int tile,
     const float* __restrict__ target_in,
-    const float* __restrict__ out_in,
-    const bool* __restrict__ binary_cross_entropy_with_logits_in,
+    const float* __restrict__ binary_cross_entropy_with_logits_in,
     float* __restrict__ binary_cross_entropy_with_logits_out) {
   const gc::Team<32, 1> team = {};
   const int lane = team.lane();
@@ -187,20 +183,21 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 128 + lane * 4;
-    const auto binary_cross_entropy_with_logits_0 = gc::load<4>(&binary_cross_entropy_with_logits_in[at]);
-    const auto target_1 = gc::load<4>(&target_in[at]);
-    const auto out_2 = gc::load<4>(&out_in[at]);
+    const auto target_0 = gc::load<4>(&target_in[at]);
+    const auto binary_cross_entropy_with_logits_1 = gc::load<4>(&binary_cross_entropy_with_logits_in[at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float add_3 = target_1[i] * gc::logaddexp(-out_2[i], 0.0f) + (1.0f - target_1[i]) * gc::logaddexp(out_2[i], 0.0f);
-      sum0 = gc::add(sum0, binary_cross_entropy_with_logits_0[i] ? 0.0f : add_3);
+      const float logaddexp_2 = gc::logaddexp(-binary_cross_entropy_with_logits_1[i], 0.0f);
+      const float logaddexp_3 = gc::logaddexp(binary_cross_entropy_with_logits_1[i], 0.0f);
+      const float add_4 = target_0[i] * logaddexp_2 + (1.0f - target_0[i]) * logaddexp_3;
+      sum0 = gc::add(sum0, add_4);
     }
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
-    const float multiply_4 = sum0 * 0.0078125f;
-    binary_cross_entropy_with_logits_out[0] = multiply_4;
+    const float multiply_5 = sum0 * 0.0078125f;
+    binary_cross_entropy_with_logits_out[0] = multiply_5;
   }
 }
 
@@ -208,7 +205,7 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
 __device__ __forceinline__ void out_gradient_k2_part1(
     const int tile,
     float* __restrict__ out_bias_io,
-    const float* __restrict__ out_gradient_in,
+    const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
     float* __restrict__ out_bias_momentum_io) {
   const gc::Team<32, 1> team = {};
   const int lane = team.lane();
@@ -221,10 +218,10 @@ __device__ __forceinline__ void out_gradient_k2_part1(
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 128 + lane * 4;
-    const auto out_gradient_0 = gc::load<4>(&out_gradient_in[at]);
+    const auto binary_cross_entropy_with_logits_gradien_0 = gc::load<4>(&binary_cross_entropy_with_logits_gradien_in[at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sum0 = gc::add(sum0, out_gradient_0[i]);
+      sum0 = gc::add(sum0, binary_cross_entropy_with_logits_gradien_0[i]);
     }
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
@@ -244,7 +241,7 @@ __device__ __forceinline__ void out_gradient_k2_part2(
     const int tile,
     const float* __restrict__ hidden_in,
     float* __restrict__ out_weight_io,
-    const float* __restrict__ out_gradient_in,
+    const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
     float* __restrict__ out_weight_momentum_io) {
   const gc::Team<32, 8> team = {};
   const int lane = team.lane();
@@ -255,10 +252,10 @@ __device__ __forceinline__ void out_gradient_k2_part2(
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
     const auto hidden_0 = gc::load<4>(&hidden_in[at * 1024 + line]);
-    const float out_gradient_1 = out_gradient_in[at];
+    const float binary_cross_entropy_with_logits_gradien_1 = binary_cross_entropy_with_logits_gradien_in[at];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sum0[i] = gc::add(sum0[i], hidden_0[i] * out_gradient_1);
+      sum0[i] = gc::add(sum0[i], hidden_0[i] * binary_cross_entropy_with_logits_gradien_1);
     }
   }
   team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
@@ -380,11 +377,10 @@ __device__ __forceinline__ void hidden_gradient_k2_part4(
 
 extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_logits_out_gra_k2(
     const float* __restrict__ target_in,
-    const float* __restrict__ out_in,
-    const bool* __restrict__ binary_cross_entropy_with_logits_in,
+    const float* __restrict__ binary_cross_entropy_with_logits_in,
     float* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ out_bias_io,
-    const float* __restrict__ out_gradient_in,
+    const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
     float* __restrict__ out_bias_momentum_io,
     const float* __restrict__ hidden_in,
     float* __restrict__ out_weight_io,
@@ -396,13 +392,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_l
     float* __restrict__ hidden_weight_io,
     float* __restrict__ hidden_weight_momentum_io) {
   if (blockIdx.x < 1) {
-    binary_cross_entropy_with_logits_k2_part0(blockIdx.x, target_in, out_in,
+    binary_cross_entropy_with_logits_k2_part0(blockIdx.x, target_in,
         binary_cross_entropy_with_logits_in, binary_cross_entropy_with_logits_out);
   } else if (blockIdx.x < 2) {
-    out_gradient_k2_part1(blockIdx.x - 1, out_bias_io, out_gradient_in, out_bias_momentum_io);
+    out_gradient_k2_part1(blockIdx.x - 1, out_bias_io,
+        binary_cross_entropy_with_logits_gradien_in, out_bias_momentum_io);
   } else if (blockIdx.x < 34) {
-    out_gradient_k2_part2(blockIdx.x - 2, hidden_in, out_weight_io, out_gradient_in,
-        out_weight_momentum_io);
+    out_gradient_k2_part2(blockIdx.x - 2, hidden_in, out_weight_io,
+        binary_cross_entropy_with_logits_gradien_in, out_weight_momentum_io);
   } else if (blockIdx.x < 66) {
     hidden_gradient_k2_part3(blockIdx.x - 34, hidden_bias_io, hidden_gradient_in,
         hidden_bias_momentum_io);
