@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 from graphc.errors import Error
 
 _LONGEST_TEXT = 120  # characters of a factor, beyond which a digest stands for its middle
-_MOST_TERMS = 16  # of a product of sums that is multiplied out
+_MOST_TERMS = 16  # of a polynomial. A longer one is kept in brackets, as one factor
 _MOST_CASES = 3  # positive parts of which `_bounds` tries both sides
 _HUGE = 1 << 62  # more than any size
 
@@ -37,6 +37,7 @@ class _Factor(str):
     arguments: tuple[Size, ...] = ()
     bounds: _Bounds = 0, math.inf
     names: frozenset[str]
+    last: tuple[Mapping[str, int], int] | None = None  # the named sizes last given, and its value
 
     @staticmethod
     def of(function: str, bounds: _Bounds, *arguments: Size) -> Size:
@@ -82,14 +83,15 @@ class Dim:
             return _leave_to_values(other)
         total = Counter(self._terms)
         total.update(_terms(other))
-        return _collect(total)
+        size = _collect(total)
+        return size if len(_terms(size)) <= _MOST_TERMS else loosened(size)
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, Integral | Dim):
             return _leave_to_values(other)
         sums = [self._terms, _terms(other)]
         if min(map(len, sums)) > 1 and math.prod(map(len, sums)) > _MOST_TERMS:
-            sums = [_terms(loosened(each)) for each in (self, other)]
+            sums = [_terms(loosened(Dim(each))) for each in sums]
         total: Counter[tuple[_Factor, ...]] = Counter()
         for left, a in sums[0].items():
             for right, b in sums[1].items():
@@ -143,7 +145,7 @@ class Dim:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The innermost factors go first, so that `pickle` and `deepcopy` do not recurse."""
-        return _rebuilt, (_factors_in(self), self._terms)
+        return _rebuilt, (_factors_in(self, lambda _: False), self._terms)
 
 
 Size: TypeAlias = int | Dim
@@ -157,7 +159,12 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
         terms = _terms(size).items()
         return sum(scale * math.prod(map(values.__getitem__, xs)) for xs, scale in terms)
 
-    for factor in _factors_in(size):
+    def is_known(factor: _Factor) -> bool:
+        if (last := factor.last) is not None and last[0].items() <= sizes.items():
+            values[factor] = last[1]
+        return factor in values
+
+    for factor in _factors_in(size, is_known):
         if factor.function is None:
             values[factor] = sizes[factor]
             continue
@@ -165,6 +172,7 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
             values[factor] = _FUNCTIONS[factor.function](*map(total, factor.arguments))
         except ZeroDivisionError:
             raise Error(f"the size {factor} divides by zero") from None
+        factor.last = {name: sizes[name] for name in factor.names}, values[factor]
     return total(size)
 
 
@@ -217,7 +225,7 @@ def may_equal(a: Size, b: Size) -> bool:
 
 def loosened(size: Size) -> Size:
     """The same size, as a computed one, which `may_equal` any other."""
-    return _Factor.of(_SUM, _bounds(size), size)
+    return _Factor.of(_SUM, _plain_bounds(size), size)
 
 
 def _terms(size: Any) -> _Terms:
@@ -233,13 +241,13 @@ def _rebuilt(factors: Iterable[_Factor], terms: _Terms) -> Dim:
     return Dim(terms)
 
 
-def _factors_in(size: Size) -> list[_Factor]:
+def _factors_in(size: Size, is_skipped: Callable[[_Factor], bool]) -> list[_Factor]:
     """Each once, after those in its arguments."""
     done: dict[_Factor, None] = {}
-    pending = [factor for factors in _terms(size) for factor in factors]
+    pending = [factor for factors in _terms(size) for factor in factors if not is_skipped(factor)]
     while pending:
         inner = (x for size in pending[-1].arguments for factors in _terms(size) for x in factors)
-        if missing := [factor for factor in inner if factor not in done]:
+        if missing := [factor for factor in inner if factor not in done and not is_skipped(factor)]:
             pending += missing
         else:
             done[pending.pop()] = None
@@ -303,7 +311,8 @@ def _bounds(size: Size) -> _Bounds:
     low, high = _plain_bounds(size)
     for factor, scale in cases[:_MOST_CASES]:
         rest = size - Dim({(factor,): scale})
-        lows, highs = zip(*map(_plain_bounds, (rest, rest + scale * factor.arguments[0])), strict=True)
+        sides = rest, rest + scale * factor.arguments[0]
+        lows, highs = zip(*map(_plain_bounds, sides), strict=True)
         pick = max if scale > 0 else min
         low, high = max(low, pick(lows)), min(high, pick(highs))
     return low, high

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.types import Shape, same_shape
 from graphc.nn.activations import log_softmax, softplus
 from graphc.ops import reduce
-from graphc.ops.elementwise import isfinite, square
+from graphc.ops.elementwise import isfinite, isinf, nextafter, square
 from graphc.ops.indexing import checked_index
 from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
@@ -70,10 +68,10 @@ def binary_cross_entropy_with_logits(
     """The cross entropy of sigmoid(logits) against targets from 0 to 1, exact at any logit."""
     z = wide_float(logits)
     t = _target(target, z, z.shape, z.dtype)
-    # There the formula has 0 * inf. `isinf` would make this a guard, at a cost to every VJP.
-    is_perfect = (abs(z) > np.finfo(z.dtype).max) & (t == (z > 0))
-    losses = where(is_perfect, 0, t * softplus(-z) + (1 - t) * softplus(z))
-    return _reduced(losses, reduction, logits)
+    # An infinite logit that is right becomes the largest finite one, or the formula has 0 * inf.
+    # Unlike a select, that step leaves the VJP no mask to store.
+    z = nextafter(z, where(isinf(z) & (t == (z > 0)), 0, z))
+    return _reduced(t * softplus(-z) + (1 - t) * softplus(z), reduction, logits)
 
 
 def _squared_errors(prediction: Value, target: Any) -> Value:

@@ -33,8 +33,8 @@ class Cautions:
             return
         concerned = set(dag.needed_by(results))
         if training:
-            params = (n for n in concerned if isinstance(x := dag[n].op, State) and x.key in updated)
-            concerned &= dag.affected_by(params)
+            keys = {n: op.key for n in concerned if isinstance(op := dag[n].op, State)}
+            concerned &= dag.affected_by(node for node, key in keys.items() if key in updated)
         for caution in relevant:
             if nodes := [node for node in self.pending[caution] if node in concerned]:
                 del self.pending[caution]

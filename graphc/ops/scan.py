@@ -16,6 +16,8 @@ from graphc.ops.promotion import as_value, result_type
 from graphc.ops.recurrence import Recurrence
 from graphc.ops.value import Value
 
+_DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
+
 
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
@@ -41,6 +43,8 @@ def scan(
     with graph.building(site, values):
         if not callable(step):
             raise Error(f"the step must be a function, not {type(step).__name__}")
+        if len(graph.scans) >= _DEEPEST:
+            raise Error(f"scans can be nested at most {_DEEPEST} deep")
         sequences = [_as_value(leaf, values) for leaf in trees.leaves(xs)]
         loop = Recurrence(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
         carries = [loop.carry(_as_value(leaf, values)) for leaf in trees.leaves(init)]

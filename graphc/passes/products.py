@@ -112,8 +112,8 @@ def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
 
 
 def _seams(x: Value, axis: int) -> list[int]:
-    while isinstance(x.op, Transpose):
-        x, axis = x.operands[0], x.op.axes[axis]
+    while isinstance(turn := x.op, Transpose):
+        x, axis = x.operands[0], turn.axes[axis]
     if isinstance(x.op, Concat) and x.op.axis == axis:
         return list(itertools.accumulate(part.type.extents[axis] for part in x.operands))
     return []

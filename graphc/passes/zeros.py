@@ -13,7 +13,9 @@ from enum import Flag, auto
 
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
+from graphc.ops.attention import Attention
 from graphc.ops.builder import Builder
+from graphc.ops.convolution import Convolution
 from graphc.ops.creation import Constant, Full, Input, Iota, IsTraining, Like, is_training
 from graphc.ops.custom import CustomMap
 from graphc.ops.elementwise import isnan
@@ -23,9 +25,11 @@ from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.literals import behind_moves, literal
 from graphc.ops.passing import Where, where
+from graphc.ops.random import Uniform
 from graphc.ops.recurrence import Pick, Scan, Step
 from graphc.ops.reduce import Product
 from graphc.ops.slicing import Narrow, Overlay
+from graphc.ops.tracking import Track
 from graphc.ops.value import Value
 from graphc.ops.windows import Sliding
 
@@ -125,12 +129,12 @@ class KnownZeros:
         op, operands, facts = value.op, value.operands, Fact(0)
         if isinstance(op, Constant | Full | Iota | Like | Step):
             return facts
-        for operand in operands:
+        for operand in operands[:1] if isinstance(op, Track) else operands:
             facts |= self._facts[operand.node]
-        if not operands or op.name == "uniform":
+        if not operands or isinstance(op, Uniform):
             facts |= Fact.VARIES
-        is_product = isinstance(op, MatMul) or op.name in ("convolution", "fused_attention")
-        if is_product or not (value.dtype in dtypes.FLOATS or isinstance(op, Scan)):
+        holds_floats = value.dtype in dtypes.FLOATS or isinstance(op, Scan)
+        if isinstance(op, MatMul | Convolution | Attention) or not holds_floats:
             facts &= ~Fact.UNSAFE
         elif isinstance(op, Input) or (_is_singular(value) and not _has_epsilon(value)):
             facts |= Fact.UNSAFE

@@ -248,6 +248,8 @@ def _tangent(op, y, operands):
         case "prod":  # by a complex step
             return np.prod(x.value + 1e-40j * x.tangent, op.axis, keepdims=True).imag * 1e40
         case "gelu" | "gelu_slope":
-            near, far = (op.reference(x.value + h) - op.reference(x.value - h) for h in (1e-3, 2e-3))
+            near, far = (
+                op.reference(x.value + h) - op.reference(x.value - h) for h in (1e-3, 2e-3)
+            )
             return (8 * near - far) / 12e-3 * x.tangent
     raise NotImplementedError(f"no tangent for {op.name}")

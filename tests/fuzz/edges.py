@@ -41,7 +41,9 @@ def left_out(w):
     y = w.let(_steep(w, w.let(f"{x} * graphc.minimum(g.arange({x.shape[-1]}), 1)")))
     if w.chance(30):
         y = w.let(f"graphc.tanh({y})")
-    kept = w.one_of("{}[..., 1:]", "{}[..., -1]", "graphc.take({}, [1, 1], -1)", "{}.T.at[0].set(2)")
+    kept = w.one_of(
+        "{}[..., 1:]", "{}[..., -1]", "graphc.take({}, [1, 1], -1)", "{}.T.at[0].set(2)"
+    )
     _differentiate(w, w.let(kept.format(y)), x)
 
 

@@ -157,7 +157,7 @@ def test_unnamed_axes_match_whatever_they_meet(load):
     assert g["state"] is g.inputs["state"]
     with pytest.raises(graphc.Error, match="does not broadcast"):
         program(x=np.ones((2, 3)), state=np.ones((1, 4, 3)))
-    with pytest.raises(graphc.Error, match="always equal, load the model with sizes={'m': 'n'}"):
+    with pytest.raises(graphc.Error, match=r"always equal, load the model with sizes={'m': 'n'}"):
         load("(float[n] a, float[m] b) => (float y) { y = Add(a, b) }")
 
 

@@ -20,7 +20,9 @@ def results(example, extent, size, arrays):
     values = as_list(example.ours(*inputs))
     losses = [graphc.sum(x) for x in values if x.dtype == "float64"]
     floats = [x for x in inputs if x.dtype == "float64"]
-    program = graphc.compile(values + (graphc.grad(sum(losses), floats) if losses else []), on="cpu")
+    program = graphc.compile(
+        values + (graphc.grad(sum(losses), floats) if losses else []), on="cpu"
+    )
     feed = {f"x{n}": x for n, x in enumerate(arrays) if f"x{n}" in program.input_names}
     return lambda: to_numpy(program(feed))
 

@@ -52,9 +52,7 @@ def test_a_param_that_only_an_unused_carry_reads_is_left_alone():
 
 
 def test_elements_that_are_left_out_by_construction_pass_no_gradient(device):
-    def root(x):
-        return graphc.sqrt(x)
-
+    root = graphc.sqrt
     functions = [
         lambda x: root(x)[1:],
         lambda x: root(x)[[1]],
@@ -179,7 +177,8 @@ def test_ordinary_layers_pay_for_no_guard():
     x = nn.embedding(g.input("ids", (4, 6), "int32"), 10, 8)
     x = nn.dropout(nn.dense(nn.layer_norm(x), 8, activation="gelu"), 0.5) * normal(8)
     x = nn.batch_norm(nn.dense(nn.lstm(x, 8)[0][:, -1], 8))
-    optim.SGD(0.5).minimize(nn.cross_entropy(graphc.relu(x), g.input("y", (4,), "int32")))
+    x = nn.max_pool1d(graphc.relu(x)[:, None], 2)[:, 0]
+    optim.SGD(0.5).minimize(nn.cross_entropy(x, g.input("y", (4,), "int32")))
     guarded = [value for value in g.values if value.op.name == "isnan"]
     assert all(value.size <= 24 for value in guarded)  # one for each row, or channel, at most
 

@@ -69,7 +69,8 @@ def type_clash(
     for formals, names, values in sides:
         for position, (name, x) in enumerate(zip(names, values, strict=False)):
             formal = formals[min(position, len(formals) - 1)]
-            if name and isinstance(x, Value) and formal.is_homogeneous and "(" not in formal.type_str:
+            is_variable = formal.is_homogeneous and not formal.type_str.startswith("tensor(")
+            if name and isinstance(x, Value) and is_variable:
                 other, y = first.setdefault(formal.type_str, (name, x))
                 if x.dtype != y.dtype:
                     return f"{other!r} is {y.dtype} and {name!r} is {x.dtype}"

@@ -128,9 +128,7 @@ class Scope:
         names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         arguments = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
         opsets = {**self.opsets, **definitions.opsets_of(function)}
-        inner = Scope(
-            self.source, self.graph, opsets, ChainMap(names), arguments, is_standard
-        )
+        inner = Scope(self.source, self.graph, opsets, ChainMap(names), arguments, is_standard)
         wanted = (
             own if given else "" for own, given in zip(function.output, node.output, strict=False)
         )
