@@ -124,20 +124,29 @@ class Max(_Extreme):
         return dtypes.extremes(dtype)[0]
 
 
-class Peak(Max):
-    """The shift of a softmax or a log-sum, which is -inf for an empty axis."""
-
-    takes_empty = True
-
-    def reference(self, x: np.ndarray) -> Any:
-        return x.max(self.axis, keepdims=True, initial=-np.inf)
-
-
 class Min(_Extreme):
     name, combine = "min", "minimum"
 
     def identity(self, dtype: DType) -> Any:
         return dtypes.extremes(dtype)[1]
+
+
+class _OrIdentity(_Extreme):
+    """Of an empty axis it gives its identity, which a named size may call for."""
+
+    takes_empty = True
+
+    def reference(self, x: np.ndarray) -> Any:
+        extreme = getattr(np, self.combine)
+        return extreme.reduce(x, self.axis, keepdims=True, initial=self.identity(x.dtype))
+
+
+class Peak(_OrIdentity, Max):
+    pass
+
+
+class Trough(_OrIdentity, Min):
+    pass
 
 
 class AnyTrue(Reduce):
@@ -177,6 +186,7 @@ def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
 
 
 def peak(x: Value, axis: Axes) -> Value:
+    """The shift of a softmax or a log-sum, which is -inf for an empty axis."""
     return reduced(Peak, x, axis, keepdims=True)
 
 

@@ -111,6 +111,18 @@ def test_size_formulas_stay_short(tmp_path):
     assert len(str(g["y"].shape)) < 160
 
 
+def test_an_empty_named_axis(tmp_path, device):
+    text = """(float[2, n] x) => (float a, float b, float c, float d, float e) {
+        axes = Constant<value_ints = [1]>()
+        a = ReduceMax(x, axes)
+        b = ReduceMin(x, axes)
+        c = ReduceLogSumExp(x, axes)
+        d = Softmax(x)
+        e = LogSoftmax(x)
+    }"""
+    assert_agrees(saved(parse(text), tmp_path), [{"x": normal(2, 0)}], device)
+
+
 @pytest.mark.parametrize("divisor", [3, -3])
 def test_integers_divide_toward_zero(divisor, tmp_path, device):
     text = "(int32[9] x) => (int32[9] y) { y = Div(x, d) }"
@@ -157,7 +169,7 @@ def test_unnamed_axes_match_whatever_they_meet(load):
     assert g["state"] is g.inputs["state"]
     with pytest.raises(graphc.Error, match="does not broadcast"):
         program(x=np.ones((2, 3)), state=np.ones((1, 4, 3)))
-    with pytest.raises(graphc.Error, match=r"always equal, load the model with sizes={'m': 'n'}"):
+    with pytest.raises(graphc.Error, match=r"always equal, load the model with sizes={'n': 'm'}"):
         load("(float[n] a, float[m] b) => (float y) { y = Add(a, b) }")
 
 

@@ -132,10 +132,10 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 
 @translates("MeanVarianceNormalization")
-def standardize(x: Value, *, axes: Axes = (0, 2, 3)) -> Value:
+def standardize(x: Value, *, axes: Axes = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     """The standard's body takes the root of a difference, which has no gradient at zero."""
     mean, variance = _moments(x, axes)
-    return like_float((wide_float(x) - mean) / (sqrt(variance) + 1e-9), x)
+    return like_float((wide_float(x) - mean) / (sqrt(variance) + epsilon), x)
 
 
 @translates("LRN")

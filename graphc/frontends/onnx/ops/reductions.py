@@ -46,25 +46,14 @@ def _mean(x: Value, axes: _Axes) -> Value:
     return divide(total, x.graph.constant(product([x.shape[each] for each in axes]), total.dtype))
 
 
-def _or_if_empty(function: Callable[..., Value], side: int) -> Callable[[Value, _Axes], Value]:
-    """Of no elements, the result is the least (0) or the greatest (1) number of the type."""
-
-    def kept(x: Value, axes: _Axes) -> Value:
-        if any(x.shape[axis] == 0 for axis in axes):
-            return x.graph.full(_sum(x, axes).shape, dtypes.extremes(x.dtype)[side], x.dtype)
-        return function(x, axes, keepdims=True)
-
-    return kept
-
-
 TRANSLATIONS.update(
     ReduceL1=_reduction(lambda x, axes: _sum(abs(x), axes)),
     ReduceL2=_reduction(lambda x, axes: sqrt(_sum(square(x), axes))),
     ReduceLogSum=_reduction(lambda x, axes: log(_sum(x, axes))),
     ReduceLogSumExp=_reduction(lambda x, axes: logsumexp(x, axes, keepdims=True)),
-    ReduceMax=_reduction(_or_if_empty(reduce.max, 0)),
+    ReduceMax=_reduction(reduce.peak),
     ReduceMean=_reduction(_mean),
-    ReduceMin=_reduction(_or_if_empty(reduce.min, 1)),
+    ReduceMin=_reduction(lambda x, axes: reduce.reduced(reduce.Trough, x, axes, True)),
     ReduceProd=_reduction(lambda x, axes: reduce.prod(x, axes, keepdims=True)),
     ReduceSum=_reduction(_sum),
     ReduceSumSquare=_reduction(lambda x, axes: _sum(square(x), axes)),
