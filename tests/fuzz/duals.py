@@ -19,6 +19,7 @@ from graphc.ops.passing import Cast, Copy
 from graphc.ops.random import Uniform
 from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
 from tests.fuzz.scripts import extents
+from tests.fuzz.walking import Walk
 
 
 def _share(y, a, b):
@@ -110,19 +111,13 @@ def judge(loss, found, wanted, leaves, trial):
     return Verdict(f"gives the derivative {actual}, not {expected} ± {tolerance:.2g}")
 
 
-class _Evaluation:
+class _Evaluation(Walk):
     def __init__(self, dag, leaves, trial, directions):
-        self._dag, self._leaves, self._trial, self._directions = dag, leaves, trial, directions
-        self._known, self._turns = {}, {}
+        super().__init__(dag)
+        self._leaves, self._trial, self._directions = leaves, trial, directions
         self.is_wild = False  # whether a NaN, an infinity or an empty array excuses any gradient
         self.epsilon = 1e-9  # of the coarsest type
         self.largest = 0.0  # of the numbers that could cancel
-
-    def of(self, nodes):
-        for node in self._dag.back_to(self._known, nodes):
-            if node not in self._known and self._dag[node].loops <= self._turns.keys():
-                self._known[node] = self._node(node)
-        return [self._known[node] for node in nodes]
 
     def _node(self, node):
         op, type_ = self._dag[node].op.bound(self._trial.sizes), self._dag[node].type
@@ -155,7 +150,7 @@ class _Evaluation:
             case Step():
                 return Dual(self._turns[op.loop][0])
             case Carry():
-                return self._turns[op.loop][1][op.number]
+                return replace(self._turns[op.loop][1][op.number], is_norm=False)
             case At():
                 xs, step = operands[0], int(operands[1].value)
                 return Dual(xs.value[step], None if xs.tangent is None else xs.tangent[step])
@@ -193,16 +188,9 @@ class _Evaluation:
         return result
 
     def _scan(self, node, op):
-        dag, operands = self._dag, self._dag.operands(node)
-        carries, ys = self.of(operands[: op.carries]), {}
-        for step in range(op.length)[:: -1 if op.reverse else 1]:
-            self._turns[op.loop] = step, [Dual(x.value, x.tangent) for x in carries]
-            results = self.of(operands[op.carries :])
-            carries, ys[step] = results[: op.carries], results[op.carries :]
-            self._known = {n: x for n, x in self._known.items() if op.loop not in dag[n].loops}
-        self._turns.pop(op.loop, None)
+        carries, ys = self._steps(node, op)
         results = [Dual(x.value, x.tangent) for x in carries]
-        for slices in zip(*(ys[step] for step in sorted(ys)), strict=True):
+        for slices in zip(*ys, strict=True):
             is_fixed = all(y.tangent is None for y in slices)
             tangent = None if is_fixed else np.stack([y.moved for y in slices])
             results.append(Dual(np.stack([y.value for y in slices]), tangent))

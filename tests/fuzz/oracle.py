@@ -13,6 +13,7 @@ from graphc.ops.tracking import Track
 from tests.fuzz import balls
 from tests.fuzz.balls import Ball
 from tests.fuzz.scripts import extents
+from tests.fuzz.walking import Walk
 
 
 class Oracle:
@@ -53,19 +54,12 @@ class Oracle:
         return results[: len(self._outputs)]
 
 
-class _Evaluation:
+class _Evaluation(Walk):
     def __init__(self, dag, leaves, trial, rounding=None, scores=()):
-        self._dag, self._leaves, self._trial = dag, leaves, trial
+        super().__init__(dag)
+        self._leaves, self._trial, self._scores = leaves, trial, scores
         is_coarse = trial.precision in ("tf32", "bfloat16")  # of which the second is coarser
         self._rounding = dtypes.BFLOAT16 if is_coarse else rounding  # that any result may undergo
-        self._known, self._scores = {}, scores
-        self._turns = {}  # of the scans that are running: the step, and the carries
-
-    def of(self, nodes):
-        for node in self._dag.back_to(self._known, nodes):
-            if node not in self._known and self._dag[node].loops <= self._turns.keys():
-                self._known[node] = self._node(node)
-        return [self._known[node] for node in nodes]
 
     def _node(self, node):
         op = self._dag[node].op.bound(self._trial.sizes)
@@ -116,18 +110,11 @@ class _Evaluation:
         return result if op.kind is Kind.VIEW else balls.perhaps_rounded(result, self._rounding)
 
     def _scan(self, node, op):
-        dag, operands = self._dag, self._dag.operands(node)
-        carries, ys = self.of(operands[: op.carries]), {}
-        for step in range(op.length)[:: -1 if op.reverse else 1]:
-            self._turns[op.loop] = step, carries
-            results = self.of(operands[op.carries :])
-            carries, ys[step] = results[: op.carries], results[op.carries :]
-            self._known = {n: x for n, x in self._known.items() if op.loop not in dag[n].loops}
-        self._turns.pop(op.loop, None)
+        carries, ys = self._steps(node, op)
         stacks = []
-        for number, type_ in enumerate(dag[node].type.members[op.carries :]):
+        for number, type_ in enumerate(self._dag[node].type.members[op.carries :]):
             shape = extents(type_.shape, self._trial.sizes)
-            slices = [ys[step][number] for step in sorted(ys)]
+            slices = [each[number] for each in ys]
             value = np.array([y.value for y in slices], type_.dtype).reshape(shape)
             radius = np.array([y.radius for y in slices]).reshape(shape)
             stacks.append(Ball(value, radius, all(y.is_signed for y in slices)))

@@ -133,8 +133,8 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 @translates("MeanVarianceNormalization")
 def standardize(x: Value, *, axes: Axes = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    """The standard's body takes the root of a difference, which has no gradient at zero."""
-    mean, variance = _moments(x, axes)
+    """Older opsets' bodies take the root of a difference, which has no gradient at zero."""
+    mean, variance = _moments(x, axes or None)
     return like_float((wide_float(x) - mean) / (sqrt(variance) + epsilon), x)
 
 
