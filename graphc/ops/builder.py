@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from graphc.ir.site import Site, user_line
 from graphc.ir.state import Role, Variable, stable_key
 from graphc.ir.types import ShapeLike, TensorType, as_integer, as_shape
 from graphc.ops import creation, random
+from graphc.ops.cautions import Cautions
 from graphc.ops.creation import Input, State
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
@@ -64,6 +66,7 @@ class Builder:
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
         self.recomputed: list[range] = []  # of nodes
         self.twins: dict[Value, list[Value]] = {}  # that gradients have made of those
+        self.cautions = Cautions()
         self._pin: str | int | None = None
         self._numbered: Counter[str] = Counter()
 
@@ -158,8 +161,8 @@ class Builder:
         """Gradients compute what a `with` block makes a second time, instead of keeping it."""
         first = len(self.values)
         yield
-        outside = [nodes for nodes in self.recomputed if nodes.start < first]
-        self.recomputed = [*outside, range(first, len(self.values))]
+        inner = bisect.bisect_left(self.recomputed, first, key=lambda nodes: nodes.start)
+        self.recomputed[inner:] = [range(first, len(self.values))]
 
     @contextmanager
     def pinned(self, context: str | int | None) -> Iterator[None]:

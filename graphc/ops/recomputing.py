@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +44,13 @@ class Again(Op):
         return at.read(0, at.position)
 
 
+def region_of(value: Value) -> range | None:
+    """The nodes of the `recompute` block that made it."""
+    regions = value.graph.recomputed
+    number = bisect.bisect_right(regions, value.node, key=lambda nodes: nodes.stop)
+    return regions[number] if number < len(regions) and value.node in regions[number] else None
+
+
 def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:
     """A twin for each of the nodes, and for what they read. Unused ones cost nothing."""
     twins: dict[Value, Value] = {}
@@ -69,4 +77,7 @@ def computed_again(graph: Builder, nodes: range) -> dict[Value, Value]:
 
 def with_twins(value: Value) -> list[Value]:
     """A twin does not follow from its value, so its gradient must be added to the value's."""
-    return [value, *(x for twin in value.graph.twins.get(value, ()) for x in with_twins(twin))]
+    found = [value]
+    for each in found:
+        found += value.graph.twins.get(each, ())
+    return found

@@ -131,6 +131,24 @@ class Min(_Extreme):
         return dtypes.extremes(dtype)[1]
 
 
+class _OrIdentity(_Extreme):
+    """Of an empty axis it gives its identity, which a named size may call for."""
+
+    takes_empty = True
+
+    def reference(self, x: np.ndarray) -> Any:
+        extreme = getattr(np, self.combine)
+        return extreme.reduce(x, self.axis, keepdims=True, initial=self.identity(x.dtype))
+
+
+class Peak(_OrIdentity, Max):
+    pass
+
+
+class Trough(_OrIdentity, Min):
+    pass
+
+
 class AnyTrue(Reduce):
     name, combine = "any", "logical_or"
 
@@ -165,6 +183,11 @@ def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
         result = x.graph.apply(op(run), result)
     result = result.astype(x.dtype)
     return result if keepdims else movement.squeeze(result, axes)
+
+
+def peak(x: Value, axis: Axes) -> Value:
+    """The shift of a softmax or a log-sum, which is -inf for an empty axis."""
+    return reduced(Peak, x, axis, keepdims=True)
 
 
 def _summable(x: Value, dtype: Any) -> Value:
@@ -240,7 +263,7 @@ def var(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = 
 
 @operation
 def std(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Value:
-    """The square root of `var`."""
+    """The square root of `var`. Where that is zero, so is the gradient."""
     variance = var(wide_float(x), axis, correction=correction, keepdims=keepdims)
     return like_float(elementwise.sqrt(variance), x)
 

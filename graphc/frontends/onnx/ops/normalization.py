@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from graphc.frontends.onnx import modes
 from graphc.frontends.onnx.ops.shapes import along_axis, flatten, pad_axis, positions
 from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
 from graphc.frontends.onnx.tensors import as_dtype
@@ -35,7 +36,7 @@ def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Valu
 
 def _log_softmax(x: Value, axis: int) -> Value:
     """The standard wants even log(1 - 1e-8) right, so the greatest term stays out of the sum."""
-    shifted = wide_float(x) - stop_gradient(reduce.max(wide_float(x), axis, keepdims=True))
+    shifted = wide_float(x) - stop_gradient(reduce.peak(wide_float(x), axis))
     peaks = (shifted == 0).astype(shifted.dtype)
     others, ties = (reduce.sum(each, axis, keepdims=True) for each in (exp(shifted) - peaks, peaks))
     return like_float(shifted - log1p(others + (ties - 1)), x)
@@ -112,6 +113,7 @@ def batch_norm(
         running = [like_float(old * momentum + new * (1 - momentum), old) for old, new in pairs]
     gain = along_axis(rsqrt(wide_float(variance) + epsilon) * scale, 1, x)
     y = (wide_float(x) - along_axis(mean, 1, x)) * gain + along_axis(bias, 1, x)
+    x.graph.cautions.add(modes.BATCH_STATISTICS if training_mode else modes.FROZEN_NORM, y.node)
     return like_float(y, x), *running
 
 
@@ -127,6 +129,13 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     total = reduce.sum(abs(wide) if p == 1 else square(wide), axis, keepdims=True)
     total = where(total == 0, 1, total)
     return like_float(wide / (total if p == 1 else sqrt(total)), x)
+
+
+@translates("MeanVarianceNormalization")
+def standardize(x: Value, *, axes: Axes = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """Older opsets' bodies take the root of a difference, which has no gradient at zero."""
+    mean, variance = _moments(x, axes or None)
+    return like_float((wide_float(x) - mean) / (sqrt(variance) + epsilon), x)
 
 
 @translates("LRN")
