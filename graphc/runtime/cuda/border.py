@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from graphc.runtime.context import Context, Event
@@ -45,12 +44,16 @@ class Border:
 
     def hold_back(self, stream: int | None, until: Event) -> None:
         """Make a foreign stream's later work wait."""
-        with self._relaying(until):
+        event = _issued(until)
+        with self._lock, self._current:
+            self._relay_from(event)
             checked(self._bindings.cuStreamWaitEvent(stream or _DEFAULT_STREAM, self._relay, 0))
 
     def hold_back_all(self, until: Event) -> None:
         """The same for every stream, since a producer does not say which it writes on."""
-        with self._relaying(until), driver.capture_lock:
+        event = _issued(until)
+        with self._lock, self._current, driver.capture_lock:
+            self._relay_from(event)
             checked(self._bindings.cuCtxWaitEvent(self._primary, self._relay))
 
     def record_all(self) -> Event:
@@ -70,16 +73,18 @@ class Border:
         event = self._spare_events.pop() if self._spare_events else driver.new_event()
         return CudaEvent(self._current, Lease(event.record(stream), self._spare_events), None)
 
-    @contextmanager
-    def _relaying(self, event: Event) -> Iterator[None]:
-        """In the block, the relay stands for `event`."""
-        assert isinstance(event, CudaEvent)
-        if event.issued is not None:
-            event.issued.wait()
-        with self._lock, self._current:
-            self._outbound.wait_for_event(event.lease.item)
-            checked(self._bindings.cuEventRecord(self._relay, self._outbound.handle))
-            yield
+    def _relay_from(self, event: CudaEvent) -> None:
+        """Until the lock is released, the relay stands for `event`."""
+        self._outbound.wait_for_event(event.lease.item)
+        checked(self._bindings.cuEventRecord(self._relay, self._outbound.handle))
+
+
+def _issued(event: Event) -> CudaEvent:
+    """`event`, once the driver has heard of it."""
+    assert isinstance(event, CudaEvent)
+    if event.issued is not None:
+        event.issued.wait()
+    return event
 
 
 class Quiet(Event):

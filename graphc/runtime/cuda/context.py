@@ -23,6 +23,7 @@ from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
 from graphc.runtime.cuda.replay import Replay
 from graphc.runtime.host import bytes_of
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Speed
 from graphc.schedule.plan import Kernel
@@ -183,6 +184,7 @@ class CudaContext(Context):
     def hold(self, buffer: Buffer, until: Event) -> None:
         self._held.append((until, buffer))
 
+    @entry_point
     def trim(self) -> None:
         for event, _ in list(self._held):
             event.wait()
@@ -225,8 +227,7 @@ class CudaContext(Context):
             lease.item.launch(regions, self._handles[stream])
 
         def launch_alone() -> None:
-            with self.gpu.grids.turn(self.name, self._share, self._streams[stream]):
-                launch()
+            self.gpu.grids.take_turn(self.name, self._share, self._streams[stream], launch)
 
         self._issue(launch_alone if lease.item.is_grid_wide else launch)
 

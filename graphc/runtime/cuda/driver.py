@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import importlib.util
@@ -99,14 +100,29 @@ class _Entered(threading.local):
         self.stack: list[Current] = []
 
 
-_entered = _Entered()
+entered = _Entered()
+
+
+def unwind(depth: int) -> None:
+    """Pop this thread's contexts, until `depth` are left."""
+    stack = entered.stack
+    while len(stack) > depth:
+        pycuda = stack[-1]._pycuda
+        del stack[-1]
+        pycuda.Context.pop()
+    if stack:
+        stack[-1]._narrow()
+
+
+atexit.register(unwind, 0)  # `unwind` itself may have been interrupted
 
 
 class Current:
     """`with` makes a GPU's primary context current, or a green context within it.
 
     Nothing stays pushed in between, so any thread may call, other libraries find the stack as
-    they left it, and PyCUDA has no cause to abort at exit.
+    they left it, and PyCUDA has no cause to abort at exit. Python takes an interrupt only at a call
+    or a loop, so none parts a push or a pop from the change to `entered` just before it.
     """
 
     def __init__(self, name: str, primary: Any, green: Any = None) -> None:
@@ -114,16 +130,20 @@ class Current:
         self._pycuda, self._bindings = load().pycuda, load().bindings
 
     def __enter__(self) -> None:
-        self._primary.push()
-        _entered.stack.append(self)
+        entered.stack += (self,)
+        try:
+            self._primary.push()
+        except self._pycuda.Error:
+            del entered.stack[-1]
+            raise
         self._narrow()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        stack = entered.stack
+        del stack[-1]
         self._pycuda.Context.pop()
-        stack = _entered.stack
-        stack.pop()
         if stack:
             stack[-1]._narrow()
         if isinstance(error, self._pycuda.Error):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from graphc.runtime.cuda import driver
@@ -17,14 +16,17 @@ class GridGate:
         self._lock = threading.Lock()
         self._latest: dict[str, tuple[tuple[int, int], Any]] = {}
 
-    @contextmanager
-    def turn(self, context: str, share: tuple[int, int], stream: Any) -> Iterator[None]:
-        """What the block launches on `stream` follows the grids of contexts that overlap it."""
+    def take_turn(
+        self, context: str, share: tuple[int, int], stream: Any, launch: Callable[[], None]
+    ) -> None:
+        """What `launch` puts on `stream` follows the grids of contexts that overlap it."""
         with self._lock:
             for name, (other, event) in self._latest.items():
                 if name != context and (other == share or other[1] != share[1]):
                     stream.wait_for_event(event)
-            yield
             if context not in self._latest:
                 self._latest[context] = share, driver.new_event()
-            self._latest[context][1].record(stream)
+            try:
+                launch()
+            finally:  # an interrupt may fall after the launch
+                self._latest[context][1].record(stream)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,17 +19,15 @@ _MOST_PINNED_BYTES = 256 << 20
 class Lease:
     """Puts an item back on its free list when the last reference goes.
 
-    That may happen on any thread and at any moment, so it must not call the driver.
+    That may happen on any thread and at any moment, so it must not call the driver. It runs no
+    Python code either, which would swallow an interrupt.
     """
 
-    __slots__ = ("_free", "item")
+    __slots__ = ("__del__", "item")
 
     def __init__(self, item: Any, free: list[Any]) -> None:
         self.item = item
-        self._free = free
-
-    def __del__(self) -> None:
-        self._free.append(self.item)
+        self.__del__ = functools.partial(free.append, item)
 
 
 class DevicePool:
