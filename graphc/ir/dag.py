@@ -35,15 +35,17 @@ class Dag:
         self._nodes: list[Node] = []
         self._operands: list[list[int]] = []
         self._graph: nx.MultiDiGraph[int] = nx.MultiDiGraph()
+        self._taken = 0  # the nodes that are in it with their edges, which an interrupt can part
 
     @property
     def nx(self) -> nx.MultiDiGraph[int]:
         """It takes in new nodes when it is asked for. Most of a pass's drafts never are."""
-        if fresh := range(len(self._graph), len(self)):
+        if fresh := range(self._taken, len(self)):
             self._graph.add_nodes_from(fresh)
             for node in fresh:
                 for slot, operand in enumerate(self._operands[node]):
                     self._graph.add_edge(operand, node, key=slot)
+            self._taken = fresh.stop
         return self._graph
 
     def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
@@ -52,8 +54,8 @@ class Dag:
             types.append((node := self._nodes[operand]).type)
             if node.loops:
                 loops |= node.loops
+        self._operands[len(self._nodes) :] = [list(operands)]  # over what an interrupt has left
         self._nodes.append(Node(op, op.infer(*types), site, op.loops(loops)))
-        self._operands.append(list(operands))
         return len(self._nodes) - 1
 
     def replace_op(self, node: int, op: Op) -> None:
