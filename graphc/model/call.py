@@ -17,6 +17,7 @@ from graphc.runtime.array import Array, Spread, buffers_for, joined
 from graphc.runtime.context import Buffer, Context, NoRoom
 from graphc.runtime.executor import Executable
 from graphc.runtime.ranks.links import Link
+from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Binding, Plan, Use
 from graphc.schedule.ranks import own_part
 from graphc.schedule.text import largest_buffers
@@ -68,8 +69,8 @@ class Call:
 
         self._plan, self._contexts, self._store = plan, contexts, store
         compiles = any(context.runs_cuda for context in contexts) and link is None
-        with store.drawing(plan.states if compiles else ()):
-            self._executable = Executable(plan, contexts, link)
+        store.draw_ahead(plan.states if compiles else ())
+        self._executable = Worker("loading").shielded(lambda: Executable(plan, contexts, link))
         # Unguarded updates may not start until the earlier calls are known to be sound.
         self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
@@ -93,15 +94,19 @@ class Call:
         store.faults.learn(plan.faults)
 
     def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
-        """The caller holds the store's lock."""
-        store = self._store
+        """The caller holds the store's lock. However it is interrupted, it runs whole or not."""
+        store, executable = self._store, self._executable
+        store.settle()
         self._prepare()
         try:
             regions = self._gather(inputs, scratch)
         except NoRoom as lack:
             scratch.clear()
             raise explained(lack, self._plan, self._contexts) from None
-        events = self._executable.run(regions)
+        if executable.is_one_launch:
+            events = executable.run(regions)
+        else:
+            events = store.enqueuer.shielded(lambda: executable.run(regions))
         check = None
         if self._flags:
             (verdict, verdict_on), (_, signal_on) = self._flags

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.state import FAULT_FLAG
-from graphc.runtime.array import Array, Spread
+from graphc.runtime.array import Array
 from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.host import bytes_of
+
+if TYPE_CHECKING:
+    from graphc.model.store import Store
 
 
 class FaultWatch:
     """Raises a fault at the next call, read or save, and then lowers the flag."""
 
-    def __init__(
-        self,
-        lock: threading.RLock,
-        state: dict[str, tuple[Spread, list[Buffer]]],
-        unbind: Callable[[], None],
-    ) -> None:
-        self._lock, self._state, self._unbind = lock, state, unbind
+    def __init__(self, store: Store) -> None:
+        self._store = store
         # All the state's buffers share this list, so one failed update holds back the later ones.
         self.failed_updates: list[Error] = []
         self._messages: dict[int, dict[str, None]] = defaultdict(dict)
         self._signal: Buffer | None = None
-        self._latest: Event | None = None  # of the last call that could have raised the flag
+        self._wait: Callable[[], None] | None = None  # for the last call that can raise the flag
         self.clearings = 0
 
     @property
@@ -47,49 +45,53 @@ class FaultWatch:
         if self._signal is None or self._signal.context is not context:
             self.check(wait=True)
             self._signal = context.allocate_signal()
+        self._wait = self._wait_for_all  # in case the call is interrupted before `follow`
         return self._signal
 
     def follow(self, verdict: Array, signalled: Event) -> Callable[[], None]:
         """Note a call that leaves the flag in `verdict`. Its results run the returned check."""
-        self._latest = signalled
+        self._wait = signalled.wait
         return functools.partial(self._check_result, verdict, self.clearings)
 
     def check(self, wait: bool) -> None:
         """Raise the fault of an earlier call. Without `wait`, only one that has happened by now."""
         if self.failed_updates:
             self._raise_failed_update()
-        if self._latest is None or self._signal is None:
+        if self._wait is None or self._signal is None:
             return
         if wait:
-            self._latest.wait()
+            self._wait()
         if code := self._code():
             self._clear()
             raise self._error(code)
         if wait:
-            self._latest = None
+            self._wait = None
 
     def _code(self) -> int:
         return 0 if self._signal is None else int(bytes_of(self._signal).view(np.int32)[0])
 
-    def _raise_failed_update(self) -> None:
-        for context in {each for spread, _ in self._state.values() for each in spread.contexts}:
+    def _wait_for_all(self) -> None:
+        self._store.settle()
+        for context in self._store.contexts:
             context.sync()
+
+    def _raise_failed_update(self) -> None:
+        self._wait_for_all()
         failure = self.failed_updates.pop()
         raise Error(f"{failure}. That call's updates are incomplete, and no later one was applied.")
 
     def _check_result(self, verdict: Array, clearings: int) -> None:
         if code := int(verdict):
-            with self._lock:
+            with self._store.lock:
                 if clearings == self.clearings:
                     self._clear()
             raise self._error(code)
 
     def _clear(self) -> None:
-        if self._latest is not None:
-            self._latest.wait()
-        self._state.pop(FAULT_FLAG, None)
-        self._unbind()
-        self._signal = self._latest = None
+        if self._wait is not None:
+            self._wait()
+        self._store.drop(FAULT_FLAG)
+        self._signal = self._wait = None
         self.clearings += 1
 
     def _error(self, code: int) -> Error:

@@ -32,6 +32,7 @@ from graphc.public import Public
 from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.ranks import group
 from graphc.runtime.stacking import stacked
 from graphc.schedule.cost import Speed, Target
@@ -101,10 +102,12 @@ class Program(Closing, Public):
     def contexts(self) -> list[Context]:
         return list(self._contexts)
 
+    @entry_point
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
         return self._rebuild(iter(self._run(self._accept(mapping, inputs))))
 
+    @entry_point
     def loop(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """One run for each index of the inputs' extra first axis. The results come stacked.
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,9 +18,11 @@ from graphc.ir.state import FAULT_FLAG, Role, Variable
 from graphc.ir.types import TensorType
 from graphc.model.faults import FaultWatch
 from graphc.model.replicas import Replicas
-from graphc.runtime import registry
+from graphc.runtime import forks, registry
 from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
+from graphc.runtime.interrupts import entry_point
+from graphc.runtime.worker import Task, Worker
 
 _BINDINGS_KEPT = 16
 
@@ -31,6 +32,14 @@ class Needs:
     """The state that a plan uses: each name, where it must lie, and whether it is updated."""
 
     items: Sequence[tuple[str, Spread, bool]]
+
+
+class Held(NamedTuple):
+    """A piece of state. It is replaced in one assignment, which no interrupt can divide."""
+
+    spread: Spread
+    buffers: list[Buffer]
+    lent: list[weakref.ref[Buffer]]  # the views of them that arrays have
 
 
 class Store:
@@ -44,13 +53,24 @@ class Store:
         self.lock = threading.RLock()
         self.home: Sequence[Context] | None = None  # where a program last used the state
         self.notes: dict[str, str] = {}  # saved with the state, such as how its data was encoded
-        self.is_closed = False
-        self._held: dict[str, tuple[Spread, list[Buffer]]] = {}
-        self._lent: dict[str, list[weakref.ref[Buffer]]] = {}
+        self.enqueuer = Worker("enqueueing")  # of the calls that take several launches
+        self._refusal: str | None = None  # why the state is gone
+        self._held: dict[str, Held] = {}
         self._bound: dict[Needs, list[Buffer]] = {}  # good until a buffer is replaced or lent
-        self._drawn: dict[str, Future[np.ndarray]] = {}
-        self.faults = FaultWatch(self.lock, self._held, self._bound.clear)
+        self._drawn: dict[str, Task[np.ndarray]] = {}
+        self.faults = FaultWatch(self)
         self.replicas: Replicas | None = None  # once a program spans several ranks
+        forks.guard(self)
+
+    @property
+    def contexts(self) -> set[Context]:
+        """Those that hold any of the state."""
+        return {context for held in self._held.values() for context in held.spread.contexts}
+
+    def settle(self) -> None:
+        """Wait until a call that was interrupted is all enqueued."""
+        if self.enqueuer.is_busy:
+            self.enqueuer.mark().wait()
 
     def bind(self, needs: Needs) -> list[Buffer]:
         """The buffers for one call, in order."""
@@ -61,27 +81,27 @@ class Store:
             self._bound[needs] = buffers
         return self._bound[needs]
 
-    @contextmanager
-    def drawing(self, names: Iterable[str]) -> Iterator[None]:
-        """Draws the initial values that are still missing, while a `with` block waits for nvcc."""
-        with ThreadPoolExecutor(1) as pool:
-            missing = (name for name in names if name not in self._held and name not in self._drawn)
-            self._drawn |= {name: pool.submit(self.variables[name].initial) for name in missing}
-            yield
+    def draw_ahead(self, names: Iterable[str]) -> None:
+        """Start to draw the initial values that are still missing, while nvcc is waited for."""
+        worker = Worker("drawing", most_pending=sys.maxsize)
+        for name in names:
+            if name not in self._held and name not in self._drawn:
+                self._drawn[name] = worker.submit(self.variables[name].initial)
 
     def _bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
-        lies, buffers = self._held.get(name) or self._hold(name, self._initial(name), spread)
-        if lies != spread:
+        held = self._held.get(name) or self._hold(name, self._initial(name), spread)
+        if (lies := held.spread) != spread:
             if not (is_updated or lies.split or spread.split) and {*spread.contexts} <= {
                 *lies.contexts
             }:
-                return [buffers[lies.contexts.index(context)] for context in spread.contexts]
-            _, buffers = self._hold(name, self._lend(name), spread)
+                return [held.buffers[lies.contexts.index(context)] for context in spread.contexts]
+            held = self._hold(name, self._lend(name), spread)
         # An `Array` never changes, so one that is still held keeps the old buffers.
-        if is_updated and any(view() for view in self._lent.get(name, ())):
-            _, buffers = self._keep(name, spread, list(map(duplicate, buffers)))
-        return buffers
+        if is_updated and any(view() for view in held.lent):
+            held = self._keep(name, spread, list(map(duplicate, held.buffers)))
+        return held.buffers
 
+    @entry_point
     def read(self, name: str) -> Array:
         with self.lock:
             if self.replicas and self.replicas.is_split(name):
@@ -91,6 +111,7 @@ class Store:
                 self._hold(name, self._initial(name), self._default_spread())
             return self._lend(name)
 
+    @entry_point
     def write(self, name: str, value: Any) -> None:
         type_ = self.variables[name].type
         try:
@@ -105,7 +126,7 @@ class Store:
             if self.replicas and self.replicas.takes_over(name, lambda: np.array(data)):
                 return
             if name in self._held and self.home:
-                spread = self._held[name][0]
+                spread = self._held[name].spread
             elif isinstance(data, Array):
                 spread = data.spread
                 self.home = self.home or spread.contexts
@@ -126,9 +147,12 @@ class Store:
     def reset(self, name: str) -> None:
         """Go back to the initial value."""
         if not (self.replicas and self.replicas.takes_over(name, lambda: self._initial(name))):
-            self._bound.clear()
-            self._held.pop(name, None)
-            self._lent.pop(name, None)
+            self.drop(name)
+
+    def drop(self, name: str) -> None:
+        """Let go of what this process holds."""
+        self._bound.clear()
+        self._held.pop(name, None)
 
     def peek(self, name: str) -> np.ndarray:
         """What this process holds, which may be a rank's piece."""
@@ -140,16 +164,28 @@ class Store:
 
     def close(self) -> None:
         with self.lock:
-            contexts = {context for spread, _ in self._held.values() for context in spread.contexts}
-            self.is_closed = True
-            for each in (self._held, self._bound, self._drawn):
-                each.clear()
+            self.settle()
+            contexts = self.contexts
+            self._empty("the graph is closed")
             for context in contexts:
                 context.trim()
 
+    def abandon(self) -> None:
+        self.lock, self.enqueuer = threading.RLock(), Worker("enqueueing")
+        self.faults = FaultWatch(self)
+        self._empty(
+            "this process was forked while another thread was using the graph, so its params are"
+            " not whole: fork between calls, or start processes with multiprocessing's 'spawn'"
+        )
+
+    def _empty(self, refusal: str) -> None:
+        self._refusal = refusal
+        for each in (self._bound, self._held, self._drawn):
+            each.clear()
+
     def _check_open(self) -> None:
-        if self.is_closed:
-            raise Error("the graph is closed")
+        if self._refusal is not None:
+            raise Error(self._refusal)
 
     def _initial(self, name: str) -> np.ndarray:
         self._check_open()
@@ -159,27 +195,23 @@ class Store:
     def _default_spread(self) -> Spread:
         return Spread((self.home[0] if self.home else registry.one_context("cpu"),))
 
-    def _hold(
-        self, name: str, data: Array | np.ndarray, spread: Spread
-    ) -> tuple[Spread, list[Buffer]]:
+    def _hold(self, name: str, data: Array | np.ndarray, spread: Spread) -> Held:
         return self._keep(name, spread, buffers_for(data, spread, copy=True))
 
-    def _keep(
-        self, name: str, spread: Spread, buffers: list[Buffer]
-    ) -> tuple[Spread, list[Buffer]]:
+    def _keep(self, name: str, spread: Spread, buffers: list[Buffer]) -> Held:
         for buffer in buffers:
             buffer.failures = self.faults.failed_updates
-        self._lent.pop(name, None)
         self._bound.clear()
-        self._held[name] = spread, buffers
+        self._held[name] = Held(spread, buffers, [])
         return self._held[name]
 
     def _lend(self, name: str) -> Array:
+        self.settle()
         self._bound.clear()
-        (spread, buffers), type_ = self._held[name], self.variables[name].type
-        earlier = [view() for view in self._lent.get(name, ())] or [None] * len(buffers)
+        (spread, buffers, lent), type_ = self._held[name], self.variables[name].type
+        earlier = [view() for view in lent] or [None] * len(buffers)
         views = [view or x.view(0, x.nbytes) for view, x in zip(earlier, buffers, strict=True)]
-        self._lent[name] = list(map(weakref.ref, views))
+        lent[:] = list(map(weakref.ref, views))
         pieces = zip(views, spread.shapes(type_.extents), strict=True)
         shards = [Array(x, shape, type_.dtype, x.context.record()) for x, shape in pieces]
         return joined(shards, spread.split)

@@ -127,8 +127,9 @@ class Builder:
         site = self.site or Site(op.name, user_line())
         site = site if self._pin is None else site.on(self._pin)
         node = self.dag.add(op, [operand.node for operand in operands], site)
-        self.values.append(value := Value(self, node))
-        return value
+        while len(self.values) <= node:  # an interrupt may have left an earlier node without one
+            self.values.append(Value(self, len(self.values)))
+        return self.values[node]
 
     def building(self, site: Site, operands: Sequence[Value] = ()) -> _Building:
         """Attribute to `site` the nodes that a `with` block adds and the errors that it raises."""

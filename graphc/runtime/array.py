@@ -17,6 +17,7 @@ from graphc.ir.types import as_axis, with_axis
 from graphc.public import Public
 from graphc.runtime import exchange, registry
 from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import contiguous_window, is_integer, wrapped
 
 
@@ -80,10 +81,12 @@ class Array(Public):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @entry_point
     def ready(self) -> bool:
         """Whether it can be read without waiting."""
         return all(shard.event.is_done() for shard in self.shards)
 
+    @entry_point
     def sync(self) -> Array:
         """Wait until it is computed."""
         for shard in self.shards:
@@ -94,6 +97,7 @@ class Array(Public):
                 raise Error(*shard.buffer.failures[0].args)
         return self
 
+    @entry_point
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
         self.sync()
@@ -104,6 +108,7 @@ class Array(Public):
             raise Error(f"an array of shape {self.shape} is not one number")
         return self.numpy().item()
 
+    @entry_point
     def to(self, context: Any) -> Array:
         """The same data on another context, or a copy on each of several. Returns at once."""
         return arranged(self, Spread(tuple(registry.contexts(context))))
@@ -149,6 +154,7 @@ class Array(Public):
     def __dlpack_device__(self) -> dlpack.Device:
         return exchange.device_of(self.context)
 
+    @entry_point
     def __dlpack__(self, **request: Any) -> Any:
         return exchange.capsule_of(self, **request)
 
@@ -217,6 +223,7 @@ class _Distributed(Array):
         return self._gathered(key)
 
 
+@entry_point
 def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = None) -> Array:
     """A copy of `data` on a context. On several it is split along `axis`, or else replicated."""
     contexts = tuple(registry.contexts(on))

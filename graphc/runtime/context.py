@@ -11,6 +11,7 @@ import numpy as np
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
@@ -164,6 +165,7 @@ class Context(Closing, Public):
     def hold(self, buffer: Buffer, until: Event) -> None:
         """Keep a buffer from being reused while another context reads it."""
 
+    @entry_point
     def sync(self) -> None:
         """Wait for all the work so far."""
         self.record().wait()

@@ -12,7 +12,7 @@ from graphc.ops.rows import Put
 from graphc.passes.part import Part
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
-from graphc.runtime.worker import Mark, Worker
+from graphc.runtime.worker import Task, Worker
 from graphc.schedule.cost import HOST_SPEED
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM
@@ -35,7 +35,7 @@ class CpuContext(HostContext):
         return self._worker.mark()
 
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
-        if not (isinstance(event, Mark) and (event.worker is self._worker or event.is_done())):
+        if not (isinstance(event, Task) and (event.worker is self._worker or event.is_done())):
             self._worker.submit(lambda: wait_quietly(event))
 
     def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]:

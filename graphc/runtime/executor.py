@@ -35,7 +35,8 @@ class Executable:
         awaited = {number for step in plan.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
         is_whole &= not any(isinstance(step, Repeat | Exchange) for step in plan.steps)
-        batches = [steps] if is_whole and len(self._ends) == 1 else _batches(steps, awaited)
+        self.is_one_launch = is_whole and len(self._ends) == 1
+        batches = [steps] if self.is_one_launch else _batches(steps, awaited)
         launchers = _load(batches, contexts)
         if link is not None:
             exchanges = ((n, step) for n, step in steps.items() if isinstance(step, Exchange))

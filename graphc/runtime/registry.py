@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import glob
 import re
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +12,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphc.errors import Error, unknown
+from graphc.runtime import forks
 from graphc.runtime.context import Context
 from graphc.runtime.cpu import CpuContext
 from graphc.runtime.cuda import gpu
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.ranks import job
 
 _SPEC = re.compile(r"(cpu|emulator|cuda)(?::(\d+|all|free))?(?:/(\d+))?(?:#(\d+))?")
@@ -27,7 +28,7 @@ _MOST_SHARES = 256
 _Opener = Callable[[], Context]  # a context on a GPU takes memory there, so it is made when needed
 
 _open: dict[str, Context] = {}
-_lock = threading.Lock()
+_lock = forks.brief_lock()
 
 
 def contexts(spec: Any = None) -> list[Context]:
@@ -135,6 +136,7 @@ def _ordinals(which: str, seen: Counter[str]) -> Sequence[int | None]:
     return range(gpu.count()) if which == "all" else [int(which)]
 
 
+@entry_point
 def _shared(name: str, kind: str, ordinal: int | None, share: int, shares: int) -> Context:
     with _lock:
         if name not in _open and ordinal is not None:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import random
-import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
+from graphc.runtime import forks
 from graphc.runtime.context import Event
 from graphc.runtime.host import wait_quietly
+from graphc.runtime.worker import Worker
 
 _MOST_PENDING = 64  # in one stream
+_TURN_SECONDS = 0.05  # for so long, and one kernel more, the streams run on after an interrupt
+
+_T = TypeVar("_T")
 
 order = random.Random(0)
-_lock = threading.RLock()
+_lock, _worker = forks.brief_lock(), Worker("emulator")
 _waiting: dict[Stream, None] = {}  # the streams that have something pending
 
 
@@ -25,15 +31,18 @@ class Stream:
         self.finished = 0
 
     def append(self, work_or_awaited: Callable[[], object] | Event) -> None:
-        with _lock:
+        def add() -> None:
             self.pending.append(work_or_awaited)
             _waiting[self] = None
+
+        _atomically(add)
         if len(self.pending) > _MOST_PENDING:
             self.mark().wait()
 
     def mark(self) -> Mark:
-        with _lock:
-            return Mark(self, self.finished + len(self.pending))
+        if not self.pending:
+            return Mark(self, 0)
+        return Mark(self, _atomically(lambda: self.finished + len(self.pending)))
 
     @property
     def obstacle(self) -> Event | None:
@@ -60,19 +69,33 @@ class Mark(Event):
 
     def is_done(self) -> bool:
         """Each look lets a little time pass, so that polling ends."""
-        with _lock:
-            return self.has_passed or (_advance_any() and self.has_passed)
+        return self.has_passed or (_atomically(_advance_any) and self.has_passed)
 
     def wait(self) -> None:
-        while True:
-            with _lock:
-                if self.has_passed:
-                    return
-                obstacle = None if _advance_any() else self.stream.obstacle
+        while not self.has_passed:
+            if obstacle := _atomically(self._approach):  # it may need our lock
+                wait_quietly(obstacle)
+
+    def _approach(self) -> Event | None:
+        """Run the streams for a turn. Returns the other device's event that stops them, if any."""
+        end = time.monotonic() + _TURN_SECONDS
+        while not self.has_passed and time.monotonic() < end:
+            if not _advance_any():
+                obstacle = self.stream.obstacle
                 while isinstance(obstacle, Mark):
                     obstacle = obstacle.stream.obstacle
-            if obstacle is not None:  # of another kind of context, which may need our lock
-                wait_quietly(obstacle)
+                return obstacle
+        return None
+
+
+def _atomically(work: Callable[[], _T]) -> _T:
+    """A kernel that was interrupted would run again, and apply its updates twice."""
+
+    def locked() -> _T:
+        with _lock:
+            return work()
+
+    return _worker.shielded(locked)
 
 
 def _advance_any() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from graphc.passes.tiles import Tile
 from graphc.runtime.array import duplicate
 from graphc.runtime.context import Batch, Buffer, Context, Launcher
 from graphc.runtime.winners import Winners
+from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Kernel, Plan, Span
 from graphc.schedule.streams import MAIN_STREAM, Lane
 
@@ -35,7 +37,7 @@ def tune(plan: Plan, contexts: Sequence[Context]) -> None:
     }
     for (context, fingerprint), part in products.items():
         if context.runs_cuda and len(tiles := equivalent_tiles(part, context.card)) > 1:
-            times = measure(part, tiles, context)
+            times = Worker("tuning").shielded(functools.partial(measure, part, tiles, context))
             times[tiles[0]] *= _LEAST_GAIN
             Winners(context.card).remember(fingerprint, repr(min(times, key=times.__getitem__)))
 

@@ -1,75 +1,159 @@
-"""A thread that does work in the order that it was given."""
+"""A thread that does work in the order that it was given.
+
+Python interrupts the main thread alone. So work that is handed over is done whole, and handing it
+over is one `append`. Nothing here holds a lock that an interrupt could leave held.
+"""
 
 from __future__ import annotations
 
-import os
+import _thread
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeVar
 
 from graphc.runtime.context import Event
 
 _MOST_PENDING = 256  # a caller who is this far ahead waits, which bounds the memory in flight
+_LINGER_SECONDS = 0.02  # for more work, since a thread takes longer to start than to wake
+
+_T = TypeVar("_T")
+_workers: set[weakref.ref[Worker]] = set()
+
+
+class Task(Event, Generic[_T]):
+    """A piece of work. As an event, it is the point after it."""
+
+    __slots__ = ("_error", "_result", "_waiters", "_work", "worker")
+
+    def __init__(self, worker: Worker | None, work: Callable[[], _T] | None) -> None:
+        self.worker, self._work = worker, work
+        self._error: BaseException | None = None
+        self._waiters: list[SimpleQueue[None]] = []
+
+    def is_done(self) -> bool:
+        if self._work is not None and self.worker is not None:
+            self.worker.wake()  # which `submit` may have been interrupted before
+        return self._work is None
+
+    def wait(self) -> None:
+        if self._work is not None:
+            self._waiters.append(bell := SimpleQueue())
+            if not self.is_done():
+                bell.get()
+
+    def result(self) -> _T:
+        """What the work has returned or raised. It is asked for once."""
+        self.wait()
+        if self._error is None:
+            return self._result
+        try:
+            raise self._error
+        finally:
+            self._error = None  # its traceback refers to this task
+
+    def run(self) -> None:
+        try:
+            if self._work is not None:
+                self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self._work = None
+        for bell in self._waiters:
+            bell.put(None)
+
+
+_FINISHED = Task[None](None, None)
 
 
 class Worker:
-    """The thread lives only while there is work, so exiting and forking find nothing to stop."""
+    """The thread lives only while there is work, so exiting finds nothing to stop."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._pending: deque[Callable[[], object]] = deque()
-        self._changed = threading.Condition()
-        self._submitted = self.finished = 0
-        os.register_at_fork(
-            before=lambda: self.mark().wait(),
-            after_in_child=lambda: setattr(self, "_changed", threading.Condition()),
-        )
+    def __init__(self, name: str, most_pending: int = _MOST_PENDING) -> None:
+        self._name, self._most_pending = name, most_pending
+        self._pending: deque[Task[Any]] = deque()  # the first is being done
+        self.forget_thread()
+        _workers.add(weakref.ref(self, _workers.discard))
+
+    @staticmethod
+    def all() -> list[Worker]:
+        return [worker for each in _workers.copy() if (worker := each())]
 
     @property
     def is_busy(self) -> bool:
         return bool(self._pending)
 
-    def submit(self, work: Callable[[], object]) -> None:
-        """`work` must not raise."""
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._pending) < _MOST_PENDING)
-            self._pending.append(work)
-            self._submitted += 1
-            if len(self._pending) > 1:
-                return
+    def submit(self, work: Callable[[], _T]) -> Task[_T]:
+        if len(self._pending) >= self._most_pending:
+            with suppress(IndexError):  # it has caught up meanwhile
+                self._pending[-self._most_pending].wait()
+        self._pending.append(task := Task(self, work))
+        self.wake()
+        return task
+
+    def shielded(self, work: Callable[[], _T]) -> _T:
+        """What `work` returns. An interrupt ends the wait for it, and the work goes on."""
+        if threading.get_ident() != threading.main_thread().ident:
+            return work()
+        return self.submit(work).result()
+
+    def mark(self) -> Task[Any]:
+        """The point after all the work so far."""
         try:
-            threading.Thread(target=self._run, name=f"graphc {self._name}").start()
-        except RuntimeError:  # an interpreter that is shutting down starts no threads
+            return self._pending[-1]
+        except IndexError:
+            return _FINISHED
+
+    def wake(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+        if not self._running.locked() and not _start_thread(self._run, f"graphc {self._name}"):
             self._run()
 
-    def mark(self) -> Mark:
-        """The point after all the work so far."""
-        return Mark(self, self._submitted)
-
-    def wait_until(self, finished: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.finished >= finished)
+    def forget_thread(self) -> None:
+        """A forked process has none."""
+        self._running, self._bell = threading.Lock(), SimpleQueue[None]()
 
     def _run(self) -> None:
-        while True:
-            self._pending[0]()
-            with self._changed:
-                self._pending.popleft()
-                self.finished += 1
-                self._changed.notify_all()
-                if not self._pending:
-                    return
+        while self._pending and self._running.acquire(blocking=False):
+            with suppress(Empty):
+                while True:
+                    while self._pending:
+                        self._pending[0].run()
+                        self._pending.popleft()
+                    self._bell.get(timeout=_LINGER_SECONDS)
+            self._running.release()
 
 
-class Mark(Event):
-    __slots__ = ("_count", "worker")
+def is_worker_thread() -> bool:
+    return isinstance(threading.current_thread(), _Thread)
 
-    def __init__(self, worker: Worker, count: int) -> None:
-        self.worker, self._count = worker, count
 
-    def is_done(self) -> bool:
-        return self.worker.finished >= self._count
+class _Thread(threading.Thread):
+    """A worker's."""
 
-    def wait(self) -> None:
-        if not self.is_done():
-            self.worker.wait_until(self._count)
+
+def _start_thread(run: Callable[[], None], name: str) -> bool:
+    """False in an interpreter that is shutting down, which starts no threads.
+
+    An interrupt in `Thread.start` can leave the new thread blocked for good, so a bare thread,
+    which takes one instruction to start, calls it.
+    """
+    has_started = SimpleQueue[bool]()
+
+    def start() -> None:
+        try:
+            _Thread(target=run, name=name, daemon=False).start()
+        except RuntimeError:
+            has_started.put(False)
+        else:
+            has_started.put(True)
+
+    try:
+        _thread.start_new_thread(start, ())
+    except RuntimeError:
+        return False
+    return has_started.get()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +16,15 @@ from graphc.model.store import Store
 from graphc.passes.guard import FLAG_OUTPUTS
 from graphc.runtime.array import Array, Spread, buffers_for
 from graphc.runtime.context import Buffer, Context, NoRoom
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.timing import time_plan
+from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Plan
 from graphc.views.ceilings import Ceilings
 from graphc.views.report import Profile
 
 
+@entry_point
 def profile(
     program: Program, mapping: Mapping[str, Any] | None = None, /, **inputs: Any
 ) -> Profile:
@@ -34,7 +38,7 @@ def profile(
     contexts = program.contexts[: len(plan.targets)]
     try:
         regions = _own_regions(plan, contexts, accepted, program.graph.store)
-        timing = time_plan(plan, contexts, regions)
+        timing = Worker("profiling").shielded(functools.partial(time_plan, plan, contexts, regions))
         _check(plan, regions)
     except NoRoom as lack:
         raise explained(lack, plan, contexts) from None
