@@ -139,6 +139,7 @@ def _like(apply: Callable[..., Value], definition: Definition) -> Callable[..., 
         bound.apply_defaults()
         return apply(*bound.args, **bound.kwargs)
 
+    vars(call)["definition"] = definition  # for a pickled graph to find
     return call
 
 

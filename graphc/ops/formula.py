@@ -57,6 +57,19 @@ class Formula:
     def types(self) -> frozenset[DType]:
         return frozenset(self.domain.value)
 
+    def __post_init__(self) -> None:
+        _FORMULAS.setdefault(self.name, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _formula_named, (self.name,)  # its lambdas cannot be pickled
+
+
+_FORMULAS: dict[str, Formula] = {}
+
+
+def _formula_named(name: str) -> Formula:
+    return _FORMULAS[name]
+
 
 @dataclass(frozen=True)
 class Map(Op):
