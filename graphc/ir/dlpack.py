@@ -1,7 +1,7 @@
 """DLPack capsules, for memory on any device.
 
 NumPy makes and consumes them, so their deleters are C functions, safe on any thread and at exit.
-It knows neither GPUs nor bfloat16, so those two fields are rewritten behind its back.
+It knows neither GPUs nor bfloat16, so those fields and the flags are rewritten behind its back.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ HOST: Device = (1, 0)
 CUDA, CUDA_MANAGED = 2, 13
 _UNSIGNED, _BFLOAT = 1, 4
 _VERSION = (1, 0)
-_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_READ_ONLY, _IS_COPIED = 1, 2
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -42,10 +42,30 @@ class _Header(ctypes.Structure):
         ("type_code", ctypes.c_uint8),
     )
 
-    @classmethod
-    def of(cls, capsule: Any) -> _Header:
-        name = _name_of(capsule)
-        return cls.from_address(_pointer_of(capsule, name) + _TENSOR_OFFSETS[name])
+
+class _Versioned(ctypes.Structure):
+    """How a DLManagedTensorVersioned begins."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("header", _Header),
+    )
+
+
+def _opened(capsule: Any) -> tuple[_Header, _Versioned | None]:
+    """A capsule from before DLPack 1.0 has no version and no flags."""
+    address = _pointer_of(capsule, name := _name_of(capsule))
+    if name == b"dltensor":
+        return _Header.from_address(address), None
+    if name != b"dltensor_versioned":
+        raise BufferError("its DLPack capsule has been consumed already")
+    versioned = _Versioned.from_address(address)
+    if (major := versioned.version[0]) != _VERSION[0]:  # the tensor may lie otherwise
+        raise BufferError(f"it speaks DLPack {major}, and graphc speaks DLPack {_VERSION[0]}")
+    return versioned.header, versioned
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,10 +106,12 @@ def to_capsule(
 ) -> Any:
     is_bfloat = tensor.dtype == dtypes.BFLOAT16
     view = tensor.view().view(np.uint16 if is_bfloat else tensor.dtype)
-    # Only newer capsules can say "read-only", and only on the host does a consumer heed it.
-    view.flags.writeable = is_copy or device != HOST or (max_version or (0, 0)) < _VERSION
-    capsule = view.__dlpack__(max_version=max_version)
-    header = _Header.of(capsule)
+    header, versioned = _opened(capsule := view.__dlpack__(max_version=max_version))
+    if versioned is not None:
+        # Only on the host does a consumer heed "read-only".
+        versioned.flags = _IS_COPIED if is_copy else _READ_ONLY * (device == HOST)
+    if not view.size:
+        header.data = None
     header.device[:] = device
     header.type_code = _BFLOAT if is_bfloat else header.type_code
     return capsule
@@ -101,7 +123,7 @@ def take(producer: Any, **request: Any) -> Tensor:
         capsule = producer.__dlpack__(max_version=_VERSION, **request)
     except TypeError:  # a producer from before DLPack 1.0
         capsule = producer.__dlpack__(**request)
-    header = _Header.of(capsule)
+    header, _ = _opened(capsule)
     device, type_code = header.device[:], header.type_code
     header.device[:] = HOST
     header.type_code = _UNSIGNED if type_code == _BFLOAT else type_code

@@ -16,6 +16,7 @@ from graphc.runtime import registry
 from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.cuda import border
 from graphc.runtime.cuda.context import CudaContext
+from graphc.runtime.keys import is_integer
 
 if TYPE_CHECKING:
     from graphc.runtime.array import Array
@@ -76,7 +77,9 @@ def capsule_of(
     is_whole = array.spread.split is None
     if device not in (own, dlpack.HOST):
         raise _ExportError(f"{array!r} cannot go to the device {device}: move it with .to(...)")
-    if copy or device != own or not is_whole:
+    if stream is not None and (not is_integer(stream) or stream < _NO_STREAM):
+        raise _ExportError(f"a stream must be None, -1 or a CUDA stream's handle, not {stream!r}")
+    if is_copy := bool(copy) or device != own or not is_whole:
         if copy is False:
             raise _ExportError(f"{array!r} cannot be handed over without a copy")
         if device == dlpack.HOST:
@@ -90,7 +93,7 @@ def capsule_of(
         border.of(array.context).hold_back(stream, until=array.event)
     if array.buffer.failures:
         array.sync()
-    return dlpack.to_capsule(_lend(array), device, max_version, bool(copy))
+    return dlpack.to_capsule(_lend(array), device, max_version, is_copy)
 
 
 def lend_finished(array: Array) -> Tensor:

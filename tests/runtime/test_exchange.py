@@ -1,5 +1,6 @@
 """DLPack and the CUDA array interface. A race is provoked with work that is slow to finish."""
 
+import ctypes
 import gc
 import os
 import weakref
@@ -95,6 +96,46 @@ def test_a_split_array_is_gathered_unless_copies_are_forbidden(several):
         x.__dlpack__(copy=False)
     with pytest.raises(BufferError, match="cannot go to the device"):
         x.__dlpack__(dl_device=(10, 0))
+
+
+def words_of(capsule):
+    """Of a DLManagedTensorVersioned: its version, manager, deleter, flags and data."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return (ctypes.c_uint64 * 5).from_address(pointer(capsule, b"dltensor_versioned"))
+
+
+def test_a_capsules_flags_say_whose_memory_it_is(several):
+    def flags(x, **request):
+        capsule = x.__dlpack__(max_version=(1, 0), **request)
+        return words_of(capsule)[3]
+
+    read_only, is_copied = 1, 2
+    whole, split = graphc.array(DATA, on=several(2)[0]), graphc.array(DATA, on=several(2), axis=0)
+    is_on_host = whole.__dlpack_device__() == (1, 0)
+    assert flags(whole) == flags(whole, copy=False) == (read_only if is_on_host else 0)
+    assert flags(whole, copy=True) == flags(split) == flags(split, dl_device=(1, 0)) == is_copied
+    assert flags(whole, dl_device=(1, 0)) == (read_only if is_on_host else is_copied)
+
+
+def test_an_empty_array_is_exported_with_a_null_pointer(device):
+    capsule = graphc.array(DATA[:0], on=device).__dlpack__(max_version=(1, 0))
+    assert words_of(capsule)[4] == 0
+
+
+def test_what_breaks_the_protocol_is_refused():
+    x, capsule = graphc.array(DATA, on="cpu"), DATA.__dlpack__(max_version=(1, 0))
+    with pytest.raises(BufferError, match="a stream must be"):
+        x.__dlpack__(stream="main")
+    producer = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    words_of(capsule)[0] = 2
+    with pytest.raises(graphc.Error, match="speaks DLPack 2"):
+        graphc.array(producer, on="cpu")
+    words_of(capsule)[0] = 1
+    np.testing.assert_array_equal(graphc.array(producer, on="cpu"), DATA)
+    with pytest.raises(graphc.Error, match="consumed already"):
+        graphc.array(producer, on="cpu")
 
 
 def test_a_producer_from_before_dlpack_1():
