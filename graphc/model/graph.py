@@ -8,7 +8,7 @@ from typing import Any
 
 import networkx as nx
 
-from graphc.model import checkpoint, export
+from graphc.model import checkpoint, export, pickling  # noqa: F401 (which enters itself in copyreg)
 from graphc.model.store import Params, Store
 from graphc.ops.builder import Builder
 from graphc.ops.value import Value
@@ -47,6 +47,12 @@ class Graph(Builder, Closing, Public):
         for program in list(self.programs):
             program.close()
         self.store.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key not in ("programs", "variables")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, programs=weakref.WeakSet(), variables=state["store"].variables)
 
     def __repr__(self) -> str:
         return (

@@ -77,6 +77,8 @@ class Program(Closing, Public):
             on = graph.store.home if on is None else on
             contexts, pins = registry.bind(on, graph.context_names)
         self._contexts = tuple(contexts)
+        bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
+        self._arguments = graph, trees.like(outputs, self._outputs), updates, bound, setting, debug
         self._setting = (
             self._spread_out(setting, pins)
             if len(contexts) > 1 or self._team
@@ -184,6 +186,10 @@ class Program(Closing, Public):
             self._scratch.clear()
             for context in self._contexts:
                 context.trim()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has a copy of the graph, and makes its own plans."""
+        return Program, self._arguments
 
     @property
     def _targets(self) -> list[Target]:

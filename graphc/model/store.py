@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -178,6 +179,24 @@ class Store:
             " not whole: fork between calls, or start processes with multiprocessing's 'spawn'"
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A param's present value becomes its initial one: an initializer may be a lambda."""
+        variables, present = dict[str, Variable](), dict[str, np.ndarray]()
+        with self.lock:
+            self._check_open()
+            for name, variable in self.variables.items():
+                role = Role.of(name)
+                first = self.read(name).numpy() if role is Role.PARAM else variable.initial()
+                variables[name] = replace(variable, initial=_picklable_initial(first))
+                if role in (Role.OPTIMIZER, Role.RANDOM) and name in self._held:
+                    present[name] = self.read(name).numpy()
+        return Store, (variables,), (present, self.home, self.notes)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        present, self.home, self.notes = state
+        for name, data in present.items():
+            self.put(name, data, None)
+
     def _empty(self, refusal: str) -> None:
         self._refusal = refusal
         for each in (self._bound, self._held, self._drawn):
@@ -215,6 +234,12 @@ class Store:
         pieces = zip(views, spread.shapes(type_.extents), strict=True)
         shards = [Array(x, shape, type_.dtype, x.context.record()) for x, shape in pieces]
         return joined(shards, spread.split)
+
+
+def _picklable_initial(data: np.ndarray) -> Callable[[], np.ndarray]:
+    """A number that is broadcast, such as an optimizer's zero, stays one number."""
+    distinct = data[(..., *(slice(None if stride else 1) for stride in data.strides))]
+    return functools.partial(np.broadcast_to, distinct, data.shape)
 
 
 class Params(MutableMapping[str, Array]):

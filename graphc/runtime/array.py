@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,16 @@ class Spread(NamedTuple):
         return [shape if split is None else split.shape_of(shape, number) for number in numbers]
 
 
+def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Array, other: Any) -> Any:
+        try:
+            return compare(self.numpy(), other)
+        except ValueError as error:
+            raise Error(f"cannot compare {self!r}: {error}") from None
+
+    return method
+
+
 class Array(Public):
     """Its content never changes. Reading it waits for the work that makes it, and no other."""
 
@@ -55,7 +66,7 @@ class Array(Public):
     @staticmethod
     def from_shards(shards: Sequence[Array], axis: int | None = None) -> Array:
         """One array, from its pieces along `axis`; or with no axis, from copies of it."""
-        axis = check_shards(shards := list(shards), axis)
+        axis = check_shards(shards := list(shards) if isinstance(shards, Iterable) else [], axis)
         split = None if axis is None else Split(axis, tuple(each.shape[axis] for each in shards))
         return joined(shards, split)
 
@@ -135,7 +146,7 @@ class Array(Public):
     def _gathered(self, key: Any) -> Array:
         try:
             return array(self.numpy()[key], on=self.context)
-        except IndexError as error:
+        except (IndexError, TypeError, ValueError) as error:
             raise Error(str(error)) from None
 
     def __len__(self) -> int:
@@ -171,8 +182,22 @@ class Array(Public):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in dtypes.INTEGERS:
+            raise TypeError(f"only an integer scalar is an index, and this is {self!r}")
+        return int(self)
+
     def __bool__(self) -> bool:
         return bool(self.item())
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __contains__ = _comparison(operator.contains)
+    __hash__ = object.__hash__  # so a key is found without waiting for its content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.numpy(), self.spread)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -232,6 +257,11 @@ def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = No
     if axis is None or len(contexts) == 1:
         return arranged(data, Spread(contexts))
     return arranged(data, Spread(contexts, Split.evenly(axis, data.shape[axis], len(contexts))))
+
+
+@entry_point
+def _unpickled(data: np.ndarray, spread: Spread) -> Array:
+    return arranged(data, spread)
 
 
 def accepted(data: Any, dtype: DType | None) -> Array | np.ndarray:

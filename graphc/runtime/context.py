@@ -43,7 +43,7 @@ class NoRoom(Error):
         self.context = context
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Error, self.args  # a context cannot go to another process
+        return Error, self.args  # another process has no use for the context
 
 
 class Buffer:

@@ -14,6 +14,13 @@ def is_integer(item: Any) -> bool:
     return isinstance(item, int | np.integer) and not isinstance(item, bool)
 
 
+def _is_plain_slice(item: Any) -> bool:
+    if not isinstance(item, slice):
+        return False
+    parts = item.start, item.stop, item.step
+    return all(x is None or is_integer(x) for x in parts) and item.step in (None, 1)
+
+
 def wrapped(index: Any, axis: int, extent: int) -> int:
     if not -extent <= index < extent:
         raise Error(f"index {index} is outside axis {axis}, of size {extent}")
@@ -31,7 +38,7 @@ def contiguous_window(
         stride = math.prod(shape[axis + 1 :])
         if is_integer(item):
             start += wrapped(item, axis, extent) * stride
-        elif isinstance(item, slice) and axis == len(key) - 1 and item.step in (None, 1):
+        elif _is_plain_slice(item) and axis == len(key) - 1:
             rows = range(extent)[item]
             return start + rows.start * stride, (len(rows), *shape[axis + 1 :])
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import glob
 import re
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphc.errors import Error, unknown
+from graphc.ir.site import warn
 from graphc.runtime import forks
 from graphc.runtime.context import Context
 from graphc.runtime.cpu import CpuContext
@@ -153,3 +155,16 @@ def _default() -> Context:
         if has_card():
             warnings.warn(f"graphc is running on the CPU. {error}", RuntimeWarning, stacklevel=2)
     return one_context("cpu")
+
+
+def _unpickled(name: str) -> Context:
+    """What was pickled on a GPU is not lost to a machine without one."""
+    try:
+        return one_context(name)
+    except Error as error:
+        warn(f"what was pickled on {name} goes to cpu instead. {error}")
+        return one_context("cpu")
+
+
+for _kind in (CpuContext, EmulatorContext, CudaContext):
+    copyreg.pickle(_kind, lambda context: (_unpickled, (context.name,)))
