@@ -58,7 +58,9 @@ class Block:
         for name, place in defaults.places.items():
             if name in _RESERVED:
                 raise Error(f"{place}: every node has the key {name!r}, so no argument can")
-        return Block(Body(nodes, inputs, outputs), defaults)
+        operands = (x for node in nodes for x in node.operands if isinstance(x, str))
+        loose_ends = section.keys() - {source_of(name, section) for name in (*operands, *outputs)}
+        return Block(Body(nodes, inputs, outputs, loose_ends), defaults)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import networkx as nx
 
@@ -27,12 +27,15 @@ from graphc.ops.operation import VOCABULARY, values_in
 from graphc.ops.value import Value
 from graphc.trees import leaves
 
+LooseEnds: TypeAlias = dict[tuple[str, str], list[Value]]  # their results, by block and node
+
 
 @dataclass
 class _Scope:
     """The names of a graph, a block or a scan's body. Only the last sees those around it."""
 
     graph: Graph
+    loose_ends: LooseEnds
     path: str = ""  # what stands before a node's name in the graph
     owner: str = ""  # and before the names of its params,
     block: str = ""  # or before the `name` that it gives them itself
@@ -42,11 +45,11 @@ class _Scope:
 
     def of_scan(self, name: str) -> _Scope:
         path, owner = f"{self.path}{name}.", f"{self.owner}{name}."
-        return _Scope(self.graph, path, owner, self.block, around=self, is_in_scan=True)
+        return replace(self, path=path, owner=owner, around=self, is_in_scan=True, own={})
 
     def of_block(self, name: str, given: Any) -> _Scope:
-        owner = f"{self.owner_name(name, given)}."
-        return _Scope(self.graph, f"{self.path}{name}.", owner, owner, is_in_scan=self.is_in_scan)
+        path, owner = f"{self.path}{name}.", f"{self.owner_name(name, given)}."
+        return replace(self, path=path, owner=owner, block=owner, around=None, own={})
 
     def owner_name(self, name: str, given: Any) -> str:
         """What a node's params are named after."""
@@ -69,13 +72,15 @@ class _Scope:
         self.own[name] = value if self.is_in_scan else value.named(self.path + name)
 
 
-def build(graph: Graph, declarations: Sequence[Declaration]) -> None:
+def build(graph: Graph, declarations: Sequence[Declaration]) -> LooseEnds:
     """The declarations must have been expanded."""
-    _build(_Scope(graph), declarations)
+    _build(scope := _Scope(graph, {}), declarations)
+    return scope.loose_ends
 
 
-def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
-    graph = scope.graph
+def _build(scope: _Scope, declarations: Sequence[Declaration]) -> dict[str, Any]:
+    """Returns each node's results."""
+    graph, results = scope.graph, {}
     for declared in _in_order(scope, declarations):
         name, site = declared.name, replace(declared.site, name=scope.path + declared.name)
         with graph.building(site):
@@ -99,9 +104,12 @@ def _build(scope: _Scope, declarations: Sequence[Declaration]) -> None:
                 named = result.items() if isinstance(result, dict) else enumerate(leaves(result))
                 for key, value in named:
                     scope.define(f"{name}.{key}", value)
+        results[name] = result
         is_untyped = declared.op == "constant" and declared.options.keys() == {"value"}
         if is_untyped and isinstance(number := declared.options["value"], int | float):
             scope.own[name] = number  # which takes the type of the value that it meets
+            del results[name]
+    return results
 
 
 def _scan(scope: _Scope, declared: Declaration, body: Body) -> dict[str, Value]:
@@ -121,7 +129,9 @@ def _block(
     graph, inside = scope.graph, scope.of_block(declared.name, declared.options.get("name"))
     inside.own |= zip(body.inputs, operands, strict=True)
     with graph.unattributed():
-        _build(inside, body.nodes)
+        built = _build(inside, body.nodes)
+    for name in (name for name in built if name in body.loose_ends):
+        scope.loose_ends.setdefault((declared.op, name), []).extend(leaves(built[name]))
     scope.own |= {f"{declared.name}.{x}": inside.own[x] for x in inside.own.keys() - body.inputs}
     found = {name: inside.find(name) for name in body.outputs}
     results = {name: x if isinstance(x, Value) else graph.constant(x) for name, x in found.items()}

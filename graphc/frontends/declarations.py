@@ -54,6 +54,7 @@ class Body:
     nodes: Sequence[Declaration]
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    loose_ends: Container[str] = ()  # the nodes that are neither a result nor under an `in`
 
 
 def declarations_in(nodes: Mapping[str, Any], place: str) -> Iterator[Declaration]:

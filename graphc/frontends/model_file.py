@@ -10,16 +10,19 @@ from typing import Any
 
 from graphc.errors import Error, unknown
 from graphc.frontends.blocks import Block, Expander
-from graphc.frontends.building import build
+from graphc.frontends.building import LooseEnds, build
 from graphc.frontends.declarations import Declaration, as_list, check_keys, declarations_in
 from graphc.frontends.document import Section, read_document, shown
 from graphc.frontends.layout import Layout, checked_input
+from graphc.ir.arguments import typed
 from graphc.ir.op import Op
+from graphc.ir.site import warn
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
 from graphc.optim import rules
 from graphc.optim.optimizer import Optimizer
+from graphc.trees import leaves
 
 FORMAT = 1
 MOST_PRIMITIVES = 200_000
@@ -37,6 +40,7 @@ class _BoundedGraph(Graph):
         return super().apply(op, *operands)
 
 
+@typed
 def load(
     path: str | os.PathLike[str],
     args: Mapping[str, Any] | None = None,
@@ -48,6 +52,10 @@ def load(
 
     For ONNX, `sizes` gives named sizes a number or another name, and `constants` fixes inputs.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise Error(
+            f"load takes the path of a model file or an ONNX file, not {type(path).__name__}"
+        )
     if is_onnx(path) and args:
         raise Error(f"{path}: an ONNX file has no `args`")
     if is_onnx(path):
@@ -79,12 +87,33 @@ def _read_model_file(path: Path, args: Mapping[str, Any]) -> Graph:
     inputs = _all_of_op("input", model.section("inputs"))
     params = _all_of_op("param", model.section("params"))
     nodes = model.section("nodes")
-    build(graph, expander.expanded([*inputs, *params, *declarations_in(nodes, nodes.place)]))
+    declared = [*inputs, *params, *declarations_in(nodes, nodes.place)]
+    loose_ends = build(graph, expander.expanded(declared))
     graph.is_loading = False
     with model.at("outputs", []) as names:
         graph.outputs = _named_values(graph, names)
     graph.train_options = _train_options(graph, model.section("train"), expander, path.parent)
+    _warn_of_unused(graph, expander.blocks, loose_ends)
     return graph
+
+
+def _warn_of_unused(graph: Graph, blocks: Mapping[str, Block], loose_ends: LooseEnds) -> None:
+    """Sorting a block's keys changes which node is last, and so drops what followed that one."""
+    if not loose_ends:
+        return
+    wanted = leaves([graph.outputs, graph.train_options])
+    used = {value.node for value in wanted if isinstance(value, Value)}
+    used.update(operand for node in graph.dag for operand in graph.dag.operands(node))
+    for name, block in blocks.items():
+        for node in block.body.nodes:
+            results = loose_ends.get((name, node.name))
+            if results and used.isdisjoint(value.node for value in results):
+                warn(
+                    f"{node.place}: nothing uses the node {node.name!r} of the block {name!r},"
+                    f" whose result is {', '.join(map(repr, block.body.outputs))}. If that is not"
+                    f" meant, say `out: {node.name}`: by default the result is the last node, which"
+                    " changes when a tool sorts the keys. Otherwise remove the node"
+                )
 
 
 def _expander(model: Section, given: Mapping[str, Any]) -> Expander:

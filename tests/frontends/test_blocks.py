@@ -2,9 +2,10 @@ import re
 
 import numpy as np
 import pytest
+import yaml
 
 import graphc
-from tests.helpers import assert_close, normal, to_numpy
+from tests.helpers import EXAMPLES, assert_close, normal, to_numpy
 
 MODEL = """\
 graphc: 1
@@ -170,3 +171,40 @@ def test_arithmetic(load, formula, value):
 def test_mistakes_name_their_line(load, old, new, line, message):
     with pytest.raises(graphc.Error, match=rf"^\S*model.yaml:{line}: .*{re.escape(message)}"):
         load(MODEL.replace(old, new))
+
+
+def test_sorting_a_blocks_keys_is_warned_of_once(load):
+    nodes = {
+        "linear": {"op": "dense", "in": "x", "units": 4},
+        "act": {"op": "relu", "in": "linear"},
+    }
+    blocks = yaml.safe_dump({"layer": {"in": ["x"], "nodes": nodes}}, default_flow_style=True)
+    text = model("{y: {op: layer, in: x, repeat: 3}}", " ".join(blocks.split()))
+    with pytest.warns(UserWarning, match="nothing uses the node 'act'.*say `out: act`") as caught:
+        load(text)
+    assert [each.filename for each in caught] == [__file__]
+    assert str(caught[0].message).partition(": ")[0].endswith("model.yaml:3")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("last", "wanted"),
+    [
+        ("{op: add, in: [x, side]}", "y"),
+        ("{op: add, in: [x, side], when: false}", "y"),
+        ("{op: add, in: [x, $other]}", "y"),
+        ("{op: scan, carry: {h: side}, next: {h: h}, length: 2}", "y.last.h"),
+        ("{op: relu, in: x}", "y, y.side"),
+    ],
+)
+def test_a_node_that_is_used_in_any_way_is_not_warned_of(load, last, wanted):
+    nodes = f"{{side: {{op: exp, in: x}}, last: {last}}}"
+    out = "last.h" if "scan" in last else "last"
+    blocks = f"{{layer: {{in: [x], args: {{other: side}}, nodes: {nodes}, out: {out}}}}}"
+    assert load(model("{y: {op: layer, in: x}}", blocks, wanted)).outputs
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["convnet", "gpt", "resnet50"])
+def test_the_examples_blocks_have_no_unused_node(name):
+    assert graphc.load(EXAMPLES / f"{name}.yaml").outputs
