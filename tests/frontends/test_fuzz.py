@@ -1,13 +1,14 @@
 """Whatever a model file holds, loading it gives a graph or raises `graphc.Error`.
 
+Refusing everything would satisfy that, so each search must also load a fair share of its files.
 For a longer search: FUZZ_EXAMPLES=100000 pytest tests/frontends/test_fuzz.py
 """
 
-import contextlib
 import copy
 import inspect
 import math
 import os
+import warnings
 
 import pytest
 import yaml
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 import graphc
 from graphc.frontends import model_file
 from graphc.frontends.document import parse_document
+from graphc.ir.dag import Computation
 from graphc.ops.operation import VOCABULARY
 from tests.frontends import test_blocks, test_model_file, test_scans
 
@@ -53,6 +55,7 @@ WORDS += [
 WORDS += ["data", "file", "columns", "categorical", "standardize", "holdout", "report"]
 
 small = st.integers(-2, 5)
+edit_counts = st.just(1) | st.integers(1, 4)  # few files survive several
 extreme = st.sampled_from([2**40, 2**63, -(10**30), 1e300, 1e-300, math.inf, math.nan])
 scalars = st.one_of(small, extreme, st.floats(-2, 2), st.booleans(), st.none(), st.text(max_size=3))
 words = st.sampled_from(WORDS)
@@ -63,19 +66,29 @@ values = st.recursive(
 )
 
 
-@pytest.fixture(scope="module")
-def load(tmp_path_factory):
-    path = tmp_path_factory.mktemp("fuzz") / "model.yaml"
+@pytest.fixture
+def share_loaded(tmp_path, monkeypatch):
+    """Of the files that a strategy draws."""
+    path, outcomes = tmp_path / "model.yaml", []
+    monkeypatch.setattr(model_file, "MOST_PRIMITIVES", 500)  # so that the limit is reached sooner
 
     def load(content):
         is_text = isinstance(content, bytes)
-        path.write_bytes(content if is_text else yaml.safe_dump(content).encode())
-        with contextlib.suppress(graphc.Error):
-            assert isinstance(graphc.load(path), graphc.Graph)
+        path.write_bytes(content if is_text else yaml.safe_dump(content, sort_keys=False).encode())
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                graph = graphc.load(path)
+        except graphc.Error:
+            outcomes.append(False)
+        else:
+            Computation(graph.dag, tuple(graph.dag)).verify()
+            outcomes.append(True)
 
-    with pytest.MonkeyPatch.context() as patch:  # so that the limit is reached sooner
-        patch.setattr(model_file, "MOST_PRIMITIVES", 500)
-        yield load
+    def search(files):
+        searching(given(files)(load))()
+        return sum(outcomes) / len(outcomes)
+
+    return search
 
 
 def plain(data):
@@ -92,39 +105,49 @@ def slots_in(data):
             yield from slots_in(data[key])
 
 
-@searching
-@given(st.sampled_from(TEXTS), st.data())
-def test_edited_text(load, text, data):
-    content = bytearray(text.encode())
+@st.composite
+def edited_texts(draw):
+    content = bytearray(draw(st.sampled_from(TEXTS)).encode())
     signs = st.sampled_from([*"{}[]:,&*!|>'\"%@`#?-$\t\n\\", "&a ", "*a", "<<: ", "---\n"])
-    for _ in range(data.draw(st.integers(1, 4))):
-        start, length = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 8))
-        content[start : start + length] = data.draw(st.binary(max_size=3) | signs.map(str.encode))
-    load(bytes(content))
+    for _ in range(draw(edit_counts)):
+        start, length = draw(st.integers(0, len(content))), draw(st.integers(0, 8))
+        content[start : start + length] = draw(st.binary(max_size=3) | signs.map(str.encode))
+    return bytes(content)
 
 
-@searching
-@given(st.sampled_from(TEXTS), st.data())
-def test_edited_structure(load, text, data):
-    model = plain(parse_document(text, "model"))
-    for _ in range(data.draw(st.integers(1, 3))):
+@st.composite
+def edited_structures(draw):
+    model = plain(parse_document(draw(st.sampled_from(TEXTS)), "model"))
+    for _ in range(draw(edit_counts)):
         slots = list(slots_in(model))
-        (parent, key), (other, other_key) = (data.draw(st.sampled_from(slots)) for _ in range(2))
+        (parent, key), (other, other_key) = (draw(st.sampled_from(slots)) for _ in range(2))
         if isinstance(parent, dict):
-            key = data.draw(st.just(key) | words)
-        parent[key] = data.draw(values | st.just(copy.deepcopy(other[other_key])))
-    load(model)
+            key = draw(st.just(key) | words)
+        parent[key] = draw(values | st.just(copy.deepcopy(other[other_key])))
+    return model
 
 
-@searching
-@given(st.sampled_from(sorted(VOCABULARY)), st.data())
-def test_any_op_with_any_arguments(load, op, data):
+@st.composite
+def single_ops(draw):
+    op = draw(st.sampled_from(sorted(VOCABULARY)))
     node = {"op": op, "in": []}
     for name, parameter in inspect.signature(VOCABULARY[op]).parameters.items():
         is_required = parameter.default is parameter.empty and name not in ("graph", "self")
         if is_required and parameter.annotation in ("Value", "Any", parameter.empty):
-            node["in"].append(data.draw(st.sampled_from(list(INPUTS)) | values))
-        elif is_required or data.draw(st.integers(0, 2)) == 0:
-            node[name] = data.draw(small | st.lists(small, max_size=3) | values)
+            node["in"].append(draw(st.sampled_from(list(INPUTS)) | values))
+        elif is_required or draw(st.integers(0, 2)) == 0:
+            node[name] = draw(small | st.lists(small, max_size=3) | values)
     node = {key: option for key, option in node.items() if key not in ("graph", "self")}
-    load({"graphc": 1, "inputs": INPUTS, "nodes": {"y": node}})
+    return {"graphc": 1, "inputs": INPUTS, "nodes": {"y": node}}
+
+
+def test_edited_text(share_loaded):
+    assert 0.01 < share_loaded(edited_texts()) < 0.9
+
+
+def test_edited_structure(share_loaded):
+    assert 0.01 < share_loaded(edited_structures()) < 0.9
+
+
+def test_any_op_with_any_arguments(share_loaded):
+    assert 0.05 < share_loaded(single_ops()) < 0.9
