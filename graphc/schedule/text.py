@@ -14,14 +14,18 @@ from graphc.schedule.plan import Boundary, Kernel, Plan, Repeat, Span, Step, Tra
 def describe(plan: Plan) -> str:
     counts = [_counted(len(plan.kernels), "kernel")]
     counts += [_counted(len(plan.transfers), "transfer")] if plan.transfers else []
-    lines = [f"{' and '.join(counts)}, predicted to take {plan.predicted_seconds * 1e6:,.0f} µs"]
+    time = f"{plan.predicted_seconds * 1e6:,.0f} µs"
+    if all(target.speed.card is None for target in plan.targets):
+        time += " in NumPy on the CPU, which says nothing of a GPU"
+    lines = [f"{' and '.join(counts)}, predicted to take {time}"]
     for number, target in enumerate(plan.targets):
         uses = ", ".join(
             f"{use.value} {byte_count(n)}" for use in Use if (n := plan.nbytes(number, use))
         )
         limit = "" if target.memory_limit is None else f" of {byte_count(target.memory_limit)}"
         memory = f"{byte_count(plan.nbytes(number))}{limit} ({uses})" if uses else "unused"
-        lines += ["", f"{target.name}, planned for {target.card.arch}: {memory}"]
+        how = "planned for" if target.speed.card else "where NumPy stands in for the kernels of"
+        lines += ["", f"{target.name}, {how} {target.card.arch}: {memory}"]
         for position, step in enumerate(plan.steps):
             if step.lane.context == number:
                 lines += _step_lines(plan, position, step)

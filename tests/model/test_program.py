@@ -147,3 +147,10 @@ def test_closing(device):
     with pytest.raises(graphc.Error, match="the graph is closed"):
         g.params["count"]
     assert (result.numpy().tolist(), held.numpy().tolist()) == ([0, 0, 0], [1, 2, 3])
+
+
+def test_a_plan_says_whose_time_it_predicts():
+    y = graphc.Graph().input("x", (4,)) + 1
+    on_cpu, emulated = (str(graphc.compile(y, on=on).plan()) for on in ("cpu", "emulator"))
+    assert "µs in NumPy on the CPU" in on_cpu and "planned for" not in on_cpu
+    assert "planned for sm_90a" in emulated and "NumPy" not in emulated
