@@ -1,6 +1,7 @@
 import re
 import shutil
 import zipfile
+from xml.etree import ElementTree
 
 import pytest
 
@@ -56,3 +57,10 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         "-m", "graphc", "emit", EXAMPLES / "mnist.yaml", "--out", "cuda", cwd=tmp_path / "site"
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_the_charts_labels_lie_within_it():
+    chart = ElementTree.parse(ROOT / "docs" / "ratios.svg").getroot()
+    labels = [each for each in chart if each.get("text-anchor") == "start"]
+    ends = [float(each.get("x")) + 8 * len(each.text) for each in labels]
+    assert max(ends) < float(chart.get("width"))

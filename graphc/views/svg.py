@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import colorsys
+import math
 import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ from graphc.views.layout import Point, Rectangle, lay_out
 from graphc.views.wording import listed, printable
 
 _FONT = "DejaVu Sans Mono, Menlo, Consolas, monospace"
-_FONT_SIZE, _COLUMN, _LINE = 11, 6.65, 14  # a fixed pitch gives a text's width without its font
+_FONT_SIZE, _PITCH, _LINE = 11, 6.62, 14  # a fixed pitch gives a text's width without its font
+_COLUMN = math.ceil(_PITCH)  # a renderer that hints its glyphs rounds the pitch to whole pixels
 _COLUMNS = 46
 _PADDING, _MARGIN = 7, 16
 _INK, _MUTED, _FAINT, _TRANSFER = "#1b1f24", "#59636e", "#b6bec8", "#9c36b5"
@@ -69,8 +71,13 @@ def _lines(item: Item) -> Iterator[_Line]:
         yield from (each._replace(text=line) for line in lines)
 
 
+def _columns(text: str) -> int:
+    spacing = (x for x in text if not unicodedata.combining(x))
+    return sum(1 + (unicodedata.east_asian_width(x) in "WF") for x in spacing)
+
+
 def _width(text: str) -> float:
-    return _COLUMN * sum(1 + (unicodedata.east_asian_width(x) in "WF") for x in text)
+    return float(_COLUMN * _columns(text))
 
 
 def _size(lines: Sequence[_Line]) -> Point:
@@ -157,7 +164,9 @@ def _listed(points: Sequence[Point]) -> str:
 def _write(parent: Element, corner: Point, lines: Sequence[_Line]) -> None:
     for number, (text, colour, weight) in enumerate(lines, 1):
         x, y = corner.x + _PADDING, corner.y + number * _LINE
-        _add(parent, "text", x=x, y=y, fill=colour, font_weight=weight).text = text
+        # Another font may stand in, for all the letters or for those that ours lacks.
+        fitted = {"textLength": _PITCH * _columns(text), "lengthAdjust": "spacingAndGlyphs"}
+        _add(parent, "text", x=x, y=y, fill=colour, font_weight=weight, **fitted).text = text
 
 
 def _add(parent: Element, tag: str, **attributes: Any) -> Element:

@@ -135,3 +135,18 @@ def test_the_command(tmp_path, monkeypatch, capfd):
     assert "all-reduce" in (tmp_path / "mnist.svg").read_text()
     assert main([*command, "--out", "mnist.png"]) == 2
     assert "must end in .svg" in capfd.readouterr().err
+
+
+def test_text_stays_in_its_box_whatever_the_font():
+    """Hinting rounds a letter of 6.62 pixels to 7, and `textLength` binds other fonts."""
+    x = graphc.Graph().input("名前", (4, 8))
+    picture = graphc.draw(graphc.compile(nn.dense(x, 8, name="W" * 100), on="cpu"))
+    boxes = ElementTree.fromstring(picture.svg).findall(f".//{SVG}g[@class]")
+    assert len(boxes) == 3
+    for box in boxes:
+        *_, right, _ = sides(box.find(f"{SVG}rect").attrib)
+        for line in box.iter(f"{SVG}text"):
+            assert (
+                float(line.get("x")) + max(7 * len(line.text), float(line.get("textLength")))
+                < right
+            )
