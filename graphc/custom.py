@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import graphc.nn  # noqa: F401 (its layers' names are taken)
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.arguments import typed
 from graphc.ir.site import user_line
 from graphc.ir.types import as_count
 from graphc.ops import promotion
@@ -45,6 +46,7 @@ def elementwise(cuda: str, *, gradient: _Function | None = None) -> _Decorator:
     return define
 
 
+@typed
 def kernel(
     template: str | os.PathLike[str],
     *,
@@ -61,7 +63,7 @@ def kernel(
     """
     try:
         source = Path(template).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError) as error:
         raise Error(f"{user_line()}: cannot read the template {template}: {error}") from None
     if as_count(threads, "threads") % 32 or threads > 1024:
         raise Error(f"{user_line()}: threads must be a multiple of 32 up to 1024, not {threads}")

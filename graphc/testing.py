@@ -8,11 +8,13 @@ from pathlib import Path
 
 from graphc.card import Card
 from graphc.files import replacing
+from graphc.ir.arguments import typed
 from graphc.model.program import Program
 
 __all__ = ["assert_snapshot"]
 
 
+@typed
 def assert_snapshot(
     program: Program,
     path: str | os.PathLike[str],

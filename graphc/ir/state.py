@@ -9,6 +9,7 @@ from enum import Enum
 
 import numpy as np
 
+from graphc.errors import Error
 from graphc.ir.types import TensorType
 
 
@@ -38,7 +39,15 @@ class Variable:
     trainable: bool = False
 
 
+def check_storable(name: str) -> None:
+    """A checkpoint holds its names as UTF-8."""
+    try:
+        name.encode()
+    except UnicodeEncodeError:
+        raise Error(f"the name {name!r} has a lone surrogate, so it could not be saved") from None
+
+
 def stable_key(seed: int, name: str) -> int:
     """64 bits that depend on a seed and a name alone, so that adding a node disturbs no other."""
-    digest = hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+    text = f"{seed}/{name}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")

@@ -7,7 +7,7 @@ from numbers import Real
 
 from graphc.errors import Error
 from graphc.ir import dtypes
-from graphc.nn.layers import dropout
+from graphc.nn.layers import check_probability, dropout
 from graphc.ops import promotion
 from graphc.ops.attention import Attention
 from graphc.ops.creation import is_training
@@ -48,6 +48,7 @@ def attention(
     y = q.graph.apply(op, q, k, v, *masks)
     if not dropout_p:
         return y
+    check_probability(dropout_p, "dropout_p")
     k, v = (repeat(wide_float(x), q.shape[1] // k.shape[1], 1) for x in (k, v))
     dropped = dropout(op.weights(wide_float(q), k, *masks)[0], dropout_p) @ v
     return where(is_training(q.graph), dropped.astype(y.dtype), y)

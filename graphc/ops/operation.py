@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from graphc import ops
 from graphc.errors import Error
+from graphc.ir.arguments import SYMPTOMS, wrong_argument
 from graphc.ir.site import Site, user_line
 from graphc.ops.value import Value
 
@@ -50,7 +51,14 @@ def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
         with graph.building(site, operands):
             if any(operand.graph is not graph for operand in operands):
                 raise Error("the operands belong to different graphs")
-            return function(*args, **kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except SYMPTOMS:
+                if problem := wrong_argument(function, args, kwargs):
+                    raise Error(problem) from None
+                raise
+        graph.note_layer(kwargs.get("name") or site.name, result)
+        return result
 
     return call
 

@@ -22,7 +22,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Coordinate, Element, Scalar
-from graphc.ir.state import Role, Variable, stable_key
+from graphc.ir.state import Role, Variable, check_storable, stable_key
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape
 from graphc.ops import elementwise
 from graphc.ops.operation import operation
@@ -102,6 +102,7 @@ def _open_stream(graph: Builder, name: str) -> str:
     """Declare a stream. Nodes that share a name still draw different numbers."""
     names = (f"{Role.RANDOM.value}{name}{f'#{n}' if n > 1 else ''}" for n in itertools.count(1))
     stream = next(each for each in names if each not in graph.variables)
+    check_storable(stream)
     start = np.array([stable_key(graph.seed, stream), 0], np.uint64).astype(np.int64)
     graph.variables[stream] = Variable(STREAM, lambda: start)
     return stream
@@ -110,6 +111,7 @@ def _open_stream(graph: Builder, name: str) -> str:
 def adopt_name(value: Value, name: str) -> None:
     """If `value` is a random node that so far has only a number, name its stream."""
     if isinstance(op := value.op, Uniform) and not op.is_named:
+        check_storable(name)
         del value.graph.variables[op.stream]
         renamed = dataclasses.replace(op, stream=_open_stream(value.graph, name), is_named=True)
         value.graph.dag.replace_op(value.node, renamed)
@@ -119,8 +121,8 @@ def adopt_name(value: Value, name: str) -> None:
 def uniform(
     graph: Builder,
     shape: ShapeLike,
-    low: Any = 0.0,
-    high: Any = 1.0,
+    low: Value | float = 0.0,
+    high: Value | float = 1.0,
     *,
     dtype: Any = "float32",
     name: str | None = None,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from graphc.ops import reduce
 from graphc.ops.elementwise import clip, minimum, sqrt, square
@@ -14,7 +13,7 @@ from graphc.ops.value import Value
 
 
 @located
-def clip_grad_norm(gradients: Sequence[Value], max_norm: Any) -> list[Value]:
+def clip_grad_norm(gradients: Sequence[Value], max_norm: Value | float) -> list[Value]:
     """The gradients, scaled alike so that their joint L2 norm is at most `max_norm`."""
     norm = sqrt(reduce.sum(stack([reduce.sum(square(wide_float(each))) for each in gradients])))
     scale = minimum(max_norm / (norm + 1e-6), 1)
@@ -22,6 +21,6 @@ def clip_grad_norm(gradients: Sequence[Value], max_norm: Any) -> list[Value]:
 
 
 @located
-def clip_grad_value(gradients: Sequence[Value], clip_value: Any) -> list[Value]:
+def clip_grad_value(gradients: Sequence[Value], clip_value: Value | float) -> list[Value]:
     """The gradients, with each element held within ±`clip_value`."""
     return [clip(each, -clip_value, clip_value) for each in gradients]

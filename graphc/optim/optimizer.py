@@ -10,6 +10,7 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.ir.state import Role
 from graphc.ir.types import TensorType
@@ -78,6 +79,7 @@ class Optimizer(ABC, Public):
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Value:
         """The param's new value. 16-bit params arrive as float32."""
 
+    @typed
     def minimize(
         self, loss: Value, params: Iterable[Value | str] | None = None
     ) -> dict[Value, Value]:
@@ -96,6 +98,7 @@ class Optimizer(ABC, Public):
                 raise Error("the loss depends on no trainable param")
         return self.apply_gradients(found)
 
+    @typed
     def apply_gradients(self, gradients: Mapping[Value, Value]) -> dict[Value, Value]:
         """Updates that take one step with the given gradient for each param."""
         sites, found = {}, []
