@@ -10,6 +10,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.estimators.batches import checked_count, in_batches
+from graphc.ir.arguments import typed
 from graphc.ir.site import user_line
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
@@ -41,6 +42,7 @@ class RBM:
         seed: int = 0,
         on: Any = None,
     ) -> None:
+        visible, hidden = checked_count(visible, "visible", 0), checked_count(hidden, "hidden", 0)
         g = self.graph = Graph(seed)
         init = {"op": "normal", "std": 0.1} if init is None else init
         w = g.param("weight", shape=(visible, hidden), init=init)
@@ -95,6 +97,7 @@ class DeepBeliefNet:
     that of the visible units. `options` go to the RBMs that are made here.
     """
 
+    @typed
     def __init__(self, layers: Sequence[int | RBM], *, seed: int = 0, **options: Any) -> None:
         def size(layer: int | RBM, axis: int) -> Any:
             return layer.graph["weight"].shape[axis] if isinstance(layer, RBM) else layer
@@ -116,6 +119,7 @@ class DeepBeliefNet:
     def weights(self) -> list[np.ndarray]:
         return [layer.weights for layer in self.layers]
 
+    @typed
     def fit(
         self, data: Any, *, epochs: int = 1, batch: int = 128, first: int = 0
     ) -> list[list[float]]:

@@ -9,6 +9,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.estimators.batches import batches, checked_count, in_batches
 from graphc.estimators.ridge import Ridge
+from graphc.ir.arguments import typed
 from graphc.ir.host import as_numbers
 from graphc.ir.site import user_line
 from graphc.model.compiling import compile
@@ -36,6 +37,7 @@ class EchoStateNetwork:
         on: Any = None,
         **options: Any,
     ) -> None:
+        inputs, outputs = checked_count(inputs, "inputs", 0), checked_count(outputs, "outputs", 0)
         g = self.graph = Graph(seed)
         x = g.input("sequences", ("batch", "time", inputs))
         targets = g.input("targets", ("batch", "time", outputs), "float64")
@@ -62,6 +64,7 @@ class EchoStateNetwork:
             self.readout.accumulate(each)
         self.readout.solve()
 
+    @typed
     def predict(
         self, sequences: Any, lengths: Any = None, *, average: bool = False, batch: int = 256
     ) -> np.ndarray:

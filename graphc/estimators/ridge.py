@@ -10,6 +10,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
@@ -26,6 +27,7 @@ class Ridge:
     `mask` says which of those count. The penalty is on the weights, and not on the bias.
     """
 
+    @typed
     def __init__(
         self,
         features: Value,

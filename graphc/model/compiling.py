@@ -7,6 +7,7 @@ from typing import Any
 
 from graphc import trees
 from graphc.errors import Error, unknown
+from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.model.graph import Graph
 from graphc.model.program import Program
@@ -17,6 +18,7 @@ from graphc.ops.value import Value
 from graphc.passes.specialize import Setting
 
 
+@typed
 def compile(
     outputs: Any,
     *,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import REPLICATED, Sharding
-from graphc.ir.site import user_line
+from graphc.ir.site import user_line, warn
 from graphc.ir.types import TensorType, as_integer
 from graphc.model.call import Call, Scratch
 from graphc.model.debug import watched
@@ -241,7 +240,7 @@ class Program(Closing, Public):
         has_hints = any(isinstance(graph.dag[node].op, Shard) for node in live)
         if setting.splits_batch and not has_hints and BATCH not in self.size_names:
             problem = f"no size is named {BATCH!r}, so every context will do all the work"
-            warnings.warn(f"{user_line()}: {problem}", stacklevel=4)
+            warn(f"{user_line()}: {problem}")
         shapes = {name: value.shape for name, value in graph.inputs.items() if setting.splits_batch}
         axes = {name: shape.index(BATCH) for name, shape in shapes.items() if BATCH in shape}
         setting = replace(setting, axes={**axes, **graph.stored_axes})

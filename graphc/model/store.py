@@ -264,7 +264,15 @@ class Params(MutableMapping[str, Array]):
         return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._store.variables and Role.of(str(name)) is Role.PARAM
+        is_state = isinstance(name, str) and name in self._store.variables
+        return is_state and Role.of(str(name)) is Role.PARAM
+
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        try:
+            values = dict(other, **named)
+        except (TypeError, ValueError):
+            raise Error(f"expected arrays by their names, not {type(other).__name__}") from None
+        super().update(values)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self._store.read(name) if name in self else default

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphc.errors import Error
-from graphc.ir.types import as_integer
+from graphc.ir.types import as_count
 from graphc.nn.activations import as_activation
 from graphc.nn.params import layer_name, layer_param
 from graphc.ops.creation import is_training
@@ -32,7 +32,7 @@ def dense(
     """activation(x @ weight + bias), with a weight of shape (inputs, units)."""
     if x.ndim == 0:
         raise Error("the input needs an axis of features")
-    units, activate = as_integer(units, "units"), as_activation(activation)
+    units, activate = as_count(units, "units", least=0), as_activation(activation)
     name = layer_name(x, "dense", name)
     weight = layer_param(x, f"{name}.weight", (x.shape[-1], units), init)
     y = matmul(x, weight, precision=precision)
@@ -42,10 +42,14 @@ def dense(
 @operation
 def dropout(x: Value, p: float = 0.5, *, name: str | None = None) -> Value:
     """In training, zeroes each element with probability p and scales the rest by 1 / (1 - p)."""
-    if not isinstance(p, int | float) or not 0 <= p <= 1:
-        raise Error(f"p must be a number from 0 to 1, not {p!r}")
+    check_probability(p, "p")
     if p == 0:
         return x
     is_kept = uniform(x.graph, x.shape, name=name) >= p
     scaled = like_float(wide_float(x) * (1 / (1 - p) if p < 1 else 0), x)
     return where(is_training(x.graph), where(is_kept, scaled, 0), x)
+
+
+def check_probability(number: Any, what: str) -> None:
+    if not isinstance(number, int | float) or not 0 <= number <= 1:
+        raise Error(f"{what} must be a number from 0 to 1, not {number!r}")

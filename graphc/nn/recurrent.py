@@ -176,6 +176,8 @@ class _Layers:
         directions = (False, True) if self.bidirectional else (False,)
         count = as_count(self.num_layers, "num_layers") * len(directions)
         shape = count, x.shape[0], as_count(self.hidden_size, "hidden_size")
+        if self.num_layers > 1:
+            layers.check_probability(self.dropout, "dropout")
         firsts = [
             broadcast_to(as_value(0 if s is None else s, x, xs.dtype), shape) for s in initial
         ]

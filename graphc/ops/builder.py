@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc import trees
 from graphc.errors import Error, unknown
 from graphc.initializers import as_initializer, is_initializer
 from graphc.ir import dtypes
@@ -18,7 +19,7 @@ from graphc.ir.dims import Size
 from graphc.ir.host import as_host_array
 from graphc.ir.op import Op
 from graphc.ir.site import Site, user_line
-from graphc.ir.state import Role, Variable, stable_key
+from graphc.ir.state import Role, Variable, check_storable, stable_key
 from graphc.ir.types import ShapeLike, TensorType, as_integer, as_shape
 from graphc.ops import creation, random
 from graphc.ops.creation import Input, State
@@ -55,6 +56,7 @@ class Builder:
         self.dag = Dag()
         self.values: list[Value] = []
         self.names: dict[str, Value] = {}
+        self.layers: dict[str, list[Value]] = {}  # the results of each name's layers
         self.inputs: dict[str, Value] = {}
         self.states: dict[str, Value] = {}
         self.variables: dict[str, Variable] = {}
@@ -110,6 +112,7 @@ class Builder:
     def state(self, name: str, type_: TensorType, init: Any, trainable: bool = False) -> Value:
         """The state called `name`, declared now if it is new."""
         if name not in self.states:
+            check_storable(name)
             if not all(isinstance(size, int) for size in type_.shape):
                 raise Error(f"{name!r} would be {type_}, but a param's sizes must be numbers")
             initial = _initial_value(init, type_, stable_key(self.seed, name))
@@ -185,7 +188,7 @@ class Builder:
         return f"{kind}_{self._numbered[kind] - 1}"
 
     def name_value(self, value: Value, name: str) -> None:
-        if self.names.get(name) is value:
+        if isinstance(name, str) and self.names.get(name) is value:
             return
         self._check_name(name)
         is_first_name = value.site.name not in self.names and not isinstance(value.op, State)
@@ -196,13 +199,26 @@ class Builder:
             for sibling in itertools.takewhile(lambda x: x.site is value.site, earlier):
                 random.adopt_name(sibling, name)
 
+    def note_layer(self, name: object, results: Any) -> None:
+        """A layer's name finds its first result, unless a value has that name."""
+        if isinstance(name, str) and name not in self.names:
+            self.layers.setdefault(name, []).append(next(trees.leaves(results)))
+
     def __getitem__(self, name: str) -> Value:
-        if name not in self.names:
-            raise unknown("value", name, self.names)
-        return self.names[name]
+        if name not in self:
+            raise unknown("value", name, self.names | self.layers)
+        if name in self.names:
+            return self.names[name]
+        if len(results := self.layers[name]) > 1:
+            places = ", ".join(dict.fromkeys(result.site.place for result in results))
+            raise Error(
+                f"{len(results)} layers share the name {name!r}, at {places}:"
+                " give the result that you mean a name of its own, with .named(...)"
+            )
+        return results[0]
 
     def __contains__(self, name: object) -> bool:
-        return name in self.names
+        return isinstance(name, str) and (name in self.names or name in self.layers)
 
     def _check_name(self, name: Any) -> None:
         if not isinstance(name, str) or not name:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -122,6 +123,8 @@ class Context(Closing, Public):
 
     @property
     def target(self) -> Target:
+        if not isinstance(limit := self.memory_limit, Real | None):
+            raise Error(f"the memory_limit of {self} must be a number of bytes, not {limit!r}")
         winners = Winners(self.card) if self.runs_cuda else None
         return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
 

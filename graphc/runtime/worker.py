@@ -41,7 +41,8 @@ class Task(Event, Generic[_T]):
 
     def wait(self) -> None:
         if self._work is not None:
-            self._waiters.append(bell := SimpleQueue())
+            bell: SimpleQueue[None] = SimpleQueue()
+            self._waiters.append(bell)
             if not self.is_done():
                 bell.get()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graphc.errors import Error, byte_count
 from graphc.files import replacing
+from graphc.ir.arguments import typed
 from graphc.ir.site import user_line
 from graphc.model.program import Program
 from graphc.schedule.plan import Plan
@@ -24,6 +25,7 @@ class Drawing:
     def __init__(self, svg: str) -> None:
         self.svg = svg
 
+    @typed
     def save(self, path: str | os.PathLike[str]) -> None:
         check_name(path)
         with replacing(path) as scratch:
@@ -33,6 +35,7 @@ class Drawing:
         return self.svg
 
 
+@typed
 def draw(program: Program | Plan, /, *, fold: bool = True, **sizes: int) -> Drawing:
     """A picture of a program's kernels at these named sizes, or of a plan.
 

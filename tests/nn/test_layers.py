@@ -1,3 +1,5 @@
+import operator
+
 import numpy as np
 import pytest
 
@@ -47,3 +49,37 @@ def test_initial_values_depend_on_the_seed_and_the_name_alone():
 
     np.testing.assert_array_equal(weights(0, "a"), weights(0, "b", "a"))
     assert len({weights(*case).tobytes() for case in [(0, "a"), (1, "a"), (0, "b")]}) == 3
+
+
+def test_a_layers_name_finds_its_result():
+    g = graphc.Graph()
+    x = g.input("x", (2, 3, 4))
+    first, numbered = nn.dense(x, 3, name="fc", activation="relu"), nn.layer_norm(x)
+    (outputs, _), dropped = nn.lstm(x, 2, name="memory"), nn.dropout(x, name="drop")
+    found = [g[name] for name in ("fc", "layer_norm_0", "memory", "drop")]
+    assert all(map(operator.is_, found, (first, numbered, outputs, dropped))) and "fc" in g
+    with pytest.raises(graphc.Error, match="did you mean 'memory'"):
+        g["memori"]
+
+
+def test_layers_that_share_a_name_leave_it_to_a_value():
+    x = graphc.Graph().input("x", (2, 2))
+    twice = nn.dense(nn.dense(x, 2, name="fc"), 2, name="fc")
+    with pytest.raises(graphc.Error, match=r"2 layers share the name 'fc'.*\.named"):
+        x.graph["fc"]
+    assert (-twice).named("fc") is x.graph["fc"]
+
+
+@pytest.mark.parametrize(
+    ("key", "layer"),
+    [
+        ("units", lambda x: nn.dense(x, -2)),
+        ("dropout", lambda x: nn.gru(x, 2, num_layers=2, dropout=-2)),
+        ("dropout_p", lambda x: nn.attention(*[x[None]] * 3, dropout_p=-2)),
+        ("hidden", lambda x: graphc.estimators.RBM(2, -2)),
+        ("outputs", lambda x: graphc.estimators.EchoStateNetwork(2, 2, -2)),
+    ],
+)
+def test_a_bad_number_is_reported_under_its_own_name(key, layer):
+    with pytest.raises(graphc.Error, match=f": {key} must be .*, not -2"):
+        layer(graphc.Graph().input("x", (2, 3, 4)))
