@@ -23,6 +23,7 @@ from graphc.passes.operands import VECTOR_BYTES, find_strides
 from graphc.passes.part import Part
 
 _ARRAYS = {"query": slots.QUERY, "grad": slots.GRAD, "key": slots.KEY, "value": slots.VALUE}
+_STATISTICS = {"normalizer": slots.NORMALIZER, "residual": slots.RESIDUAL, "delta": slots.DELTA}
 _AXES = "batch", "head", "time", "at"
 _PRODUCERS = 128  # threads
 
@@ -54,7 +55,7 @@ class AttentionLayout(Layout):
         q, v = (part.dag[operands[slot]].type for slot in (slots.QUERY, slots.VALUE))
         arrays = {name: operands[slot] for name, slot in _ARRAYS.items() if slot < len(operands)}
         maps = [x for name, node in arrays.items() if (x := _tensor_map(part, name, node))]
-        tile = attention_tile(op, q, v, card, card.capability == 90 and len(maps) == len(arrays))
+        tile = attention_tile(op, q, v, card, card.has_wgmma and len(maps) == len(arrays))
         assert tile is not None, "lower_attention expands what no tile fits"
         used = tuple(maps) if tile.engine is Engine.WARPGROUP else ()
         return AttentionLayout(op, tile, q.dtype, q.extents, v.extents, used, card.multiprocessors)
@@ -117,9 +118,7 @@ class AttentionLayout(Layout):
 
         arrays = {name: slot for name, slot in _ARRAYS.items() if slot < len(operands)}
         widest = VECTOR_BYTES // self.dtype.itemsize
-        statistics = (
-            {"normalizer": slots.NORMALIZER, "delta": slots.DELTA} if "grad" in arrays else {}
-        )
+        statistics = _STATISTICS if "grad" in arrays else {}
         bias = dag[operands[slots.BIAS]].op
         is_unbiased = isinstance(bias, Full) and bias.fill_value == 0
         return {
