@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from graphc import files
 from graphc.errors import Error
+from graphc.ir.arguments import typed
+from graphc.ir.site import warn
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
 from graphc.ops.value import Value
@@ -28,6 +29,7 @@ from graphc.training.trainer import Trainer
 _Path = str | os.PathLike[str]
 
 
+@typed
 def train(
     graph: Graph,
     data: Any = None,
@@ -74,7 +76,7 @@ def train(
         _check_agreement(position, job.epochs, ranks)
         if notes is not None:
             if (changes := position.resume(notes)) and ranks.rank == 0:
-                warnings.warn(f"{out} is from another run: {', '.join(changes)}", stacklevel=2)
+                warn(f"{out} is from another run: {', '.join(changes)}")
             keeper.note_kept(position)
         history = Log(log if ranks.rank == 0 else None, position.losses)
 

@@ -175,6 +175,7 @@ class CudaContext(Context):
     def pooled_bytes(self) -> int:
         return self._pool.nbytes
 
+    @entry_point
     def free_bytes(self) -> int:
         with self._current:
             return int(self._pycuda.mem_get_info()[0])

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.frontends.layout import Layout, inputs_of
+from graphc.ir.arguments import typed
 from graphc.model.graph import Graph
 from graphc.training.data.encoding import Encoding
 from graphc.training.data.found import Found
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from graphc.training.data.features import Features
 
 
+@typed
 def load_data(graph: Graph, data: Any, inputs: Sequence[str] | None = None) -> dict[str, Any]:
     """Arrays for `inputs`, read as the graph's training data was.
 
