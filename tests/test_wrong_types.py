@@ -63,6 +63,11 @@ CALLS = {
         testing.assert_snapshot,
         {"program": program(), "path": "plan", "update": True},
     ),
+    "load_data": lambda g, x, y: (graphc.load_data, {"graph": g, "data": {"x": X}}),
+    "train": lambda g, x, y: (
+        graphc.train,
+        {"graph": g, "data": {"x": X}, "minimize": y, "optimizer": optim.SGD(), "epochs": 1},
+    ),
     "Adam": lambda g, x, y: (optim.Adam, {}),
     "minimize": lambda g, x, y: (optim.SGD().minimize, {"loss": y}),
     "apply_gradients": lambda g, x, y: (optim.SGD().apply_gradients, {}),

@@ -76,7 +76,7 @@ def _fits(given: Any, hint: Any) -> bool:
         return False
     if kind is Mapping:
         return all(_fits(key, parts[0]) and _fits(x, parts[1]) for key, x in given.items())
-    is_listed = isinstance(given, list | tuple) and len(parts) == 1
+    is_listed = isinstance(given, list | tuple | bytes) and len(parts) == 1
     return not is_listed or all(_fits(item, parts[0]) for item in given)
 
 

@@ -135,6 +135,7 @@ class Store:
                 spread = self._default_spread()
             self._hold(name, data, spread)
 
+    @entry_point
     def take(self, name: str, data: Array, on: Context | None) -> None:
         """`write`, without a copy of an array that nothing else holds. Unused state goes `on`."""
         with self.lock:
@@ -142,13 +143,14 @@ class Store:
             if self.replicas and self.replicas.takes_over(name, data.numpy):
                 return
             if name in self._held and self.home:
-                spread = self._held[name][0]
+                spread = self._held[name].spread
             else:
                 spread = self._default_spread() if self.home or on is None else Spread((on,))
             self._keep(name, spread, buffers_for(data, spread))
             for context in spread.contexts:
                 context.sync()  # or uploads would pile up on the host
 
+    @entry_point
     def export(self, names: Iterable[str], save: Callable[[Iterator[Any]], None]) -> None:
         """Hand `save` these names' values, in turn and all of one moment. Among ranks, rank 0's."""
         with self.lock:

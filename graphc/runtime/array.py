@@ -170,6 +170,7 @@ class Array(Public):
         return exchange.capsule_of(self, **request)
 
     @property
+    @entry_point
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # This protocol's consumers hold the array itself, so the loan ends with it.
         if not hasattr(self, "_loan"):

@@ -38,7 +38,7 @@ class Counters:
         self.updates = {first: first + one, second: second + square, third: third + square.mean()}
         self.feed = {"x": np.ones((2, 4), "float32"), "row": 1}
         self.feeds = {"x": np.ones((STEPS_A_LOOP, 2, 4), "float32"), "row": 1}
-        self.count, self.held = 0, {}
+        self.count, self.held, self.seen = 0, {}, ()
         self.step, self.replayed = self.compiled(), self.compiled()
         self.call(), self.loop(), self.save()
         with running_loops("replayed"):
@@ -60,7 +60,7 @@ class Counters:
     def read(self):
         result = self.step(self.feed)
         result.ready()
-        assert float(result) == float(result.to("cpu")) == self.count
+        self.seen = float(result), float(result.to("cpu"))
 
     def read_params(self):
         self.graph.params["b"].numpy()
@@ -80,9 +80,10 @@ class Counters:
         params = dict(self.graph.params)
         count = whole_count({name: each.numpy() for name, each in params.items()})
         assert self.count <= count <= self.count + most_steps
+        assert {*self.seen} <= {self.count}
         assert not self.held or whole_count(self.held) == self.count, "an Array has changed"
         whole_count(safetensors.numpy.load_file(self.file))
-        self.count, self.held = count, params if holds else {}
+        self.count, self.held, self.seen = count, params if holds else {}, ()
 
 
 def whole_count(params):
