@@ -23,6 +23,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.site import user_line
+from graphc.runtime import forks
 from graphc.runtime.ranks import job
 from graphc.runtime.ranks.tripwire import LAST_WORDS_SECONDS, Tripwire
 from graphc.runtime.ranks.watchdog import Watchdog
@@ -145,7 +146,7 @@ class Group:
 
 
 _joined: Group | None = None
-_joining = threading.Lock()
+_joining = forks.brief_lock()
 
 
 def current() -> Group | Alone:
