@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copyreg
+import io
 import pickle
 import re
 import subprocess
@@ -17,6 +18,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.processes.mpiexec import Command, mpiexec, python
 from graphc.runtime.array import Array
+from graphc.runtime.context import Closing, Context
 from graphc.runtime.ranks import group, job
 from graphc.runtime.ranks.tripwire import Tripwire
 
@@ -38,7 +40,7 @@ def spawn(function: Callable[[], _T], n: int, *, timeout: float | None = None) -
         folder = Path(name)
         command = mpiexec(python(str(folder / "serve.py"), name), n, timeout)
         (folder / "serve.py").write_text(_SERVE)
-        (folder / "function").write_bytes(_pickled(function, "the function"))
+        (folder / "function").write_bytes(_pickled(function, "the function", _refuse_models))
         (folder / "setting").write_bytes(pickle.dumps((sys.path, sys.argv)))
         _run(command)
         results = [folder / f"result-{rank}" for rank in range(n)]
@@ -67,15 +69,25 @@ def _as_numpy(array: Any) -> Any:
     return np.asarray, (array.numpy(),)
 
 
-def _pickled(value: Any, what: str) -> bytes:
-    cloudpickle = job.distributed("cloudpickle")
+def _refuse_models(thing: object) -> None:
+    if isinstance(thing, Closing) and not isinstance(thing, Context):
+        raise pickle.PicklingError(
+            "graphs and programs must be made inside the function, or the ranks would train copies"
+            " and leave this one as it is"
+        )
+
+
+def _pickled(value: Any, what: str, check: Callable[[object], None] | None = None) -> bytes:
+    class Pickler(job.distributed("cloudpickle").Pickler):  # type: ignore[misc]
+        def persistent_id(self, thing: object) -> None:  # which sees every object
+            if check is not None:
+                check(thing)
+
     try:
-        return cloudpickle.dumps(value)
+        Pickler(file := io.BytesIO()).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise Error(
-            f"{what} cannot be sent to another process: {error}. Graphs and programs must be made"
-            " inside the function, and stay there"
-        ) from None
+        raise Error(f"{what} cannot be sent to another process: {error}") from None
+    return file.getvalue()
 
 
 def _run(command: Command) -> None:
