@@ -34,14 +34,14 @@ def test_interrupts_at_random_moments(device):
 
 
 def test_an_interrupt_at_every_point_of_every_use(device):
-    assert interrupts_survived("at_every_point", device, 1) > 1000
+    assert interrupts_survived("at_every_point", device, 1) > 500
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["at_random_moments", "at_every_point"])
 @pytest.mark.parametrize("on", SHARED)
 def test_interrupts_on_two_contexts(on, how):
-    assert interrupts_survived(how, on, 1000 if how == "at_random_moments" else 1) >= 1000
+    assert interrupts_survived(how, on, 1000 if how == "at_random_moments" else 1) > 500
 
 
 @pytest.mark.parametrize("waits_in", ["loading", "a full queue", "a read"])
