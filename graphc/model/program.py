@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import REPLICATED, Sharding
-from graphc.ir.site import user_line
+from graphc.ir.site import user_line, warn
 from graphc.ir.types import TensorType, as_integer
 from graphc.model.call import Call, Scratch
 from graphc.model.debug import watched
@@ -32,6 +31,7 @@ from graphc.public import Public
 from graphc.runtime import registry, tuning
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.ranks import group
 from graphc.runtime.stacking import stacked
 from graphc.schedule.cost import Speed, Target
@@ -76,6 +76,8 @@ class Program(Closing, Public):
             on = graph.store.home if on is None else on
             contexts, pins = registry.bind(on, graph.context_names)
         self._contexts = tuple(contexts)
+        bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
+        self._arguments = graph, trees.like(outputs, self._outputs), updates, bound, setting, debug
         self._setting = (
             self._spread_out(setting, pins)
             if len(contexts) > 1 or self._team
@@ -101,10 +103,12 @@ class Program(Closing, Public):
     def contexts(self) -> list[Context]:
         return list(self._contexts)
 
+    @entry_point
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
         return self._rebuild(iter(self._run(self._accept(mapping, inputs))))
 
+    @entry_point
     def loop(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """One run for each index of the inputs' extra first axis. The results come stacked.
 
@@ -182,6 +186,10 @@ class Program(Closing, Public):
             for context in self._contexts:
                 context.trim()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has a copy of the graph, and makes its own plans."""
+        return Program, self._arguments
+
     @property
     def _targets(self) -> list[Target]:
         return self._team.targets if self._team else [each.target for each in self._contexts]
@@ -232,7 +240,7 @@ class Program(Closing, Public):
         has_hints = any(isinstance(graph.dag[node].op, Shard) for node in live)
         if setting.splits_batch and not has_hints and BATCH not in self.size_names:
             problem = f"no size is named {BATCH!r}, so every context will do all the work"
-            warnings.warn(f"{user_line()}: {problem}", stacklevel=4)
+            warn(f"{user_line()}: {problem}")
         shapes = {name: value.shape for name, value in graph.inputs.items() if setting.splits_batch}
         axes = {name: shape.index(BATCH) for name, shape in shapes.items() if BATCH in shape}
         setting = replace(setting, axes={**axes, **graph.stored_axes})

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from graphc.ir.types import as_axis, with_axis
 from graphc.public import Public
 from graphc.runtime import exchange, registry
 from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import contiguous_window, is_integer, wrapped
 
 
@@ -29,6 +31,16 @@ class Spread(NamedTuple):
     def shapes(self, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
         split, numbers = self.split, range(len(self.contexts))
         return [shape if split is None else split.shape_of(shape, number) for number in numbers]
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
+    def method(self: Array, other: Any) -> Any:
+        try:
+            return compare(self.numpy(), other)
+        except ValueError as error:
+            raise Error(f"cannot compare {self!r}: {error}") from None
+
+    return method
 
 
 class Array(Public):
@@ -54,7 +66,7 @@ class Array(Public):
     @staticmethod
     def from_shards(shards: Sequence[Array], axis: int | None = None) -> Array:
         """One array, from its pieces along `axis`; or with no axis, from copies of it."""
-        axis = check_shards(shards := list(shards), axis)
+        axis = check_shards(shards := list(shards) if isinstance(shards, Iterable) else [], axis)
         split = None if axis is None else Split(axis, tuple(each.shape[axis] for each in shards))
         return joined(shards, split)
 
@@ -80,10 +92,12 @@ class Array(Public):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @entry_point
     def ready(self) -> bool:
         """Whether it can be read without waiting."""
         return all(shard.event.is_done() for shard in self.shards)
 
+    @entry_point
     def sync(self) -> Array:
         """Wait until it is computed."""
         for shard in self.shards:
@@ -94,6 +108,7 @@ class Array(Public):
                 raise Error(*shard.buffer.failures[0].args)
         return self
 
+    @entry_point
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
         self.sync()
@@ -104,6 +119,7 @@ class Array(Public):
             raise Error(f"an array of shape {self.shape} is not one number")
         return self.numpy().item()
 
+    @entry_point
     def to(self, context: Any) -> Array:
         """The same data on another context, or a copy on each of several. Returns at once."""
         return arranged(self, Spread(tuple(registry.contexts(context))))
@@ -130,7 +146,7 @@ class Array(Public):
     def _gathered(self, key: Any) -> Array:
         try:
             return array(self.numpy()[key], on=self.context)
-        except IndexError as error:
+        except (IndexError, TypeError, ValueError) as error:
             raise Error(str(error)) from None
 
     def __len__(self) -> int:
@@ -149,10 +165,12 @@ class Array(Public):
     def __dlpack_device__(self) -> dlpack.Device:
         return exchange.device_of(self.context)
 
+    @entry_point
     def __dlpack__(self, **request: Any) -> Any:
         return exchange.capsule_of(self, **request)
 
     @property
+    @entry_point
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # This protocol's consumers hold the array itself, so the loan ends with it.
         if not hasattr(self, "_loan"):
@@ -165,8 +183,22 @@ class Array(Public):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in dtypes.INTEGERS:
+            raise TypeError(f"only an integer scalar is an index, and this is {self!r}")
+        return int(self)
+
     def __bool__(self) -> bool:
         return bool(self.item())
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __contains__ = _comparison(operator.contains)
+    __hash__ = object.__hash__  # so a key is found without waiting for its content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.numpy(), self.spread)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -217,6 +249,7 @@ class _Distributed(Array):
         return self._gathered(key)
 
 
+@entry_point
 def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = None) -> Array:
     """A copy of `data` on a context. On several it is split along `axis`, or else replicated."""
     contexts = tuple(registry.contexts(on))
@@ -225,6 +258,11 @@ def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = No
     if axis is None or len(contexts) == 1:
         return arranged(data, Spread(contexts))
     return arranged(data, Spread(contexts, Split.evenly(axis, data.shape[axis], len(contexts))))
+
+
+@entry_point
+def _unpickled(data: np.ndarray, spread: Spread) -> Array:
+    return arranged(data, spread)
 
 
 def accepted(data: Any, dtype: DType | None) -> Array | np.ndarray:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
+from graphc.runtime.interrupts import entry_point
 from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
@@ -43,7 +45,7 @@ class NoRoom(Error):
         self.context = context
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Error, self.args  # a context cannot go to another process
+        return Error, self.args  # another process has no use for the context
 
 
 class Buffer:
@@ -122,6 +124,8 @@ class Context(Closing, Public):
 
     @property
     def target(self) -> Target:
+        if not isinstance(limit := self.memory_limit, Real | None):
+            raise Error(f"the memory_limit of {self} must be a number of bytes, not {limit!r}")
         winners = Winners(self.card) if self.runs_cuda else None
         return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
 
@@ -172,6 +176,7 @@ class Context(Closing, Public):
     def hold(self, buffer: Buffer, until: Event) -> None:
         """Keep a buffer from being reused while another context reads it."""
 
+    @entry_point
     def sync(self) -> None:
         """Wait for all the work so far."""
         self.record().wait()

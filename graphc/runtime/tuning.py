@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ from graphc.passes.tiles import Tile
 from graphc.runtime.array import duplicate
 from graphc.runtime.context import Batch, Buffer, Context, Launcher
 from graphc.runtime.winners import Winners
+from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Kernel, Plan, Span
 from graphc.schedule.streams import MAIN_STREAM, Lane
 
@@ -37,7 +39,8 @@ def tune(plan: Plan, contexts: Sequence[Context]) -> None:
     for (number, fingerprint), part in products.items():
         context, card = contexts[number], plan.targets[number].card
         if context.runs_cuda and len(tiles := equivalent_tiles(part, card)) > 1:
-            times = measure(part, tiles, context, card)
+            measuring = functools.partial(measure, part, tiles, context, card)
+            times = Worker("tuning").shielded(measuring)
             times[tiles[0]] *= _LEAST_GAIN
             Winners(card).remember(fingerprint, repr(min(times, key=times.__getitem__)))
 
