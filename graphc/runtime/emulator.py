@@ -89,7 +89,7 @@ class Library:
         weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
 
     def launch(self, code: KernelCode, spans: Sequence[_Span], parity: int) -> None:
-        entry, shifts = getattr(self._library, f"enter_{code.name}"), {}
+        entry, shifts = getattr(self._library, f"enter_{code.name}"), dict[int, int]()
         for start, end in _merged(spans):
             if not (copy := self._library.guard(start, end - start, parity)):
                 raise Error(f"the emulator has no room to copy {byte_count(end - start)}")

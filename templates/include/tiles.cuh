@@ -112,8 +112,8 @@ class Accumulators {
   static constexpr int down = ThreadRows / 4, across = ThreadColumns / 4, band = Rows / down;
   static constexpr int threads_across = Columns / ThreadColumns;
   static constexpr int team = Rows / ThreadRows * threads_across, slices = 256 / team, depth = Depth / slices;
-  static constexpr int lanes_across = 4, warps_across = threads_across / lanes_across;
-  static_assert(depth % 2 == 0 && team % 32 == 0);
+  static constexpr int lanes_across = Rows / ThreadRows < 8 ? 8 : 4, warps_across = threads_across / lanes_across;
+  static_assert(depth % 2 == 0 && threads_across % lanes_across == 0 && Rows / ThreadRows % (32 / lanes_across) == 0);
 
   // Lanes lie in squares of four. Shared memory serves such a warp's vectors in half the cycles.
   static GC_INLINE int slice() { return threadIdx.x % 256 / team; }

@@ -193,7 +193,12 @@ def _of_function(op, value, operands):
         limits = np.finfo(wide := dtypes.widened(value.dtype))
         may_underflow = np.all([x.magnitude + x.radius > 0 for x in operands], 0)
         for result in [each.astype("float64") for each in results]:
-            error = _ULPS * float(limits.eps) * np.abs(result) + float(limits.tiny) * may_underflow
+            size = np.abs(result)
+            if op.name == "logaddexp":  # its logarithm is rounded, and may then cancel the maximum
+                size = np.fmax(
+                    size, np.minimum(result - np.maximum(*(x.wide for x in operands)), np.log(2))
+                )
+            error = _ULPS * float(limits.eps) * size + float(limits.tiny) * may_underflow
             error = np.where(np.isfinite(result), error, 0)
             results += [(result + side * error).astype(wide) for side in (-1, 1)]
     return np.where(unknown | _jumps(op.name, operands, corners), np.inf, _spread(value, results))

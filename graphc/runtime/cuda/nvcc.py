@@ -120,8 +120,8 @@ def installed() -> list[Nvcc]:
 
 def _candidates() -> Iterator[Path]:
     yield from (Path(folder, "nvcc") for folder in os.get_exec_path() if folder)
-    homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
-    yield from (Path(home, "bin", "nvcc") for home in (*homes, _TOOLKITS / "cuda"))
+    homes = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    yield from (home / "bin" / "nvcc" for home in (*homes, _TOOLKITS / "cuda"))
     places = [(folder, "cuda-*/bin/nvcc") for folder in (*own_folders(), _TOOLKITS)]
     if wheels := importlib.util.find_spec("nvidia"):
         places += [(Path(x), "cu*/bin/nvcc") for x in wheels.submodule_search_locations or ()]
