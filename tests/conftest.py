@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -26,7 +27,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def few_modules():
-    """Starting nvcc costs as much as several kernels, and the other workers fill the cores."""
+    """Starting nvcc costs as much as a kernel, and the other workers fill the cores."""
 
     def batches(codes):
         count = 1 + sum(code.effort for code in codes) // _EFFORT_A_MODULE
@@ -41,6 +42,10 @@ def few_modules():
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection of garbage would search PyTorch and all the tests
 
 
 def pytest_runtest_setup(item):

@@ -17,6 +17,7 @@ from graphc.kernels import templates
 from graphc.ops.tiled import Engine
 from graphc.runtime import cache
 from graphc.runtime.cuda import machine, nvcc
+from graphc.runtime.cuda.compiler import flags_for
 from graphc.schedule.cost import Speed
 from tests.helpers import EXAMPLES, assert_close, evaluate, integers, normal, to_numpy
 from tests.kernels.forcing import forcing
@@ -120,7 +121,7 @@ def posing(monkeypatch):
         source = "\n".join(code.source for code in codes)
         build = functools.partial(
             importlib.import_module("pycuda.compiler").compile,
-            *(source, path, list(nvcc.FLAGS)),
+            *(source, path, flags_for(codes)),
             arch=arch.replace("sm", "compute"),
             include_dirs=[str(templates.INCLUDE)],
             no_extern_c=True,

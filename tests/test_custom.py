@@ -3,10 +3,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy import special
 
 import graphc
 from graphc import custom, nn, testing
 from graphc.ops.operation import VOCABULARY
+from graphc.runtime.cuda import nvcc
+from graphc.runtime.cuda.compiler import flags_for
 from tests.helpers import assert_close, declare, evaluate, normal, plan_of
 
 
@@ -171,3 +174,18 @@ def test_snapshots_show_what_has_changed(example, tmp_path):
     source.write_text(source.read_text().replace("1 + gc::abs(x)", "2 + gc::abs(x)"))
     with pytest.raises(AssertionError, match=r"\+.*1 \+ gc::abs\(x\)"):
         testing.assert_snapshot(step, path)
+
+
+def test_a_users_cuda_has_the_runtimes_header_even_in_a_loop():
+    @custom.elementwise("erfcf(x)")
+    def complement(x):
+        return 1 - special.erf(x)
+
+    def flags(function):
+        def loop(xs):
+            return graphc.scan(lambda h, x: (function(h + x), None), xs[0], xs)[0]
+
+        return flags_for(plan_of(loop, normal(5, 8)).codes)
+
+    assert nvcc.WITHOUT_RUNTIME_HEADER in flags(graphc.tanh)
+    assert nvcc.WITHOUT_RUNTIME_HEADER not in flags(complement)

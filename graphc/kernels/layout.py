@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from graphc.ir.dtypes import DType
 from graphc.kernels.buffers import Buffers
+from graphc.ops.custom import CustomKernel, CustomMap
 from graphc.passes.operands import VECTOR_BYTES
 from graphc.passes.part import Part
 
@@ -78,6 +79,10 @@ class Layout(ABC):
     @property
     @abstractmethod
     def tiles(self) -> int: ...
+
+    def has_user_code(self, part: Part) -> bool:
+        """Whether its source holds CUDA of a custom op's."""
+        return any(isinstance(part.dag[node].op, CustomMap | CustomKernel) for node in part.nodes)
 
     @abstractmethod
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:

@@ -146,6 +146,9 @@ class PersistentLayout(Layout):
     def shared_bytes(self) -> int:
         return self.parts_shared_bytes + self.own_bytes - self.workspace + sum(self.mailed.values())
 
+    def has_user_code(self, part: Part) -> bool:
+        return any(each.layout.has_user_code(each.part) for each in self.parts)
+
     def code(self, part: Part, buffers: Buffers) -> dict[str, Any]:
         return _LoopWriter(self, part, buffers).code()
 

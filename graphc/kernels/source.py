@@ -87,6 +87,10 @@ class KernelCode:
         )
 
     @property
+    def has_user_code(self) -> bool:
+        return any(body.layout.has_user_code(body.part) for body in self._bodies)
+
+    @property
     def effort(self) -> int:
         """A guess at the time that it takes to compile, in no unit."""
         return len(self.source) * max(body.layout.expansion for body in self._bodies)

@@ -74,20 +74,8 @@ inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
-// Declared here, because <cmath> takes longer to compile than most kernels.
-#define LIBM_1(name) float name##f(float); double name(double);
-#define LIBM_2(name) float name##f(float, float); double name(double, double);
-extern "C" {
-LIBM_1(acos) LIBM_1(acosh) LIBM_1(asin) LIBM_1(asinh) LIBM_1(atan) LIBM_1(atanh) LIBM_1(ceil)
-LIBM_1(cos) LIBM_1(cosh) LIBM_1(erf) LIBM_1(exp) LIBM_1(exp2) LIBM_1(expm1) LIBM_1(fabs) LIBM_1(floor)
-LIBM_1(log) LIBM_1(log10) LIBM_1(log1p) LIBM_1(log2) LIBM_1(rint) LIBM_1(sin) LIBM_1(sinh)
-LIBM_1(sqrt) LIBM_1(tan) LIBM_1(tanh) LIBM_1(trunc)
-LIBM_2(atan2) LIBM_2(copysign) LIBM_2(fmod) LIBM_2(hypot) LIBM_2(nextafter) LIBM_2(pow)
-float fmaf(float, float, float);
-double fma(double, double, double);
-}
-#undef LIBM_1
-#undef LIBM_2
+#define GC_LIBM extern "C"
+#include "libm.cuh"
 
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }

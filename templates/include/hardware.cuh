@@ -10,6 +10,10 @@
 #include "twins.h"
 #else
 
+#ifndef CUDART_VERSION
+#include "builtins.cuh"
+#endif
+
 namespace gc {
 
 template <typename T>

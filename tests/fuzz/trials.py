@@ -1,11 +1,15 @@
 """The ways in which a batch of scripts is compiled and run."""
 
+import random
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
+from graphc.card import Card
 from graphc.ops.tiled import Engine
 from graphc.passes import engines
+from graphc.runtime.host import HostContext
+from graphc.schedule import watchdog
 from tests.schedule.ways import WAYS, running_loops
 
 # Rules that only large arrays would meet, and the thresholds at which small ones do.
@@ -22,6 +26,11 @@ _LOWERED = {
     "buckets": {"shard._BUCKET_BYTES": 64},
     "folding": {"simplify._LARGEST_FOLDED": 4},
 }
+_CARDS = {
+    "T4": Card.typical("sm_75"),
+    "A100": Card.typical("sm_80"),
+    "desktop": replace(Card.typical("sm_89", "GeForce"), has_watchdog=True),
+}
 
 
 @dataclass(frozen=True)
@@ -36,11 +45,12 @@ class Trial:
     way: str | None = None  # of running scans
     engine: str | None = None  # for every product that it can compute
     lowered: tuple[str, ...] = ()
+    card: str | None = None  # that `cpu` and the emulator plan for, in place of an H100
 
     @staticmethod
     def drawn(rng):
         layout = rng.choice([None, None, None, "pins", "data", "hints"])
-        return Trial(
+        trial = Trial(
             sizes={
                 "batch": rng.choice([0, 1, 2, 2, 3, 3, 5, 5, 8, 13]),
                 "n": rng.choice([0, 1, 4, 7]),
@@ -55,6 +65,9 @@ class Trial:
             engine=rng.choice([None, None, None, "WARP", "WARPGROUP", "DIRECT"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
         )
+        needs_hopper = trial.engine == "WARPGROUP" or trial.way == "cluster"
+        card = random.Random(repr(trial)).choice([None, None, None, *_CARDS])
+        return trial if needs_hopper else replace(trial, card=card)
 
     def simpler(self):
         """Trials that differ from this one by having one thing less."""
@@ -64,6 +77,7 @@ class Trial:
             {"loops": False},
             {"way": None},
             {"engine": None},
+            {"card": None},
         ]
         changes += [{"lowered": tuple(x for x in self.lowered if x != y)} for y in self.lowered]
         return [other for each in changes if (other := replace(self, **each)) != self]
@@ -75,6 +89,9 @@ class Trial:
                 for constant, value in _LOWERED[name].items():
                     stack.enter_context(mock.patch(f"graphc.passes.{constant}", value))
             stack.enter_context(running_loops(self.way))
+            if self.card:
+                stack.enter_context(mock.patch.object(HostContext, "card", _CARDS[self.card]))
+                stack.enter_context(mock.patch.object(watchdog, "LONGEST_SECONDS", 2.5e-9))
             if self.engine:
                 stack.enter_context(_preferring(Engine[self.engine]))
             yield

@@ -3,7 +3,9 @@
 `make snapshots` rewrites the files.
 """
 
+import functools
 import re
+import struct
 
 import pytest
 
@@ -14,6 +16,7 @@ from graphc.card import Card
 from graphc.kernels import templates
 from graphc.runtime import toolchain
 from graphc.runtime.cuda import nvcc
+from graphc.runtime.cuda.compiler import flags_for
 from graphc.target import ARCHITECTURES
 from tests.helpers import ROOT
 from tests.stand_in.machine import cuda_12_nvcc
@@ -97,7 +100,13 @@ def test_the_plan_and_the_source_are_as_reviewed(name, request):
 def compiled(plan, arch, compiler, folder):
     """ptxas's report, and the PTX."""
     (source := folder / "kernels.cu").write_text("\n".join(code.source for code in plan.codes))
-    flags = *nvcc.FLAGS, f"-arch={arch}", f"-I{templates.INCLUDE}", "--cubin", "-Xptxas=-v"
+    flags = (
+        *flags_for(plan.codes),
+        f"-arch={arch}",
+        f"-I{templates.INCLUDE}",
+        "--cubin",
+        "-Xptxas=-v",
+    )
     keeping = "--keep", "--keep-dir", folder, "-o", folder / "out"
     report = toolchain.run(compiler, *flags, source, *keeping)
     return report, (folder / "kernels.ptx").read_text()
@@ -157,3 +166,37 @@ def test_cuda_12_compiles_them_too(name, arch, tmp_path):
     compiler = cuda_12_nvcc()
     assert nvcc.Nvcc(compiler).release.major == 12
     check_limits(plan, card, compiled(plan, arch, compiler, tmp_path)[0])
+
+
+def every_function(a, b):
+    """In both precisions, with sums and a maximum, which shuffle every width."""
+    names = (
+        "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2"
+    )
+    names += " round rsqrt sin sinh sqrt tan tanh trunc sigmoid gelu"
+    pairs = "atan2 copysign remainder hypot logaddexp pow"
+    results = [getattr(graphc, name)(x) for name in names.split() for x in (a, b)]
+    results += [getattr(graphc, name)(x, x + 1) for name in pairs.split() for x in (a, b)]
+    return results, graphc.sum(a), graphc.sum(b), graphc.max(a.astype("int64"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["functions", "reservoir", "lstm", "embedding", "long_rows"])
+def test_skipping_the_runtimes_header_changes_no_machine_code(name, tmp_path):
+    functions = functools.partial(of_inputs, every_function, [(256,)], [(256,), "float64"])
+    codes = (PROGRAMS | {"functions": functions})[name]().plan().codes
+    (source := tmp_path / "kernels.cu").write_text("\n".join(code.source for code in codes))
+    assert nvcc.WITHOUT_RUNTIME_HEADER in flags_for(codes)
+    sections = []
+    for flags in (nvcc.FLAGS, flags_for(codes)):
+        flags = *flags, "-arch=sm_90a", f"-I{templates.INCLUDE}", "--cubin"
+        toolchain.run(nvcc.choose("sm_90a").path, *flags, source, "-o", tmp_path / "out")
+        sections.append(executable_sections((tmp_path / "out").read_bytes()))
+    assert len(sections[0]) == len(codes)
+    assert sections[0] == sections[1]
+
+
+def executable_sections(elf):
+    (table,), (count,) = struct.unpack_from("Q", elf, 40), struct.unpack_from("H", elf, 60)
+    headers = (struct.unpack_from("8xQ8xQQ", elf, table + 64 * n) for n in range(count))
+    return sorted(elf[start : start + size] for flags, start, size in headers if flags & 4)

@@ -12,7 +12,7 @@ WAYS = ("block", "cluster", "grid", "mail", "replayed")
 def running_loops(way):
     def only(*arguments):
         found = (each for each in ways(*arguments) if each.scope.name.lower() == way)
-        return [replace(each, step_seconds=0) for each in found]
+        return [replace(each, step_seconds=1e-9) for each in found]
 
     ways = loops.persistent_ways
     return mock.patch.object(loops, "persistent_ways", only) if way else nullcontext()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import warnings
@@ -14,7 +15,7 @@ from graphc.kernels.source import KernelCode
 from graphc.runtime import cache
 from graphc.runtime.cuda import driver, machine, nvcc
 
-# Starting nvcc costs as much as several kernels. The count is fixed, so that a cache made on one
+# Starting nvcc costs as much as a kernel or two. The count is fixed, so that a cache made on one
 # machine serves another.
 _MOST_MODULES = 16
 
@@ -24,17 +25,24 @@ def compile_modules(
 ) -> list[tuple[Sequence[KernelCode], bytes]]:
     """Cubins, each with the kernels that it holds."""
     batches = _balanced(codes)
-    sources = ["\n".join(code.source for code in batch) for batch in batches]
     compiler = nvcc.choose(arch, machine.driver_release())
     if any(code.tensor_maps for code in codes) and (slow := nvcc.slowness(compiler, arch)):
         warnings.warn(str(slow), stacklevel=1)
-    key = [arch, *nvcc.FLAGS, templates.digest(templates.INCLUDE), compiler.version]
+    key = [arch, templates.digest(templates.INCLUDE), compiler.version]
 
-    def cubin(source: str) -> bytes:
-        return cache.remember([source, *key], lambda: _compile(source, compiler.path, arch))
+    def cubin(batch: Sequence[KernelCode]) -> bytes:
+        source, flags = "\n".join(code.source for code in batch), flags_for(batch)
+        build = functools.partial(_compile, source, compiler.path, flags, arch)
+        return cache.remember([source, *flags, *key], build)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(zip(batches, pool.map(cubin, sources), strict=True))
+        return list(zip(batches, pool.map(cubin, batches), strict=True))
+
+
+def flags_for(codes: Sequence[KernelCode]) -> list[str]:
+    """A user's CUDA may need anything in cuda_runtime.h."""
+    has_user_code = any(code.has_user_code for code in codes)
+    return [*nvcc.FLAGS, *[nvcc.WITHOUT_RUNTIME_HEADER] * (not has_user_code)]
 
 
 def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
@@ -45,12 +53,12 @@ def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
     return batches
 
 
-def _compile(source: str, compiler: str, arch: str) -> bytes:
+def _compile(source: str, compiler: str, flags: list[str], arch: str) -> bytes:
     try:
         cubin: bytes = importlib.import_module("pycuda.compiler").compile(
             source,
             nvcc=compiler,
-            options=list(nvcc.FLAGS),
+            options=flags,
             arch=arch,
             include_dirs=[str(templates.INCLUDE)],
             no_extern_c=True,

@@ -20,6 +20,7 @@ from graphc.runtime.cuda.machine import OLDEST, Mismatch, Release
 
 # No contraction: an op's bits must not depend on what it is fused with.
 FLAGS = ("-std=c++17", "-fmad=false", "-diag-suppress=177,186,550")
+WITHOUT_RUNTIME_HEADER = "-D__CUDA_RUNTIME_H__"  # see templates/include/builtins.cuh
 _TOOLKITS = Path("/usr/local")
 _OLDEST_FOR_WGMMA = Release(12, 9)  # earlier ones serialize its products (warning C7515)
 
