@@ -2,7 +2,6 @@
 // kernels, so graphc has it skipped, with -D__CUDA_RUNTIME_H__. The machine code is the same either way.
 #pragma once
 
-#include <crt/host_defines.h>
 #include <device_launch_parameters.h>
 
 #define GC_BUILTIN extern "C" __device__ __device_builtin__

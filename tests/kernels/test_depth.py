@@ -9,6 +9,8 @@ import pytest
 import graphc
 from graphc.kernels import templates
 from graphc.runtime import toolchain
+from graphc.runtime.cuda import nvcc
+from graphc.runtime.cuda.compiler import flags_for
 from tests.helpers import assert_close, evaluate, normal, plan_of
 
 X = normal(4, 4) / 4
@@ -34,8 +36,9 @@ def test_nvcc_compiles_the_deepest_kernel(tmp_path):
     plan = plan_of(functools.partial(chain, graphc, "horner", 800), X)
     (source := tmp_path / "kernel.cu").write_text(plan.kernels[0].source)
     assert len(plan.kernels) > 1, "a deeper one is possible"
-    flags = *toolchain.NVCC_FLAGS, "-arch=sm_90a", f"-I{templates.INCLUDE}", "--cubin"
-    assert "warning" not in toolchain.run(toolchain.nvcc(), *flags, source, "-o", tmp_path / "out")
+    flags = *flags_for(plan.codes), "-arch=sm_90a", f"-I{templates.INCLUDE}", "--cubin"
+    compiler = nvcc.choose("sm_90a").path
+    assert "warning" not in toolchain.run(compiler, *flags, source, "-o", tmp_path / "out")
 
 
 @pytest.mark.slow
