@@ -1,6 +1,8 @@
+import ctypes
 import gc
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +104,16 @@ def test_a_card_that_is_full_names_the_largest_buffers_and_stays_usable(monkeypa
     assert program(x=[1, 2]).numpy().tolist() == [[2, 3], [3, 4]]
 
 
+class _Heap(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = [(x, ctypes.c_size_t) for x in "a b c d mapped f g in_use i j".split()]
+
+
+_mallinfo = ctypes.CDLL(None).mallinfo2
+_mallinfo.restype = _Heap
+
+
 def holdings(context):
     if isinstance(context, CudaContext):
         # An upload takes a new pinned buffer while all the others are in flight. So their number
@@ -111,12 +123,15 @@ def holdings(context):
                 assert sum(map(len, staging._used.values())) <= DEEPEST_QUEUE
                 staging.clear()
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    heap, mappings = _mallinfo(), Path("/proc/self/maps").read_text().splitlines()
     return {
         "objects": len(gc.get_objects()),
         "files": len(os.listdir("/proc/self/fd")),
-        "mappings": Path("/proc/self/maps").read_text().count("\n"),
-        "host bytes": resident,
+        "mapped files": sum(" /" in line for line in mappings),
+        "other mappings": sum(" /" not in line for line in mappings),  # workers' stacks come and go
+        # Resident memory would wander by megabytes, with what each thread's arena keeps.
+        "host bytes": heap.in_use + heap.mapped,
+        "small blocks": sys.getallocatedblocks(),
         "device bytes": getattr(context, "pooled_bytes", 0),
     }
 
@@ -131,7 +146,7 @@ def assert_no_growth(context, work, times):
         context.sync()
         marks.append(holdings(context))
     growth = {kind: np.median(np.diff([mark[kind] for mark in marks])) for kind in marks[0]}
-    most = {"objects": 10, "host bytes": 128 << 10}
+    most = {"objects": 10, "other mappings": 10, "small blocks": 1000, "host bytes": 128 << 10}
     assert {kind: amount for kind, amount in growth.items() if amount > most.get(kind, 0)} == {}
 
 

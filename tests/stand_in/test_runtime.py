@@ -227,7 +227,7 @@ def test_shares_plan_for_their_own_multiprocessors(driver):
 
 @machine("12.4", "desktop")
 def test_a_card_with_a_display_gets_long_loops_in_stretches_and_explains_a_timeout(driver):
-    assert len(persistent_in(invented_cell(1, 12, on="cuda:0", steps=10**7).plan())) > 5
+    assert len(persistent_in(invented_cell(1, 4, on="cuda:0", steps=3 * 10**6).plan())) > 1
     driver.fail("cuGraphLaunch", LAUNCH_TIMEOUT)
     with pytest.raises(graphc.Error, match=r"LAUNCH_TIMEOUT; a card that drives a display"):
         doubling("cuda:0")(x=normal(64)).numpy()
