@@ -6,8 +6,8 @@ import graphc
 from benchmarks import models
 from benchmarks.measure import GPU
 from graphc.kernels.choose import equivalent_tiles
-from graphc.passes.tiles import Product
-from graphc.runtime import tuning
+from graphc.kernels.gemm.tiles import GemmProblem
+from graphc.runtime import autotune as tuning
 
 PRODUCTS = [
     (4096, 4096, 4096, "bfloat16", None),
@@ -26,8 +26,8 @@ if __name__ == "__main__":
     (context,) = graphc.contexts(GPU)
     for arguments in PRODUCTS:
         kernels = models.product(context, *arguments).plan().kernels
-        (part,) = (body.part for each in kernels for body in each.bodies if body.part.anchor)
-        product = Product.of(part)
+        (part,) = (body.fusion for each in kernels for body in each.bodies if body.fusion.anchor)
+        product = GemmProblem.of(part)
         print(product, *filter(None, arguments[3:]))
         measured = tuning.measure(part, equivalent_tiles(part, context.card), context, context.card)
         for tile, seconds in measured.items():

@@ -36,7 +36,7 @@ from .ops.reduce import (
 from .ops.scan import scan
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from .ops.value import Value
-from .passes.gradient import grad
+from .autodiff.reverse import grad
 from .processes.spawn import spawn
 from .runtime.array import Array, array
 from .runtime.context import Context

@@ -13,8 +13,8 @@ from examples import gpt2
 from examples.resnet import resnet as resnet_of
 from graphc import nn, optim, target
 from graphc.card import H100, Card
-from graphc.kernels import templates
-from graphc.ops.tiled import Engine
+from graphc.codegen import templates
+from graphc.kernels.gemm.ops import Engine
 from graphc.runtime import cache
 from graphc.runtime.cuda import machine, nvcc
 from graphc.runtime.cuda.compiler import flags_for
@@ -123,12 +123,12 @@ def posing(monkeypatch):
             importlib.import_module("pycuda.compiler").compile,
             *(source, path, flags_for(codes)),
             arch=arch.replace("sm", "compute"),
-            include_dirs=[str(templates.INCLUDE)],
+            include_dirs=list(map(str, templates.INCLUDE_PATH)),
             no_extern_c=True,
             cache_dir=False,
             target="ptx",
         )
-        return [(codes, cache.remember([source, arch, templates.digest(templates.INCLUDE)], build))]
+        return [(codes, cache.remember([source, arch, templates.digest()], build))]
 
     def pose(device, card):
         (context,) = graphc.contexts(device)
@@ -144,7 +144,7 @@ def posing(monkeypatch):
     return pose
 
 
-@pytest.mark.parametrize("engine", [Engine.WARP, Engine.DIRECT], ids=lambda engine: engine.name)
+@pytest.mark.parametrize("engine", [Engine.MMA, Engine.DIRECT], ids=lambda engine: engine.name)
 def test_float16_products_on_turings_tensor_cores(engine, posing, cuda_device):
     shapes = [(136, 72), (72, 264), (67, 136), (130, 72), (2, 9, 9, 16)]
     arrays = [normal(*shape, dtype="float16") for shape in shapes]

@@ -192,7 +192,7 @@ def test_generating_with_a_cache_compiles_twice_and_changes_nothing(device):
     assert len(set(tokens[6:])) > 4
     assert len(sampler._calls) == 2
     assert (
-        sum(len(x.part.puts) for kernel in sampler.plan(count=1).kernels for x in kernel.bodies)
+        sum(len(x.fusion.puts) for kernel in sampler.plan(count=1).kernels for x in kernel.bodies)
         == 4
     )
 

@@ -10,10 +10,10 @@ import graphc
 from graphc.card import Card
 from graphc.cli import models
 from graphc.cli.command import Result, command, option
+from graphc.codegen import templates
 from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
-from graphc.kernels import templates
-from graphc.kernels.product import ProductLayout
+from graphc.kernels.gemm.config import GemmConfig
 from graphc.optim import Adam
 from graphc.schedule.text import describe_loops
 from graphc.training.job import DEFAULT_BATCH
@@ -64,7 +64,7 @@ def tune(**options: Any) -> Result:
     program, sizes = main_program(**options)
     program.tune(**sizes)
     bodies = (body for x in program.plan(**sizes).kernels for body in x.bodies)
-    products = [f"{x.labels[0]}: {x.layout}" for x in bodies if isinstance(x.layout, ProductLayout)]
+    products = [f"{x.labels[0]}: {x.config}" for x in bodies if isinstance(x.config, GemmConfig)]
     return Result("\n".join(products), {"products": products})
 
 
@@ -78,7 +78,7 @@ def emit(out: str, arch: str, **options: Any) -> Result:
     program, sizes = main_program(on="cpu", **options)
     plan = program.plan_for(Card.typical(arch), sizes)
     sources = {f"{code.name}.cu": code.source for code in plan.codes}
-    headers = {path.name: path.read_text() for path in sorted(templates.INCLUDE.glob("*.cuh"))}
+    headers = {name: path.read_text() for name, path in templates.headers().items()}
     for name, text in (sources | headers).items():
         with replacing(Path(out, name)) as scratch:
             scratch.write_text(text)

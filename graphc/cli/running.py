@@ -19,7 +19,7 @@ from graphc.ir.types import as_count
 from graphc.training.data import writing
 from graphc.training.data.classes import classes_of_outputs, named
 from graphc.training.data.dataset import Dataset
-from graphc.training.data.found import Found
+from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.names import listed
 from graphc.training.data.reading import Reader
 from graphc.training.data.sparse import Rows
@@ -86,7 +86,9 @@ def run(
     return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
 
 
-def _files_of_rows(found: Mapping[str, Found], outputs: Mapping[str, np.ndarray]) -> list[str]:
+def _files_of_rows(
+    found: Mapping[str, LoadedArray], outputs: Mapping[str, np.ndarray]
+) -> list[str]:
     """The image that each row of the outputs came from, if they did."""
     paths = next((each.files for each in found.values() if each.files), ())
     if "file" in outputs or any(x.shape[:1] not in ((), (len(paths),)) for x in outputs.values()):

@@ -13,7 +13,7 @@ from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dims import Dim, Size
 from graphc.ir.scalar import Element, Scalar
-from graphc.ir.sharding import Division
+from graphc.ir.sharding import Partition
 from graphc.ir.types import Shape, TensorType
 
 
@@ -65,7 +65,7 @@ class Op:
         """The result, computed by NumPy. This is the op's meaning, and what `cpu` runs."""
         raise NotImplementedError
 
-    def gradient(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
+    def vjp(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
         """The gradient for operand `slot`, given `grad` for the result `out`.
 
         None stands for zero, and NotImplemented for the gradient of the `expanded` form.
@@ -84,15 +84,15 @@ class Op:
         """One element of a view or a map."""
         raise NotImplementedError
 
-    def divide(self, *slot_split_operands: Any, **_: Any) -> Division | None:
+    def shard(self, *slot_split_operands: Any, **_: Any) -> Partition | None:
         """How to work on pieces when operand `slot` is `split`. None if it must be gathered."""
         return None
 
     def shifted(self, *start_pieces: Any, **_: Any) -> Any:
-        """For a `Division` that `is_shifted`: the result, from a piece that begins at `start`."""
+        """For a `Partition` that `is_shifted`: the result, from a piece that begins at `start`."""
         raise NotImplementedError
 
-    def stacked(self, length: Size) -> Op | None:
+    def batch(self, length: Size) -> Op | None:
         """This op, for operands and a result with a new first axis. None if there is no such op."""
         return None
 

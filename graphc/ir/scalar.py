@@ -121,7 +121,7 @@ class Element:
         return self.reader(slot, tuple(position), guard)
 
 
-def parts(scalar: Scalar) -> Iterator[Scalar]:
+def subexpressions(scalar: Scalar) -> Iterator[Scalar]:
     """The scalars that `scalar` uses directly, those in its indices included."""
     yield from scalar.arguments
     indices = list(scalar.indices)
@@ -138,7 +138,7 @@ def walk(roots: Iterable[Scalar]) -> list[Scalar]:
     pending = list(roots)
     seen = set(pending)
     while pending:
-        for part in parts(pending.pop()):
+        for part in subexpressions(pending.pop()):
             if part not in seen:
                 seen.add(part)
                 pending.append(part)

@@ -52,7 +52,7 @@ REPLICATED, PARTIAL = Unsplit.REPLICATED, Unsplit.PARTIAL
 
 
 @dataclass(frozen=True)
-class Division:
+class Partition:
     """If the operands lie like this, each context can apply the op to its own pieces."""
 
     operands: tuple[Sharding, ...]

@@ -1,4 +1,4 @@
-"""A kernel's source: a `__device__` body for each part, and a `__global__` that deals out tiles."""
+"""A kernel's source: a `__device__` function for each fusion, and a `__global__` to call them."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graphc.kernels import spelling, templates
-from graphc.kernels.buffers import Buffers
-from graphc.kernels.layout import Layout
-from graphc.kernels.writer import index_type
-from graphc.passes.part import Part
+from graphc.codegen import spelling, templates
+from graphc.codegen.buffers import Buffers
+from graphc.codegen.writer import index_type
+from graphc.fusion.fusion import Fusion
+from graphc.kernels.config import KernelConfig
 
 
 @dataclass(frozen=True)
-class Body:
-    part: Part
-    layout: Layout
+class DeviceFunction:
+    fusion: Fusion
+    config: KernelConfig
 
     @property
     def labels(self) -> list[str]:
-        dag = self.part.dag
-        return list(dict.fromkeys(dag[node].site.label for node in self.part.group.members))
+        dag = self.fusion.dag
+        return list(dict.fromkeys(dag[node].site.label for node in self.fusion.group.members))
 
 
 @dataclass(frozen=True)
@@ -34,52 +34,56 @@ class Parameter:
     is_written: bool
 
 
-def arguments_of(bodies: Sequence[Body]) -> list[int]:
+def arguments_of(bodies: Sequence[DeviceFunction]) -> list[int]:
     """The nodes whose buffers a kernel takes, in order. What is updated in place comes once."""
-    nodes = (node for body in bodies for node in _buffer_nodes(body.part))
+    nodes = (node for body in bodies for node in _buffer_nodes(body.fusion))
     return list(dict.fromkeys(nodes))
 
 
-def structure_of(bodies: Sequence[Body]) -> Hashable:
+def structure_of(bodies: Sequence[DeviceFunction]) -> Hashable:
     """Equal for kernels that one source can serve."""
     slots = {node: slot for slot, node in enumerate(arguments_of(bodies))}
     return tuple(
-        (body.part.structure, body.layout, tuple(slots[node] for node in _buffer_nodes(body.part)))
+        (
+            body.fusion.structure,
+            body.config,
+            tuple(slots[node] for node in _buffer_nodes(body.fusion)),
+        )
         for body in bodies
     )
 
 
-def _buffer_nodes(part: Part) -> list[int]:
-    return [*part.reads, *(node for node in part.writes if node not in part.overwrites)]
+def _buffer_nodes(fusion: Fusion) -> list[int]:
+    return [*fusion.reads, *(node for node in fusion.writes if node not in fusion.overwrites)]
 
 
 class KernelCode:
     """One `__global__` function, which every kernel of the same structure launches."""
 
-    def __init__(self, bodies: Sequence[Body], number: int) -> None:
+    def __init__(self, bodies: Sequence[DeviceFunction], number: int) -> None:
         self._bodies, self._number = bodies, number
         labels = dict.fromkeys(label for body in bodies for label in body.labels)
         self.name = f"{spelling.identifier(' '.join(itertools.islice(labels, 3)))}_k{number}"
         self.argument_count = len(arguments_of(bodies))
-        self.blocks = sum(body.layout.tiles for body in bodies)
-        self.threads = bodies[0].layout.threads
-        wishes = (body.layout.resident_blocks for body in bodies)
+        self.blocks = sum(body.config.tiles for body in bodies)
+        self.threads = bodies[0].config.threads
+        wishes = (body.config.resident_blocks for body in bodies)
         self.resident_blocks = min(filter(None, wishes), default=None)
-        self.shared_bytes = max(body.layout.shared_bytes for body in bodies)
-        headers = (header for body in bodies for header in body.layout.headers)
+        self.shared_bytes = max(body.config.shared_bytes for body in bodies)
+        headers = (header for body in bodies for header in body.config.headers)
         self.headers = list(dict.fromkeys(["graphc.cuh", *headers]))
         # Only a body that has the launch to itself has these. Its reads are the first arguments.
-        self.cluster, self.tensor_maps = bodies[0].layout.cluster, bodies[0].layout.tensor_maps
-        self.is_persistent = bodies[0].layout.is_persistent
-        self.is_grid_wide = bodies[0].layout.is_grid_wide
+        self.cluster, self.tensor_maps = bodies[0].config.cluster, bodies[0].config.tensor_maps
+        self.is_persistent = bodies[0].config.is_persistent
+        self.is_grid_wide = bodies[0].config.is_grid_wide
 
     @cached_property
     def source(self) -> str:
         parameters = self._parameters()
-        ends = itertools.accumulate(body.layout.tiles for body in self._bodies)
+        ends = itertools.accumulate(body.config.tiles for body in self._bodies)
         bodies = [
             self._describe(body, number, parameters)
-            | {"start": end - body.layout.tiles, "end": end}
+            | {"start": end - body.config.tiles, "end": end}
             for number, (body, end) in enumerate(zip(self._bodies, ends, strict=True))
         ]
         return templates.render(
@@ -88,18 +92,18 @@ class KernelCode:
 
     @property
     def has_user_code(self) -> bool:
-        return any(body.layout.has_user_code(body.part) for body in self._bodies)
+        return any(body.config.has_user_code(body.fusion) for body in self._bodies)
 
     @property
     def effort(self) -> int:
         """A guess at the time that it takes to compile, in no unit."""
-        return len(self.source) * max(body.layout.expansion for body in self._bodies)
+        return len(self.source) * max(body.config.expansion for body in self._bodies)
 
     def _parameters(self) -> dict[int, Parameter]:
-        parts = [body.part for body in self._bodies]
-        dag = parts[0].dag
-        suffixes = {node: "out" for part in parts for node in part.writes}
-        suffixes |= {node: "io" for part in parts for node in part.overwrites.values()}
+        fusions = [body.fusion for body in self._bodies]
+        dag = fusions[0].dag
+        suffixes = {node: "out" for fusion in fusions for node in fusion.writes}
+        suffixes |= {node: "io" for fusion in fusions for node in fusion.overwrites.values()}
         taken: set[str] = set()
         parameters = {}
         for node in arguments_of(self._bodies):
@@ -112,23 +116,23 @@ class KernelCode:
         return parameters
 
     def _describe(
-        self, body: Body, number: int, parameters: dict[int, Parameter]
+        self, body: DeviceFunction, number: int, parameters: dict[int, Parameter]
     ) -> dict[str, Any]:
-        part, layout = body.part, body.layout
-        own = {node: parameters[node] for node in _buffer_nodes(part)}
+        fusion, config = body.fusion, body.config
+        own = {node: parameters[node] for node in _buffer_nodes(fusion)}
         buffers = Buffers({node: parameter.name for node, parameter in own.items()})
-        buffers |= {node: buffers[source] for node, source in part.overwrites.items()}
+        buffers |= {node: buffers[source] for node, source in fusion.overwrites.items()}
         text = templates.render(
-            layout.template, layout=layout, index=index_type(part), **layout.code(part, buffers)
+            config.template, config=config, index=index_type(fusion), **config.code(fusion, buffers)
         )
         return {
-            "name": f"{spelling.identifier(body.labels[0])}_k{self._number}_part{number}",
-            "layout": layout,
-            "index": index_type(part),
+            "name": f"{spelling.identifier(body.labels[0])}_k{self._number}_fusion{number}",
+            "config": config,
+            "index": index_type(fusion),
             "parameters": list(own.values()),
             "slices": [
-                (buffers[node], buffers[part.dag.operands(node)[-1]], part.dag[node].type.count)
-                for node in part.stepped
+                (buffers[node], buffers[fusion.dag.operands(node)[-1]], fusion.dag[node].type.count)
+                for node in fusion.stepped
             ],
             "text": text,
         }

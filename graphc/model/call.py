@@ -19,7 +19,7 @@ from graphc.runtime.executor import Executable
 from graphc.runtime.ranks.links import Link
 from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Binding, Plan, Use
-from graphc.schedule.ranks import own_part
+from graphc.schedule.ranks import rank_plan
 from graphc.schedule.text import largest_buffers
 
 _UNUSED = -1  # a spare slot takes the pieces that nothing touches
@@ -153,7 +153,7 @@ class RankCall(Call):
     def __init__(
         self, plan: Plan, context: Context, outputs: Sequence[TensorType], store: Store, link: Link
     ) -> None:
-        super().__init__(own_part(plan, link.rank), [context], outputs, store, link)
+        super().__init__(rank_plan(plan, link.rank), [context], outputs, store, link)
         self._splits = {name: binding.split for name, binding in plan.states.items()}
 
     def _prepare(self) -> None:

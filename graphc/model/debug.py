@@ -9,11 +9,11 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.state import FAULT_FLAG
+from graphc.kernels.conv.channels_last import lower_convolutions
 from graphc.model.nans import first_nan, has_nan
 from graphc.model.store import Store
-from graphc.passes.convolutions import lower_convolutions
-from graphc.passes.pipeline import optimize
 from graphc.passes.specialize import Setting
+from graphc.pipeline import optimize
 from graphc.runtime.array import Array
 from graphc.schedule.plan import Plan
 

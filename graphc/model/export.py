@@ -17,10 +17,10 @@ from graphc.ops.formula import Elementwise
 from graphc.ops.operation import VOCABULARY
 from graphc.ops.passing import Cast
 from graphc.ops.random import Uniform
-from graphc.ops.recurrence import At, Carry, Pick, Recurrence, Scan, Step
+from graphc.ops.scan import Carry, Pick, Scan, ScanParts, ScanSlice, ScanStep
 from graphc.ops.value import Value
 
-_PARTS_OF_SCANS = (At, Carry, Pick, Scan, Step)
+_PARTS_OF_SCANS = (ScanSlice, Carry, Pick, Scan, ScanStep)
 
 
 def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
@@ -43,7 +43,7 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
         key, *aliases = names[value.node]
         exported.add_node(key, **writer.attributes(value))
         if isinstance(op := value.op, Scan):
-            loop = Recurrence.of(graph, op, value.operands)
+            loop = ScanParts.of(graph, op, value.operands)
             xs = (each.operands[0] for each in loop.body() if loop.is_slice(each))
             exported.add_edges_from((keys[x], key) for x in (*loop.inits, *xs, *loop.captured()))
         else:
@@ -77,7 +77,7 @@ class _NodeWriter:
         if isinstance(op, Pick):
             return {"op": "identity", "in": [f"{keys[value.operands[0]]}.result{op.number}"]}
         if isinstance(op, Scan):
-            return self._scan(Recurrence.of(value.graph, op, value.operands))
+            return self._scan(ScanParts.of(value.graph, op, value.operands))
         if isinstance(op, Uniform):
             if op.stream in self._streams:
                 raise value.site.error(
@@ -86,7 +86,7 @@ class _NodeWriter:
             self._streams.add(op.stream)
         return {"op": op.name, **_attributes(value, self._params)}
 
-    def _scan(self, loop: Recurrence) -> dict[str, Any]:
+    def _scan(self, loop: ScanParts) -> dict[str, Any]:
         keys, count = self._keys, len(loop.inits)
         xs, nodes = {}, {}
         for value in (x for x in loop.body() if x.loops <= {loop.loop, *loop.around}):
@@ -116,7 +116,7 @@ class _NodeWriter:
 def _counts_steps(value: Value) -> bool:
     """A declared scan has no name for its step, and numbers its draws by itself."""
     if not isinstance(value.op, Elementwise | Cast):
-        return isinstance(value.op, Step)
+        return isinstance(value.op, ScanStep)
     return value.dtype in dtypes.INTEGERS and any(map(_counts_steps, value.operands))
 
 

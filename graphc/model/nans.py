@@ -15,7 +15,7 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Where
-from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
+from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
 
 
 @dataclass(frozen=True, order=True)
@@ -78,14 +78,14 @@ class _Evaluator:
             return _Result(self._scan(op, self._dag.operands(node), known, turns))
         if isinstance(op, Carry):
             return turns[op.loop].carries[op.number]
-        if isinstance(op, Step):
+        if isinstance(op, ScanStep):
             return _Result(np.array(turns[op.loop].step, np.int32))
         operands = [known[each] for each in self._dag.operands(node)]
         if isinstance(op, Pick):
             return operands[0].data[op.number]
         if isinstance(op, Input | State):
             data = self._supplied[op.key]
-        elif isinstance(op, At):
+        elif isinstance(op, ScanSlice):
             data = operands[0].data[int(operands[1].data), ...]
         else:
             data = np.asarray(op.reference(*(each.data for each in operands)))

@@ -18,17 +18,18 @@ from graphc.ir.dag import Computation
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line, warn
 from graphc.ir.types import TensorType, as_integer
+from graphc.loops.rewrites import Repetition
 from graphc.model.call import Call, Scratch
 from graphc.model.debug import watched
+from graphc.model.distributed import DistributedProgram
 from graphc.model.graph import Graph
 from graphc.model.signature import Signature
-from graphc.model.team import Team
 from graphc.ops.collective import Shard
 from graphc.ops.value import Value
-from graphc.passes.scans import Repetition
 from graphc.passes.specialize import BATCH, Setting
 from graphc.public import Public
-from graphc.runtime import registry, tuning
+from graphc.runtime import autotune as tuning
+from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
@@ -66,11 +67,13 @@ class Program(Closing, Public):
             {name: value.node for name, value in updates.items()},
         )
         self._signature = Signature(graph, self._computation)
-        self._team: Team | None = None
-        if setting.splits_batch and isinstance(ranks := group.current(), group.Group):
+        self._team: DistributedProgram | None = None
+        if setting.splits_batch and isinstance(ranks := group.current(), group.ProcessGroup):
             if debug:
                 raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
-            self._team = Team(ranks, graph, self._computation, self._signature, setting, on)
+            self._team = DistributedProgram(
+                ranks, graph, self._computation, self._signature, setting, on
+            )
             contexts, pins = [self._team.context], dict[str, int]()
         else:
             on = graph.store.home if on is None else on
@@ -221,7 +224,7 @@ class Program(Closing, Public):
             return watched(run, plan, self._computation, setting, inputs, self._store)
 
     def _run_as(
-        self, team: Team, steps: Sequence[Mapping[str, Array | np.ndarray]]
+        self, team: DistributedProgram, steps: Sequence[Mapping[str, Array | np.ndarray]]
     ) -> list[list[Array]]:
         def load() -> Call:
             sizes = dict(share.sizes)

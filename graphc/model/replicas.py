@@ -9,7 +9,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.sharding import Split
-from graphc.runtime.ranks.group import Group
+from graphc.runtime.ranks.group import ProcessGroup
 from graphc.schedule.ranks import own_piece
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Replicas:
     The caller holds the store's lock.
     """
 
-    def __init__(self, store: Store, group: Group) -> None:
+    def __init__(self, store: Store, group: ProcessGroup) -> None:
         self._store, self.group = store, group
         self._splits: dict[str, Split | None] = {}  # of the agreed state; alike on all ranks
         self._changed: set[str] = set()  # here, since it was agreed

@@ -35,7 +35,7 @@ class Needs:
     items: Sequence[tuple[str, Spread, bool]]
 
 
-class Held(NamedTuple):
+class Cached(NamedTuple):
     """A piece of state. It is replaced in one assignment, which no interrupt can divide."""
 
     spread: Spread
@@ -56,7 +56,7 @@ class Store:
         self.notes: dict[str, str] = {}  # saved with the state, such as how its data was encoded
         self.enqueuer = Worker("enqueueing")  # of the calls that take several launches
         self._refusal: str | None = None  # why the state is gone
-        self._held: dict[str, Held] = {}
+        self._held: dict[str, Cached] = {}
         self._bound: dict[Needs, list[Buffer]] = {}  # good until a buffer is replaced or lent
         self._drawn: dict[str, Task[np.ndarray]] = {}
         self.faults = FaultWatch(self)
@@ -229,14 +229,14 @@ class Store:
     def _default_spread(self) -> Spread:
         return Spread((self.home[0] if self.home else registry.one_context("cpu"),))
 
-    def _hold(self, name: str, data: Array | np.ndarray, spread: Spread) -> Held:
+    def _hold(self, name: str, data: Array | np.ndarray, spread: Spread) -> Cached:
         return self._keep(name, spread, buffers_for(data, spread, copy=True))
 
-    def _keep(self, name: str, spread: Spread, buffers: list[Buffer]) -> Held:
+    def _keep(self, name: str, spread: Spread, buffers: list[Buffer]) -> Cached:
         for buffer in buffers:
             buffer.failures = self.faults.failed_updates
         self._bound.clear()
-        self._held[name] = Held(spread, buffers, [])
+        self._held[name] = Cached(spread, buffers, [])
         return self._held[name]
 
     def _lend(self, name: str) -> Array:

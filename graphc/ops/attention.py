@@ -11,7 +11,7 @@ import numpy as np
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.op import Kind, Op
-from graphc.ir.sharding import REPLICATED, Division, Split
+from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import reduce
 from graphc.ops.creation import zeros_like
@@ -25,7 +25,7 @@ from graphc.ops.value import Value
 STATISTICS = "normalizer", "residual"  # of each query's softmax
 # What one kernel gives together. The last three are the gradients of those operands.
 KERNELS = ("output", *STATISTICS), ("query",), ("key", "value")
-QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, NORMALIZER, DELTA, RESIDUAL = range(9)  # operands' slots
+QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, LSE, DELTA, RESIDUAL = range(9)  # operands' slots
 _ROWS_AT_ONCE = 256  # of the reference's scores
 
 
@@ -34,7 +34,7 @@ class Attention(Op):
     """softmax(scale * query @ key.mT + bias) @ value, on (batch, heads, time, size).
 
     A key is masked where the bias is -inf, from its sequence's length on, and if `is_causal`, after
-    the query. The `normalizer` is the logarithm of the softmax's divisor, or inf if that is zero.
+    the query. The `lse` is the logarithm of the softmax's divisor, or inf if that is zero.
     Its `residual` is what rounding took from it, which matters beside large scores or masks.
     A gradient also takes that of the output, the normalizer, sum(grad * output) and the residual.
     """
@@ -64,15 +64,15 @@ class Attention(Op):
             )
         if q.shape[1] != k.shape[1] and (not k.shape[1] or int(q.shape[1]) % int(k.shape[1])):
             raise Error(f"{q.shape[1]} heads of queries cannot share {k.shape[1]} heads of keys")
-        output, normalizer = TensorType((*rows, v.shape[3]), q.dtype), TensorType(rows, wide)
+        output, lse = TensorType((*rows, v.shape[3]), q.dtype), TensorType(rows, wide)
         wanted = [TensorType((*rows, k.shape[2]), wide), TensorType(rows[:1], dtypes.INT32)]
-        wanted += [] if self.gives in KERNELS[0] else [output, *[normalizer] * 3]
+        wanted += [] if self.gives in KERNELS[0] else [output, *[lse] * 3]
         pairs = zip(rest, wanted, strict=False)
         if len(rest) != len(wanted) or not all(
             a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
         ):
             raise Error(f"the further operands must be {', '.join(map(str, wanted))}")
-        result = {"output": output, "query": q, "key": k, "value": v}.get(self.gives, normalizer)
+        result = {"output": output, "query": q, "key": k, "value": v}.get(self.gives, lse)
         batch, heads, time, *size = result.shape
         return (
             TensorType((batch, time, heads, *size), result.dtype) if self.is_time_major else result
@@ -93,13 +93,11 @@ class Attention(Op):
                 result[rows] = weights @ v[rows[0]]
                 continue
             grad = operands[GRAD][rows].astype(q.dtype)
-            slopes = (
-                self.scale * weights * (grad @ v[rows[0]].mT - operands[DELTA][rows][..., None])
-            )
+            ds = self.scale * weights * (grad @ v[rows[0]].mT - operands[DELTA][rows][..., None])
             if self.gives == "query":
-                result[rows] = slopes @ k[rows[0]]
+                result[rows] = ds @ k[rows[0]]
             else:
-                terms = slopes.mT @ q[rows] if self.gives == "key" else weights.mT @ grad
+                terms = ds.mT @ q[rows] if self.gives == "key" else weights.mT @ grad
                 result[rows[0]] += terms.reshape(-1, group, *terms.shape[1:]).sum(1)
         return (result.swapaxes(1, 2) if self.is_time_major else result).astype(type_.dtype)
 
@@ -115,24 +113,24 @@ class Attention(Op):
             peak = np.nan_to_num(scores.max(-1, keepdims=True), nan=np.nan, neginf=0)
             total = (powers := np.exp(scores - peak)).sum(-1, keepdims=True)
             total[total == 0] = np.inf
-            normalizer = peak + np.log(total)
-            residual = np.where(total == np.inf, 0, peak - normalizer + np.log(total))
-            yield rows, powers / total, normalizer, residual
+            lse = peak + np.log(total)
+            residual = np.where(total == np.inf, 0, peak - lse + np.log(total))
+            yield rows, powers / total, lse, residual
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
         if self.gives != "output" or slot == BIAS:
             return NotImplemented if slot <= GRAD else None
-        normalizer, residual = (
+        lse, residual = (
             out.graph.apply(replace(self, gives=each), *operands) for each in STATISTICS
         )
         delta = reduce.sum(wide_float(grad) * wide_float(out), -1)
         op = replace(self, gives=("query", "key", "value")[slot])
-        rows = map(stop_gradient, (normalizer, delta, residual))
+        rows = map(stop_gradient, (lse, delta, residual))
         return out.graph.apply(op, *operands, grad, *rows)
 
-    def divide(self, slot: int, split: Split, *operands: TensorType) -> Division | None:
+    def shard(self, slot: int, split: Split, *operands: TensorType) -> Partition | None:
         if split.axis == 0:
-            return Division((split,) * len(operands), split)
+            return Partition((split,) * len(operands), split)
         group = operands[QUERY].extents[1] // operands[KEY].extents[1]
         unit = 1 if slot in (KEY, VALUE) else group
         if split.axis > 1 or any(size % unit for size in split.sizes):
@@ -140,7 +138,7 @@ class Attention(Op):
         shared = Split(1, tuple(size // unit for size in split.sizes))
         own = Split(1, tuple(size * group for size in shared.sizes))
         shardings = own, shared, shared, own, REPLICATED, own, own, own, own
-        return Division(shardings[: len(operands)], shared if self.gives in KERNELS[2] else own)
+        return Partition(shardings[: len(operands)], shared if self.gives in KERNELS[2] else own)
 
     def rereads(self, slot: int) -> bool:
         return slot in (QUERY, KEY, VALUE, GRAD)
@@ -157,10 +155,10 @@ class Attention(Op):
             return (weights @ v).astype(operands[0].dtype)
         grad = wide_float(operands[GRAD])
         changes = grad @ v.mT
-        slopes = self.scale * weights * (changes - reduce.sum(weights * changes, -1, keepdims=True))
+        ds = self.scale * weights * (changes - reduce.sum(weights * changes, -1, keepdims=True))
         if self.gives == "query":
-            return (slopes @ k).astype(operands[0].dtype)
-        terms = slopes.mT @ q if self.gives == "key" else weights.mT @ grad
+            return (ds @ k).astype(operands[0].dtype)
+        terms = ds.mT @ q if self.gives == "key" else weights.mT @ grad
         grouped = reshape(terms, (*operands[KEY].shape[:2], group, *terms.shape[2:]))
         return reduce.sum(grouped, 2).astype(operands[0].dtype)
 
@@ -174,8 +172,8 @@ class Attention(Op):
         peak = where(peak == -np.inf, 0, peak)
         total = reduce.sum(powers := exp(scores - peak), -1, keepdims=True)
         total = where(total == 0, np.inf, total)
-        normalizer = peak + log(total)
-        return powers / total, normalizer, where(total == np.inf, 0, peak - normalizer + log(total))
+        lse = peak + log(total)
+        return powers / total, lse, where(total == np.inf, 0, peak - lse + log(total))
 
 
 @operation
@@ -186,5 +184,5 @@ def fused_attention(arrays: Sequence[Value], gives: str, scale: float, is_causal
     if len(arrays) < 3 or {x.dtype for x in arrays[:3]} not in [{x} for x in dtypes.FLOATS]:
         raise Error("query, key and value must be floats of one type")
     if len(arrays) == RESIDUAL:  # the residual may be left out
-        arrays = [*arrays, zeros_like(arrays[NORMALIZER])]
+        arrays = [*arrays, zeros_like(arrays[LSE])]
     return arrays[0].graph.apply(Attention(gives, float(scale), bool(is_causal)), *arrays)

@@ -27,7 +27,7 @@ _ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
 
 
 class _Transparent(Copy):
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
         return grad
 
 
@@ -46,11 +46,11 @@ class Shard(_Transparent):
     def arguments(self) -> dict[str, Any]:
         return {} if self.axis is None else {"axis": self.axis}
 
-    def stacked(self, length: Size) -> Shard:
+    def batch(self, length: Size) -> Shard:
         return Shard(None if self.axis is None else self.axis + 1, self.is_firm)
 
 
-class Here(_Transparent):
+class Materialize(_Transparent):
     """A copy that no pass removes, so that a value exists on its own context."""
 
     name = "here"
@@ -77,7 +77,7 @@ def _hint(x: Value, axis: int | None) -> Value:
 @operation
 def here(x: Value) -> Value:
     """A copy of x, made on the context that this node is pinned to."""
-    return x.graph.apply(Here(), x)
+    return x.graph.apply(Materialize(), x)
 
 
 def beside(parts: Sequence[Value]) -> Iterator[tuple[int, Value]]:

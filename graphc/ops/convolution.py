@@ -10,7 +10,7 @@ from typing import Any
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
-from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Sharding, Split
+from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType, as_count, as_shape, same_shape
 from graphc.ops import promotion, reduce
 from graphc.ops.collective import here
@@ -61,12 +61,12 @@ class Convolution(Sliding):
             raise Error(f"the weight does not take {x[-1]} channels to {y[-1]}")
         return TensorType(as_shape(shape), a.dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Value:
         arrays = {self.gives: grad, **dict(zip(self.takes, operands, strict=True))}
         op = replace(self, gives=self.takes[slot], extents=operands[slot].shape[1:-1])
         return grad.graph.apply(op, *map(arrays.__getitem__, op.takes))
 
-    def divide(self, slot: int, split: Split, *_: TensorType) -> Division | None:
+    def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
         ends = 0, self.rank + 1
         label = dict(zip(ends, _AXES[self.takes[slot]], strict=True)).get(split.axis)
         if label is None or (label != "n" and self.groups > 1):
@@ -77,7 +77,9 @@ class Convolution(Sliding):
                 split.along(ends[_AXES[role].index(label)]) if label in _AXES[role] else otherwise
             )
 
-        return Division(tuple(of(role, REPLICATED) for role in self.takes), of(self.gives, PARTIAL))
+        return Partition(
+            tuple(of(role, REPLICATED) for role in self.takes), of(self.gives, PARTIAL)
+        )
 
     def rereads(self, slot: int) -> bool:
         return True

@@ -17,7 +17,7 @@ from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Coordinate, Element, Literal, Scalar
-from graphc.ir.sharding import Division, Split
+from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape, as_size
 from graphc.ops.operation import operation
 from graphc.ops.value import Value
@@ -130,13 +130,13 @@ class Like(Op):
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.shape, self.dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> None:
         return None
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
-        return Division((split,), split)
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition:
+        return Partition((split,), split)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return self
 
     def as_full(self, x: TensorType) -> Full:

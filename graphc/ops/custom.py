@@ -41,7 +41,7 @@ class Definition:
             raise Error(f"{self.name}'s reference gave the shape {result.shape}, not {type_.shape}")
         return result.astype(type_.dtype, copy=False)
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value, **options: Any) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value, **options: Any) -> Any:
         if self.rule is None:
             raise Error(f"{self.name} was defined without a gradient")
         found = self.rule(grad, out, *operands, **options)
@@ -69,8 +69,8 @@ class _Custom(Op):
     def arguments(self) -> dict[str, Any]:
         return {}
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
-        return self.definition.gradient(slot, grad, out, *operands, **self.arguments)
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
+        return self.definition.vjp(slot, grad, out, *operands, **self.arguments)
 
 
 @dataclass(eq=False, repr=False)
@@ -132,5 +132,5 @@ class CustomGradient(_Custom, Copy):  # type: ignore[override]
     def infer(self, result: TensorType, *operands: TensorType) -> TensorType:
         return result
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
-        return super().gradient(slot - 1, grad, out, *operands[1:]) if slot else None
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
+        return super().vjp(slot - 1, grad, out, *operands[1:]) if slot else None

@@ -16,7 +16,7 @@ from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
-from graphc.ir.sharding import Division, Split
+from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import promotion
 from graphc.ops.operation import operation_named
@@ -81,10 +81,10 @@ class Map(Op):
     def cost(self) -> int:
         return CHEAP
 
-    def divide(self, slot: int, split: Split, *operands: TensorType) -> Division:
-        return Division((split,) * len(operands), split)
+    def shard(self, slot: int, split: Split, *operands: TensorType) -> Partition:
+        return Partition((split,) * len(operands), split)
 
-    def stacked(self, length: Size) -> Op | None:
+    def batch(self, length: Size) -> Op | None:
         return self
 
     @staticmethod
@@ -122,7 +122,7 @@ class Elementwise(Map):
         result = self.formula.reference(*(x.astype(wide, copy=False) for x in operands))
         return np.asarray(result, dtypes.BOOL if self.formula.is_predicate else dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
         derivative = self.formula.derivatives[slot]
         return None if derivative is None else derivative(grad, out, *operands)
 

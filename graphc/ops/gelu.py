@@ -38,7 +38,7 @@ class Gelu(Map):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x * self._distribution(x))
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
         return grad * gelu_slope(x, self.approximate)
 
     def lower(self, at: Element) -> Scalar:
@@ -62,7 +62,7 @@ class GeluSlope(Gelu):
             return np.asarray(share + x * (share * (1 - share)) * (_LINEAR + 3 * _CUBIC * x * x))
         return np.asarray(share + x * _PEAK_DENSITY * np.exp(-0.5 * x * x))
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
         if self.approximate == "none":
             return grad * (_PEAK_DENSITY * exp(-0.5 * x * x) * (2 - x * x))
         share, rate = sigmoid(x * (_LINEAR + _CUBIC * x * x)), _LINEAR + 3 * _CUBIC * x * x

@@ -14,7 +14,7 @@ from graphc.ir.host import as_numbers
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Literal, Scalar
-from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Split
+from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
 from graphc.ops import promotion
 from graphc.ops.creation import zeros_like
@@ -80,19 +80,19 @@ class Take(Op):
     def reference(self, x: np.ndarray, indices: np.ndarray) -> Any:
         return np.take(x, indices, self.axis)
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
         return scatter_checked(zeros_like(x), indices, grad, self.axis, adds=True)
 
-    def divide(
+    def shard(
         self, slot: int, split: Split, x: TensorType, indices: TensorType
-    ) -> Division | None:
+    ) -> Partition | None:
         if slot == 1:
-            return Division((REPLICATED, split), split.along(self.axis + split.axis))
+            return Partition((REPLICATED, split), split.along(self.axis + split.axis))
         shift = len(indices.shape) - 1 if split.axis > self.axis else 0
         result = split.along(split.axis + shift)
         if split.axis == self.axis:
-            return Division((split, REPLICATED), PARTIAL, is_shifted=True)
-        return Division((split, REPLICATED), result)
+            return Partition((split, REPLICATED), PARTIAL, is_shifted=True)
+        return Partition((split, REPLICATED), result)
 
     def shifted(self, start: int, x: Value, indices: Value) -> Value:
         is_own, own = _among(indices - start, x.shape[self.axis], 0)
@@ -129,16 +129,16 @@ class Scatter(Op):
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         return x
 
-    def divide(
+    def shard(
         self, slot: int, split: Split, x: TensorType, indices: TensorType, updates: TensorType
-    ) -> Division | None:
+    ) -> Partition | None:
         if (slot, split.axis) == (0, self.axis):
-            return Division((split, REPLICATED, REPLICATED), split, is_shifted=True)
+            return Partition((split, REPLICATED, REPLICATED), split, is_shifted=True)
         if slot != 1 and split.axis != self.axis:
-            return Division((split, REPLICATED, split), split)
+            return Partition((split, REPLICATED, split), split)
         # Whichever is less travels: the indices with their updates, or copies of x to be added.
         operands = PARTIAL, split.along(0), split.along(self.axis)
-        return Division(operands, PARTIAL) if self.adds and updates.count > x.count else None
+        return Partition(operands, PARTIAL) if self.adds and updates.count > x.count else None
 
     def shifted(self, start: int, x: Value, indices: Value, updates: Value) -> Value:
         """The other contexts' updates go to a spare row."""
@@ -156,7 +156,7 @@ class Scatter(Op):
             result[key] = updates
         return result.astype(x.dtype, copy=False)
 
-    def gradient(
+    def vjp(
         self, slot: int, grad: Value, out: Value, x: Value, indices: Value, updates: Value
     ) -> Value:
         if slot == 0 and self.adds:

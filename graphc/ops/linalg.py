@@ -12,7 +12,7 @@ from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.dims import Size, may_equal
 from graphc.ir.op import Kind, Op
-from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Split
+from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
 from graphc.ops import promotion
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
@@ -47,22 +47,22 @@ class MatMul(Op):
         result = a.astype(wide, copy=False) @ b.astype(wide, copy=False)
         return result.astype(a.dtype, copy=False)
 
-    def gradient(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
         return grad.graph.apply(self, *((grad, b.mT) if slot == 0 else (a.mT, grad)))
 
     def rereads(self, slot: int) -> bool:
         return True
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return self
 
-    def divide(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Division:
+    def shard(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Partition:
         rows, columns = len(a.shape) - 2, len(a.shape) - 1
         if split.axis < rows:
-            return Division((split, split), split)
+            return Partition((split, split), split)
         if split.axis == (rows, columns)[slot]:
-            return Division((split, REPLICATED) if slot == 0 else (REPLICATED, split), split)
-        return Division((split.along(columns), split.along(rows)), PARTIAL)
+            return Partition((split, REPLICATED) if slot == 0 else (REPLICATED, split), split)
+        return Partition((split.along(columns), split.along(rows)), PARTIAL)
 
 
 @operation

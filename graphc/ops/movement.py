@@ -16,7 +16,7 @@ from graphc.ir.dims import Size
 from graphc.ir.index import Index
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Element, Scalar
-from graphc.ir.sharding import Division, Split
+from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import (
     Axes,
     Shape,
@@ -49,13 +49,13 @@ class Reshape(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.reshape([int(size) for size in self.shape])
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return reshape(grad, x.shape)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return Reshape((length, *self.shape))
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
         """Possible if some axis of the result is cut at the same elements."""
         shape, inner = self.infer(x).extents, math.prod(x.extents[split.axis + 1 :])
         outer = math.prod(x.extents[: split.axis])
@@ -65,7 +65,7 @@ class Reshape(Op):
             is_new = extent == 1 and x.shape[split.axis] != 1
             if math.prod(shape[:axis]) == outer and is_aligned and not is_new:
                 sizes = tuple(size * inner // stride for size in split.sizes)
-                return Division((split,), Split(axis, sizes)) if sum(sizes) == extent else None
+                return Partition((split,), Split(axis, sizes)) if sum(sizes) == extent else None
         return None
 
     def lower(self, at: Element) -> Scalar:
@@ -90,14 +90,14 @@ class Transpose(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.axes)
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return permute_dims(grad, self.inverse)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return Transpose((0, *(axis + 1 for axis in self.axes)))
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
-        return Division((split,), split.along(self.axes.index(split.axis)))
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition:
+        return Partition((split,), split.along(self.axes.index(split.axis)))
 
     def lower(self, at: Element) -> Scalar:
         return at.read(0, (at.position[axis] for axis in self.inverse))
@@ -127,14 +127,14 @@ class Broadcast(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, [int(size) for size in self.shape])
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return ops.reduce.sum(grad, self.repeated, keepdims=True)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return Broadcast((length, *self.shape), tuple(axis + 1 for axis in self.repeated))
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
-        return None if split.axis in self.repeated else Division((split,), split)
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
+        return None if split.axis in self.repeated else Partition((split,), split)
 
     def lower(self, at: Element) -> Scalar:
         position = enumerate(at.position)

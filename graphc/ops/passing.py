@@ -28,7 +28,7 @@ class Where(Map):
     def reference(self, condition: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
         return np.where(condition, x1, x2)
 
-    def gradient(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
         return where(condition, grad, 0) if slot == 1 else where(condition, 0, grad)
 
     def lower(self, at: Element) -> Scalar:
@@ -46,7 +46,7 @@ class Cast(Map):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.astype(dtypes.widened(x.dtype), copy=False).astype(self.dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return astype(grad, x.dtype)
 
     def lower(self, at: Element) -> Scalar:
@@ -67,7 +67,7 @@ class Copy(Map):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> None:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> None:
         return None
 
     def lower(self, at: Element) -> Scalar:

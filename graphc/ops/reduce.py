@@ -15,7 +15,7 @@ from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
-from graphc.ir.sharding import PARTIAL, Division, Split
+from graphc.ir.sharding import PARTIAL, Partition, Split
 from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
 from graphc.ops import elementwise, movement, slicing
 from graphc.ops.operation import operation
@@ -24,7 +24,7 @@ from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)
-class Lines:
+class ReduceShape:
     """An array seen as (outer, length, inner): outer * inner lines along the middle axis."""
 
     outer: int
@@ -32,9 +32,9 @@ class Lines:
     inner: int
 
     @staticmethod
-    def along(x: TensorType, first: int, last: int) -> Lines:
+    def along(x: TensorType, first: int, last: int) -> ReduceShape:
         runs = x.extents[:first], x.extents[first : last + 1], x.extents[last + 1 :]
-        return Lines(*map(math.prod, runs))
+        return ReduceShape(*map(math.prod, runs))
 
     @property
     def count(self) -> int:
@@ -66,8 +66,8 @@ class Reduce(Op):
     def identity(self, dtype: DType) -> Any:
         return getattr(np, self.combine).identity
 
-    def lines(self, x: TensorType) -> Lines:
-        return Lines.along(x, self.axis[0], self.axis[-1])
+    def lines(self, x: TensorType) -> ReduceShape:
+        return ReduceShape.along(x, self.axis[0], self.axis[-1])
 
     def infer(self, x: TensorType) -> TensorType:
         if not self.takes_empty and 0 in [x.shape[axis] for axis in self.axis]:
@@ -75,10 +75,10 @@ class Reduce(Op):
         shape = tuple(1 if axis in self.axis else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division:
-        return Division((split,), PARTIAL if split.axis in self.axis else split)
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition:
+        return Partition((split,), PARTIAL if split.axis in self.axis else split)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return type(self)(tuple(axis + 1 for axis in self.axis))
 
     def reference(self, x: np.ndarray) -> Any:
@@ -91,14 +91,14 @@ class Reduce(Op):
 class Sum(Reduce):
     name, combine = "sum", "add"
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return movement.broadcast_to(grad, x.shape)
 
 
 class Product(Reduce):
     name, combine = "prod", "multiply"
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
         # The product of the others, without dividing by a zero.
         is_zero = x == 0
         nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
@@ -112,7 +112,7 @@ class Product(Reduce):
 class _Extreme(Reduce):
     takes_empty = False
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         is_extreme = x == out
         return where(is_extreme, grad / sum(is_extreme, self.axis, keepdims=True), 0)
 
@@ -161,8 +161,8 @@ class AllTrue(Reduce):
 class CumulativeSum(slicing.AlongAxis):
     name, kind = "cumulative_sum", Kind.ANCHOR
 
-    def lines(self, x: TensorType) -> Lines:
-        return Lines.along(x, self.axis, self.axis)
+    def lines(self, x: TensorType) -> ReduceShape:
+        return ReduceShape.along(x, self.axis, self.axis)
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -170,7 +170,7 @@ class CumulativeSum(slicing.AlongAxis):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.cumsum(x, self.axis, x.dtype)
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return slicing.flip(cumulative_sum(slicing.flip(grad, self.axis), self.axis), self.axis)
 
 

@@ -1,22 +1,213 @@
-"""`scan`: a loop whose body is a function of values."""
+"""`scan` and its ops. A scan's body lies in the same graph as everything else.
+
+`ScanStep` and `Carry` are the loop's variables, and `Scan` binds them. Whatever depends on them is
+the body. So the passes work on bodies like on any other nodes, and what a body merely uses, such as
+a weight or a function of weights, is outside the loop from the start.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphc import trees
 from graphc.errors import Error
 from graphc.ir import dtypes
-from graphc.ir.dims import Dim
+from graphc.ir.dims import Dim, Size, may_equal
+from graphc.ir.dtypes import DType
 from graphc.ir.host import as_numbers
+from graphc.ir.op import Kind, Op
+from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.site import Site, user_line
-from graphc.ir.types import as_size
+from graphc.ir.types import Shape, TensorType, as_size, same_shape
+from graphc.ops.builder import Builder
+from graphc.ops.creation import zeros_like
+from graphc.ops.indexing import scatter_checked
 from graphc.ops.promotion import as_value, result_type
-from graphc.ops.recurrence import Recurrence
 from graphc.ops.value import Value
 
 _DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
+
+
+@dataclass(frozen=True)
+class _Variable(Op):
+    kind = Kind.STORED
+    loop: str
+
+    def loops(self, of_operands: frozenset[str]) -> frozenset[str]:
+        return frozenset([self.loop])
+
+
+class ScanStep(_Variable):
+    """The position in the xs. In a reverse scan it counts down."""
+
+    name = "step"
+
+    def infer(self) -> TensorType:
+        return TensorType((), dtypes.INT32)
+
+
+@dataclass(frozen=True)
+class Carry(_Variable):
+    name = "carry"
+    number: int
+    shape: Shape
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class ScanSlice(Op):
+    """The slice of an array that a step sees."""
+
+    name, kind = "at", Kind.VIEW
+    length: Size
+
+    def infer(self, xs: TensorType, step: TensorType) -> TensorType:
+        if not xs.shape:
+            raise Error("a scalar has no axis to scan along")
+        if not may_equal(xs.shape[0], self.length):
+            raise Error(f"the scan has {self.length} steps, and {xs} has {xs.shape[0]}")
+        return TensorType(xs.shape[1:], xs.dtype)
+
+    def vjp(self, slot: int, grad: Value, out: Value, xs: Value, step: Value) -> Value:
+        return scatter_checked(zeros_like(xs), step, grad, 0, adds=True)
+
+    def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
+        return Partition((split, REPLICATED), split.along(split.axis - 1)) if split.axis else None
+
+
+@dataclass(frozen=True)
+class Bundle(TensorType):
+    """The type of a node with several results."""
+
+    members: tuple[TensorType, ...]
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """The operands are the first carries, the next ones, and the ys.
+
+    The results are the last carries, and the ys of all the steps.
+    """
+
+    name, kind = "scan", Kind.ANCHOR
+    loop: str
+    length: Size
+    reverse: bool
+    carries: int
+
+    def loops(self, of_operands: frozenset[str]) -> frozenset[str]:
+        return of_operands - {self.loop}
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        inits, rest = operands[: self.carries], operands[self.carries :]
+        for number, (old, new) in enumerate(zip(inits, rest, strict=False)):
+            if old.dtype != new.dtype or not same_shape(old.shape, new.shape):
+                raise Error(f"carry {number} enters the step as {old}, and leaves it as {new}")
+        if isinstance(self.length, int) and self.length < 0:
+            raise Error(f"the length cannot be {self.length}")
+        ys = (TensorType((self.length, *y.shape), y.dtype) for y in rest[self.carries :])
+        return Bundle((), dtypes.BOOL, (*inits, *ys))
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    """One of a scan's results."""
+
+    name, kind = "pick", Kind.ANCHOR
+    number: int
+
+    def infer(self, results: Bundle) -> TensorType:
+        return results.members[self.number]
+
+
+@dataclass
+class ScanParts:
+    """A scan taken apart, or one that is being put together."""
+
+    graph: Builder
+    loop: str
+    length: Size
+    reverse: bool
+    inits: list[Value] = field(default_factory=list)
+    nexts: list[Value] = field(default_factory=list)
+    ys: list[Value] = field(default_factory=list)
+
+    @staticmethod
+    def of(graph: Builder, op: Scan, operands: Sequence[Value]) -> ScanParts:
+        count, values = op.carries, list(operands)
+        parts = values[:count], values[count : 2 * count], values[2 * count :]
+        return ScanParts(graph, op.loop, op.length, op.reverse, *parts)
+
+    @property
+    def around(self) -> frozenset[str]:
+        """The outer loops that its body depends on."""
+        return frozenset[str]().union(*(x.loops for x in self.nexts + self.ys)) - {self.loop}
+
+    def emptied(self) -> ScanParts:
+        return ScanParts(self.graph, self.loop, self.length, self.reverse)
+
+    def step(self) -> Value:
+        return self.graph.apply(ScanStep(self.loop))
+
+    def slice_of(self, xs: Value) -> Value:
+        return self.graph.apply(ScanSlice(self.length), xs, self.step())
+
+    def carry(self, init: Value) -> Value:
+        """A new carry. The caller appends its next value."""
+        self.inits.append(init)
+        return self.graph.apply(Carry(self.loop, len(self.inits) - 1, init.shape, init.dtype))
+
+    def finish(self) -> list[Value]:
+        """The last carries, and then the stacked ys."""
+        op = Scan(self.loop, self.length, self.reverse, len(self.inits))
+        results = self.graph.apply(op, *self.inits, *self.nexts, *self.ys)
+        return [self.graph.apply(Pick(n), results) for n in range(len(self.inits + self.ys))]
+
+    def number_of(self, value: Value) -> int | None:
+        """Which of this loop's carries `value` is."""
+        return op.number if isinstance(op := value.op, Carry) and op.loop == self.loop else None
+
+    def is_step(self, value: Value) -> bool:
+        return value.op == ScanStep(self.loop) if isinstance(value.op, ScanStep) else False
+
+    def is_slice(self, value: Value) -> bool:
+        return isinstance(value.op, ScanSlice) and self.is_step(value.operands[1])
+
+    def body(self, roots: Sequence[Value] | None = None) -> list[Value]:
+        """In order, what each step computes for `roots`, with the bodies of inner scans."""
+        around = self.around
+        pending, found = list(self.nexts + self.ys if roots is None else roots), set()
+        while pending:
+            if (value := pending.pop()) not in found and not value.loops <= around:
+                found.add(value)
+                pending += value.operands
+        return sorted(found, key=lambda value: value.node)
+
+    def captured(self) -> list[Value]:
+        """What the body uses whole, from outside the loop."""
+        body = self.body()
+        used = (x for value in body if not self.is_slice(value) for x in value.operands)
+        outside = {*used, *self.nexts, *self.ys}.difference(body)
+        return sorted(outside, key=lambda value: value.node)
+
+    def copy(
+        self, roots: Sequence[Value], replace: Callable[[Value], Value | None]
+    ) -> dict[Value, Value]:
+        """`roots` once more, from other values. Maps the old nodes to the new."""
+        copies = {root: root for root in roots}
+        for value in self.body(roots):
+            with self.graph.building(value.site):
+                operands = [copies.get(operand, operand) for operand in value.operands]
+                if (new := replace(value)) is None:
+                    is_same = all(a is b for a, b in zip(operands, value.operands, strict=True))
+                    new = value if is_same else self.graph.apply(value.op, *operands)
+            copies[value] = new
+        return copies
 
 
 def scan(
@@ -46,7 +237,7 @@ def scan(
         if len(graph.scans) >= _DEEPEST:
             raise Error(f"scans can be nested at most {_DEEPEST} deep")
         sequences = [_as_value(leaf, values) for leaf in trees.leaves(xs)]
-        loop = Recurrence(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
+        loop = ScanParts(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
         carries = [loop.carry(_as_value(leaf, values)) for leaf in trees.leaves(init)]
         slices = list(map(loop.slice_of, sequences))
         position = loop.step()
@@ -66,7 +257,7 @@ def scan(
     return trees.like(init, results), trees.like(returned[1], results)
 
 
-def finish_for_gradients(loop: Recurrence, carries: list[Value]) -> list[Value]:
+def finish_for_gradients(loop: ScanParts, carries: list[Value]) -> list[Value]:
     """The last ys are the carries as they enter each step. Unless a gradient uses them, they go."""
     loop.ys += carries
     return loop.finish()

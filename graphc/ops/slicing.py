@@ -18,7 +18,7 @@ from graphc.ir.dtypes import BOOL
 from graphc.ir.index import within
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Holds, Scalar
-from graphc.ir.sharding import Division, Split
+from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import (
     Axes,
     TensorType,
@@ -44,10 +44,10 @@ class AlongAxis(Op):
 
     axis: int
 
-    def divide(self, slot: int, split: Split, *operands: TensorType) -> Division | None:
-        return None if split.axis == self.axis else Division((split,) * len(operands), split)
+    def shard(self, slot: int, split: Split, *operands: TensorType) -> Partition | None:
+        return None if split.axis == self.axis else Partition((split,) * len(operands), split)
 
-    def stacked(self, length: Size) -> Op:
+    def batch(self, length: Size) -> Op:
         return replace(self, axis=self.axis + 1)
 
 
@@ -85,7 +85,7 @@ class Narrow(_Strided):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x[self.key(int(self.size))]
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return overlay(ops.creation.zeros_like(x), grad, self.axis, self.start, self.step)
 
     def lower(self, at: Element) -> Scalar:
@@ -111,7 +111,7 @@ class Overlay(_Strided):
         result[self.key(part.shape[self.axis])] = part
         return result
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value, part: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value, part: Value) -> Value:
         if slot == 0:
             return overlay(grad, ops.creation.zeros_like(part), self.axis, self.start, self.step)
         return narrow(grad, self.axis, self.start, part.shape[self.axis], self.step)
@@ -140,7 +140,7 @@ class Concat(AlongAxis):
     def reference(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)
 
-    def gradient(self, slot: int, grad: Value, out: Value, *parts: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, *parts: Value) -> Value:
         start = sum(part.shape[self.axis] for part in parts[:slot])
         return narrow(grad, self.axis, start, parts[slot].shape[self.axis])
 

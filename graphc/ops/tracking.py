@@ -26,7 +26,7 @@ class Track(Op):
             raise Error(f"an average that is {average} cannot follow {observed}")
         return x
 
-    def gradient(self, slot: int, grad: Value, *_: Value) -> Value | None:
+    def vjp(self, slot: int, grad: Value, *_: Value) -> Value | None:
         return None if slot else grad
 
 

@@ -15,7 +15,7 @@ from graphc.ir.dims import Size
 from graphc.ir.index import Guard, within
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Holds, Literal, Scalar
-from graphc.ir.sharding import Division, Split
+from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import Shape, TensorType, as_count, as_integer, as_shape
 from graphc.ops import reduce
 from graphc.ops.movement import moveaxis, reshape
@@ -91,15 +91,15 @@ class Slide(Sliding):
             result[*to, *tap] = x[*source, *tap[: x.ndim - self.rank - 2]]
         return result
 
-    def gradient(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         adjoint = replace(
             self, extents=x.shape[1 : 1 + self.rank], is_reversed=not self.is_reversed
         )
         return reduce.sum(x.graph.apply(adjoint, grad), range(x.ndim - 1, out.ndim - 1))
 
-    def divide(self, slot: int, split: Split, x: TensorType) -> Division | None:
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
         axis = {0: 0, len(x.shape) - 1: 2 * self.rank + 1}.get(split.axis)
-        return None if axis is None else Division((split,), split.along(axis))
+        return None if axis is None else Partition((split,), split.along(axis))
 
     def lower(self, at: Element) -> Scalar:
         batch, *middle, channel = at.position

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from graphc.ops.creation import Like
 from graphc.ops.indexing import Scatter
-from graphc.ops.rows import Rows
+from graphc.ops.scatter_rows import SortedIds
 from graphc.ops.slicing import concat
 from graphc.ops.value import Value
 
@@ -16,7 +16,7 @@ class Gradient:
     """With `rows`, the `values` are their totals, and the rest of the table's gradient is zero."""
 
     values: Value
-    rows: Rows | None = None
+    rows: SortedIds | None = None
 
     @staticmethod
     def by_rows(gradient: Value) -> Gradient:
@@ -30,7 +30,7 @@ class Gradient:
             else:
                 return Gradient(gradient)
         ids, values = (concat(each) for each in zip(*lookups, strict=True))
-        rows = Rows(ids, gradient.type.extents[0], 0)
+        rows = SortedIds(ids, gradient.type.extents[0], 0)
         return Gradient(rows.totals(values), rows)
 
     def read(self, state: Value) -> Value:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from graphc.autodiff.reverse import gradients
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.arguments import typed
@@ -19,7 +20,6 @@ from graphc.ops.reduce import wide_float
 from graphc.ops.value import Value
 from graphc.optim.clipping import clip_grad_norm
 from graphc.optim.gradients import Gradient
-from graphc.passes.gradient import gradients
 from graphc.public import Public
 
 

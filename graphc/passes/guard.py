@@ -11,15 +11,15 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.state import FAULT_FLAG, stable_key
+from graphc.kernels.scatter.lowering import as_scatter_rows, row_updates
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.creation import State
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.passing import where
-from graphc.ops.recurrence import Recurrence, Scan
+from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.value import Value
 from graphc.passes.rewrite import compiler_site, rewrite, rewrite_nodes
-from graphc.passes.scatters import as_put, row_updates
 
 FLAG_OUTPUTS = 2
 
@@ -42,7 +42,7 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
             checks.append((graph.apply(op, index), has_failed))
             return checks[-1][0]
         return (
-            _report_from(Recurrence.of(graph, op, operands), checks)
+            _report_from(ScanParts.of(graph, op, operands), checks)
             if isinstance(op, Scan)
             else None
         )
@@ -83,14 +83,18 @@ def _hold_back_rows(computation: Computation, scatters: set[int], is_clear: int)
             return clear[0]
         if node not in scatters:
             return None
-        put = as_put(op, *operands) if isinstance(op, Scatter) else graph.apply(op, *operands)
+        put = (
+            as_scatter_rows(op, *operands)
+            if isinstance(op, Scatter)
+            else graph.apply(op, *operands)
+        )
         table, ids, live, rows = put.operands
         return graph.apply(put.op, table, ids, live & clear[0], rows)
 
     return rewrite_nodes(computation, rule, first=[is_clear]).finish() if scatters else computation
 
 
-def _report_from(loop: Recurrence, checks: list[tuple[Value, Value]]) -> Value:
+def _report_from(loop: ScanParts, checks: list[tuple[Value, Value]]) -> Value:
     """The scan, with a further y for each check in its body, whose verdict then lies outside."""
     body = set(loop.body())
     inside = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ir.site import Site
-from graphc.ops.collective import Here, here
+from graphc.ops.collective import Materialize, here
 from graphc.ops.creation import State
 from graphc.ops.movement import Reshape
 from graphc.ops.value import Value
@@ -20,7 +20,7 @@ def separate_results(computation: Computation) -> Computation:
 
     def own(value: Value, site: Site) -> Value:
         """`value`, or a copy of it, that nothing else claims and that is pinned like `site`."""
-        while isinstance(value.op, Reshape | Here):
+        while isinstance(value.op, Reshape | Materialize):
             (value,) = value.operands
         is_elsewhere = site.context not in (None, value.site.context)
         if value in taken or is_elsewhere or value.op.kind in (Kind.STORED, Kind.VIEW):

@@ -29,7 +29,7 @@ class Draft:
         return Computation(self.graph.dag, tuple(value.node for value in self.outputs), updates)
 
 
-class SharingBuilder(Builder):
+class CseBuilder(Builder):
     """A node that exists already on the same context is not made again."""
 
     def __init__(self) -> None:

@@ -14,16 +14,16 @@ from typing import cast
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ir.sharding import PARTIAL, REPLICATED, Division, Sharding, Split
+from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType
 from graphc.ops import collective
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard, beside, here
 from graphc.ops.creation import Input, Like, State
 from graphc.ops.movement import Reshape, Transpose, reshape
-from graphc.ops.recurrence import Carry, Pick, Scan
 from graphc.ops.reduce import Reduce
-from graphc.ops.rows import Put, Touched
+from graphc.ops.scan import Carry, Pick, Scan
+from graphc.ops.scatter_rows import GatherRows, ScatterRows
 from graphc.ops.slicing import concat, narrow
 from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, compiler_site
@@ -109,13 +109,13 @@ class _Sharder:
         elif isinstance(op, Scan):
             self._add_scan(node, op)
         elif isinstance(op, Pick):
-            self._apply(node, Division((REPLICATED,), self._results[operands[0]][op.number]))
+            self._apply(node, Partition((REPLICATED,), self._results[operands[0]][op.number]))
         elif self._scans.is_whole(self.dag[node].loops):
-            self._apply(node, Division((REPLICATED,) * len(operands), REPLICATED))
+            self._apply(node, Partition((REPLICATED,) * len(operands), REPLICATED))
         elif owners := [self._owners[each] for each in operands if each in self._owners]:
             self._add_owned(node, owners[0])
         elif isinstance(op, Carry):
-            self._apply(node, Division((), self._scans.of_carry(op)))
+            self._apply(node, Partition((), self._scans.of_carry(op)))
         elif isinstance(op, Shard):
             wanted = self._hinted(op, operands[0])
             self._record(node, wanted, self.pieces(operands[0], wanted), is_asked_for=op.is_firm)
@@ -123,7 +123,7 @@ class _Sharder:
             for operand in operands:
                 self._unreduced.pop(operand, None)
             self._combine[node] = self._combine[operands[0]]
-            self._apply(node, Division((PARTIAL,) * len(operands), PARTIAL))
+            self._apply(node, Partition((PARTIAL,) * len(operands), PARTIAL))
         elif isinstance(op, Like) and self.natural[operands[0]] is PARTIAL:
             pieces = [self.graph.apply(op.as_full(type_)) for _ in self._contexts()]
             self._record(node, REPLICATED, pieces)
@@ -181,15 +181,15 @@ class _Sharder:
         self._results[node] = carries + [
             x.along(x.axis + 1) if isinstance(x, Split) else x for x in ys
         ]
-        self._apply(node, Division((*carries, *inner), REPLICATED))
+        self._apply(node, Partition((*carries, *inner), REPLICATED))
 
     def _add_owned(self, node: int, table: Split) -> None:
-        """From `Touched` to `Put`, no row may leave its context, however the other operands lie."""
+        """Keep each row on its table's context, from `GatherRows` to `ScatterRows`."""
         whole = (REPLICATED,) * len(self.dag.operands(node))
-        if isinstance(self.dag[node].op, Put):
-            self._apply(node, Division((table, *whole[1:]), table, is_shifted=True))
+        if isinstance(self.dag[node].op, ScatterRows):
+            self._apply(node, Partition((table, *whole[1:]), table, is_shifted=True))
         else:
-            self._apply(node, Division(whole, REPLICATED))
+            self._apply(node, Partition(whole, REPLICATED))
             self._owners[node] = table
 
     def _local(self, node: int, sharding: Sharding, number: int) -> TensorType:
@@ -218,53 +218,53 @@ class _Sharder:
         dag, operands = self.dag, self.dag.operands(node)
         types = [dag[operand].type for operand in operands]
         proposals = (
-            dag[node].op.divide(slot, sharding, *types)
+            dag[node].op.shard(slot, sharding, *types)
             for slot, operand in enumerate(operands)
             if isinstance(sharding := self.natural[operand], Split)
         )
 
-        def bytes_moved(division: Division) -> int:
-            moved = dag[node].type.nbytes if division.result is PARTIAL else 0
-            for operand, wanted in zip(operands, division.operands, strict=True):
+        def bytes_moved(partition: Partition) -> int:
+            moved = dag[node].type.nbytes if partition.result is PARTIAL else 0
+            for operand, wanted in zip(operands, partition.operands, strict=True):
                 if not any((operand, each) in self._pieces for each in (wanted, REPLICATED)):
                     weight = _RELUCTANCE if operand in self._asked_for else 1
                     moved += weight * dag[operand].type.nbytes
             return moved
 
-        def is_possible(division: Division) -> bool:
+        def is_possible(partition: Partition) -> bool:
             """An op that takes a partial operand adds the pieces, so they must be a sum's."""
-            pairs = zip(operands, division.operands, strict=True)
+            pairs = zip(operands, partition.operands, strict=True)
             partial = (x for x, wanted in pairs if wanted is self.natural[x] is PARTIAL)
             return all(self._combine[x] == "add" for x in partial)
 
-        everywhere = Division((REPLICATED,) * len(operands), REPLICATED)
+        everywhere = Partition((REPLICATED,) * len(operands), REPLICATED)
         offers = list(filter(is_possible, filter(None, proposals)))
         self._apply(node, best := min(offers, key=bytes_moved, default=everywhere))
-        if isinstance(dag[node].op, Touched) and best.is_shifted:
+        if isinstance(dag[node].op, GatherRows) and best.is_shifted:
             self._owners[node] = cast(Split, best.operands[0])
         # The rows of a split table go on to the contexts that have their indices.
         homes = [offer.result for offer in offers if isinstance(offer.result, Split)]
         if best.is_shifted and best.result is PARTIAL and homes:
             self._record(node, homes[0], self.pieces(node, homes[0]))
 
-    def _apply(self, node: int, division: Division) -> None:
+    def _apply(self, node: int, partition: Partition) -> None:
         op, operands = self.dag[node].op, self.dag.operands(node)
-        arguments = list(map(self.pieces, operands, division.operands))
+        arguments = list(map(self.pieces, operands, partition.operands))
         pieces = []
         for number in self._contexts():
             own = [each[number] for each in arguments]
-            type_ = self._local(node, division.result, number)
+            type_ = self._local(node, partition.result, number)
             if isinstance(op, Reduce) and own[0].size == 0:
                 pieces.append(self.graph.full(type_.shape, op.identity(type_.dtype), type_.dtype))
-            elif division.is_shifted and isinstance(split := division.operands[0], Split):
+            elif partition.is_shifted and isinstance(split := partition.operands[0], Split):
                 pieces.append(op.shifted(split.ranges[number].start, *own))
             else:
                 pieces.append(self.graph.apply(op.resized(type_.shape), *own))
         follows = any(
             operand in self._asked_for and wanted == self.natural[operand]
-            for operand, wanted in zip(operands, division.operands, strict=True)
+            for operand, wanted in zip(operands, partition.operands, strict=True)
         )
-        self._record(node, division.result, pieces, follows)
+        self._record(node, partition.result, pieces, follows)
 
     def _convert(self, node: int, wanted: Sharding) -> list[Value]:
         natural = self.natural[node]

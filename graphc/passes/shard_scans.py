@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from graphc.ir.sharding import REPLICATED, Sharding, Split
 from graphc.ir.types import TensorType
-from graphc.ops.recurrence import Carry, Scan
+from graphc.ops.scan import Carry, Scan
 
 
 class StartOver(Exception):

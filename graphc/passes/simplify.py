@@ -16,27 +16,27 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
+from graphc.loops.op import Emit, Loop
 from graphc.ops import elementwise
 from graphc.ops.attention import Attention
 from graphc.ops.builder import Builder
-from graphc.ops.collective import Here, Shard
+from graphc.ops.collective import Materialize, Shard
 from graphc.ops.creation import Constant, Full, Like, State
 from graphc.ops.formula import Elementwise, Map
 from graphc.ops.indexing import CheckedIndex, Scatter, Take
 from graphc.ops.linalg import MatMul
-from graphc.ops.loop import Emit, Loop
 from graphc.ops.movement import Broadcast, Reshape, Transpose, permute_dims, reshape
 from graphc.ops.passing import Cast, Copy, Where
-from graphc.ops.recurrence import Pick, Scan
 from graphc.ops.reduce import CumulativeSum, Reduce
-from graphc.ops.rows import Put, Sort, Totals
+from graphc.ops.scan import Pick, Scan
+from graphc.ops.scatter_rows import ScatterRows, SegmentSum, Sort
 from graphc.ops.slicing import Concat, Narrow, Overlay, concat, narrow
 from graphc.ops.value import Value
 from graphc.ops.windows import Sliding
-from graphc.passes.rewrite import Rule, SharingBuilder, rewrite
+from graphc.passes.rewrite import CseBuilder, Rule, rewrite
 
 _CONSTANTS = Constant, Full
-_NEVER_FOLDED = Like, Shard, Here, Scan, Loop  # a hint would be lost
+_NEVER_FOLDED = Like, Shard, Materialize, Scan, Loop  # a hint would be lost
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
 
 
@@ -51,7 +51,7 @@ def simplify(computation: Computation, rule: Rule | None = None) -> Computation:
     return draft.finish()
 
 
-class SimplifyingBuilder(SharingBuilder):
+class SimplifyingBuilder(CseBuilder):
     """Applies the rules as nodes are added, so what a rule builds is simplified in turn."""
 
     def make(self, op: Op, operands: Sequence[Value]) -> Value:
@@ -79,7 +79,7 @@ def _empty(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType)
             return graph.zeros(type_.shape, type_.dtype)
         case Concat(axis):
             return concat([part for part in operands if part.size != 0], axis)
-        case Overlay() | Scatter() | Put():
+        case Overlay() | Scatter() | ScatterRows():
             return operands[0]
         case Take():  # of a context that holds none of the rows
             return graph.zeros(type_.shape, type_.dtype)
@@ -119,7 +119,7 @@ def _movement(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTy
             return x
         case Sort(), _ if x.size == 1:
             return x
-        case Totals(), _ if x.size == 1:
+        case SegmentSum(), _ if x.size == 1:
             return operands[1]
         case Take(), Full(fill_value=number):
             return graph.full(type_.shape, number, type_.dtype)
@@ -141,7 +141,7 @@ def _algebra(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorTyp
     match op:
         case Elementwise():
             return _arithmetic(op.name, operands, numbers)
-        case Here() | Shard() | Emit():
+        case Materialize() | Shard() | Emit():
             return None
         case Pick(number) if isinstance(scan := operands[0].op, Scan) and scan.length == 0:
             return operands[0].operands[number]

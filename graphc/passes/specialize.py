@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.sharding import Sharding
+from graphc.loops.rewrites import Repetition
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard
 from graphc.ops.creation import IsTraining, Like
 from graphc.ops.random import Uniform
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
-from graphc.passes.scans import Repetition
 from graphc.passes.simplify import simplify
 
 BATCH = "batch"  # the size that parallel="data" splits

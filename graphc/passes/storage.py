@@ -68,12 +68,12 @@ def _params_behind_hints(dag: Dag, live: list[int], count: int) -> dict[str, int
             types = [dag[operand].type for operand in operands]
             for slot, type_ in enumerate(types):
                 for axis, extent in enumerate(type_.extents):
-                    division = op.divide(slot, Split.evenly(axis, extent, count), *types)
+                    partition = op.shard(slot, Split.evenly(axis, extent, count), *types)
                     if (
                         extent > 1
-                        and division
-                        and isinstance(division.result, Split)
-                        and division.result.axis == wanted[node]
+                        and partition
+                        and isinstance(partition.result, Split)
+                        and partition.result.axis == wanted[node]
                     ):
                         wanted.setdefault(operands[slot], axis)
     return axes

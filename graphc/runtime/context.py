@@ -13,8 +13,8 @@ import numpy as np
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
+from graphc.runtime.autotune_cache import AutotuneCache
 from graphc.runtime.interrupts import entry_point
-from graphc.runtime.winners import Winners
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Step
 from graphc.schedule.streams import MAIN_STREAM
@@ -126,7 +126,7 @@ class Context(Closing, Public):
     def target(self) -> Target:
         if not isinstance(limit := self.memory_limit, Real | None):
             raise Error(f"the memory_limit of {self} must be a number of bytes, not {limit!r}")
-        winners = Winners(self.card) if self.runs_cuda else None
+        winners = AutotuneCache(self.card) if self.runs_cuda else None
         return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
 
     def target_without(self, multiprocessors: int) -> Target:
@@ -134,7 +134,9 @@ class Context(Closing, Public):
         if not multiprocessors:
             return self.target
         card = replace(self.card, multiprocessors=self.card.multiprocessors - multiprocessors)
-        return replace(self.target, card=card, speed=Speed.of_gpu(card), winners=Winners(card))
+        return replace(
+            self.target, card=card, speed=Speed.of_gpu(card), winners=AutotuneCache(card)
+        )
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ops.loop import Loop
-from graphc.ops.rows import Put
-from graphc.passes.part import Part
+from graphc.fusion.fusion import Fusion
+from graphc.loops.op import Loop
+from graphc.ops.scatter_rows import ScatterRows
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
 from graphc.runtime.worker import Task, Worker
@@ -43,13 +43,13 @@ class CpuContext(HostContext):
 
 
 def _evaluator(kernel: Kernel) -> Evaluator:
-    parts = [_Evaluation(body.part, kernel) for body in kernel.bodies]
+    fusions = [_Evaluation(body.fusion, kernel) for body in kernel.bodies]
 
     def evaluate(regions: Sequence[Buffer]) -> None:
         try:
             with np.errstate(all="ignore"):
-                for part in parts:
-                    part.run(regions)
+                for fusion in fusions:
+                    fusion.run(regions)
         except MemoryError as error:
             raise Error(f"{kernel.context} ran out of memory in {kernel.name}: {error}") from None
 
@@ -57,24 +57,30 @@ def _evaluator(kernel: Kernel) -> Evaluator:
 
 
 class _Evaluation:
-    def __init__(self, part: Part, kernel: Kernel) -> None:
-        dag = part.dag
-        self._part = part
+    def __init__(self, fusion: Fusion, kernel: Kernel) -> None:
+        dag = fusion.dag
+        self._part = fusion
         self._buffers = {
-            node: (kernel.spans[node], dag[node].type) for node in part.reads + part.writes
+            node: (kernel.spans[node], dag[node].type) for node in fusion.reads + fusion.writes
         }
-        self._stored = [node for node in part.writes if not isinstance(dag[node].op, Loop | Put)]
-        self._puts = [(x, op) for x in part.puts if isinstance(op := dag[x].op, Put)]
-        last_user = {x: node for node in (*part.nodes, *part.puts) for x in dag.operands(node)}
+        self._stored = [
+            node for node in fusion.writes if not isinstance(dag[node].op, Loop | ScatterRows)
+        ]
+        self._puts = [(x, op) for x in fusion.puts if isinstance(op := dag[x].op, ScatterRows)]
+        last_user = {x: node for node in (*fusion.nodes, *fusion.puts) for x in dag.operands(node)}
         self._steps = [
             (
                 node,
                 dag[node].op.reference,
                 operands := dag.operands(node),
-                {each for each in operands if last_user[each] == node and each not in part.writes},
+                {
+                    each
+                    for each in operands
+                    if last_user[each] == node and each not in fusion.writes
+                },
             )
-            for node in part.nodes
-            if node not in part.puts
+            for node in fusion.nodes
+            if node not in fusion.puts
         ]
 
     def run(self, regions: Sequence[Buffer]) -> None:

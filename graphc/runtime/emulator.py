@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from graphc.codegen import templates
 from graphc.errors import Error, byte_count
-from graphc.kernels import templates
-from graphc.kernels.layout import TensorMap
+from graphc.kernels.config import TensorMap
 from graphc.kernels.source import KernelCode
 from graphc.runtime import cache, shuffled, toolchain
 from graphc.runtime.context import Buffer, Event
@@ -123,7 +123,7 @@ def _merged(spans: Sequence[_Span]) -> list[_Span]:
 
 def _build(source: str, links: bool) -> bytes:
     compiler = toolchain.host_compiler()
-    directories = templates.INCLUDE, templates.EMULATOR
+    directories = *templates.INCLUDE_PATH, templates.EMULATOR
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory() as directory:
@@ -138,8 +138,7 @@ def _build(source: str, links: bool) -> bytes:
             toolchain.run(compiler, *_FLAGS, *includes, main, *mode, "-o", output)
             return output.read_bytes()
 
-    headers = map(templates.digest, directories)
-    return cache.remember([source, *_FLAGS, *headers, toolchain.version(compiler)], build)
+    return cache.remember([source, *_FLAGS, templates.digest(), toolchain.version(compiler)], build)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from graphc.ir.dlpack import Device, Tensor
 from graphc.ir.dtypes import DType
 from graphc.runtime import registry
 from graphc.runtime.context import Buffer, Context, Event
-from graphc.runtime.cuda import border
+from graphc.runtime.cuda import interop as border
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.keys import is_integer
 

@@ -1,4 +1,4 @@
-"""From fused parts to a plan: launches in order, and a place in memory for every buffer."""
+"""From fused fusions to a plan: launches in order, and a place in memory for every buffer."""
 
 from graphc.schedule import text
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from graphc.fusion.fuser import FusedGraph
 from graphc.ir.sharding import Sharding, Split
 from graphc.kernels.source import KernelCode, arguments_of, structure_of
-from graphc.passes.fuse import Fused
-from graphc.passes.pipeline import Optimized
+from graphc.loops.replay import unroll
 from graphc.passes.shard import Sharded, piece_key
+from graphc.pipeline import Optimized
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.memory import Memory
@@ -26,21 +27,22 @@ from graphc.schedule.plan import (
     Transfer,
     Use,
 )
-from graphc.schedule.replay import unroll
 from graphc.schedule.streams import Slot, Timeline
 from graphc.schedule.tasks import Task, make_tasks
 
 
 def assemble(
     optimized: Optimized,
-    fused: Fused,
+    fused: FusedGraph,
     placement: Placement,
     targets: Sequence[Target],
     overlaps: bool = True,
 ) -> Plan:
     computation, sharded = fused.computation, optimized.sharded
     tasks = share_launches(make_tasks(fused, placement, targets), targets)
-    made_on = {node: context for part, context in placement.parts.items() for node in part.writes}
+    made_on = {
+        node: context for fusion, context in placement.fusions.items() for node in fusion.writes
+    }
     # An empty output has no kernel.
     pins = (computation.dag[node].site.context for node in computation.outputs)
     outputs = [
@@ -83,7 +85,7 @@ def assemble(
 def _step(
     slot: Slot,
     memory: Memory,
-    fused: Fused,
+    fused: FusedGraph,
     targets: Sequence[Target],
     codes: dict[Hashable, KernelCode],
 ) -> Step:

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphc.card import Card
+from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
+from graphc.kernels.gemm.tiles import GemmProblem, best_tile
+from graphc.loops.op import Loop
 from graphc.ops.attention import KERNELS, Attention
 from graphc.ops.linalg import MatMul
-from graphc.ops.loop import Loop
-from graphc.passes.part import Part
-from graphc.passes.tiles import Product, best_tile
 
 
 @dataclass(frozen=True)
@@ -57,29 +57,29 @@ class Target:
     winners: Mapping[str, str] | None = None  # of tuning
 
 
-def part_seconds(part: Part, speed: Speed) -> float:
+def fusion_seconds(fusion: Fusion, speed: Speed) -> float:
     """Without the launch."""
-    if isinstance(part.anchor, Loop):
-        way = part.anchor.way
-        return way.body.steps * way.step_seconds * (1 if speed.card else _HOST_SLOWNESS)
-    dag, elements = part.dag, part.group.elements
-    is_product = isinstance(part.anchor, MatMul)
+    if isinstance(fusion.anchor, Loop):
+        strategy = fusion.anchor.strategy
+        return strategy.body.steps * strategy.step_seconds * (1 if speed.card else _HOST_SLOWNESS)
+    dag, elements = fusion.dag, fusion.group.elements
+    is_product = isinstance(fusion.anchor, MatMul)
     # A gather reads no more of a table than it writes.
-    counts = {node: dag[node].type.count for node in part.reads + part.writes}
+    counts = {node: dag[node].type.count for node in fusion.reads + fusion.writes}
     moved = sum(
         (count if is_product else min(count, elements)) * dag[node].type.dtype.itemsize
         for node, count in counts.items()
     )
-    work = sum(dag[node].op.cost * min(dag[node].type.count, elements) for node in part.nodes)
+    work = sum(dag[node].op.cost * min(dag[node].type.count, elements) for node in fusion.nodes)
     computing = work / speed.instructions
     if is_product:
-        product = Product.of(part)
+        problem = GemmProblem.of(fusion)
         if speed.card is None:
-            computing += elements * product.piece / speed.multiply_adds
+            computing += elements * problem.k_per_split / speed.multiply_adds
         else:
-            computing += best_tile(product, speed.card)[1] / speed.card.hertz
-    if isinstance(op := part.anchor, Attention):
-        q, k = (dag[node].type for node in dag.operands(part.group.members[0])[:2])
+            computing += best_tile(problem, speed.card)[1] / speed.card.hertz
+    if isinstance(op := fusion.anchor, Attention):
+        q, k = (dag[node].type for node in dag.operands(fusion.group.members[0])[:2])
         products = (2 + KERNELS.index(op.siblings)) / (1 + op.is_causal)
         computing = products * q.count * k.extents[2] / _attention_speed(q.dtype, speed)
     return max(computing, moved / speed.bandwidth)

@@ -1,4 +1,4 @@
-"""Putting small, independent parts side by side, so that they share one launch."""
+"""Putting small, independent fusions side by side, so that they share one launch."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from graphc.kernels.source import arguments_of
 from graphc.schedule.cost import Target
 from graphc.schedule.tasks import Task
 
-_LOOK_BACK = 8  # launches. Moving a part further would keep its results alive for long.
+_LOOK_BACK = 8  # launches. Moving a fusion further would keep its results alive for long.
 _MOST_BODIES = 16
 _MOST_ARGUMENTS = 256  # of the 512 pointers that a launch can take
-_SMALL_TILES = 8  # for each multiprocessor. A larger part gains nothing by sharing a launch.
+_SMALL_TILES = 8  # for each multiprocessor. A larger fusion gains nothing by sharing a launch.
 _OVERSUBSCRIPTION = 1.5
 
 
@@ -24,7 +24,7 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
     for task in tasks:
         target = targets[task.context]
         is_small = 0 < task.tiles <= _SMALL_TILES * target.card.multiprocessors
-        is_small &= all(body.layout.shares_launches for body in task.bodies)
+        is_small &= all(body.config.shares_launches for body in task.bodies)
         earlier = sorted({position[each] for each in task.after})
         task.after = [shared[each] for each in earlier]
         ready = max(earlier, default=-1)
@@ -48,8 +48,8 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
 
 
 def _admits(host: Task, task: Task, target: Target) -> bool:
-    # All the blocks get the registers of the hungriest part, and then few of them fit at once.
-    limits = (body.layout.resident_blocks for body in host.bodies + task.bodies)
+    # All the blocks get the registers of the hungriest fusion, and then few of them fit at once.
+    limits = (body.config.resident_blocks for body in host.bodies + task.bodies)
     resident = min(filter(None, limits), default=_SMALL_TILES) * target.card.multiprocessors
     if host.tiles + task.tiles > _OVERSUBSCRIPTION * resident:
         return False
@@ -57,7 +57,7 @@ def _admits(host: Task, task: Task, target: Target) -> bool:
     transfers = [{each for each in x.after if each.is_transfer} for x in (host, task)]
     return (
         transfers[0] == transfers[1]
-        and host.bodies[0].layout.threads == task.bodies[0].layout.threads
+        and host.bodies[0].config.threads == task.bodies[0].config.threads
         and len(host.bodies) < _MOST_BODIES
         and len(arguments_of(host.bodies + task.bodies)) <= _MOST_ARGUMENTS
     )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphc import schedule
+from graphc.fusion.fusion import Fusion
 from graphc.ir.sharding import Split
-from graphc.kernels.source import Body, KernelCode
-from graphc.passes.part import Part
+from graphc.kernels.source import DeviceFunction, KernelCode
 from graphc.public import Public
 from graphc.schedule.cost import Target
 from graphc.schedule.streams import Lane
@@ -90,7 +90,7 @@ class Exchange(Step):
 class Kernel(Step, Public):
     _public = "context name source"
     code: KernelCode
-    bodies: tuple[Body, ...]
+    bodies: tuple[DeviceFunction, ...]
     spans: Mapping[int, Span]  # of each node that the bodies read or write
     arguments: tuple[Span, ...]
 
@@ -122,7 +122,7 @@ class Round(NamedTuple):
 class Repeat(Step):
     """A replayed loop. Before each round, its next `positions` are copied to the `window`."""
 
-    part: Part
+    fusion: Fusion
     copies: tuple[tuple[Span, Span], ...]  # to and from, for the first carries
     positions: Span
     window: Span

@@ -9,15 +9,15 @@ from contextlib import contextmanager
 
 from graphc.card import Card
 from graphc.errors import Error, byte_count
+from graphc.fusion.fuser import FusedGraph, fuse
 from graphc.ir.dag import Computation
-from graphc.passes.fuse import Fused, fuse
-from graphc.passes.pipeline import Optimized, optimize, shape_for_launches
+from graphc.loops.lowering import lower_scans
+from graphc.loops.rewrites import has_scans
 from graphc.passes.results import separate_results
-from graphc.passes.scans import has_scans
 from graphc.passes.specialize import Setting
+from graphc.pipeline import Optimized, optimize, shape_for_launches
 from graphc.schedule.assemble import assemble
 from graphc.schedule.cost import Target
-from graphc.schedule.loops import lower_scans
 from graphc.schedule.place import only_on, place
 from graphc.schedule.plan import Plan
 from graphc.schedule.races import find_race
@@ -65,7 +65,7 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
     return plan
 
 
-def _spread(optimized: Optimized, fused: Fused, targets: Sequence[Target]) -> Plan:
+def _spread(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target]) -> Plan:
     """Placement only estimates memory, so a context that overflows gets less the next time."""
     budgets = [math.inf if each.memory_limit is None else each.memory_limit for each in targets]
     attempts: list[Plan] = []

@@ -21,7 +21,7 @@ _MAIN, _ASIDE = Lane(0, MAIN_STREAM), Lane(0, TRANSFER_STREAM)
 _ELSEWHERE = Region(Use.INPUT, "another rank's", 0, 0)  # keeps the numbers; no call supplies it
 
 
-def own_part(plan: Plan, rank: int) -> Plan:
+def rank_plan(plan: Plan, rank: int) -> Plan:
     """A plan for one context."""
 
     def own(binding: Binding) -> Binding:

@@ -12,35 +12,35 @@ from graphc.schedule.streams import STREAM_COUNT, Clocks
 _APART = 1 << 60  # where the streams' arenas lie until their sizes are known
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     address: int
     nbytes: int
     stream: int  # which takes it back
 
 
-class Scratch:
+class ScratchAllocator:
     """Each stream has an arena, and takes a block back once it knows that its users are done."""
 
     def __init__(self, clocks: Clocks) -> None:
         self._clocks = clocks
         self._arenas = [Arena(stream * _APART) for stream in range(STREAM_COUNT)]
-        self._retired: dict[int, dict[Block, Sequence[int]]] = defaultdict(dict)
+        self._retired: dict[int, dict[Allocation, Sequence[int]]] = defaultdict(dict)
         self._last_release: dict[int, int] = {}
 
     @property
     def size(self) -> int:
         return sum(arena.size for arena in self._arenas)
 
-    def offset(self, block: Block) -> int:
+    def offset(self, block: Allocation) -> int:
         arena, within = divmod(block.address, _APART)
         return within + sum(each.size for each in self._arenas[:arena])
 
-    def retire(self, block: Block, users: Sequence[int]) -> None:
+    def retire(self, block: Allocation, users: Sequence[int]) -> None:
         self._retired[block.stream][block] = users
 
-    def allocate(self, nbytes: int, stream: int, slot: int) -> Block:
+    def allocate(self, nbytes: int, stream: int, slot: int) -> Allocation:
         self._take_back(stream, stream, slot)
-        return Block(self._arena_for(nbytes, stream, slot).allocate(nbytes), nbytes, stream)
+        return Allocation(self._arena_for(nbytes, stream, slot).allocate(nbytes), nbytes, stream)
 
     def _arena_for(self, nbytes: int, stream: int, slot: int) -> Arena:
         """Before its arena grows, a stream takes over what it knows that another has left."""

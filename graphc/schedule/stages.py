@@ -1,4 +1,4 @@
-"""The layouts that a part can take as a stage of a persistent kernel, and the cycles of each.
+"""The layouts that a fusion can take as a stage of a persistent kernel, and the cycles of each.
 
 A stage is short, so what counts is the length of one tile, not the card's throughput.
 """
@@ -9,14 +9,14 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
 from graphc.card import Card
-from graphc.kernels.choose import choose_layout
-from graphc.kernels.direct import DirectLayout, is_fixed
-from graphc.kernels.layout import THREADS, WARP, Layout, ceil_div, dividing, widest_vector
-from graphc.kernels.map import MapLayout
-from graphc.kernels.reduction import ReductionLayout
-from graphc.ops.reduce import Lines, Reduce
-from graphc.passes import tiles
-from graphc.passes.part import Part
+from graphc.fusion.fusion import Fusion
+from graphc.kernels.choose import choose_config
+from graphc.kernels.config import THREADS, WARP, KernelConfig, ceil_div, dividing, widest_vector
+from graphc.kernels.gemm import tiles
+from graphc.kernels.gemm.direct import DirectConfig, is_fixed
+from graphc.kernels.pointwise.config import MapConfig
+from graphc.kernels.reduce.config import ReduceConfig
+from graphc.ops.reduce import Reduce, ReduceShape
 
 _DEPENDENT_CYCLES = 4  # between two instructions of one chain
 _LOADS_AT_ONCE = 32  # elements of each of two operands, or twice as many if one is held
@@ -37,97 +37,101 @@ class Room:
 
 @dataclass(frozen=True)
 class Option:
-    layout: Layout
+    config: KernelConfig
     tile_cycles: float
     held_words: int
 
 
-def best_option(part: Part, room: Room) -> Option | None:
+def best_option(fusion: Fusion, room: Room) -> Option | None:
     def cycles(option: Option) -> tuple[float, int]:
-        count = option.layout.tiles
+        count = option.config.tiles
         return ceil_div(count, room.blocks) * option.tile_cycles, count
 
-    options = _options(part, room)
-    fitting = (x for x in options if x.layout.shared_bytes <= room.card.shared_bytes)
+    options = _options(fusion, room)
+    fitting = (x for x in options if x.config.shared_bytes <= room.card.shared_bytes)
     return min(fitting, key=cycles, default=None)
 
 
-def _options(part: Part, room: Room) -> Iterator[Option]:
-    if part.products:
-        for tile in tiles.candidates(tiles.Product.of(part), room.card):
+def _options(fusion: Fusion, room: Room) -> Iterator[Option]:
+    if fusion.products:
+        for tile in tiles.candidates(tiles.GemmProblem.of(fusion), room.card):
             assert isinstance(tile, tiles.DirectTile)
-            yield _product(part, DirectLayout.of(part, tile), room)
-    elif part.group.lines is not None:
-        for layout in _reductions(part, part.group.lines):
-            yield _reduction(part, layout, room)
-    elif part.anchor is None:
-        each = MapLayout.choose(part, room.blocks * THREADS)
-        yield _sweeps(part, each, each.width, room)
+            yield _product(fusion, DirectConfig.of(fusion, tile), room)
+    elif fusion.group.lines is not None:
+        for config in _reductions(fusion, fusion.group.lines):
+            yield _reduction(fusion, config, room)
+    elif fusion.anchor is None:
+        each = MapConfig.choose(fusion, room.blocks * THREADS)
+        yield _sweeps(fusion, each, each.width, room)
     else:  # these walk along a line, or through the indices, and wait for memory as they go
-        other = choose_layout(part, replace(room.card, multiprocessors=room.blocks), None)
-        visits = ceil_div(part.group.elements, other.tiles * THREADS)
-        longest = max(part.dag[node].type.count for node in part.reads) // other.tiles
+        other = choose_config(fusion, replace(room.card, multiprocessors=room.blocks), None)
+        visits = ceil_div(fusion.group.elements, other.tiles * THREADS)
+        longest = max(fusion.dag[node].type.count for node in fusion.reads) // other.tiles
         yield Option(other, (2 + visits + longest / THREADS) * room.load_cycles, 0)
 
 
-def _reductions(part: Part, lines: Lines) -> Iterator[ReductionLayout]:
-    widest = dividing(widest_vector(part), lines.length if lines.inner == 1 else lines.inner)
+def _reductions(fusion: Fusion, lines: ReduceShape) -> Iterator[ReduceConfig]:
+    widest = dividing(widest_vector(fusion), lines.length if lines.inner == 1 else lines.inner)
     for width in dict.fromkeys((widest, 1)):
         for lanes in (1 << power for power in range(9)):
             abreast = 1 if lines.inner == 1 else THREADS // lanes
             if lanes < 2 * lines.length:
-                yield ReductionLayout(lines, width, lanes, abreast)
+                yield ReduceConfig(lines, width, lanes, abreast)
 
 
-def _instructions(part: Part, count: int) -> int:
+def _instructions(fusion: Fusion, count: int) -> int:
     """For one element of the nodes that have `count`."""
-    return sum(part.dag[node].op.cost for node in part.nodes if part.dag[node].type.count == count)
+    return sum(
+        fusion.dag[node].op.cost for node in fusion.nodes if fusion.dag[node].type.count == count
+    )
 
 
-def _sweeps(part: Part, layout: Layout, visited: int, room: Room, more: float = 0) -> Option:
+def _sweeps(
+    fusion: Fusion, config: KernelConfig, visited: int, room: Room, more: float = 0
+) -> Option:
     """If each thread visits so many elements."""
-    dag, group = part.dag, part.group
+    dag, group = fusion.dag, fusion.group
     fixed = {x.source for x in group.reads if x.source in room.fixed and x.visits == group.elements}
     words = sum(ceil_div(visited * dag[node].type.dtype.itemsize, 4) for node in fixed)
-    if layout.tiles > room.blocks or words > room.spare_words:
+    if config.tiles > room.blocks or words > room.spare_words:
         fixed, words = set(), 0
-    moved = [dag[node].type for node in part.reads + part.writes if node not in fixed]
+    moved = [dag[node].type for node in fusion.reads + fusion.writes if node not in fixed]
     nbytes = sum(min(x.count, visited * THREADS) * x.dtype.itemsize for x in moved)
-    work = _instructions(part, group.elements) + sum(x.count > group.elements // 2 for x in moved)
+    work = _instructions(fusion, group.elements) + sum(x.count > group.elements // 2 for x in moved)
     computing = work * (_DEPENDENT_CYCLES + 2 * visited) + more
     waits = room.load_cycles * ceil_div(visited, _LOADS_AT_ONCE * (2 if words else 1))
-    return Option(layout, waits + max(computing, nbytes / room.card.architecture.l2_rate), words)
+    return Option(config, waits + max(computing, nbytes / room.card.architecture.l2_rate), words)
 
 
-def _reduction(part: Part, layout: ReductionLayout, room: Room) -> Option:
-    visited, span = layout.steps * layout.width, layout.lanes * layout.abreast
-    shuffles = max(min(span, WARP) // layout.abreast, 1).bit_length() - 1
-    combining = shuffles * _SHUFFLE_CYCLES + _SHARING_CYCLES * bool(layout.shared_bytes)
-    count = sum(isinstance(part.dag[node].op, Reduce) for node in part.group.members)
-    per_line = _instructions(part, layout.lines.count) * layout.line_width
+def _reduction(fusion: Fusion, config: ReduceConfig, room: Room) -> Option:
+    visited, span = config.steps * config.width, config.lanes * config.abreast
+    shuffles = max(min(span, WARP) // config.abreast, 1).bit_length() - 1
+    combining = shuffles * _SHUFFLE_CYCLES + _SHARING_CYCLES * bool(config.shared_bytes)
+    count = sum(isinstance(fusion.dag[node].op, Reduce) for node in fusion.group.members)
+    per_line = _instructions(fusion, config.lines.count) * config.line_width
     # Lanes that read far apart take a cache line each.
-    is_scattered = layout.is_rows and layout.lanes * layout.width < min(8, layout.lines.length // 4)
+    is_scattered = config.is_rows and config.lanes * config.width < min(8, config.lines.length // 4)
     chain = count * combining + (visited * (1 + 2 * is_scattered) + per_line) * _DEPENDENT_CYCLES
-    return _sweeps(part, layout, visited, room, chain)
+    return _sweeps(fusion, config, visited, room, chain)
 
 
-def _product(part: Part, layout: DirectLayout, room: Room) -> Option:
-    tile, seen = layout.tile, set[int]()
-    may_hold = layout.tiles <= room.blocks and layout.fetches_whole
+def _product(fusion: Fusion, config: DirectConfig, room: Room) -> Option:
+    tile, seen = config.tile, set[int]()
+    may_hold = config.tiles <= room.blocks and config.fetches_whole
     cycles, words = float(room.load_cycles + 2 * _SHARING_CYCLES), 0
-    for node, product in zip(part.products, layout.products, strict=True):
-        steps, lines = tile.steps(product), 0
-        for slot, operand in enumerate(part.dag.operands(node)):
-            needed = steps * tile.patch_words(product, slot)
+    for node, problem in zip(fusion.products, config.problems, strict=True):
+        steps, lines = tile.steps(problem), 0
+        for slot, operand in enumerate(fusion.dag.operands(node)):
+            needed = steps * tile.patch_words(problem, slot)
             fits = may_hold and words + needed <= room.spare_words
-            if operand not in seen and fits and is_fixed(part, operand, room.fixed):
+            if operand not in seen and fits and is_fixed(fusion, operand, room.fixed):
                 words += needed
             elif operand not in seen:
-                lines += (tile.rows, tile.columns)[slot]
+                lines += (tile.block_m, tile.block_n)[slot]
             seen.add(operand)
-        least = 0 if layout.fetches_whole else room.load_cycles
-        cycles += steps * max(tile.step_cycles(product, room.card, lines), least)
-    visited = ceil_div(tile.rows * tile.columns, THREADS)
-    work = _instructions(part, part.group.elements) + 2 * tile.slices * len(part.products)
-    finishing = work * (_DEPENDENT_CYCLES + 2 * visited) + visited * len(part.writes) * 40
-    return Option(layout, cycles + finishing, words)
+        least = 0 if config.fetches_whole else room.load_cycles
+        cycles += steps * max(tile.step_cycles(problem, room.card, lines), least)
+    visited = ceil_div(tile.block_m * tile.block_n, THREADS)
+    work = _instructions(fusion, fusion.group.elements) + 2 * tile.k_slices * len(fusion.products)
+    finishing = work * (_DEPENDENT_CYCLES + 2 * visited) + visited * len(fusion.writes) * 40
+    return Option(config, cycles + finishing, words)

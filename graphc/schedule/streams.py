@@ -118,7 +118,7 @@ class Timeline:
             return max(ready, self._free_at[lane])
 
         # On one stream, grid-wide kernels cannot hold multiprocessors that another is waiting for.
-        is_grid_wide = any(body.layout.is_grid_wide for body in task.bodies)
+        is_grid_wide = any(body.config.is_grid_wide for body in task.bodies)
         if self._overlaps and 0 < share < 1 and not is_grid_wide:
             # Among equals, the stream that was busy longest: it is the one that feeds this task.
             sides = (Lane(task.context, stream) for stream in _SIDE_STREAMS)

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphc.fusion.fuser import FusedGraph
+from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
-from graphc.kernels.choose import choose_layout
-from graphc.kernels.layout import Layout
-from graphc.kernels.source import Body
+from graphc.kernels.choose import choose_config
+from graphc.kernels.config import KernelConfig
+from graphc.kernels.source import DeviceFunction
+from graphc.loops.op import Loop
 from graphc.ops.creation import State
-from graphc.ops.loop import Loop
-from graphc.passes.fuse import Fused
-from graphc.passes.part import Part
-from graphc.schedule.cost import Target, part_seconds, transfer_seconds
+from graphc.schedule.cost import Target, fusion_seconds, transfer_seconds
 from graphc.schedule.place import Placement, pinned_input
 
 
-class Copy(NamedTuple):
+class Replica(NamedTuple):
     """A node's value on one context."""
 
     node: int
@@ -34,12 +34,12 @@ class Task:
     """
 
     context: int
-    bodies: list[Body]
-    reads: list[Copy]
-    writes: list[Copy]
+    bodies: list[DeviceFunction]
+    reads: list[Replica]
+    writes: list[Replica]
     seconds: float
     after: list[Task] = field(default_factory=list)
-    replays: Part | None = None
+    replays: Fusion | None = None
 
     @property
     def is_transfer(self) -> bool:
@@ -47,14 +47,14 @@ class Task:
 
     @property
     def tiles(self) -> int:
-        return sum(body.layout.tiles for body in self.bodies)
+        return sum(body.config.tiles for body in self.bodies)
 
 
-def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) -> list[Task]:
-    """A task for each part, in order, preceded by the transfers of what it lacks."""
+def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target]) -> list[Task]:
+    """A task for each fusion, in order, preceded by the transfers of what it lacks."""
     dag = fused.computation.dag
     updated = {node: name for name, node in fused.computation.updates.items()}
-    writers: dict[Copy, Task] = {}
+    writers: dict[Replica, Task] = {}
     origins: dict[int, int] = {}
     old_readers: dict[tuple[str, int], list[Task]] = defaultdict(list)
     tasks = []
@@ -70,11 +70,11 @@ def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) ->
         writers.update(dict.fromkeys(task.writes, task))
         tasks.append(task)
 
-    for part in fused.parts:
-        context = placement.parts[part]
+    for fusion in fused.fusions:
+        context = placement.fusions[fusion]
         target = targets[context]
         reads, writes = (
-            [Copy(node, context) for node in nodes] for nodes in (part.reads, part.writes)
+            [Replica(node, context) for node in nodes] for nodes in (fusion.reads, fusion.writes)
         )
         for wanted in reads:
             op = dag[wanted.node].op
@@ -86,12 +86,12 @@ def make_tasks(fused: Fused, placement: Placement, targets: Sequence[Target]) ->
                 origin = context if op.kind is Kind.STORED else origins[wanted.node]
             if origin != context and wanted not in writers:
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
-                add(Task(context, [], [Copy(wanted.node, origin)], [wanted], seconds))
-        seconds = target.speed.launch + part_seconds(part, target.speed)
-        if isinstance(part.anchor, Loop) and not isinstance(part.anchor.way, Layout):
-            add(Task(context, [], reads, writes, seconds, replays=part))
+                add(Task(context, [], [Replica(wanted.node, origin)], [wanted], seconds))
+        seconds = target.speed.launch + fusion_seconds(fusion, target.speed)
+        if isinstance(fusion.anchor, Loop) and not isinstance(fusion.anchor.strategy, KernelConfig):
+            add(Task(context, [], reads, writes, seconds, replays=fusion))
         else:
-            body = Body(part, choose_layout(part, target.card, target.winners))
+            body = DeviceFunction(fusion, choose_config(fusion, target.card, target.winners))
             add(Task(context, [body], reads, writes, seconds))
-        origins |= dict.fromkeys(part.writes, context)
+        origins |= dict.fromkeys(fusion.writes, context)
     return tasks

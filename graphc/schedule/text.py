@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from graphc.errors import byte_count
 from graphc.ir.dag import Node
-from graphc.kernels.persistent import PersistentLayout
-from graphc.ops.loop import Loop
+from graphc.loops.op import Loop
+from graphc.loops.persistent import PersistentConfig
 from graphc.schedule.plan import Boundary, Kernel, Plan, Repeat, Span, Step, Transfer, Use
 
 
@@ -34,10 +34,12 @@ def describe(plan: Plan) -> str:
 
 def describe_loops(plan: Plan) -> list[str]:
     """How each outermost loop runs, and why."""
-    parts = [step.part for step in plan.steps if isinstance(step, Repeat)]
-    parts += [body.part for step in plan.steps if isinstance(step, Kernel) for body in step.bodies]
-    ways = (part.anchor.way for part in parts if isinstance(part.anchor, Loop))
-    return [f"{way}, because {way.reason}" for way in ways]
+    fusions = [step.fusion for step in plan.steps if isinstance(step, Repeat)]
+    fusions += [
+        body.fusion for step in plan.steps if isinstance(step, Kernel) for body in step.bodies
+    ]
+    strategies = (fusion.anchor.strategy for fusion in fusions if isinstance(fusion.anchor, Loop))
+    return [f"{strategy}, because {strategy.reason}" for strategy in strategies]
 
 
 def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
@@ -52,12 +54,14 @@ def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
 
 def _buffers_of(step: Step) -> Iterator[tuple[Span, Node]]:
     if isinstance(step, Repeat):
-        part = step.part
-        nodes = map(part.dag.__getitem__, part.reads + part.writes)
+        fusion = step.fusion
+        nodes = map(fusion.dag.__getitem__, fusion.reads + fusion.writes)
         yield from zip(step.reads + step.writes, nodes, strict=True)
     elif isinstance(step, Kernel):
-        for part in (body.part for body in step.bodies):
-            yield from ((step.spans[node], part.dag[node]) for node in part.reads + part.writes)
+        for fusion in (body.fusion for body in step.bodies):
+            yield from (
+                (step.spans[node], fusion.dag[node]) for node in fusion.reads + fusion.writes
+            )
 
 
 def _counted(count: int, noun: str) -> str:
@@ -82,25 +86,25 @@ def _step_lines(plan: Plan, position: int, step: Step) -> Iterator[str]:
 
 def _work_lines(plan: Plan, step: Kernel | Repeat) -> Iterator[str]:
     if isinstance(step, Repeat):
-        loop = step.part.anchor
+        loop = step.fusion.anchor
         assert isinstance(loop, Loop)
-        yield f"{step.part.dag[step.part.group.members[0]].site.label}: {loop.way}"
-        yield f"because {loop.way.reason}"
+        yield f"{step.fusion.dag[step.fusion.group.members[0]].site.label}: {loop.strategy}"
+        yield f"because {loop.strategy.reason}"
         for inner in step.turn:
             first, *rest = _work_lines(plan, inner)
             yield from (first, *(f"    {line}" for line in rest))
         return
     yield f"{step.name} <<<{step.code.blocks}, {step.code.threads}>>>"
     for body in step.bodies:
-        yield f"{', '.join(body.labels)}: {body.layout}"
-        if isinstance(body.layout, PersistentLayout):
-            yield f"  because {body.layout.reason}"
-            for number, stage in enumerate(body.layout.stages):
+        yield f"{', '.join(body.labels)}: {body.config}"
+        if isinstance(body.config, PersistentConfig):
+            yield f"  because {body.config.reason}"
+            for number, stage in enumerate(body.config.stages):
                 for each in stage:
-                    yield f"  stage {number}, {', '.join(each.placed.labels)}: {each.placed.layout}"
-        for verb, nodes in (("reads ", body.part.reads), ("writes", body.part.writes)):
+                    yield f"  stage {number}, {', '.join(each.placed.labels)}: {each.placed.config}"
+        for verb, nodes in (("reads ", body.fusion.reads), ("writes", body.fusion.writes)):
             for node in nodes:
-                yield f"  {verb} {_buffer(plan, step.spans[node], body.part.dag[node])}"
+                yield f"  {verb} {_buffer(plan, step.spans[node], body.fusion.dag[node])}"
 
 
 def _buffer(plan: Plan, span: Span, node: Node, with_offset: bool = True) -> str:

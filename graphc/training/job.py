@@ -16,7 +16,7 @@ from graphc.optim import Adam
 from graphc.optim.optimizer import Optimizer
 from graphc.runtime.context import Context
 from graphc.training.data.dataset import Dataset
-from graphc.training.data.found import Found
+from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.reading import Reader
 
 DEFAULT_BATCH = 128
@@ -26,7 +26,7 @@ DEFAULT_BATCH = 128
 class Data:
     training: Dataset
     held: Dataset | None
-    found: Mapping[str, Found]  # the training data as it was read, for messages
+    found: Mapping[str, LoadedArray]  # the training data as it was read, for messages
 
 
 @dataclass(frozen=True)

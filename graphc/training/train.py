@@ -17,10 +17,10 @@ from graphc.model.graph import Graph
 from graphc.ops.value import Value
 from graphc.optim.optimizer import Optimizer
 from graphc.runtime.ranks import group
+from graphc.training.checkpointer import Checkpointer, Ranks
 from graphc.training.data.encoding import Encoding
 from graphc.training.display import Display
 from graphc.training.job import Job
-from graphc.training.keeper import Keeper, Ranks
 from graphc.training.metrics import Log, Record
 from graphc.training.plot import check_plottable, plot_logs
 from graphc.training.position import Position
@@ -68,7 +68,7 @@ def train(
         step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
         evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
         display = stack.enter_context(Display(progress and ranks.rank == 0))
-        keeper = Keeper(graph, out, ranks)
+        keeper = Checkpointer(graph, out, ranks)
         notes = keeper.restore() if resume else None
         with display.busy_with("reading the data"):
             read = job.read(step.input_names, evaluate.input_names, step.contexts[0])

@@ -15,11 +15,11 @@ from graphc.model.debug import NanFound
 from graphc.model.program import Program
 from graphc.runtime.array import Array
 from graphc.training import interrupts
+from graphc.training.checkpointer import Checkpointer, Ranks
 from graphc.training.data.dataset import Run
 from graphc.training.display import Display
 from graphc.training.epoch import collected, launch, runs_for
 from graphc.training.job import Data, Job
-from graphc.training.keeper import Keeper, Ranks
 from graphc.training.metrics import Record
 from graphc.training.position import Position
 
@@ -33,7 +33,7 @@ class Trainer:
     position: Position
     ranks: Ranks
     display: Display
-    keeper: Keeper
+    keeper: Checkpointer
     debug: bool
     _compiled: set[Hashable] = field(default_factory=set)
 

@@ -8,18 +8,18 @@ from typing import NamedTuple, TypeAlias
 
 import networkx as nx
 
+from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Dag
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
-from graphc.kernels.persistent import PersistentLayout
+from graphc.kernels.gemm.tiles import GemmProblem
+from graphc.loops.op import Loop, Strategy, operands_and_results
+from graphc.loops.persistent import PersistentConfig
+from graphc.loops.replay import Replayed
 from graphc.ops.creation import Input, State
-from graphc.ops.loop import Loop, Way, operands_and_results
 from graphc.ops.passing import Copy
 from graphc.passes.guard import FLAG_OUTPUTS
-from graphc.passes.part import Part
-from graphc.passes.tiles import Product
 from graphc.schedule.plan import Kernel, Plan, Repeat, Span
-from graphc.schedule.replay import Replayed
 from graphc.views.wording import listed, short_places
 
 
@@ -76,7 +76,7 @@ def flow_of(diagram: Diagram) -> nx.DiGraph[Box]:
 def diagram_of(plan: Plan) -> Diagram:
     inputs: dict[str, Box] = {}
     arrows: list[Arrow] = []
-    placed = {part: (number, context) for number, context, part, _ in _parts(plan)}
+    placed = {fusion: (number, context) for number, context, fusion, _ in _parts(plan)}
 
     def leaf(dag: Dag, node: int) -> list[_Source]:
         if isinstance(op := dag[node].op, Input):
@@ -88,24 +88,24 @@ def diagram_of(plan: Plan) -> Diagram:
     scope.connect()
     results = plan.outputs[: -FLAG_OUTPUTS if plan.faults else None]
     returned, outputs = {x for binding in results for x in binding.regions}, []
-    for _, _, part, spans in _parts(plan):
-        for node in (node for node in part.writes if spans[node].region in returned):
-            made = part.dag[node]
+    for _, _, fusion, spans in _parts(plan):
+        for node in (node for node in fusion.writes if spans[node].region in returned):
+            made = fusion.dag[node]
             outputs.append(Box(None, [made.site.label], [f"output {made.type}"]))
             arrows += [
-                Arrow(x, outputs[-1]) for x in scope.sources(part.dag, node) if isinstance(x, Box)
+                Arrow(x, outputs[-1]) for x in scope.sources(fusion.dag, node) if isinstance(x, Box)
             ]
     return Diagram([*inputs.values(), *scope.items, *outputs], list(dict.fromkeys(arrows)))
 
 
-def _parts(plan: Plan) -> Iterator[tuple[int, int, Part, dict[int, Span]]]:
+def _parts(plan: Plan) -> Iterator[tuple[int, int, Fusion, dict[int, Span]]]:
     """Each with its step's number, its context, and the places of its results."""
     for number, step in enumerate(plan.steps):
         if isinstance(step, Kernel):
-            yield from ((number, step.lane.context, x.part, {**step.spans}) for x in step.bodies)
+            yield from ((number, step.lane.context, x.fusion, {**step.spans}) for x in step.bodies)
         elif isinstance(step, Repeat):
-            spans = dict(zip(step.part.writes, step.writes, strict=True))
-            yield number, step.lane.context, step.part, spans
+            spans = dict(zip(step.fusion.writes, step.writes, strict=True))
+            yield number, step.lane.context, step.fusion, spans
 
 
 _Source: TypeAlias = Box | str  # a param is only named
@@ -116,35 +116,39 @@ class _Scope:
 
     def __init__(
         self,
-        placed: dict[Part, tuple[int, int]],
+        placed: dict[Fusion, tuple[int, int]],
         leaf: Callable[[Dag, int], list[_Source]],
         arrows: list[Arrow],
     ) -> None:
         self._leaf, self._arrows = leaf, arrows
-        self._boxes: dict[Part, Box] = {}
-        self._loops: dict[Part, _Scope] = {}
-        self._makers = {node: part for part in placed for node in part.writes}
+        self._boxes: dict[Fusion, Box] = {}
+        self._loops: dict[Fusion, _Scope] = {}
+        self._makers = {node: fusion for fusion in placed for node in fusion.writes}
         self.items: list[Item] = []
-        for part in _in_order(list(placed)):
-            if isinstance(part.anchor, Loop):
-                inner = self._loops[part] = self._open(part, part.anchor.way, placed[part])
-                title = f"{part.dag[part.group.members[0]].site.label}: {part.anchor.way}"
-                self.items.append(Frame(title, inner.items, str(part.anchor.way)))
+        for fusion in _in_order(list(placed)):
+            if isinstance(fusion.anchor, Loop):
+                inner = self._loops[fusion] = self._open(
+                    fusion, fusion.anchor.strategy, placed[fusion]
+                )
+                title = (
+                    f"{fusion.dag[fusion.group.members[0]].site.label}: {fusion.anchor.strategy}"
+                )
+                self.items.append(Frame(title, inner.items, str(fusion.anchor.strategy)))
             else:
-                self._boxes[part] = _box(part, *placed[part])
-                self.items.append(self._boxes[part])
+                self._boxes[fusion] = _box(fusion, *placed[fusion])
+                self.items.append(self._boxes[fusion])
 
     def connect(self) -> None:
-        for part, box in self._boxes.items():
-            for source in (x for node in part.reads for x in self.sources(part.dag, node)):
+        for fusion, box in self._boxes.items():
+            for source in (x for node in fusion.reads for x in self.sources(fusion.dag, node)):
                 if isinstance(source, Box):
                     self._arrows.append(Arrow(source, box))
                 elif source not in box.params:
                     box.params.append(source)
-        for part, inner in self._loops.items():
+        for fusion, inner in self._loops.items():
             inner.connect()
-            assert isinstance(part.anchor, Loop)
-            body = part.anchor.way.body
+            assert isinstance(fusion.anchor, Loop)
+            body = fusion.anchor.strategy.body
             for key, node in body.computation.updates.items():
                 carry = body.leaves.get(key)
                 readers = [box for each, box in inner._boxes.items() if carry in each.reads]
@@ -154,62 +158,72 @@ class _Scope:
                 self._arrows += [Arrow(a, b, is_carried=True) for a in makers for b in readers]
 
     def sources(self, dag: Dag, node: int) -> list[_Source]:
-        if (part := self._makers.get(node)) is None:
+        if (fusion := self._makers.get(node)) is None:
             return self._leaf(dag, node)
-        if not isinstance(part.anchor, Loop):
-            return [self._boxes[part]]
-        _, results = operands_and_results(dag, part.group.members)
-        step, returned = part.anchor.way.body.computation, part.anchor.way.body.returned
+        if not isinstance(fusion.anchor, Loop):
+            return [self._boxes[fusion]]
+        _, results = operands_and_results(dag, fusion.group.members)
+        step, returned = (
+            fusion.anchor.strategy.body.computation,
+            fusion.anchor.strategy.body.returned,
+        )
         inside = [*map(step.updates.get, returned), *step.outputs]
         made = dict(zip(results, inside, strict=True)).get(node)
-        return [] if made is None else self._loops[part].sources(step.dag, made)
+        return [] if made is None else self._loops[fusion].sources(step.dag, made)
 
-    def _open(self, loop: Part, way: Way, place: tuple[int, int]) -> _Scope:
+    def _open(self, loop: Fusion, strategy: Strategy, place: tuple[int, int]) -> _Scope:
         operands, _ = operands_and_results(loop.dag, loop.group.members)
 
         def leaf(dag: Dag, node: int) -> list[_Source]:
             key = dag[node].op.attributes.get("key")
             return self.sources(loop.dag, operands[key]) if key in operands else []
 
-        return _Scope(dict.fromkeys(_parts_of(way), place), leaf, self._arrows)
+        return _Scope(dict.fromkeys(_parts_of(strategy), place), leaf, self._arrows)
 
 
-def _in_order(parts: Sequence[Part]) -> list[Part]:
+def _in_order(fusions: Sequence[Fusion]) -> list[Fusion]:
     """As the model made them. One that reads only params or inputs comes before its reader."""
-    ordered = sorted(parts, key=lambda part: min(part.group.members))
-    made = {node for part in parts for node in part.writes}
-    first_reads = {node: n for n, part in reversed([*enumerate(ordered)]) for node in part.reads}
+    ordered = sorted(fusions, key=lambda fusion: min(fusion.group.members))
+    made = {node for fusion in fusions for node in fusion.writes}
+    first_reads = {
+        node: n for n, fusion in reversed([*enumerate(ordered)]) for node in fusion.reads
+    }
 
-    def place(number: int, part: Part) -> float:
-        readers = [first_reads[node] for node in part.writes if node in first_reads]
-        return min(readers) - 0.5 if readers and made.isdisjoint(part.reads) else number
+    def place(number: int, fusion: Fusion) -> float:
+        readers = [first_reads[node] for node in fusion.writes if node in first_reads]
+        return min(readers) - 0.5 if readers and made.isdisjoint(fusion.reads) else number
 
-    return [part for _, part in sorted(enumerate(ordered), key=lambda pair: place(*pair))]
+    return [fusion for _, fusion in sorted(enumerate(ordered), key=lambda pair: place(*pair))]
 
 
-def _parts_of(way: Way) -> list[Part]:
-    if isinstance(way, PersistentLayout):
-        return [each.part for each in way.parts]
-    assert isinstance(way, Replayed)
-    own = ([task.replays] if task.replays else [x.part for x in task.bodies] for task in way.tasks)
-    return [part for parts in own for part in parts]
+def _parts_of(strategy: Strategy) -> list[Fusion]:
+    if isinstance(strategy, PersistentConfig):
+        return [each.fusion for each in strategy.fusions]
+    assert isinstance(strategy, Replayed)
+    own = (
+        [task.replays] if task.replays else [x.fusion for x in task.bodies]
+        for task in strategy.tasks
+    )
+    return [fusion for fusions in own for fusion in fusions]
 
 
 def _is_work(op: Op) -> bool:
     return op.kind is not Kind.VIEW and not isinstance(op, Copy)
 
 
-def _box(part: Part, step: int, context: int) -> Box:
-    dag = part.dag
-    working = [x for x in part.nodes if _is_work(dag[x].op)]
-    own = {dag[node].site.label for node in part.group.members}
-    sites = [dag[node].site for node in working or part.group.members]
-    sites = [site for site in sites if site.label in own or site.name] or [dag[part.writes[0]].site]
+def _box(fusion: Fusion, step: int, context: int) -> Box:
+    dag = fusion.dag
+    working = [x for x in fusion.nodes if _is_work(dag[x].op)]
+    own = {dag[node].site.label for node in fusion.group.members}
+    sites = [dag[node].site for node in working or fusion.group.members]
+    sites = [site for site in sites if site.label in own or site.name] or [
+        dag[fusion.writes[0]].site
+    ]
     ops = [
-        f"matmul {Product.of(part, node)}" if node in part.products else dag[node].op.name
+        f"matmul {GemmProblem.of(fusion, node)}" if node in fusion.products else dag[node].op.name
         for node in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)
     ]
-    results = listed((str(dag[node].type) for node in part.writes), 2)
+    results = listed((str(dag[node].type) for node in fusion.writes), 2)
     places = [site.place for site in sites]
     return Box(
         context,
@@ -217,5 +231,5 @@ def _box(part: Part, step: int, context: int) -> Box:
         details=[listed(ops, 4) or "copy", f"→ {results}"],
         footer=f"#{step}  {short_places(places)}",
         tooltip="\n".join(dict.fromkeys(map(str, sites))),
-        likeness=(context, part.fingerprint),
+        likeness=(context, fusion.fingerprint),
     )

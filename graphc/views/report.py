@@ -93,8 +93,8 @@ def _row(
         nbytes = sum(step.reads[0].nbytes for step in steps)
         name = f"transfer from {first.source}"
         return Row(name, first.context, labels, [], *measured, nbytes, 0, None, None)
-    parts = (body.part for step in steps if isinstance(step, Kernel) for body in step.bodies)
-    sites = [site for part in parts for site in sites_of(part)]
+    fusions = (body.fusion for step in steps if isinstance(step, Kernel) for body in step.bodies)
+    sites = [site for fusion in fusions for site in sites_of(fusion)]
     nodes = list(dict.fromkeys(site.label for site in sites))
     lines = list(dict.fromkeys(site.place for site in sites if short_places([site.place])))
     nbytes, flops = runs * work.bytes_moved(first), work.flops(first)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from graphc.ops.loop import Loop
+from graphc.loops.op import Loop
 from graphc.runtime.timing import Interval
 from graphc.schedule.plan import Kernel, Plan, Repeat, Step, Transfer
 from graphc.schedule.streams import MAIN_STREAM, TRANSFER_STREAM, Lane
@@ -48,11 +48,11 @@ def _described(step: Step) -> tuple[str, dict[str, Any]]:
     if isinstance(step, Transfer):
         return f"transfer {step.label}", {"from": step.source, "bytes": step.reads[0].nbytes}
     if isinstance(step, Repeat):
-        assert isinstance(step.part.anchor, Loop)
-        name, parts, amounts = str(step.part.anchor.way), [step.part], {}
+        assert isinstance(step.fusion.anchor, Loop)
+        name, fusions, amounts = str(step.fusion.anchor.strategy), [step.fusion], {}
     else:
         assert isinstance(step, Kernel)
-        name, parts = step.name, [body.part for body in step.bodies]
+        name, fusions = step.name, [body.fusion for body in step.bodies]
         amounts = {"bytes": work.bytes_moved(step), "flops": work.flops(step).total()}
-    nodes = dict.fromkeys(str(site) for part in parts for site in sites_of(part))
+    nodes = dict.fromkeys(str(site) for fusion in fusions for site in sites_of(fusion))
     return name, {"nodes": list(nodes), **amounts}

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from graphc.fusion.fusion import Fusion
 from graphc.ir.site import Site
-from graphc.kernels.persistent import PersistentLayout
-from graphc.ops.loop import Loop
-from graphc.passes.part import Part
+from graphc.loops.op import Loop
+from graphc.loops.persistent import PersistentConfig
 
 _NUMBER = re.compile(r"([0-9]+)")
 
@@ -19,12 +19,12 @@ def printable(text: str) -> str:
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
-def sites_of(part: Part) -> Iterator[Site]:
+def sites_of(fusion: Fusion) -> Iterator[Site]:
     """Of a persistent loop, those of its body too."""
-    yield from (part.dag[node].site for node in part.group.members)
-    if isinstance(part.anchor, Loop) and isinstance(part.anchor.way, PersistentLayout):
-        for stage in part.anchor.way.parts:
-            yield from sites_of(stage.part)
+    yield from (fusion.dag[node].site for node in fusion.group.members)
+    if isinstance(fusion.anchor, Loop) and isinstance(fusion.anchor.strategy, PersistentConfig):
+        for stage in fusion.anchor.strategy.fusions:
+            yield from sites_of(stage.fusion)
 
 
 def short_places(places: Iterable[str]) -> str:

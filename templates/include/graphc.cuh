@@ -4,7 +4,6 @@
 #include "gelu.cuh"
 #include "math.cuh"
 #include "random.cuh"
-#include "team.cuh"
+#include "thread_group.cuh"
 #include "tf32.cuh"
-#include "tiles.cuh"
 #include "vector.cuh"

@@ -18,7 +18,7 @@ from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.passing import Cast, Copy, Where
 from graphc.ops.reduce import CumulativeSum, Max, Min, Product, Reduce, Sum
-from graphc.ops.rows import Put, Totals
+from graphc.ops.scatter_rows import ScatterRows, SegmentSum
 
 _ULPS = 8  # between two libraries' versions of a function such as tanh
 _INEXACT = """acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 hypot log log10 log1p
@@ -73,7 +73,9 @@ class Ball:
 def apply(op, operands):
     value = np.asarray(op.reference(*(x.value for x in operands)))
     radius = np.broadcast_to(_radius(op, value, operands), value.shape)
-    is_sum = isinstance(op, Reduce | MatMul | CumulativeSum | Totals) or op.name == "scatter_add"
+    is_sum = (
+        isinstance(op, Reduce | MatMul | CumulativeSum | SegmentSum) or op.name == "scatter_add"
+    )
     is_signed = all(x.is_signed for x in operands) and not is_sum and op.name not in _LOSES_SIGNS
     return Ball(value, np.where(np.isnan(radius), np.inf, radius), is_signed)
 
@@ -126,13 +128,13 @@ def _radius(op, value, operands):
             count = operands[0].value.size // max(value.size, 1)
             count = value.shape[op.axis] if isinstance(op, CumulativeSum) else count
             return _of_sum(op, value, operands, [0], count)
-        case Totals():
+        case SegmentSum():
             return _of_sum(op, value, operands, [1], operands[0].value.size)
         case Scatter(adds=True):
             return _of_sum(op, value, operands, [0, 2], operands[1].value.size + 1)
         case Reduce():
             return operands[0].radius.max(op.axis, keepdims=True, initial=0)
-        case Take() | Scatter() | Put():
+        case Take() | Scatter() | ScatterRows():
             moved = [0] if isinstance(op, Take) else [0, len(operands) - 1]
             return _routed(op, operands, moved, lambda x: x.radius)
     if op.kind is Kind.VIEW and operands:

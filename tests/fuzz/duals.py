@@ -17,7 +17,7 @@ from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.formula import Elementwise
 from graphc.ops.passing import Cast, Copy
 from graphc.ops.random import Uniform
-from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
+from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
 from tests.fuzz.scripts import extents
 from tests.fuzz.walking import Walk
 
@@ -147,11 +147,11 @@ class _Evaluation(Walk):
                 return Dual(op.as_full(operands[0].value).reference())
             case Uniform():
                 return Dual(op.reference(self._leaves[op.stream], *(x.value for x in operands)))
-            case Step():
+            case ScanStep():
                 return Dual(self._turns[op.loop][0])
             case Carry():
                 return replace(self._turns[op.loop][1][op.number], is_norm=False)
-            case At():
+            case ScanSlice():
                 xs, step = operands[0], int(operands[1].value)
                 return Dual(xs.value[step], None if xs.tangent is None else xs.tangent[step])
             case Pick():

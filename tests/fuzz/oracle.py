@@ -8,7 +8,7 @@ from graphc.ops.attention import BIAS, LENGTHS, Attention
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.random import Uniform
-from graphc.ops.recurrence import At, Carry, Pick, Scan, Step
+from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
 from graphc.ops.tracking import Track
 from tests.fuzz import balls
 from tests.fuzz.balls import Ball
@@ -79,11 +79,11 @@ class _Evaluation(Walk):
                 return balls.apply(op, [self._leaves[op.stream], *operands])
             case Track():
                 return operands[0]
-            case Step():
+            case ScanStep():
                 return Ball.exactly(np.int32(self._turns[op.loop][0]))
             case Carry():
                 return self._turns[op.loop][1][op.number]
-            case At():
+            case ScanSlice():
                 xs, step = operands
                 return Ball(xs.value[step.value, ...], xs.radius[step.value, ...], xs.is_signed)
             case Pick():

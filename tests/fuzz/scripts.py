@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 
 import graphc
+from graphc.autodiff import reverse as gradient
+from graphc.autodiff.reverse import gradients
 from graphc.ir import dims, dtypes
 from graphc.optim import optimizer
-from graphc.passes import gradient
-from graphc.passes.gradient import gradients
 
 SIZE_NAMES = "batch", "n"
 

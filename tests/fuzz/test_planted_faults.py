@@ -6,14 +6,19 @@ from unittest import mock
 
 import pytest
 
-from graphc.ir.scalar import parts
-from graphc.kernels.writer import Sweep
+from graphc.autodiff import reverse as gradient
+from graphc.autodiff.zeros import DENSE, KnownZeros
+from graphc.codegen.writer import VectorLoop
+from graphc.fusion import fuser as fuse
+from graphc.ir.scalar import subexpressions
+from graphc.kernels.conv import channels_last as convolutions
+from graphc.kernels.gemm import lowering as engines
+from graphc.kernels.scatter import lowering as scatters
 from graphc.ops import collective, elementwise
 from graphc.ops.attention import Attention
 from graphc.ops.reduce import Max
-from graphc.ops.rows import Rows
-from graphc.passes import convolutions, engines, fuse, gradient, scatters, simplify
-from graphc.passes.zeros import DENSE, KnownZeros
+from graphc.ops.scatter_rows import SortedIds
+from graphc.passes import simplify
 from tests.fuzz import edges, layers
 from tests.fuzz.campaign import run_batch
 from tests.fuzz.checking import assert_agrees, check
@@ -43,7 +48,7 @@ def loses_the_turn(real, *arguments):
 FAULTS = {
     "a maximum starts from zero": mock.patch.object(Max, "identity", lambda *_: 0),
     "the first update wins": mock.patch.object(
-        scatters, "Rows", lambda ids, extent, axis, last_first: Rows(ids, extent, axis)
+        scatters, "SortedIds", lambda ids, extent, axis, last_first: SortedIds(ids, extent, axis)
     ),
     "an update overwrites what others read": mock.patch.object(
         fuse._Fuser, "_try_in_place", lambda *_: True
@@ -71,7 +76,7 @@ def test_a_planted_fault_is_found(fault):
 
 def recursing(real, sweep, scalar, level):
     if sweep._known(scalar) is None and scalar not in sweep._inlined:
-        sweep._inlined.update(texts_of(sweep, parts(scalar), sweep._own_level(scalar)))
+        sweep._inlined.update(texts_of(sweep, subexpressions(scalar), sweep._own_level(scalar)))
     return real(sweep, scalar, level)
 
 
@@ -88,7 +93,7 @@ def without_residual(real, op, slot, *arguments):
 # Each with the move that is meant to find it, and the kind of failure.
 AT_EDGES = {
     "attention loses log(sum)": (
-        wrapping(Attention, "gradient", without_residual),
+        wrapping(Attention, "vjp", without_residual),
         layers.attention_at_extremes,
         "differs",
     ),
@@ -118,7 +123,7 @@ AT_EDGES = {
         "wrong gradient",
     ),
     "the writer recurses": (
-        wrapping(Sweep, "_text", recursing),
+        wrapping(VectorLoop, "_text", recursing),
         edges.deep_chain,
         "RecursionError",
     ),

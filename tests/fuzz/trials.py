@@ -6,25 +6,29 @@ from dataclasses import dataclass, field, replace
 from unittest import mock
 
 from graphc.card import Card
-from graphc.ops.tiled import Engine
-from graphc.passes import engines
+from graphc.kernels.gemm import lowering as engines
+from graphc.kernels.gemm.ops import Engine
+from graphc.loops import watchdog
 from graphc.runtime.host import HostContext
-from graphc.schedule import watchdog
 from tests.schedule.ways import WAYS, running_loops
 
 # Rules that only large arrays would meet, and the thresholds at which small ones do.
 _LOWERED = {
-    "repeats": {"roots._LARGE": 16},
-    "recycling": {"fuse._RECYCLED_BYTES": 16, "order._NEGLIGIBLE_BYTES": 0},
-    "splits": {"split._BLOCK_LIMIT": 32, "split._LEAST_PIECE": 8, "split._SERIAL_STEPS": 1},
-    "merges": {
-        "scatters._SORTED_BY_A_BLOCK": 8,
-        "scatters._MOST_WAYS": 3,
-        "scatters._LONGEST_SERIAL_SUM": 4,
+    "repeats": {"fusion.roots._LARGE": 16},
+    "recycling": {"fusion.fuser._RECYCLED_BYTES": 16, "fusion.order._NEGLIGIBLE_BYTES": 0},
+    "splits": {
+        "kernels.reduce.split._BLOCK_LIMIT": 32,
+        "kernels.reduce.split._LEAST_PIECE": 8,
+        "kernels.reduce.split._SERIAL_STEPS": 1,
     },
-    "padding": {"padding._LEAST_ELEMENTS": 4, "padding._LEAST_LENGTH": 2},
-    "buckets": {"shard._BUCKET_BYTES": 64},
-    "folding": {"simplify._LARGEST_FOLDED": 4},
+    "merges": {
+        "kernels.scatter.lowering._SORTED_BY_A_BLOCK": 8,
+        "kernels.scatter.lowering._MOST_WAYS": 3,
+        "kernels.scatter.lowering._LONGEST_SERIAL_SUM": 4,
+    },
+    "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
+    "buckets": {"passes.shard._BUCKET_BYTES": 64},
+    "folding": {"passes.simplify._LARGEST_FOLDED": 4},
 }
 _CARDS = {
     "T4": Card.typical("sm_75"),
@@ -62,10 +66,10 @@ class Trial:
             calls=rng.choice([2, 2, 3]),
             loops=rng.random() < 0.3,
             way=rng.choice([*WAYS, None, None]),
-            engine=rng.choice([None, None, None, "WARP", "WARPGROUP", "DIRECT"]),
+            engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
         )
-        needs_hopper = trial.engine == "WARPGROUP" or trial.way == "cluster"
+        needs_hopper = trial.engine == "WGMMA" or trial.way == "cluster"
         card = random.Random(repr(trial)).choice([None, None, None, *_CARDS])
         return trial if needs_hopper else replace(trial, card=card)
 
@@ -87,7 +91,7 @@ class Trial:
         with ExitStack() as stack:
             for name in self.lowered:
                 for constant, value in _LOWERED[name].items():
-                    stack.enter_context(mock.patch(f"graphc.passes.{constant}", value))
+                    stack.enter_context(mock.patch(f"graphc.{constant}", value))
             stack.enter_context(running_loops(self.way))
             if self.card:
                 stack.enter_context(mock.patch.object(HostContext, "card", _CARDS[self.card]))
@@ -99,7 +103,7 @@ class Trial:
 
 def _preferring(engine):
     def only(plain, precision, card, has_wgmma):
-        ways = list(offered(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP))
+        ways = list(offered(plain, precision, card, has_wgmma and engine is Engine.WGMMA))
         return [way for way in ways if way.engine is engine] or ways
 
     offered = engines._engines

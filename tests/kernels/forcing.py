@@ -4,14 +4,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from graphc.ops.tiled import Engine
-from graphc.passes import engines, tiles
+from graphc.kernels.gemm import lowering as engines
+from graphc.kernels.gemm import tiles
+from graphc.kernels.gemm.ops import Engine
 
 ENGINES = {
     tiles.FmaTile: Engine.FMA,
     tiles.DirectTile: Engine.DIRECT,
-    tiles.WarpTile: Engine.WARP,
-    tiles.WarpgroupTile: Engine.WARPGROUP,
+    tiles.MmaTile: Engine.MMA,
+    tiles.WgmmaTile: Engine.WGMMA,
 }
 
 
@@ -20,11 +21,11 @@ def forcing(engine, tile=None, piece=None):
     def ways(plain, precision, card, has_wgmma):
         if engine is Engine.DIRECT and plain.dtype != "float64":
             return [replace(plain, engine=engine)]
-        offered = engines_of(plain, precision, card, has_wgmma and engine is Engine.WARPGROUP)
+        offered = engines_of(plain, precision, card, has_wgmma and engine is Engine.WGMMA)
         return [plain] if engine.takes_views else list(offered)[1:2]
 
     def splits(whole):
-        return [replace(whole, piece=min(piece or whole.k, whole.k))]
+        return [replace(whole, k_per_split=min(piece or whole.k, whole.k))]
 
     def only(product, card):
         return [tile] if tile else candidates(product, card)

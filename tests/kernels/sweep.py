@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import graphc
-from graphc.ops.tiled import Engine
+from graphc.kernels.gemm.ops import Engine
 from tests.helpers import assert_close, evaluate
 from tests.kernels.forcing import forcing
 
@@ -46,7 +46,7 @@ def check_products(seed, count, on, largest=1500):
 
     # Left to itself, the model would give the small ones to FMA, and none to mma.sync.
     if seed % 4:
-        with forcing([Engine.WARPGROUP, Engine.WARP, Engine.DIRECT][seed % 4 - 1]):
+        with forcing([Engine.WGMMA, Engine.MMA, Engine.DIRECT][seed % 4 - 1]):
             results = evaluate(apply, *arrays, on=on)
     else:
         results = evaluate(apply, *arrays, on=on)

@@ -9,9 +9,9 @@ import graphc
 from graphc import nn
 from graphc.card import H100, Card
 from graphc.ir import dtypes
-from graphc.kernels import attention as layouts
+from graphc.kernels.attention import config as layouts
+from graphc.kernels.gemm.ops import Engine
 from graphc.ops.attention import fused_attention
-from graphc.ops.tiled import Engine
 from tests.helpers import assert_close, declare, evaluate, integers, normal, plan_of
 from tests.nn.references import attended
 
@@ -19,11 +19,11 @@ from tests.nn.references import attended
 TOLERANCES = {"bfloat16": 8e-3, "float16": 1e-3, "float32": 2e-6, "float64": 1e-13}
 # A card on which 16-bit floats take each engine.
 CARDS = {
-    Engine.WARPGROUP: H100,
-    Engine.WARP: Card.typical("sm_80"),
+    Engine.WGMMA: H100,
+    Engine.MMA: Card.typical("sm_80"),
     Engine.FMA: Card.typical("sm_75", "GTX 1660"),
 }
-KINDS = [("bfloat16", Engine.WARPGROUP), ("float16", Engine.WARPGROUP), ("bfloat16", Engine.WARP)]
+KINDS = [("bfloat16", Engine.WGMMA), ("float16", Engine.WGMMA), ("bfloat16", Engine.MMA)]
 KINDS += [("float16", Engine.FMA), ("float32", Engine.FMA), ("float64", Engine.FMA)]
 
 
@@ -56,7 +56,7 @@ def dtype(request):
     (dtype, engine), choose = request.param, layouts.attention_tile
 
     def tile(op, q, v, card, may_use_wgmma):
-        chosen = choose(op, q, v, CARDS[engine], may_use_wgmma and engine is Engine.WARPGROUP)
+        chosen = choose(op, q, v, CARDS[engine], may_use_wgmma and engine is Engine.WGMMA)
         assert chosen.engine is engine
         return chosen
 
@@ -150,12 +150,12 @@ def test_unusual_sizes(queries, keys, size, device):
 
 
 def test_a_persistent_block_takes_pairs_of_shares(cuda_device):
-    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), layouts.AttentionLayout.choose
+    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), layouts.AttentionConfig.choose
     with mock.patch.object(
-        layouts.AttentionLayout, "choose", lambda *x: choose(*x[:2], Card(H100.architecture, 2))
+        layouts.AttentionConfig, "choose", lambda *x: choose(*x[:2], Card(H100.architecture, 2))
     ):
         (kernel,) = plan_of(lambda *x: nn.attention(*x, is_causal=True), *arrays[:3]).kernels
-        assert kernel.bodies[0].layout.pairs
+        assert kernel.bodies[0].config.pairs
         check(arrays, cuda_device, is_causal=True)
 
 

@@ -5,9 +5,9 @@ import pytest
 
 import graphc
 from graphc import nn
+from graphc.kernels.gemm import tiles
+from graphc.kernels.gemm.ops import Engine
 from graphc.ops.convolution import convolve
-from graphc.ops.tiled import Engine
-from graphc.passes import tiles
 from tests.helpers import TOLERANCES, assert_close, evaluate, normal, plan_of
 from tests.kernels.forcing import ENGINES, forcing
 from tests.nn.references import convolved
@@ -47,13 +47,13 @@ def check(image, weight, *geometry, dtype, on, tolerance=None, **options):
 @pytest.mark.parametrize(
     ("engine", "dtype"),
     [
-        (Engine.WARPGROUP, "bfloat16"),
-        (Engine.WARPGROUP, "float32"),
+        (Engine.WGMMA, "bfloat16"),
+        (Engine.WGMMA, "float32"),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [
-                (Engine.WARP, "float16"),
-                (Engine.WARP, "float64"),
+                (Engine.MMA, "float16"),
+                (Engine.MMA, "float64"),
                 (Engine.DIRECT, "float32"),
                 (Engine.FMA, "float32"),
             ]
@@ -66,16 +66,14 @@ def test_every_engine(engine, dtype, case, cuda_device):
         check(*CASES[case], dtype=dtype, on=cuda_device)
 
 
-@pytest.mark.parametrize(
-    "tile", [tiles.WarpgroupTile(128, 256, 2), tiles.WarpgroupTile(128, 64)], ids=str
-)
+@pytest.mark.parametrize("tile", [tiles.WgmmaTile(128, 256, 2), tiles.WgmmaTile(128, 64)], ids=str)
 def test_large_tiles_gather_too(tile, cuda_device):
     with forcing(ENGINES[type(tile)], tile):
         check(*CASES["padded"], dtype="bfloat16", on=cuda_device)
 
 
 def test_tf32_rounds_what_it_gathers(cuda_device):
-    with forcing(Engine.WARPGROUP):
+    with forcing(Engine.WGMMA):
         check(*CASES["padded"], dtype="float32", on=cuda_device, tolerance=4e-4, precision="tf32")
 
 
@@ -98,8 +96,8 @@ def test_a_residual_block_is_one_kernel_for_each_convolution():
         body
         for kernel in plan.kernels
         for body in kernel.bodies
-        if body.part.group.elements >= x.size // 4
+        if body.fusion.group.elements >= x.size // 4
     ]
-    kinds = [str(body.layout).split()[0] for body in large]
+    kinds = [str(body.config).split()[0] for body in large]
     assert kinds == ["transposing", "product", "3211264", "product", "product", "4096"]
     assert plan.scratch_bytes < 2.5 * x.nbytes, "no window is stored"

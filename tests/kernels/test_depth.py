@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphc
-from graphc.kernels import templates
+from graphc.codegen import templates
 from graphc.runtime import toolchain
 from graphc.runtime.cuda import nvcc
 from graphc.runtime.cuda.compiler import flags_for
@@ -36,7 +36,12 @@ def test_nvcc_compiles_the_deepest_kernel(tmp_path):
     plan = plan_of(functools.partial(chain, graphc, "horner", 800), X)
     (source := tmp_path / "kernel.cu").write_text(plan.kernels[0].source)
     assert len(plan.kernels) > 1, "a deeper one is possible"
-    flags = *flags_for(plan.codes), "-arch=sm_90a", f"-I{templates.INCLUDE}", "--cubin"
+    flags = (
+        *flags_for(plan.codes),
+        "-arch=sm_90a",
+        *(f"-I{path}" for path in templates.INCLUDE_PATH),
+        "--cubin",
+    )
     compiler = nvcc.choose("sm_90a").path
     assert "warning" not in toolchain.run(compiler, *flags, source, "-o", tmp_path / "out")
 

@@ -9,15 +9,15 @@ import graphc
 from graphc import nn, optim
 from graphc.card import H100
 from graphc.ir import dtypes
-from graphc.kernels.tensor_cores import WarpgroupLayout, straddling
-from graphc.ops.tiled import Engine
-from graphc.passes import tiles
+from graphc.kernels.gemm import tiles
+from graphc.kernels.gemm.ops import Engine
+from graphc.kernels.gemm.tensor_cores import WgmmaConfig, straddling
 from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
 from tests.kernels.forcing import ENGINES, forcing
 
 KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "tf32": "tf32"}
 TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
-LACKS = {Engine.WARPGROUP: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
+LACKS = {Engine.WGMMA: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
 each_engine = pytest.mark.parametrize("engine", Engine, ids=lambda engine: engine.name)
 
 
@@ -29,7 +29,7 @@ def every_tile():
     for engine in Engine:
         for kind in ("float32", "float64") if engine is Engine.FMA else KINDS:
             planes = 2 if kind == "float32" else 1
-            product = tiles.Product(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
+            product = tiles.GemmProblem(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
             if kind not in LACKS.get(engine, ()):
                 for number, tile in enumerate(tiles.candidates(product, H100)):
                     is_slow = number > 0 and kind not in ("bfloat16", "float32")
@@ -70,7 +70,7 @@ def test_batches_slices_and_pieces_of_k(kind, engine, cuda_device):
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_a_persistent_block_takes_many_tiles(cluster, cuda_device):
     a, b = normal(70, 130, 8, dtype="bfloat16"), normal(70, 8, 8, dtype="bfloat16")
-    with forcing(Engine.WARPGROUP, tiles.WarpgroupTile(128, 128, cluster)):
+    with forcing(Engine.WGMMA, tiles.WgmmaTile(128, 128, cluster)):
         assert plan_of(graphc.matmul, a, b).kernels[0].code.blocks == H100.multiprocessors
         check(lambda a, b: [a @ b], [a, b], cuda_device, "bfloat16")
 
@@ -78,8 +78,8 @@ def test_a_persistent_block_takes_many_tiles(cluster, cuda_device):
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_warpgroups_take_turns_with_a_blocks_tiles(cluster, cuda_device, monkeypatch):
     arrays = [normal(5, *shape, dtype="bfloat16") for shape in ((130, 136), (136, 8), (130, 8))]
-    monkeypatch.setattr(WarpgroupLayout, "tiles", 2)  # so each has five, and the ring wraps
-    with forcing(Engine.WARPGROUP, tiles.WarpgroupTile(128, 128, cluster, takes_turns=True)):
+    monkeypatch.setattr(WgmmaConfig, "tiles", 2)  # so each has five, and the ring wraps
+    with forcing(Engine.WGMMA, tiles.WgmmaTile(128, 128, cluster, is_pingpong=True)):
         check(lambda a, b, c: [a @ b + c], arrays, cuda_device, "bfloat16")
 
 
@@ -113,7 +113,7 @@ def test_an_optimizer_updates_in_the_epilogue(engine, cuda_device):
     expected, _ = trained("cpu")
     with forcing(engine):
         actual, plan = trained(cuda_device)
-    parts = [body.part for kernel in plan.kernels for body in kernel.bodies]
+    parts = [body.fusion for kernel in plan.kernels for body in kernel.bodies]
     assert any(part.anchor and len(part.overwrites) == 3 for part in parts)
     assert_close(actual, expected, 1e-5)
 
@@ -135,7 +135,7 @@ DRAWS = {
     "widely scaled": widely_scaled,
 }
 tensor_cores = pytest.mark.parametrize(
-    "engine", [Engine.WARP, Engine.WARPGROUP, Engine.DIRECT], ids=lambda engine: engine.name
+    "engine", [Engine.MMA, Engine.WGMMA, Engine.DIRECT], ids=lambda engine: engine.name
 )
 
 
@@ -208,6 +208,6 @@ def test_lines_that_straddle_those_of_the_cache_get_wider_tiles_unless_they_are_
         return graphc.compile(product, on="cpu").plan().kernels[-1].bodies[0]
 
     aligned, odd = last_part(4992, "bfloat16"), last_part(5000, "bfloat16")
-    assert (straddling(aligned.part), straddling(odd.part)) == ((False, False), (True, True))
-    assert aligned.layout.tile.columns < odd.layout.tile.columns
-    assert straddling(last_part(5000, "float32").part) == (False, False)
+    assert (straddling(aligned.fusion), straddling(odd.fusion)) == ((False, False), (True, True))
+    assert aligned.config.tile.block_n < odd.config.tile.block_n
+    assert straddling(last_part(5000, "float32").fusion) == (False, False)

@@ -13,7 +13,7 @@ import graphc
 from benchmarks import models
 from graphc import nn, optim, testing
 from graphc.card import Card
-from graphc.kernels import templates
+from graphc.codegen import templates
 from graphc.runtime import toolchain
 from graphc.runtime.cuda import nvcc
 from graphc.runtime.cuda.compiler import flags_for
@@ -103,7 +103,7 @@ def compiled(plan, arch, compiler, folder):
     flags = (
         *flags_for(plan.codes),
         f"-arch={arch}",
-        f"-I{templates.INCLUDE}",
+        *(f"-I{path}" for path in templates.INCLUDE_PATH),
         "--cubin",
         "-Xptxas=-v",
     )
@@ -189,7 +189,7 @@ def test_skipping_the_runtimes_header_changes_no_machine_code(name, tmp_path):
     assert nvcc.WITHOUT_RUNTIME_HEADER in flags_for(codes)
     sections = []
     for flags in (nvcc.FLAGS, flags_for(codes)):
-        flags = *flags, "-arch=sm_90a", f"-I{templates.INCLUDE}", "--cubin"
+        flags = *flags, "-arch=sm_90a", *(f"-I{path}" for path in templates.INCLUDE_PATH), "--cubin"
         toolchain.run(nvcc.choose("sm_90a").path, *flags, source, "-o", tmp_path / "out")
         sections.append(executable_sections((tmp_path / "out").read_bytes()))
     assert len(sections[0]) == len(codes)

@@ -88,7 +88,7 @@ def test_mixed_precision_keeps_float32_weights_and_follows_float32(device):
     step = convnet(device, "float32", precision="bfloat16")
     assert_same_training(step, convnet(dtype="float32"), 3e-2)
     assert {x.dtype.name for x in step.graph.params.values()} == {"float32"}
-    parts = [body.part for kernel in step.plan(batch=7).kernels for body in kernel.bodies]
+    parts = [body.fusion for kernel in step.plan(batch=7).kernels for body in kernel.bodies]
     operands = [
         x.dag[node] for x in parts for product in x.products for node in x.dag.operands(product)
     ]

@@ -5,7 +5,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.ops.rows import Put
+from graphc.ops.scatter_rows import ScatterRows
 from tests.helpers import assert_close, integers, normal
 
 ROWS, WIDTH = 50, 8
@@ -47,7 +47,7 @@ def assert_same_training(actual, expected, tolerance=1e-12):
 
 
 def puts_of(plan):
-    return [len(x.part.puts) for kernel in plan.kernels for x in kernel.bodies if x.part.puts]
+    return [len(x.fusion.puts) for kernel in plan.kernels for x in kernel.bodies if x.fusion.puts]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -211,7 +211,9 @@ def test_a_scatter_whose_old_and_new_values_meet_is_not_in_place(device):
     program = graphc.compile(new - table[::-1], updates={table: new}, on=device)
     assert program(ids=[4, 0, 4]).numpy().tolist() == [-3, -2, 0, 2, 6]
     assert g.params["table"].numpy().tolist() == [1, 1, 2, 3, 6]
-    assert not any(isinstance(x.part.anchor, Put) for k in program.plan().kernels for x in k.bodies)
+    assert not any(
+        isinstance(x.fusion.anchor, ScatterRows) for k in program.plan().kernels for x in k.bodies
+    )
 
 
 @pytest.mark.parametrize("sharded", [False, True])

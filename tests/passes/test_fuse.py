@@ -4,7 +4,7 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn, optim
-from graphc.passes.precedence import Precedence
+from graphc.fusion.precedence import Precedence
 from tests.helpers import assert_close, evaluate, normal, plan_of
 
 

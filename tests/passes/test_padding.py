@@ -4,7 +4,7 @@ import pytest
 
 import graphc
 from graphc import nn
-from graphc.passes import padding
+from graphc.kernels.gemm import padding
 from tests.helpers import assert_close, evaluate, integers, normal, plan_of
 
 

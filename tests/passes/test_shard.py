@@ -106,7 +106,7 @@ def test_gradients_are_exchanged_in_buckets_while_the_backward_pass_goes_on(monk
     bucketed = plan()
     own = [step for step in bucketed.steps if step.lane.context == 0]
     kernels = [step for step in own if isinstance(step, Kernel)]
-    products = [x for x in kernels if any("product" in str(body.layout) for body in x.bodies)]
+    products = [x for x in kernels if any("product" in str(body.config) for body in x.bodies)]
     first = next(x for x in own if x in bucketed.transfers and x.reads[0].nbytes > 4)
     assert own.index(first) < own.index(products[-1])
     assert first.lane != products[-1].lane

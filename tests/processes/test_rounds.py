@@ -7,7 +7,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.schedule.plan import Exchange, Kernel
-from graphc.schedule.ranks import own_part
+from graphc.schedule.ranks import rank_plan
 from graphc.schedule.streams import TRANSFER_STREAM
 
 
@@ -23,7 +23,7 @@ def plan_of_a_step(ranks, layers, width, batch):
 
 
 def exchanges_of(plan, rank):
-    return [step for step in own_part(plan, rank).steps if isinstance(step, Exchange)]
+    return [step for step in rank_plan(plan, rank).steps if isinstance(step, Exchange)]
 
 
 def messages_of(exchange, rank):
@@ -63,7 +63,7 @@ def test_a_small_all_reduce_is_two_exchanges():
 
 
 def test_early_gradients_travel_beside_the_backward_pass():
-    steps = own_part(plan_of_a_step(3, 6, 1024, 8000), 1).steps
+    steps = rank_plan(plan_of_a_step(3, 6, 1024, 8000), 1).steps
     number, first = next(
         (number, step)
         for number, step in enumerate(steps)

@@ -6,7 +6,7 @@ import pytest
 import graphc
 from graphc.card import H100
 from graphc.runtime import cache
-from graphc.runtime.winners import Winners
+from graphc.runtime.autotune_cache import AutotuneCache
 from tests.helpers import evaluate, normal, run_python
 
 
@@ -85,12 +85,12 @@ def test_the_limit_evicts_what_was_used_longest_ago_and_nothing_foreign(folder, 
         return bool(built)
 
     monkeypatch.setenv("GRAPHC_CACHE_MIB", "1")
-    Winners(H100).remember("product", "tile")
+    AutotuneCache(H100).remember("product", "tile")
     (foreign := folder / "notes.txt").write_bytes(bytes(2 << 20))
     (abandoned := folder / ".0123abcd.ef.partial").touch()
     assert [key for key in "abcadacb" if is_built(key)] == list("abcdb")
     assert (foreign.exists(), abandoned.exists()) == (True, False)
-    assert dict(Winners(H100)) == {"product": "tile"}
+    assert dict(AutotuneCache(H100)) == {"product": "tile"}
 
 
 def test_a_limit_must_be_a_number(monkeypatch):

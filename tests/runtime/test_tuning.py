@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from benchmarks import models
-from graphc.ops.tiled import Engine
-from graphc.runtime import cache, tuning
+from graphc.kernels.gemm.ops import Engine
+from graphc.runtime import autotune as tuning
+from graphc.runtime import cache
 from tests.helpers import normal
 from tests.kernels.forcing import forcing
 
@@ -15,12 +16,12 @@ def own_cache(tmp_path, monkeypatch):
 
 def tiles_in(program):
     bodies = (body for kernel in program.plan().kernels for body in kernel.bodies)
-    return [body.layout.tile for body in bodies if body.part.anchor]
+    return [body.config.tile for body in bodies if body.fusion.anchor]
 
 
 @pytest.mark.parametrize(
     ("dtype", "engine"),
-    [("bfloat16", Engine.WARPGROUP), ("float32", Engine.WARPGROUP), ("float64", Engine.WARP)],
+    [("bfloat16", Engine.WGMMA), ("float32", Engine.WGMMA), ("float64", Engine.MMA)],
 )
 def test_a_winner_is_remembered_and_changes_no_bit(dtype, engine, cuda_device, monkeypatch):
     measure, measured = tuning.measure, []

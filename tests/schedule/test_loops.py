@@ -10,15 +10,16 @@ import graphc
 from benchmarks import models
 from graphc import nn, optim
 from graphc.card import H100, Card
-from graphc.kernels.persistent import PersistentLayout
-from graphc.schedule import loops, watchdog
+from graphc.loops import lowering as loops
+from graphc.loops import watchdog
+from graphc.loops.persistent import PersistentConfig
 from tests.helpers import ROOT, assert_close, declare, evaluate, normal, plan_of, run_python
 from tests.schedule.ways import WAYS, running_loops
 
 
 def persistent_in(plan):
-    layouts = (body.layout for kernel in plan.kernels for body in kernel.bodies)
-    return [layout for layout in layouts if isinstance(layout, PersistentLayout)]
+    layouts = (body.config for kernel in plan.kernels for body in kernel.bodies)
+    return [layout for layout in layouts if isinstance(layout, PersistentConfig)]
 
 
 def invented_cell(batch, units, dtype="float32", on="cpu", steps=100):
@@ -59,7 +60,7 @@ def test_a_product_of_concatenations_is_cut_at_the_seams(cuda_device):
     with running_loops("grid"):
         ((stage,),) = persistent_in(plan_of(apply, h, xs, w))[0].stages
         actual = evaluate(apply, h, xs, w, on=cuda_device)
-    assert [product.k for product in stage.placed.layout.products] == [12, 7]
+    assert [product.k for product in stage.placed.config.products] == [12, 7]
     for x in xs.astype("float64"):
         h = np.concatenate([h, x], 1) @ w
     assert_close(actual, h)
@@ -131,8 +132,8 @@ def test_a_display_cuts_a_long_loop_into_stretches_with_the_same_bits(
             replace(x, step_seconds=1e-9) for x in ways(*arguments) if x.scope.name.lower() == way
         ]
 
-    (context,), ways = graphc.contexts(device), loops.persistent_ways
-    monkeypatch.setattr(loops, "persistent_ways", slow_ways)
+    (context,), ways = graphc.contexts(device), loops.persistent_configs
+    monkeypatch.setattr(loops, "persistent_configs", slow_ways)
     monkeypatch.setattr(watchdog, "LONGEST_SECONDS", 4.5e-9)
     whole, lengths = run()
     monkeypatch.setattr(context, "card", replace(context.card, has_watchdog=True))

@@ -3,7 +3,7 @@ import random
 import graphc
 from graphc import nn
 from graphc.schedule.arena import Arena
-from graphc.schedule.scratch import Scratch
+from graphc.schedule.scratch import ScratchAllocator
 from graphc.schedule.streams import Clocks, Lane
 
 
@@ -38,7 +38,7 @@ def test_a_stream_takes_over_only_the_memory_that_it_knows_to_be_free():
     clocks, main, side = Clocks(), Lane(0, 0), Lane(0, 2)
     for lane, after in (main, []), (main, []), (side, [0]), (side, [1]):
         clocks.add(lane, after)
-    scratch = Scratch(clocks)
+    scratch = ScratchAllocator(clocks)
     scratch.retire(first := scratch.allocate(1024, main.stream, 0), users=[0, 1])
     early, late = (scratch.allocate(1024, side.stream, slot) for slot in (2, 3))
     assert [scratch.offset(block) for block in (first, early, late)] == [0, 1024, 0]

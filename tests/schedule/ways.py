@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
-from graphc.schedule import loops
+from graphc.loops import lowering as loops
 
 WAYS = ("block", "cluster", "grid", "mail", "replayed")
 
@@ -14,5 +14,5 @@ def running_loops(way):
         found = (each for each in ways(*arguments) if each.scope.name.lower() == way)
         return [replace(each, step_seconds=1e-9) for each in found]
 
-    ways = loops.persistent_ways
-    return mock.patch.object(loops, "persistent_ways", only) if way else nullcontext()
+    ways = loops.persistent_configs
+    return mock.patch.object(loops, "persistent_configs", only) if way else nullcontext()

@@ -7,11 +7,11 @@
 //   attention_gradient2_out  float32[4, 16, 4096]
 
 #include "graphc.cuh"
-#include "attention.cuh"
-#include "warpgroup_attention.cuh"
+#include "attention/attention.cuh"
+#include "attention/wgmma.cuh"
 
 // Causal attention, 4 x 16 heads of 128, 4096 queries and 4096 keys, by wgmma in tiles of 128 queries.
-__device__ __forceinline__ void attention_k0_part0(
+__device__ __forceinline__ void attention_k0_fusion0(
     const int64_t tile,
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
@@ -34,13 +34,13 @@ __device__ __forceinline__ void attention_k0_part0(
   return values;
   };
   const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
-  const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> normalizer_result{attention_gradient_out};
+  const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention_gradient_out};
   const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention_gradient2_out};
   const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::attend(engine, share, scores, output_result, normalizer_result, residual_result);
+    gc::attend(engine, share, scores, output_result, lse_result, residual_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 1, 2, 4>;
   Engine::run(shares, query_map, query_map, key_map, value_map, work);
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_attention_gradien
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_k0_part0(blockIdx.x, q_in, k_in, v_in, attention_out, attention_gradient_out,
+  attention_k0_fusion0(blockIdx.x, q_in, k_in, v_in, attention_out, attention_gradient_out,
       attention_gradient2_out, query_map, key_map, value_map);
 }
 
@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_attention_gradien
 #include "graphc.cuh"
 
 // 262144 rows of 128, 8 threads to each.
-__device__ __forceinline__ void attention_gradient_k1_part0(
+__device__ __forceinline__ void attention_gradient_k1_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ attention_in,
@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_gradient_k1(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ attention_in,
     float* __restrict__ attention_gradient_out) {
-  attention_gradient_k1_part0(blockIdx.x, q_in, attention_in, attention_gradient_out);
+  attention_gradient_k1_fusion0(blockIdx.x, q_in, attention_in, attention_gradient_out);
 }
 
 // attention_gradient_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
@@ -112,11 +112,11 @@ extern "C" __global__ void __launch_bounds__(256) attention_gradient_k1(
 //   attention_gradient_out  bfloat16[4, 16, 4096, 128]
 
 #include "graphc.cuh"
-#include "attention.cuh"
-#include "warpgroup_attention.cuh"
+#include "attention/attention.cuh"
+#include "attention/wgmma.cuh"
 
 // Causal attention's gradient, 4 x 16 heads of 128, 4096 queries and 4096 keys, by wgmma in tiles of 128 queries.
-__device__ __forceinline__ void attention_gradient_k2_part0(
+__device__ __forceinline__ void attention_gradient_k2_fusion0(
     const int64_t tile,
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
@@ -140,7 +140,7 @@ __device__ __forceinline__ void attention_gradient_k2_part0(
     values[0] = 0.0f;
   return values;
   };
-  const auto normalizer = [&](const int64_t batch, const int64_t head, const int64_t time) {
+  const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
     const float attention_gradient_0 = attention_gradient_in[batch * 65536 + head * 4096 + time];
     values[0] = attention_gradient_0;
@@ -163,7 +163,7 @@ __device__ __forceinline__ void attention_gradient_k2_part0(
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_queries(engine, share, scores, normalizer, residual, delta, query_result);
+    gc::pull_back_to_queries(engine, share, scores, lse, residual, delta, query_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 2, 1, 4>;
   Engine::run(shares, query_map, grad_map, key_map, value_map, work);
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_gradient_k2_part0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
+  attention_gradient_k2_fusion0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
       attention_gradient2_in, attention_gradient3_in, attention_gradient_out, query_map,
       grad_map, key_map, value_map);
 }
@@ -197,11 +197,11 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
 //   attention_gradient2_out  bfloat16[4, 16, 4096, 128]
 
 #include "graphc.cuh"
-#include "attention.cuh"
-#include "warpgroup_attention.cuh"
+#include "attention/attention.cuh"
+#include "attention/wgmma.cuh"
 
 // Causal attention's gradient, 4 x 16 heads of 128, 4096 queries and 4096 keys, by wgmma in tiles of 128 keys.
-__device__ __forceinline__ void attention_gradient_k3_part0(
+__device__ __forceinline__ void attention_gradient_k3_fusion0(
     const int64_t tile,
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
@@ -226,7 +226,7 @@ __device__ __forceinline__ void attention_gradient_k3_part0(
     values[0] = 0.0f;
   return values;
   };
-  const auto normalizer = [&](const int64_t batch, const int64_t head, const int64_t time) {
+  const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
     const auto attention_gradient_0 = gc::load<2>(&attention_gradient_in[batch * 65536 + head * 4096 + time]);
     #pragma unroll
@@ -259,7 +259,7 @@ __device__ __forceinline__ void attention_gradient_k3_part0(
 
   const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
   const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_keys(engine, share, scores, normalizer, residual, delta, key_result, value_result);
+    gc::pull_back_to_keys(engine, share, scores, lse, residual, delta, key_result, value_result);
   };
   using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 64, 128, 128, 2, 2, 4>;
   Engine::run(shares, key_map, value_map, query_map, grad_map, work);
@@ -278,7 +278,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_gradient_k3_part0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
+  attention_gradient_k3_fusion0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
       attention_gradient2_in, attention_gradient3_in, attention_gradient_out,
       attention_gradient2_out, query_map, grad_map, key_map, value_map);
 }

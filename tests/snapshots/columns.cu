@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // 12000 columns of 800, 32 threads to each.
-__device__ __forceinline__ void var_k0_part0(
+__device__ __forceinline__ void var_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ var_out) {
@@ -38,7 +38,7 @@ __device__ __forceinline__ void var_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) var_k0(
     const float* __restrict__ a_in,
     float* __restrict__ var_out) {
-  var_k0_part0(blockIdx.x, a_in, var_out);
+  var_k0_fusion0(blockIdx.x, a_in, var_out);
 }
 
 // var_k1: 3 blocks of 256 threads, with 2048 bytes of shared memory.
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(256) var_k0(
 #include "graphc.cuh"
 
 // 96 columns of 125, 32 threads to each.
-__device__ __forceinline__ void var_k1_part0(
+__device__ __forceinline__ void var_k1_fusion0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void var_k1_part0(
 extern "C" __global__ void __launch_bounds__(256) var_k1(
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  var_k1_part0(blockIdx.x, var_in, var_out);
+  var_k1_fusion0(blockIdx.x, var_in, var_out);
 }
 
 // var_k2: 375 blocks of 256 threads, with 2048 bytes of shared memory.
@@ -94,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(256) var_k1(
 #include "graphc.cuh"
 
 // 12000 columns of 800, 32 threads to each.
-__device__ __forceinline__ void var_k2_part0(
+__device__ __forceinline__ void var_k2_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     const float* __restrict__ var_in,
@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(256) var_k2(
     const float* __restrict__ a_in,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  var_k2_part0(blockIdx.x, a_in, var_in, var_out);
+  var_k2_fusion0(blockIdx.x, a_in, var_in, var_out);
 }
 
 // var_k3: 3 blocks of 256 threads, with 2048 bytes of shared memory.
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(256) var_k2(
 #include "graphc.cuh"
 
 // 96 columns of 125, 32 threads to each.
-__device__ __forceinline__ void var_k3_part0(
+__device__ __forceinline__ void var_k3_fusion0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
@@ -175,5 +175,5 @@ __device__ __forceinline__ void var_k3_part0(
 extern "C" __global__ void __launch_bounds__(256) var_k3(
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  var_k3_part0(blockIdx.x, var_in, var_out);
+  var_k3_fusion0(blockIdx.x, var_in, var_out);
 }

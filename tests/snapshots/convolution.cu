@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // Map of 294912, 8 to a thread.
-__device__ __forceinline__ void conv2d_0_k0_part0(
+__device__ __forceinline__ void conv2d_0_k0_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ conv2d_0_weight_in,
     gc::bfloat16* __restrict__ conv2d_0_out) {
@@ -22,7 +22,7 @@ __device__ __forceinline__ void conv2d_0_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
     const gc::bfloat16* __restrict__ conv2d_0_weight_in,
     gc::bfloat16* __restrict__ conv2d_0_out) {
-  conv2d_0_k0_part0(blockIdx.x, conv2d_0_weight_in, conv2d_0_out);
+  conv2d_0_k0_fusion0(blockIdx.x, conv2d_0_weight_in, conv2d_0_out);
 }
 
 // conv2d_0_k1: 132 blocks of 384 threads, with 229632 bytes of shared memory.
@@ -32,10 +32,10 @@ extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
 //   conv2d_0_out      bfloat16[64, 28, 28, 256]
 
 #include "graphc.cuh"
-#include "warpgroup_product.cuh"
+#include "gemm/wgmma.cuh"
 
 // Product 50176 x 1152 x 256, by wgmma in tiles of 128 x 128.
-__device__ __forceinline__ void conv2d_0_k1_part0(
+__device__ __forceinline__ void conv2d_0_k1_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ a_in,
     const gc::bfloat16* __restrict__ conv2d_0_in,
@@ -94,5 +94,5 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) conv2d_
     const gc::bfloat16* __restrict__ conv2d_0_bias_in,
     gc::bfloat16* __restrict__ conv2d_0_out,
     const __grid_constant__ gc::TensorMap b_map) {
-  conv2d_0_k1_part0(blockIdx.x, a_in, conv2d_0_in, conv2d_0_bias_in, conv2d_0_out, b_map);
+  conv2d_0_k1_fusion0(blockIdx.x, a_in, conv2d_0_in, conv2d_0_bias_in, conv2d_0_out, b_map);
 }

@@ -14,10 +14,10 @@
 //   getitem_gradient_out  int64[128]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "sort/merge_sort.cuh"
 
 // 1 rows of 128, 32 threads to each.
-__device__ __forceinline__ void fault_flag_k0_part0(
+__device__ __forceinline__ void fault_flag_k0_fusion0(
     const int tile,
     const int* __restrict__ ids_in,
     int64_t* __restrict__ table_step_io,
@@ -64,7 +64,7 @@ __device__ __forceinline__ void fault_flag_k0_part0(
 }
 
 // 1 rows of 8192, 256 threads to each.
-__device__ __forceinline__ void dropout_k0_part1(
+__device__ __forceinline__ void dropout_k0_fusion1(
     const int tile,
     const float* __restrict__ table_in,
     const int* __restrict__ ids_in,
@@ -109,7 +109,7 @@ __device__ __forceinline__ void dropout_k0_part1(
 }
 
 // Sort of 128 keys, from runs of 1 to runs of 128.
-__device__ __forceinline__ void getitem_gradient_k0_part2(
+__device__ __forceinline__ void getitem_gradient_k0_fusion2(
     const int tile,
     const int* __restrict__ ids_in,
     int64_t* __restrict__ getitem_gradient_out) {
@@ -139,13 +139,13 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropou
     float* __restrict__ mean_out,
     int64_t* __restrict__ getitem_gradient_out) {
   if (blockIdx.x < 1) {
-    fault_flag_k0_part0(blockIdx.x, ids_in, table_step_io, fault_flag_io, table_update_out,
+    fault_flag_k0_fusion0(blockIdx.x, ids_in, table_step_io, fault_flag_io, table_update_out,
         table_update2_out, fault_flag_out, fault_flag2_out);
   } else if (blockIdx.x < 2) {
-    dropout_k0_part1(blockIdx.x - 1, table_in, ids_in, random_random_0_in, dropout_out,
+    dropout_k0_fusion1(blockIdx.x - 1, table_in, ids_in, random_random_0_in, dropout_out,
         dropout2_out, mean_out);
   } else {
-    getitem_gradient_k0_part2(blockIdx.x - 2, ids_in, getitem_gradient_out);
+    getitem_gradient_k0_fusion2(blockIdx.x - 2, ids_in, getitem_gradient_out);
   }
 }
 
@@ -160,10 +160,10 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropou
 //   fault_flag_in          int32[]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "scatter/segment_sum.cuh"
 
 // Map of 128, 1 to a thread.
-__device__ __forceinline__ void getitem_gradient_k1_part0(
+__device__ __forceinline__ void getitem_gradient_k1_fusion0(
     const int tile,
     const int64_t* __restrict__ getitem_gradient_in,
     int* __restrict__ getitem_gradient_out,
@@ -181,7 +181,7 @@ __device__ __forceinline__ void getitem_gradient_k1_part0(
 }
 
 // 128 merged rows of 64, 4 to a thread.
-__device__ __forceinline__ void getitem_gradient_k1_part1(
+__device__ __forceinline__ void getitem_gradient_k1_fusion1(
     const int tile,
     const bool* __restrict__ dropout_in,
     const float* __restrict__ dropout2_in,
@@ -212,7 +212,7 @@ __device__ __forceinline__ void getitem_gradient_k1_part1(
 }
 
 // Map of 2, 1 to a thread.
-__device__ __forceinline__ void dropout_k1_part2(
+__device__ __forceinline__ void dropout_k1_fusion2(
     const int tile,
     int64_t* __restrict__ random_random_0_io,
     const int* __restrict__ fault_flag_in) {
@@ -236,13 +236,13 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_dropout_k1(
     int64_t* __restrict__ random_random_0_io,
     const int* __restrict__ fault_flag_in) {
   if (blockIdx.x < 1) {
-    getitem_gradient_k1_part0(blockIdx.x, getitem_gradient_in, getitem_gradient_out,
+    getitem_gradient_k1_fusion0(blockIdx.x, getitem_gradient_in, getitem_gradient_out,
         getitem_gradient2_out);
   } else if (blockIdx.x < 9) {
-    getitem_gradient_k1_part1(blockIdx.x - 1, dropout_in, dropout2_in, getitem_gradient_in,
+    getitem_gradient_k1_fusion1(blockIdx.x - 1, dropout_in, dropout2_in, getitem_gradient_in,
         getitem_gradient3_out);
   } else {
-    dropout_k1_part2(blockIdx.x - 9, random_random_0_io, fault_flag_in);
+    dropout_k1_fusion2(blockIdx.x - 9, random_random_0_io, fault_flag_in);
   }
 }
 
@@ -254,7 +254,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_dropout_k1(
 #include "graphc.cuh"
 
 // Map of 1000, 4 to a thread.
-__device__ __forceinline__ void getitem_gradient_k2_part0(
+__device__ __forceinline__ void getitem_gradient_k2_fusion0(
     const int tile,
     const int* __restrict__ getitem_gradient_in,
     const bool* __restrict__ getitem_gradient2_in,
@@ -293,7 +293,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_k2(
     const int* __restrict__ getitem_gradient_in,
     const bool* __restrict__ getitem_gradient2_in,
     int* __restrict__ getitem_gradient_out) {
-  getitem_gradient_k2_part0(blockIdx.x, getitem_gradient_in, getitem_gradient2_in,
+  getitem_gradient_k2_fusion0(blockIdx.x, getitem_gradient_in, getitem_gradient2_in,
       getitem_gradient_out);
 }
 
@@ -310,7 +310,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_k2(
 #include "graphc.cuh"
 
 // Map of 64000, 4 to a thread.
-__device__ __forceinline__ void getitem_gradient_k3_part0(
+__device__ __forceinline__ void getitem_gradient_k3_fusion0(
     const int tile,
     float* __restrict__ table_io,
     const float* __restrict__ getitem_gradient_in,
@@ -360,6 +360,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_table_update_
     const float* __restrict__ table_update_in,
     const float* __restrict__ table_update2_in,
     const int* __restrict__ fault_flag_in) {
-  getitem_gradient_k3_part0(blockIdx.x, table_io, getitem_gradient_in, getitem_gradient2_in,
-      table_mean_io, table_power_io, table_update_in, table_update2_in, fault_flag_in);
+  getitem_gradient_k3_fusion0(blockIdx.x, table_io, getitem_gradient_in,
+      getitem_gradient2_in, table_mean_io, table_power_io, table_update_in, table_update2_in,
+      fault_flag_in);
 }

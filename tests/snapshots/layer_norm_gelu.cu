@@ -7,7 +7,7 @@
 #include "graphc.cuh"
 
 // 32768 rows of 4096, 128 threads to each.
-__device__ __forceinline__ void norm_k0_part0(
+__device__ __forceinline__ void norm_k0_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ x_in,
     const gc::bfloat16* __restrict__ norm_weight_in,
@@ -67,5 +67,5 @@ extern "C" __global__ void __launch_bounds__(256) norm_gelu_k0(
     const gc::bfloat16* __restrict__ norm_weight_in,
     const gc::bfloat16* __restrict__ norm_bias_in,
     gc::bfloat16* __restrict__ gelu_out) {
-  norm_k0_part0(blockIdx.x, x_in, norm_weight_in, norm_bias_in, gelu_out);
+  norm_k0_fusion0(blockIdx.x, x_in, norm_weight_in, norm_bias_in, gelu_out);
 }

@@ -3,10 +3,10 @@
 //   log_softmax_out  float32[512, 32768]
 
 #include "graphc.cuh"
-#include "cluster_team.cuh"
+#include "reduce/cluster_group.cuh"
 
 // 512 rows of 32768, 1024 threads to each.
-__device__ __forceinline__ void log_softmax_k0_part0(
+__device__ __forceinline__ void log_softmax_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
@@ -58,5 +58,5 @@ __device__ __forceinline__ void log_softmax_k0_part0(
 extern "C" __global__ void __cluster_dims__(4) __launch_bounds__(256) log_softmax_k0(
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
-  log_softmax_k0_part0(blockIdx.x, a_in, log_softmax_out);
+  log_softmax_k0_fusion0(blockIdx.x, a_in, log_softmax_out);
 }

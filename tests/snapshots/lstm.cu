@@ -4,7 +4,7 @@
 #include "graphc.cuh"
 
 // Map of 16384, 8 to a thread.
-__device__ __forceinline__ void lstm_k0_part0(
+__device__ __forceinline__ void lstm_k0_fusion0(
     const int tile,
     gc::float16* __restrict__ lstm_out) {
   const int at = (tile * 256 + threadIdx.x) * 8;
@@ -18,7 +18,7 @@ __device__ __forceinline__ void lstm_k0_part0(
 
 extern "C" __global__ void __launch_bounds__(256) lstm_k0(
     gc::float16* __restrict__ lstm_out) {
-  lstm_k0_part0(blockIdx.x, lstm_out);
+  lstm_k0_fusion0(blockIdx.x, lstm_out);
 }
 
 // lstm_k1: 2048 blocks of 256 threads, with 0 bytes of shared memory.
@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_k0(
 #include "graphc.cuh"
 
 // Map of 4194304, 8 to a thread.
-__device__ __forceinline__ void lstm_k1_part0(
+__device__ __forceinline__ void lstm_k1_fusion0(
     const int tile,
     const gc::float16* __restrict__ x_in,
     gc::float16* __restrict__ lstm_out) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ void lstm_k1_part0(
 extern "C" __global__ void __launch_bounds__(256) lstm_k1(
     const gc::float16* __restrict__ x_in,
     gc::float16* __restrict__ lstm_out) {
-  lstm_k1_part0(blockIdx.x, x_in, lstm_out);
+  lstm_k1_fusion0(blockIdx.x, x_in, lstm_out);
 }
 
 // lstm_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
@@ -54,10 +54,10 @@ extern "C" __global__ void __launch_bounds__(256) lstm_k1(
 //   lstm_out              float16[8192, 2048]
 
 #include "graphc.cuh"
-#include "warpgroup_product.cuh"
+#include "gemm/wgmma.cuh"
 
 // Product 8192 x 512 x 2048, by wgmma in tiles of 128 x 128.
-__device__ __forceinline__ void lstm_k2_part0(
+__device__ __forceinline__ void lstm_k2_fusion0(
     const int tile,
     const gc::float16* __restrict__ lstm_weight_ih_l0_in,
     const gc::float16* __restrict__ lstm_in,
@@ -109,7 +109,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) lstm_k2
     gc::float16* __restrict__ lstm_out,
     const __grid_constant__ gc::TensorMap a_map,
     const __grid_constant__ gc::TensorMap b_map) {
-  lstm_k2_part0(blockIdx.x, lstm_weight_ih_l0_in, lstm_in, lstm_out, a_map, b_map);
+  lstm_k2_fusion0(blockIdx.x, lstm_weight_ih_l0_in, lstm_in, lstm_out, a_map, b_map);
 }
 
 // lstm_k3: 128 blocks of 256 threads, with 24576 bytes of shared memory.
@@ -124,11 +124,11 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) lstm_k2
 //   lstm4_out             float16[256, 32, 512]
 
 #include "graphc.cuh"
-#include "loop.cuh"
-#include "direct_product.cuh"
+#include "loops/persistent.cuh"
+#include "gemm/direct.cuh"
 
 // Persistent loop of 256 steps, on a grid of 128 blocks, with 1 barrier in a step.
-__device__ __forceinline__ void lstm_k3_part0(
+__device__ __forceinline__ void lstm_k3_fusion0(
     const int tile,
     const gc::float16* __restrict__ lstm_weight_hh_l0_in,
     const gc::float16* __restrict__ lstm_bias_ih_l0_in,
@@ -143,23 +143,23 @@ __device__ __forceinline__ void lstm_k3_part0(
   gc::float16* lstm_now = lstm2_out;  // float16[32, 512]
   gc::float16* lstm_next = gc::place<gc::float16>(lstm_out, 0, 16384);  // float16[32, 512]
   gc::float16* const lstm_1_now = lstm3_out;  // float16[32, 512]
-  gc::Patch<gc::float16, 1> b_held0[4];
-  gc::Patch<gc::float16, 1> b2_held1[4];
-  gc::Patch<gc::float16, 1> b3_held2[4];
-  gc::Patch<gc::float16, 1> b4_held3[4];
-  gc::Held<gc::float16, 1> lstm_5_held4;
-  gc::Held<gc::float16, 1> lstm_bias_ih_l0_held5;
-  gc::Held<gc::float16, 1> lstm_bias_hh_l0_held6;
-  gc::Held<gc::float16, 1> lstm_1_held7;
-  gc::Held<gc::float16, 1> lstm_5_held8;
-  gc::Held<gc::float16, 1> lstm_bias_ih_l0_held9;
-  gc::Held<gc::float16, 1> lstm_bias_hh_l0_held10;
-  gc::Held<gc::float16, 1> lstm_5_held11;
-  gc::Held<gc::float16, 1> lstm_bias_ih_l0_held12;
-  gc::Held<gc::float16, 1> lstm_bias_hh_l0_held13;
-  gc::Held<gc::float16, 1> lstm_5_held14;
-  gc::Held<gc::float16, 1> lstm_bias_ih_l0_held15;
-  gc::Held<gc::float16, 1> lstm_bias_hh_l0_held16;
+  gc::Fragment<gc::float16, 1> b_held0[4];
+  gc::Fragment<gc::float16, 1> b2_held1[4];
+  gc::Fragment<gc::float16, 1> b3_held2[4];
+  gc::Fragment<gc::float16, 1> b4_held3[4];
+  gc::Cached<gc::float16, 1> lstm_5_held4;
+  gc::Cached<gc::float16, 1> lstm_bias_ih_l0_held5;
+  gc::Cached<gc::float16, 1> lstm_bias_hh_l0_held6;
+  gc::Cached<gc::float16, 1> lstm_1_held7;
+  gc::Cached<gc::float16, 1> lstm_5_held8;
+  gc::Cached<gc::float16, 1> lstm_bias_ih_l0_held9;
+  gc::Cached<gc::float16, 1> lstm_bias_hh_l0_held10;
+  gc::Cached<gc::float16, 1> lstm_5_held11;
+  gc::Cached<gc::float16, 1> lstm_bias_ih_l0_held12;
+  gc::Cached<gc::float16, 1> lstm_bias_hh_l0_held13;
+  gc::Cached<gc::float16, 1> lstm_5_held14;
+  gc::Cached<gc::float16, 1> lstm_bias_ih_l0_held15;
+  gc::Cached<gc::float16, 1> lstm_bias_hh_l0_held16;
   [[maybe_unused]] bool is_first = true;
   [[maybe_unused]] int advance;  // from this step's slices to the next one's
 
@@ -288,7 +288,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_k3(
     gc::float16* lstm2_out,
     gc::float16* lstm3_out,
     gc::float16* lstm4_out) {
-  lstm_k3_part0(blockIdx.x, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in, lstm_bias_hh_l0_in,
+  lstm_k3_fusion0(blockIdx.x, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in, lstm_bias_hh_l0_in,
       lstm_in, lstm2_in, lstm_out, lstm2_out, lstm3_out, lstm4_out);
 }
 
@@ -299,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_k3(
 #include "graphc.cuh"
 
 // Map of 4194304, 8 to a thread.
-__device__ __forceinline__ void lstm_k4_part0(
+__device__ __forceinline__ void lstm_k4_fusion0(
     const int tile,
     const gc::float16* __restrict__ lstm_in,
     gc::float16* __restrict__ lstm_out) {
@@ -316,5 +316,5 @@ __device__ __forceinline__ void lstm_k4_part0(
 extern "C" __global__ void __launch_bounds__(256) lstm_k4(
     const gc::float16* __restrict__ lstm_in,
     gc::float16* __restrict__ lstm_out) {
-  lstm_k4_part0(blockIdx.x, lstm_in, lstm_out);
+  lstm_k4_fusion0(blockIdx.x, lstm_in, lstm_out);
 }

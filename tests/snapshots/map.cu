@@ -6,7 +6,7 @@
 #include "graphc.cuh"
 
 // Map of 72576, 4 to a thread.
-__device__ __forceinline__ void multiply_k0_part0(
+__device__ __forceinline__ void multiply_k0_fusion0(
     const int tile,
     const gc::float16* __restrict__ a_in,
     const float* __restrict__ b_in,
@@ -30,5 +30,5 @@ extern "C" __global__ void __launch_bounds__(256) multiply_k0(
     const gc::float16* __restrict__ a_in,
     const float* __restrict__ b_in,
     float* __restrict__ multiply_out) {
-  multiply_k0_part0(blockIdx.x, a_in, b_in, multiply_out);
+  multiply_k0_fusion0(blockIdx.x, a_in, b_in, multiply_out);
 }

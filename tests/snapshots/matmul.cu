@@ -6,7 +6,7 @@
 #include "graphc.cuh"
 
 // Map of 8320000, 4 to a thread.
-__device__ __forceinline__ void matmul_k0_part0(
+__device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ matmul_out,
@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k0(
     const float* __restrict__ a_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
-  matmul_k0_part0(blockIdx.x, a_in, matmul_out, matmul2_out);
+  matmul_k0_fusion0(blockIdx.x, a_in, matmul_out, matmul2_out);
 }
 
 // matmul_k1: 8320 blocks of 256 threads, with 0 bytes of shared memory.
@@ -42,7 +42,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k0(
 #include "graphc.cuh"
 
 // Map of 8519680, 4 to a thread.
-__device__ __forceinline__ void matmul_k1_part0(
+__device__ __forceinline__ void matmul_k1_fusion0(
     const int tile,
     const float* __restrict__ b_in,
     float* __restrict__ matmul_out,
@@ -67,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
     const float* __restrict__ b_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
-  matmul_k1_part0(blockIdx.x, b_in, matmul_out, matmul2_out);
+  matmul_k1_fusion0(blockIdx.x, b_in, matmul_out, matmul2_out);
 }
 
 // matmul_add_relu_k2: 132 blocks of 384 threads, with 229632 bytes of shared memory.
@@ -80,10 +80,10 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
 //   relu_out    float32[4000, 4096]
 
 #include "graphc.cuh"
-#include "warpgroup_product.cuh"
+#include "gemm/wgmma.cuh"
 
 // Product 4000 x 2056 x 4096, by 3 x TF32 wgmma in tiles of 128 x 128.
-__device__ __forceinline__ void matmul_k2_part0(
+__device__ __forceinline__ void matmul_k2_fusion0(
     const int tile,
     const float* __restrict__ c_in,
     const float* __restrict__ matmul_in,
@@ -157,6 +157,6 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_
     const __grid_constant__ gc::TensorMap b_map,
     const __grid_constant__ gc::TensorMap a_low_map,
     const __grid_constant__ gc::TensorMap b_low_map) {
-  matmul_k2_part0(blockIdx.x, c_in, matmul_in, matmul2_in, matmul3_in, matmul4_in, add_out,
-      relu_out, a_map, b_map, a_low_map, b_low_map);
+  matmul_k2_fusion0(blockIdx.x, c_in, matmul_in, matmul2_in, matmul3_in, matmul4_in,
+      add_out, relu_out, a_map, b_map, a_low_map, b_low_map);
 }

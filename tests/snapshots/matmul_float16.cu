@@ -4,10 +4,10 @@
 //   matmul_out  float16[2048, 2048]
 
 #include "graphc.cuh"
-#include "warpgroup_product.cuh"
+#include "gemm/wgmma.cuh"
 
 // Product 2048 x 2048 x 2048, by wgmma in tiles of 128 x 256.
-__device__ __forceinline__ void matmul_k0_part0(
+__device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const gc::float16* __restrict__ a_in,
     const gc::float16* __restrict__ b_in,
@@ -58,5 +58,5 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_
     gc::float16* __restrict__ matmul_out,
     const __grid_constant__ gc::TensorMap a_map,
     const __grid_constant__ gc::TensorMap b_map) {
-  matmul_k0_part0(blockIdx.x, a_in, b_in, matmul_out, a_map, b_map);
+  matmul_k0_fusion0(blockIdx.x, a_in, b_in, matmul_out, a_map, b_map);
 }

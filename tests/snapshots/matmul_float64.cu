@@ -4,10 +4,10 @@
 //   matmul_out  float64[3, 1024, 1024]
 
 #include "graphc.cuh"
-#include "warp_product.cuh"
+#include "gemm/mma.cuh"
 
 // Product 3 of 1024 x 1024 x 1024, by mma.sync in tiles of 128 x 64.
-__device__ __forceinline__ void matmul_k0_part0(
+__device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const double* __restrict__ a_in,
     const double* __restrict__ b_in,
@@ -40,5 +40,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) matmul_k0(
     const double* __restrict__ a_in,
     const double* __restrict__ b_in,
     double* __restrict__ matmul_out) {
-  matmul_k0_part0(blockIdx.x, a_in, b_in, matmul_out);
+  matmul_k0_fusion0(blockIdx.x, a_in, b_in, matmul_out);
 }

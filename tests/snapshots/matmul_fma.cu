@@ -6,9 +6,10 @@
 //   relu_out  float32[4000, 4096]
 
 #include "graphc.cuh"
+#include "gemm/fma.cuh"
 
 // Product 4000 x 2056 x 4096, by FMA in tiles of 128 x 128.
-__device__ __forceinline__ void matmul_k0_part0(
+__device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     const float* __restrict__ b_in,
@@ -109,5 +110,5 @@ extern "C" __global__ void __launch_bounds__(256, 2) matmul_add_relu_k0(
     const float* __restrict__ c_in,
     float* __restrict__ add_out,
     float* __restrict__ relu_out) {
-  matmul_k0_part0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out);
+  matmul_k0_fusion0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out);
 }

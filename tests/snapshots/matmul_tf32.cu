@@ -6,10 +6,10 @@
 //   relu_out  float32[4000, 4096]
 
 #include "graphc.cuh"
-#include "warpgroup_product.cuh"
+#include "gemm/wgmma.cuh"
 
 // Product 4000 x 2056 x 4096, by wgmma in tiles of 128 x 256.
-__device__ __forceinline__ void matmul_k0_part0(
+__device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     const float* __restrict__ b_in,
@@ -73,5 +73,5 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_
     float* __restrict__ relu_out,
     const __grid_constant__ gc::TensorMap a_map,
     const __grid_constant__ gc::TensorMap b_map) {
-  matmul_k0_part0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out, a_map, b_map);
+  matmul_k0_fusion0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out, a_map, b_map);
 }

@@ -5,10 +5,10 @@
 //   hidden_out        float32[128, 1024]
 
 #include "graphc.cuh"
-#include "direct_product.cuh"
+#include "gemm/direct.cuh"
 
 // Product 128 x 784 x 1024, by 3 x TF32 mma.sync from registers in tiles of 32 x 32.
-__device__ __forceinline__ void hidden_k0_part0(
+__device__ __forceinline__ void hidden_k0_fusion0(
     const int tile,
     const float* __restrict__ x_in,
     const float* __restrict__ hidden_weight_in,
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
     float* __restrict__ hidden_out) {
-  hidden_k0_part0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
+  hidden_k0_fusion0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
 }
 
 // out_binary_cross_entropy_with_logits_bin_k1: 128 blocks of 256 threads, with 64 bytes of shared memory.
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
 #include "graphc.cuh"
 
 // 128 rows of 1024, 256 threads to each.
-__device__ __forceinline__ void out_k1_part0(
+__device__ __forceinline__ void out_k1_fusion0(
     const int tile,
     const float* __restrict__ target_in,
     const float* __restrict__ hidden_in,
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
     float* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ binary_cross_entropy_with_logits_gradien_out,
     float* __restrict__ hidden_gradient_out) {
-  out_k1_part0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in,
+  out_k1_fusion0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in,
       binary_cross_entropy_with_logits_out, binary_cross_entropy_with_logits_gradien_out,
       hidden_gradient_out);
 }
@@ -164,10 +164,10 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
 //   hidden_weight_momentum_io                    float32[784, 1024]
 
 #include "graphc.cuh"
-#include "direct_product.cuh"
+#include "gemm/direct.cuh"
 
 // 1 rows of 128, 32 threads to each.
-__device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
+__device__ __forceinline__ void binary_cross_entropy_with_logits_k2_fusion0(
     const int tile,
     const float* __restrict__ target_in,
     const float* __restrict__ binary_cross_entropy_with_logits_in,
@@ -202,7 +202,7 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_part0(
 }
 
 // 1 rows of 128, 32 threads to each.
-__device__ __forceinline__ void out_gradient_k2_part1(
+__device__ __forceinline__ void out_gradient_k2_fusion1(
     const int tile,
     float* __restrict__ out_bias_io,
     const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
@@ -237,7 +237,7 @@ __device__ __forceinline__ void out_gradient_k2_part1(
 }
 
 // 1024 columns of 128, 32 threads to each.
-__device__ __forceinline__ void out_gradient_k2_part2(
+__device__ __forceinline__ void out_gradient_k2_fusion2(
     const int tile,
     const float* __restrict__ hidden_in,
     float* __restrict__ out_weight_io,
@@ -277,7 +277,7 @@ __device__ __forceinline__ void out_gradient_k2_part2(
 }
 
 // 1024 columns of 128, 32 threads to each.
-__device__ __forceinline__ void hidden_gradient_k2_part3(
+__device__ __forceinline__ void hidden_gradient_k2_fusion3(
     const int tile,
     float* __restrict__ hidden_bias_io,
     const float* __restrict__ hidden_gradient_in,
@@ -315,7 +315,7 @@ __device__ __forceinline__ void hidden_gradient_k2_part3(
 }
 
 // Product 784 x 128 x 1024, by 3 x TF32 mma.sync from registers in tiles of 64 x 128.
-__device__ __forceinline__ void hidden_gradient_k2_part4(
+__device__ __forceinline__ void hidden_gradient_k2_fusion4(
     const int tile,
     const float* __restrict__ x_in,
     float* __restrict__ hidden_weight_io,
@@ -392,19 +392,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_l
     float* __restrict__ hidden_weight_io,
     float* __restrict__ hidden_weight_momentum_io) {
   if (blockIdx.x < 1) {
-    binary_cross_entropy_with_logits_k2_part0(blockIdx.x, target_in,
+    binary_cross_entropy_with_logits_k2_fusion0(blockIdx.x, target_in,
         binary_cross_entropy_with_logits_in, binary_cross_entropy_with_logits_out);
   } else if (blockIdx.x < 2) {
-    out_gradient_k2_part1(blockIdx.x - 1, out_bias_io,
+    out_gradient_k2_fusion1(blockIdx.x - 1, out_bias_io,
         binary_cross_entropy_with_logits_gradien_in, out_bias_momentum_io);
   } else if (blockIdx.x < 34) {
-    out_gradient_k2_part2(blockIdx.x - 2, hidden_in, out_weight_io,
+    out_gradient_k2_fusion2(blockIdx.x - 2, hidden_in, out_weight_io,
         binary_cross_entropy_with_logits_gradien_in, out_weight_momentum_io);
   } else if (blockIdx.x < 66) {
-    hidden_gradient_k2_part3(blockIdx.x - 34, hidden_bias_io, hidden_gradient_in,
+    hidden_gradient_k2_fusion3(blockIdx.x - 34, hidden_bias_io, hidden_gradient_in,
         hidden_bias_momentum_io);
   } else {
-    hidden_gradient_k2_part4(blockIdx.x - 66, x_in, hidden_weight_io, hidden_gradient_in,
+    hidden_gradient_k2_fusion4(blockIdx.x - 66, x_in, hidden_weight_io, hidden_gradient_in,
         hidden_weight_momentum_io);
   }
 }

@@ -5,9 +5,10 @@
 //   pool2_out             float32[2000, 1000]
 
 #include "graphc.cuh"
+#include "gemm/fma.cuh"
 
 // Map of 1000, 4 to a thread.
-__device__ __forceinline__ void pool_k0_part0(
+__device__ __forceinline__ void pool_k0_fusion0(
     const int tile,
     float* __restrict__ pool_out) {
   const int at = (tile * 256 + threadIdx.x) * 4;
@@ -22,7 +23,7 @@ __device__ __forceinline__ void pool_k0_part0(
 }
 
 // Product 2000 x 77 x 1000, by FMA in tiles of 128 x 128.
-__device__ __forceinline__ void pool_k0_part1(
+__device__ __forceinline__ void pool_k0_fusion1(
     const int tile,
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
@@ -104,9 +105,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
     const float* __restrict__ pool_input_weight_in,
     float* __restrict__ pool2_out) {
   if (blockIdx.x < 1) {
-    pool_k0_part0(blockIdx.x, pool_out);
+    pool_k0_fusion0(blockIdx.x, pool_out);
   } else {
-    pool_k0_part1(blockIdx.x - 1, x_in, pool_input_weight_in, pool2_out);
+    pool_k0_fusion1(blockIdx.x - 1, x_in, pool_input_weight_in, pool2_out);
   }
 }
 
@@ -119,11 +120,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
 //   pool2_out       float32[2000, 1, 1000]
 
 #include "graphc.cuh"
-#include "loop.cuh"
-#include "mailbox.cuh"
+#include "loops/persistent.cuh"
+#include "loops/mailbox.cuh"
 
 // Persistent loop of 2000 steps, on a grid of 125 blocks that mail each other the carry, with no barrier in a step.
-__device__ __forceinline__ void pool_k1_part0(
+__device__ __forceinline__ void pool_k1_fusion0(
     const int tile,
     const float* __restrict__ pool_weight_in,
     const float* __restrict__ pool_bias_in,
@@ -133,9 +134,9 @@ __device__ __forceinline__ void pool_k1_part0(
     float* pool2_out) {
   gc::Grid<125> everyone;
   gc::Mailbox<float, 1000> pool_next(gc::place<uint64_t>(pool_out, 4096), gc::place<float>(gc::shared<char>(), 0));
-  gc::Held<float, 1> pool_weight_held0[8][4];
-  gc::Held<float, 1> pool_3_held1;
-  gc::Held<float, 1> pool_bias_held2;
+  gc::Cached<float, 1> pool_weight_held0[8][4];
+  gc::Cached<float, 1> pool_3_held1;
+  gc::Cached<float, 1> pool_bias_held2;
   [[maybe_unused]] bool is_first = true;
   [[maybe_unused]] int advance;  // from this step's slices to the next one's
 
@@ -202,7 +203,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
     const float* __restrict__ pool2_in,
     uint8_t* pool_out,
     float* pool2_out) {
-  pool_k1_part0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
+  pool_k1_fusion0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
       pool2_out);
 }
 
@@ -213,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
 #include "graphc.cuh"
 
 // Map of 2000000, 4 to a thread.
-__device__ __forceinline__ void pool_k2_part0(
+__device__ __forceinline__ void pool_k2_fusion0(
     const int tile,
     const float* __restrict__ pool_in,
     float* __restrict__ pool_out) {
@@ -232,5 +233,5 @@ __device__ __forceinline__ void pool_k2_part0(
 extern "C" __global__ void __launch_bounds__(256) pool_k2(
     const float* __restrict__ pool_in,
     float* __restrict__ pool_out) {
-  pool_k2_part0(blockIdx.x, pool_in, pool_out);
+  pool_k2_fusion0(blockIdx.x, pool_in, pool_out);
 }

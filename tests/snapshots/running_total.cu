@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // Running totals of 64 lines of 1024.
-__device__ __forceinline__ void cumulative_sum_k0_part0(
+__device__ __forceinline__ void cumulative_sum_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ cumulative_sum_out) {
@@ -28,5 +28,5 @@ __device__ __forceinline__ void cumulative_sum_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) cumulative_sum_k0(
     const float* __restrict__ a_in,
     float* __restrict__ cumulative_sum_out) {
-  cumulative_sum_k0_part0(blockIdx.x, a_in, cumulative_sum_out);
+  cumulative_sum_k0_fusion0(blockIdx.x, a_in, cumulative_sum_out);
 }

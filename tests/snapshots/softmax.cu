@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // 32768 rows of 4096, 128 threads to each.
-__device__ __forceinline__ void softmax_k0_part0(
+__device__ __forceinline__ void softmax_k0_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ x_in,
     gc::bfloat16* __restrict__ softmax_out) {
@@ -57,5 +57,5 @@ __device__ __forceinline__ void softmax_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) softmax_k0(
     const gc::bfloat16* __restrict__ x_in,
     gc::bfloat16* __restrict__ softmax_out) {
-  softmax_k0_part0(blockIdx.x, x_in, softmax_out);
+  softmax_k0_fusion0(blockIdx.x, x_in, softmax_out);
 }

@@ -6,10 +6,10 @@
 //   table_weight_update_out  int64[65536]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "sort/merge_sort.cuh"
 
 // 8 rows of 8192, 256 threads to each.
-__device__ __forceinline__ void fault_flag_k0_part0(
+__device__ __forceinline__ void fault_flag_k0_fusion0(
     const int tile,
     const int* __restrict__ ids_in,
     bool* __restrict__ fault_flag_out) {
@@ -35,7 +35,7 @@ __device__ __forceinline__ void fault_flag_k0_part0(
 }
 
 // 262144 columns of 16, 4 threads to each.
-__device__ __forceinline__ void table_k0_part1(
+__device__ __forceinline__ void table_k0_fusion1(
     const int tile,
     const int* __restrict__ ids_in,
     const float* __restrict__ table_weight_in,
@@ -69,7 +69,7 @@ __device__ __forceinline__ void table_k0_part1(
 }
 
 // Sort of 65536 keys, from runs of 1 to runs of 1024.
-__device__ __forceinline__ void table_weight_update_k0_part2(
+__device__ __forceinline__ void table_weight_update_k0_fusion2(
     const int tile,
     const int* __restrict__ ids_in,
     int64_t* __restrict__ table_weight_update_out) {
@@ -91,11 +91,11 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_table_weight_
     float* __restrict__ table_out,
     int64_t* __restrict__ table_weight_update_out) {
   if (blockIdx.x < 8) {
-    fault_flag_k0_part0(blockIdx.x, ids_in, fault_flag_out);
+    fault_flag_k0_fusion0(blockIdx.x, ids_in, fault_flag_out);
   } else if (blockIdx.x < 1032) {
-    table_k0_part1(blockIdx.x - 8, ids_in, table_weight_in, table_out);
+    table_k0_fusion1(blockIdx.x - 8, ids_in, table_weight_in, table_out);
   } else {
-    table_weight_update_k0_part2(blockIdx.x - 1032, ids_in, table_weight_update_out);
+    table_weight_update_k0_fusion2(blockIdx.x - 1032, ids_in, table_weight_update_out);
   }
 }
 
@@ -110,10 +110,10 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_table_weight_
 //   table_weight_update_out  int64[65536]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "sort/merge_sort.cuh"
 
 // 1 rows of 8, 1 threads to each.
-__device__ __forceinline__ void fault_flag_k1_part0(
+__device__ __forceinline__ void fault_flag_k1_fusion0(
     const int tile,
     const bool* __restrict__ fault_flag_in,
     int* __restrict__ fault_flag_io,
@@ -148,7 +148,7 @@ __device__ __forceinline__ void fault_flag_k1_part0(
 }
 
 // 32 rows of 8192, 256 threads to each.
-__device__ __forceinline__ void mean_k1_part1(
+__device__ __forceinline__ void mean_k1_fusion1(
     const int tile,
     const float* __restrict__ table_in,
     float* __restrict__ mean_out) {
@@ -174,7 +174,7 @@ __device__ __forceinline__ void mean_k1_part1(
 }
 
 // Sort of 65536 keys, from runs of 1024 to runs of 8192.
-__device__ __forceinline__ void table_weight_update_k1_part2(
+__device__ __forceinline__ void table_weight_update_k1_fusion2(
     const int tile,
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
@@ -197,12 +197,12 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_mean_table_weight_u
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
   if (blockIdx.x < 1) {
-    fault_flag_k1_part0(blockIdx.x, fault_flag_in, fault_flag_io, fault_flag_out,
+    fault_flag_k1_fusion0(blockIdx.x, fault_flag_in, fault_flag_io, fault_flag_out,
         fault_flag2_out);
   } else if (blockIdx.x < 33) {
-    mean_k1_part1(blockIdx.x - 1, table_in, mean_out);
+    mean_k1_fusion1(blockIdx.x - 1, table_in, mean_out);
   } else {
-    table_weight_update_k1_part2(blockIdx.x - 33, table_weight_update_in,
+    table_weight_update_k1_fusion2(blockIdx.x - 33, table_weight_update_in,
         table_weight_update_out);
   }
 }
@@ -214,10 +214,10 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_mean_table_weight_u
 //   table_weight_update_out  int64[65536]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "sort/merge_sort.cuh"
 
 // 1 rows of 32, 8 threads to each.
-__device__ __forceinline__ void mean_k2_part0(
+__device__ __forceinline__ void mean_k2_fusion0(
     const int tile,
     const float* __restrict__ mean_in,
     float* __restrict__ mean_out) {
@@ -247,7 +247,7 @@ __device__ __forceinline__ void mean_k2_part0(
 }
 
 // Sort of 65536 keys, from runs of 8192 to runs of 65536.
-__device__ __forceinline__ void table_weight_update_k2_part1(
+__device__ __forceinline__ void table_weight_update_k2_fusion1(
     const int tile,
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
@@ -266,9 +266,9 @@ extern "C" __global__ void __launch_bounds__(256) mean_table_weight_update_k2(
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
   if (blockIdx.x < 1) {
-    mean_k2_part0(blockIdx.x, mean_in, mean_out);
+    mean_k2_fusion0(blockIdx.x, mean_in, mean_out);
   } else {
-    table_weight_update_k2_part1(blockIdx.x - 1, table_weight_update_in,
+    table_weight_update_k2_fusion1(blockIdx.x - 1, table_weight_update_in,
         table_weight_update_out);
   }
 }
@@ -280,10 +280,10 @@ extern "C" __global__ void __launch_bounds__(256) mean_table_weight_update_k2(
 //   table_weight_update2_out  float32[512, 64]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "scatter/segment_sum.cuh"
 
 // Map of 65536, 2 to a thread.
-__device__ __forceinline__ void table_weight_update_k3_part0(
+__device__ __forceinline__ void table_weight_update_k3_fusion0(
     const int tile,
     const int64_t* __restrict__ table_weight_update_in,
     int* __restrict__ table_weight_update_out) {
@@ -299,7 +299,7 @@ __device__ __forceinline__ void table_weight_update_k3_part0(
 }
 
 // 512 chunks' totals of 64, 2 to a thread.
-__device__ __forceinline__ void table_weight_update_k3_part1(
+__device__ __forceinline__ void table_weight_update_k3_fusion1(
     const int tile,
     const float* __restrict__ table_in,
     const int64_t* __restrict__ table_weight_update_in,
@@ -332,9 +332,10 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
     const float* __restrict__ table_in,
     float* __restrict__ table_weight_update2_out) {
   if (blockIdx.x < 128) {
-    table_weight_update_k3_part0(blockIdx.x, table_weight_update_in, table_weight_update_out);
+    table_weight_update_k3_fusion0(blockIdx.x, table_weight_update_in,
+        table_weight_update_out);
   } else {
-    table_weight_update_k3_part1(blockIdx.x - 128, table_in, table_weight_update_in,
+    table_weight_update_k3_fusion1(blockIdx.x - 128, table_in, table_weight_update_in,
         table_weight_update2_out);
   }
 }
@@ -348,10 +349,10 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
 //   table_weight_update3_in  float32[512, 64]
 
 #include "graphc.cuh"
-#include "rows.cuh"
+#include "scatter/segment_sum.cuh"
 
 // 65536 merged rows of 64, 4 to a thread.
-__device__ __forceinline__ void table_weight_update_k4_part0(
+__device__ __forceinline__ void table_weight_update_k4_fusion0(
     const int tile,
     const int* __restrict__ fault_flag_in,
     float* __restrict__ table_weight_io,
@@ -410,6 +411,6 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k4(
     const int64_t* __restrict__ table_weight_update_in,
     const int* __restrict__ table_weight_update2_in,
     const float* __restrict__ table_weight_update3_in) {
-  table_weight_update_k4_part0(blockIdx.x, fault_flag_in, table_weight_io, table_in,
+  table_weight_update_k4_fusion0(blockIdx.x, fault_flag_in, table_weight_io, table_in,
       table_weight_update_in, table_weight_update2_in, table_weight_update3_in);
 }

@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // Map of 128, 1 to a thread.
-__device__ __forceinline__ void getitem_k0_part0(
+__device__ __forceinline__ void getitem_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ getitem_out) {
@@ -19,7 +19,7 @@ __device__ __forceinline__ void getitem_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) getitem_k0(
     const float* __restrict__ a_in,
     float* __restrict__ getitem_out) {
-  getitem_k0_part0(blockIdx.x, a_in, getitem_out);
+  getitem_k0_fusion0(blockIdx.x, a_in, getitem_out);
 }
 
 // scan_k1: 1 block of 256 threads, with 5632 bytes of shared memory.
@@ -31,11 +31,11 @@ extern "C" __global__ void __launch_bounds__(256) getitem_k0(
 //   scan3_out   float32[1000]
 
 #include "graphc.cuh"
-#include "loop.cuh"
-#include "direct_product.cuh"
+#include "loops/persistent.cuh"
+#include "gemm/direct.cuh"
 
 // Persistent loop of 1000 steps, on one block, with 2 barriers in a step.
-__device__ __forceinline__ void scan_k1_part0(
+__device__ __forceinline__ void scan_k1_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     const float* __restrict__ b_in,
@@ -46,8 +46,8 @@ __device__ __forceinline__ void scan_k1_part0(
   gc::Block everyone;
   float* const getitem_now = gc::place<float>(gc::shared<char>(), 5120, 128);  // float32[8, 16]
   float* const add_now = gc::place<float>(gc::shared<char>(), 4608, 128);  // float32[8, 16]
-  gc::Patch<float, 1> b_held0[1];
-  gc::Held<float, 2> a_held1;
+  gc::Fragment<float, 1> b_held0[1];
+  gc::Cached<float, 2> a_held1;
   [[maybe_unused]] bool is_first = true;
   [[maybe_unused]] int advance;  // from this step's slices to the next one's
 
@@ -212,5 +212,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) scan_k1(
     uint8_t* scan_out,
     float* scan2_out,
     float* scan3_out) {
-  scan_k1_part0(blockIdx.x, a_in, b_in, getitem_in, scan_out, scan2_out, scan3_out);
+  scan_k1_fusion0(blockIdx.x, a_in, b_in, getitem_in, scan_out, scan2_out, scan3_out);
 }

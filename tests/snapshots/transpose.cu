@@ -5,7 +5,7 @@
 #include "graphc.cuh"
 
 // Transposing map of 1000 x 4096.
-__device__ __forceinline__ void transpose_k0_part0(
+__device__ __forceinline__ void transpose_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ transpose_out) {
@@ -30,5 +30,5 @@ __device__ __forceinline__ void transpose_k0_part0(
 extern "C" __global__ void __launch_bounds__(256) transpose_k0(
     const float* __restrict__ a_in,
     float* __restrict__ transpose_out) {
-  transpose_k0_part0(blockIdx.x, a_in, transpose_out);
+  transpose_k0_fusion0(blockIdx.x, a_in, transpose_out);
 }

@@ -9,7 +9,7 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn
-from graphc.runtime.cuda import border
+from graphc.runtime.cuda import interop as border
 from tests.helpers import normal
 from tests.schedule.test_loops import invented_cell, persistent_in
 

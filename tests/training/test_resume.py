@@ -14,7 +14,8 @@ import graphc
 from graphc import optim
 from graphc.files import claiming, replacing
 from graphc.model import checkpoint
-from graphc.training import epoch, interrupts, keeper, trainer
+from graphc.training import checkpointer as keeper
+from graphc.training import epoch, interrupts, trainer
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
 from tests.helpers import ROOT, run_python, to_numpy

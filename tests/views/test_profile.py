@@ -8,7 +8,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.cli.main import main
-from graphc.kernels import templates
+from graphc.codegen import templates
 from graphc.ops.linalg import MatMul
 from graphc.runtime import timing
 from graphc.runtime.cuda import nvcc
@@ -65,7 +65,7 @@ def test_the_time_goes_to_the_kernel_that_takes_it(monkeypatch):
     x = graphc.Graph().input("x", (32, 32))
     program = graphc.compile(graphc.softmax((x @ x).named("slow"), 0), on="cpu")
     (product,) = (
-        b.part.anchor for k in program.plan().kernels for b in k.bodies if b.part.products
+        b.fusion.anchor for k in program.plan().kernels for b in k.bodies if b.fusion.products
     )
     assert isinstance(product, MatMul)
     monkeypatch.setattr(type(product), "reference", reference)

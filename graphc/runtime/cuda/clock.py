@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.kernels import templates
+from graphc.codegen import templates
 from graphc.runtime.clocks import Clock, Stamp
 from graphc.runtime.cuda import driver, machine, nvcc
 from graphc.runtime.cuda.context import CudaContext

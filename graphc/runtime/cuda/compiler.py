@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from graphc.codegen import templates
 from graphc.errors import Error
-from graphc.kernels import templates
 from graphc.kernels.source import KernelCode
 from graphc.runtime import cache
 from graphc.runtime.cuda import driver, machine, nvcc
@@ -28,7 +28,7 @@ def compile_modules(
     compiler = nvcc.choose(arch, machine.driver_release())
     if any(code.tensor_maps for code in codes) and (slow := nvcc.slowness(compiler, arch)):
         warnings.warn(str(slow), stacklevel=1)
-    key = [arch, templates.digest(templates.INCLUDE), compiler.version]
+    key = [arch, templates.digest(), compiler.version]
 
     def cubin(batch: Sequence[KernelCode]) -> bytes:
         source, flags = "\n".join(code.source for code in batch), flags_for(batch)
@@ -60,7 +60,7 @@ def _compile(source: str, compiler: str, flags: list[str], arch: str) -> bytes:
             nvcc=compiler,
             options=flags,
             arch=arch,
-            include_dirs=[str(templates.INCLUDE)],
+            include_dirs=list(map(str, templates.INCLUDE_PATH)),
             no_extern_c=True,
             cache_dir=False,  # PyCUDA's own cache can be left half written
         )

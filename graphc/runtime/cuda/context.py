@@ -20,8 +20,8 @@ from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import compile_modules
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
+from graphc.runtime.cuda.graph import Replay
 from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
-from graphc.runtime.cuda.replay import Replay
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.kernels.layout import TensorMap
+from graphc.kernels.config import TensorMap
 from graphc.kernels.source import KernelCode
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked

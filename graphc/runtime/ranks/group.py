@@ -48,7 +48,7 @@ class Alone:
         sys.exit(status)
 
 
-class Group:
+class ProcessGroup:
     """A `purpose` completes the sentence "rank 1 ...", and is the same on all the ranks."""
 
     def __init__(self, seat: job.Seat) -> None:
@@ -145,16 +145,16 @@ class Group:
             self._tripwire.disarm()
 
 
-_joined: Group | None = None
+_joined: ProcessGroup | None = None
 _joining = forks.brief_lock()
 
 
-def current() -> Group | Alone:
+def current() -> ProcessGroup | Alone:
     """The first call under a launcher starts MPI, and waits for the other ranks to do so."""
     global _joined
     with _joining:
         if _joined is None and (seat := job.seat()).size > 1:
-            _joined = Group(seat)
+            _joined = ProcessGroup(seat)
     return _joined or Alone()
 
 

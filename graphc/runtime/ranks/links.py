@@ -14,7 +14,7 @@ from graphc.runtime.cuda import nccl
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
 from graphc.runtime.host import HostContext, bytes_of
-from graphc.runtime.ranks.group import Group
+from graphc.runtime.ranks.group import ProcessGroup
 from graphc.schedule.plan import Exchange
 
 _LARGEST_MESSAGE = 1 << 30  # before MPI 4, counts have 32 bits
@@ -28,7 +28,7 @@ class Link(ABC):
 
     reserved_multiprocessors = 0  # which its own kernels may hold while the plan's run
 
-    def __init__(self, group: Group, context: Context) -> None:
+    def __init__(self, group: ProcessGroup, context: Context) -> None:
         self._group, self._context, self.rank = group, context, group.rank
 
     def launch(self, step: Exchange, stream: int, regions: Sequence[Buffer]) -> None:
@@ -58,7 +58,7 @@ class Link(ABC):
 class _MpiLink(Link):
     _context: HostContext
 
-    def __init__(self, group: Group, context: HostContext) -> None:
+    def __init__(self, group: ProcessGroup, context: HostContext) -> None:
         super().__init__(group, context)
         with group.together("connects its context") as comm:
             self._comm = comm.Dup()
@@ -92,7 +92,7 @@ class _MpiLink(Link):
 class _NcclLink(Link):
     _context: CudaContext
 
-    def __init__(self, group: Group, context: CudaContext) -> None:
+    def __init__(self, group: ProcessGroup, context: CudaContext) -> None:
         super().__init__(group, context)
         ticket = group.on_first("opens NCCL", nccl.new_ticket)
         # Both ends of a message must cut it into as many channels.
@@ -133,7 +133,7 @@ class _End(NamedTuple):
 _links: dict[tuple[_End, ...], Link] = {}
 
 
-def connect(group: Group, context: Context, may_share_a_gpu: bool) -> Link:
+def connect(group: ProcessGroup, context: Context, may_share_a_gpu: bool) -> Link:
     """The link between the contexts that the ranks pass. Collective."""
     gpu = context.gpu.uuid if isinstance(context, CudaContext) else None
     ends = tuple(group.share("names its context", _End(socket.gethostname(), context.name, gpu)))

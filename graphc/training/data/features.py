@@ -19,7 +19,7 @@ from graphc.training.data import cells, typed
 from graphc.training.data.delimited import read_delimited
 from graphc.training.data.encoding import Encoding
 from graphc.training.data.formats import TableFile
-from graphc.training.data.found import Found, declared
+from graphc.training.data.loaded import LoadedArray, declared
 from graphc.training.data.names import folded, listed, namesakes
 from graphc.training.data.sparse import Rows, SparseRows
 from graphc.training.data.table import Column, Table
@@ -33,7 +33,9 @@ class Features:
     learns: bool
     _has_read_a_table: bool = False
 
-    def of_table(self, file: TableFile, source: str, names: Sequence[str]) -> dict[str, Found]:
+    def of_table(
+        self, file: TableFile, source: str, names: Sequence[str]
+    ) -> dict[str, LoadedArray]:
         layout = self.layout
         if not self._has_read_a_table:
             self._has_read_a_table = True
@@ -49,14 +51,16 @@ class Features:
         mark = cells.decimal_mark([x for x, _ in numeric], table.delimiter, layout.decimal)
         return {name: self._found(name, columns[name], mark) for name in names}
 
-    def of_names(self, texts: Sequence[str | bytes], source: str, name: str) -> Found:
+    def of_names(self, texts: Sequence[str | bytes], source: str, name: str) -> LoadedArray:
         """An array of class names."""
         if len(self.encoding.columns.get(name, [name])) != 1:
             raise Error(f"{source}: {declared(self.inputs[name])} takes numbers, and not names")
         self._settle(name, columns := [Column.of_array(source, name, texts)])
         return self._found(name, columns, ".")
 
-    def of_folders(self, texts: Sequence[str], source: str, name: str, is_training: bool) -> Found:
+    def of_folders(
+        self, texts: Sequence[str], source: str, name: str, is_training: bool
+    ) -> LoadedArray:
         """The name of each image's folder. Only in training do digits name a class too."""
         is_listed = folded(name) in map(folded, self.layout.categorical)
         if name not in self.encoding.columns and not is_listed:
@@ -146,7 +150,7 @@ class Features:
         settled = zip(columns, self.encoding.columns[name], strict=True)
         return [(column, self.encoding.categories.get(key, [])) for column, key in settled]
 
-    def _found(self, name: str, columns: Sequence[Column], mark: str) -> Found:
+    def _found(self, name: str, columns: Sequence[Column], mark: str) -> LoadedArray:
         input_, pairs = self.inputs[name], self._paired(name, columns)
         is_whole, widths = input_.dtype not in dtypes.FLOATS, _widths(input_, pairs)
         held_in = dtypes.FLOAT64 if name in self.layout.standardize else input_.dtype
@@ -176,7 +180,7 @@ class Features:
             about = f"{widest.source}: column {widest.name!r} has {max(widths)} categories"
             data = SparseRows.one_hot(compact, spans, input_.dtype, about)
         is_category = np.array([bool(categories) for _, categories in pairs])[owners[cell_of]]
-        return Found(data, columns[0].source, describe, is_category)
+        return LoadedArray(data, columns[0].source, describe, is_category)
 
 
 def _within_range(numbers: np.ndarray, column: Column, dtype: DType) -> np.ndarray:

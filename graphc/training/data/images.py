@@ -16,7 +16,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ops.value import Value
-from graphc.training.data.found import declared
+from graphc.training.data.loaded import declared
 from graphc.training.data.names import listed
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from graphc.frontends.layout import Layout, inputs_of
 from graphc.ir.arguments import typed
 from graphc.model.graph import Graph
 from graphc.training.data.encoding import Encoding
-from graphc.training.data.found import Found
 from graphc.training.data.images import Images
+from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.sources import Sources
 from graphc.training.data.sparse import Rows
 
@@ -46,7 +46,9 @@ class Reader:
         self._layout = Layout.of(layout or graph.train_options.get("layout", {}), graph)
         self.encoding = Encoding.of(graph)
 
-    def read(self, data: Any, names: Sequence[str], is_training: bool = False) -> dict[str, Found]:
+    def read(
+        self, data: Any, names: Sequence[str], is_training: bool = False
+    ) -> dict[str, LoadedArray]:
         sources = Sources(self._inputs, names, self._layout.columns, is_training)
         sources.gather(data)
         found = {name: self._in_array(*item, name) for name, item in sources.arrays.items()}
@@ -69,12 +71,12 @@ class Reader:
             raise sources.missing(lacking[0])
         return {name: found[name].fitted_to(self._inputs[name]) for name in names}
 
-    def arrays(self, found: Mapping[str, Found]) -> dict[str, np.ndarray]:
+    def arrays(self, found: Mapping[str, LoadedArray]) -> dict[str, np.ndarray]:
         """The `columns`, dense."""
         return {name: np.asarray(each) for name, each in self.columns(found).items()}
 
     def columns(
-        self, found: Mapping[str, Found], rows: np.ndarray | None = None
+        self, found: Mapping[str, LoadedArray], rows: np.ndarray | None = None
     ) -> dict[str, Rows]:
         """Standardized, if that was asked for. New scales are measured on `rows`, or on all."""
         arrays, encoding = {name: each.data for name, each in found.items()}, self.encoding
@@ -98,20 +100,20 @@ class Reader:
 
         return Features(self._inputs, self._layout, self.encoding, self._learns)
 
-    def _in_array(self, source: str, data: Any, name: str) -> Found:
+    def _in_array(self, source: str, data: Any, name: str) -> LoadedArray:
         is_flat = isinstance(data, list | tuple | np.ndarray) and getattr(data, "ndim", 1) == 1
         if is_flat and len(data) and all(isinstance(each, str | bytes) for each in data):
             return self._features.of_names(data, source, name)
-        return Found.in_array(data, source)
+        return LoadedArray.in_array(data, source)
 
     def _in_folder(
         self, images: Images, names: tuple[str | None, str | None], is_training: bool
-    ) -> dict[str, Found]:
+    ) -> dict[str, LoadedArray]:
         """`names` are the inputs that take the pixels and the classes."""
         (image, label), source, found = names, str(images.folder), {}
         if label is not None and (classes := images.classes()):
             found[label] = self._features.of_folders(classes, source, label, is_training)
         if image is not None:
-            pixels = Found.in_array(images.pixels(self._inputs[image]), source)
+            pixels = LoadedArray.in_array(images.pixels(self._inputs[image]), source)
             found[image] = replace(pixels, files=list(map(str, images.paths)))
         return found

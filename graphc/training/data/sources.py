@@ -17,8 +17,8 @@ from graphc.files import as_path
 from graphc.ir import dtypes
 from graphc.ops.value import Value
 from graphc.training.data import formats
-from graphc.training.data.found import declared, shape_for
 from graphc.training.data.images import Images, is_image
+from graphc.training.data.loaded import declared, shape_for
 from graphc.training.data.names import listed, namesakes
 
 _WORDS = {True: "train", False: "test|t10k"}  # in the names of a folder's files

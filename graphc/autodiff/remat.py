@@ -1,0 +1,83 @@
+"""Computing values a second time for their gradients, so that they need not be kept."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.ir.dims import Size
+from graphc.ir.op import Kind, Op
+from graphc.ir.scalar import Element, Scalar
+from graphc.ir.sharding import Partition, Split
+from graphc.ir.types import TensorType
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Input, State
+from graphc.ops.tracking import Track
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class RematBarrier(Op):
+    """Its operand. What follows it is neither merged nor fused with what follows the operand."""
+
+    name, kind = "identity", Kind.VIEW
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def vjp(self, slot: int, grad: Value, *_: Value) -> Any:
+        return grad
+
+    def shard(self, slot: int, split: Split, x: TensorType) -> Partition:
+        return Partition((split,), split)
+
+    def batch(self, length: Size) -> Op:
+        return self
+
+    def lower(self, at: Element) -> Scalar:
+        return at.read(0, at.position)
+
+
+def region_of(value: Value) -> range | None:
+    """The nodes of the `recompute` block that made it."""
+    regions = value.graph.recomputed
+    number = bisect.bisect_right(regions, value.node, key=lambda nodes: nodes.stop)
+    return regions[number] if number < len(regions) and value.node in regions[number] else None
+
+
+def rematerialized(graph: Builder, nodes: range) -> dict[Value, Value]:
+    """A twin for each of the nodes, and for what they read. Unused ones cost nothing."""
+    twins: dict[Value, Value] = {}
+    for value in (graph.values[node] for node in nodes):
+        if (
+            value.loops
+            or isinstance(value.op, Input | State)
+            or any(x.loops for x in value.operands)
+        ):
+            continue  # a scan's gradient repeats its steps anyway
+        with graph.building(value.site):
+            for x in value.operands:
+                is_kept = x.ndim == 0 or isinstance(x.op, State)
+                if x not in twins:
+                    twins[x] = x if is_kept else graph.apply(RematBarrier(), x)
+            operands = [twins[x] for x in value.operands]
+            if isinstance(value.op, Track):
+                twins[value] = operands[0]
+            else:
+                twins[value] = graph.apply(value.op, *operands)
+                graph.twins.setdefault(value, []).append(twins[value])
+    return twins
+
+
+def with_twins(value: Value) -> list[Value]:
+    """A twin does not follow from its value, so its gradient must be added to the value's."""
+    found = [value]
+    for each in found:
+        found += value.graph.twins.get(each, ())
+    return found

@@ -1,0 +1,229 @@
+"""Reverse-mode differentiation. It adds ordinary nodes, so it can be applied again."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphc.autodiff.remat import RematBarrier, region_of, rematerialized, with_twins
+from graphc.autodiff.zeros import DENSE, KnownZeros, Zeros, flat_at_zero, is_steep_at_zero
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.op import Op
+from graphc.ir.site import Site, warn
+from graphc.ops.creation import Like, State, ones_like, zeros_like
+from graphc.ops.operation import located
+from graphc.ops.passing import Copy, where
+from graphc.ops.scan import Pick, Scan, ScanParts, finish_for_gradients
+from graphc.ops.value import Value
+
+
+class _Term(NamedTuple):
+    """A part of a value's gradient."""
+
+    value: Value
+    zeros: Zeros = DENSE
+
+    def plus(self, other: _Term) -> _Term:
+        return _Term(self.value + other.value, self.zeros & other.zeros)
+
+
+_Terms = Iterable[tuple[Value, _Term]]  # values, each with a part of its gradient
+
+
+@located
+def grad(loss: Value, values: Sequence[Value]) -> list[Value]:
+    """The gradient of a scalar `loss` with respect to each of `values`."""
+    found = gradients(loss, values)
+    _warn_of_strays(loss, [value for value in values if value not in found])
+    return [found[value] if value in found else zeros_like(value) for value in values]
+
+
+def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
+    """Like `grad`, but without the values that no gradient reaches."""
+    _check(loss, values)
+    alike = {value: with_twins(value) for value in values}
+    seeds, sources = [(loss, _Term(ones_like(loss)))], [x for xs in alike.values() for x in xs]
+    found = _backpropagate(KnownZeros(loss.graph), seeds, sources)
+    terms = {value: [found[x] for x in each if x in found] for value, each in alike.items()}
+    return {value: functools.reduce(operator.add, each) for value, each in terms.items() if each}
+
+
+def _backpropagate(
+    known: KnownZeros, seeds: _Terms, values: Sequence[Value], stops: Container[int] = ()
+) -> dict[Value, Value]:
+    """The gradients of `values`, from those of later ones. Nothing flows on from the `stops`."""
+    terms: dict[Value, list[_Term]] = defaultdict(list)
+    for value, term in seeds:
+        terms[value].append(term)
+    if not values:
+        return {}
+    graph, dag = values[0].graph, values[0].graph.dag
+    ancestors = dag.back_to(stops, (x.node for x in terms))
+    affected = {value.node for value in values}
+    for node in ancestors:
+        if not affected.isdisjoint(dag.operands(node)):
+            affected.add(node)
+    between = [graph.values[node] for node in ancestors if node in affected]
+    flat = flat_at_zero((x for x in between if x.node not in stops), affected)
+    totals: dict[Value, Value] = {}
+    picked: dict[Value, dict[int, _Term]] = defaultdict(dict)  # the gradients of a scan's results
+    sites: dict[Site, Site] = {}
+    again = functools.cache(functools.partial(rematerialized, graph))
+
+    def is_wanted(value: Value) -> bool:
+        return value.node in affected and value.dtype in dtypes.FLOATS
+
+    def through(out: Value, total: _Term) -> _Terms:
+        nodes = None if out.loops else region_of(out)
+        twins = {} if nodes is None else again(nodes)
+        seen = [twins.get(x, x) for x in (out, *out.operands)]
+        for slot, x in enumerate(out.operands):
+            if not is_wanted(x):
+                continue
+            if slot == 0 and x in flat and is_steep_at_zero(out):
+                term = _through_norm(total.value, *seen)
+            else:
+                term = _through_op(known, out.op, slot, total, *seen)
+            if term is not None:
+                term = known.kept(total.zeros, total.value, out, slot, term)
+                yield x, _Term(term, total.zeros | known.left_by(out, slot))
+
+    for out in reversed(between):
+        if out not in terms and out not in picked:
+            continue
+        with graph.building(sites.setdefault(out.site, _gradient_site(out.site))):
+            if isinstance(op := out.op, Scan):
+                found = _through_scan(known, out, op, picked.pop(out), affected)
+            else:
+                total = functools.reduce(_Term.plus, terms.pop(out))
+                totals[out] = total.value
+                if out.node in stops:
+                    continue
+                if isinstance(op, Pick):
+                    earlier = (results := picked[out.operands[0]]).get(op.number)
+                    results[op.number] = total if earlier is None else earlier.plus(total)
+                    continue
+                found = through(out, total)
+            for operand, term in found:
+                if is_wanted(operand):
+                    terms[operand].append(term)
+    return {value: totals[value] for value in values if value in totals}
+
+
+def _through_op(
+    known: KnownZeros, op: Op, slot: int, grad: _Term, out: Value, *operands: Value
+) -> Any:
+    if (term := op.vjp(slot, grad.value, out, *operands)) is not NotImplemented:
+        return term
+    own = out.graph.apply(RematBarrier(), operands[slot])  # the same value may fill several slots
+    expanded = op.expanded(*operands[:slot], own, *operands[slot + 1 :])
+    return _backpropagate(known, [(expanded, grad)], [own], {x.node for x in (own, *operands)}).get(
+        own
+    )
+
+
+def _through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
+    """Zero where x is. The slope is taken elsewhere then, so that its own gradient is finite."""
+    is_zero = x == 0
+    slope = out.op.vjp(0, grad, where(is_zero, 1, out), where(is_zero, 1, x), *rest)
+    return where(is_zero, 0, slope)
+
+
+def _through_scan(
+    known: KnownZeros, scan: Value, op: Scan, grads: Mapping[int, _Term], affected: Container[int]
+) -> _Terms:
+    """A scan the other way, whose step repeats the forward one and differentiates that.
+
+    The repetition needs only the saved carries, so `passes.hoist` makes large products of it.
+    """
+    graph = scan.graph
+    forward = ScanParts.of(graph, op, scan.operands)
+    backward = ScanParts(graph, graph.next_name("scan"), op.length, not op.reverse)
+    saved = [graph.apply(Pick(len(forward.ys) + n), scan) for n in range(op.carries)]
+    entering = list(map(backward.slice_of, saved))
+
+    def again(value: Value) -> Value | None:
+        if (number := forward.number_of(value)) is not None:
+            return entering[number]
+        return backward.step() if forward.is_step(value) else None
+
+    copies = forward.copy(forward.nexts + forward.ys, again)
+    live = _carries_reached(forward, grads)
+    slices = [x for x in forward.body() if forward.is_slice(x) and x.dtype in dtypes.FLOATS]
+    slices = [x for x in slices if x.operands[0].node in affected]
+    outside = forward.captured()
+    captured = [x for x in outside if x.dtype in dtypes.FLOATS and x.node in affected]
+
+    flowing = [
+        backward.carry(grads[n].value if n in grads else zeros_like(forward.inits[n])) for n in live
+    ]
+    # A carry may matter after some steps and not after others, such as the last.
+    seeds = [
+        (copies[forward.nexts[n]], _Term(each, Zeros.SOMEWHERE))
+        for n, each in zip(live, flowing, strict=True)
+    ]
+    seeds += [
+        (copies[y], _Term(backward.slice_of(grads[n].value), grads[n].zeros))
+        for n, y in enumerate(forward.ys, op.carries)
+        if n in grads
+    ]
+    sources = [*(entering[n] for n in live), *map(copies.__getitem__, slices), *captured]
+    found = _backpropagate(known, seeds, sources, {x.node for x in sources + entering + outside})
+
+    backward.nexts = [found.get(x, zeros_like(x)) for x in sources[: len(live)]]
+    captured = [x for x in captured if x in found]
+    slices = [x for x in slices if copies[x] in found]
+    sums = [backward.carry(zeros_like(x)) for x in captured]
+    backward.nexts += [total + found[x] for total, x in zip(sums, captured, strict=True)]
+    backward.ys = [found[copies[x]] for x in slices]
+    targets = [*(forward.inits[n] for n in live), *captured, *(x.operands[0] for x in slices)]
+    results = finish_for_gradients(backward, flowing + sums) if targets else []
+    return [(x, _Term(each, Zeros.SOMEWHERE)) for x, each in zip(targets, results, strict=False)]
+
+
+def _carries_reached(loop: ScanParts, results: Collection[int]) -> list[int]:
+    """The carries that a gradient can flow into, in any number of steps, from these results."""
+    body, made = set(loop.body()), loop.nexts + loop.ys
+    reached = {number for number in results if number < len(loop.nexts)}
+    pending, seen = [made[number] for number in results], set[Value]()
+    while pending:
+        if (value := pending.pop()) in seen or value not in body:
+            continue
+        seen.add(value)
+        is_float = value.dtype in dtypes.FLOATS
+        if is_float and (number := loop.number_of(value)) is not None:
+            reached.add(number)
+            pending.append(made[number])
+        elif (is_float or isinstance(value.op, Scan)) and type(value.op) not in (Copy, Like):
+            pending += value.operands
+    return sorted(reached)
+
+
+def _warn_of_strays(loss: Value, values: Sequence[Value]) -> None:
+    """A param may well be unused. Any other value is more likely not the one that was meant."""
+    others = [value for value in values if not isinstance(value.op, State)]
+    needed = set(loss.graph.dag.needed_by([loss.node])) if others else set()
+    if strays := [x for x in others if needed.isdisjoint(y.node for y in with_twins(x))]:
+        warn(
+            f"the loss does not depend on {', '.join(map(repr, strays))}, so that"
+            " gradient is zero. Writing an expression such as x[:, 0] again makes a new value:"
+            " pass the one that the loss was computed from, or take the gradient by x"
+        )
+
+
+def _gradient_site(site: Site) -> Site:
+    return Site(f"{site.label} gradient", site.place, context=site.context)
+
+
+def _check(loss: Value, values: Sequence[Value]) -> None:
+    if not isinstance(loss, Value) or loss.size != 1 or loss.dtype not in dtypes.FLOATS:
+        raise Error("the loss must be a single float: take its sum or its mean")
+    if not isinstance(values, list | tuple) or not all(isinstance(x, Value) for x in values):
+        raise Error("expected a list of values to differentiate by")
+    for value in values:
+        if value.dtype not in dtypes.FLOATS:
+            raise Error(f"{value.site.label} is {value.dtype}, and only floats have gradients")

@@ -1,0 +1,1 @@
+"""From scalar expressions to C statements, which the templates place."""

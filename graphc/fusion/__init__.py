@@ -1,0 +1,1 @@
+"""Deciding which nodes share a kernel."""

@@ -1,0 +1,213 @@
+"""The second half of fusion: roots join into groups, and updates are ordered to run in place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import networkx as nx
+
+from graphc.fusion.fusion import Fusion
+from graphc.fusion.group import FusionGroup, kinship
+from graphc.fusion.order import frugal_order
+from graphc.fusion.precedence import Precedence
+from graphc.fusion.roots import choose_roots
+from graphc.ir.dag import Computation
+from graphc.ir.op import Kind
+from graphc.loops.op import Loop, LoopResult
+from graphc.ops.creation import State
+from graphc.ops.passing import Copy
+from graphc.ops.scatter_rows import ScatterRows
+
+_SIBLINGS_TRIED = 4
+_RECYCLED_BYTES = 64 << 20  # smaller arrays are not worth a variant of a kernel
+
+
+@dataclass(frozen=True)
+class FusedGraph:
+    """`fusions` lists its nodes in an order that its edges allow."""
+
+    computation: Computation
+    fusions: nx.DiGraph[Fusion]
+    alternating: frozenset[str]  # the state whose new value needs memory of its own
+
+
+def fuse(computation: Computation, may_alternate: bool = False) -> FusedGraph:
+    """A loop `may_alternate` between two buffers for a carry, which saves copying it back."""
+    fuser, dag, roots = _Fuser(computation), computation.dag, choose_roots(computation)
+    live, firsts = set(computation.live_nodes()), dict[Hashable, int]()
+    leaders = {root: firsts.setdefault(kinship(dag, root) or root, root) for root in roots}
+
+    def turn(root: int) -> tuple[bool, int]:
+        """A write in place that nothing reads can wait until all have read the old rows."""
+        return isinstance(dag[root].op, ScatterRows) and live.isdisjoint(dag.users(root)), leaders[
+            root
+        ]
+
+    for root in sorted(roots, key=turn):
+        if isinstance(dag[root].op, LoopResult):
+            fuser.attach(root)
+        else:
+            fuser.add(root)
+            fuser.merge(root, leaders[root])
+    return fuser.finish(may_alternate)
+
+
+class _Fuser:
+    def __init__(self, computation: Computation) -> None:
+        self.computation, self.dag = computation, computation.dag
+        self.stored = {node for node in self.dag if self.dag[node].op.kind is Kind.STORED}
+        self.results = set(computation.results)
+        self.groups: dict[int, FusionGroup] = {}
+        self.group_of: dict[int, int] = {}
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        self.order = Precedence()
+
+    def add(self, root: int) -> None:
+        """Give `root` a group of its own."""
+        group = self.groups[root] = FusionGroup.of(self.dag, root, self.stored)
+        producers = (self.group_of[node] for node in group.sources if node in self.group_of)
+        self.order.append(root, producers)
+        self.group_of[root] = root
+        self.stored.add(root)
+        for source in group.sources:
+            self.readers[source].append(root)
+
+    def attach(self, result: int) -> None:
+        """A loop's results are members of its group."""
+        (loop,) = self.dag.operands(result)
+        group = self.groups[loop]
+        self.groups[loop] = replace(group, members=(*group.members, result))
+        self.group_of[result] = loop
+        self.stored.add(result)
+        self.results |= {loop, result}
+
+    def merge(self, root: int, leader: int) -> None:
+        """Join `root` to its kin; to its producers, largest first; and to readers of the same."""
+        dag, group = self.dag, self.groups[root]
+        producers = [node for node in group.sources if node in self.group_of]
+        producers.sort(key=lambda node: (dag[node].type.nbytes, node), reverse=True)
+        for producer in (leader, *producers):
+            self._try_join(producer, root)
+        for read in group.reads:
+            if read.visits > 1 and read.is_of_same_element(dag):
+                for sibling in self.readers[read.source][-_SIBLINGS_TRIED - 1 : -1]:
+                    a, b = (self.groups[self.group_of[node]] for node in (sibling, root))
+                    if a.anchor is None and b.anchor is None:
+                        self._try_join(sibling, root)
+
+    def finish(self, may_alternate: bool) -> FusedGraph:
+        dag, updates = self.dag, dict(self.computation.updates)
+        overwrites, alternating = {}, set()
+        for state in [node for node in self.readers if isinstance(dag[node].op, State)]:
+            if (name := dag[state].op.attributes["key"]) not in updates:
+                continue
+            if not self._try_in_place(state, updates[name]):
+                assert not isinstance(dag[updates[name]].op, ScatterRows), (
+                    "lower_scatters rules this out"
+                )
+                if may_alternate:
+                    alternating.add(name)
+                    continue
+                updates[name] = self._copy_back(state, updates[name])
+            overwrites[updates[name]] = state
+        for put in (node for node in overwrites if isinstance(dag[node].op, ScatterRows)):
+            self._try_absorb(put)
+        fusions = {}
+        for key in self.order.in_order():
+            group = self.groups[key]
+            writes = tuple(node for node in group.members if self._is_written(node))
+            own = {
+                node: overwrites[node] for node in writes if overwrites.get(node) in group.sources
+            }
+            own |= {} if may_alternate else self._recycled(key, writes)
+            fusions[key] = Fusion(dag, group, writes, own)
+        edges = nx.relabel_nodes(self.order.nx, fusions)
+        graph: nx.DiGraph[Fusion] = nx.DiGraph()
+        graph.add_nodes_from(frugal_order(list(fusions.values()), edges, self.results))
+        graph.add_edges_from(edges.edges)
+        return FusedGraph(
+            Computation(dag, self.computation.outputs, updates), graph, frozenset(alternating)
+        )
+
+    def _try_join(self, first: int, second: int) -> None:
+        keep, drop = self.group_of[first], self.group_of[second]
+        both = None if keep == drop else self.groups[keep].joined(self.groups[drop], self.dag)
+        self._try_replace(keep, drop, both)
+
+    def _try_absorb(self, put: int) -> None:
+        """Join a `ScatterRows` to what computes its rows, last, so as to hinder no order."""
+        (*_, rows), dag = self.dag.operands(put), self.dag
+        for node in (x for x in dag.back_to(self.stored, [rows]) if x in self.group_of):
+            if (keep := self.group_of[node]) != put and self.group_of[put] == put:
+                both = self.groups[keep].with_put(self.groups[put], dag, self.stored)
+                self._try_replace(keep, put, both)
+
+    def _try_replace(self, keep: int, drop: int, both: FusionGroup | None) -> None:
+        if both is not None and self.order.try_merge(keep, drop):
+            self.group_of.update(dict.fromkeys(self.groups.pop(drop).members, keep))
+            self.groups[keep] = both
+
+    def _recycled(self, key: int, writes: Sequence[int]) -> dict[int, int]:
+        """A large result takes the memory of a like array that nothing else reads."""
+        dag, group = self.dag, self.groups[key]
+        spent = {
+            (dag[x].type.count, dag[x].type.dtype): x
+            for x in (group.sources if group.anchor is None else ())
+            if dag[x].type.nbytes >= _RECYCLED_BYTES
+            and x in self.group_of
+            and x not in self.results
+            if self._groups_reading(x) == [key] and self._reads_before_writing(group, x)
+        }
+        kinds = {x: (dag[x].type.count, dag[x].type.dtype) for x in writes if x not in self.results}
+        return {node: spent.pop(kind) for node, kind in kinds.items() if kind in spent}
+
+    def _is_written(self, node: int) -> bool:
+        own = self.group_of[node]
+        readers = self.readers.get(node, ())
+        return node in self.results or any(self.group_of[reader] != own for reader in readers)
+
+    def _groups_reading(self, state: int) -> list[int]:
+        return list(dict.fromkeys(self.group_of[reader] for reader in self.readers[state]))
+
+    def _try_in_place(self, state: int, new: int) -> bool:
+        """Order `new` after all the readers of `state`, if it can be written over it."""
+        writer, others = self.group_of[new], self._groups_reading(state)
+        is_safe = isinstance(self.dag[new].op, ScatterRows) or (
+            self._feeds_only(state, new)
+            if isinstance(self.dag[new].op, LoopResult)
+            else self._reads_before_writing(self.groups[writer], state)
+        )
+        return is_safe and all(self.order.try_order(x, writer) for x in others if x != writer)
+
+    def _copy_back(self, state: int, new: int) -> int:
+        """A copy of `new`, made after all the readers of `state`."""
+        readers, pin = self._groups_reading(state), self.groups[self.group_of[new]].pin
+        copy = self.dag.add(Copy(), [new], self.dag[state].site.on(pin))
+        self.add(copy)
+        self.results.add(copy)
+        for reader in readers:
+            self.order.try_order(reader, copy)
+        return copy
+
+    def _feeds_only(self, state: int, result: int) -> bool:
+        """Whether a loop reads `state` at most as the first value of the carry that is `result`."""
+        (node,) = self.dag.operands(result)
+        loop, op = self.dag[node].op, self.dag[result].op
+        assert isinstance(loop, Loop)
+        assert isinstance(op, LoopResult)
+        fed = zip(loop.strategy.body.keys, self.dag.operands(node), strict=True)
+        own = loop.strategy.body.returned[op.number : op.number + 1]
+        return all(key in own for key, operand in fed if operand == state)
+
+    def _reads_before_writing(self, group: FusionGroup, state: int) -> bool:
+        """Whether each element of `state` matters only to the thread that will overwrite it."""
+        dag = self.dag
+        reads = [read for read in group.reads if read.source == state]
+        if reads and dag[state].type.count != group.elements:
+            # All the threads of a line read its value, and a slow one may still be storing.
+            full = (node for node in group.members if dag[node].type.count == group.elements)
+            if any(map(self._is_written, full)):
+                return False
+        return all(read.is_of_same_element(dag) for read in reads)

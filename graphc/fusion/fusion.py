@@ -1,0 +1,70 @@
+"""A fusion: a fused group, with its buffers. A kernel is one fusion, or several side by side."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphc.fusion.group import FusionGroup
+from graphc.ir.dag import Dag
+from graphc.ir.op import Op
+from graphc.loops.op import Emit, Sliced
+from graphc.ops.linalg import MatMul
+from graphc.ops.scatter_rows import ScatterRows
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    dag: Dag
+    group: FusionGroup
+    writes: tuple[int, ...]  # the members that are needed elsewhere
+    overwrites: Mapping[int, int]  # a written member -> the source whose memory it takes
+
+    @cached_property
+    def reads(self) -> tuple[int, ...]:
+        steps = (self.dag.operands(node)[-1] for node in self.stepped)
+        return tuple(sorted({*self.group.sources, *steps}))
+
+    @cached_property
+    def stepped(self) -> tuple[int, ...]:
+        """In a loop's body, the buffers that are one step's slice of a longer array."""
+        nodes = (*self.group.sources, *self.writes)
+        return tuple(node for node in nodes if isinstance(self.dag[node].op, Sliced | Emit))
+
+    @cached_property
+    def nodes(self) -> tuple[int, ...]:
+        """The members and all that is computed on the way to them, in topological order."""
+        reached = self.dag.back_to(self.reads, self.group.members)
+        return tuple(node for node in reached if node not in self.reads)
+
+    @property
+    def anchor(self) -> Op | None:
+        return None if self.group.anchor is None else self.dag[self.group.anchor].op
+
+    @cached_property
+    def products(self) -> list[int]:
+        return [node for node in self.group.members if isinstance(self.dag[node].op, MatMul)]
+
+    @cached_property
+    def puts(self) -> list[int]:
+        return [node for node in self.group.members if isinstance(self.dag[node].op, ScatterRows)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the structure, in any process."""
+        return hashlib.sha256(repr(self.structure).encode()).hexdigest()
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for fusions that differ only in their names and buffers, which can share code."""
+        dag = self.dag
+        local = {node: number for number, node in enumerate(self.reads + self.nodes)}
+        return (
+            tuple((dag[node].type, node in self.stepped) for node in self.reads),
+            tuple(local[dag.operands(node)[-1]] for node in self.stepped),
+            tuple((str(dag[node].op), *map(local.get, dag.operands(node))) for node in self.nodes),
+            tuple(map(local.get, self.group.members)),
+            tuple((local[node], local.get(self.overwrites.get(node, -1))) for node in self.writes),
+        )

@@ -1,0 +1,185 @@
+"""The first half of fusion: which nodes are computed once, and which wherever they are read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation, Dag
+from graphc.ir.op import Kind
+from graphc.loops.op import Loop
+from graphc.ops.creation import State
+from graphc.ops.custom import CustomKernel
+from graphc.ops.formula import Map
+from graphc.ops.movement import Reshape
+from graphc.ops.passing import Cast
+from graphc.ops.scatter_rows import ScatterRows
+from graphc.ops.slicing import Concat, Overlay
+
+_REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
+_LARGEST_EXPRESSION = 48  # nodes
+_RESHAPE_SIZE = 8  # each reshape can multiply the size of an index expression
+
+
+# A large array's trip to memory and back takes as long as this many instructions for each element.
+_LARGE, _COST_OF_STORING = 1 << 20, 64
+_MOST_DESTINATIONS = 4
+
+
+@dataclass(frozen=True)
+class _Expression:
+    """What it takes to compute one element of a node from the nearest roots."""
+
+    terms: Mapping[int, tuple[int, int]]  # costs and sizes, by node: what maps share counts once
+    sources: frozenset[int]
+
+    @property
+    def cost(self) -> int:
+        return sum(cost for cost, _ in self.terms.values())
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size in self.terms.values())
+
+    @staticmethod
+    def of(dag: Dag, node: int, inner: Sequence[_Expression]) -> _Expression:
+        op, sources = dag[node].op, frozenset[int]().union(*(each.sources for each in inner))
+        if isinstance(op, Map):
+            terms = {key: term for each in inner for key, term in each.terms.items()}
+            return _Expression({**terms, node: (op.cost, 1)}, sources)
+        cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
+        return _Expression({node: (op.cost + cost, _own_size(dag, node) + size)}, sources)
+
+
+def choose_roots(computation: Computation) -> list[int]:
+    """The nodes that are computed exactly once, in topological order.
+
+    Results, reductions and anchors are roots. Another node becomes one only if its expression
+    has grown too large, or if it would otherwise be repeated at a loss.
+    """
+    dag, live = computation.dag, computation.live_nodes()
+    results, reads = set(computation.results), _reads_per_element(dag, live)
+    destinations = _destinations(dag, live, results)
+    crossing = _read_on_other_contexts(dag, live)
+    take_buffers = (node for node in live if isinstance(dag[node].op, Loop | CustomKernel))
+    whole = {x for node in take_buffers for x in dag.operands(node)}
+    put = {
+        x for node in live if isinstance(dag[node].op, ScatterRows) for x in dag.operands(node)[1:]
+    }
+    expressions: dict[int, _Expression] = {}
+    roots = []
+    for node in live:
+        op = dag[node].op
+        expression = _Expression.of(dag, node, [expressions[x] for x in set(dag.operands(node))])
+        repeats = reads[node], len(destinations[node])
+        is_root = (
+            node in results
+            or node in crossing
+            or (node in whole and op.kind is not Kind.STORED)
+            or (node in put and _reads_updated_state(computation, expression))
+            or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
+            or expression.size > _LARGEST_EXPRESSION
+            or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, *repeats))
+        )
+        if is_root and dag[node].type.count:
+            roots.append(node)
+        is_stored = is_root or op.kind is Kind.STORED
+        expressions[node] = (
+            _Expression({node: (0, 1)}, frozenset([node])) if is_stored else expression
+        )
+    return roots
+
+
+def _can_repeat(
+    computation: Computation, node: int, expression: _Expression, reads: float, destinations: int
+) -> bool:
+    if reads <= 1 + 1e-9:
+        return True
+    dag, type_ = computation.dag, computation.dag[node].type
+    is_large = type_.count >= _LARGE
+    # The update would have to wait for the last repetition, which only a small one can afford.
+    if _reads_updated_state(computation, expression, least=type_.count * is_large):
+        return False
+    source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
+    reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
+    is_cheap = expression.cost <= _REPEATABLE_COST or (
+        is_large
+        and destinations <= _MOST_DESTINATIONS
+        and expression.cost * (destinations - 1) <= _COST_OF_STORING
+    )
+    return reads < math.inf and is_cheap and reads_no_more
+
+
+def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set[int]]:
+    """The nearest sure roots that each node goes into, or too many if it is read repeatedly."""
+    many = set(range(-_MOST_DESTINATIONS - 1, 0))
+    found: dict[int, set[int]] = {node: {node} if node in results else set() for node in live}
+    reread: set[int] = set()
+    for user in reversed(live):
+        op, count = dag[user].op, dag[user].type.count
+        is_sure = user in results or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
+        own = {user} if is_sure or (user in reread and op.kind is Kind.MAP) else found[user]
+        for slot, operand in enumerate(dag.operands(user)):
+            if op.rereads(slot) or (user in reread and op.kind is Kind.VIEW):
+                reread.add(operand)
+            is_spread = op.kind is not Kind.ANCHOR and count > dag[operand].type.count
+            if len(found[operand]) <= _MOST_DESTINATIONS:
+                found[operand] |= many if is_spread else own
+    return found
+
+
+def _reads_updated_state(computation: Computation, expression: _Expression, least: int = 0) -> bool:
+    dag = computation.dag
+    ops = (dag[node].op for node in expression.sources if dag[node].type.count >= least)
+    return any(isinstance(op, State) and op.key in computation.updates for op in ops)
+
+
+def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
+    """How often each element of a node is read, on average, looking through views."""
+    reads = dict.fromkeys(live, 0.0)
+    for user in reversed(live):
+        op = dag[user].op
+        # A 16-bit float that is widened is better stored as it was.
+        is_free = op.kind is Kind.VIEW or _is_widening(dag, user)
+        for operand, slot in {
+            x: n for n, x in reversed(list(enumerate(dag.operands(user))))
+        }.items():
+            if op.rereads(slot):
+                share = math.inf  # once for every tile, in the loop that matters most
+            elif isinstance(op, Concat | Overlay) or op.kind in (Kind.REDUCTION, Kind.ANCHOR):
+                share = 1.0
+            else:
+                share = dag[user].type.count / max(dag[operand].type.count, 1)
+            reads[operand] += (
+                share * (max(reads[user], op.kind is Kind.MAP) if is_free else 1) if share else 0
+            )
+    return reads
+
+
+def _is_widening(dag: Dag, node: int) -> bool:
+    if dag[node].op != Cast(dtypes.FLOAT32):
+        return False
+    return dag[dag.operands(node)[0]].type.dtype in dtypes.HALVES
+
+
+def _read_on_other_contexts(dag: Dag, live: list[int]) -> set[int]:
+    """The pinned maps that would be computed elsewhere if they were repeated in their readers."""
+    readers: dict[int, set[str | int | None]] = {node: set() for node in live}
+    for user in reversed(live):
+        pins = readers[user] if dag[user].op.kind is Kind.VIEW else {dag[user].site.context}
+        for operand in dag.operands(user):
+            readers[operand] |= pins
+    maps = (node for node in live if dag[node].op.kind is Kind.MAP)
+    return {n for n in maps if (pin := dag[n].site.context) is not None and readers[n] - {pin}}
+
+
+def _own_size(dag: Dag, node: int) -> int:
+    if isinstance(dag[node].op, Reshape):
+        before, after = (
+            [size for size in dag[each].type.shape if size != 1]
+            for each in (*dag.operands(node), node)
+        )
+        return 1 if before == after else _RESHAPE_SIZE
+    return 1

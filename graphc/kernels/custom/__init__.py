@@ -1,0 +1,1 @@
+"""Kernels from users' own templates."""

@@ -1,0 +1,138 @@
+"""What the families of matrix products share: the grid of tiles, loaders, and the epilogue."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from graphc.codegen.buffers import Buffers
+from graphc.codegen.writer import FusionTracer, VectorLoop, Writer, vector_index
+from graphc.fusion.fusion import Fusion
+from graphc.ir.index import Index, unflatten
+from graphc.ir.scalar import Given, loads_in
+from graphc.kernels.config import KernelConfig, ceil_div, dividing
+from graphc.kernels.gemm.tiles import GemmProblem, Tile
+
+_Tile = TypeVar("_Tile", bound=Tile)
+VECTOR = 4  # elements that a loader fetches
+_EARLY_WORDS = 64  # of a thread's registers
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The code that fetches one vector of an operand, which lies along k or across it."""
+
+    vector_loop: VectorLoop
+    is_k_major: bool
+
+
+@dataclass(frozen=True)
+class GemmConfig(KernelConfig, Generic[_Tile]):
+    """In the templates, `batch` counts every piece of every product."""
+
+    expansion = 8  # the headers unroll the epilogue
+    problem: GemmProblem
+    tile: _Tile
+
+    @property
+    def block_k(self) -> int:
+        return self.tile.block_k(self.problem)
+
+    @property
+    def steps(self) -> int:
+        return self.tile.steps(self.problem)
+
+    @property
+    def tiles_m(self) -> int:
+        return self.tile.tiles_m(self.problem)
+
+    @property
+    def tiles_n(self) -> int:
+        return ceil_div(self.problem.n, self.tile.block_n)
+
+    @property
+    def tiles(self) -> int:
+        return self.tile.count(self.problem)
+
+    def epilogue(
+        self, fusion: Fusion, buffers: Buffers, width: int, is_once: bool = False
+    ) -> VectorLoop:
+        """The members, from the vector `sums` of the product's elements at `row` and `column`."""
+        problem, tracer = self.problem, FusionTracer(fusion)
+        batch = Index.variable("batch", problem.batch * problem.split_k)
+        row = batch * problem.m + Index.variable("row", problem.m)
+        offset = row * problem.n + vector_index("column", problem.n, width)
+        for member in fusion.group.members:
+            if member in fusion.products:
+                name = sums_name(fusion.products.index(member))
+                sums = Given(problem.result, name, offset, is_vector=True)
+                # `deliver_strip` has rounded them.
+                tracer.define(member, sums, is_rounded=not problem.engine.takes_views)
+            else:
+                tracer.define_maps([member], offset)
+        values = [tracer.to_store[node] for node in fusion.writes]
+        loop = Writer(fusion, tracer, buffers, values).vector_loop(
+            width, "row", "column", is_once=is_once
+        )
+        loop.load_early()
+        for node, value in zip(fusion.writes, values, strict=True):
+            loop.store(node, offset, value)
+        return loop
+
+    def __str__(self) -> str:
+        problem, tile = self.problem, self.tile
+        engine = "3 x TF32 " * problem.is_3xtf32 + problem.engine.value
+        return f"product {problem}, by {engine} in tiles of {tile.block_m} x {tile.block_n}"
+
+
+def streamed_by_epilogue(fusion: Fusion) -> list[int]:
+    """The arrays of which it loads an element for each of the product's."""
+    whole = {x.source for x in fusion.group.reads if x.is_of_same_element(fusion.dag)}
+    return [node for node in fusion.reads if node in whole]
+
+
+def overlap_of(fusion: Fusion, width: int, most: int) -> int:
+    """For how many vectors the epilogue can have its loads under way at once."""
+    sizes = (fusion.dag[node].type.dtype.itemsize for node in streamed_by_epilogue(fusion))
+    words = sum(ceil_div(width * size, 4) for size in sizes)
+    fitting = (count for count in (8, 4, 2) if 0 < count * words <= _EARLY_WORDS)
+    return min(next(fitting, 1), most)
+
+
+def sums_name(number: int) -> str:
+    return f"sums{number or ''}"
+
+
+def loader_of(
+    fusion: Fusion, buffers: Buffers, node: int, slot: int, pieces: int, widest_across: int = VECTOR
+) -> Loader:
+    names = ("row", "k") if slot == 0 else ("k", "column")
+    leading = matrix_of(fusion, node, pieces)
+    axes = dict(zip(names, fusion.dag[node].type.extents[-2:], strict=True))
+
+    # Vectors go along whichever axis is contiguous in memory.
+    position = [Index.variable(*axis) for axis in axes.items()]
+    probe = FusionTracer(fusion).read(node, (*leading, *position))
+    terms = (term for load in loads_in(probe) for term in load.offset.terms)
+    contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
+    along = names[0] if contiguous & set(names) == {names[0]} else names[1]
+    width = dividing(VECTOR if along == "k" else widest_across, axes[along])
+
+    tracer = FusionTracer(fusion)
+    position = [vector_index(name, axes[name], width if name == along else 1) for name in names]
+    value = tracer.read(node, (*leading, *position))
+    loop = Writer(fusion, tracer, buffers, [value]).vector_loop(width, *names)
+    loop.assign(loop.element_of("values"), loop.value(value))
+    return Loader(loop, along == "k")
+
+
+def matrix_of(fusion: Fusion, node: int, pieces: int) -> tuple[Index, ...]:
+    """The position of the operand's matrix that `batch` stands for."""
+    batch = fusion.dag[node].type.extents[:-2]
+    return unflatten(Index.variable("batch", math.prod(batch) * pieces) // pieces, batch)
+
+
+def operands_of(fusion: Fusion) -> list[int]:
+    assert fusion.group.anchor is not None
+    return fusion.dag.operands(fusion.group.anchor)

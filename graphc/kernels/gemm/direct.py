@@ -1,0 +1,107 @@
+"""Small products on tensor cores, whose warps load their operands straight into registers."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+from graphc.codegen import spelling
+from graphc.codegen.buffers import Buffers
+from graphc.fusion.fusion import Fusion
+from graphc.kernels.config import THREADS, WARP, dividing
+from graphc.kernels.gemm.config import GemmConfig, Loader, loader_of, overlap_of, sums_name
+from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
+
+_MOST_WORDS = 208  # of a thread's registers, for operands and sums
+
+
+@dataclass(frozen=True)
+class DirectOperand:
+    side: str
+    name: str
+    loader: Loader
+    k: int
+    steps: int | None  # if a warp fetches all of them at once, into `patches`
+    patches: str
+    is_held: bool
+
+
+@dataclass(frozen=True)
+class DirectConfig(GemmConfig[DirectTile]):
+    """The part may have several products of one shape, such as the gates of a recurrent cell."""
+
+    template, header = "gemm/direct.cu.j2", "gemm/direct.cuh"
+    problems: tuple[GemmProblem, ...]
+
+    @staticmethod
+    def of(fusion: Fusion, tile: DirectTile) -> DirectConfig:
+        products = tuple(GemmProblem.of(fusion, node) for node in fusion.products)
+        return DirectConfig(products[0], tile, products)
+
+    @property
+    def resident_blocks(self) -> int:
+        return 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return len(self.problems) * self.tile.sums_bytes
+
+    def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
+        operands: dict[tuple[int, int], DirectOperand] = {}
+        pairs = []
+        for node, problem in zip(fusion.products, self.problems, strict=True):
+            keys = list(enumerate(fusion.dag.operands(node)))
+            for key in keys:
+                if key not in operands:
+                    operands[key] = self._operand(fusion, buffers, problem, *key, len(operands))
+            pairs.append([operands[key] for key in keys])
+        elements = self.tile.block_m * self.tile.block_n
+        width = dividing(min(max(elements // THREADS, 1), 4), self.problem.n)
+        is_once = elements <= THREADS * width
+        return {
+            "operands": list(operands.values()),
+            "pairs": pairs,
+            "sums": list(map(sums_name, range(len(pairs)))),
+            "epilogue": self.epilogue(fusion, buffers, width, is_once),
+            "is_once": is_once,
+            "overlap": overlap_of(fusion, width, most=8),
+        }
+
+    @property
+    def fetches_whole(self) -> bool:
+        """Whether k is so short that a warp can have all of its operands in registers."""
+        tile = self.tile
+        a, b = (
+            [tile.steps(x) * tile.patch_words(x, slot) for x in self.problems] for slot in (0, 1)
+        )
+        sums = 3 * tile.warp_m * tile.warp_n // WARP
+        return self.problem.split_k == 1 and max(a) + sum(b) + sums <= _MOST_WORDS
+
+    def _operand(
+        self,
+        fusion: Fusion,
+        buffers: Buffers,
+        problem: GemmProblem,
+        slot: int,
+        node: int,
+        number: int,
+    ) -> DirectOperand:
+        side, lines = "ab"[slot], self.tile.patch_lines[slot]
+        name = f"{side}{number if number > 1 else ''}"
+        steps = self.tile.steps(problem) if self.fetches_whole else None
+        held, registers = None, buffers.registers
+        if steps and registers and is_fixed(fusion, node, registers.fixed):
+            type_ = f"gc::Fragment<{spelling.storage_type(problem.dtype)}, {lines}>"
+            held = registers.claim(type_, name, 4 * self.tile.patch_words(problem, slot), (steps,))
+        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=lines)
+        return DirectOperand(side, name, loader, problem.k, steps, held or f"of_{name}", bool(held))
+
+    def __str__(self) -> str:
+        others = len(self.problems) - 1
+        return super().__str__() + f", and {others} more beside it" * bool(others)
+
+
+def is_fixed(fusion: Fusion, operand: int, fixed: Container[int]) -> bool:
+    sources = set(fusion.reads).intersection(fusion.dag.back_to(fusion.reads, [operand]))
+    return all(source in fixed for source in sources)

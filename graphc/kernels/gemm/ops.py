@@ -1,0 +1,90 @@
+"""The forms that the compiler gives a matrix product. No model contains them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from graphc.ir import dtypes
+from graphc.ir.scalar import Call, Element, Scalar
+from graphc.ir.types import TensorType
+from graphc.ops.formula import Map
+from graphc.ops.linalg import MatMul
+
+_LOW_SCALE = 1024  # see templates/include/tf32.cuh
+
+
+class Engine(Enum):
+    FMA = "FMA"
+    MMA = "mma.sync"
+    WGMMA = "wgmma"
+    DIRECT = "mma.sync from registers"
+
+    @property
+    def takes_views(self) -> bool:
+        """The others need operands that lie in memory at aligned strides."""
+        return self in (Engine.FMA, Engine.DIRECT)
+
+
+@dataclass(frozen=True)
+class Gemm(MatMul):
+    """The operands are a and b; or their high parts, and then their low parts.
+
+    If `piece` is less than k, the result is the unrounded sum over each piece of k, on a new axis.
+    """
+
+    engine: Engine = Engine.FMA
+    k_per_split: int = 0
+    is_staged: bool = False  # in a persistent kernel, where it may share a fusion with its like
+
+    def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
+        whole, pieces = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
+        shape = (*whole.shape[:-2], pieces, *whole.shape[-2:])
+        return whole if pieces == 1 else TensorType(shape, dtypes.widened(whole.dtype))
+
+    def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
+        if lows:
+            a, b = (high + low / _LOW_SCALE for high, low in zip((a, b), lows, strict=True))
+        if a.shape[-1] <= self.k_per_split:
+            return super().reference(a, b)
+        a, b = (x.astype(dtypes.widened(x.dtype), copy=False) for x in (a, b))
+        pieces = (slice(k, k + self.k_per_split) for k in range(0, a.shape[-1], self.k_per_split))
+        return np.stack([a[..., piece] @ b[..., piece, :] for piece in pieces], -3)
+
+
+@dataclass(frozen=True)
+class _Part(Map):
+    @property
+    def cost(self) -> int:
+        return 4
+
+    def infer(self, x: TensorType, *_: TensorType) -> TensorType:
+        return x
+
+    def lower(self, at: Element) -> Scalar:
+        operands = tuple(at.read(slot, at.position) for slot in range(len(at.operands)))
+        return Call(at.type.dtype, self.name, operands)
+
+
+class HighPart(_Part):
+    """The nearest TF32 number that is finite if x is, and zero only if x is."""
+
+    name = "tf32_high"
+
+    def reference(self, x: np.ndarray) -> Any:
+        bits = x.view(np.uint32)
+        magnitude = np.clip((bits & 0x7FFFFFFF) + 0x1000 & 0xFFFFE000, 0x2000, 0x7F7FE000)
+        rounded = (bits & 0x80000000 | magnitude).view(np.float32)
+        return np.where(np.isfinite(x) & (x != 0), rounded, x)
+
+
+class LowPart(_Part):
+    """What x has beyond its high part, scaled."""
+
+    name = "tf32_low"
+
+    def reference(self, x: np.ndarray, high: np.ndarray) -> Any:
+        return np.where(np.isfinite(x), (x - high) * _LOW_SCALE, 0)

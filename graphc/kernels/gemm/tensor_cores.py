@@ -1,0 +1,166 @@
+"""Matrix products on tensor cores: by warps from sm_80 on, and by warpgroups on Hopper."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from graphc.card import Card
+from graphc.codegen.buffers import Buffers
+from graphc.codegen.writer import FusionTracer, Writer
+from graphc.fusion.fusion import Fusion
+from graphc.ir.index import Index
+from graphc.kernels.config import THREADS, WARP, TensorMap, dividing
+from graphc.kernels.gemm.config import (
+    GemmConfig,
+    matrix_of,
+    operands_of,
+    overlap_of,
+    streamed_by_epilogue,
+)
+from graphc.kernels.gemm.tiles import LINE_BYTES, STRIP_BYTES, GemmProblem, MmaTile, WgmmaTile
+from graphc.kernels.layouts import (
+    VECTOR_BYTES,
+    Im2colLayout,
+    StridedLayout,
+    operand_layout,
+    sole_load,
+)
+
+_Tile = TypeVar("_Tile", MmaTile, WgmmaTile)
+_WARPGROUP = 128  # threads, which compute 64 rows
+
+
+@dataclass(frozen=True)
+class TensorCoreOperand:
+    """One plane of a or b."""
+
+    side: str
+    plane: int
+    read: int  # its buffer's position among those that the fusion reads
+    extent: int  # its size across k
+    layout: StridedLayout | Im2colLayout
+
+    @property
+    def name(self) -> str:
+        return self.side + "_low" * self.plane
+
+    @property
+    def is_gathered(self) -> bool:
+        return isinstance(self.layout, Im2colLayout)
+
+
+def _operands(fusion: Fusion) -> Iterator[TensorCoreOperand]:
+    problem = GemmProblem.of(fusion)
+    for number, node in enumerate(operands_of(fusion)):
+        plane, slot = divmod(number, 2)
+        found = operand_layout(fusion.dag, node, slot)
+        assert found is not None, "choose_engines prepares every operand"
+        read, extent = fusion.reads.index(found[0]), (problem.m, problem.n)[slot]
+        yield TensorCoreOperand("ab"[slot], plane, read, extent, found[1])
+
+
+def straddling(fusion: Fusion) -> tuple[bool, bool]:
+    """For a and b, whether the lines that the copy engine fetches cross those of L2."""
+    line = LINE_BYTES // GemmProblem.of(fusion).dtype.itemsize
+    both = (each.layout for each in itertools.islice(_operands(fusion), 2))
+    a, b = (isinstance(x, StridedLayout) and bool(x.pitch % line and line % x.pitch) for x in both)
+    return a, b
+
+
+@dataclass(frozen=True)
+class _TensorCoreConfig(GemmConfig[_Tile]):
+    operands: tuple[TensorCoreOperand, ...]
+    stages: int
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, fusion: Fusion, tile: _Tile, card: Card) -> Self:
+        problem = GemmProblem.of(fusion)
+        stages = tile.stages(problem, card)
+        return cls(problem, tile, tuple(_operands(fusion)), stages, card.multiprocessors)
+
+    @property
+    def resident_blocks(self) -> int:
+        return 1
+
+    def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
+        width = dividing(VECTOR_BYTES // self.problem.result.itemsize, self.problem.n)
+        pointers = [buffers[node] for node in fusion.reads]
+        pairs = zip(self.operands, operands_of(fusion), strict=True)
+        gathers = {x: self._gather(fusion, buffers, x, node) for x, node in pairs if x.is_gathered}
+        epilogue = self.epilogue(fusion, buffers, width)
+        expected = [buffers[node] for node in streamed_by_epilogue(fusion)]
+        return {
+            "epilogue": epilogue,
+            "overlap": overlap_of(fusion, width, most=4),
+            "pointers": pointers,
+            "gathers": gathers,
+            "expected": expected,
+        }
+
+    def _gather(
+        self, fusion: Fusion, buffers: Buffers, operand: TensorCoreOperand, node: int
+    ) -> tuple[str, ...]:
+        """The address of the vector at `line` and `k`, and the conditions for there being one."""
+        problem: GemmProblem = self.problem
+        unit = VECTOR_BYTES // problem.dtype.itemsize
+        strides = (1, unit) if operand.layout.is_k_major else (unit, 1)
+        line, k = map(Index.variable, ("line", "k"), (operand.extent, problem.k), strides)
+        position: tuple[Index, Index] = (line, k) if operand.side == "a" else (k, line)
+        tracer = FusionTracer(fusion)
+        load = sole_load(tracer.read(node, (*matrix_of(fusion, node, problem.split_k), *position)))
+        assert load is not None
+        return Writer(fusion, tracer, buffers, []).vector_loop(1).locate(load)
+
+
+class MmaConfig(_TensorCoreConfig[MmaTile]):
+    template, header = "gemm/mma.cu.j2", "gemm/mma.cuh"
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * self.tile.stage_bytes(self.problem), THREADS // WARP * STRIP_BYTES)
+
+
+class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
+    """Persistent: there is at most one block for each multiprocessor, and it takes many tiles."""
+
+    template, header = "gemm/wgmma.cu.j2", "gemm/wgmma.cuh"
+
+    @property
+    def threads(self) -> int:
+        return (self.tile.block_m // 64 + 1) * _WARPGROUP
+
+    @property
+    def cluster(self) -> int:
+        return self.tile.cluster
+
+    @property
+    def all_tiles(self) -> int:
+        return self.tile.count(self.problem)
+
+    @property
+    def tiles(self) -> int:
+        return min(self.all_tiles, self.multiprocessors // self.cluster * self.cluster)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.tile.stage_bytes(self.problem) + self.tile.spare_bytes
+
+    @property
+    def tensor_maps(self) -> list[TensorMap]:
+        problem, maps = self.problem, []
+        for each in self.operands:
+            if not isinstance(layout := each.layout, StridedLayout):
+                continue
+            length, lines = (problem.k, each.extent)[:: 1 if layout.is_k_major else -1]
+            extents = length, lines, problem.batch if layout.batch_stride else 1
+            strides = layout.pitch, layout.batch_stride or layout.pitch
+            maps.append(
+                TensorMap(
+                    f"{each.name}_map", each.read, problem.dtype, layout.offset, extents, strides
+                )
+            )
+        return maps

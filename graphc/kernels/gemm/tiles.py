@@ -1,0 +1,314 @@
+"""The tiles that each engine offers, and a model of the cycles that a product takes with each.
+
+`python -m benchmarks.tiles` sets the model beside measured times.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphc.card import LOAD_CYCLES, Card
+from graphc.fusion.fusion import Fusion
+from graphc.ir import dtypes
+from graphc.ir.dtypes import DType
+from graphc.ir.types import TensorType
+from graphc.kernels.gemm.ops import Engine, Gemm
+
+LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
+STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
+_WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
+_COPY_CYCLES = {False: 2, True: 3.3}  # of the copy engine for a line, by whether it straddles
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """`batch` products of (m, k) by (k, n), each summed in pieces of k."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    dtype: DType
+    engine: Engine
+    k_per_split: int
+    planes: int = 1  # of each operand: two for a high and a low part
+    straddles: tuple[bool, bool] = (False, False)  # whether a's and b's lines cross those of L2
+
+    @staticmethod
+    def plain(a: TensorType, b: TensorType) -> GemmProblem:
+        *batch, m, k = a.extents
+        return GemmProblem(math.prod(batch), m, k, b.extents[-1], a.dtype, Engine.FMA, k)
+
+    @staticmethod
+    def of(fusion: Fusion, node: int | None = None) -> GemmProblem:
+        node = fusion.products[0] if node is None else node
+        op = fusion.dag[node].op
+        assert isinstance(op, Gemm)
+        a, b, *lows = (fusion.dag[each].type for each in fusion.dag.operands(node))
+        plain = GemmProblem.plain(a, b)
+        sizes = plain.batch, plain.m, plain.k, plain.n
+        return GemmProblem(*sizes, a.dtype, op.engine, op.k_per_split, 2 if lows else 1)
+
+    @property
+    def split_k(self) -> int:
+        return math.ceil(self.k / self.k_per_split)
+
+    @property
+    def is_3xtf32(self) -> bool:
+        """Whether it is made of three TF32 products."""
+        return self.planes > 1 or (self.engine, self.dtype) == (Engine.DIRECT, dtypes.FLOAT32)
+
+    @property
+    def result(self) -> DType:
+        return self.dtype if self.split_k == 1 else dtypes.widened(self.dtype)
+
+    def __str__(self) -> str:
+        batch = f"{self.batch} of " if self.batch > 1 else ""
+        pieces = f", k in {self.split_k} pieces" if self.split_k > 1 else ""
+        return f"{batch}{self.m} x {self.k} x {self.n}{pieces}"
+
+
+@dataclass(frozen=True)
+class Tile(ABC):
+    """A block's share of a product."""
+
+    block_m: int
+    block_n: int
+
+    def block_k(self, problem: GemmProblem) -> int:
+        """The share of k that one step takes."""
+        return LINE_BYTES // problem.dtype.itemsize
+
+    def steps(self, problem: GemmProblem) -> int:
+        return math.ceil(problem.k_per_split / self.block_k(problem))
+
+    def tiles_m(self, problem: GemmProblem) -> int:
+        return math.ceil(problem.m / self.block_m)
+
+    def count(self, problem: GemmProblem) -> int:
+        across = math.ceil(problem.n / self.block_n)
+        return problem.batch * problem.split_k * self.tiles_m(problem) * across
+
+    def cycles(self, problem: GemmProblem, card: Card) -> float:
+        waves = math.ceil(self.count(problem) / card.multiprocessors)
+        elements = problem.batch * problem.planes * problem.k * (problem.m + problem.n)
+        reading = elements * problem.dtype.itemsize / (card.memory_rate * card.multiprocessors)
+        # The small second term makes a difference between tiles that memory bounds alike.
+        computing = self.startup + waves * self.own_cycles(problem, card)
+        return max(computing, reading + self.startup) + computing / 16
+
+    @property
+    def startup(self) -> int:
+        return 0
+
+    @property
+    def order(self) -> object:
+        """Tiles of one engine give the same bits if this is equal."""
+        return None
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        return True
+
+    @abstractmethod
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float: ...
+
+    def _tensor_step(
+        self, problem: GemmProblem, card: Card, rate: float, lines: float, least: float = 0
+    ) -> float:
+        """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
+        terms = self.block_m * self.block_n * self.block_k(problem) * (2 * problem.planes - 1)
+        loading = problem.planes * lines * LINE_BYTES / card.architecture.l2_rate
+        # Even loads that are hidden take power, which the arithmetic then lacks.
+        return max(terms / rate, loading, least) + loading / 8
+
+
+@dataclass(frozen=True)
+class FmaTile(Tile):
+    step: int
+    thread_m: int
+    thread_n: int
+
+    def block_k(self, problem: GemmProblem) -> int:
+        return self.step
+
+    @property
+    def k_slices(self) -> int:
+        """A small tile needs few threads, so teams of them each take a slice of every step."""
+        return 256 * self.thread_m * self.thread_n // (self.block_m * self.block_n)
+
+    @property
+    def order(self) -> object:
+        return (self.k_slices, self.step) if self.k_slices > 1 else None
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        rate = card.fma_rate(problem.dtype)
+        per_k = (
+            self.block_m * self.block_n / rate + (self.block_m + self.block_n) / 6
+        )  # 6 loads a cycle
+        return self.steps(problem) * self.step * per_k + 1000
+
+
+@dataclass(frozen=True)
+class MmaTile(Tile):
+    warps_m: int  # of eight
+
+    def stage_bytes(self, problem: GemmProblem) -> int:
+        """With the padding of templates/gemm/mma.cuh, whichever way the lines run."""
+        depth, size = self.block_k(problem), problem.dtype.itemsize
+        panels = ((x + 8) * depth * size + x * 32 for x in (self.block_m, self.block_n))
+        return problem.planes * sum(panels)
+
+    def stages(self, problem: GemmProblem, card: Card) -> int:
+        return min(card.shared_bytes // self.stage_bytes(problem), 4)
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        words = (2 * problem.planes - 1) * dtypes.widened(problem.dtype).itemsize // 4
+        return self.block_m * self.block_n * words <= 128 * 256 and self.stages(problem, card) >= 2
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        rate = card.mma_rate(problem.dtype)
+        step = self._tensor_step(problem, card, rate, self.block_m + self.block_n) + 250
+        return self.steps(problem) * step + 1500 + self.block_m * self.block_n / 8
+
+
+@dataclass(frozen=True)
+class WgmmaTile(Tile):
+    cluster: int = 1  # blocks, one below the other, that share their loads of b
+    is_pingpong: bool = False  # two warpgroups have whole tiles, and hide each other's epilogues
+
+    @property
+    def startup(self) -> int:
+        return 2500 + 800 * (self.cluster - 1)
+
+    def tiles_m(self, problem: GemmProblem) -> int:
+        return math.ceil(problem.m / (self.block_m * self.cluster)) * self.cluster
+
+    def stage_bytes(self, problem: GemmProblem) -> int:
+        return problem.planes * (self.block_m + self.block_n) * LINE_BYTES
+
+    @property
+    def spare_bytes(self) -> int:
+        """A strip for each consumer warp, and the barriers."""
+        return self.block_m // 16 * STRIP_BYTES + 256
+
+    def stages(self, problem: GemmProblem, card: Card) -> int:
+        return min((card.shared_bytes - self.spare_bytes) // self.stage_bytes(problem), 8)
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        # Or the sums would not fit the registers.
+        return self.block_n * problem.planes * (1 + self.is_pingpong) <= 256
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        # A narrow tile reads shared memory as fast as that can go.
+        peak = card.architecture.tensor16 * 2 / problem.dtype.itemsize
+        rate = _WGMMA_EFFICIENCY * peak * self.block_n / (self.block_n + 12)
+        for_a, for_b = (problem.planes * _COPY_CYCLES[each] for each in problem.straddles)
+        copying = self.block_m * for_a + self.block_n * for_b
+        lines = self.block_m + self.block_n / self.cluster
+        step = self._tensor_step(problem, card, rate, lines, copying)
+        finishing = self.block_m * self.block_n * problem.result.itemsize / 24
+        multiplying = self.steps(problem) * step
+        if not self.is_pingpong:
+            return multiplying + finishing + 300
+        # Half of the warps finish a tile, and a block's last one is not hidden.
+        waves = math.ceil(self.count(problem) / card.multiprocessors)
+        return max(multiplying, multiplying / 2 + finishing) + 2 * finishing / waves + 100
+
+
+@dataclass(frozen=True)
+class DirectTile(Tile):
+    warp_m: int
+    warp_n: int
+
+    @property
+    def k_slices(self) -> int:
+        """Of k, among the eight warps."""
+        return 8 * self.warp_m * self.warp_n // (self.block_m * self.block_n)
+
+    @property
+    def order(self) -> object:
+        return self.k_slices
+
+    @property
+    def patch_lines(self) -> tuple[int, int]:
+        return self.warp_m // 8, self.warp_n // 8
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.k_slices * self.block_m * (self.block_n + 4) * 4
+
+    def patch_words(self, problem: GemmProblem, slot: int) -> int:
+        return self.patch_lines[slot] * problem.dtype.itemsize
+
+    def block_k(self, problem: GemmProblem) -> int:
+        return 16 * self.k_slices
+
+    def step_cycles(self, problem: GemmProblem, card: Card, lines: int) -> float:
+        """If so many of the operands' lines come from L2."""
+        rate = card.mma_rate(problem.dtype) / (3 if problem.is_3xtf32 else 1)
+        computing = self.block_m * self.block_n * self.block_k(problem) / rate
+        preparing = sum(self.patch_lines) * (40 if problem.is_3xtf32 else 12)
+        loading = lines * self.block_k(problem) * problem.dtype.itemsize / card.architecture.l2_rate
+        return max(computing + preparing, loading)
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        step = max(self.step_cycles(problem, card, self.block_m + self.block_n), LOAD_CYCLES)
+        return self.steps(problem) * step + 1200 + self.block_m * self.block_n / 6
+
+
+_FMA_TILES = {
+    4: [
+        FmaTile(128, 128, 16, 8, 8),
+        FmaTile(128, 64, 16, 8, 4),
+        FmaTile(64, 128, 16, 4, 8),
+        FmaTile(64, 64, 32, 8, 4),
+        FmaTile(64, 32, 32, 8, 4),
+        FmaTile(32, 64, 32, 4, 8),
+        FmaTile(32, 32, 64, 8, 4),
+        FmaTile(32, 16, 64, 4, 4),
+        FmaTile(16, 32, 64, 4, 4),
+    ],
+    8: [FmaTile(64, 64, 16, 4, 4), FmaTile(32, 32, 32, 4, 4)],
+}
+_MMA_TILES = [
+    MmaTile(128, 256, 2),
+    MmaTile(128, 128, 2),
+    MmaTile(128, 64, 4),
+    MmaTile(64, 64, 2),
+    MmaTile(32, 64, 2),
+    MmaTile(16, 128, 1),
+]
+_WGMMA_TILES = [
+    *(WgmmaTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
+    *(WgmmaTile(128, 128, cluster, is_pingpong=True) for cluster in (2, 1)),
+    WgmmaTile(128, 64),
+    *(WgmmaTile(64, columns) for columns in (256, 128, 64)),
+]
+
+
+_DIRECT_TILES = [
+    *(DirectTile(*shape, 32, 32) for shape in ((64, 128), (64, 64), (32, 64), (64, 32), (32, 32))),
+    *(DirectTile(*shape, *shape) for shape in ((16, 32), (32, 16), (16, 16), (32, 8), (16, 8))),
+    *(DirectTile(*shape, 16, 8) for shape in ((16, 32), (16, 64), (32, 32))),
+]
+
+
+def candidates(problem: GemmProblem, card: Card) -> list[Tile]:
+    tiles: dict[Engine, Sequence[Tile]] = {
+        Engine.FMA: _FMA_TILES[max(problem.dtype.itemsize, 4)],
+        Engine.MMA: _MMA_TILES,
+        Engine.DIRECT: _DIRECT_TILES,
+        Engine.WGMMA: _WGMMA_TILES,
+    }
+    return [tile for tile in tiles[problem.engine] if tile.fits(problem, card)]
+
+
+@functools.lru_cache(maxsize=4096)
+def best_tile(problem: GemmProblem, card: Card) -> tuple[Tile, float]:
+    """With its cycles."""
+    timed = ((tile, tile.cycles(problem, card)) for tile in candidates(problem, card))
+    return min(timed, key=lambda pair: pair[1])

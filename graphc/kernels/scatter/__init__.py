@@ -1,0 +1,1 @@
+"""Scatters without atomics: segment sums over sorted ids."""

@@ -1,0 +1,1 @@
+"""Scans after autodiff: hoisting, outlining, persistent kernels and graph replay."""

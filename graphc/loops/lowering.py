@@ -1,0 +1,89 @@
+"""Choosing how each scan runs: as one persistent kernel, or as a CUDA graph that is replayed.
+
+The choice rests on one step alone, so a loop's bits do not depend on its length.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from graphc.card import Card
+from graphc.fusion.fuser import fuse
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation
+from graphc.loops.op import POSITIONS, Loop, apply_loop
+from graphc.loops.outline import Outlined, outline
+from graphc.loops.persistent import PersistentConfig
+from graphc.loops.replay import Replayed
+from graphc.loops.rewrites import rewrite_scans
+from graphc.loops.staging import persistent_configs
+from graphc.loops.watchdog import in_stretches, is_too_long
+from graphc.ops.attention import Attention
+from graphc.ops.custom import CustomKernel
+from graphc.ops.scan import ScanParts
+from graphc.ops.slicing import flip
+from graphc.ops.value import Value
+from graphc.pipeline import shape_for_launches, shape_for_stages
+from graphc.schedule.cost import Speed, Target
+
+_MOST_STAGED_PARTS = 48  # beyond this, one kernel would take long to compile
+_LONGEST_STAGED_SECONDS = 200e-6  # of a step, beside which launches are not worth saving
+
+
+def lower_scans(computation: Computation, targets: Sequence[Target], precision: str) -> Computation:
+    card = Card.common([target.card for target in targets])
+    target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
+
+    def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+        whole = outline(loop, used)
+        launched = whole.shaped(
+            functools.partial(shape_for_launches, card=card, precision=precision)
+        )
+        replayed = Replayed.of(launched.body, fuse(launched.body.computation, True), target)
+        staged, best, reason = _best_persistent(whole, replayed, card, precision)
+        numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
+        if best is None or best.step_seconds >= replayed.step_seconds:
+            body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
+            positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
+            operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
+            results = apply_loop(loop.graph, replace(replayed, body=body, reason=reason), operands)
+        elif card.has_watchdog and is_too_long(best):
+            handing_on = outline(loop, range(len(loop.inits)))
+            _, earlier, _ = _best_persistent(handing_on, replayed, card, precision)
+            assert earlier is not None
+            strategies = replace(earlier, reason=reason), replace(best, reason=reason)
+            results = in_stretches(staged, *strategies)
+        else:
+            results = apply_loop(loop.graph, replace(best, reason=reason), staged.in_memory())
+        return dict(zip(numbers, results, strict=True))
+
+    return rewrite_scans(computation, rule)
+
+
+def _best_persistent(
+    whole: Outlined, replayed: Replayed, card: Card, precision: str
+) -> tuple[Outlined, PersistentConfig | None, str]:
+    """With the reason for the choice between it and `replayed`."""
+    fusions = [body.fusion for task in replayed.tasks for body in task.bodies]
+    fusions += [task.replays for task in replayed.tasks if task.replays]
+    if any(isinstance(fusion.anchor, Loop) for fusion in fusions):
+        return whole, None, "the body has a loop of its own"
+    if any(isinstance(fusion.anchor, Attention | CustomKernel) for fusion in fusions):
+        return whole, None, "one of its kernels needs a launch of its own"
+    if len(fusions) > _MOST_STAGED_PARTS:
+        return whole, None, f"the body has {len(fusions)} fusions, too many for one kernel"
+    if replayed.step_seconds > _LONGEST_STAGED_SECONDS:
+        length = _microseconds(replayed.step_seconds)
+        return whole, None, f"a step takes {length}, and launches matter little"
+    staged = whole.shaped(functools.partial(shape_for_stages, card=card, precision=precision))
+    strategies = persistent_configs(staged.body, fuse(staged.body.computation, True), card)
+    if (best := min(strategies, key=lambda strategy: strategy.step_seconds, default=None)) is None:
+        return whole, None, "the body needs more shared memory than a block has"
+    times = _microseconds(best.step_seconds), _microseconds(replayed.step_seconds)
+    return staged, best, "a step takes {} in one kernel, and {} replayed".format(*times)
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{2 if seconds < 1e-5 else 0}f} µs"

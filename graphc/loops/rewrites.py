@@ -1,0 +1,106 @@
+"""Rewriting scans as wholes: dropping what nothing uses, and making a scan of a whole program."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from graphc.ir.dag import Computation
+from graphc.ir.op import Op
+from graphc.ops.builder import Builder
+from graphc.ops.creation import Input, State
+from graphc.ops.scan import Pick, Scan, ScanParts
+from graphc.ops.value import Value
+from graphc.passes.rewrite import Draft, compiler_site, rewrite, rewrite_nodes
+
+# Takes a scan and the numbers of its results that are used. Gives at least those, anew.
+ScanRule: TypeAlias = Callable[[ScanParts, Collection[int]], Mapping[int, Value]]
+
+
+def has_scans(computation: Computation) -> bool:
+    return computation.has(Scan)
+
+
+def rewrite_scans(computation: Computation, rule: ScanRule) -> Computation:
+    """Inner scans come first."""
+    dag, live = computation.dag, set(computation.live_nodes())
+    results: dict[int, Mapping[int, Value]] = {}
+
+    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op := dag[node].op, Scan):
+            picks = (dag[user].op for user in dag.users(node) if user in live)
+            used = {pick.number for pick in picks if isinstance(pick, Pick)}
+            results[node] = rule(ScanParts.of(graph, op, operands), used)
+        return results[dag.operands(node)[0]][op.number] if isinstance(op, Pick) else None
+
+    return rewrite_nodes(computation, node_rule).finish()
+
+
+def prune_scans(computation: Computation) -> Computation:
+    """What an outer scan drops can leave an inner one with more to drop."""
+    size = None
+    while size != (size := len(computation.live_nodes())):
+        computation = rewrite_scans(computation, _prune)
+    return computation
+
+
+def _prune(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+    count = len(loop.inits)
+    ys = {number: y for number, y in enumerate(loop.ys, count) if number in used}
+    needed, found = None, {number for number in used if number < count}
+    while found != needed:
+        needed = found
+        roots = [*ys.values(), *(loop.nexts[number] for number in needed)]
+        found = needed | {n for x in loop.body(roots) if (n := loop.number_of(x)) is not None}
+
+    pruned = loop.emptied()
+    changing = [n for n in sorted(found) if loop.number_of(loop.nexts[n]) != n]
+    carries = dict(enumerate(loop.inits)) | {n: pruned.carry(loop.inits[n]) for n in changing}
+    copies = loop.copy(roots, lambda x: None if (n := loop.number_of(x)) is None else carries[n])
+    pruned.nexts = [copies[loop.nexts[number]] for number in changing]
+    pruned.ys = [copies[y] for y in ys.values()]
+    return dict(enumerate(loop.inits)) | dict(zip([*changing, *ys], pruned.finish(), strict=True))
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """Of `program.loop`: the `stacked` inputs have a slice for each step."""
+
+    steps: int
+    stacked: frozenset[str]
+
+
+def repeat(computation: Computation, repetition: Repetition, unstacked: int) -> Computation:
+    """The state becomes the carry. The last `unstacked` outputs are those of the last step."""
+    graph = Builder()
+    loop, keys = ScanParts(graph, "steps", repetition.steps, False), []
+
+    def carried(op: State) -> Value:
+        keys.append(op.key)
+        return loop.carry(graph.apply(op))
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, Input) and op.key in repetition.stacked:
+            return loop.slice_of(graph.apply(Input(op.key, (loop.length, *op.shape), op.dtype)))
+        if isinstance(op, State) and op.key in computation.updates:
+            return leaves[op.key] if op.key in leaves else leaves.setdefault(op.key, carried(op))
+        return None
+
+    leaves: dict[str, Value] = {}
+    draft = rewrite(computation, rule, into=graph)
+    with graph.building(compiler_site("loop")):
+        for key, new in draft.updates.items():
+            if key not in leaves:
+                carried(State(key, new.shape, new.dtype))
+        loop.nexts = [draft.updates[key] for key in keys]
+        loop.ys, flags = _cut(draft.outputs, len(draft.outputs) - unstacked)
+        results = iter(loop.finish())
+    updates = dict(zip(keys, itertools.islice(results, len(keys)), strict=True))
+    last = {new: updates[key] for key, new in draft.updates.items()}
+    return Draft(graph, [*results, *(last[flag] for flag in flags)], updates).finish()
+
+
+def _cut(values: list[Value], count: int) -> tuple[list[Value], list[Value]]:
+    return values[:count], values[count:]

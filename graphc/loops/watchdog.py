@@ -1,0 +1,49 @@
+"""Cutting a long persistent loop into several launches, on a card that drives a display.
+
+Such a card kills a kernel after about two seconds. Every stretch runs the stages of the whole loop,
+so the results have the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from graphc.ir import dtypes
+from graphc.loops.op import FIRST, STEP, Sliced, apply_loop
+from graphc.loops.outline import Outlined
+from graphc.loops.persistent import PersistentConfig
+from graphc.ops.slicing import concat, narrow
+from graphc.ops.value import Value
+
+LONGEST_SECONDS = 0.2  # as predicted, which leaves room for a slower card
+
+
+def is_too_long(config: PersistentConfig) -> bool:
+    return config.body.steps * config.step_seconds > LONGEST_SECONDS
+
+
+def in_stretches(loop: Outlined, earlier: PersistentConfig, last: PersistentConfig) -> list[Value]:
+    """The results of `last`. Stretches before it run as `earlier`, which returns every carry."""
+    body, graph, dag = last.body, loop.graph, last.body.computation.dag
+    operands = dict(zip(body.keys, loop.in_memory(), strict=True))
+    sliced = {key for key, node in body.leaves.items() if isinstance(dag[node].op, Sliced)}
+    keys = (*body.keys, FIRST) if STEP in body.leaves else body.keys
+
+    @functools.cache  # so that equal stretches share a kernel
+    def shortened(strategy: PersistentConfig, steps: int) -> PersistentConfig:
+        return replace(strategy, body=replace(strategy.body, keys=keys, steps=steps))
+
+    length = max(int(LONGEST_SECONDS / last.step_seconds), 1)
+    firsts = range(0, body.steps, length)[:: -1 if body.reverse else 1]
+    stacks: dict[int, list[Value]] = {}
+    for first in firsts:
+        steps = min(length, body.steps - first)
+        strategy = shortened(last if first == firsts[-1] else earlier, steps)
+        own = operands | {FIRST: graph.full((), first, dtypes.INT32)}
+        own |= {key: narrow(own[key].reshape(body.steps, -1), 0, first, steps) for key in sliced}
+        results = apply_loop(graph, strategy, [own[key] for key in keys])
+        operands |= zip(strategy.body.returned, results, strict=False)
+        stacks[first] = results[len(strategy.body.returned) :]
+    pieces = zip(*(stacks[first] for first in sorted(stacks)), strict=True)
+    return [*(operands[key] for key in body.returned), *(concat(each, 0) for each in pieces)]

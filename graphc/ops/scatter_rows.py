@@ -1,0 +1,209 @@
+"""Changing a few rows of a table, in time that depends on those rows alone.
+
+The ids are sorted, which brings repeated ones together in a fixed order. The first of each run then
+stands for its row: it takes the run's total, and is the only one that writes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphc.errors import Error
+from graphc.ir import dtypes
+from graphc.ir.dims import Size
+from graphc.ir.index import Index, Lookup
+from graphc.ir.op import Kind, Op
+from graphc.ir.scalar import Call, Element, Literal, Scalar
+from graphc.ir.sharding import REPLICATED, Partition, Split
+from graphc.ir.types import TensorType, with_axis
+from graphc.ops.indexing import Take, take_checked
+from graphc.ops.slicing import narrow, pad
+from graphc.ops.value import Value
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """Merges ordered runs of distinct keys into ordered runs of `span`, or with none, into one.
+
+    It works along the last axis.
+    """
+
+    name, kind = "sort", Kind.ANCHOR
+
+    run: int = 1
+    span: int | None = None
+
+    def infer(self, keys: TensorType) -> TensorType:
+        return keys
+
+    def reference(self, keys: np.ndarray) -> np.ndarray:
+        span = self.span or keys.shape[-1]
+        runs = (np.sort(keys[..., n : n + span]) for n in range(0, keys.shape[-1], span))
+        return np.concatenate(list(runs), -1)
+
+    def batch(self, length: Size) -> Op:
+        return self
+
+
+@dataclass(frozen=True)
+class SegmentSum(Op):
+    """For the first key of each run of one id, the sum of the run's rows. Zero for the others.
+
+    A key is an id above `shift` bits, and a row's position below. A run that crosses the end of a
+    `chunk` of keys takes the rest from a third operand, the `ChunkSum`.
+    """
+
+    name, kind, takes_epilogue = "totals", Kind.ANCHOR, True
+
+    axis: int
+    shift: int
+    chunk: int | None = None
+
+    def infer(self, keys: TensorType, rows: TensorType, *_: TensorType) -> TensorType:
+        return rows
+
+    def reference(self, keys: np.ndarray, rows: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        firsts = np.flatnonzero(np.diff(keys >> self.shift, prepend=-1))
+        totals = np.zeros_like(rows)
+        totals.swapaxes(0, self.axis)[firsts] = self._sums(keys, rows, firsts)
+        return totals
+
+    def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
+        return Partition((REPLICATED, split), split) if slot and split.axis != self.axis else None
+
+    def _sums(self, keys: np.ndarray, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        ordered = rows.swapaxes(0, self.axis)[keys & (1 << self.shift) - 1]
+        wide = dtypes.FLOAT64 if rows.dtype == dtypes.FLOAT32 else rows.dtype
+        return np.add.reduceat(ordered, starts, 0, wide)
+
+
+class ChunkSum(SegmentSum):
+    """For each chunk of keys, the sum of its rows that continue a run from the chunk before."""
+
+    name, takes_epilogue = "chunk_totals", False
+
+    def infer(self, keys: TensorType, rows: TensorType, *_: TensorType) -> TensorType:
+        assert self.chunk is not None
+        return TensorType(
+            with_axis(rows.shape, self.axis, -(-keys.count // self.chunk)), rows.dtype
+        )
+
+    def reference(self, keys: np.ndarray, rows: np.ndarray, *_: np.ndarray) -> np.ndarray:
+        ids, chunks = keys >> self.shift, np.arange(0, keys.size, self.chunk)
+        starts = np.union1d(np.flatnonzero(np.diff(ids)) + 1, chunks)
+        sums = self._sums(keys, rows, starts)[np.searchsorted(starts, chunks)]
+        sums[(chunks == 0) | (ids[chunks] != ids[chunks - 1])] = 0
+        return sums.astype(rows.dtype).swapaxes(0, self.axis)
+
+
+class GatherRows(Take):
+    """The rows that a `ScatterRows` at the same ids replaces. Any others are arbitrary."""
+
+    name = "touched"
+
+    def reference(self, x: np.ndarray, ids: np.ndarray) -> Any:
+        return np.take(x, ids, self.axis, mode="clip")
+
+    def shard(self, slot: int, split: Split, x: TensorType, ids: TensorType) -> Partition | None:
+        if (slot, split.axis) == (0, self.axis):
+            return Partition((split, REPLICATED), REPLICATED, is_shifted=True)
+        return super().shard(slot, split, x, ids)
+
+    def shifted(self, start: int, x: Value, ids: Value) -> Value:
+        return x.graph.apply(self, x, ids - start)
+
+    def index(self, at: Element, given: Scalar) -> Scalar:
+        bounds = (Literal(dtypes.INT64, n) for n in (0, at.operands[0].extents[self.axis]))
+        return Call(given.dtype, "checked_index", (given, *bounds), takes_type=True)
+
+
+@dataclass(frozen=True)
+class ScatterRows(Op):
+    """x with new rows at those of the ordered ids that are live and in range.
+
+    Of equal ids only the first may be live. It writes over x, so `passes.scatters` leaves it only
+    where x is state that it updates.
+    """
+
+    name, kind = "put", Kind.ANCHOR
+
+    axis: int
+
+    def infer(self, x: TensorType, *ids_live_rows: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: np.ndarray, *ids_live_rows: np.ndarray) -> np.ndarray:
+        self.write(result := x.copy(), *ids_live_rows)
+        return result
+
+    def write(self, x: np.ndarray, ids: np.ndarray, live: np.ndarray, rows: np.ndarray) -> None:
+        live = live & (ids >= 0) & (ids < x.shape[self.axis])
+        x.swapaxes(0, self.axis)[ids[live]] = rows.swapaxes(0, self.axis)[live]
+
+    def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
+        if (slot, split.axis) == (0, self.axis):
+            return Partition((split, *[REPLICATED] * 3), split, is_shifted=True)
+        is_across = slot in (0, 3) and split.axis != self.axis
+        return Partition((split, REPLICATED, REPLICATED, split), split) if is_across else None
+
+    def shifted(self, start: int, x: Value, ids: Value, live: Value, rows: Value) -> Value:
+        return x.graph.apply(self, x, ids - start, live, rows)
+
+
+class Search(Op):
+    """For each wanted id, the first of the ordered ids that is not below it, or else the last."""
+
+    name, kind, cost = "search", Kind.MAP, 60
+
+    def infer(self, ids: TensorType, wanted: TensorType) -> TensorType:
+        return wanted
+
+    def reference(self, ids: np.ndarray, wanted: np.ndarray) -> Any:
+        return np.minimum(np.searchsorted(ids, wanted), ids.size - 1).astype(wanted.dtype)
+
+    def lower(self, at: Element) -> Scalar:
+        dtype, wanted = at.type.dtype, at.read(1, at.position)
+        first: Scalar = Literal(dtype, 0)
+        count = left = at.operands[0].count
+        while half := left // 2:
+            middle = at.read(0, [Index.of(Lookup(first, count - left)) + (half - 1)])
+            is_below = Call(dtypes.BOOL, "<", (middle, wanted))
+            first = Call(
+                dtype, "?", (is_below, Call(dtype, "+", (first, Literal(dtype, half))), first)
+            )
+            left -= half
+        return first
+
+
+class SortedIds:
+    """The rows along an axis that a vector of in-range ids names, in the order of the table."""
+
+    def __init__(self, ids: Value, extent: int, axis: int, last_first: bool = False) -> None:
+        self._graph, self._axis = ids.graph, axis
+        self._shift = 63 - max(extent - 1, 1).bit_length()
+        if isinstance(ids.size, int) and ids.size > 1 << self._shift:
+            raise Error(f"{ids.size} indices are too many for an axis of {extent}")
+        turns, mask = self._graph.arange(ids.size), (1 << self._shift) - 1
+        low = mask * last_first  # flips the positions, and with them their order
+        keys = self._graph.apply(Sort(), ids.astype(dtypes.INT64) << self._shift | turns ^ low)
+        self._keys, self._positions = keys, (keys ^ low) & mask
+        self._ids = (keys >> self._shift).astype(ids.dtype)
+        before = narrow(pad(keys, (1, 0), constant_values=-1), 0, 0, ids.size)
+        self._is_first = (before ^ keys) >> self._shift != 0
+
+    def totals(self, rows: Value) -> Value:
+        """Of `rows`, which has one for each of the original ids."""
+        return self._graph.apply(SegmentSum(self._axis, self._shift), self._keys, rows)
+
+    def ordered(self, rows: Value) -> Value:
+        return take_checked(rows, self._positions, self._axis)
+
+    def of(self, table: Value) -> Value:
+        return self._graph.apply(GatherRows(self._axis), table, self._ids)
+
+    def put(self, table: Value, new: Value) -> Value:
+        operands = table, self._ids, self._is_first, new.astype(table.dtype)
+        return self._graph.apply(ScatterRows(self._axis), *operands)

@@ -1,0 +1,93 @@
+"""Measuring the tiles that a product could use, and remembering the fastest."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphc.card import Card
+from graphc.fusion.fusion import Fusion
+from graphc.ir import dtypes
+from graphc.ir.types import TensorType
+from graphc.kernels.choose import equivalent_tiles, gemm_config
+from graphc.kernels.gemm.ops import Gemm
+from graphc.kernels.gemm.tiles import Tile
+from graphc.kernels.source import DeviceFunction, KernelCode, arguments_of
+from graphc.runtime.array import duplicate
+from graphc.runtime.autotune_cache import AutotuneCache
+from graphc.runtime.context import Batch, Buffer, Context, Launcher
+from graphc.runtime.worker import Worker
+from graphc.schedule.plan import Kernel, Plan, Span
+from graphc.schedule.streams import MAIN_STREAM, Lane
+
+_ROUNDS = 3
+_SECONDS_A_ROUND = 0.003
+_LEAST_GAIN = 0.98  # of the time of the model's choice. Less is noise.
+_SAMPLE = 1 << 16
+
+
+def tune(plan: Plan, contexts: Sequence[Context]) -> None:
+    products = {
+        (kernel.lane.context, body.fusion.fingerprint): body.fusion
+        for kernel in plan.kernels
+        for body in kernel.bodies
+        if isinstance(body.fusion.anchor, Gemm)
+    }
+    for (number, fingerprint), fusion in products.items():
+        context, card = contexts[number], plan.targets[number].card
+        if context.runs_cuda and len(tiles := equivalent_tiles(fusion, card)) > 1:
+            measuring = functools.partial(measure, fusion, tiles, context, card)
+            times = Worker("tuning").shielded(measuring)
+            times[tiles[0]] *= _LEAST_GAIN
+            AutotuneCache(card).remember(fingerprint, repr(min(times, key=times.__getitem__)))
+
+
+def measure(
+    fusion: Fusion, tiles: Sequence[Tile], context: Context, card: Card
+) -> dict[Tile, float]:
+    """Seconds on random data, for those of the tiles that give the same bits as the first."""
+    bodies = [DeviceFunction(fusion, gemm_config(fusion, tile, card)) for tile in tiles]
+    nodes, changed = arguments_of(bodies[:1]), (*fusion.writes, *fusion.overwrites.values())
+    types = [fusion.dag[node].type for node in nodes]
+    written = [number for number, node in enumerate(nodes) if node in changed]
+    launchers = context.load(
+        [_batch(body, number, types, context) for number, body in enumerate(bodies)]
+    )
+    initial = [context.upload(_random(type_)) for type_ in types]
+    times, expected = {}, None
+    for tile, launch in zip(tiles, launchers, strict=True):
+        regions = [duplicate(x) if n in written else x for n, x in enumerate(initial)]
+        once = _seconds(launch, regions, context, 1)
+        results = [context.download(regions[n]).tobytes() for n in written]
+        if results == (expected := expected or results):
+            count = min(int(_SECONDS_A_ROUND / once) + 1, 100)
+            times[tile] = min(_seconds(launch, regions, context, count) for _ in range(_ROUNDS))
+    return times
+
+
+def _batch(
+    body: DeviceFunction, number: int, types: Sequence[TensorType], context: Context
+) -> Batch:
+    spans = tuple(Span(region, 0, type_.nbytes) for region, type_ in enumerate(types))
+    order = Lane(0, MAIN_STREAM), context.name, ()
+    return {0: Kernel(*order, (), (), KernelCode([body], number), (body,), {}, spans)}
+
+
+def _random(type_: TensorType) -> np.ndarray:
+    """Zeros would run faster than real numbers do."""
+    if type_.dtype not in dtypes.FLOATS:
+        return np.zeros(type_.count, type_.dtype)
+    sample = np.random.default_rng(0).standard_normal(min(type_.count, _SAMPLE + 1))
+    return np.resize(sample.astype(type_.dtype), type_.count)
+
+
+def _seconds(launch: Launcher, regions: Sequence[Buffer], context: Context, count: int) -> float:
+    context.sync()
+    start = time.perf_counter()
+    for _ in range(count):
+        launch(MAIN_STREAM, regions)
+    context.sync()
+    return (time.perf_counter() - start) / count

@@ -1,0 +1,109 @@
+// What a persistent kernel needs: barriers between its stages, and registers that outlast a step.
+#pragma once
+
+#include "vector.cuh"
+
+// A lambda that stayed a function would force the held registers into memory.
+#define GC_ALWAYS __attribute__((always_inline))
+
+namespace gc {
+
+// Whatever any thread stored before `sync` is seen by all of them after it.
+struct Block {
+  GC_INLINE void sync() { __syncthreads(); }
+};
+
+struct Cluster {
+  template <typename = void>
+  GC_INLINE void sync() { sync_cluster(); }
+};
+
+// One round of arrivals adds up to the top bit. So the word never needs a reset, even between
+// launches, of which the runtime allows one at a time.
+static __device__ unsigned grid_arrivals;
+
+// The launch is cooperative, so all the blocks are resident.
+template <unsigned Blocks>
+class Grid {
+ public:
+  GC_INLINE Grid() : phase_(threadIdx.x == 0 ? load_acquire(&grid_arrivals) : 0) {}
+
+  GC_INLINE void sync() {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      add_release(&grid_arrivals, blockIdx.x == 0 ? top - (Blocks - 1) : 1);
+      pause_before_polling();
+      for (Patience patience; ((load_acquire(&grid_arrivals) ^ phase_) & top) == 0;) {
+        patience.spend(&grid_arrivals);
+      }
+      phase_ ^= top;
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr unsigned top = 0x80000000;
+  unsigned phase_;
+};
+
+// A vector that a thread would otherwise load in every step. It keeps the type that it has in
+// memory, since widening it would wait for the load.
+template <typename T, int N>
+struct Cached : Vector<T, N> {
+  // For what no other thread changes.
+  GC_INLINE auto once(bool is_first, const T* from) {
+    if (is_first) fetch(from);
+    return load<N>(this->elements);
+  }
+
+  // For a slice: the next step's, `distance` away, travels while this step computes.
+  GC_INLINE auto ahead(bool is_first, const T* from, int64_t distance) {
+    const auto now = once(is_first, from);
+    fetch(from + distance);
+    return now;
+  }
+
+ private:
+  GC_INLINE void fetch(const T* from) {
+    expect_aligned(from, alignof(Vector<T, N>));
+    static_cast<Vector<T, N>&>(*this) = *reinterpret_cast<const Vector<T, N>*>(from);
+  }
+};
+
+// Deals a part's tiles in turn to `Takers` of the blocks, from block `First` on.
+template <int Tiles, int First, int Takers, int Blocks, typename Part, typename... Pointers>
+GC_INLINE void deal(const Part& part, Pointers... pointers) {
+  const int rank = (blockIdx.x + Blocks - First) % Blocks;
+  if (rank >= Takers) return;
+  if constexpr (Tiles == Takers) {
+    part(rank, pointers...);
+  } else {
+#pragma unroll 1
+    for (int tile = rank; tile < Tiles; tile += Takers) part(tile, pointers...);
+  }
+}
+
+template <int Blocks, typename T>
+GC_INLINE void copy(T* to, const T* from, int64_t count) {
+#pragma unroll 1
+  for (int64_t n = blockIdx.x * 256 + threadIdx.x; n < count; n += Blocks * 256) to[n] = from[n];
+}
+
+template <typename T>
+GC_INLINE T* place(void* memory, int64_t offset) {
+  return reinterpret_cast<T*>(static_cast<char*>(memory) + offset);
+}
+
+// The same for an array of `count` elements that a step computes.
+template <typename T>
+GC_INLINE T* place(void* memory, int64_t offset, int64_t count) {
+  return static_cast<T*>(inner_buffer(place<T>(memory, offset), count * sizeof(T)));
+}
+
+template <typename T>
+GC_INLINE void swap(T*& a, T*& b) {
+  T* const first = a;
+  a = b, b = first;
+}
+
+}  // namespace gc
