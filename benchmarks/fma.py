@@ -9,7 +9,8 @@ import torch
 import graphc
 from benchmarks import peers
 from benchmarks.measure import GPU, check, our_seconds
-from graphc.views.ceilings import Ceilings, Unit
+from graphc.kernels.family import Unit
+from graphc.views.ceilings import Ceilings
 
 SIZES = 2048, 4096, 5000, 8192
 LAYOUTS = {

@@ -34,7 +34,7 @@ class Card:
 
     @staticmethod
     def common(cards: Sequence[Card]) -> Card:
-        """The least of each limit and feature: what is planned for it runs on any of the cards."""
+        """Return the least of each limit and feature, so that one plan runs on all the cards."""
         fields = zip(*(card.architecture for card in cards), strict=True)
         return Card(
             Architecture._make(map(min, fields)),
@@ -79,7 +79,7 @@ class Card:
         return self.architecture.fma64 if dtype.itemsize == 8 else self.architecture.fma
 
     def mma_rate(self, dtype: DType) -> float:
-        """The same by mma.sync, with TF32 for float32. Zero if no tensor core takes the type."""
+        """Multiply-adds a cycle by mma.sync, as TF32 for float32. Zero without tensor cores."""
         row = self.architecture
         if dtype == dtypes.FLOAT64:
             return row.tensor64
@@ -93,4 +93,29 @@ class Card:
         return self.mma_rate(dtypes.FLOAT32) > 3 * self.fma_rate(dtypes.FLOAT32)
 
 
+@dataclass(frozen=True)
+class Speed:
+    """The rates from which the cost model predicts a context's times."""
+
+    multiply_adds: float  # a second, in a float32 product by FMA
+    instructions: float  # a second, in the units of `Op.cost`
+    bandwidth: float  # bytes a second
+    launch: float  # seconds for a kernel that does nothing
+    handoff: float  # seconds that the host takes to enqueue an event or a transfer
+    card: Card | None = None  # if kernels run as their families model them
+
+    @staticmethod
+    def of_gpu(card: Card) -> Speed:
+        row, cycles = card.architecture, card.multiprocessors * card.hertz
+        # A share of a card can draw more than its share of the bandwidth.
+        drawing = min(1.75 * card.multiprocessors, row.multiprocessors)
+        bandwidth = drawing * card.memory_rate * card.hertz
+        return Speed(
+            0.72 * row.fma * cycles, 1.8 * row.fma * cycles, bandwidth, 1.5e-6, 25e-6, card
+        )
+
+
+HOST_SPEED = Speed(
+    multiply_adds=70e9, instructions=12e9, bandwidth=2.5e9, launch=2e-4, handoff=1e-4
+)
 H100 = Card.typical("sm_90a")

@@ -12,13 +12,12 @@ from benchmarks import models
 from examples import gpt2
 from examples.resnet import resnet as resnet_of
 from graphc import nn, optim, target
-from graphc.card import H100, Card
+from graphc.card import H100, Card, Speed
 from graphc.codegen import templates
 from graphc.kernels.gemm.ops import Engine
 from graphc.runtime import cache
 from graphc.runtime.cuda import machine, nvcc
 from graphc.runtime.cuda.compiler import flags_for
-from graphc.schedule.cost import Speed
 from tests.helpers import EXAMPLES, assert_close, evaluate, integers, normal, to_numpy
 from tests.kernels.forcing import forcing
 from tests.kernels.sweep import check_products

@@ -1,4 +1,4 @@
-"""Computing values a second time for their gradients, so that they need not be kept."""
+"""Rematerialisation: computing values again for their gradients, so that they need not be kept."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class RematBarrier(Op):
-    """Its operand. What follows it is neither merged nor fused with what follows the operand."""
+    """An identity that keeps CSE and fusion from joining the recomputed nodes to the first ones."""
 
-    name, kind = "identity", Kind.VIEW
+    name, kind, is_barrier = "identity", Kind.VIEW, True
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -45,14 +45,14 @@ class RematBarrier(Op):
 
 
 def region_of(value: Value) -> range | None:
-    """The nodes of the `recompute` block that made it."""
+    """Return the nodes of the `recompute` block that made `value`, if one did."""
     regions = value.graph.recomputed
     number = bisect.bisect_right(regions, value.node, key=lambda nodes: nodes.stop)
     return regions[number] if number < len(regions) and value.node in regions[number] else None
 
 
 def rematerialized(graph: Builder, nodes: range) -> dict[Value, Value]:
-    """A twin for each of the nodes, and for what they read. Unused ones cost nothing."""
+    """Make a twin of each of the nodes, and of what they read. Unused ones cost nothing."""
     twins: dict[Value, Value] = {}
     for value in (graph.values[node] for node in nodes):
         if (
@@ -76,7 +76,7 @@ def rematerialized(graph: Builder, nodes: range) -> dict[Value, Value]:
 
 
 def with_twins(value: Value) -> list[Value]:
-    """A twin does not follow from its value, so its gradient must be added to the value's."""
+    """List a value and its twins, whose gradients add up, since no twin follows from it."""
     found = [value]
     for each in found:
         found += value.graph.twins.get(each, ())

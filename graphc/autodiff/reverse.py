@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation. It adds ordinary nodes, so it can be applied again."""
+"""Reverse-mode differentiation, by each op's VJP. It adds ordinary nodes, so it nests."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.op import Op
 from graphc.ir.site import Site, warn
+from graphc.ir.types import TupleType
 from graphc.ops.creation import Like, State, ones_like, zeros_like
 from graphc.ops.operation import located
 from graphc.ops.passing import Copy, where
-from graphc.ops.scan import Pick, Scan, ScanParts, finish_for_gradients
+from graphc.ops.scan import Scan, ScanParts, finish_for_gradients
+from graphc.ops.tuples import GetTupleElement, element, producer_of
 from graphc.ops.value import Value
 
 
@@ -36,7 +38,14 @@ _Terms = Iterable[tuple[Value, _Term]]  # values, each with a part of its gradie
 
 @located
 def grad(loss: Value, values: Sequence[Value]) -> list[Value]:
-    """The gradient of a scalar `loss` with respect to each of `values`."""
+    """Return the gradient of a scalar `loss` with respect to each of `values`.
+
+    >>> g = graphc.Graph()
+    >>> x = g.input("x", (3,))
+    >>> (dx,) = graphc.grad(graphc.sum(x * x), [x])
+    >>> graphc.compile(dx, on="cpu")(x=[1, 2, 3]).numpy()
+    array([2., 4., 6.], dtype=float32)
+    """
     found = gradients(loss, values)
     _warn_of_strays(loss, [value for value in values if value not in found])
     return [found[value] if value in found else zeros_like(value) for value in values]
@@ -55,7 +64,7 @@ def gradients(loss: Value, values: Sequence[Value]) -> dict[Value, Value]:
 def _backpropagate(
     known: KnownZeros, seeds: _Terms, values: Sequence[Value], stops: Container[int] = ()
 ) -> dict[Value, Value]:
-    """The gradients of `values`, from those of later ones. Nothing flows on from the `stops`."""
+    """Return the gradients of `values`, from the `seeds`. Nothing flows on from the `stops`."""
     terms: dict[Value, list[_Term]] = defaultdict(list)
     for value, term in seeds:
         terms[value].append(term)
@@ -80,14 +89,15 @@ def _backpropagate(
     def through(out: Value, total: _Term) -> _Terms:
         nodes = None if out.loops else region_of(out)
         twins = {} if nodes is None else again(nodes)
-        seen = [twins.get(x, x) for x in (out, *out.operands)]
-        for slot, x in enumerate(out.operands):
+        producer = producer_of(out)
+        seen = [twins.get(x, x) for x in (out, *producer.operands)]
+        for slot, x in enumerate(producer.operands):
             if not is_wanted(x):
                 continue
             if slot == 0 and x in flat and is_steep_at_zero(out):
                 term = _through_norm(total.value, *seen)
             else:
-                term = _through_op(known, out.op, slot, total, *seen)
+                term = _through_op(known, producer.op, slot, total, *seen)
             if term is not None:
                 term = known.kept(total.zeros, total.value, out, slot, term)
                 yield x, _Term(term, total.zeros | known.left_by(out, slot))
@@ -103,7 +113,7 @@ def _backpropagate(
                 totals[out] = total.value
                 if out.node in stops:
                     continue
-                if isinstance(op, Pick):
+                if isinstance(op, GetTupleElement) and isinstance(out.operands[0].op, Scan):
                     earlier = (results := picked[out.operands[0]]).get(op.number)
                     results[op.number] = total if earlier is None else earlier.plus(total)
                     continue
@@ -121,13 +131,16 @@ def _through_op(
         return term
     own = out.graph.apply(RematBarrier(), operands[slot])  # the same value may fill several slots
     expanded = op.expanded(*operands[:slot], own, *operands[slot + 1 :])
+    expanded = (
+        expanded[own_op.number] if isinstance(own_op := out.op, GetTupleElement) else expanded
+    )
     return _backpropagate(known, [(expanded, grad)], [own], {x.node for x in (own, *operands)}).get(
         own
     )
 
 
 def _through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
-    """Zero where x is. The slope is taken elsewhere then, so that its own gradient is finite."""
+    """The VJP of a norm's root or log: zero where x is, and with a finite gradient of its own."""
     is_zero = x == 0
     slope = out.op.vjp(0, grad, where(is_zero, 1, out), where(is_zero, 1, x), *rest)
     return where(is_zero, 0, slope)
@@ -136,14 +149,14 @@ def _through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
 def _through_scan(
     known: KnownZeros, scan: Value, op: Scan, grads: Mapping[int, _Term], affected: Container[int]
 ) -> _Terms:
-    """A scan the other way, whose step repeats the forward one and differentiates that.
+    """A scan's VJP: a scan the other way, which repeats and differentiates each step.
 
-    The repetition needs only the saved carries, so `passes.hoist` makes large products of it.
+    The repetition needs only the saved carries, so `loops.hoist` makes large GEMMs of it.
     """
     graph = scan.graph
     forward = ScanParts.of(graph, op, scan.operands)
     backward = ScanParts(graph, graph.next_name("scan"), op.length, not op.reverse)
-    saved = [graph.apply(Pick(len(forward.ys) + n), scan) for n in range(op.carries)]
+    saved = [element(scan, len(forward.ys) + n) for n in range(op.carries)]
     entering = list(map(backward.slice_of, saved))
 
     def again(value: Value) -> Value | None:
@@ -186,7 +199,7 @@ def _through_scan(
 
 
 def _carries_reached(loop: ScanParts, results: Collection[int]) -> list[int]:
-    """The carries that a gradient can flow into, in any number of steps, from these results."""
+    """List the carries that a gradient can flow into, in any number of steps, from these results."""
     body, made = set(loop.body()), loop.nexts + loop.ys
     reached = {number for number in results if number < len(loop.nexts)}
     pending, seen = [made[number] for number in results], set[Value]()
@@ -198,13 +211,13 @@ def _carries_reached(loop: ScanParts, results: Collection[int]) -> list[int]:
         if is_float and (number := loop.number_of(value)) is not None:
             reached.add(number)
             pending.append(made[number])
-        elif (is_float or isinstance(value.op, Scan)) and type(value.op) not in (Copy, Like):
+        elif (is_float or isinstance(value.type, TupleType)) and type(value.op) not in (Copy, Like):
             pending += value.operands
     return sorted(reached)
 
 
 def _warn_of_strays(loss: Value, values: Sequence[Value]) -> None:
-    """A param may well be unused. Any other value is more likely not the one that was meant."""
+    """Warn of values that the loss does not depend on. Only a param is likely to be meant so."""
     others = [value for value in values if not isinstance(value.op, State)]
     needed = set(loss.graph.dag.needed_by([loss.node])) if others else set()
     if strays := [x for x in others if needed.isdisjoint(y.node for y in with_twins(x))]:

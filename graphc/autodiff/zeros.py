@@ -13,25 +13,22 @@ from enum import Flag, auto
 
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
-from graphc.ops.attention import Attention
+from graphc.ir.types import TupleType
 from graphc.ops.builder import Builder
-from graphc.ops.convolution import Convolution
 from graphc.ops.creation import Constant, Full, Input, Iota, IsTraining, Like, is_training
 from graphc.ops.custom import CustomMap
 from graphc.ops.elementwise import isnan
 from graphc.ops.formula import Elementwise
 from graphc.ops.gelu import Gelu
-from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.literals import behind_moves, literal
 from graphc.ops.passing import Where, where
 from graphc.ops.random import Uniform
-from graphc.ops.reduce import Product
-from graphc.ops.scan import Pick, Scan, ScanStep
-from graphc.ops.slicing import Narrow, Overlay
+from graphc.ops.reduce import Prod
+from graphc.ops.scan import ScanStep
 from graphc.ops.tracking import Track
+from graphc.ops.tuples import GetTupleElement
 from graphc.ops.value import Value
-from graphc.ops.windows import Sliding
 
 _LOGS = frozenset("log log2 log10".split())
 # Each has a pole, an edge to its domain, or an overflow within reach.
@@ -69,15 +66,9 @@ class KnownZeros:
         self._graph, self._facts = graph, list[Fact]()
 
     def left_by(self, out: Value, slot: int) -> Zeros:
-        """The zeros that the VJP of `out` makes by itself, for one operand."""
+        """Return the zeros that the VJP of `out` makes by itself, for one operand."""
         op, operands = out.op, out.operands
         match op:
-            case Narrow() | Take():
-                return Zeros.SOMEWHERE
-            case Overlay() | Scatter(adds=False):
-                return Zeros.SOMEWHERE if slot == 0 or isinstance(op, Scatter) else DENSE
-            case Sliding(strides=strides) if slot == 0 and any(step > 1 for step in strides):
-                return Zeros.SOMEWHERE
             case Where() if isinstance(behind_moves(operands[0]).op, IsTraining):
                 return Zeros.IN_EVALUATION if slot == 1 else Zeros.IN_TRAINING
             case Where():
@@ -86,10 +77,10 @@ class KnownZeros:
                 return Zeros.SOMEWHERE if is_guard or Fact.VARIES not in facts else DENSE
             case Elementwise() if op.name == "multiply":
                 return Zeros.SOMEWHERE if self._is_mask(operands[1 - slot]) else DENSE
-        return DENSE
+        return Zeros.SOMEWHERE if op.leaves_out(slot) else DENSE
 
     def kept(self, zeros: Zeros, grad: Value, out: Value, slot: int, term: Value) -> Value:
-        """`term`, which the VJP of `out` made of `grad`, with the known zeros still zero."""
+        """Return `term`, which the VJP of `out` made of `grad`, with the known zeros kept zero."""
         if not zeros or not self._may_be_steep(out, slot):
             return term
         if Zeros.IN_TRAINING in zeros:
@@ -115,7 +106,7 @@ class KnownZeros:
             return Fact.UNSAFE in self._of(operands[1 - slot])
         if op.name == "divide" and literal(operands[1]):
             return False
-        is_nonlinear = isinstance(op, Elementwise | Gelu | Product) and (
+        is_nonlinear = isinstance(op, Elementwise | Gelu | Prod) and (
             op.name not in _WITHOUT_FACTOR
         )
         return _is_singular(out) or (is_nonlinear and Fact.UNSAFE in self._of(out))
@@ -133,12 +124,12 @@ class KnownZeros:
             facts |= self._facts[operand.node]
         if not operands or isinstance(op, Uniform):
             facts |= Fact.VARIES
-        holds_floats = value.dtype in dtypes.FLOATS or isinstance(op, Scan)
-        if isinstance(op, MatMul | Convolution | Attention) or not holds_floats:
+        holds_floats = value.dtype in dtypes.FLOATS or isinstance(value.type, TupleType)
+        if op.is_contraction or not holds_floats:
             facts &= ~Fact.UNSAFE
         elif isinstance(op, Input) or (_is_singular(value) and not _has_epsilon(value)):
             facts |= Fact.UNSAFE
-        if value.dtype in dtypes.FLOATS or isinstance(op, Pick):
+        if value.dtype in dtypes.FLOATS or isinstance(op, GetTupleElement):
             return facts & ~Fact.TESTS_FINITENESS
         return facts | Fact.TESTS_FINITENESS if _tests_finiteness(value) else facts
 
@@ -154,7 +145,7 @@ def _is_singular(value: Value) -> bool:
 
 
 def _has_epsilon(value: Value) -> bool:
-    """As in 1 / sqrt(variance + eps), whose author has kept it from its pole."""
+    """Whether an epsilon keeps the value from its pole, as in 1 / sqrt(variance + eps)."""
     if value.op.name not in ("sqrt", "rsqrt", "divide", "reciprocal"):
         return False
     x = behind_moves(value.operands[-1])
@@ -170,7 +161,7 @@ def _tests_finiteness(value: Value) -> bool:
 
 
 def _is_softmax(value: Value) -> bool:
-    """It is NaN in a row that is all masked, so whatever mask follows it is a guard."""
+    """Whether it is a softmax. That is NaN in a masked row, so a mask behind it is a guard."""
     shares = behind_moves(value)
     if shares.op.name not in ("multiply", "divide") or shares.operands[0].op.name != "exp":
         return False
@@ -182,7 +173,7 @@ def _with_operands(value: Value) -> list[Value]:
 
 
 def flat_at_zero(values: Iterable[Value], affected: Container[int]) -> set[Value]:
-    """Those of `values`, given in order, that are zero only at an extremum: sums of squares, say.
+    """Find which of `values`, given in order, are zero only at an extremum, like sums of squares.
 
     So zero is a subgradient there of their roots, which are norms, and of their logarithms.
     """

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
 
 from graphc.fusion.fusion import Fusion
-from graphc.fusion.group import FusionGroup, kinship
+from graphc.fusion.group import FusionGroup
 from graphc.fusion.order import frugal_order
 from graphc.fusion.precedence import Precedence
 from graphc.fusion.roots import choose_roots
+from graphc.fusion.rule import FusionRule
 from graphc.ir.dag import Computation
-from graphc.ir.op import Kind
-from graphc.loops.op import Loop, LoopResult
+from graphc.ir.op import Kind, Op
 from graphc.ops.creation import State
 from graphc.ops.passing import Copy
-from graphc.ops.scatter_rows import ScatterRows
+from graphc.ops.tuples import GetTupleElement
 
 _SIBLINGS_TRIED = 4
 _RECYCLED_BYTES = 64 << 20  # smaller arrays are not worth a variant of a kernel
@@ -26,37 +26,38 @@ _RECYCLED_BYTES = 64 << 20  # smaller arrays are not worth a variant of a kernel
 
 @dataclass(frozen=True)
 class FusedGraph:
-    """`fusions` lists its nodes in an order that its edges allow."""
+    """A computation and its graph of fusions, whose nodes are in an order that its edges allow."""
 
     computation: Computation
     fusions: nx.DiGraph[Fusion]
     alternating: frozenset[str]  # the state whose new value needs memory of its own
 
 
-def fuse(computation: Computation, may_alternate: bool = False) -> FusedGraph:
-    """A loop `may_alternate` between two buffers for a carry, which saves copying it back."""
-    fuser, dag, roots = _Fuser(computation), computation.dag, choose_roots(computation)
-    live, firsts = set(computation.live_nodes()), dict[Hashable, int]()
-    leaders = {root: firsts.setdefault(kinship(dag, root) or root, root) for root in roots}
+def fuse(
+    computation: Computation, rule_of: Callable[[Op], FusionRule], may_alternate: bool = False
+) -> FusedGraph:
+    """Group the nodes into fusions, as far as their families' rules allow.
 
-    def turn(root: int) -> tuple[bool, int]:
+    A loop's body `may_alternate` between two buffers for a carry, which saves copying it back.
+    """
+    fuser, dag, live = _Fuser(computation, rule_of), computation.dag, set(computation.live_nodes())
+
+    def can_wait(root: int) -> bool:
         """A write in place that nothing reads can wait until all have read the old rows."""
-        return isinstance(dag[root].op, ScatterRows) and live.isdisjoint(dag.users(root)), leaders[
-            root
-        ]
+        return dag[root].op.writes_in_place and live.isdisjoint(dag.users(root))
 
-    for root in sorted(roots, key=turn):
-        if isinstance(dag[root].op, LoopResult):
+    for root in sorted(choose_roots(computation), key=can_wait):
+        if isinstance(dag[root].op, GetTupleElement):
             fuser.attach(root)
         else:
             fuser.add(root)
-            fuser.merge(root, leaders[root])
+            fuser.merge(root)
     return fuser.finish(may_alternate)
 
 
 class _Fuser:
-    def __init__(self, computation: Computation) -> None:
-        self.computation, self.dag = computation, computation.dag
+    def __init__(self, computation: Computation, rule_of: Callable[[Op], FusionRule]) -> None:
+        self.computation, self.dag, self.rule_of = computation, computation.dag, rule_of
         self.stored = {node for node in self.dag if self.dag[node].op.kind is Kind.STORED}
         self.results = set(computation.results)
         self.groups: dict[int, FusionGroup] = {}
@@ -74,21 +75,22 @@ class _Fuser:
         for source in group.sources:
             self.readers[source].append(root)
 
-    def attach(self, result: int) -> None:
-        """A loop's results are members of its group."""
-        (loop,) = self.dag.operands(result)
-        group = self.groups[loop]
-        self.groups[loop] = replace(group, members=(*group.members, result))
-        self.group_of[result] = loop
-        self.stored.add(result)
-        self.results |= {loop, result}
+    def attach(self, element: int) -> None:
+        """Make an element of a tuple a member of that tuple's group."""
+        (results,) = self.dag.operands(element)
+        group = self.groups[results]
+        self.groups[results] = replace(group, members=(*group.members, element))
+        self.group_of[element] = results
+        self.stored.add(element)
+        if self.dag[results].type.shape:  # it has a workspace, and so runs whole
+            self.results |= {results, element}
 
-    def merge(self, root: int, leader: int) -> None:
-        """Join `root` to its kin; to its producers, largest first; and to readers of the same."""
+    def merge(self, root: int) -> None:
+        """Join `root` to its producers, largest first, and then to other readers of the same."""
         dag, group = self.dag, self.groups[root]
         producers = [node for node in group.sources if node in self.group_of]
         producers.sort(key=lambda node: (dag[node].type.nbytes, node), reverse=True)
-        for producer in (leader, *producers):
+        for producer in producers:
             self._try_join(producer, root)
         for read in group.reads:
             if read.visits > 1 and read.is_of_same_element(dag):
@@ -104,16 +106,14 @@ class _Fuser:
             if (name := dag[state].op.attributes["key"]) not in updates:
                 continue
             if not self._try_in_place(state, updates[name]):
-                assert not isinstance(dag[updates[name]].op, ScatterRows), (
-                    "lower_scatters rules this out"
-                )
+                assert not dag[updates[name]].op.writes_in_place, "lower_scatters rules this out"
                 if may_alternate:
                     alternating.add(name)
                     continue
                 updates[name] = self._copy_back(state, updates[name])
             overwrites[updates[name]] = state
-        for put in (node for node in overwrites if isinstance(dag[node].op, ScatterRows)):
-            self._try_absorb(put)
+        for write in (node for node in overwrites if dag[node].op.writes_in_place):
+            self._try_absorb(write)
         fusions = {}
         for key in self.order.in_order():
             group = self.groups[key]
@@ -131,26 +131,33 @@ class _Fuser:
             Computation(dag, self.computation.outputs, updates), graph, frozenset(alternating)
         )
 
+    def _rule(self, group: FusionGroup) -> FusionRule:
+        return self.rule_of(self.dag[group.leader].op)
+
     def _try_join(self, first: int, second: int) -> None:
         keep, drop = self.group_of[first], self.group_of[second]
-        both = None if keep == drop else self.groups[keep].joined(self.groups[drop], self.dag)
-        self._try_replace(keep, drop, both)
+        a, b = self.groups[keep], self.groups[drop]
+        host, guest = (b, a) if a.is_map else (a, b)
+        if keep != drop and self._rule(host).admits(self.dag, host, guest):
+            self._try_replace(keep, drop, host)
 
-    def _try_absorb(self, put: int) -> None:
-        """Join a `ScatterRows` to what computes its rows, last, so as to hinder no order."""
-        (*_, rows), dag = self.dag.operands(put), self.dag
+    def _try_absorb(self, write: int) -> None:
+        """Join a write in place to what computes its rows, last, so as to hinder no order."""
+        (*_, rows), dag, group = self.dag.operands(write), self.dag, self.groups[write]
         for node in (x for x in dag.back_to(self.stored, [rows]) if x in self.group_of):
-            if (keep := self.group_of[node]) != put and self.group_of[put] == put:
-                both = self.groups[keep].with_put(self.groups[put], dag, self.stored)
-                self._try_replace(keep, put, both)
+            if (keep := self.group_of[node]) != write and self.group_of[write] == write:
+                host = self._rule(group).host_of_write(dag, group, self.groups[keep], self.stored)
+                if host is not None:
+                    self._try_replace(keep, write, host)
 
-    def _try_replace(self, keep: int, drop: int, both: FusionGroup | None) -> None:
+    def _try_replace(self, keep: int, drop: int, host: FusionGroup) -> None:
+        both = self.groups[keep].joined(self.groups[drop], host, self.dag)
         if both is not None and self.order.try_merge(keep, drop):
             self.group_of.update(dict.fromkeys(self.groups.pop(drop).members, keep))
             self.groups[keep] = both
 
     def _recycled(self, key: int, writes: Sequence[int]) -> dict[int, int]:
-        """A large result takes the memory of a like array that nothing else reads."""
+        """Pair large results with like arrays that nothing else reads, whose memory they take."""
         dag, group = self.dag, self.groups[key]
         spent = {
             (dag[x].type.count, dag[x].type.dtype): x
@@ -174,15 +181,13 @@ class _Fuser:
     def _try_in_place(self, state: int, new: int) -> bool:
         """Order `new` after all the readers of `state`, if it can be written over it."""
         writer, others = self.group_of[new], self._groups_reading(state)
-        is_safe = isinstance(self.dag[new].op, ScatterRows) or (
-            self._feeds_only(state, new)
-            if isinstance(self.dag[new].op, LoopResult)
-            else self._reads_before_writing(self.groups[writer], state)
-        )
+        is_safe = self._rule(self.groups[writer]).can_overwrite(self.dag, state, new)
+        if is_safe is None:
+            is_safe = self._reads_before_writing(self.groups[writer], state)
         return is_safe and all(self.order.try_order(x, writer) for x in others if x != writer)
 
     def _copy_back(self, state: int, new: int) -> int:
-        """A copy of `new`, made after all the readers of `state`."""
+        """Add a copy of `new`, made after all the readers of `state`."""
         readers, pin = self._groups_reading(state), self.groups[self.group_of[new]].pin
         copy = self.dag.add(Copy(), [new], self.dag[state].site.on(pin))
         self.add(copy)
@@ -190,16 +195,6 @@ class _Fuser:
         for reader in readers:
             self.order.try_order(reader, copy)
         return copy
-
-    def _feeds_only(self, state: int, result: int) -> bool:
-        """Whether a loop reads `state` at most as the first value of the carry that is `result`."""
-        (node,) = self.dag.operands(result)
-        loop, op = self.dag[node].op, self.dag[result].op
-        assert isinstance(loop, Loop)
-        assert isinstance(op, LoopResult)
-        fed = zip(loop.strategy.body.keys, self.dag.operands(node), strict=True)
-        own = loop.strategy.body.returned[op.number : op.number + 1]
-        return all(key in own for key, operand in fed if operand == state)
 
     def _reads_before_writing(self, group: FusionGroup, state: int) -> bool:
         """Whether each element of `state` matters only to the thread that will overwrite it."""

@@ -1,4 +1,4 @@
-"""A fusion: a fused group, with its buffers. A kernel is one fusion, or several side by side."""
+"""A fusion: a group of nodes, with its buffers. A kernel is one fusion, or several side by side."""
 
 from __future__ import annotations
 
@@ -9,10 +9,7 @@ from functools import cached_property
 
 from graphc.fusion.group import FusionGroup
 from graphc.ir.dag import Dag
-from graphc.ir.op import Op
-from graphc.loops.op import Emit, Sliced
-from graphc.ops.linalg import MatMul
-from graphc.ops.scatter_rows import ScatterRows
+from graphc.ir.op import Kind, Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +28,7 @@ class Fusion:
     def stepped(self) -> tuple[int, ...]:
         """In a loop's body, the buffers that are one step's slice of a longer array."""
         nodes = (*self.group.sources, *self.writes)
-        return tuple(node for node in nodes if isinstance(self.dag[node].op, Sliced | Emit))
+        return tuple(node for node in nodes if self.dag[node].op.is_step_slice)
 
     @cached_property
     def nodes(self) -> tuple[int, ...]:
@@ -43,22 +40,24 @@ class Fusion:
     def anchor(self) -> Op | None:
         return None if self.group.anchor is None else self.dag[self.group.anchor].op
 
-    @cached_property
-    def products(self) -> list[int]:
-        return [node for node in self.group.members if isinstance(self.dag[node].op, MatMul)]
+    @property
+    def leader(self) -> Op:
+        """The op whose kernel family computes it."""
+        return self.dag[self.group.leader].op
 
     @cached_property
-    def puts(self) -> list[int]:
-        return [node for node in self.group.members if isinstance(self.dag[node].op, ScatterRows)]
+    def anchors(self) -> list[int]:
+        """The members that a template computes. The others are their prologue or epilogue."""
+        return [node for node in self.group.members if self.dag[node].op.kind is Kind.ANCHOR]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the structure, in any process."""
+        """A hash of the `structure`, the same in any process."""
         return hashlib.sha256(repr(self.structure).encode()).hexdigest()
 
     @cached_property
     def structure(self) -> Hashable:
-        """Equal for fusions that differ only in their names and buffers, which can share code."""
+        """A key that is equal for fusions that differ only in their names and buffers."""
         dag = self.dag
         local = {node: number for number, node in enumerate(self.reads + self.nodes)}
         return (

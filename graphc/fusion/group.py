@@ -1,25 +1,21 @@
-"""A group of roots that one loop can compute, and the rule for when two groups are one."""
+"""A group of roots that one loop can compute, and when two groups can be one."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from graphc.autodiff.remat import RematBarrier
 from graphc.ir.dag import Dag
 from graphc.ir.index import Index
 from graphc.ir.op import Kind
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import loads_in
 from graphc.ir.trace import Tracer
-from graphc.kernels.gemm.ops import Gemm
-from graphc.ops.attention import Attention
-from graphc.ops.reduce import Reduce, ReduceShape
-from graphc.ops.scatter_rows import GatherRows, ScatterRows, SegmentSum
+from graphc.ir.types import TupleType
 
 # Beyond these a kernel gains little, and registers and compile time suffer.
 _MOST_MEMBERS = 32
 _MOST_SOURCES = 64
-_MOST_PRODUCTS = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,7 @@ class FusionGroup:
     """
 
     members: tuple[int, ...]
+    leader: int  # the member whose kernel family computes the group
     reads: tuple[Read, ...]
     elements: int
     lines: ReduceShape | None = None
@@ -62,27 +59,26 @@ class FusionGroup:
 
     @staticmethod
     def of(dag: Dag, root: int, stored: Container[int]) -> FusionGroup:
-        op, operands = dag[root].op, dag.operands(root)
-        node = (
-            operands[-1] if isinstance(op, Reduce | ScatterRows) else root
-        )  # whose elements it visits
-        visited, reads = dag[node].type, []
+        """Make the group of one root, with all that it loads from the `stored` nodes."""
+        (op, type_, site, _), operands = dag[root], dag.operands(root)
+        is_reduction = op.kind is Kind.REDUCTION
+        node = operands[-1] if is_reduction or op.writes_in_place else root  # which it visits
+        types = type_.members if isinstance(type_, TupleType) else [dag[node].type]
+        count, reads = max(each.count for each in types), []
         if op.kind is not Kind.ANCHOR or node != root:
-            tracer, element = Tracer(dag, stored), Index.variable("element", visited.count)
+            tracer, element = Tracer(dag, stored), Index.variable("element", count)
             value = (tracer.compute_at if node == root else tracer.read_at)(node, element)
-            reads = [Read(load.node, visited.count, load.offset) for load in loads_in(value)]
-        repeated = (x for x in dag.back_to(stored, operands) if isinstance(dag[x].op, RematBarrier))
-        apart = dag.back_to(stored, repeated)
+            reads = [Read(load.node, count, load.offset) for load in loads_in(value)]
+        behind = dag.back_to(stored, operands)
+        apart = dag.back_to(stored, (x for x in behind if dag[x].op.is_barrier))
         reads = [replace(x, offset=None) if x.source in apart else x for x in reads]
         loaded = {read.source for read in reads}
-        others = [node for node in dag.back_to(stored, operands) if node not in loaded]
-        others += dag.back_to(stored, operands[:-1]) if isinstance(op, ScatterRows) else ()
-        reads += [Read(node, 0, None) for node in others if node in stored]
-        lines = op.lines(visited) if isinstance(op, Reduce) else None
+        others = [x for x in behind if x not in loaded]
+        others += dag.back_to(stored, operands[:-1]) if op.writes_in_place else ()
+        reads += [Read(x, 0, None) for x in others if x in stored]
+        lines = op.lines(dag[node].type) if is_reduction else None
         anchor = root if op.kind is Kind.ANCHOR else None
-        return FusionGroup(
-            (root,), tuple(reads), visited.count, lines, anchor, dag[root].site.context
-        )
+        return FusionGroup((root,), root, tuple(reads), count, lines, anchor, site.context)
 
     @property
     def sources(self) -> list[int]:
@@ -93,35 +89,12 @@ class FusionGroup:
     def is_map(self) -> bool:
         return self.lines is None and self.anchor is None
 
-    def joined(self, other: FusionGroup, dag: Dag) -> FusionGroup | None:
-        """Both groups as one, if one loop fits both and they read each other only in step."""
-        host, guest = (other, self) if self.is_map else (self, other)
-        return self._united(other, host, dag) if host._admits(guest, dag) else None
+    def is_epilogue_of(self, host: FusionGroup) -> bool:
+        """Whether it is a map over the same elements as `host`."""
+        return self.is_map and self.elements == host.elements
 
-    def with_put(self, put: FusionGroup, dag: Dag, stored: Container[int]) -> FusionGroup | None:
-        """Also writing its rows to a table, of which it reads those very rows alone."""
-        (node,) = put.members
-        table, ids, live, _ = dag.operands(node)
-        host = put if self.is_map else self
-        kin = [n for n in self.members if isinstance(dag[n].op, SegmentSum | ScatterRows)]
-        if host.anchor not in (node, *kin) or self.elements != put.elements:
-            return None
-        if any(rows_of(dag, each) != rows_of(dag, node) for each in kin):
-            return None
-        if any(
-            dag.operands(n)[1:3] != [ids, live] for n in kin if isinstance(dag[n].op, ScatterRows)
-        ):
-            return None
-        state = set(dag.back_to(stored, [table]))
-        operands = (x for member in self.members for x in dag.operands(member))
-        computed = (n for n in dag.back_to(stored, operands) if n not in stored and n not in state)
-        for each in (*self.members, *computed):
-            is_own = isinstance(dag[each].op, GatherRows) and dag.operands(each) == [table, ids]
-            if not is_own and state.intersection(dag.operands(each)):
-                return None
-        return self._united(put, host, dag)
-
-    def _united(self, other: FusionGroup, host: FusionGroup, dag: Dag) -> FusionGroup | None:
+    def joined(self, other: FusionGroup, host: FusionGroup, dag: Dag) -> FusionGroup | None:
+        """Return both groups in the loop of `host`, if they read each other only in step."""
         pins = {self.pin, other.pin} - {None}
         if len(pins) > 1:
             return None
@@ -137,36 +110,3 @@ class FusionGroup:
         return (
             both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
         )
-
-    def _admits(self, guest: FusionGroup, dag: Dag) -> bool:
-        if self.anchor is not None and guest.anchor is not None:
-            if kin := kinship(dag, self.anchor):
-                return kin == kinship(dag, guest.anchor)
-            products = [
-                dag[n] for n in self.members + guest.members if dag[n].op.kind is Kind.ANCHOR
-            ]
-            return len(products) <= _MOST_PRODUCTS and all(
-                isinstance(x.op, Gemm) and x.op.is_staged and x.type == products[0].type
-                for x in products
-            )
-        if not guest.is_map:
-            return self.lines is not None and self.lines == guest.lines
-        if self.lines is not None:
-            return guest.elements in (self.lines.elements, self.lines.count)
-        takes_maps = self.anchor is None or dag[self.anchor].op.takes_epilogue
-        return takes_maps and guest.elements == self.elements
-
-
-def kinship(dag: Dag, node: int) -> Hashable:
-    """Equal for the nodes that are several results of one kernel. None for any other."""
-    if not isinstance(op := dag[node].op, Attention):
-        return None
-    return op.siblings, op.scale, op.is_causal, dag[node].site.context, *dag.operands(node)
-
-
-def rows_of(dag: Dag, node: int) -> ReduceShape:
-    """The rows that an op on sorted ids works on, with the ids along the lines."""
-    op = dag[node].op
-    assert isinstance(op, SegmentSum | ScatterRows)
-    rows = dag.operands(node)[-1] if isinstance(op, ScatterRows) else node
-    return ReduceShape.along(dag[rows].type, op.axis, op.axis)

@@ -14,7 +14,7 @@ _NEGLIGIBLE_BYTES = 1 << 16
 def frugal_order(
     fusions: Sequence[Fusion], edges: nx.DiGraph[Fusion], results: Container[int]
 ) -> list[Fusion]:
-    """The given order, except that a fusion which takes no scratch memory runs as soon as it can.
+    """Keep the given order, but run a fusion that takes no scratch memory as soon as it can.
 
     So a weight is updated during the backward pass, and its gradient's operands do not pile up.
     """

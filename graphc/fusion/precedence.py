@@ -11,7 +11,7 @@ _SEARCH_LIMIT = 256  # nodes. An edit that needs a longer search is refused: pla
 
 
 class Precedence:
-    """After Pearce and Kelly (2007): an edit reorders only the nodes between its two ends."""
+    """A dynamic topological order (Pearce and Kelly, 2007). An edit moves only what it spans."""
 
     def __init__(self) -> None:
         self.nx: nx.DiGraph[int] = nx.DiGraph()
@@ -50,7 +50,7 @@ class Precedence:
         return True
 
     def _between(self, early: int, late: int) -> tuple[list[int], list[int]] | None:
-        """Of the nodes between two, those that `late` needs and those that need `early`."""
+        """Find the nodes between two that `late` needs, and those that need `early`."""
         window = range(self.position[early] + 1, self.position[late])
         following = self._reach(early, self.nx.succ, window)
         if following is None or any(self.nx.has_edge(node, late) for node in following):

@@ -6,23 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
-from graphc.loops.op import Loop
+from graphc.ir.types import TensorType
 from graphc.ops.creation import State
-from graphc.ops.custom import CustomKernel
-from graphc.ops.formula import Map
-from graphc.ops.movement import Reshape
-from graphc.ops.passing import Cast
-from graphc.ops.scatter_rows import ScatterRows
-from graphc.ops.slicing import Concat, Overlay
 
 _REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
 _LARGEST_EXPRESSION = 48  # nodes
-_RESHAPE_SIZE = 8  # each reshape can multiply the size of an index expression
-
-
 # A large array's trip to memory and back takes as long as this many instructions for each element.
 _LARGE, _COST_OF_STORING = 1 << 20, 64
 _MOST_DESTINATIONS = 4
@@ -46,15 +36,17 @@ class _Expression:
     @staticmethod
     def of(dag: Dag, node: int, inner: Sequence[_Expression]) -> _Expression:
         op, sources = dag[node].op, frozenset[int]().union(*(each.sources for each in inner))
-        if isinstance(op, Map):
+        if op.is_elementwise:
             terms = {key: term for each in inner for key, term in each.terms.items()}
             return _Expression({**terms, node: (op.cost, 1)}, sources)
         cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
-        return _Expression({node: (op.cost + cost, _own_size(dag, node) + size)}, sources)
+        return _Expression(
+            {node: (op.cost + cost, op.expression_size(*_types(dag, node)) + size)}, sources
+        )
 
 
 def choose_roots(computation: Computation) -> list[int]:
-    """The nodes that are computed exactly once, in topological order.
+    """List the nodes that are computed exactly once, in topological order.
 
     Results, reductions and anchors are roots. Another node becomes one only if its expression
     has grown too large, or if it would otherwise be repeated at a loss.
@@ -63,11 +55,9 @@ def choose_roots(computation: Computation) -> list[int]:
     results, reads = set(computation.results), _reads_per_element(dag, live)
     destinations = _destinations(dag, live, results)
     crossing = _read_on_other_contexts(dag, live)
-    take_buffers = (node for node in live if isinstance(dag[node].op, Loop | CustomKernel))
+    take_buffers = (node for node in live if dag[node].op.takes_buffers)
     whole = {x for node in take_buffers for x in dag.operands(node)}
-    put = {
-        x for node in live if isinstance(dag[node].op, ScatterRows) for x in dag.operands(node)[1:]
-    }
+    written = {x for node in live if dag[node].op.writes_in_place for x in dag.operands(node)[1:]}
     expressions: dict[int, _Expression] = {}
     roots = []
     for node in live:
@@ -78,7 +68,7 @@ def choose_roots(computation: Computation) -> list[int]:
             node in results
             or node in crossing
             or (node in whole and op.kind is not Kind.STORED)
-            or (node in put and _reads_updated_state(computation, expression))
+            or (node in written and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
             or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, *repeats))
@@ -113,7 +103,7 @@ def _can_repeat(
 
 
 def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set[int]]:
-    """The nearest sure roots that each node goes into, or too many if it is read repeatedly."""
+    """Find the nearest sure roots that each node goes into: too many if it is reread."""
     many = set(range(-_MOST_DESTINATIONS - 1, 0))
     found: dict[int, set[int]] = {node: {node} if node in results else set() for node in live}
     reread: set[int] = set()
@@ -137,18 +127,17 @@ def _reads_updated_state(computation: Computation, expression: _Expression, leas
 
 
 def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
-    """How often each element of a node is read, on average, looking through views."""
+    """Count how often each element of a node is read, on average, looking through views."""
     reads = dict.fromkeys(live, 0.0)
     for user in reversed(live):
         op = dag[user].op
-        # A 16-bit float that is widened is better stored as it was.
-        is_free = op.kind is Kind.VIEW or _is_widening(dag, user)
+        is_free = op.is_free(*_types(dag, user))
         for operand, slot in {
             x: n for n, x in reversed(list(enumerate(dag.operands(user))))
         }.items():
             if op.rereads(slot):
                 share = math.inf  # once for every tile, in the loop that matters most
-            elif isinstance(op, Concat | Overlay) or op.kind in (Kind.REDUCTION, Kind.ANCHOR):
+            elif op.reads_once or op.kind in (Kind.REDUCTION, Kind.ANCHOR):
                 share = 1.0
             else:
                 share = dag[user].type.count / max(dag[operand].type.count, 1)
@@ -158,14 +147,8 @@ def _reads_per_element(dag: Dag, live: list[int]) -> dict[int, float]:
     return reads
 
 
-def _is_widening(dag: Dag, node: int) -> bool:
-    if dag[node].op != Cast(dtypes.FLOAT32):
-        return False
-    return dag[dag.operands(node)[0]].type.dtype in dtypes.HALVES
-
-
 def _read_on_other_contexts(dag: Dag, live: list[int]) -> set[int]:
-    """The pinned maps that would be computed elsewhere if they were repeated in their readers."""
+    """Find the pinned maps that would run elsewhere if they were repeated in their readers."""
     readers: dict[int, set[str | int | None]] = {node: set() for node in live}
     for user in reversed(live):
         pins = readers[user] if dag[user].op.kind is Kind.VIEW else {dag[user].site.context}
@@ -175,11 +158,5 @@ def _read_on_other_contexts(dag: Dag, live: list[int]) -> set[int]:
     return {n for n in maps if (pin := dag[n].site.context) is not None and readers[n] - {pin}}
 
 
-def _own_size(dag: Dag, node: int) -> int:
-    if isinstance(dag[node].op, Reshape):
-        before, after = (
-            [size for size in dag[each].type.shape if size != 1]
-            for each in (*dag.operands(node), node)
-        )
-        return 1 if before == after else _RESHAPE_SIZE
-    return 1
+def _types(dag: Dag, node: int) -> list[TensorType]:
+    return [dag[operand].type for operand in dag.operands(node)]

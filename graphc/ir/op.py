@@ -9,9 +9,12 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
+
 from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dims import Dim, Size
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Element, Scalar
 from graphc.ir.sharding import Partition
 from graphc.ir.types import Shape, TensorType
@@ -24,7 +27,7 @@ class Kind(Enum):
     VIEW = auto()  # an index map or a literal: free, and repeated wherever it is read
     MAP = auto()  # arithmetic on single elements
     REDUCTION = auto()
-    ANCHOR = auto()  # has a template of its own
+    ANCHOR = auto()  # has a template of its own, which other nodes can at most join
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,23 @@ class Op:
     """
 
     kind: ClassVar[Kind]
+
+    # Traits, which passes and the fuser ask about in place of the op's class.
     is_composite: ClassVar[bool] = False  # a pass replaces it, so it has no reference of its own
-    pads: ClassVar[bool] = False  # of a view: whether it shows zeros beyond its operand
-    takes_epilogue: ClassVar[bool] = False  # of an anchor: whether maps on its result can join it
+    is_elementwise: ClassVar[bool] = False  # each element comes from its operands' same elements
+    is_contraction: ClassVar[bool] = False  # it sums products, as mixed precision may narrow
+    is_broadcast: ClassVar[bool] = False  # it repeats one number, or a smaller operand
+    is_permutation: ClassVar[bool] = False  # it moves each element of one operand exactly once
+    is_slice: ClassVar[bool] = False  # it is a view of a part of one operand
+    is_hint: ClassVar[bool] = False  # it guides sharding, and is dropped afterwards
+    is_barrier: ClassVar[bool] = False  # its readers are not fused with what makes its operand
+    is_step_slice: ClassVar[bool] = False  # its buffer is a slice, at the step in its last operand
+    keeps_bytes: ClassVar[bool] = False  # its result has the bytes of its one operand
+    pads: ClassVar[bool] = False  # a view that shows zeros beyond its operand
+    reads_once: ClassVar[bool] = False  # a view that reads no element of an operand twice
+    takes_buffers: ClassVar[bool] = False  # its kernel needs every operand whole in memory
+    writes_in_place: ClassVar[bool] = False  # it writes its last operand's rows over its first
+    combine: ClassVar[str] = "add"  # the elementwise function that joins its partial results
 
     @property
     def name(self) -> str:
@@ -49,59 +66,102 @@ class Op:
         return self.attributes
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @property
     def cost(self) -> int:
         """Roughly, the instructions that one element takes."""
         return 0
 
     @property
-    def attributes(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def is_addition(self) -> bool:
+        return False
+
+    @property
+    def uniform_value(self) -> Any:
+        """The number in every element, if the op is a literal of one number. Otherwise None."""
+        return None
 
     def infer(self, *operands: Any, **_: Any) -> TensorType:
-        """The result's type, given the operands' types. Raises `Error` if they do not fit."""
+        """Return the result's type, given the operands'. Raise `Error` if they do not fit."""
         raise NotImplementedError
 
     def reference(self, *operands: Any, **_: Any) -> Any:
-        """The result, computed by NumPy. This is the op's meaning, and what `cpu` runs."""
+        """Compute the result, or a tuple of them, with NumPy. This is what the op means."""
         raise NotImplementedError
 
-    def vjp(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
-        """The gradient for operand `slot`, given `grad` for the result `out`.
+    def evaluate(self, *operands: Any) -> Any:
+        """Return the `reference` as an array, where NumPy would give a scalar, or as a tuple."""
+        result = self.reference(*operands)
+        return result if isinstance(result, tuple) else np.asarray(result)
 
-        None stands for zero, and NotImplemented for the gradient of the `expanded` form.
+    def expanded(self, *operands: Any, **_: Any) -> Any:
+        """Build the result, or a tuple of them, from simpler ops."""
+        raise NotImplementedError
+
+    def simplified(self, *type_operands: Any, **_: Any) -> Any:
+        """Return a simpler value that has the same bits as the result, or None."""
+        return None
+
+    def on_empty(self, *type_operands: Any, **_: Any) -> Any:
+        """Return the result if an operand has no elements, or None if a kernel must make it."""
+        return None
+
+    def can_fold(self, *constants: Any, **_: Any) -> bool:
+        """Whether it may be replaced by its `reference` on these constant operands."""
+        return not self.is_composite and not self.is_hint
+
+    def vjp(self, *slot_grad_out_operands: Any, **_: Any) -> Any:
+        """Return the gradient for operand `slot`, given `grad` for the result `out`.
+
+        None stands for zero, and NotImplemented for the VJP of the `expanded` form. Of several
+        results, `out` is one: the VJP is linear, so they can be pulled back one at a time.
         """
         raise Error(f"{self.name} has no gradient")
 
-    def expanded(self, *operands: Any, **_: Any) -> Any:
-        """The result, built of simpler ops."""
+    def leaves_out(self, slot: int) -> bool:
+        """Whether some elements of this operand may reach no result, and so get zero gradients."""
+        return False
+
+    def batch(self, length: Size) -> Op | None:
+        """Return this op for operands and a result with a new first axis, or None."""
+        return None
+
+    def shard(self, *slot_split_operands: Any, **_: Any) -> Partition | None:
+        """Say how to work on pieces when operand `slot` is `split`. None if it must be gathered."""
+        return None
+
+    def shifted(self, *start_pieces: Any, **_: Any) -> Any:
+        """Build the result from a piece that begins at `start`, if the partition `is_shifted`."""
+        raise NotImplementedError
+
+    def lower(self, at: Element) -> Scalar:
+        """Return the expression for one element of a view or a map."""
+        raise NotImplementedError
+
+    def lines(self, x: TensorType) -> ReduceShape:
+        """Return the lines of its operand along which a reduction or a cumulative sum runs."""
         raise NotImplementedError
 
     def rereads(self, slot: int) -> bool:
         """Whether tile after tile reads this operand, which must therefore be in memory."""
         return False
 
-    def lower(self, at: Element) -> Scalar:
-        """One element of a view or a map."""
-        raise NotImplementedError
+    def is_free(self, *operands: Any, **_: Any) -> bool:
+        """Whether, on these types, it is always better repeated in its readers than stored."""
+        return self.kind is Kind.VIEW
 
-    def shard(self, *slot_split_operands: Any, **_: Any) -> Partition | None:
-        """How to work on pieces when operand `slot` is `split`. None if it must be gathered."""
-        return None
-
-    def shifted(self, *start_pieces: Any, **_: Any) -> Any:
-        """For a `Partition` that `is_shifted`: the result, from a piece that begins at `start`."""
-        raise NotImplementedError
-
-    def batch(self, length: Size) -> Op | None:
-        """This op, for operands and a result with a new first axis. None if there is no such op."""
-        return None
+    def expression_size(self, *operands: Any, **_: Any) -> int:
+        """Estimate how many nodes one element adds to an expression, given the operands' types."""
+        return 1
 
     def loops(self, of_operands: frozenset[str]) -> frozenset[str]:
-        """The scans with whose steps the result changes."""
+        """Return the scans with whose steps the result changes."""
         return of_operands
 
     def resized(self, shape: Shape) -> Op:
-        """This op, for a piece of the result that has `shape`."""
+        """Return this op for a piece of the result that has `shape`."""
         changes: dict[str, Any] = {"shape": shape} if "shape" in self.attributes else {}
         return dataclasses.replace(self, **changes) if changes else self
 
@@ -112,7 +172,7 @@ class Op:
                     yield from sorted(dims.names_in(item))
 
     def bound(self, sizes: Mapping[str, int]) -> Op:
-        """This op, with numbers in place of named sizes."""
+        """Return this op with numbers in place of named sizes."""
         if next(self.named_sizes(), None) is None:
             return self
         changes = _map_sizes(self.attributes, lambda size: dims.evaluate(size, sizes))

@@ -19,7 +19,7 @@ class Split:
 
     @staticmethod
     def evenly(axis: int, extent: int, count: int) -> Split:
-        """As `np.array_split` divides."""
+        """Split `extent` into `count` pieces, as `np.array_split` does."""
         return Split(axis, tuple(extent // count + (i < extent % count) for i in range(count)))
 
     @property
@@ -53,8 +53,9 @@ REPLICATED, PARTIAL = Unsplit.REPLICATED, Unsplit.PARTIAL
 
 @dataclass(frozen=True)
 class Partition:
-    """If the operands lie like this, each context can apply the op to its own pieces."""
+    """Shardings of an op's operands and result, under which each context works on its pieces."""
 
     operands: tuple[Sharding, ...]
     result: Sharding
     is_shifted: bool = False  # the op indexes the very axis along which its first operand is split
+    is_local: bool = False  # each context's result is right only for the rows that it holds

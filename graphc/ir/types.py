@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.dims import Dim, Size, may_equal
-from graphc.ir.dtypes import DType
+from graphc.ir.dtypes import UINT8, DType
 
 Shape: TypeAlias = tuple[Size, ...]
 ShapeLike: TypeAlias = Size | str | Sequence[Size | str]
@@ -32,7 +32,7 @@ class TensorType:
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The shape, in the passes that run after named sizes are bound."""
+        """The shape as plain numbers, for the passes that run after named sizes are bound."""
         return self.shape  # type: ignore[return-value]
 
     @property
@@ -45,6 +45,23 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class TupleType(TensorType):
+    """The type of a node with several results, each of which a `GetTupleElement` selects.
+
+    The node's own buffer, if it has a shape, is the workspace of its kernel.
+    """
+
+    members: tuple[TensorType, ...]
+
+    @staticmethod
+    def of(members: Iterable[TensorType], workspace: int = 0) -> TupleType:
+        return TupleType((workspace,) if workspace else (), UINT8, tuple(members))
+
+    def __str__(self) -> str:
+        return super().__str__() if self.shape else f"({', '.join(map(str, self.members))})"
 
 
 def product(sizes: Sequence[Any]) -> Size:

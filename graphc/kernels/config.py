@@ -1,4 +1,4 @@
-"""What every kernel family provides."""
+"""The base class of kernel configs, and the arithmetic of vector widths."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
 from graphc.ir.dtypes import DType
 from graphc.kernels.layouts import VECTOR_BYTES
-from graphc.ops.custom import CustomKernel, CustomMap
+from graphc.ops.custom import CustomOp
 
 THREADS = 256  # nearly every fusion takes this many, which lets fusions share a launch
 WARP = 32
@@ -19,7 +19,7 @@ _WIDEST_VECTOR = 8
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A stack of matrices, as the copy engine is told of it. All counts are of elements."""
+    """A stack of matrices, as TMA is told of it. All counts are of elements."""
 
     name: str
     read: int  # its buffer's position among those that the fusion reads
@@ -35,6 +35,11 @@ class KernelConfig(ABC):
     template: ClassVar[str]
     header: ClassVar[str] = "graphc.cuh"
     expansion: ClassVar[int] = 1  # how many times its own length the code takes to compile
+
+    @property
+    def tuning_name(self) -> str | None:
+        """What tells it from its family's other configs, if autotuning may choose among them."""
+        return None
 
     @property
     def headers(self) -> list[str]:
@@ -82,13 +87,11 @@ class KernelConfig(ABC):
 
     def has_user_code(self, fusion: Fusion) -> bool:
         """Whether its source holds CUDA of a custom op's."""
-        return any(
-            isinstance(fusion.dag[node].op, CustomMap | CustomKernel) for node in fusion.nodes
-        )
+        return any(isinstance(fusion.dag[node].op, CustomOp) for node in fusion.nodes)
 
     @abstractmethod
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        """The generated statements that the template places."""
+        """Return the generated statements that the template places."""
 
     @abstractmethod
     def __str__(self) -> str: ...
@@ -99,17 +102,17 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two_above(number: int) -> int:
-    """The least power of two that is not below `number`."""
+    """Return the least power of two that is not below `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 
 def widest_vector(fusion: Fusion) -> int:
-    """As many elements as make 16 bytes of the fusion's widest full-sized buffer."""
+    """Return how many elements make 16 bytes of the fusion's widest full-sized buffer."""
     types = [fusion.dag[node].type for node in fusion.reads + fusion.writes]
     sizes = [type_.dtype.itemsize for type_ in types if type_.count >= fusion.group.elements]
     return min(VECTOR_BYTES // max(sizes, default=4), _WIDEST_VECTOR)
 
 
 def dividing(width: int, extent: int) -> int:
-    """The widest vector, up to `width`, that divides `extent`."""
+    """Return the widest vector, up to `width`, that divides `extent`."""
     return min(width, extent & -extent)

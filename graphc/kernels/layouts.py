@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from graphc.ir.dag import Dag
 from graphc.ir.index import Index, Variable, unflatten
 from graphc.ir.op import Kind
 from graphc.ir.scalar import Call, Holds, Literal, Load, Scalar
 from graphc.ir.trace import Tracer
-from graphc.loops.op import Sliced
 from graphc.ops.windows import Slide
 
 VECTOR_BYTES = 16
@@ -20,7 +20,7 @@ _MOST_VIEWS = 5  # fusion might store one of a longer chain, at other strides
 
 @dataclass(frozen=True)
 class StridedLayout:
-    """Lines of adjacent elements, which run along k or across it. All counts are of elements."""
+    """Matrices with one dense axis: k, or the other. All counts are of elements."""
 
     is_k_major: bool
     offset: int
@@ -30,25 +30,26 @@ class StridedLayout:
 
 @dataclass(frozen=True)
 class Im2colLayout:
-    """Vectors that each have an address of their own, or are zero, as windows are."""
+    """The windows of an implicit GEMM: each vector has an address of its own, or is zero."""
 
     is_k_major: bool
 
 
+OperandLayout: TypeAlias = StridedLayout | Im2colLayout
+
+
 def views_behind(dag: Dag, node: int) -> list[int] | None:
-    """From the node back to the one that will be in memory."""
+    """List the views from `node` back to the node that will be in memory, and that one."""
     chain = [node]
     while dag[chain[-1]].op.kind is Kind.VIEW:
         if len(chain) > _MOST_VIEWS or len(operands := dag.operands(chain[-1])) != 1:
             return None
         chain += operands
-    return None if isinstance(dag[chain[-1]].op, Sliced) else chain
+    return None if dag[chain[-1]].op.is_step_slice else chain
 
 
-def operand_layout(
-    dag: Dag, node: int, slot: int
-) -> tuple[int, StridedLayout | Im2colLayout] | None:
-    """The stored node behind a product's operand in `slot`, and how the operand lies in it."""
+def operand_layout(dag: Dag, node: int, slot: int) -> tuple[int, OperandLayout] | None:
+    """Find the stored node behind a GEMM's operand in `slot`, and the operand's layout in it."""
     if (chain := views_behind(dag, node)) is None:
         return None
     *batch, rows, columns = dag[node].type.extents
@@ -77,7 +78,7 @@ def operand_layout(
 
 
 def find_strides(dag: Dag, node: int) -> tuple[int, int, list[int]] | None:
-    """The stored node behind one whose last axis is dense, and the offset and strides in it."""
+    """Find the stored node behind one whose last axis is dense, with the offset and strides."""
     if (chain := views_behind(dag, node)) is None:
         return None
     extents = dag[node].type.extents
@@ -92,7 +93,7 @@ def find_strides(dag: Dag, node: int) -> tuple[int, int, list[int]] | None:
 
 
 def sole_load(scalar: Scalar) -> Load | None:
-    """The load that a scalar is. One with a guard is zero elsewhere, and needs no choice."""
+    """Return the one load that a scalar is. A guarded one gives zeros without a select."""
     match scalar:
         case Call(function="?", operands=(Holds(guard=guard), Load() as load, Literal(value=0))):
             return load if load.guard == guard else None
@@ -100,7 +101,7 @@ def sole_load(scalar: Scalar) -> Load | None:
 
 
 def _strides(load: Scalar, names: Sequence[str]) -> tuple[int, list[int]] | None:
-    """The offset and each variable's stride, if one of those is 1 and the rest are aligned."""
+    """Return the offset and each variable's stride, if one of those is 1 and the rest are aligned."""
     if not isinstance(load, Load) or load.guard:
         return None
     scales = {x.name: scale for x, scale in load.offset.terms if isinstance(x, Variable)}

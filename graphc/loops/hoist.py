@@ -1,4 +1,4 @@
-"""Taking work out of scans, to be done for all the steps at once.
+"""Hoisting: taking work out of scans, to be done for all the steps at once.
 
 A product that does not depend on the carry, such as an input projection, moves before the loop. One
 that the carry does not depend on, like an output projection or a weight's gradient, moves behind.
@@ -20,7 +20,7 @@ from graphc.ops import reduce
 from graphc.ops.creation import Full, Like
 from graphc.ops.indexing import Scatter, Take, scatter_checked, take_checked
 from graphc.ops.linalg import MatMul
-from graphc.ops.movement import Reshape, Transpose, broadcast_to, expand_dims, reshape, swapaxes
+from graphc.ops.movement import broadcast_to, expand_dims, reshape, swapaxes
 from graphc.ops.reduce import Sum
 from graphc.ops.scan import ScanParts
 from graphc.ops.scatter_rows import Sort
@@ -41,12 +41,12 @@ def hoist(computation: Computation, splits_batch: bool) -> Computation:
 
 
 def hoist_indices(computation: Computation) -> Computation:
-    """For `program.loop`, whose bits must not depend on its length: only what is exact."""
+    """Hoist only exact work on indices, since `program.loop`'s bits must ignore its length."""
     return rewrite_scans(computation, lambda loop, _: _IndexHoister(loop, False).results())
 
 
 def _emit_next_carries(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
-    """A carry that is a y is stored by the step that makes it. A later copy would cost a stage."""
+    """Store a carry that is also a y in the step that makes it. A later copy would cost a stage."""
     numbers = list(map(loop.number_of, loop.ys))
     loop.ys = [y if n is None else loop.nexts[n] for y, n in zip(loop.ys, numbers, strict=True)]
     first = {y: position for position, y in reversed(list(enumerate(loop.ys, len(loop.inits))))}
@@ -98,11 +98,11 @@ class _Hoister:
         return self.loop.slice_of(self.stacks[value]) if is_hoisted else None
 
     def _is_worth_storing(self, value: Value) -> bool:
-        """Maps stay in the loop, where they cost no memory."""
+        """Whether to hoist a value for its own sake. Maps cost no memory inside the loop."""
         return value.op.kind in (Kind.REDUCTION, Kind.ANCHOR)
 
     def _tail_of(self, y: Value, recurring: Container[Value]) -> list[Value]:
-        """What only `y` needs, if that has a product and can be computed after the loop."""
+        """List what only `y` needs, if that has a product and can be computed after the loop."""
         loop = self.loop
         own = (x for x in loop.body([y]) if x not in recurring and x not in self.stacks)
         tail = [x for x in own if loop.number_of(x) is None]
@@ -120,7 +120,7 @@ class _Hoister:
         return int(self.loop.length) * value.type.nbytes <= _LARGEST_STACK
 
     def _stack(self, value: Value, stacks: Mapping[Value, Value]) -> Value | None:
-        """`value` for all the steps, if that can be had from the known `stacks`."""
+        """Return `value` for all the steps, if that can be had from the known `stacks`."""
         loop, op, operands = self.loop, value.op, value.operands
         if loop.is_slice(value):
             return operands[0]
@@ -153,7 +153,7 @@ class _Hoister:
         return stack
 
     def _in_row_order(self, stack: Value) -> Value:
-        """Steps and rows become one axis, which stays split only if the rows are outermost."""
+        """Order steps and rows for merging. The batch stays sharded only if it is outermost."""
         return swapaxes(stack, 0, 1) if self.splits_batch else stack
 
     def _rows(self, stack: Value) -> Value:
@@ -164,10 +164,10 @@ class _Hoister:
         return self._in_row_order(reshape(self.graph.apply(op, self._rows(stack), matrix), shape))
 
     def _terms_added_to(self, number: int) -> list[Value]:
-        """If nothing else happens to a carry, and summing the terms later would save work."""
+        """List the terms of a carry that only accumulates, if summing them later saves work."""
         pending, terms = [self.loop.nexts[number]], []
         while pending:
-            if (value := pending.pop()).op.name == "add" and value in self.body:
+            if (value := pending.pop()).op.is_addition and value in self.body:
                 pending += value.operands
             else:
                 terms.append(value)
@@ -175,7 +175,7 @@ class _Hoister:
         terms_but_own = [term for term in terms if term not in own]
         if len(terms) - len(terms_but_own) != 1 or sum(self.uses[x] for x in own) != 1:
             return []
-        sums = [x for x in self.loop.body([self.loop.nexts[number]]) if x.op.name == "add"]
+        sums = [x for x in self.loop.body([self.loop.nexts[number]]) if x.op.is_addition]
         is_seen = any(self.uses[x] > 1 and self._depends_on(x, number) for x in sums)
         dtype, cores = self.loop.inits[number].dtype, map(self._core, terms_but_own)
         # A 16-bit carry would round after every step.
@@ -190,12 +190,12 @@ class _Hoister:
         return any(self.loop.number_of(x) == number for x in self.loop.body([value]))
 
     def _core(self, value: Value) -> Value:
-        while value in self.body and isinstance(value.op, Reshape | Transpose):
+        while value in self.body and value.op.is_permutation:
             (value,) = value.operands
         return value
 
     def _factors(self, core: Value) -> list[Value]:
-        """What a term's sum over the steps is computed from."""
+        """List what a term's sum over the steps is computed from."""
         op, operands = core.op, core.operands
         if core not in self.body:
             return []
@@ -206,7 +206,7 @@ class _Hoister:
         return [core]
 
     def _needs(self, term: Value) -> list[Value]:
-        """The values that the loop must save for a term."""
+        """List the values that the loop must save for a term."""
         cores = map(self._core, self._factors(self._core(term)))
         return [x for x in cores if x in self.body and x not in self.stacks]
 
@@ -239,7 +239,7 @@ class _Hoister:
 
 
 class _IndexHoister(_Hoister):
-    """Checking and sorting a step's indices takes several launches that cannot fill a card."""
+    """A hoister of index checks and sorts, whose launches for one step cannot fill a card."""
 
     def _fits(self, value: Value) -> bool:
         return value.dtype not in dtypes.FLOATS

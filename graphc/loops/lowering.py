@@ -5,43 +5,43 @@ The choice rests on one step alone, so a loop's bits do not depend on its length
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from graphc.card import Card
-from graphc.fusion.fuser import fuse
+from graphc.card import Card, Speed
+from graphc.fusion.fuser import FusedGraph, fuse
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
-from graphc.loops.op import POSITIONS, Loop, apply_loop
+from graphc.kernels.family import LoweringOptions
+from graphc.kernels.registry import family_of, lower, register
+from graphc.loops.family import LoopFamily
+from graphc.loops.op import POSITIONS, apply_loop
 from graphc.loops.outline import Outlined, outline
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
 from graphc.loops.rewrites import rewrite_scans
 from graphc.loops.staging import persistent_configs
 from graphc.loops.watchdog import in_stretches, is_too_long
-from graphc.ops.attention import Attention
-from graphc.ops.custom import CustomKernel
 from graphc.ops.scan import ScanParts
 from graphc.ops.slicing import flip
 from graphc.ops.value import Value
-from graphc.pipeline import shape_for_launches, shape_for_stages
-from graphc.schedule.cost import Speed, Target
+from graphc.schedule.cost import Target
 
-_MOST_STAGED_PARTS = 48  # beyond this, one kernel would take long to compile
+_MOST_STAGED_FUSIONS = 48  # beyond this, one kernel would take long to compile
 _LONGEST_STAGED_SECONDS = 200e-6  # of a step, beside which launches are not worth saving
+
+register(LoopFamily())
 
 
 def lower_scans(computation: Computation, targets: Sequence[Target], precision: str) -> Computation:
+    """Replace each scan with a `Loop` that holds its body and the strategy that runs it."""
     card = Card.common([target.card for target in targets])
     target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
 
     def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
         whole = outline(loop, used)
-        launched = whole.shaped(
-            functools.partial(shape_for_launches, card=card, precision=precision)
-        )
-        replayed = Replayed.of(launched.body, fuse(launched.body.computation, True), target)
+        launched, fused = _lowered(whole, LoweringOptions(card, precision))
+        replayed = Replayed.of(launched.body, fused, target)
         staged, best, reason = _best_persistent(whole, replayed, card, precision)
         numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
         if best is None or best.step_seconds >= replayed.step_seconds:
@@ -62,23 +62,26 @@ def lower_scans(computation: Computation, targets: Sequence[Target], precision: 
     return rewrite_scans(computation, rule)
 
 
+def _lowered(loop: Outlined, options: LoweringOptions) -> tuple[Outlined, FusedGraph]:
+    loop = loop.lowered(lower(loop.body.computation, options))
+    return loop, fuse(loop.body.computation, family_of, may_alternate=True)
+
+
 def _best_persistent(
     whole: Outlined, replayed: Replayed, card: Card, precision: str
 ) -> tuple[Outlined, PersistentConfig | None, str]:
-    """With the reason for the choice between it and `replayed`."""
+    """Return the fastest persistent kernel if there can be one, and why it or `replayed` wins."""
     fusions = [body.fusion for task in replayed.tasks for body in task.bodies]
     fusions += [task.replays for task in replayed.tasks if task.replays]
-    if any(isinstance(fusion.anchor, Loop) for fusion in fusions):
-        return whole, None, "the body has a loop of its own"
-    if any(isinstance(fusion.anchor, Attention | CustomKernel) for fusion in fusions):
-        return whole, None, "one of its kernels needs a launch of its own"
-    if len(fusions) > _MOST_STAGED_PARTS:
+    if reason := max(filter(None, (family_of(x.leader).needs_launch for x in fusions)), default=""):
+        return whole, None, reason
+    if len(fusions) > _MOST_STAGED_FUSIONS:
         return whole, None, f"the body has {len(fusions)} fusions, too many for one kernel"
     if replayed.step_seconds > _LONGEST_STAGED_SECONDS:
         length = _microseconds(replayed.step_seconds)
         return whole, None, f"a step takes {length}, and launches matter little"
-    staged = whole.shaped(functools.partial(shape_for_stages, card=card, precision=precision))
-    strategies = persistent_configs(staged.body, fuse(staged.body.computation, True), card)
+    staged, fused = _lowered(whole, LoweringOptions(card, precision, is_staged=True))
+    strategies = persistent_configs(staged.body, fused, card)
     if (best := min(strategies, key=lambda strategy: strategy.step_seconds, default=None)) is None:
         return whole, None, "the body needs more shared memory than a block has"
     times = _microseconds(best.step_seconds), _microseconds(replayed.step_seconds)

@@ -10,14 +10,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
-from graphc.ir.dtypes import DType
-from graphc.ir.op import Kind, Op
-from graphc.ir.types import Shape, TensorType
+from graphc.ir.types import TensorType, TupleType
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
+from graphc.ops.tuples import TupleOp, elements
 from graphc.ops.value import Value
 
 _T = TypeVar("_T")
@@ -29,15 +27,17 @@ FIRST = "first step"  # the operand of a stretch of a longer loop that says wher
 class Sliced(Input):
     """One step's slice of an operand. Its own operand is the step."""
 
+    is_step_slice = True
+
     def infer(self, *step: TensorType) -> TensorType:
         return super().infer()
 
 
 @dataclass(frozen=True)
 class Emit(Copy):
-    """Its first operand, stored as one step's slice of a result. Its second is the step."""
+    """A store of its first operand as one step's slice of a result. Its second is the step."""
 
-    name = "emit"
+    name, is_step_slice = "emit", True
     number: int
 
     def infer(self, x: TensorType, *step: TensorType) -> TensorType:
@@ -45,6 +45,9 @@ class Emit(Copy):
 
     def reference(self, x: np.ndarray, *step: np.ndarray) -> np.ndarray:
         return x
+
+    def simplified(self, type_: TensorType, x: Value, *step: Value) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -68,17 +71,17 @@ class LoopBody:
         return {op.key: node for node in live if isinstance(op := dag[node].op, Input | State)}
 
     def in_turn(self, home: _T, spare: _T) -> list[_T]:
-        """What the first step reads and writes of a carry, so that the last one writes `home`."""
+        """Return what the first step reads and writes of a carry, so the last writes `home`."""
         return [spare, home] if self.steps % 2 else [home, spare]
 
     def given(self, kind: type[Input]) -> set[int]:
-        """Of `Input`, the leaves that are the same in every step; of `Sliced`, the slices."""
+        """Return the leaves of a kind: `Input` for the invariant ones, `Sliced` for slices."""
         dag = self.computation.dag
         return {x for key, x in self.leaves.items() if type(dag[x].op) is kind and key != STEP}
 
 
 class Strategy(Protocol):
-    """How a loop runs. `schedule.loops` chooses."""
+    """How a loop runs. `lowering.py` chooses."""
 
     @property
     def body(self) -> LoopBody: ...
@@ -96,14 +99,18 @@ class Strategy(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Loop(Op):
-    """Its own buffer is its workspace. `LoopResult`s stand for what it computes."""
+class Loop(TupleOp):
+    """A lowered scan. Its results are the carries that the body returns, and then the ys."""
 
-    name, kind = "loop", Kind.ANCHOR
+    name, takes_buffers = "loop", True
     strategy: Strategy
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType((max(self.strategy.workspace, 1),), dtypes.UINT8)
+        body = self.strategy.body
+        outputs = (body.computation.dag[node].type for node in body.computation.outputs)
+        stacks = (TensorType((body.steps, *each.shape), each.dtype) for each in outputs)
+        carries = (body.carries[key] for key in body.returned)
+        return TupleType.of((*carries, *stacks), max(self.strategy.workspace, 1))
 
     def reference(self, *operands: np.ndarray) -> Any:
         body = self.strategy.body
@@ -121,12 +128,13 @@ class Loop(Op):
                 elif isinstance(op, Input | State):
                     values[node] = given[op.key].reshape(shape)
                 else:
-                    values[node] = np.asarray(op.reference(*map(values.get, dag.operands(node))))
+                    values[node] = op.evaluate(*map(values.__getitem__, dag.operands(node)))
             for stack, node in zip(stacks, computation.outputs, strict=True):
                 stack[step] = values[node]
             given |= {key: values[node] for key, node in computation.updates.items()}
         # The last carry may be a view of an operand that another result is about to replace.
-        return Results([*(given[key].copy() for key in body.returned), *stacks])
+        carries = (given[key].reshape(body.carries[key].extents).copy() for key in body.returned)
+        return *carries, *stacks
 
     @cached_property
     def _text(self) -> str:
@@ -138,37 +146,12 @@ class Loop(Op):
         return self._text
 
 
-@dataclass(frozen=True)
-class Results:
-    arrays: list[np.ndarray]
-
-
-@dataclass(frozen=True)
-class LoopResult(Op):
-    name, kind = "loop_result", Kind.ANCHOR
-    number: int
-    shape: Shape
-    dtype: DType
-
-    def infer(self, loop: TensorType) -> TensorType:
-        return TensorType(self.shape, self.dtype)
-
-    def reference(self, loop: np.ndarray) -> np.ndarray:
-        return loop.item().arrays[self.number].reshape(self.shape)
-
-
 def apply_loop(graph: Builder, strategy: Strategy, operands: Sequence[Value]) -> list[Value]:
-    """The carries that the body returns, and then its outputs, stacked."""
-    body = strategy.body
-    outputs = (body.computation.dag[node].type for node in body.computation.outputs)
-    types = [body.carries[key] for key in body.returned]
-    types += [TensorType((body.steps, *each.shape), each.dtype) for each in outputs]
-    node = graph.apply(Loop(strategy), *operands)
-    return [graph.apply(LoopResult(n, x.shape, x.dtype), node) for n, x in enumerate(types)]
+    return elements(graph.apply(Loop(strategy), *operands))
 
 
 def operands_and_results(dag: Dag, members: Sequence[int]) -> tuple[dict[str, int], list[int]]:
-    """Of the loop that is the first of a group's `members`: operands by key, results in order."""
+    """Return the operands, by key, and the results of the loop that leads these `members`."""
     loop, *results = members
     op = dag[loop].op
     assert isinstance(op, Loop)

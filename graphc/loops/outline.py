@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from graphc.ir import dtypes
@@ -11,10 +11,11 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
 from graphc.loops.op import FIRST, POSITIONS, STEP, Emit, LoopBody, Sliced
 from graphc.ops.builder import Builder
-from graphc.ops.collective import here
+from graphc.ops.collective import materialize
 from graphc.ops.creation import Input, State
 from graphc.ops.movement import Reshape
 from graphc.ops.scan import ScanParts, ScanSlice
+from graphc.ops.tuples import TupleOp
 from graphc.ops.value import Value
 from graphc.passes.results import separate_results
 from graphc.passes.rewrite import Draft, rewrite
@@ -28,8 +29,8 @@ class Outlined:
     operands: dict[str, Value]
     graph: Builder
 
-    def shaped(self, shape: Callable[[Computation], Computation]) -> Outlined:
-        """Ready to be fused. What `shape` prepares alike for every step moves outside."""
+    def lowered(self, computation: Computation) -> Outlined:
+        """Take a lowered form of the body, and hoist what it prepares alike for every step."""
         operands, outside = dict(self.operands), dict[Value, Value]()
 
         def rule(graph: Builder, op: Op, inner: Sequence[Value]) -> Value | None:
@@ -41,25 +42,25 @@ class Outlined:
             if not all(each in outside for each in inner):
                 return None
             hoisted = self.graph.apply(op, *(outside[each] for each in inner))
-            if op.kind is Kind.VIEW:
+            if op.kind is Kind.VIEW or isinstance(op, TupleOp):
                 value = graph.apply(op, *inner)
             else:
                 value = graph.apply(Input(_key(hoisted, operands), hoisted.shape, hoisted.dtype))
             outside[value] = hoisted
             return value
 
-        computation = separate_results(rewrite(shape(self.body.computation), rule).finish())
+        computation = separate_results(rewrite(computation, rule).finish())
         body = replace(self.body, computation=computation)
         used = {key: x for key, x in operands.items() if key in body.leaves or key in body.carries}
         return Outlined(replace(body, keys=tuple(used)), used, self.graph)
 
     def in_memory(self) -> list[Value]:
-        """The operands as whole buffers, whose shapes do not matter."""
+        """Return the operands as whole buffers, whose shapes do not matter."""
 
         def whole(value: Value) -> Value:
             while isinstance(value.op, Reshape):
                 (value,) = value.operands
-            return here(value) if isinstance(value.op, ScanSlice) else value
+            return materialize(value) if isinstance(value.op, ScanSlice) else value
 
         return list(map(whole, self.operands.values()))
 
@@ -111,7 +112,7 @@ def _is_inside(loop: ScanParts, value: Value) -> bool:
 
 
 def _key(value: Value, operands: dict[str, Value]) -> str:
-    """Enters `value` under a key that people can read, and that no other has."""
+    """Enter `value` under a key that people can read, and that no other has."""
     label = op.key if isinstance(op := value.op, Input | State) else value.site.label
     key = label = label.removeprefix(Role.OPTIMIZER.value)
     while key in operands or key in (STEP, POSITIONS, FIRST):

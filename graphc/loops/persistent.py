@@ -21,7 +21,7 @@ from graphc.ops.creation import Input
 _MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
 
 
-class SyncScope(Enum):
+class Scope(Enum):
     """Who works on a step. The values describe so many blocks."""
 
     BLOCK = "one block"  # whose buffers are all in shared memory
@@ -77,7 +77,7 @@ class PersistentConfig(KernelConfig):
     template, header = "loops/persistent.cu.j2", "loops/persistent.cuh"
     expansion = 8
     body: LoopBody
-    scope: SyncScope
+    scope: Scope
     blocks: int
     stages: tuple[tuple[Staged, ...], ...]
     has_barriers: bool
@@ -109,17 +109,17 @@ class PersistentConfig(KernelConfig):
 
     @property
     def is_grid_wide(self) -> bool:
-        return self.scope in (SyncScope.GRID, SyncScope.MAIL)
+        return self.scope in (Scope.GRID, Scope.MAIL)
 
     @property
     def mailed(self) -> dict[str, int]:
         """The carries that each block has two copies of, and the bytes of those."""
-        carries = self.body.carries.items() if self.scope is SyncScope.MAIL else ()
+        carries = self.body.carries.items() if self.scope is Scope.MAIL else ()
         return {key: 2 * 4 * mailbox_pitch(x) for key, x in carries if key in self.alternating}
 
     @property
     def cluster(self) -> int:
-        return self.blocks if self.scope is SyncScope.CLUSTER else 1
+        return self.blocks if self.scope is Scope.CLUSTER else 1
 
     @property
     def resident_blocks(self) -> int:
@@ -132,11 +132,11 @@ class PersistentConfig(KernelConfig):
     @property
     def unrolling(self) -> int:
         """A tiny step is shorter than a load, which must therefore start several steps early."""
-        return 4 if self.scope is SyncScope.BLOCK and len(self.fusions) == 1 else 1
+        return 4 if self.scope is Scope.BLOCK and len(self.fusions) == 1 else 1
 
     @property
     def workspace(self) -> int:
-        return 0 if self.scope is SyncScope.BLOCK else self.own_bytes
+        return 0 if self.scope is Scope.BLOCK else self.own_bytes
 
     @property
     def parts_shared_bytes(self) -> int:
@@ -196,7 +196,7 @@ class _LoopWriter:
 
     def _own(self, key: Hashable, type_: TensorType) -> str:
         memory, offset = self.workspace, self.config.offsets[key]
-        if self.config.scope is SyncScope.BLOCK:
+        if self.config.scope is Scope.BLOCK:
             memory, offset = "gc::shared<char>()", offset + self.config.parts_shared_bytes
         return f"gc::place<{spelling.storage_type(type_.dtype)}>({memory}, {offset}, {type_.count})"
 

@@ -4,42 +4,36 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, State
-from graphc.ops.scan import Pick, Scan, ScanParts
+from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.value import Value
-from graphc.passes.rewrite import Draft, compiler_site, rewrite, rewrite_nodes
+from graphc.passes.rewrite import Draft, Replacement, compiler_site, rewrite, rewrite_nodes
+from graphc.passes.specialize import Repetition
 
 # Takes a scan and the numbers of its results that are used. Gives at least those, anew.
 ScanRule: TypeAlias = Callable[[ScanParts, Collection[int]], Mapping[int, Value]]
 
 
-def has_scans(computation: Computation) -> bool:
-    return computation.has(Scan)
-
-
 def rewrite_scans(computation: Computation, rule: ScanRule) -> Computation:
-    """Inner scans come first."""
+    """Replace each scan by what `rule` makes of it, inner ones first."""
     dag, live = computation.dag, set(computation.live_nodes())
-    results: dict[int, Mapping[int, Value]] = {}
 
-    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
-        if isinstance(op := dag[node].op, Scan):
-            picks = (dag[user].op for user in dag.users(node) if user in live)
-            used = {pick.number for pick in picks if isinstance(pick, Pick)}
-            results[node] = rule(ScanParts.of(graph, op, operands), used)
-        return results[dag.operands(node)[0]][op.number] if isinstance(op, Pick) else None
+    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Replacement:
+        if not isinstance(op := dag[node].op, Scan):
+            return None
+        used = {dag[user].op.attributes["number"] for user in dag.users(node) if user in live}
+        return rule(ScanParts.of(graph, op, operands), used)
 
     return rewrite_nodes(computation, node_rule).finish()
 
 
 def prune_scans(computation: Computation) -> Computation:
-    """What an outer scan drops can leave an inner one with more to drop."""
+    """Drop unused carries and ys, until no outer scan leaves an inner one with more to drop."""
     size = None
     while size != (size := len(computation.live_nodes())):
         computation = rewrite_scans(computation, _prune)
@@ -64,16 +58,8 @@ def _prune(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
     return dict(enumerate(loop.inits)) | dict(zip([*changing, *ys], pruned.finish(), strict=True))
 
 
-@dataclass(frozen=True)
-class Repetition:
-    """Of `program.loop`: the `stacked` inputs have a slice for each step."""
-
-    steps: int
-    stacked: frozenset[str]
-
-
 def repeat(computation: Computation, repetition: Repetition, unstacked: int) -> Computation:
-    """The state becomes the carry. The last `unstacked` outputs are those of the last step."""
+    """Wrap a program in a scan that carries its state. The last `unstacked` outputs are no ys."""
     graph = Builder()
     loop, keys = ScanParts(graph, "steps", repetition.steps, False), []
 
@@ -95,12 +81,9 @@ def repeat(computation: Computation, repetition: Repetition, unstacked: int) -> 
             if key not in leaves:
                 carried(State(key, new.shape, new.dtype))
         loop.nexts = [draft.updates[key] for key in keys]
-        loop.ys, flags = _cut(draft.outputs, len(draft.outputs) - unstacked)
+        stacked = len(draft.outputs) - unstacked
+        loop.ys, flags = draft.outputs[:stacked], draft.outputs[stacked:]
         results = iter(loop.finish())
     updates = dict(zip(keys, itertools.islice(results, len(keys)), strict=True))
     last = {new: updates[key] for key, new in draft.updates.items()}
     return Draft(graph, [*results, *(last[flag] for flag in flags)], updates).finish()
-
-
-def _cut(values: list[Value], count: int) -> tuple[list[Value], list[Value]]:
-    return values[:count], values[count:]

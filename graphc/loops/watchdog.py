@@ -24,7 +24,10 @@ def is_too_long(config: PersistentConfig) -> bool:
 
 
 def in_stretches(loop: Outlined, earlier: PersistentConfig, last: PersistentConfig) -> list[Value]:
-    """The results of `last`. Stretches before it run as `earlier`, which returns every carry."""
+    """Run a loop in stretches: the final one as `last`, and the others as `earlier`.
+
+    `earlier` returns every carry, for the next stretch to start from.
+    """
     body, graph, dag = last.body, loop.graph, last.body.computation.dag
     operands = dict(zip(body.keys, loop.in_memory(), strict=True))
     sliced = {key for key, node in body.leaves.items() if isinstance(dag[node].op, Sliced)}

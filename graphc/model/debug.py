@@ -9,9 +9,9 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.state import FAULT_FLAG
-from graphc.kernels.conv.channels_last import lower_convolutions
 from graphc.model.nans import first_nan, has_nan
 from graphc.model.store import Store
+from graphc.passes.simplify import expand_composites
 from graphc.passes.specialize import Setting
 from graphc.pipeline import optimize
 from graphc.runtime.array import Array
@@ -42,7 +42,7 @@ def watched(
     for name, data in before.items():
         store.write(name, data)
     plain = Setting(setting.sizes, setting.training, setting.precision)
-    computation = lower_convolutions(optimize(computation, plain, 1).computation)
+    computation = expand_composites(optimize(computation, plain, 1).computation)
     supplied = {name: store.read(name).numpy() for name in {*plan.states, FAULT_FLAG}}
     supplied |= {name: np.asarray(data) for name, data in inputs.items()}
     problem = first_nan(computation, supplied) or (

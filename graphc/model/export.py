@@ -17,21 +17,22 @@ from graphc.ops.formula import Elementwise
 from graphc.ops.operation import VOCABULARY
 from graphc.ops.passing import Cast
 from graphc.ops.random import Uniform
-from graphc.ops.scan import Carry, Pick, Scan, ScanParts, ScanSlice, ScanStep
+from graphc.ops.scan import Carry, Scan, ScanParts, ScanSlice, ScanStep
+from graphc.ops.tuples import GetTupleElement, TupleOp, producer_of
 from graphc.ops.value import Value
 
-_PARTS_OF_SCANS = (ScanSlice, Carry, Pick, Scan, ScanStep)
+_PARTS_OF_SCANS = (ScanSlice, Carry, GetTupleElement, Scan, ScanStep)
 
 
 def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
-    """Named nodes keep their names. The others are called after their op and number."""
+    """Export a graph. Named nodes keep their names; others are called by their op and number."""
     names: dict[int, list[str]] = {}
     for name, value in [*graph.states.items(), *graph.names.items()]:
         if name not in names.setdefault(value.node, []):
             names[value.node].append(name)
     keys: dict[Value, str] = {}
     for value in graph.values:
-        unnamed = f"{value.op.name}_{value.node}"
+        unnamed = f"{producer_of(value).op.name}_{value.node}"
         while unnamed in graph.names:
             unnamed += "_"
         keys[value] = names.setdefault(value.node, [unnamed])[0]
@@ -39,7 +40,9 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
     exported: nx.MultiDiGraph[str] = nx.MultiDiGraph(seed=graph.seed)
     writer = _NodeWriter(keys, params)
     left_out = _internal_nodes(graph)
-    for value in (x for x in graph.values if not x.loops and x.node not in left_out):
+    for value in (
+        x for x in graph.values if not x.loops and x.node not in left_out and _is_shown(x)
+    ):
         key, *aliases = names[value.node]
         exported.add_node(key, **writer.attributes(value))
         if isinstance(op := value.op, Scan):
@@ -47,7 +50,7 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
             xs = (each.operands[0] for each in loop.body() if loop.is_slice(each))
             exported.add_edges_from((keys[x], key) for x in (*loop.inits, *xs, *loop.captured()))
         else:
-            for slot, operand in enumerate(value.operands):
+            for slot, operand in enumerate(_operands(value)):
                 exported.add_edge(keys[operand], key, key=slot, slot=slot)
         for alias in aliases:
             exported.add_node(alias, op="identity")
@@ -56,7 +59,7 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
 
 
 def _internal_nodes(graph: Builder) -> set[int]:
-    """Optimizers' state and ops outside the vocabulary, and all that depends on one of them."""
+    """Find optimizers' state and ops outside the vocabulary, and all that depends on one of them."""
     roots = [x for name, x in graph.states.items() if Role.of(name) is not Role.PARAM]
     unlisted = (x for x in graph.values if x.op.name not in VOCABULARY)
     roots += [x for x in unlisted if not isinstance(x.op, _PARTS_OF_SCANS)]
@@ -74,8 +77,12 @@ class _NodeWriter:
 
     def attributes(self, value: Value) -> dict[str, Any]:
         op, keys = value.op, self._keys
-        if isinstance(op, Pick):
-            return {"op": "identity", "in": [f"{keys[value.operands[0]]}.result{op.number}"]}
+        if isinstance(op, GetTupleElement):
+            source = value.operands[0].op
+            assert isinstance(source, TupleOp)
+            if isinstance(source, Scan):
+                return {"op": "identity", "in": [f"{keys[value.operands[0]]}.result{op.number}"]}
+            return {"op": source.name, **source.element_arguments(op.number), **_pin(value)}
         if isinstance(op, Scan):
             return self._scan(ScanParts.of(value.graph, op, value.operands))
         if isinstance(op, Uniform):
@@ -94,8 +101,8 @@ class _NodeWriter:
                 nodes[keys[value]] = {"op": "identity", "in": [f"result{number}"]}
             elif loop.is_slice(value):
                 xs[keys[value]] = keys[value.operands[0]]
-            elif not _counts_steps(value):
-                operands = [] if isinstance(value.op, Uniform) else value.operands
+            elif _is_shown(value) and not _counts_steps(value):
+                operands = [] if isinstance(value.op, Uniform) else _operands(value)
                 listed = {} if isinstance(value.op, Scan) else {"in": [keys[x] for x in operands]}
                 nodes[keys[value]] = listed | self.attributes(value)
         ys = {
@@ -113,8 +120,17 @@ class _NodeWriter:
         }
 
 
+def _is_shown(value: Value) -> bool:
+    """A file names each result of a tuple by an op of its own. Only a scan appears as a whole."""
+    return isinstance(value.op, Scan) or not isinstance(value.op, TupleOp)
+
+
+def _operands(value: Value) -> list[Value]:
+    return (value if _is_shown(producer := producer_of(value)) else producer).operands
+
+
 def _counts_steps(value: Value) -> bool:
-    """A declared scan has no name for its step, and numbers its draws by itself."""
+    """Whether it only counts steps, which a declared scan does by itself for its draws."""
     if not isinstance(value.op, Elementwise | Cast):
         return isinstance(value.op, ScanStep)
     return value.dtype in dtypes.INTEGERS and any(map(_counts_steps, value.operands))
@@ -129,10 +145,11 @@ def _attributes(value: Value, params: Any) -> dict[str, Any]:
         attributes["trainable"] = value.graph.variables[op.key].trainable
     elif isinstance(op, State):
         attributes["value"] = value.graph.variables[op.key].initial()
-    attributes = attributes | (
-        {} if value.site.context is None else {"context": value.site.context}
-    )
-    return {key: _plain(key, item) for key, item in attributes.items()}
+    return {key: _plain(key, item) for key, item in attributes.items()} | _pin(value)
+
+
+def _pin(value: Value) -> dict[str, Any]:
+    return {} if value.site.context is None else {"context": value.site.context}
 
 
 def _plain(key: str, item: Any) -> Any:

@@ -13,9 +13,11 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
+from graphc.ir.types import TensorType
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Where
-from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
+from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep
+from graphc.ops.tuples import GetTupleElement, TupleOp
 
 
 @dataclass(frozen=True, order=True)
@@ -33,7 +35,7 @@ class _Result(NamedTuple):
 
 
 def first_nan(computation: Computation, supplied: Mapping[str, np.ndarray]) -> Error | None:
-    """Of the NaNs that reach a result. `supplied` has the inputs and the state, by name."""
+    """Explain the first NaN that reaches a result. `supplied` has inputs and state, by name."""
     with np.errstate(all="ignore"):
         results = _Evaluator(computation.dag, supplied).evaluate(computation.results, {}, {})
     origin = min((each.nan for each in results if each.nan), default=None)
@@ -56,7 +58,7 @@ class _Evaluator:
     def evaluate(
         self, roots: Sequence[int], known: Mapping[int, _Result], turns: Mapping[str, _Turn]
     ) -> list[_Result]:
-        """In one turn of each scan that is open. Inner bodies are left to their scans."""
+        """Evaluate `roots` in one turn of each open scan. Inner bodies are left to their scans."""
         nodes = [x for x in self._dag.back_to(known, roots) if x not in known]
         last_users = {x: node for node in nodes for x in self._dag.operands(node)}
         ready = [node for node in nodes if self._dag[node].loops <= turns.keys()]
@@ -81,14 +83,22 @@ class _Evaluator:
         if isinstance(op, ScanStep):
             return _Result(np.array(turns[op.loop].step, np.int32))
         operands = [known[each] for each in self._dag.operands(node)]
-        if isinstance(op, Pick):
+        if isinstance(op, GetTupleElement):
             return operands[0].data[op.number]
         if isinstance(op, Input | State):
             data = self._supplied[op.key]
         elif isinstance(op, ScanSlice):
             data = operands[0].data[int(operands[1].data), ...]
+        elif isinstance(op, TupleOp):
+            results = op.reference(*(each.data for each in operands))
+            return _Result([self._judged(node, data, operands, turns) for data in results])
         else:
             data = np.asarray(op.reference(*(each.data for each in operands)))
+        return self._judged(node, data, operands, turns)
+
+    def _judged(
+        self, node: int, data: np.ndarray, operands: Sequence[_Result], turns: Mapping[str, _Turn]
+    ) -> _Result:
         if data.dtype not in dtypes.FLOATS or np.isfinite(data).all():
             return _Result(data)
         nan, infinity = (self._origin(node, data, operands, turns, x) for x in (True, False))
@@ -132,22 +142,26 @@ class _Evaluator:
         if inherited := _first(causes, of_nan):
             return inherited
         return _Origin(
-            next(self._moments), self._message(node, is_spoiled, operands, turns, of_nan)
+            next(self._moments),
+            self._message(node, is_spoiled, data.dtype, operands, turns, of_nan),
         )
 
     def _message(
         self,
         node: int,
         is_spoiled: np.ndarray,
+        dtype: np.dtype,
         operands: Sequence[_Result],
         turns: Mapping[str, _Turn],
         of_nan: bool,
     ) -> str:
-        op, type_, site, _ = self._dag[node]
+        op, _, site, _ = self._dag[node]
         index = tuple(map(int, np.unravel_index(is_spoiled.argmax(), is_spoiled.shape)))
         what = "a NaN" if of_nan else "an infinity"
-        if type_.count > 1:
-            what += f" at {list(index)} ({is_spoiled.sum()} of {type_})"
+        if is_spoiled.size > 1:
+            what += (
+                f" at {list(index)} ({is_spoiled.sum()} of {TensorType(is_spoiled.shape, dtype)})"
+            )
         what += "".join(f", in the scan's step {turn.step}" for turn in turns.values())
         if not operands:
             return f"{site} holds {what}"
@@ -162,7 +176,7 @@ class _Evaluator:
 
 
 def _with_magnitude(label: str, result: _Result) -> str:
-    """A long sum can overflow both ways, though no term is infinite."""
+    """Add an operand's largest magnitude to its label: a sum of finite terms can overflow."""
     if result.data.dtype not in dtypes.FLOATS:
         return label
     return f"{label} up to {np.abs(result.data.astype(np.float64)).max(initial=0):.3g}"

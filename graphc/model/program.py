@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphc import trees
-from graphc.card import Card
+from graphc.card import Card, Speed
 from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line, warn
 from graphc.ir.types import TensorType, as_integer
-from graphc.loops.rewrites import Repetition
 from graphc.model.call import Call, Scratch
 from graphc.model.debug import watched
 from graphc.model.distributed import DistributedProgram
@@ -26,7 +25,8 @@ from graphc.model.graph import Graph
 from graphc.model.signature import Signature
 from graphc.ops.collective import Shard
 from graphc.ops.value import Value
-from graphc.passes.specialize import BATCH, Setting
+from graphc.passes.specialize import BATCH, Repetition, Setting
+from graphc.pipeline import make_plan
 from graphc.public import Public
 from graphc.runtime import autotune as tuning
 from graphc.runtime import registry
@@ -35,9 +35,8 @@ from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.ranks import group
 from graphc.runtime.stacking import stacked
-from graphc.schedule.cost import Speed, Target
+from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
-from graphc.schedule.planner import make_plan
 
 PLANS_KEPT = 32
 _T = TypeVar("_T")

@@ -13,9 +13,9 @@ from graphc.ir.dag import Computation
 from graphc.ir.dims import Dim
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
-from graphc.loops.rewrites import Repetition
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input
+from graphc.passes.specialize import Repetition
 from graphc.runtime.array import Array, accepted
 
 

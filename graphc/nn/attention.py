@@ -11,7 +11,7 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.nn.layers import check_probability, dropout
 from graphc.ops import promotion
-from graphc.ops.attention import Attention
+from graphc.ops.attention import FORWARD, Attention
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import isinf, maximum, minimum
 from graphc.ops.indexing import checked_index
@@ -19,6 +19,7 @@ from graphc.ops.movement import broadcast_to, repeat
 from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import where
 from graphc.ops.reduce import wide_float
+from graphc.ops.tuples import element
 from graphc.ops.value import Value
 
 
@@ -47,8 +48,8 @@ def attention(
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise Error(f"the scale must be a number, not {scale!r}")
     masks = _bias(attn_mask, q, k), _lengths(lengths, q, k)
-    op = Attention("output", float(scale), bool(is_causal))
-    y = q.graph.apply(op, q, k, v, *masks)
+    op = Attention(FORWARD, float(scale), bool(is_causal))
+    y = element(q.graph.apply(op, q, k, v, *masks), 0)
     if not dropout_p:
         return y
     check_probability(dropout_p, "dropout_p")

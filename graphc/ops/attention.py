@@ -10,9 +10,8 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
-from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import REPLICATED, Partition, Split
-from graphc.ir.types import TensorType, same_shape
+from graphc.ir.types import TensorType, TupleType, same_shape
 from graphc.ops import reduce
 from graphc.ops.creation import zeros_like
 from graphc.ops.elementwise import exp, log
@@ -20,41 +19,35 @@ from graphc.ops.movement import repeat, reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import wide_float
+from graphc.ops.tuples import GetTupleElement, TupleOp, element
 from graphc.ops.value import Value
 
-STATISTICS = "normalizer", "residual"  # of each query's softmax
-# What one kernel gives together. The last three are the gradients of those operands.
-KERNELS = ("output", *STATISTICS), ("query",), ("key", "value")
+# The results of the three ops, by the names that a model file `gives`.
+FORWARD, DQ, DKV = ("output", "normalizer", "residual"), ("query",), ("key", "value")
 QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, LSE, DELTA, RESIDUAL = range(9)  # operands' slots
 _ROWS_AT_ONCE = 256  # of the reference's scores
 
 
 @dataclass(frozen=True)
-class Attention(Op):
-    """softmax(scale * query @ key.mT + bias) @ value, on (batch, heads, time, size).
+class Attention(TupleOp):
+    """softmax(scale * query @ key.mT + bias) @ value, on (batch, heads, time, size); or its VJP.
 
     A key is masked where the bias is -inf, from its sequence's length on, and if `is_causal`, after
-    the query. The `lse` is the logarithm of the softmax's divisor, or inf if that is zero.
-    Its `residual` is what rounding took from it, which matters beside large scores or masks.
-    A gradient also takes that of the output, the normalizer, sum(grad * output) and the residual.
+    the query. `FORWARD` also gives each query's logsumexp (lse), or inf if all its keys are masked,
+    and the residual that rounding took from that, which matters beside large scores or masks.
+    `DQ` and `DKV` also take the output's gradient, the lse, sum(grad * output) and the residual.
     """
 
-    name, kind = "fused_attention", Kind.ANCHOR
+    name, is_contraction = "fused_attention", True
 
-    gives: str
+    results: tuple[str, ...]
     scale: float
     is_causal: bool
-    is_time_major: bool = False  # the compiler may swap the result's heads and time
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {"gives": self.gives, "scale": self.scale, "is_causal": self.is_causal}
+    def element_arguments(self, number: int) -> dict[str, Any]:
+        return {"gives": self.results[number], "scale": self.scale, "is_causal": self.is_causal}
 
-    @property
-    def siblings(self) -> tuple[str, ...]:
-        return next(each for each in KERNELS if self.gives in each)
-
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TupleType:
         if {len(x.shape) for x in (q, k, v)} != {4}:
             raise Error("query, key and value must be (batch, heads, time, size)")
         rows, wide = q.shape[:3], dtypes.widened(q.dtype)
@@ -66,40 +59,32 @@ class Attention(Op):
             raise Error(f"{q.shape[1]} heads of queries cannot share {k.shape[1]} heads of keys")
         output, lse = TensorType((*rows, v.shape[3]), q.dtype), TensorType(rows, wide)
         wanted = [TensorType((*rows, k.shape[2]), wide), TensorType(rows[:1], dtypes.INT32)]
-        wanted += [] if self.gives in KERNELS[0] else [output, *[lse] * 3]
+        wanted += [] if self.results == FORWARD else [output, *[lse] * 3]
         pairs = zip(rest, wanted, strict=False)
         if len(rest) != len(wanted) or not all(
             a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in pairs
         ):
             raise Error(f"the further operands must be {', '.join(map(str, wanted))}")
-        result = {"output": output, "query": q, "key": k, "value": v}.get(self.gives, lse)
-        batch, heads, time, *size = result.shape
-        return (
-            TensorType((batch, time, heads, *size), result.dtype) if self.is_time_major else result
-        )
+        return TupleType.of({FORWARD: (output, lse, lse), DQ: (q,), DKV: (k, v)}[self.results])
 
-    def reference(self, *operands: np.ndarray) -> np.ndarray:
-        type_ = replace(self, is_time_major=False).infer(
-            *(TensorType(x.shape, x.dtype) for x in operands)
-        )
+    def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        types = Attention.infer(self, *(TensorType(x.shape, x.dtype) for x in operands)).members
         q, k, v = (x.astype(dtypes.widened(x.dtype), copy=False) for x in operands[:3])
-        result, group = np.zeros(type_.extents, q.dtype), q.shape[1] // k.shape[1]
+        results, group = [np.zeros(x.extents, q.dtype) for x in types], q.shape[1] // k.shape[1]
         k, v = (np.repeat(x, group, 1) for x in (k, v))
-        for rows, weights, *statistics in self._weights(q, k, *operands[BIAS : LENGTHS + 1]):
-            if self.gives in STATISTICS:
-                result[rows] = statistics[STATISTICS.index(self.gives)][..., 0]
-                continue
-            if self.gives == "output":
-                result[rows] = weights @ v[rows[0]]
-                continue
-            grad = operands[GRAD][rows].astype(q.dtype)
-            ds = self.scale * weights * (grad @ v[rows[0]].mT - operands[DELTA][rows][..., None])
-            if self.gives == "query":
-                result[rows] = ds @ k[rows[0]]
+        for rows, p, lse, residual in self._weights(q, k, *operands[BIAS : LENGTHS + 1]):
+            if self.results == FORWARD:
+                terms = [p @ v[rows[0]], lse[..., 0], residual[..., 0]]
             else:
-                terms = ds.mT @ q[rows] if self.gives == "key" else weights.mT @ grad
-                result[rows[0]] += terms.reshape(-1, group, *terms.shape[1:]).sum(1)
-        return (result.swapaxes(1, 2) if self.is_time_major else result).astype(type_.dtype)
+                grad = operands[GRAD][rows].astype(q.dtype)
+                ds = self.scale * p * (grad @ v[rows[0]].mT - operands[DELTA][rows][..., None])
+                terms = [ds @ k[rows[0]]] if self.results == DQ else [ds.mT @ q[rows], p.mT @ grad]
+            for result, term in zip(results, terms, strict=True):
+                if self.results == DKV:
+                    result[rows[0]] += term.reshape(-1, group, *term.shape[1:]).sum(1)
+                else:
+                    result[rows] = term
+        return tuple(x.astype(type_.dtype) for x, type_ in zip(results, types, strict=True))
 
     def _weights(
         self, q: np.ndarray, k: np.ndarray, bias: np.ndarray, lengths: np.ndarray
@@ -117,16 +102,18 @@ class Attention(Op):
             residual = np.where(total == np.inf, 0, peak - lse + np.log(total))
             yield rows, powers / total, lse, residual
 
+    def simplified_element(self, number: int, type_: TensorType, *operands: Value) -> Any:
+        is_empty = 0 in (operands[QUERY].shape[2], operands[VALUE].size)
+        return operands[QUERY].graph.zeros(type_.shape, type_.dtype) if is_empty else None
+
     def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
-        if self.gives != "output" or slot == BIAS:
+        if (self.results, out.op) != (FORWARD, GetTupleElement(0)) or slot == BIAS:
             return NotImplemented if slot <= GRAD else None
-        lse, residual = (
-            out.graph.apply(replace(self, gives=each), *operands) for each in STATISTICS
-        )
+        lse, residual = (element(out.operands[0], number) for number in (1, 2))
         delta = reduce.sum(wide_float(grad) * wide_float(out), -1)
-        op = replace(self, gives=("query", "key", "value")[slot])
+        op = replace(self, results=DQ if slot == QUERY else DKV)
         rows = map(stop_gradient, (lse, delta, residual))
-        return out.graph.apply(op, *operands, grad, *rows)
+        return element(out.graph.apply(op, *operands, grad, *rows), int(slot == VALUE))
 
     def shard(self, slot: int, split: Split, *operands: TensorType) -> Partition | None:
         if split.axis == 0:
@@ -138,32 +125,30 @@ class Attention(Op):
         shared = Split(1, tuple(size // unit for size in split.sizes))
         own = Split(1, tuple(size * group for size in shared.sizes))
         shardings = own, shared, shared, own, REPLICATED, own, own, own, own
-        return Partition(shardings[: len(operands)], shared if self.gives in KERNELS[2] else own)
+        return Partition(shardings[: len(operands)], shared if self.results == DKV else own)
 
     def rereads(self, slot: int) -> bool:
         return slot in (QUERY, KEY, VALUE, GRAD)
 
-    def expanded(self, *operands: Value) -> Value:
-        """By ordinary ops, whose memory grows with queries times keys."""
+    def expanded(self, *operands: Value) -> list[Value]:
+        """Build the results from ordinary ops, whose memory grows with queries times keys."""
         q, k, v = map(wide_float, operands[:3])
-        group = q.shape[1] // k.shape[1]
+        group, dtype = q.shape[1] // k.shape[1], operands[QUERY].dtype
         k, v = (repeat(x, group, 1) if group != 1 else x for x in (k, v))
-        weights, *statistics = self.weights(q, k, *operands[BIAS : LENGTHS + 1])
-        if self.gives in STATISTICS:
-            return statistics[STATISTICS.index(self.gives)][..., 0]
-        if self.gives == "output":
-            return (weights @ v).astype(operands[0].dtype)
+        p, lse, residual = self.weights(q, k, *operands[BIAS : LENGTHS + 1])
+        if self.results == FORWARD:
+            return [(p @ v).astype(dtype), lse[..., 0], residual[..., 0]]
         grad = wide_float(operands[GRAD])
-        changes = grad @ v.mT
-        ds = self.scale * weights * (changes - reduce.sum(weights * changes, -1, keepdims=True))
-        if self.gives == "query":
-            return (ds @ k).astype(operands[0].dtype)
-        terms = ds.mT @ q if self.gives == "key" else weights.mT @ grad
-        grouped = reshape(terms, (*operands[KEY].shape[:2], group, *terms.shape[2:]))
-        return reduce.sum(grouped, 2).astype(operands[0].dtype)
+        dp = grad @ v.mT
+        ds = self.scale * p * (dp - reduce.sum(p * dp, -1, keepdims=True))
+        if self.results == DQ:
+            return [(ds @ k).astype(dtype)]
+        heads = *operands[KEY].shape[:2], group
+        terms = (a.mT @ b for a, b in ((ds, q), (p, grad)))
+        return [reduce.sum(reshape(x, (*heads, *x.shape[2:])), 2).astype(dtype) for x in terms]
 
     def weights(self, q: Value, k: Value, bias: Value, lengths: Value) -> tuple[Value, ...]:
-        """The softmax and its `STATISTICS`, given a head of keys for each head of queries."""
+        """Build the softmax, its lse and the residual, given keys for each head of queries."""
         keys, queries = (q.graph.arange(x.shape[2], dtype=dtypes.INT32) for x in (k, q))
         is_seen = (keys < lengths[:, None, None, None]) & (bias != -np.inf)
         is_seen = is_seen & (keys <= queries[:, None]) if self.is_causal else is_seen
@@ -179,10 +164,12 @@ class Attention(Op):
 @operation
 def fused_attention(arrays: Sequence[Value], gives: str, scale: float, is_causal: bool) -> Value:
     """The primitive behind `attention` and its gradients."""
-    if gives not in (known := [each for kernel in KERNELS for each in kernel]):
+    if gives not in (known := [*FORWARD, *DQ, *DKV]):
         raise unknown("result", gives, known)
     if len(arrays) < 3 or {x.dtype for x in arrays[:3]} not in [{x} for x in dtypes.FLOATS]:
         raise Error("query, key and value must be floats of one type")
     if len(arrays) == RESIDUAL:  # the residual may be left out
         arrays = [*arrays, zeros_like(arrays[LSE])]
-    return arrays[0].graph.apply(Attention(gives, float(scale), bool(is_causal)), *arrays)
+    results = next(each for each in (FORWARD, DQ, DKV) if gives in each)
+    op = Attention(results, float(scale), bool(is_causal))
+    return element(arrays[0].graph.apply(op, *arrays), results.index(gives))

@@ -14,7 +14,7 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.sharding import Split
-from graphc.ir.types import as_axis
+from graphc.ir.types import TensorType, as_axis
 from graphc.ops import elementwise
 from graphc.ops.creation import Input, State
 from graphc.ops.movement import reshape
@@ -27,13 +27,25 @@ _ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
 
 
 class _Transparent(Copy):
+    """A copy that is there for where it lies, so that no simplification may remove it."""
+
+    keeps_bytes = True
+
+    def simplified(self, type_: TensorType, x: Value, *_: Value) -> None:
+        return None
+
+    def can_fold(self, x: Any) -> bool:
+        return False
+
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
         return grad
 
 
 @dataclass(frozen=True)
 class Shard(_Transparent):
-    """Asks for its operand split along an axis, or with none, replicated."""
+    """A request for its operand split along an axis, or with none, replicated."""
+
+    is_hint = True
 
     axis: int | None
     is_firm: bool = True  # the user's wish, which operands yield to
@@ -77,11 +89,15 @@ def _hint(x: Value, axis: int | None) -> Value:
 @operation
 def here(x: Value) -> Value:
     """A copy of x, made on the context that this node is pinned to."""
+    return materialize(x)
+
+
+def materialize(x: Value) -> Value:
     return x.graph.apply(Materialize(), x)
 
 
 def beside(parts: Sequence[Value]) -> Iterator[tuple[int, Value]]:
-    """Each part with its number. What the loop's body builds is pinned where that part is."""
+    """Yield each part with its number. What the loop's body builds is pinned where that part is."""
     for number, part in enumerate(parts):
         with part.graph.pinned(part.site.context):
             yield number, part
@@ -90,17 +106,17 @@ def beside(parts: Sequence[Value]) -> Iterator[tuple[int, Value]]:
 def _cut(
     parts: Sequence[Value], axis: int, ranges: Callable[[int], Sequence[range]]
 ) -> list[list[Value]]:
-    """For each context, its piece of every part. A piece is cut before it travels."""
+    """Return, for each context, its piece of every part. A piece is cut before it travels."""
     pieces = [
-        [here(narrow(part, axis, each.start, len(each))) for each in ranges(number)]
+        [materialize(narrow(part, axis, each.start, len(each))) for each in ranges(number)]
         for number, part in beside(parts)
     ]
     return [list(received) for received in zip(*pieces, strict=True)]
 
 
 def all_gather(parts: Sequence[Value], axis: int) -> list[Value]:
-    sent = [here(part) for _, part in beside(parts)]
-    return [here(concat(sent, axis)) for _ in beside(parts)]
+    sent = [materialize(part) for _, part in beside(parts)]
+    return [materialize(concat(sent, axis)) for _ in beside(parts)]
 
 
 def split(replicas: Sequence[Value], into: Split) -> list[Value]:
@@ -109,17 +125,19 @@ def split(replicas: Sequence[Value], into: Split) -> list[Value]:
 
 
 def reduce_scatter(parts: Sequence[Value], into: Split, combine: str = "add") -> list[Value]:
-    """Every element is combined on one context, in the order of the parts."""
+    """Reduce the parts, each element on one context and in the order of the parts."""
     received, dtype = _cut(parts, into.axis, lambda _: into.ranges), parts[0].dtype
     function, wide = getattr(elementwise, combine), dtypes.widened(dtype)
     return [
-        here(functools.reduce(function, (x.astype(wide) for x in received[number])).astype(dtype))
+        materialize(
+            functools.reduce(function, (x.astype(wide) for x in received[number])).astype(dtype)
+        )
         for number, _ in beside(parts)
     ]
 
 
 def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
-    """A reduce-scatter and an all-gather, so that all the results have the same bits."""
+    """All-reduce as a reduce-scatter and an all-gather, so that all get the same bits."""
     count, shape = parts[0].type.count, parts[0].shape
     blocks = Split.evenly(0, -(-count // _ALIGNMENT), len(parts))
     sizes = (
@@ -132,7 +150,7 @@ def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
 
 
 def resplit(parts: Sequence[Value], old: Split, new: Split) -> list[Value]:
-    """From one split to another. Each element travels at most once."""
+    """Move from one split to another, as an all-to-all. Each element travels at most once."""
 
     def ranges(number: int) -> list[range]:
         if old.axis != new.axis:
@@ -142,4 +160,4 @@ def resplit(parts: Sequence[Value], old: Split, new: Split) -> list[Value]:
         return [local[max(x.start - own.start, 0) : max(x.stop - own.start, 0)] for x in new.ranges]
 
     received = _cut(parts, new.axis, ranges)
-    return [here(concat(received[number], old.axis)) for number, _ in beside(parts)]
+    return [materialize(concat(received[number], old.axis)) for number, _ in beside(parts)]

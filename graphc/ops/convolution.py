@@ -1,4 +1,4 @@
-"""Convolutions, which the compiler expands into a product with a view of windows."""
+"""Convolutions, their gradients and their transposes: one op, with the channels last."""
 
 from __future__ import annotations
 
@@ -12,19 +12,15 @@ from graphc.ir import dtypes
 from graphc.ir.op import Kind
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType, as_count, as_shape, same_shape
-from graphc.ops import promotion, reduce
-from graphc.ops.collective import here
-from graphc.ops.linalg import MatMul, checked_precision
-from graphc.ops.movement import Reshape, moveaxis, permute_dims, reshape
+from graphc.ops import promotion
+from graphc.ops.linalg import checked_precision
+from graphc.ops.movement import moveaxis, permute_dims, reshape
 from graphc.ops.operation import operation
-from graphc.ops.slicing import pad
 from graphc.ops.value import Value
 from graphc.ops.windows import Slide, Sliding, window_counts
 
 # The first and the last axis of each array: the batch, and the channels that go in or come out.
 _AXES = {"input": "ni", "output": "no", "weight": "oi"}
-_VECTOR = 8  # 16-bit channels that tensor cores load at once
-_SMALLEST_PRODUCT = 8  # channels in times channels out, of one of several groups
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,8 @@ class Convolution(Sliding):
     like. The weight is (outputs, *taps, inputs of a group).
     """
 
-    name, kind, is_composite = "convolution", Kind.ANCHOR, True
+    name, kind = "convolution", Kind.ANCHOR
+    is_composite = is_contraction = True
 
     gives: str = "output"
     groups: int = 1
@@ -84,69 +81,22 @@ class Convolution(Sliding):
     def rereads(self, slot: int) -> bool:
         return True
 
+    def slide(self, extents: Any) -> Slide:
+        """Return the im2col view of its first operand, with windows of these extents."""
+        geometry = self.taps, self.strides, self.dilations, self.before
+        return Slide(*geometry, extents, self.gives == "input")
+
     def expanded(self, a: Value, b: Value) -> Value:
         shape, taps, groups = self.infer(a.type, b.type).shape, math.prod(self.taps), self.groups
+        slide = self.slide(b.shape[1:-1] if self.gives == "weight" else self.extents)
+        windows = reshape(a.graph.apply(slide, a), (-1, taps, groups, a.shape[-1] // groups))
+        rows = reshape(moveaxis(windows, 2, 0), (groups, windows.shape[0], -1))
         if self.gives == "weight":
-            patches = self._patches(a, b.shape[1:-1])
-            rows = reshape(b, (-1, groups, b.shape[-1] // groups))
-            return reshape(self._weights(patches, rows), shape)
-        weights = reshape(b, (groups, -1, taps, b.shape[-1]))
-        if self.gives == "input":
-            weights = permute_dims(weights, (0, 3, 2, 1))
-        if groups == 1 and a.dtype in dtypes.HALVES and (spare := -int(a.shape[-1]) % _VECTOR):
-            a, weights = (pad(x, [*[(0, 0)] * (x.ndim - 1), (0, spare)]) for x in (a, weights))
-        return reshape(self._images(self._patches(a, self.extents), weights), shape)
-
-    def _patches(self, x: Value, extents: Any) -> Value:
-        """(places, taps, groups, channels)."""
-        geometry = self.taps, self.strides, self.dilations, self.before
-        slide = Slide(*geometry, extents, self.gives == "input")
-        is_trivial = {*self.taps, *self.strides} == {1} and not any(self.before)
-        if not is_trivial or extents != x.shape[1:-1]:
-            x = x.graph.apply(slide, _in_memory(x))
-        return reshape(x, (-1, math.prod(self.taps), self.groups, x.shape[-1] // self.groups))
-
-    def _images(self, patches: Value, weights: Value) -> Value:
-        """(places, groups, outputs), from weights that are (groups, outputs, taps, channels)."""
-        if self._is_thin(patches, weights.shape[1]):
-            factors = permute_dims(weights, (2, 3, 0, 1))
-            return _sum_of_products(permute_dims(patches, (0, 1, 3, 2))[..., None], factors, (1, 2))
-        rows, columns = self._by_group(patches), self._grouped(weights)
-        columns = _in_memory(columns) if weights.shape[2] != 1 else columns
-        return self._ungrouped(rows.graph.apply(MatMul(self.precision), rows, columns.mT))
-
-    def _weights(self, patches: Value, rows: Value) -> Value:
-        """(groups, outputs, taps, channels), from rows that are (places, groups, outputs)."""
-        if self._is_thin(patches, rows.shape[-1]):
-            sums = _sum_of_products(patches[..., None], rows[:, None, :, None], 0)
-            return permute_dims(sums, (1, 3, 0, 2))
-        columns = self._grouped(permute_dims(rows, (1, 0, 2)) if self.groups > 1 else rows[None])
-        return rows.graph.apply(MatMul(self.precision), columns.mT, self._by_group(patches))
-
-    def _is_thin(self, patches: Value, outputs: Any) -> bool:
-        return self.groups > 1 and patches.type.extents[-1] * outputs < _SMALLEST_PRODUCT
-
-    def _by_group(self, patches: Value) -> Value:
-        return self._grouped(moveaxis(patches, 2, 0) if self.groups > 1 else patches[None])
-
-    def _grouped(self, x: Value) -> Value:
-        """(groups, lines, the rest) as a stack of matrices, or as the only one."""
-        return reshape(x, (*x.shape[self.groups == 1 : 2], -1))
-
-    def _ungrouped(self, x: Value) -> Value:
-        return permute_dims(x, (1, 0, 2)) if self.groups > 1 else x
-
-
-def _in_memory(x: Value) -> Value:
-    """With its channels adjacent, so that they load as vectors."""
-    source = x
-    while isinstance(source.op, Reshape):
-        (source,) = source.operands
-    return here(x) if source.op.kind is Kind.VIEW else x
-
-
-def _sum_of_products(a: Value, b: Value, axis: Any) -> Value:
-    return reduce.sum(reduce.wide_float(a) * reduce.wide_float(b), axis).astype(a.dtype)
+            outputs = permute_dims(reshape(b, (rows.shape[1], groups, -1)), (1, 2, 0))
+            return reshape(outputs @ rows, shape)
+        order = (0, 2, 1, 3) if self.gives == "input" else (0, 2, 3, 1)
+        weights = permute_dims(reshape(b, (groups, -1, taps, b.shape[-1])), order)
+        return reshape(moveaxis(rows @ reshape(weights, (groups, rows.shape[2], -1)), 0, 1), shape)
 
 
 @operation
@@ -180,7 +130,7 @@ def convolve(
     groups: int,
     precision: str | None = None,
 ) -> Value:
-    """Of (batch, channels, *space), by a weight that is (outputs, channels of a group, *taps)."""
+    """Convolve (batch, channels, *space) with a weight of (outputs, a group's channels, *taps)."""
     taps = _taps(x, weight, strides)
     padded = [size + sum(pair) for size, pair in zip(x.shape[2:], padding, strict=True)]
     geometry = taps, strides, dilations, [before for before, _ in padding]

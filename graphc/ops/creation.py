@@ -72,10 +72,14 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class Full(Op):
-    name, kind = "full", Kind.VIEW
+    name, kind, is_broadcast = "full", Kind.VIEW, True
     shape: Shape
     fill_value: bool | int | float | Dim
     dtype: DType
+
+    @property
+    def uniform_value(self) -> Any:
+        return self.fill_value
 
     def infer(self) -> TensorType:
         if not isinstance(self.fill_value, Dim):
@@ -124,6 +128,7 @@ class Like(Op):
     """
 
     name, kind = "full_like", Kind.VIEW
+    is_broadcast = is_hint = True
     fill_value: bool | int | float | Dim
     dtype: DType
 

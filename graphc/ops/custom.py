@@ -58,7 +58,7 @@ class Definition:
 
 
 @dataclass(frozen=True)
-class _Custom(Op):
+class CustomOp(Op):
     definition: Definition
 
     @property
@@ -75,12 +75,12 @@ class _Custom(Op):
 
 @dataclass(eq=False, repr=False)
 class CustomCall(Call):
-    """The `function` is an expression in the `parameters`."""
+    """A call of a user's own CUDA: `function` is an expression in the `parameters`."""
 
     parameters: tuple[str, ...] = ()
 
 
-class CustomMap(_Custom, Map):
+class CustomMap(CustomOp, Map):
     cost = COSTLY
 
     def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
@@ -98,7 +98,7 @@ class CustomMap(_Custom, Map):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class KernelDefinition(Definition):
-    """The functions take the operands' types, and the options."""
+    """What a user says of a kernel. Its functions take the operands' types, and the options."""
 
     result: Callable[..., Any]
     blocks: Callable[..., Any]
@@ -107,8 +107,8 @@ class KernelDefinition(Definition):
 
 
 @dataclass(frozen=True)
-class CustomKernel(_Custom):
-    kind = Kind.ANCHOR
+class CustomKernel(CustomOp):
+    kind, takes_buffers = Kind.ANCHOR, True
 
     definition: KernelDefinition
     options: tuple[tuple[str, Any], ...]
@@ -126,8 +126,8 @@ class CustomKernel(_Custom):
         return self.definition.evaluate(type_, *operands, **self.arguments)
 
 
-class CustomGradient(_Custom, Copy):  # type: ignore[override]
-    """A composition's result, and then its operands. Like any copy, it is simplified away."""
+class CustomGradient(CustomOp, Copy):  # type: ignore[override]
+    """A copy of a composition's result, followed by its operands, that carries a user's VJP."""
 
     def infer(self, result: TensorType, *operands: TensorType) -> TensorType:
         return result

@@ -18,7 +18,7 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import TensorType, same_shape
-from graphc.ops import promotion
+from graphc.ops import identities, promotion
 from graphc.ops.operation import operation_named
 from graphc.ops.value import Value
 
@@ -75,7 +75,7 @@ def _formula_named(name: str) -> Formula:
 class Map(Op):
     """Computes each element from the same element of operands that share its shape."""
 
-    kind = Kind.MAP
+    kind, is_elementwise = Kind.MAP, True
 
     @property
     def cost(self) -> int:
@@ -107,6 +107,10 @@ class Elementwise(Map):
         return self.formula.cost
 
     @property
+    def is_addition(self) -> bool:
+        return self.formula.symbol == "+"
+
+    @property
     def attributes(self) -> dict[str, Any]:
         return {}
 
@@ -121,6 +125,9 @@ class Elementwise(Map):
         wide = dtype if self.formula.takes_type else dtypes.widened(dtype)
         result = self.formula.reference(*(x.astype(wide, copy=False) for x in operands))
         return np.asarray(result, dtypes.BOOL if self.formula.is_predicate else dtype)
+
+    def simplified(self, type_: TensorType, *operands: Value) -> Any:
+        return identities.simplified(self.name, operands)
 
     def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
         derivative = self.formula.derivatives[slot]

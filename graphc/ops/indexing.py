@@ -52,7 +52,8 @@ class CheckedIndex(Map):
             raise Error("an index is out of range: the axis is empty")
         return TensorType(index.shape, dtypes.common(index.dtype, dtypes.INT32))
 
-    def admits(self, index: np.ndarray) -> bool:
+    def can_fold(self, index: np.ndarray) -> bool:
+        """An index that is out of range is not folded, since it must fail when the program runs."""
         return int(self.lowest) <= int(index.min()) and int(index.max()) < int(self.size)
 
     def reference(self, index: np.ndarray) -> np.ndarray:
@@ -69,7 +70,7 @@ class CheckedIndex(Map):
 
 @dataclass(frozen=True)
 class Take(Op):
-    """Its indices are in range already."""
+    """A gather of slices along an axis, whose indices are in range already."""
 
     name, kind, cost = "take", Kind.MAP, 6
     axis: int
@@ -79,6 +80,16 @@ class Take(Op):
 
     def reference(self, x: np.ndarray, indices: np.ndarray) -> Any:
         return np.take(x, indices, self.axis)
+
+    def simplified(self, type_: TensorType, x: Value, indices: Value) -> Any:
+        number = x.op.uniform_value
+        return None if number is None else x.graph.full(type_.shape, number, type_.dtype)
+
+    def on_empty(self, type_: TensorType, x: Value, indices: Value) -> Value:
+        return x.graph.zeros(type_.shape, type_.dtype)  # on a context that holds none of the rows
+
+    def leaves_out(self, slot: int) -> bool:
+        return True
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
         return scatter_checked(zeros_like(x), indices, grad, self.axis, adds=True)
@@ -112,7 +123,7 @@ class Take(Op):
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """x with updates added or set at a vector of in-range indices. `passes.scatters` lowers it."""
+    """x with updates added or set at a vector of in-range indices."""
 
     kind = Kind.ANCHOR
     axis: int
@@ -129,6 +140,12 @@ class Scatter(Op):
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         return x
 
+    def on_empty(self, type_: TensorType, x: Value, *_: Value) -> Value:
+        return x
+
+    def leaves_out(self, slot: int) -> bool:
+        return not self.adds
+
     def shard(
         self, slot: int, split: Split, x: TensorType, indices: TensorType, updates: TensorType
     ) -> Partition | None:
@@ -141,7 +158,7 @@ class Scatter(Op):
         return Partition(operands, PARTIAL) if self.adds and updates.count > x.count else None
 
     def shifted(self, start: int, x: Value, indices: Value, updates: Value) -> Value:
-        """The other contexts' updates go to a spare row."""
+        """Scatter into a piece of x, with a spare row for the other contexts' updates."""
         extent = x.shape[self.axis]
         longer = pad(x, with_axis([(0, 0)] * x.ndim, self.axis, (0, 1)))
         _, own = _among(indices - start, extent, extent)
@@ -214,7 +231,7 @@ def _among(indices: Value, extent: Size, otherwise: Size) -> tuple[Value, Value]
 
 
 def flat_index(indices: list[Value], sizes: Shape) -> Value:
-    """In-range indices into several axes, as one index into those axes merged."""
+    """Combine in-range indices into several axes into one index into those axes merged."""
     flat, *rest = indices
     for index, size in zip(rest, sizes[1:], strict=True):
         flat = flat.astype(dtypes.INT64) * size + index

@@ -32,7 +32,7 @@ def checked_precision(precision: str | None) -> str | None:
 class MatMul(Op):
     """(*batch, m, k) times (*batch, k, n). 16-bit floats accumulate in float32."""
 
-    name, kind, takes_epilogue = "matmul", Kind.ANCHOR, True
+    name, kind, is_contraction = "matmul", Kind.ANCHOR, True
     precision: str | None = None  # None leaves it to `compile`
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -46,6 +46,9 @@ class MatMul(Op):
         wide = dtypes.widened(a.dtype)
         result = a.astype(wide, copy=False) @ b.astype(wide, copy=False)
         return result.astype(a.dtype, copy=False)
+
+    def on_empty(self, type_: TensorType, a: Value, b: Value) -> Value:
+        return a.graph.zeros(type_.shape, type_.dtype)
 
     def vjp(self, slot: int, grad: Value, out: Value, a: Value, b: Value) -> Value:
         return grad.graph.apply(self, *((grad, b.mT) if slot == 0 else (a.mT, grad)))

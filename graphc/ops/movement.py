@@ -38,6 +38,7 @@ from graphc.ops.value import Value
 @dataclass(frozen=True)
 class Reshape(Op):
     name, kind = "reshape", Kind.VIEW
+    is_permutation = keeps_bytes = True
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
@@ -49,6 +50,15 @@ class Reshape(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.reshape([int(size) for size in self.shape])
 
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        if type_ == x.type:
+            return x
+        return reshape(x.operands[0], self.shape) if isinstance(x.op, Reshape) else None
+
+    def expression_size(self, x: TensorType) -> int:
+        before, after = ([size for size in shape if size != 1] for shape in (x.shape, self.shape))
+        return 1 if before == after else 8  # divisions can multiply the size of an index
+
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return reshape(grad, x.shape)
 
@@ -56,7 +66,7 @@ class Reshape(Op):
         return Reshape((length, *self.shape))
 
     def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
-        """Possible if some axis of the result is cut at the same elements."""
+        """A reshape works on pieces if some axis of the result is cut at the same elements."""
         shape, inner = self.infer(x).extents, math.prod(x.extents[split.axis + 1 :])
         outer = math.prod(x.extents[: split.axis])
         for axis, extent in enumerate(shape):
@@ -75,7 +85,7 @@ class Reshape(Op):
 
 @dataclass(frozen=True)
 class Transpose(Op):
-    name, kind = "permute_dims", Kind.VIEW
+    name, kind, is_permutation = "permute_dims", Kind.VIEW, True
     axes: tuple[int, ...]
 
     @property
@@ -89,6 +99,11 @@ class Transpose(Op):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.axes)
+
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        if not isinstance(inner := x.op, Transpose):
+            return None
+        return permute_dims(x.operands[0], [inner.axes[axis] for axis in self.axes])
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return permute_dims(grad, self.inverse)
@@ -105,12 +120,12 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Broadcast(Op):
-    """Repeats along the axes in `repeated`, where the operand has size 1.
+    """Its operand, repeated along the axes in `repeated`, where it has size 1.
 
     They are fixed when the graph is built, so a named size that happens to be 1 never broadcasts.
     """
 
-    name, kind = "broadcast_to", Kind.VIEW
+    name, kind, is_broadcast = "broadcast_to", Kind.VIEW, True
     shape: Shape
     repeated: tuple[int, ...]
 
@@ -126,6 +141,9 @@ class Broadcast(Op):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.broadcast_to(x, [int(size) for size in self.shape])
+
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        return x if type_ == x.type else None
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return ops.reduce.sum(grad, self.repeated, keepdims=True)

@@ -28,6 +28,11 @@ class Where(Map):
     def reference(self, condition: np.ndarray, x1: np.ndarray, x2: np.ndarray) -> np.ndarray:
         return np.where(condition, x1, x2)
 
+    def simplified(self, type_: TensorType, condition: Value, x1: Value, x2: Value) -> Any:
+        if (is_true := condition.op.uniform_value) is not None:
+            return x1 if is_true else x2
+        return x1 if x1 is x2 else None
+
     def vjp(self, slot: int, grad: Value, out: Value, condition: Value, *_: Value) -> Value:
         return where(condition, grad, 0) if slot == 1 else where(condition, 0, grad)
 
@@ -45,6 +50,19 @@ class Cast(Map):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x.astype(dtypes.widened(x.dtype), copy=False).astype(self.dtype)
+
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        if not isinstance(x.op, Cast):
+            return None
+        (source,) = x.operands
+        is_lossless = np.can_cast(source.dtype, x.dtype) and source.dtype.itemsize < 8
+        # A widened 16-bit float may be an unrounded intermediate, which this cast must round.
+        is_exact = is_lossless and source.dtype not in dtypes.HALVES
+        return astype(source, self.dtype) if is_exact else None
+
+    def is_free(self, x: TensorType) -> bool:
+        """A 16-bit float that is widened is better stored as it was."""
+        return x.dtype in dtypes.HALVES and self.dtype == dtypes.FLOAT32
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return astype(grad, x.dtype)
@@ -65,6 +83,9 @@ class Copy(Map):
         return x
 
     def reference(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def simplified(self, type_: TensorType, x: Value, *_: Value) -> Any:
         return x
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> None:

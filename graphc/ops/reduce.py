@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,8 +12,8 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
-from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.sharding import PARTIAL, Partition, Split
 from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
 from graphc.ops import elementwise, movement, slicing
@@ -24,38 +23,10 @@ from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)
-class ReduceShape:
-    """An array seen as (outer, length, inner): outer * inner lines along the middle axis."""
-
-    outer: int
-    length: int
-    inner: int
-
-    @staticmethod
-    def along(x: TensorType, first: int, last: int) -> ReduceShape:
-        runs = x.extents[:first], x.extents[first : last + 1], x.extents[last + 1 :]
-        return ReduceShape(*map(math.prod, runs))
-
-    @property
-    def count(self) -> int:
-        return self.outer * self.inner
-
-    @property
-    def elements(self) -> int:
-        return self.count * self.length
-
-    def offset(self, line: Index, along: Index) -> Index:
-        """Where in the array element `along` of a line is."""
-        position = line // self.inner, along, line % self.inner
-        return flatten(position, (self.outer, self.length, self.inner))
-
-
-@dataclass(frozen=True)
 class Reduce(Op):
-    """Combines elements along adjacent axes, which stay with size 1."""
+    """A reduction of adjacent axes, which stay with size 1. `combine` is in NumPy and math.cuh."""
 
     kind = Kind.REDUCTION
-    combine: ClassVar[str]  # an elementwise function, in NumPy and in math.cuh
     takes_empty: ClassVar[bool] = True
     axis: tuple[int, ...]
 
@@ -74,6 +45,12 @@ class Reduce(Op):
             raise Error(f"an empty axis has no {self.combine}")
         shape = tuple(1 if axis in self.axis else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
+
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        return x if type_ == x.type else None
+
+    def on_empty(self, type_: TensorType, x: Value) -> Value:
+        return x.graph.full(type_.shape, self.identity(type_.dtype), type_.dtype)
 
     def shard(self, slot: int, split: Split, x: TensorType) -> Partition:
         return Partition((split,), PARTIAL if split.axis in self.axis else split)
@@ -95,7 +72,7 @@ class Sum(Reduce):
         return movement.broadcast_to(grad, x.shape)
 
 
-class Product(Reduce):
+class Prod(Reduce):
     name, combine = "prod", "multiply"
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
@@ -132,7 +109,7 @@ class Min(_Extreme):
 
 
 class _OrIdentity(_Extreme):
-    """Of an empty axis it gives its identity, which a named size may call for."""
+    """An extreme that gives its identity for an empty axis, as a named size may call for."""
 
     takes_empty = True
 
@@ -170,12 +147,15 @@ class CumulativeSum(slicing.AlongAxis):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.cumsum(x, self.axis, x.dtype)
 
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        return x if x.shape[self.axis] == 1 else None
+
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return slicing.flip(cumulative_sum(slicing.flip(grad, self.axis), self.axis), self.axis)
 
 
 def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
-    """One node for each run of adjacent axes, innermost first. 16-bit floats are widened."""
+    """Reduce with one node for each run of adjacent axes, innermost first, in at least 32 bits."""
     axes = sorted(as_axes(axis, x.ndim))
     runs = itertools.groupby(axes, lambda each: each - axes.index(each))
     result = x.astype(dtypes.widened(x.dtype))
@@ -186,7 +166,7 @@ def reduced(op: type[Reduce], x: Value, axis: Axes, keepdims: bool) -> Value:
 
 
 def peak(x: Value, axis: Axes) -> Value:
-    """The shift of a softmax or a log-sum, which is -inf for an empty axis."""
+    """Return the maximum that shifts a softmax or a logsumexp: -inf for an empty axis."""
     return reduced(Peak, x, axis, keepdims=True)
 
 
@@ -201,12 +181,12 @@ def _count(x: Value, axis: Axes) -> Size:
 
 
 def wide_float(x: Value) -> Value:
-    """x in the type that statistics on it are computed in."""
+    """Cast x to the type that statistics on it are computed in."""
     return x.astype(dtypes.widened(dtypes.floating(x.dtype)))
 
 
 def like_float(result: Value, x: Value) -> Value:
-    """A result computed from `wide_float(x)`, in the type that the caller expects."""
+    """Cast a result computed from `wide_float(x)` to the type that the caller expects."""
     return result.astype(dtypes.floating(x.dtype))
 
 
@@ -219,7 +199,7 @@ def sum(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = Fals
 @operation
 def prod(x: Value, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Value:
     """The product. Integers and booleans multiply as int64."""
-    return reduced(Product, _summable(x, dtype), axis, keepdims)
+    return reduced(Prod, _summable(x, dtype), axis, keepdims)
 
 
 @operation

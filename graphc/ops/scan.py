@@ -20,11 +20,12 @@ from graphc.ir.host import as_numbers
 from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.site import Site, user_line
-from graphc.ir.types import Shape, TensorType, as_size, same_shape
+from graphc.ir.types import Shape, TensorType, TupleType, as_size, same_shape
 from graphc.ops.builder import Builder
 from graphc.ops.creation import zeros_like
 from graphc.ops.indexing import scatter_checked
 from graphc.ops.promotion import as_value, result_type
+from graphc.ops.tuples import TupleOp, elements
 from graphc.ops.value import Value
 
 _DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
@@ -40,7 +41,7 @@ class _Variable(Op):
 
 
 class ScanStep(_Variable):
-    """The position in the xs. In a reverse scan it counts down."""
+    """A step's position in the xs. In a reverse scan it counts down."""
 
     name = "step"
 
@@ -81,20 +82,13 @@ class ScanSlice(Op):
 
 
 @dataclass(frozen=True)
-class Bundle(TensorType):
-    """The type of a node with several results."""
-
-    members: tuple[TensorType, ...]
-
-
-@dataclass(frozen=True)
-class Scan(Op):
-    """The operands are the first carries, the next ones, and the ys.
+class Scan(TupleOp):
+    """A loop whose operands are the first carries, the next ones, and one step's ys.
 
     The results are the last carries, and the ys of all the steps.
     """
 
-    name, kind = "scan", Kind.ANCHOR
+    name = "scan"
     loop: str
     length: Size
     reverse: bool
@@ -111,18 +105,10 @@ class Scan(Op):
         if isinstance(self.length, int) and self.length < 0:
             raise Error(f"the length cannot be {self.length}")
         ys = (TensorType((self.length, *y.shape), y.dtype) for y in rest[self.carries :])
-        return Bundle((), dtypes.BOOL, (*inits, *ys))
+        return TupleType.of((*inits, *ys))
 
-
-@dataclass(frozen=True)
-class Pick(Op):
-    """One of a scan's results."""
-
-    name, kind = "pick", Kind.ANCHOR
-    number: int
-
-    def infer(self, results: Bundle) -> TensorType:
-        return results.members[self.number]
+    def simplified_element(self, number: int, type_: TensorType, *operands: Value) -> Any:
+        return operands[number] if self.length == 0 else None
 
 
 @dataclass
@@ -158,18 +144,17 @@ class ScanParts:
         return self.graph.apply(ScanSlice(self.length), xs, self.step())
 
     def carry(self, init: Value) -> Value:
-        """A new carry. The caller appends its next value."""
+        """Add a carry. The caller appends its next value."""
         self.inits.append(init)
         return self.graph.apply(Carry(self.loop, len(self.inits) - 1, init.shape, init.dtype))
 
     def finish(self) -> list[Value]:
-        """The last carries, and then the stacked ys."""
+        """Add the `Scan` node. Return the last carries, and then the stacked ys."""
         op = Scan(self.loop, self.length, self.reverse, len(self.inits))
-        results = self.graph.apply(op, *self.inits, *self.nexts, *self.ys)
-        return [self.graph.apply(Pick(n), results) for n in range(len(self.inits + self.ys))]
+        return elements(self.graph.apply(op, *self.inits, *self.nexts, *self.ys))
 
     def number_of(self, value: Value) -> int | None:
-        """Which of this loop's carries `value` is."""
+        """Return which of this loop's carries `value` is, if any."""
         return op.number if isinstance(op := value.op, Carry) and op.loop == self.loop else None
 
     def is_step(self, value: Value) -> bool:
@@ -179,7 +164,7 @@ class ScanParts:
         return isinstance(value.op, ScanSlice) and self.is_step(value.operands[1])
 
     def body(self, roots: Sequence[Value] | None = None) -> list[Value]:
-        """In order, what each step computes for `roots`, with the bodies of inner scans."""
+        """List in order what each step computes for `roots`, with the bodies of inner scans."""
         around = self.around
         pending, found = list(self.nexts + self.ys if roots is None else roots), set()
         while pending:
@@ -189,7 +174,7 @@ class ScanParts:
         return sorted(found, key=lambda value: value.node)
 
     def captured(self) -> list[Value]:
-        """What the body uses whole, from outside the loop."""
+        """List what the body uses whole, from outside the loop."""
         body = self.body()
         used = (x for value in body if not self.is_slice(value) for x in value.operands)
         outside = {*used, *self.nexts, *self.ys}.difference(body)
@@ -198,7 +183,7 @@ class ScanParts:
     def copy(
         self, roots: Sequence[Value], replace: Callable[[Value], Value | None]
     ) -> dict[Value, Value]:
-        """`roots` once more, from other values. Maps the old nodes to the new."""
+        """Build `roots` again with some values replaced. Return the new node for each old one."""
         copies = {root: root for root in roots}
         for value in self.body(roots):
             with self.graph.building(value.site):
@@ -223,6 +208,11 @@ def scan(
     Returns the last carry and the stacked ys. Each of them may be a value, None, or a tuple, list
     or dict. Without `xs`, give a `length`. With `reverse`, the steps begin at the end, and each y
     stays at the position of its x.
+
+    >>> g = graphc.Graph()
+    >>> total, before = graphc.scan(lambda c, x: (c + x, c), 0, g.arange(4))
+    >>> graphc.compile(before, on="cpu")().numpy()
+    array([0, 0, 1, 3])
     """
     values = [leaf for leaf in trees.leaves((init, xs)) if isinstance(leaf, Value)]
     if not values:
@@ -258,13 +248,13 @@ def scan(
 
 
 def finish_for_gradients(loop: ScanParts, carries: list[Value]) -> list[Value]:
-    """The last ys are the carries as they enter each step. Unless a gradient uses them, they go."""
+    """Finish a scan, with each step's carries as further ys. They go unless a VJP uses them."""
     loop.ys += carries
     return loop.finish()
 
 
 def _as_value(leaf: Any, values: list[Value]) -> Value:
-    """As everywhere, nothing becomes float64 unasked."""
+    """Make a value of a leaf. As everywhere, nothing becomes float64 unasked."""
     if isinstance(leaf, Value | Dim) or as_numbers(leaf).dtype != dtypes.FLOAT64:
         return as_value(leaf, values[0])
     return as_value(leaf, values[0], result_type([*values, leaf]))

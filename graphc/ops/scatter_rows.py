@@ -1,7 +1,7 @@
 """Changing a few rows of a table, in time that depends on those rows alone.
 
 The ids are sorted, which brings repeated ones together in a fixed order. The first of each run then
-stands for its row: it takes the run's total, and is the only one that writes.
+stands for its row: it takes the run's sum, and is the only one that writes.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """Merges ordered runs of distinct keys into ordered runs of `span`, or with none, into one.
+    """A merge of ordered runs of distinct keys into ordered runs of `span`, or with none, into one.
 
     It works along the last axis.
     """
@@ -44,6 +44,9 @@ class Sort(Op):
         runs = (np.sort(keys[..., n : n + span]) for n in range(0, keys.shape[-1], span))
         return np.concatenate(list(runs), -1)
 
+    def simplified(self, type_: TensorType, keys: Value) -> Any:
+        return keys if keys.size == 1 else None
+
     def batch(self, length: Size) -> Op:
         return self
 
@@ -56,7 +59,7 @@ class SegmentSum(Op):
     `chunk` of keys takes the rest from a third operand, the `ChunkSum`.
     """
 
-    name, kind, takes_epilogue = "totals", Kind.ANCHOR, True
+    name, kind = "segment_sum", Kind.ANCHOR
 
     axis: int
     shift: int
@@ -71,6 +74,9 @@ class SegmentSum(Op):
         totals.swapaxes(0, self.axis)[firsts] = self._sums(keys, rows, firsts)
         return totals
 
+    def simplified(self, type_: TensorType, keys: Value, rows: Value, *_: Value) -> Any:
+        return rows if keys.size == 1 else None
+
     def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
         return Partition((REPLICATED, split), split) if slot and split.axis != self.axis else None
 
@@ -83,7 +89,7 @@ class SegmentSum(Op):
 class ChunkSum(SegmentSum):
     """For each chunk of keys, the sum of its rows that continue a run from the chunk before."""
 
-    name, takes_epilogue = "chunk_totals", False
+    name = "chunk_sum"
 
     def infer(self, keys: TensorType, rows: TensorType, *_: TensorType) -> TensorType:
         assert self.chunk is not None
@@ -102,14 +108,14 @@ class ChunkSum(SegmentSum):
 class GatherRows(Take):
     """The rows that a `ScatterRows` at the same ids replaces. Any others are arbitrary."""
 
-    name = "touched"
+    name = "gather_rows"
 
     def reference(self, x: np.ndarray, ids: np.ndarray) -> Any:
         return np.take(x, ids, self.axis, mode="clip")
 
     def shard(self, slot: int, split: Split, x: TensorType, ids: TensorType) -> Partition | None:
         if (slot, split.axis) == (0, self.axis):
-            return Partition((split, REPLICATED), REPLICATED, is_shifted=True)
+            return Partition((split, REPLICATED), REPLICATED, is_shifted=True, is_local=True)
         return super().shard(slot, split, x, ids)
 
     def shifted(self, start: int, x: Value, ids: Value) -> Value:
@@ -124,11 +130,11 @@ class GatherRows(Take):
 class ScatterRows(Op):
     """x with new rows at those of the ordered ids that are live and in range.
 
-    Of equal ids only the first may be live. It writes over x, so `passes.scatters` leaves it only
-    where x is state that it updates.
+    Of equal ids only the first may be live. It writes over x, so lowering leaves it only where x is
+    state that it updates.
     """
 
-    name, kind = "put", Kind.ANCHOR
+    name, kind, writes_in_place = "scatter_rows", Kind.ANCHOR, True
 
     axis: int
 
@@ -138,6 +144,9 @@ class ScatterRows(Op):
     def reference(self, x: np.ndarray, *ids_live_rows: np.ndarray) -> np.ndarray:
         self.write(result := x.copy(), *ids_live_rows)
         return result
+
+    def on_empty(self, type_: TensorType, x: Value, *_: Value) -> Value:
+        return x
 
     def write(self, x: np.ndarray, ids: np.ndarray, live: np.ndarray, rows: np.ndarray) -> None:
         live = live & (ids >= 0) & (ids < x.shape[self.axis])
@@ -194,8 +203,8 @@ class SortedIds:
         before = narrow(pad(keys, (1, 0), constant_values=-1), 0, 0, ids.size)
         self._is_first = (before ^ keys) >> self._shift != 0
 
-    def totals(self, rows: Value) -> Value:
-        """Of `rows`, which has one for each of the original ids."""
+    def sums(self, rows: Value) -> Value:
+        """Sum `rows`, which has one for each of the original ids, over each run of one id."""
         return self._graph.apply(SegmentSum(self._axis, self._shift), self._keys, rows)
 
     def ordered(self, rows: Value) -> Value:

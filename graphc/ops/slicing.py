@@ -40,7 +40,7 @@ _CONCAT_FAN_IN = 8  # every element tests each part, so long lists join as a tre
 
 @dataclass(frozen=True)
 class AlongAxis(Op):
-    """Treats every line along one axis alike, so it can be split along any other."""
+    """An op that works along one axis, and so can be split along any other."""
 
     axis: int
 
@@ -53,7 +53,7 @@ class AlongAxis(Op):
 
 @dataclass(frozen=True)
 class _Strided(AlongAxis):
-    """Concerns the elements at start, start + step, ... along the axis."""
+    """A view that concerns the elements at start, start + step, ... along the axis."""
 
     kind = Kind.VIEW
     start: Size
@@ -75,7 +75,7 @@ class _Strided(AlongAxis):
 
 @dataclass(frozen=True)
 class Narrow(_Strided):
-    name = "narrow"
+    name, is_slice = "narrow", True
     size: Size
 
     def infer(self, x: TensorType) -> TensorType:
@@ -84,6 +84,17 @@ class Narrow(_Strided):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x[self.key(int(self.size))]
+
+    def simplified(self, type_: TensorType, x: Value) -> Any:
+        if self.step == 1 and type_ == x.type:
+            return x
+        if not isinstance(inner := x.op, Narrow) or inner.axis != self.axis:
+            return None
+        start = inner.start + self.start * inner.step
+        return narrow(x.operands[0], self.axis, start, self.size, self.step * inner.step)
+
+    def leaves_out(self, slot: int) -> bool:
+        return True
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return overlay(ops.creation.zeros_like(x), grad, self.axis, self.start, self.step)
@@ -97,7 +108,7 @@ class Narrow(_Strided):
 class Overlay(_Strided):
     """The first operand, with the second in place of a slice. The adjoint of `Narrow`."""
 
-    name, cost = "overlay", 2
+    name, cost, reads_once = "overlay", 2, True
 
     def infer(self, x: TensorType, part: TensorType) -> TensorType:
         rests = (with_axis(each.shape, self.axis) for each in (x, part))
@@ -110,6 +121,15 @@ class Overlay(_Strided):
         result = x.copy()
         result[self.key(part.shape[self.axis])] = part
         return result
+
+    def simplified(self, type_: TensorType, x: Value, part: Value) -> Any:
+        return part if self.step == 1 and type_ == part.type else None
+
+    def on_empty(self, type_: TensorType, x: Value, part: Value) -> Value:
+        return x
+
+    def leaves_out(self, slot: int) -> bool:
+        return slot == 0
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value, part: Value) -> Value:
         if slot == 0:
@@ -127,7 +147,7 @@ class Overlay(_Strided):
 
 @dataclass(frozen=True)
 class Concat(AlongAxis):
-    name, kind, cost = "concat", Kind.VIEW, 2
+    name, kind, cost, reads_once = "concat", Kind.VIEW, 2, True
 
     def infer(self, *parts: TensorType) -> TensorType:
         rank, rest = len(parts[0].shape), with_axis(parts[0].shape, self.axis)
@@ -139,6 +159,9 @@ class Concat(AlongAxis):
 
     def reference(self, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)
+
+    def on_empty(self, type_: TensorType, *parts: Value) -> Value:
+        return concat([part for part in parts if part.size != 0], self.axis)
 
     def vjp(self, slot: int, grad: Value, out: Value, *parts: Value) -> Value:
         start = sum(part.shape[self.axis] for part in parts[:slot])
@@ -180,7 +203,7 @@ def slice(x: Value, axis: int = 0, start: Any = None, stop: Any = None, step: An
 
 
 def resolve_slice(key: builtins.slice, extent: Size) -> tuple[Size, Size, int]:
-    """The start, size and step that a Python slice selects from `extent` elements."""
+    """Return the start, size and step that a Python slice selects from `extent` elements."""
     if any(isinstance(bound, Value) for bound in (key.start, key.stop, key.step)):
         raise Error("a slice cannot start or stop at a value: index with start + g.arange(size)")
     start, stop = (None if bound is None else as_size(bound) for bound in (key.start, key.stop))

@@ -15,7 +15,7 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class Track(Op):
-    """Its first operand. `passes.effects` makes an update of the other two."""
+    """An identity on its first operand. `passes.effects` makes an update of the other two."""
 
     name, kind, is_composite = "track", Kind.VIEW, True
 

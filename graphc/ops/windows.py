@@ -25,7 +25,7 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class Sliding(Op):
-    """Along each spatial axis, tap k of window p lies at `p * stride + k * dilation - before`.
+    """An op on windows. On each axis, tap k of window p is at p * stride + k * dilation - before.
 
     The arrays are (batch, *space, channels), and the result's space has the sizes `extents`.
     """
@@ -57,10 +57,16 @@ class Sliding(Op):
     def rank(self) -> int:
         return len(self.taps)
 
+    def on_empty(self, type_: TensorType, x: Value, *_: Value) -> Value:
+        return x.graph.zeros(type_.shape, type_.dtype)
+
+    def leaves_out(self, slot: int) -> bool:
+        return slot == 0 and any(stride > 1 for stride in self.strides)
+
 
 @dataclass(frozen=True)
 class Slide(Sliding):
-    """(batch, *windows, *taps, channels): what each tap sees, and zero outside the operand.
+    """im2col as a view: (batch, *windows, *taps, channels), with zeros outside the operand.
 
     Reversed, it gives each place and tap the window that sees it so, which is the adjoint. The
     operand may have the axes of the taps too.
@@ -136,7 +142,7 @@ def slide(
 def window_counts(
     sizes: Sequence[Size], taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
 ) -> Shape:
-    """How many windows fit along axes of these sizes."""
+    """Count the windows that fit along axes of these sizes."""
     counts = []
     for size, count, stride, dilation in zip(sizes, taps, strides, dilations, strict=True):
         span = (count - 1) * as_count(dilation, "a dilation") + 1
@@ -149,7 +155,7 @@ def window_counts(
 def windows(
     x: Value, sizes: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
 ) -> Value:
-    """Over the last axes of x, as (..., *positions, *sizes)."""
+    """Return the windows over the last axes of x, as (..., *positions, *sizes)."""
     leading, space = x.shape[: -len(sizes)], x.shape[-len(sizes) :]
     extents = window_counts(space, sizes, strides, dilations)
     images = x if len(leading) == 2 else reshape(x, (-1, 1, *space))

@@ -31,7 +31,7 @@ class Gradient:
                 return Gradient(gradient)
         ids, values = (concat(each) for each in zip(*lookups, strict=True))
         rows = SortedIds(ids, gradient.type.extents[0], 0)
-        return Gradient(rows.totals(values), rows)
+        return Gradient(rows.sums(values), rows)
 
     def read(self, state: Value) -> Value:
         """The part of a param, or of an array like it, that the values are for."""

@@ -17,7 +17,7 @@ from graphc.passes.simplify import simplify
 
 
 def attach_streams(computation: Computation) -> Computation:
-    """Runs after `simplify`, so that a dropout which is switched off does not count a draw."""
+    """Give random nodes their state. After `simplify`, a dropout that is off counts no draw."""
     advanced: dict[str, Value] = {}
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
@@ -35,7 +35,7 @@ def attach_streams(computation: Computation) -> Computation:
 
 
 def attach_averages(computation: Computation) -> Computation:
-    """An average that is tracked twice moves twice, in order. An update of the user's wins."""
+    """Make updates of running averages. One tracked twice moves twice; a user's update wins."""
     moved: dict[str, Value] = {}
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:

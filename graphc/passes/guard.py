@@ -11,7 +11,6 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.state import FAULT_FLAG, stable_key
-from graphc.kernels.scatter.lowering import as_scatter_rows, row_updates
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.creation import State
@@ -20,12 +19,13 @@ from graphc.ops.passing import where
 from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.value import Value
 from graphc.passes.rewrite import compiler_site, rewrite, rewrite_nodes
+from graphc.passes.row_updates import as_scatter_rows, row_updates
 
 FLAG_OUTPUTS = 2
 
 
 def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]]:
-    """The guarded computation, and the message for each code that its fault flag can take.
+    """Return the guarded computation, and the message for each code that its fault flag can take.
 
     If there are any, every update holds only while the flag is zero, and the flag is appended to
     the outputs twice: once to travel with the results, and once for the host to poll.
@@ -73,7 +73,7 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
 
 
 def _hold_back_rows(computation: Computation, scatters: set[int], is_clear: int) -> Computation:
-    """A choice between two whole tables would cost their size. Instead no row stays live."""
+    """Guard row updates by leaving no row live, since a select of whole tables costs their size."""
     dag, clear = computation.dag, list[Value]()
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
@@ -95,7 +95,7 @@ def _hold_back_rows(computation: Computation, scatters: set[int], is_clear: int)
 
 
 def _report_from(loop: ScanParts, checks: list[tuple[Value, Value]]) -> Value:
-    """The scan, with a further y for each check in its body, whose verdict then lies outside."""
+    """Rebuild a scan with a further y for each check in its body, to bring its verdict out."""
     body = set(loop.body())
     inside = [
         n for n, (check, failed) in enumerate(checks) if check in body and loop.loop in failed.loops

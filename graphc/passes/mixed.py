@@ -11,14 +11,8 @@ from collections.abc import Sequence
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
-from graphc.ops.attention import Attention
+from graphc.ir.types import TupleType
 from graphc.ops.builder import Builder
-from graphc.ops.collective import Shard
-from graphc.ops.convolution import Convolution
-from graphc.ops.creation import Full, Like
-from graphc.ops.formula import Map
-from graphc.ops.linalg import MatMul
-from graphc.ops.movement import Broadcast
 from graphc.ops.passing import Cast
 from graphc.ops.value import Value
 from graphc.passes.positions import products_of_positions
@@ -30,50 +24,50 @@ MIXED = "bfloat16"
 
 def mix_precision(computation: Computation, default: str) -> Computation:
     dag, live = computation.dag, computation.live_nodes()
-    products = {node for node in live if _is_mixed(dag, node, default)}
-    if products:
-        products -= products_of_positions(dag, live)
-    if not products:
+    narrowed = {node for node in live if _is_mixed(dag, node, default)}
+    if narrowed:
+        narrowed -= products_of_positions(dag, live)
+    if not narrowed:
         return computation
-    rounded = _to_round(dag, live, products)
+    tuples = {node for node in narrowed if isinstance(dag[node].type, TupleType)}
+    products = narrowed - tuples | {x for x in live if not tuples.isdisjoint(dag.operands(x))}
+    rounded = _to_round(dag, live, narrowed, products)
 
-    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value:
         op = dag[node].op
-        if node in products:
-            narrow = (_narrowed(x) if op.rereads(slot) else x for slot, x in enumerate(operands))
-            return graph.apply(op, *narrow).astype(dtypes.FLOAT32)
-        if node in rounded:
-            return graph.apply(op, *operands).astype(dtypes.BFLOAT16).astype(dtypes.FLOAT32)
-        return None
+        if node in narrowed:
+            operands = [_narrowed(x) if op.rereads(slot) else x for slot, x in enumerate(operands)]
+        value = graph.apply(op, *operands)
+        value = value.astype(dtypes.BFLOAT16) if node in rounded else value
+        return value.astype(dtypes.FLOAT32) if node in rounded or node in products else value
 
     return rewrite_nodes(computation, rule, into=SimplifyingBuilder()).finish()
 
 
 def _is_mixed(dag: Dag, node: int, default: str) -> bool:
     op = dag[node].op
-    if not isinstance(op, MatMul | Convolution | Attention):
-        return False
-    is_wide = dag[dag.operands(node)[0]].type.dtype == dtypes.FLOAT32
+    is_wide = op.is_contraction and dag[dag.operands(node)[0]].type.dtype == dtypes.FLOAT32
     return is_wide and (op.attributes.get("precision") or default) == MIXED
 
 
-def _to_round(dag: Dag, live: Sequence[int], products: set[int]) -> set[int]:
+def _to_round(dag: Dag, live: Sequence[int], narrowed: set[int], products: set[int]) -> set[int]:
+    """Find the nodes to round for all their readers, given the contractions and their results."""
     coarse = set(products)  # no more precise than a product's result
     free = set[int]()  # constants and broadcasts, and maps of those
     biased = set()
     for node in live:
         op, operands = dag[node].op, dag.operands(node)
-        if isinstance(op, Broadcast | Full | Like):
+        if op.is_broadcast:
             free.add(node)
-        elif operands and (isinstance(op, Map) or op.kind is Kind.VIEW):
+        elif operands and (op.is_elementwise or op.kind is Kind.VIEW):
             full = [x for x in operands if x not in free]
             if coarse.issuperset(full):
                 (coarse if full else free).add(node)
-            if op.name == "add" and len(full) == 1 and _behind_views(dag, full[0]) in products:
+            if op.is_addition and len(full) == 1 and _behind_views(dag, full[0]) in products:
                 biased.add(node)
     operands = [
         _behind_views(dag, x)
-        for node in products
+        for node in narrowed
         for slot, x in enumerate(dag.operands(node))
         if dag[node].op.rereads(slot)
     ]
@@ -83,8 +77,9 @@ def _to_round(dag: Dag, live: Sequence[int], products: set[int]) -> set[int]:
 
 def _is_passed_through(dag: Dag, node: int) -> bool:
     op = dag[node].op
-    is_view = op.kind is Kind.VIEW and len(dag.operands(node)) == 1 and not isinstance(op, Like)
-    return is_view or isinstance(op, Shard)
+    if op.is_hint:
+        return op.keeps_bytes
+    return op.kind is Kind.VIEW and len(dag.operands(node)) == 1
 
 
 def _behind_views(dag: Dag, node: int) -> int:
@@ -94,7 +89,7 @@ def _behind_views(dag: Dag, node: int) -> int:
 
 
 def _narrowed(x: Value) -> Value:
-    """Rounded before any view, so that x and its transpose share one array."""
+    """Round x to bfloat16 before any view, so that x and its transpose share one array."""
     views = []
     while _is_passed_through(x.graph.dag, x.node):
         views.append(x.op)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from graphc.ir import dtypes
 from graphc.ir.dag import Dag
 from graphc.ir.op import Kind
-from graphc.ops.creation import Constant, Full
+from graphc.ops.creation import Constant
 from graphc.ops.linalg import MatMul
 from graphc.ops.passing import Cast
 
@@ -17,14 +17,14 @@ _MOST_COORDINATES = 8  # of a point, whose product is too short to gain from ten
 
 
 def products_of_positions(dag: Dag, live: Sequence[int]) -> set[int]:
-    """A product that names its own precision is never among them."""
+    """Find the matmuls of positions or angles, but for those that name their own precision."""
     numbers: set[int] = set()  # arrays of one number
     counts: set[int] = set()  # whole numbers above 256, perhaps scaled or shifted
     for node in live:
         op, operands = dag[node].op, dag.operands(node)
         arrays = [x for x in operands if x not in numbers]
         is_linear = op.kind is Kind.VIEW or (op.name in _LINEAR and len(arrays) == 1)
-        if isinstance(op, Full) or (operands and not arrays):
+        if op.uniform_value is not None or (operands and not arrays):
             numbers.add(node)
         elif _counts(dag, node) or (is_linear and counts.intersection(arrays)):
             counts.add(node)

@@ -5,27 +5,26 @@ from __future__ import annotations
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ir.site import Site
-from graphc.ops.collective import Materialize, here
+from graphc.ops.collective import materialize
 from graphc.ops.creation import State
-from graphc.ops.movement import Reshape
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 
 
 def separate_results(computation: Computation) -> Computation:
-    """Results keep their bytes but not their shapes: in memory a reshape changes nothing."""
+    """Give each result a node. It keeps its bytes but not its shape, which memory ignores."""
     draft = rewrite(computation)
     taken: set[Value] = set()
     leaves = {op.key: x.site for x in draft.graph.values if isinstance(op := x.op, State)}
 
     def own(value: Value, site: Site) -> Value:
-        """`value`, or a copy of it, that nothing else claims and that is pinned like `site`."""
-        while isinstance(value.op, Reshape | Materialize):
+        """Return `value` or a copy, which nothing else claims and which is pinned like `site`."""
+        while value.op.keeps_bytes:
             (value,) = value.operands
         is_elsewhere = site.context not in (None, value.site.context)
         if value in taken or is_elsewhere or value.op.kind in (Kind.STORED, Kind.VIEW):
             with draft.graph.building(site):
-                value = here(value)
+                value = materialize(value)
         taken.add(value)
         return value
 

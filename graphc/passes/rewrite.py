@@ -10,10 +10,13 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
 from graphc.ops.builder import Builder
+from graphc.ops.tuples import GetTupleElement
 from graphc.ops.value import Value
 
-# Takes the new graph, a node's op and its new operands. None keeps the node as it is.
-Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Value | None]
+# What a rule puts in place of a node: a value, or for a tuple those of its elements that are used.
+# None keeps the node as it is.
+Replacement: TypeAlias = Value | Sequence[Value] | Mapping[int, Value] | None
+Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Replacement]  # of the new operands
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Draft:
 
 
 class CseBuilder(Builder):
-    """A node that exists already on the same context is not made again."""
+    """A builder that eliminates common subexpressions (CSE), among nodes on one context."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ def rewrite(
 ) -> Draft:
     """Copy the nodes that the results need, which is all that removing dead code takes."""
 
-    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+    def node_rule(graph: Builder, node: int, operands: Sequence[Value]) -> Replacement:
         return rule(graph, computation.dag[node].op, operands) if rule else None
 
     return rewrite_nodes(computation, node_rule, into, pins)
@@ -63,16 +66,19 @@ def rewrite(
 
 def rewrite_nodes(
     computation: Computation,
-    rule: Callable[[Builder, int, Sequence[Value]], Value | None],
+    rule: Callable[[Builder, int, Sequence[Value]], Replacement],
     into: Builder | None = None,
     pins: Mapping[Any, int] | None = None,
     first: Sequence[int] = (),
 ) -> Draft:
-    """For a rule that looks at the old node. What the `first` nodes need precedes all the rest."""
+    """Like `rewrite`, for a rule that looks at the old node. What `first` needs is copied first."""
     graph, dag = Builder() if into is None else into, computation.dag
-    copies: dict[int, Value] = {}
+    copies: dict[int, Any] = {}
     for node in dict.fromkeys(dag.needed_by(first) + computation.live_nodes()):
         (op, _, site, _), operands = dag[node], [copies[x] for x in dag.operands(node)]
+        if isinstance(op, GetTupleElement) and not isinstance(operands[0], Value):
+            copies[node] = operands[0][op.number]
+            continue
         with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):
             replacement = rule(graph, node, operands)
             copies[node] = graph.apply(op, *operands) if replacement is None else replacement
@@ -81,5 +87,5 @@ def rewrite_nodes(
 
 
 def compiler_site(operation: str) -> Site:
-    """The site of nodes that no line of the user's asked for."""
+    """Return a site for nodes that no line of the user's asked for."""
     return Site(operation, "graphc")

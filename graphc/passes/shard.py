@@ -1,4 +1,4 @@
-"""Sharding: one graph becomes a copy for each context, with collectives between them.
+"""SPMD sharding: one graph becomes a copy for each context, with collectives between them.
 
 Every value is replicated, split along an axis, or a partial result. Each op says how it can work
 on split operands, and where they lie otherwise a collective is inserted.
@@ -13,18 +13,17 @@ from typing import cast
 
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
-from graphc.ir.op import Op
+from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType
 from graphc.ops import collective
 from graphc.ops.builder import Builder
-from graphc.ops.collective import Shard, beside, here
+from graphc.ops.collective import Shard, beside, materialize
 from graphc.ops.creation import Input, Like, State
-from graphc.ops.movement import Reshape, Transpose, reshape
-from graphc.ops.reduce import Reduce
-from graphc.ops.scan import Carry, Pick, Scan
-from graphc.ops.scatter_rows import GatherRows, ScatterRows
+from graphc.ops.movement import reshape
+from graphc.ops.scan import Carry, Scan
 from graphc.ops.slicing import concat, narrow
+from graphc.ops.tuples import GetTupleElement
 from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, compiler_site
 from graphc.passes.shard_scans import ScanShardings, StartOver
@@ -38,11 +37,20 @@ _RELUCTANCE = 1000  # to move a value away from a split that the user asked for
 
 @dataclass(frozen=True)
 class Sharded:
-    """The new computation has a leaf or a result for each piece of the old one's."""
+    """A sharded computation, with a leaf or a result for each piece of the original's."""
 
     computation: Computation
     storage: Storage
     outputs: tuple[tuple[Sharding, int], ...]  # how each lies, and in how many pieces
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A computation after the passes, with its fault flag's messages and its sharding."""
+
+    computation: Computation
+    faults: dict[int, str]
+    sharded: Sharded | None
 
 
 def piece_key(name: str, number: int) -> str:
@@ -56,9 +64,10 @@ def shard(
     flags: int,
     delivered: Sequence[Sharding] | None = None,
 ) -> Sharded:
-    """Outputs lie as they come out, and the last `flags` of them on the first context only.
+    """Shard a computation over `count` contexts.
 
-    Or else they lie as `delivered` says, and the flags on every context.
+    Outputs lie as they come out, and the last `flags` of them on the first context only. Or else
+    they lie as `delivered` says, and the flags on every context.
     """
     sharder = _sharded(computation, count, storage)
     updates: dict[str, Value] = {}
@@ -108,8 +117,8 @@ class _Sharder:
             self._add_leaf(node, op)
         elif isinstance(op, Scan):
             self._add_scan(node, op)
-        elif isinstance(op, Pick):
-            self._apply(node, Partition((REPLICATED,), self._results[operands[0]][op.number]))
+        elif isinstance(op, GetTupleElement):
+            self._add_element(node, op.number)
         elif self._scans.is_whole(self.dag[node].loops):
             self._apply(node, Partition((REPLICATED,) * len(operands), REPLICATED))
         elif owners := [self._owners[each] for each in operands if each in self._owners]:
@@ -128,11 +137,11 @@ class _Sharder:
             pieces = [self.graph.apply(op.as_full(type_)) for _ in self._contexts()]
             self._record(node, REPLICATED, pieces)
         else:
-            self._combine[node] = op.combine if isinstance(op, Reduce) else "add"
-            self._divide(node)
+            self._combine[node] = op.combine
+            self._partition(node)
 
     def pieces(self, node: int, wanted: Sharding) -> list[Value]:
-        """The node's value on each context, lying as `wanted`."""
+        """Return the node's value on each context, lying as `wanted`."""
         if (node, wanted) not in self._pieces:
             if self.dag[node].loops and self.natural[node] is not REPLICATED:
                 self._scans.repeat_whole(self.dag[node].loops)
@@ -144,7 +153,7 @@ class _Sharder:
 
     def deliver(self, node: int, wanted: Sharding) -> list[Value]:
         with self.graph.building(self.dag[node].site):
-            return [here(piece) for _, piece in beside(self.pieces(node, wanted))]
+            return [materialize(piece) for _, piece in beside(self.pieces(node, wanted))]
 
     def _contexts(self) -> Iterator[int]:
         for number in range(self.count):
@@ -183,10 +192,19 @@ class _Sharder:
         ]
         self._apply(node, Partition((*carries, *inner), REPLICATED))
 
+    def _add_element(self, node: int, number: int) -> None:
+        """A tuple's elements lie as the tuple does, except a scan's, which each lie their way."""
+        (results,) = self.dag.operands(node)
+        together = self.natural[results]
+        own = self._results[results][number] if results in self._results else together
+        self._apply(node, Partition((together,), own))
+        if results in self._owners:
+            self._owners[node] = self._owners[results]
+
     def _add_owned(self, node: int, table: Split) -> None:
         """Keep each row on its table's context, from `GatherRows` to `ScatterRows`."""
         whole = (REPLICATED,) * len(self.dag.operands(node))
-        if isinstance(self.dag[node].op, ScatterRows):
+        if self.dag[node].op.writes_in_place:
             self._apply(node, Partition((table, *whole[1:]), table, is_shifted=True))
         else:
             self._apply(node, Partition(whole, REPLICATED))
@@ -209,12 +227,12 @@ class _Sharder:
         """Whether to put off the exchange, so that it can share a bucket."""
         if not operands or not all(each in self._unreduced for each in operands):
             return False
-        is_sum = op.name == "add" and all(self._combine[each] == "add" for each in operands)
+        is_sum = op.is_addition and all(self._combine[each] == "add" for each in operands)
         is_sum &= self.dag[operands[0]].type.dtype not in dtypes.HALVES  # each would round again
-        return is_sum or isinstance(op, Reshape | Transpose)
+        return is_sum or op.is_permutation
 
-    def _divide(self, node: int) -> None:
-        """In the way that moves the fewest bytes."""
+    def _partition(self, node: int) -> None:
+        """Apply the op under the partition that moves the fewest bytes."""
         dag, operands = self.dag, self.dag.operands(node)
         types = [dag[operand].type for operand in operands]
         proposals = (
@@ -240,7 +258,7 @@ class _Sharder:
         everywhere = Partition((REPLICATED,) * len(operands), REPLICATED)
         offers = list(filter(is_possible, filter(None, proposals)))
         self._apply(node, best := min(offers, key=bytes_moved, default=everywhere))
-        if isinstance(dag[node].op, GatherRows) and best.is_shifted:
+        if best.is_local:
             self._owners[node] = cast(Split, best.operands[0])
         # The rows of a split table go on to the contexts that have their indices.
         homes = [offer.result for offer in offers if isinstance(offer.result, Split)]
@@ -254,8 +272,8 @@ class _Sharder:
         for number in self._contexts():
             own = [each[number] for each in arguments]
             type_ = self._local(node, partition.result, number)
-            if isinstance(op, Reduce) and own[0].size == 0:
-                pieces.append(self.graph.full(type_.shape, op.identity(type_.dtype), type_.dtype))
+            if op.kind is Kind.REDUCTION and own[0].size == 0:
+                pieces.append(op.on_empty(type_, *own))
             elif partition.is_shifted and isinstance(split := partition.operands[0], Split):
                 pieces.append(op.shifted(split.ranges[number].start, *own))
             else:
@@ -285,7 +303,7 @@ class _Sharder:
         return collective.reduce_scatter(own, wanted, self._combine[node])
 
     def _bucket_of(self, node: int) -> list[int]:
-        """`node`, with the partial values of its kind that were computed about the same time."""
+        """List `node` and the partial values of its kind that were computed about the same time."""
         kind = self.dag[node].type.dtype, self._combine[node]
         bucket: list[int] = []
         for each in sorted({node, *self._unreduced}):

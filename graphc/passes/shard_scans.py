@@ -19,7 +19,7 @@ class StartOver(Exception):
 
 
 class ScanShardings:
-    """What has been learnt so far. It only grows, so the attempts come to an end."""
+    """What sharding has learnt of the scans. It only grows, so the attempts come to an end."""
 
     def __init__(self) -> None:
         self._whole: set[str] = set()
@@ -38,7 +38,7 @@ class ScanShardings:
     def of_results(
         self, op: Scan, types: Sequence[TensorType], operands: Sequence[Sharding]
     ) -> list[Sharding]:
-        """Of the carries and of one step's ys, given how the operands come out."""
+        """Return the shardings of the carries and of one step's ys, given the operands'."""
         count, known = op.carries, len(self._carries)
         if op.loop in self._whole:
             return [REPLICATED] * (len(operands) - count)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.sharding import Sharding
-from graphc.loops.rewrites import Repetition
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard
 from graphc.ops.creation import IsTraining, Like
@@ -18,6 +17,14 @@ from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
 
 BATCH = "batch"  # the size that parallel="data" splits
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """The steps of a `program.loop`. The `stacked` inputs have a slice for each."""
+
+    steps: int
+    stacked: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Setting:
 
 
 def specialize(computation: Computation, setting: Setting) -> Computation:
-    """Types are inferred afresh, which catches sizes that turn out not to fit."""
+    """Bind named sizes and `training`. Types are inferred afresh, to catch sizes that misfit."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         if isinstance(op, IsTraining):
@@ -55,6 +62,6 @@ def drop_hints(computation: Computation) -> Computation:
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if isinstance(op, Like):
             return graph.apply(op.as_full(operands[0].type))
-        return operands[0] if isinstance(op, Shard) else None
+        return operands[0] if op.is_hint else None
 
     return simplify(computation, rule)

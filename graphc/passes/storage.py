@@ -11,6 +11,7 @@ from graphc.ir.state import Role
 from graphc.ir.types import TensorType
 from graphc.ops.collective import Shard
 from graphc.ops.creation import Input, State
+from graphc.ops.tuples import GetTupleElement
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def choose_storage(
     given: Mapping[str, Sharding],
     axes: Mapping[str, int | None],
 ) -> Storage:
-    """Inputs lie as they are `given`. Otherwise `axes` decides, and then the hints in the graph."""
+    """Shard inputs as they are `given`; otherwise as `axes` says, and then as the hints do."""
     dag, live = computation.dag, computation.live_nodes()
     leaves = [
         (op, dag[node].type) for node in live if isinstance(op := dag[node].op, Input | State)
@@ -54,7 +55,7 @@ def choose_storage(
 
 
 def _params_behind_hints(dag: Dag, live: list[int], count: int) -> dict[str, int]:
-    """Splitting a layer's output by units splits its weight and its bias."""
+    """Find the params' axes that hints imply: to split a layer's units is to split its weight."""
     wanted: dict[int, int] = {}
     axes = {}
     for node in reversed(live):
@@ -64,6 +65,8 @@ def _params_behind_hints(dag: Dag, live: list[int], count: int) -> dict[str, int
                 wanted[operands[0]] = op.axis
         elif node in wanted and isinstance(op, State):
             axes[op.key] = wanted[node]
+        elif node in wanted and isinstance(op, GetTupleElement):
+            wanted.setdefault(operands[0], wanted[node])
         elif node in wanted:
             types = [dag[operand].type for operand in operands]
             for slot, type_ in enumerate(types):

@@ -10,12 +10,12 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from graphc.card import Card
+from graphc.card import Card, Speed
 from graphc.errors import Error, byte_count
 from graphc.public import Public
 from graphc.runtime.autotune_cache import AutotuneCache
 from graphc.runtime.interrupts import entry_point
-from graphc.schedule.cost import Speed, Target
+from graphc.schedule.cost import Target
 from graphc.schedule.plan import Step
 from graphc.schedule.streams import MAIN_STREAM
 

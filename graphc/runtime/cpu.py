@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphc.card import HOST_SPEED
 from graphc.errors import Error
 from graphc.fusion.fusion import Fusion
-from graphc.loops.op import Loop
+from graphc.ir.types import TupleType
 from graphc.ops.scatter_rows import ScatterRows
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
 from graphc.runtime.worker import Task, Worker
-from graphc.schedule.cost import HOST_SPEED
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM
 
@@ -63,15 +63,18 @@ class _Evaluation:
         self._buffers = {
             node: (kernel.spans[node], dag[node].type) for node in fusion.reads + fusion.writes
         }
-        self._stored = [
-            node for node in fusion.writes if not isinstance(dag[node].op, Loop | ScatterRows)
+        self._scatters = [
+            (x, op) for x in fusion.anchors if isinstance(op := dag[x].op, ScatterRows)
         ]
-        self._puts = [(x, op) for x in fusion.puts if isinstance(op := dag[x].op, ScatterRows)]
-        last_user = {x: node for node in (*fusion.nodes, *fusion.puts) for x in dag.operands(node)}
+        scatters = [node for node, _ in self._scatters]
+        # A tuple's own buffer is a workspace, which NumPy does not need.
+        arrays = (node for node in fusion.writes if not isinstance(dag[node].type, TupleType))
+        self._stored = [node for node in arrays if node not in scatters]
+        last_user = {x: node for node in (*fusion.nodes, *scatters) for x in dag.operands(node)}
         self._steps = [
             (
                 node,
-                dag[node].op.reference,
+                dag[node].op.evaluate,
                 operands := dag.operands(node),
                 {
                     each
@@ -80,14 +83,14 @@ class _Evaluation:
                 },
             )
             for node in fusion.nodes
-            if node not in fusion.puts
+            if node not in scatters
         ]
 
     def run(self, regions: Sequence[Buffer]) -> None:
         memory = {node: self._array(node, regions) for node in self._buffers}
         values = {node: memory[node] for node in self._part.reads}
-        for node, reference, operands, finished in self._steps:
-            values[node] = np.asarray(reference(*(values[operand] for operand in operands)))
+        for node, evaluate, operands, finished in self._steps:
+            values[node] = evaluate(*(values[operand] for operand in operands))
             for operand in finished:
                 del values[operand]
         # A result may be a view of state that another result is about to replace.
@@ -97,8 +100,8 @@ class _Evaluation:
                 values[node] = values[node].copy()
         for node in self._stored:
             memory[node][...] = values[node]
-        for node, put in self._puts:
-            put.write(memory[node], *(values[x] for x in self._part.dag.operands(node)[1:]))
+        for node, scatter in self._scatters:
+            scatter.write(memory[node], *(values[x] for x in self._part.dag.operands(node)[1:]))
 
     def _array(self, node: int, regions: Sequence[Buffer]) -> np.ndarray:
         (region, offset, _), type_ = self._buffers[node]

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from graphc.card import Speed
 from graphc.codegen import templates
 from graphc.errors import Error, byte_count
 from graphc.kernels.config import TensorMap
@@ -17,7 +18,6 @@ from graphc.kernels.source import KernelCode
 from graphc.runtime import cache, shuffled, toolchain
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of
-from graphc.schedule.cost import Speed
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 

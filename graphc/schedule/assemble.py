@@ -9,8 +9,7 @@ from graphc.fusion.fuser import FusedGraph
 from graphc.ir.sharding import Sharding, Split
 from graphc.kernels.source import KernelCode, arguments_of, structure_of
 from graphc.loops.replay import unroll
-from graphc.passes.shard import Sharded, piece_key
-from graphc.pipeline import Optimized
+from graphc.passes.shard import Optimized, Sharded, piece_key
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.memory import Memory

@@ -1,21 +1,13 @@
-"""Making a plan: of the placements that fit in memory, the one predicted to be fastest."""
+"""Scheduling: of the placements that fit in memory, the one predicted to be fastest."""
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from graphc.card import Card
 from graphc.errors import Error, byte_count
-from graphc.fusion.fuser import FusedGraph, fuse
-from graphc.ir.dag import Computation
-from graphc.loops.lowering import lower_scans
-from graphc.loops.rewrites import has_scans
-from graphc.passes.results import separate_results
-from graphc.passes.specialize import Setting
-from graphc.pipeline import Optimized, optimize, shape_for_launches
+from graphc.fusion.fuser import FusedGraph
+from graphc.passes.shard import Optimized
 from graphc.schedule.assemble import assemble
 from graphc.schedule.cost import Target
 from graphc.schedule.place import only_on, place
@@ -27,30 +19,10 @@ _WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and sp
 _ATTEMPTS = 8
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Passes make millions of objects and few cycles. Searching them takes a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collection()
-def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-    optimized = optimize(computation, setting, len(targets))
-    computation = optimized.computation
-    if has_scans(computation):
-        computation = lower_scans(computation, targets, setting.precision)
-    card = Card.common([target.card for target in targets])
-    computation = separate_results(shape_for_launches(computation, card, setting.precision))
-    computation.verify()
-    fused = fuse(computation)
+def schedule(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target]) -> Plan:
+    """Place the fusions and assemble their plan. Raise `Error` if no placement fits in memory."""
     plan = _spread(optimized, fused, targets)
-    if len(targets) > 1 and not setting.is_sharded:
+    if len(targets) > 1 and not optimized.sharded:
         fastest = max(range(len(targets)), key=lambda each: targets[each].speed.multiply_adds)
         together = assemble(
             optimized, fused, place(fused, targets, only_on(fastest, len(targets))), targets
@@ -66,7 +38,7 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
 
 
 def _spread(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target]) -> Plan:
-    """Placement only estimates memory, so a context that overflows gets less the next time."""
+    """Use all the contexts. Placement only estimates memory, so one that overflows gets less."""
     budgets = [math.inf if each.memory_limit is None else each.memory_limit for each in targets]
     attempts: list[Plan] = []
     for _ in range(_ATTEMPTS if len(targets) > 1 and not optimized.sharded else 1):

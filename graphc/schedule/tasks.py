@@ -10,8 +10,8 @@ from typing import NamedTuple
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
-from graphc.kernels.choose import choose_config
 from graphc.kernels.config import KernelConfig
+from graphc.kernels.registry import choose_config
 from graphc.kernels.source import DeviceFunction
 from graphc.loops.op import Loop
 from graphc.ops.creation import State

@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum, auto
 
+from graphc.kernels.family import Unit
 from graphc.runtime.context import Context
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.context import CudaContext
-
-
-class Unit(Enum):
-    """What does a product's arithmetic."""
-
-    FMA = auto()
-    FMA_64 = auto()
-    TENSOR_16 = auto()
-    TENSOR_TF32 = auto()
-    TENSOR_SPLIT = auto()  # three TF32 products for one
-    TENSOR_64 = auto()
 
 
 @dataclass(frozen=True)
@@ -28,7 +17,7 @@ class Ceilings:
 
     @staticmethod
     def of(context: Context) -> Ceilings | None:
-        """A share of a card has its own multiprocessors, and may use all the bandwidth."""
+        """Return a GPU's ceilings. A share has its own multiprocessors, and all the bandwidth."""
         if not isinstance(context, CudaContext):
             return None
         pycuda = driver.load().pycuda

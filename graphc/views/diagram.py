@@ -220,7 +220,7 @@ def _box(fusion: Fusion, step: int, context: int) -> Box:
         dag[fusion.writes[0]].site
     ]
     ops = [
-        f"matmul {GemmProblem.of(fusion, node)}" if node in fusion.products else dag[node].op.name
+        f"matmul {GemmProblem.of(fusion, node)}" if node in fusion.anchors else dag[node].op.name
         for node in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)
     ]
     results = listed((str(dag[node].type) for node in fusion.writes), 2)

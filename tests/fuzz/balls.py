@@ -17,7 +17,7 @@ from graphc.ops.gelu import Gelu, GeluSlope
 from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.passing import Cast, Copy, Where
-from graphc.ops.reduce import CumulativeSum, Max, Min, Product, Reduce, Sum
+from graphc.ops.reduce import CumulativeSum, Max, Min, Prod, Reduce, Sum
 from graphc.ops.scatter_rows import ScatterRows, SegmentSum
 
 _ULPS = 8  # between two libraries' versions of a function such as tanh
@@ -120,7 +120,7 @@ def _radius(op, value, operands):
             (x,) = operands
             ends = [op.reference(x.wide + side * x.radius) for side in (-1, 1)]
             return np.where(x.is_unknown.any(op.axis, keepdims=True), np.inf, _spread(value, ends))
-        case Product() if is_float:
+        case Prod() if is_float:
             return _of_product(op, value, *operands)
         case MatMul():
             return _of_matmul(value, *operands)

@@ -17,7 +17,8 @@ from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.formula import Elementwise
 from graphc.ops.passing import Cast, Copy
 from graphc.ops.random import Uniform
-from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
+from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep
+from graphc.ops.tuples import GetTupleElement
 from tests.fuzz.scripts import extents
 from tests.fuzz.walking import Walk
 
@@ -154,7 +155,7 @@ class _Evaluation(Walk):
             case ScanSlice():
                 xs, step = operands[0], int(operands[1].value)
                 return Dual(xs.value[step], None if xs.tangent is None else xs.tangent[step])
-            case Pick():
+            case GetTupleElement():
                 return operands[0][op.number]
             case Cast() if dtype == dtypes.FLOAT64:
                 return operands[0]

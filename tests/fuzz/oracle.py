@@ -8,8 +8,9 @@ from graphc.ops.attention import BIAS, LENGTHS, Attention
 from graphc.ops.builder import Builder
 from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.random import Uniform
-from graphc.ops.scan import Carry, Pick, Scan, ScanSlice, ScanStep
+from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep
 from graphc.ops.tracking import Track
+from graphc.ops.tuples import GetTupleElement
 from tests.fuzz import balls
 from tests.fuzz.balls import Ball
 from tests.fuzz.scripts import extents
@@ -86,7 +87,7 @@ class _Evaluation(Walk):
             case ScanSlice():
                 xs, step = operands
                 return Ball(xs.value[step.value, ...], xs.radius[step.value, ...], xs.is_signed)
-            case Pick():
+            case GetTupleElement():
                 return operands[0][op.number]
             case Attention():
                 return _attention(op, operands, self._trial)

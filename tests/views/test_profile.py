@@ -9,11 +9,12 @@ import graphc
 from graphc import nn, optim
 from graphc.cli.main import main
 from graphc.codegen import templates
+from graphc.kernels.family import Unit
 from graphc.ops.linalg import MatMul
 from graphc.runtime import timing
 from graphc.runtime.cuda import nvcc
 from graphc.views import measuring
-from graphc.views.ceilings import Ceilings, Unit
+from graphc.views.ceilings import Ceilings
 from tests.helpers import EXAMPLES, integers, normal
 from tests.schedule.ways import running_loops
 
@@ -65,7 +66,7 @@ def test_the_time_goes_to_the_kernel_that_takes_it(monkeypatch):
     x = graphc.Graph().input("x", (32, 32))
     program = graphc.compile(graphc.softmax((x @ x).named("slow"), 0), on="cpu")
     (product,) = (
-        b.fusion.anchor for k in program.plan().kernels for b in k.bodies if b.fusion.products
+        b.fusion.anchor for k in program.plan().kernels for b in k.bodies if b.fusion.anchors
     )
     assert isinstance(product, MatMul)
     monkeypatch.setattr(type(product), "reference", reference)

@@ -14,13 +14,12 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
-from graphc.kernels.attention.lowering import AttentionTile, attention_tile
+from graphc.kernels.attention.lowering import TIME_MAJOR, AttentionTile, FlashAttention
 from graphc.kernels.config import WARP, KernelConfig, TensorMap, ceil_div, dividing
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops import attention as slots
-from graphc.ops.attention import KERNELS, Attention
-from graphc.ops.creation import Full
+from graphc.ops.attention import DKV, FORWARD
 
 _ARRAYS = {"query": slots.QUERY, "grad": slots.GRAD, "key": slots.KEY, "value": slots.VALUE}
 _STATISTICS = {"lse": slots.LSE, "residual": slots.RESIDUAL, "delta": slots.DELTA}
@@ -41,8 +40,7 @@ class AttentionConfig(KernelConfig):
     template = "attention/attention.cu.j2"
     expansion = 8
 
-    op: Attention
-    tile: AttentionTile
+    op: FlashAttention
     dtype: DType
     query: tuple[int, ...]
     value: tuple[int, ...]
@@ -50,15 +48,20 @@ class AttentionConfig(KernelConfig):
     multiprocessors: int
 
     @staticmethod
-    def choose(fusion: Fusion, op: Attention, card: Card) -> AttentionConfig:
-        operands = fusion.dag.operands(fusion.group.members[0])
+    def of(fusion: Fusion, card: Card) -> AttentionConfig:
+        op = fusion.leader
+        assert isinstance(op, FlashAttention)
+        operands = fusion.dag.operands(fusion.group.leader)
         q, v = (fusion.dag[operands[slot]].type for slot in (slots.QUERY, slots.VALUE))
-        arrays = {name: operands[slot] for name, slot in _ARRAYS.items() if slot < len(operands)}
-        maps = [x for name, node in arrays.items() if (x := _tensor_map(fusion, name, node))]
-        tile = attention_tile(op, q, v, card, card.has_wgmma and len(maps) == len(arrays))
-        assert tile is not None, "lower_attention expands what no tile fits"
-        used = tuple(maps) if tile.engine is Engine.WGMMA else ()
-        return AttentionConfig(op, tile, q.dtype, q.extents, v.extents, used, card.multiprocessors)
+        arrays = _ARRAYS.items() if op.tile.engine is Engine.WGMMA else ()
+        maps = tuple(
+            _tensor_map(fusion, name, operands[n]) for name, n in arrays if n < len(operands)
+        )
+        return AttentionConfig(op, q.dtype, q.extents, v.extents, maps, card.multiprocessors)
+
+    @property
+    def tile(self) -> AttentionTile:
+        return self.op.tile
 
     @property
     def headers(self) -> list[str]:
@@ -85,11 +88,11 @@ class AttentionConfig(KernelConfig):
 
     @property
     def owns_keys(self) -> bool:
-        return self.op.siblings == KERNELS[2]
+        return self.op.results == DKV
 
     @property
     def pairs(self) -> bool:
-        """Under a causal mask, a long share and a short one take as long as any other two."""
+        """Whether a block takes a long and a short share together, to balance a causal mask."""
         return (
             bool(self.maps) and self.op.is_causal and math.prod(self._shares) > self.multiprocessors
         )
@@ -106,7 +109,7 @@ class AttentionConfig(KernelConfig):
         return batch * heads, ceil_div(time, self.tile.block_m)
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        dag, operands = fusion.dag, fusion.dag.operands(fusion.group.members[0])
+        dag, operands = fusion.dag, fusion.dag.operands(fusion.group.leader)
 
         def reader(slot: int, names: tuple[str, ...], widest: int = 1) -> VectorLoop:
             extents = dag[operands[slot]].type.extents
@@ -122,9 +125,8 @@ class AttentionConfig(KernelConfig):
         arrays = {name: slot for name, slot in _ARRAYS.items() if slot < len(operands)}
         widest = VECTOR_BYTES // self.dtype.itemsize
         statistics = _STATISTICS if "grad" in arrays else {}
-        bias = dag[operands[slots.BIAS]].op
         written = dict(_result(fusion, buffers, node) for node in fusion.writes)
-        is_unbiased = isinstance(bias, Full) and bias.fill_value == 0
+        is_unbiased = dag[operands[slots.BIAS]].op.uniform_value == 0
         return {
             "arrays": {}
             if self.maps
@@ -137,13 +139,13 @@ class AttentionConfig(KernelConfig):
             "scale": spelling.literal(self.op.scale, self.dtype).code,
             "folds_scale": is_unbiased and self.op.scale > 0 and self.dtype in dtypes.HALVES,
             "results": {
-                name.replace("normalizer", "lse"): written.get(name) for name in self.op.siblings
+                name.replace("normalizer", "lse"): written.get(name) for name in self.op.results
             },
         }
 
     def __str__(self) -> str:
         batch, heads, queries, size = self.query
-        what = "attention" if self.op.siblings == KERNELS[0] else "attention's gradient"
+        what = "attention" if self.op.results == FORWARD else "attention's gradient"
         return (
             f"{'causal ' * self.op.is_causal}{what}, {batch} x {heads} heads of {size},"
             f" {queries} queries and {self.value[2]} keys, by {self.tile.engine.value}"
@@ -151,9 +153,9 @@ class AttentionConfig(KernelConfig):
         )
 
 
-def _tensor_map(fusion: Fusion, name: str, node: int) -> TensorMap | None:
-    if (found := find_strides(fusion.dag, node)) is None or found[0] not in fusion.reads:
-        return None
+def _tensor_map(fusion: Fusion, name: str, node: int) -> TensorMap:
+    found = find_strides(fusion.dag, node)
+    assert found is not None, "`AttentionFamily.lower` stores an operand that TMA cannot load"
     (source, offset, strides), type_ = found, fusion.dag[node].type
     outer = tuple(stride or VECTOR_BYTES for stride in strides[-2::-1])  # an axis of 1 has none
     read = fusion.reads.index(source)
@@ -161,10 +163,11 @@ def _tensor_map(fusion: Fusion, name: str, node: int) -> TensorMap | None:
 
 
 def _result(fusion: Fusion, buffers: Buffers, node: int) -> tuple[str, AttentionOutput]:
-    op, type_ = fusion.dag[node].op, fusion.dag[node].type
-    assert isinstance(op, Attention)
-    order = [0, 2, 1, 3] if op.is_time_major else range(len(type_.shape))
+    op = fusion.leader
+    assert isinstance(op, FlashAttention)
+    number, type_ = fusion.dag[node].op.attributes["number"], fusion.dag[node].type
+    order = TIME_MAJOR if op.time_major[number] else range(len(type_.shape))
     extents = tuple(type_.extents[axis] for axis in order)
     strides = tuple(math.prod(type_.extents[axis + 1 :]) for axis in order)
     width = dividing(VECTOR_BYTES // type_.dtype.itemsize, extents[3]) if extents[3:] else 1
-    return op.gives, AttentionOutput(buffers[node], extents, strides, width)
+    return op.results[number], AttentionOutput(buffers[node], extents, strides, width)

@@ -1,25 +1,29 @@
-"""Choosing how attention runs, and preparing its operands for that."""
+"""Choosing attention's engine and tile."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+import numpy as np
 
 from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ir.types import TensorType
+from graphc.ir.types import TensorType, TupleType
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STRIP_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
-from graphc.ops.attention import KERNELS, KEY, QUERY, STATISTICS, VALUE, Attention
+from graphc.ops.attention import DKV, FORWARD, KEY, QUERY, VALUE, Attention
 from graphc.ops.builder import Builder
-from graphc.ops.collective import here
-from graphc.ops.movement import swapaxes
+from graphc.ops.movement import permute_dims
+from graphc.ops.tuples import elements
 from graphc.ops.value import Value
 from graphc.passes.simplify import simplify
 
+TIME_MAJOR = 0, 2, 1, 3
+_LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
 _FEWEST_QUERIES = 5  # fewer would leave nearly all of a tile empty, and their scores are few
 _LARGEST_SIZE = 256  # of a head, whose sums must fit the registers
 _BARRIER_BYTES = 256
@@ -27,7 +31,7 @@ _BARRIER_BYTES = 256
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """A block owns `rows` of the queries, or of the keys, and takes a `step` of the others."""
+    """A block's `block_m` queries, or keys, and the `block_n` of the others in each step."""
 
     engine: Engine
     block_m: int
@@ -40,22 +44,40 @@ class AttentionTile:
 
     @property
     def shared_bytes(self) -> int:
-        lines = self.own_stages * self.owned * self.block_m + self.stages * self.block_n
+        rows = self.own_stages * self.owned * self.block_m + self.stages * self.block_n
         strips = self.block_m // 16 * STRIP_BYTES
         if self.engine is Engine.WGMMA:
-            return lines * self.head_dim * self.itemsize + strips + _BARRIER_BYTES
-        return max(lines * (self.head_dim * self.itemsize + VECTOR_BYTES), strips)
+            return rows * self.head_dim * self.itemsize + strips + _BARRIER_BYTES
+        return max(rows * (self.head_dim * self.itemsize + VECTOR_BYTES), strips)
 
 
-def attention_tile(
-    op: Attention, q: TensorType, v: TensorType, card: Card, may_use_wgmma: bool
-) -> AttentionTile | None:
+@dataclass(frozen=True)
+class FlashAttention(Attention):
+    """Attention in tiles. Results that are `time_major` have their heads and time swapped."""
+
+    tile: AttentionTile
+    time_major: tuple[bool, ...]
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TupleType:
+        pairs = zip(super().infer(q, k, v, *rest).members, self.time_major, strict=True)
+        return TupleType.of(
+            TensorType(tuple(x.shape[axis] for axis in TIME_MAJOR), x.dtype) if is_turned else x
+            for x, is_turned in pairs
+        )
+
+    def reference(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        pairs = zip(super().reference(*operands), self.time_major, strict=True)
+        return tuple(x.transpose(TIME_MAJOR) if is_turned else x for x, is_turned in pairs)
+
+
+def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> AttentionTile | None:
+    """Return the largest tile of the fastest engine that fits the card, if any does."""
     sizes, is_half = (q.extents[3], v.extents[3]), q.dtype in dtypes.HALVES
-    common = q.dtype.itemsize, 1 if op.siblings == KERNELS[0] else 2
-    if may_use_wgmma and is_half and max(sizes) <= 128 and not any(size % 8 for size in sizes):
-        step, size = 64 if op.siblings == KERNELS[2] else 128, -(-max(sizes) // 64) * 64
-        rings = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
-        tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in rings]
+    common = q.dtype.itemsize, 1 if op.results == FORWARD else 2
+    if card.has_wgmma and is_half and max(sizes) <= 128 and not any(size % 8 for size in sizes):
+        step, size = 64 if op.results == DKV else 128, -(-max(sizes) // 64) * 64
+        pipelines = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
+        tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in pipelines]
     else:
         size = -(-max(sizes) // 16) * 16
         engine = Engine.MMA if is_half and card.mma_rate(q.dtype) else Engine.FMA
@@ -65,26 +87,25 @@ def attention_tile(
     return next((tile for tile in tiles if tile.shared_bytes <= card.shared_bytes), None)
 
 
-def lower_attention(computation: Computation, card: Card, has_wgmma: bool) -> Computation:
-    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        if not isinstance(op, Attention) or op.is_time_major:
+def tile_attention(computation: Computation, card: Card) -> Computation:
+    """Give each attention its tile, or where none would serve, expand it into ordinary ops."""
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
+        if type(op) is not Attention:
             return None
         q, v = operands[QUERY], operands[VALUE]
-        tile = attention_tile(op, q.type, v.type, card, has_wgmma)
+        tile = choose_tile(op, q.type, v.type, card)
         if tile is None or q.type.extents[2] < _FEWEST_QUERIES or q.size == 0:
             return op.expanded(*operands)
         # A result lies like its operand, which is how the layers around it will want it.
-        like = operands[{"key": KEY, "value": VALUE}.get(op.gives, QUERY)]
-        found = find_strides(graph.dag, like.node)
-        is_turned = (
-            op.gives not in STATISTICS and found is not None and 0 < found[2][1] < found[2][2]
-        )
-        if tile.engine is Engine.WGMMA:
-            operands = [
-                here(x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x
-                for slot, x in enumerate(operands)
-            ]
-        result = graph.apply(replace(op, is_time_major=is_turned), *operands)
-        return swapaxes(result, 1, 2) if is_turned else result
+        turned = tuple(x in _LIKE and _is_time_major(operands[_LIKE[x]]) for x in op.results)
+        tiled = FlashAttention(op.results, op.scale, op.is_causal, tile, turned)
+        pairs = zip(elements(graph.apply(tiled, *operands)), turned, strict=True)
+        return [permute_dims(x, TIME_MAJOR) if is_turned else x for x, is_turned in pairs]
 
     return simplify(computation, rule) if computation.has(Attention) else computation
+
+
+def _is_time_major(x: Value) -> bool:
+    found = find_strides(x.graph.dag, x.node)
+    return found is not None and 0 < found[2][1] < found[2][2]

@@ -1,4 +1,4 @@
-"""Keeping images with their channels last, and expanding convolutions into products.
+"""Keeping images with their channels last.
 
 A layer transposes its input, and transposes its result back. The second transpose sinks through
 whatever follows, until it cancels the next layer's first.
@@ -12,11 +12,9 @@ from dataclasses import replace
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
-from graphc.loops.op import Emit
 from graphc.ops import reduce
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Materialize
-from graphc.ops.convolution import Convolution
 from graphc.ops.creation import State
 from graphc.ops.formula import Map
 from graphc.ops.movement import Reshape, Transpose, permute_dims, reshape
@@ -27,13 +25,8 @@ from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
 
 
-def lower_convolutions(computation: Computation) -> Computation:
-    def expand(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        return op.expanded(*operands) if isinstance(op, Convolution) else None
-
-    if not computation.has(Sliding):
-        return computation
-    return simplify(simplify(rewrite(computation, _Sinker()).finish()), expand)
+def sink_transposes(computation: Computation) -> Computation:
+    return simplify(rewrite(computation, _Sinker()).finish())
 
 
 class _Sinker:
@@ -45,7 +38,7 @@ class _Sinker:
         turned = (
             x for x in operands if isinstance(x.op, Transpose) and x.operands[0] in self._images
         )
-        is_settled = isinstance(op, Map) and not self._settled.isdisjoint(operands)
+        is_settled = op.is_elementwise and not self._settled.isdisjoint(operands)
         leader = None if is_settled else next(turned, None)
         if leader is not None and (sunk := _sunk(op, leader, operands)) is not None:
             self._images.add(sunk[0])
@@ -60,7 +53,7 @@ class _Sinker:
 
 
 def _sunk(op: Op, leader: Value, operands: Sequence[Value]) -> tuple[Value, Sequence[int]] | None:
-    """The op's result in the order that `leader` has in memory, and the axes that turn it back."""
+    """Apply the op in the order that `leader` has in memory. Return the axes that turn it back."""
     turn, (stored,) = leader.op, leader.operands
     assert isinstance(turn, Transpose)
 
@@ -69,9 +62,7 @@ def _sunk(op: Op, leader: Value, operands: Sequence[Value]) -> tuple[Value, Sequ
         return leader.graph.apply(op, *unturned), turn.axes
 
     match op:
-        case Materialize() | Emit():
-            return None
-        case Map():
+        case Map() if not (op.is_step_slice or isinstance(op, Materialize)):
             return applied(op)
         case Concat(axis) | Narrow(axis) | Overlay(axis):
             return applied(replace(op, axis=turn.axes[axis]))
@@ -87,7 +78,7 @@ def _sunk(op: Op, leader: Value, operands: Sequence[Value]) -> tuple[Value, Sequ
 def _reshaped(
     stored: Value, axes: Sequence[int], shape: Sequence[int]
 ) -> tuple[Value, Sequence[int]] | None:
-    """Possible if the axes that merge are neighbours in memory too."""
+    """Sink a transpose through a reshape, if the axes that merge are neighbours in memory too."""
     extents = stored.type.extents
     order = [axis for axis, extent in enumerate(extents) if extent != 1]
     pending, places = [axis for axis in axes if axis in order], []

@@ -1,4 +1,4 @@
-"""What the families of matrix products share: the grid of tiles, loaders, and the epilogue."""
+"""What the GEMM engines share: the grid of tiles, loaders, and the epilogue."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _EARLY_WORDS = 64  # of a thread's registers
 
 @dataclass(frozen=True)
 class Loader:
-    """The code that fetches one vector of an operand, which lies along k or across it."""
+    """The code that fetches one vector of an operand, which is k-major or not."""
 
     vector_loop: VectorLoop
     is_k_major: bool
@@ -29,11 +29,15 @@ class Loader:
 
 @dataclass(frozen=True)
 class GemmConfig(KernelConfig, Generic[_Tile]):
-    """In the templates, `batch` counts every piece of every product."""
+    """A GEMM and its tile. In the templates, `batch` counts every split of every matrix."""
 
     expansion = 8  # the headers unroll the epilogue
     problem: GemmProblem
     tile: _Tile
+
+    @property
+    def tuning_name(self) -> str:
+        return repr(self.tile)
 
     @property
     def block_k(self) -> int:
@@ -58,14 +62,14 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
     def epilogue(
         self, fusion: Fusion, buffers: Buffers, width: int, is_once: bool = False
     ) -> VectorLoop:
-        """The members, from the vector `sums` of the product's elements at `row` and `column`."""
+        """Write the epilogue, which makes the members from `sums`, at `row` and `column`."""
         problem, tracer = self.problem, FusionTracer(fusion)
         batch = Index.variable("batch", problem.batch * problem.split_k)
         row = batch * problem.m + Index.variable("row", problem.m)
         offset = row * problem.n + vector_index("column", problem.n, width)
         for member in fusion.group.members:
-            if member in fusion.products:
-                name = sums_name(fusion.products.index(member))
+            if member in fusion.anchors:
+                name = sums_name(fusion.anchors.index(member))
                 sums = Given(problem.result, name, offset, is_vector=True)
                 # `deliver_strip` has rounded them.
                 tracer.define(member, sums, is_rounded=not problem.engine.takes_views)
@@ -82,18 +86,18 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
 
     def __str__(self) -> str:
         problem, tile = self.problem, self.tile
-        engine = "3 x TF32 " * problem.is_3xtf32 + problem.engine.value
-        return f"product {problem}, by {engine} in tiles of {tile.block_m} x {tile.block_n}"
+        engine = "3xTF32 " * problem.is_3xtf32 + problem.engine.value
+        return f"GEMM {problem}, by {engine} in tiles of {tile.block_m} x {tile.block_n}"
 
 
 def streamed_by_epilogue(fusion: Fusion) -> list[int]:
-    """The arrays of which it loads an element for each of the product's."""
+    """List the arrays of which the epilogue loads an element for each of the GEMM's."""
     whole = {x.source for x in fusion.group.reads if x.is_of_same_element(fusion.dag)}
     return [node for node in fusion.reads if node in whole]
 
 
 def overlap_of(fusion: Fusion, width: int, most: int) -> int:
-    """For how many vectors the epilogue can have its loads under way at once."""
+    """Return for how many vectors the epilogue can have its loads under way at once."""
     sizes = (fusion.dag[node].type.dtype.itemsize for node in streamed_by_epilogue(fusion))
     words = sum(ceil_div(width * size, 4) for size in sizes)
     fitting = (count for count in (8, 4, 2) if 0 < count * words <= _EARLY_WORDS)
@@ -105,10 +109,15 @@ def sums_name(number: int) -> str:
 
 
 def loader_of(
-    fusion: Fusion, buffers: Buffers, node: int, slot: int, pieces: int, widest_across: int = VECTOR
+    fusion: Fusion,
+    buffers: Buffers,
+    node: int,
+    slot: int,
+    split_k: int,
+    widest_across: int = VECTOR,
 ) -> Loader:
     names = ("row", "k") if slot == 0 else ("k", "column")
-    leading = matrix_of(fusion, node, pieces)
+    leading = matrix_of(fusion, node, split_k)
     axes = dict(zip(names, fusion.dag[node].type.extents[-2:], strict=True))
 
     # Vectors go along whichever axis is contiguous in memory.
@@ -127,10 +136,10 @@ def loader_of(
     return Loader(loop, along == "k")
 
 
-def matrix_of(fusion: Fusion, node: int, pieces: int) -> tuple[Index, ...]:
-    """The position of the operand's matrix that `batch` stands for."""
+def matrix_of(fusion: Fusion, node: int, split_k: int) -> tuple[Index, ...]:
+    """Return the position of the operand's matrix that `batch` stands for."""
     batch = fusion.dag[node].type.extents[:-2]
-    return unflatten(Index.variable("batch", math.prod(batch) * pieces) // pieces, batch)
+    return unflatten(Index.variable("batch", math.prod(batch) * split_k) // split_k, batch)
 
 
 def operands_of(fusion: Fusion) -> list[int]:

@@ -1,4 +1,4 @@
-"""Small products on tensor cores, whose warps load their operands straight into registers."""
+"""Small GEMMs on tensor cores, whose warps load their operands straight into registers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
+from graphc.card import Card
 from graphc.codegen import spelling
 from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
@@ -35,8 +36,8 @@ class DirectConfig(GemmConfig[DirectTile]):
     problems: tuple[GemmProblem, ...]
 
     @staticmethod
-    def of(fusion: Fusion, tile: DirectTile) -> DirectConfig:
-        products = tuple(GemmProblem.of(fusion, node) for node in fusion.products)
+    def of(fusion: Fusion, tile: DirectTile, card: Card) -> DirectConfig:
+        products = tuple(GemmProblem.of(fusion, node) for node in fusion.anchors)
         return DirectConfig(products[0], tile, products)
 
     @property
@@ -50,7 +51,7 @@ class DirectConfig(GemmConfig[DirectTile]):
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         operands: dict[tuple[int, int], DirectOperand] = {}
         pairs = []
-        for node, problem in zip(fusion.products, self.problems, strict=True):
+        for node, problem in zip(fusion.anchors, self.problems, strict=True):
             keys = list(enumerate(fusion.dag.operands(node)))
             for key in keys:
                 if key not in operands:
@@ -73,7 +74,7 @@ class DirectConfig(GemmConfig[DirectTile]):
         """Whether k is so short that a warp can have all of its operands in registers."""
         tile = self.tile
         a, b = (
-            [tile.steps(x) * tile.patch_words(x, slot) for x in self.problems] for slot in (0, 1)
+            [tile.steps(x) * tile.fragment_words(x, slot) for x in self.problems] for slot in (0, 1)
         )
         sums = 3 * tile.warp_m * tile.warp_n // WARP
         return self.problem.split_k == 1 and max(a) + sum(b) + sums <= _MOST_WORDS
@@ -87,13 +88,15 @@ class DirectConfig(GemmConfig[DirectTile]):
         node: int,
         number: int,
     ) -> DirectOperand:
-        side, lines = "ab"[slot], self.tile.patch_lines[slot]
+        side, lines = "ab"[slot], self.tile.fragment_rows[slot]
         name = f"{side}{number if number > 1 else ''}"
         steps = self.tile.steps(problem) if self.fetches_whole else None
         held, registers = None, buffers.registers
         if steps and registers and is_fixed(fusion, node, registers.fixed):
             type_ = f"gc::Fragment<{spelling.storage_type(problem.dtype)}, {lines}>"
-            held = registers.claim(type_, name, 4 * self.tile.patch_words(problem, slot), (steps,))
+            held = registers.claim(
+                type_, name, 4 * self.tile.fragment_words(problem, slot), (steps,)
+            )
         loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=lines)
         return DirectOperand(side, name, loader, problem.k, steps, held or f"of_{name}", bool(held))
 

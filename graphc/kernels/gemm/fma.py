@@ -1,10 +1,11 @@
-"""Matrix products on the ordinary arithmetic units, for any shape, type and card."""
+"""GEMMs on the FMA units, for any shape, type and card."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
+from graphc.card import Card
 from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
@@ -22,7 +23,7 @@ class FmaConfig(GemmConfig[FmaTile]):
     is_plain: bool  # both operands are loaded as whole vectors, at addresses that are cheap to find
 
     @staticmethod
-    def of(fusion: Fusion, tile: FmaTile) -> FmaConfig:
+    def of(fusion: Fusion, tile: FmaTile, card: Card) -> FmaConfig:
         found = (
             operand_layout(fusion.dag, node, slot) for slot, node in enumerate(operands_of(fusion))
         )
@@ -33,12 +34,12 @@ class FmaConfig(GemmConfig[FmaTile]):
 
     @property
     def resident_blocks(self) -> int:
-        """Two hide each other's barriers, but leave a thread only 128 registers."""
+        """Two blocks hide each other's barriers, but leave a thread only 128 registers."""
         return 2 if self.is_plain else 1
 
     @property
     def steps_in_a_run(self) -> int:
-        """So many steps are summed on their own, and then added to the total."""
+        """The steps that blocked summation adds up on their own before it adds to the total."""
         is_blocked = self.problem.dtype == dtypes.FLOAT32
         return _LONGEST_RUN * self.tile.k_slices // self.block_k if is_blocked else self.steps
 
@@ -49,7 +50,7 @@ class FmaConfig(GemmConfig[FmaTile]):
 
     @property
     def shared_bytes(self) -> int:
-        """Two stages of both panels; later, four rows of every thread's sums."""
+        """Room for two stages of both panels, and later for four rows of each thread's sums."""
         tile = self.tile
         panels = 2 * self.block_k * (tile.block_m + tile.block_n + 2 * VECTOR)
         sums = THREADS * VECTOR * tile.thread_n

@@ -9,9 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.ir.dag import Computation, Dag
-from graphc.loops.op import Emit
 from graphc.ops.builder import Builder
-from graphc.ops.formula import Map
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape, reshape
 from graphc.ops.slicing import Narrow, narrow
@@ -77,11 +75,11 @@ def _only_sliced(computation: Computation) -> set[int]:
 def _keeps_columns(dag: Dag, node: int) -> bool:
     if isinstance(op := dag[node].op, Reshape):
         return dag[node].type.shape[-1:] == dag[dag.operands(node)[0]].type.shape[-1:]
-    return isinstance(op, Map) and not isinstance(op, Emit)
+    return op.is_elementwise and not op.is_step_slice
 
 
 def _columns(dag: Dag, node: int) -> tuple[int, int, int] | None:
-    """The node of which this one is a wide slice of columns, its start, and its size."""
+    """Return the node of which this one is a wide slice of columns, its start, and its size."""
     if not isinstance(op := dag[node].op, Narrow) or op.step != 1:
         return None
     (source,), shape = dag.operands(node), dag[node].type.extents

@@ -25,15 +25,15 @@ class Engine(Enum):
 
     @property
     def takes_views(self) -> bool:
-        """The others need operands that lie in memory at aligned strides."""
+        """Whether it reads any view. The others need operands in memory, at aligned strides."""
         return self in (Engine.FMA, Engine.DIRECT)
 
 
 @dataclass(frozen=True)
 class Gemm(MatMul):
-    """The operands are a and b; or their high parts, and then their low parts.
+    """A matmul on one engine, of a and b; or for 3xTF32, of their high and then their low parts.
 
-    If `piece` is less than k, the result is the unrounded sum over each piece of k, on a new axis.
+    Under split-K the result has the unrounded sum of each split, on a new axis.
     """
 
     engine: Engine = Engine.FMA
@@ -41,9 +41,9 @@ class Gemm(MatMul):
     is_staged: bool = False  # in a persistent kernel, where it may share a fusion with its like
 
     def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
-        whole, pieces = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
-        shape = (*whole.shape[:-2], pieces, *whole.shape[-2:])
-        return whole if pieces == 1 else TensorType(shape, dtypes.widened(whole.dtype))
+        whole, split_k = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
+        shape = (*whole.shape[:-2], split_k, *whole.shape[-2:])
+        return whole if split_k == 1 else TensorType(shape, dtypes.widened(whole.dtype))
 
     def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
         if lows:
@@ -51,12 +51,12 @@ class Gemm(MatMul):
         if a.shape[-1] <= self.k_per_split:
             return super().reference(a, b)
         a, b = (x.astype(dtypes.widened(x.dtype), copy=False) for x in (a, b))
-        pieces = (slice(k, k + self.k_per_split) for k in range(0, a.shape[-1], self.k_per_split))
-        return np.stack([a[..., piece] @ b[..., piece, :] for piece in pieces], -3)
+        split_k = (slice(k, k + self.k_per_split) for k in range(0, a.shape[-1], self.k_per_split))
+        return np.stack([a[..., split] @ b[..., split, :] for split in split_k], -3)
 
 
 @dataclass(frozen=True)
-class _Part(Map):
+class _Tf32Part(Map):
     @property
     def cost(self) -> int:
         return 4
@@ -69,7 +69,7 @@ class _Part(Map):
         return Call(at.type.dtype, self.name, operands)
 
 
-class HighPart(_Part):
+class HighPart(_Tf32Part):
     """The nearest TF32 number that is finite if x is, and zero only if x is."""
 
     name = "tf32_high"
@@ -81,7 +81,7 @@ class HighPart(_Part):
         return np.where(np.isfinite(x) & (x != 0), rounded, x)
 
 
-class LowPart(_Part):
+class LowPart(_Tf32Part):
     """What x has beyond its high part, scaled."""
 
     name = "tf32_low"

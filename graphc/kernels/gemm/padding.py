@@ -1,7 +1,7 @@
-"""Padding the rows of a large product to whole vectors, as a vocabulary of 50,257 words needs.
+"""Padding the rows of a large GEMM to whole vectors, as a vocabulary of 50,257 words needs.
 
 The padding stays on through the maps and reductions that follow, so that those use vectors too, and
-the next product finds its operand at an aligned pitch. What it holds is arbitrary.
+the next GEMM finds its operand at an aligned pitch. What it holds is arbitrary.
 """
 
 from __future__ import annotations
@@ -14,11 +14,9 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ir.types import with_axis
 from graphc.kernels.gemm.rewrites import is_transposed, transposed
-from graphc.loops.op import Emit
 from graphc.ops.builder import Builder
 from graphc.ops.collective import Materialize
 from graphc.ops.creation import Full
-from graphc.ops.formula import Map
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Broadcast, Reshape, reshape
 from graphc.ops.passing import where
@@ -68,14 +66,14 @@ def pad_odd_rows(computation: Computation) -> Computation:
 
 
 def _gaining(dag: Dag, live: Sequence[int]) -> set[int]:
-    """The nodes whose odd rows lead to a reduction or a product, and are as long as a product's."""
+    """Find the nodes whose odd rows are as long as a GEMM's, and lead to a reduction or a GEMM."""
     wanted, found = set[int](), set[int]()
     for node in reversed(live):
         op, type_, operands = dag[node].op, dag[node].type, dag.operands(node)
         if node in wanted and type_.count >= _LEAST_ELEMENTS:
             length = type_.extents[-1]
             keeps_rows = isinstance(op, Reshape) and dag[operands[0]].type.shape[-1] == length
-            is_map = isinstance(op, Map) and not isinstance(op, Materialize | Emit)
+            is_map = op.is_elementwise and not (op.is_step_slice or isinstance(op, Materialize))
             if (
                 length % _VECTOR
                 and length >= _LEAST_LENGTH

@@ -22,9 +22,12 @@ _MOST_PIECES = 4
 
 
 def absorb_transposes(computation: Computation) -> Computation:
-    """(a @ b).T is b.T @ a.T, after which what follows can fuse onto the product."""
-    dag, uses = computation.dag, Counter(computation.results)
-    uses.update(x for node in computation.live_nodes() for x in set(dag.operands(node)))
+    """Rewrite (a @ b).T as b.T @ a.T, so that what follows can be the GEMM's epilogue."""
+    dag, live, uses = computation.dag, computation.live_nodes(), Counter(computation.results)
+    sources = (dag.operands(node)[0] for node in live if _swaps_last_axes(dag[node].op))
+    if not any(isinstance(dag[node].op, MatMul | Cast) for node in sources):
+        return computation
+    uses.update(x for node in live for x in set(dag.operands(node)))
     unshared: set[Value] = set()
 
     def turned(x: Value) -> Value:
@@ -51,7 +54,7 @@ def absorb_transposes(computation: Computation) -> Computation:
 
 
 def expand_thin_products(computation: Computation) -> Computation:
-    """With a vector for an operand, a product is a map or a reduction, and fuses like one."""
+    """Rewrite each GEMV and outer product as a reduction or a map, which fuses like any other."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return as_thin_product(*operands) if isinstance(op, MatMul) else None
@@ -74,7 +77,7 @@ def as_thin_product(a: Value, b: Value) -> Value | None:
 
 
 def _times_vector(matrix: Value, column: Value) -> Value:
-    """Reduces along whichever axis keeps the matrix in the order that it has in memory."""
+    """Build a GEMV that reduces along the axis that keeps the matrix in its order in memory."""
     wide = dtypes.widened(matrix.dtype)
     if is_transposed(matrix):
         terms, axis = transposed(matrix).astype(wide) * column.astype(wide), -2
@@ -99,7 +102,7 @@ def _swaps_last_axes(op: Op) -> bool:
 
 
 def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
-    """Pairs whose products add up to a b, in which no operand is a concatenation along k.
+    """Return pairs whose products add up to a b, with no operand a concatenation along k.
 
     A load that chooses between two arrays is waited for at once, and so cannot run ahead.
     """

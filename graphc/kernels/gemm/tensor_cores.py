@@ -1,4 +1,4 @@
-"""Matrix products on tensor cores: by warps from sm_80 on, and by warpgroups on Hopper."""
+"""GEMMs on tensor cores: by mma.sync on any card that has them, and by wgmma on Hopper."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from graphc.kernels.gemm.config import (
     overlap_of,
     streamed_by_epilogue,
 )
-from graphc.kernels.gemm.tiles import LINE_BYTES, STRIP_BYTES, GemmProblem, MmaTile, WgmmaTile
+from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STRIP_BYTES, GemmProblem, MmaTile, WgmmaTile
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
     Im2colLayout,
+    OperandLayout,
     StridedLayout,
     operand_layout,
     sole_load,
@@ -41,7 +42,7 @@ class TensorCoreOperand:
     plane: int
     read: int  # its buffer's position among those that the fusion reads
     extent: int  # its size across k
-    layout: StridedLayout | Im2colLayout
+    layout: OperandLayout
 
     @property
     def name(self) -> str:
@@ -57,14 +58,14 @@ def _operands(fusion: Fusion) -> Iterator[TensorCoreOperand]:
     for number, node in enumerate(operands_of(fusion)):
         plane, slot = divmod(number, 2)
         found = operand_layout(fusion.dag, node, slot)
-        assert found is not None, "choose_engines prepares every operand"
+        assert found is not None, "lowering prepares every operand"
         read, extent = fusion.reads.index(found[0]), (problem.m, problem.n)[slot]
         yield TensorCoreOperand("ab"[slot], plane, read, extent, found[1])
 
 
 def straddling(fusion: Fusion) -> tuple[bool, bool]:
-    """For a and b, whether the lines that the copy engine fetches cross those of L2."""
-    line = LINE_BYTES // GemmProblem.of(fusion).dtype.itemsize
+    """Say for a and b whether the rows that TMA fetches cross cache lines."""
+    line = BLOCK_K_BYTES // GemmProblem.of(fusion).dtype.itemsize
     both = (each.layout for each in itertools.islice(_operands(fusion), 2))
     a, b = (isinstance(x, StridedLayout) and bool(x.pitch % line and line % x.pitch) for x in both)
     return a, b
@@ -104,7 +105,7 @@ class _TensorCoreConfig(GemmConfig[_Tile]):
     def _gather(
         self, fusion: Fusion, buffers: Buffers, operand: TensorCoreOperand, node: int
     ) -> tuple[str, ...]:
-        """The address of the vector at `line` and `k`, and the conditions for there being one."""
+        """Spell the address of the vector at `line` and `k`, and when there is such a vector."""
         problem: GemmProblem = self.problem
         unit = VECTOR_BYTES // problem.dtype.itemsize
         strides = (1, unit) if operand.layout.is_k_major else (unit, 1)
@@ -125,7 +126,7 @@ class MmaConfig(_TensorCoreConfig[MmaTile]):
 
 
 class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
-    """Persistent: there is at most one block for each multiprocessor, and it takes many tiles."""
+    """A persistent GEMM: at most one block for each multiprocessor, which takes many tiles."""
 
     template, header = "gemm/wgmma.cu.j2", "gemm/wgmma.cuh"
 

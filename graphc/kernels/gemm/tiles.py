@@ -1,4 +1,4 @@
-"""The tiles that each engine offers, and a model of the cycles that a product takes with each.
+"""The tiles that each engine offers, and a model of the cycles that a GEMM takes with each.
 
 `python -m benchmarks.tiles` sets the model beside measured times.
 """
@@ -18,15 +18,15 @@ from graphc.ir.dtypes import DType
 from graphc.ir.types import TensorType
 from graphc.kernels.gemm.ops import Engine, Gemm
 
-LINE_BYTES = 128  # of k, in one stage of a tensor-core pipeline
+BLOCK_K_BYTES = 128  # in one stage of a tensor-core pipeline: a cache line, and TMA's swizzle
 STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
-_COPY_CYCLES = {False: 2, True: 3.3}  # of the copy engine for a line, by whether it straddles
+_TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 
 
 @dataclass(frozen=True)
 class GemmProblem:
-    """`batch` products of (m, k) by (k, n), each summed in pieces of k."""
+    """`batch` GEMMs of (m, k) by (k, n), on one engine, with k in splits of `k_per_split`."""
 
     batch: int
     m: int
@@ -36,7 +36,7 @@ class GemmProblem:
     engine: Engine
     k_per_split: int
     planes: int = 1  # of each operand: two for a high and a low part
-    straddles: tuple[bool, bool] = (False, False)  # whether a's and b's lines cross those of L2
+    straddles: tuple[bool, bool] = (False, False)  # whether a's and b's rows cross cache rows
 
     @staticmethod
     def plain(a: TensorType, b: TensorType) -> GemmProblem:
@@ -45,7 +45,7 @@ class GemmProblem:
 
     @staticmethod
     def of(fusion: Fusion, node: int | None = None) -> GemmProblem:
-        node = fusion.products[0] if node is None else node
+        node = fusion.anchors[0] if node is None else node
         op = fusion.dag[node].op
         assert isinstance(op, Gemm)
         a, b, *lows = (fusion.dag[each].type for each in fusion.dag.operands(node))
@@ -68,20 +68,20 @@ class GemmProblem:
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""
-        pieces = f", k in {self.split_k} pieces" if self.split_k > 1 else ""
-        return f"{batch}{self.m} x {self.k} x {self.n}{pieces}"
+        split = f", split-K {self.split_k}" if self.split_k > 1 else ""
+        return f"{batch}{self.m} x {self.k} x {self.n}{split}"
 
 
 @dataclass(frozen=True)
 class Tile(ABC):
-    """A block's share of a product."""
+    """A block's share of a GEMM."""
 
     block_m: int
     block_n: int
 
     def block_k(self, problem: GemmProblem) -> int:
-        """The share of k that one step takes."""
-        return LINE_BYTES // problem.dtype.itemsize
+        """Return the share of k that one step of the mainloop takes."""
+        return BLOCK_K_BYTES // problem.dtype.itemsize
 
     def steps(self, problem: GemmProblem) -> int:
         return math.ceil(problem.k_per_split / self.block_k(problem))
@@ -107,7 +107,7 @@ class Tile(ABC):
 
     @property
     def order(self) -> object:
-        """Tiles of one engine give the same bits if this is equal."""
+        """A key for the order of summation: tiles of one engine that share it give equal bits."""
         return None
 
     def fits(self, problem: GemmProblem, card: Card) -> bool:
@@ -117,11 +117,11 @@ class Tile(ABC):
     def own_cycles(self, problem: GemmProblem, card: Card) -> float: ...
 
     def _tensor_step(
-        self, problem: GemmProblem, card: Card, rate: float, lines: float, least: float = 0
+        self, problem: GemmProblem, card: Card, rate: float, rows: float, least: float = 0
     ) -> float:
-        """One step's cycles, given multiply-adds a cycle and the lines that come from L2."""
+        """Predict one step's cycles, from multiply-adds a cycle and the rows that it loads."""
         terms = self.block_m * self.block_n * self.block_k(problem) * (2 * problem.planes - 1)
-        loading = problem.planes * lines * LINE_BYTES / card.architecture.l2_rate
+        loading = problem.planes * rows * BLOCK_K_BYTES / card.architecture.l2_rate
         # Even loads that are hidden take power, which the arithmetic then lacks.
         return max(terms / rate, loading, least) + loading / 8
 
@@ -137,7 +137,7 @@ class FmaTile(Tile):
 
     @property
     def k_slices(self) -> int:
-        """A small tile needs few threads, so teams of them each take a slice of every step."""
+        """The slices of sliced-K. A small tile needs few threads, so groups divide each step."""
         return 256 * self.thread_m * self.thread_n // (self.block_m * self.block_n)
 
     @property
@@ -146,9 +146,8 @@ class FmaTile(Tile):
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
         rate = card.fma_rate(problem.dtype)
-        per_k = (
-            self.block_m * self.block_n / rate + (self.block_m + self.block_n) / 6
-        )  # 6 loads a cycle
+        loading = (self.block_m + self.block_n) / 6  # at 6 loads a cycle
+        per_k = self.block_m * self.block_n / rate + loading
         return self.steps(problem) * self.step * per_k + 1000
 
 
@@ -157,7 +156,7 @@ class MmaTile(Tile):
     warps_m: int  # of eight
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        """With the padding of templates/gemm/mma.cuh, whichever way the lines run."""
+        """Return one stage's bytes, with the padding of either major order."""
         depth, size = self.block_k(problem), problem.dtype.itemsize
         panels = ((x + 8) * depth * size + x * 32 for x in (self.block_m, self.block_n))
         return problem.planes * sum(panels)
@@ -177,7 +176,7 @@ class MmaTile(Tile):
 
 @dataclass(frozen=True)
 class WgmmaTile(Tile):
-    cluster: int = 1  # blocks, one below the other, that share their loads of b
+    cluster: int = 1  # blocks, one below the other, to which TMA multicasts b
     is_pingpong: bool = False  # two warpgroups have whole tiles, and hide each other's epilogues
 
     @property
@@ -188,11 +187,11 @@ class WgmmaTile(Tile):
         return math.ceil(problem.m / (self.block_m * self.cluster)) * self.cluster
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        return problem.planes * (self.block_m + self.block_n) * LINE_BYTES
+        return problem.planes * (self.block_m + self.block_n) * BLOCK_K_BYTES
 
     @property
     def spare_bytes(self) -> int:
-        """A strip for each consumer warp, and the barriers."""
+        """The shared memory beside the stages: a strip for each consumer warp, and barriers."""
         return self.block_m // 16 * STRIP_BYTES + 256
 
     def stages(self, problem: GemmProblem, card: Card) -> int:
@@ -206,10 +205,10 @@ class WgmmaTile(Tile):
         # A narrow tile reads shared memory as fast as that can go.
         peak = card.architecture.tensor16 * 2 / problem.dtype.itemsize
         rate = _WGMMA_EFFICIENCY * peak * self.block_n / (self.block_n + 12)
-        for_a, for_b = (problem.planes * _COPY_CYCLES[each] for each in problem.straddles)
+        for_a, for_b = (problem.planes * _TMA_CYCLES[each] for each in problem.straddles)
         copying = self.block_m * for_a + self.block_n * for_b
-        lines = self.block_m + self.block_n / self.cluster
-        step = self._tensor_step(problem, card, rate, lines, copying)
+        rows = self.block_m + self.block_n / self.cluster
+        step = self._tensor_step(problem, card, rate, rows, copying)
         finishing = self.block_m * self.block_n * problem.result.itemsize / 24
         multiplying = self.steps(problem) * step
         if not self.is_pingpong:
@@ -226,7 +225,7 @@ class DirectTile(Tile):
 
     @property
     def k_slices(self) -> int:
-        """Of k, among the eight warps."""
+        """The slices of sliced-K, among the eight warps."""
         return 8 * self.warp_m * self.warp_n // (self.block_m * self.block_n)
 
     @property
@@ -234,25 +233,25 @@ class DirectTile(Tile):
         return self.k_slices
 
     @property
-    def patch_lines(self) -> tuple[int, int]:
+    def fragment_rows(self) -> tuple[int, int]:
         return self.warp_m // 8, self.warp_n // 8
 
     @property
     def sums_bytes(self) -> int:
         return self.k_slices * self.block_m * (self.block_n + 4) * 4
 
-    def patch_words(self, problem: GemmProblem, slot: int) -> int:
-        return self.patch_lines[slot] * problem.dtype.itemsize
+    def fragment_words(self, problem: GemmProblem, slot: int) -> int:
+        return self.fragment_rows[slot] * problem.dtype.itemsize
 
     def block_k(self, problem: GemmProblem) -> int:
         return 16 * self.k_slices
 
-    def step_cycles(self, problem: GemmProblem, card: Card, lines: int) -> float:
-        """If so many of the operands' lines come from L2."""
+    def step_cycles(self, problem: GemmProblem, card: Card, rows: int) -> float:
+        """Predict one step's cycles, if so many of the operands' rows come from L2."""
         rate = card.mma_rate(problem.dtype) / (3 if problem.is_3xtf32 else 1)
         computing = self.block_m * self.block_n * self.block_k(problem) / rate
-        preparing = sum(self.patch_lines) * (40 if problem.is_3xtf32 else 12)
-        loading = lines * self.block_k(problem) * problem.dtype.itemsize / card.architecture.l2_rate
+        preparing = sum(self.fragment_rows) * (40 if problem.is_3xtf32 else 12)
+        loading = rows * self.block_k(problem) * problem.dtype.itemsize / card.architecture.l2_rate
         return max(computing + preparing, loading)
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
@@ -309,6 +308,6 @@ def candidates(problem: GemmProblem, card: Card) -> list[Tile]:
 
 @functools.lru_cache(maxsize=4096)
 def best_tile(problem: GemmProblem, card: Card) -> tuple[Tile, float]:
-    """With its cycles."""
+    """Return the tile predicted to be fastest, and its cycles."""
     timed = ((tile, tile.cycles(problem, card)) for tile in candidates(problem, card))
     return min(timed, key=lambda pair: pair[1])

@@ -15,6 +15,7 @@ from graphc.codegen.buffers import HELD_WORDS, Buffers
 from graphc.codegen.writer import FusionTracer, VectorLoop, Writer, vector_index
 from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Given, Scalar, walk
 from graphc.kernels.config import (
     THREADS,
@@ -25,7 +26,7 @@ from graphc.kernels.config import (
     power_of_two_above,
     widest_vector,
 )
-from graphc.ops.reduce import Reduce, ReduceShape
+from graphc.ops.reduce import Reduce
 
 _ELEMENTS_PER_LANE = 32  # what stays in registers
 _MOST_THREADS = 1024

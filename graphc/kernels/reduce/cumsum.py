@@ -10,8 +10,8 @@ from graphc.codegen.buffers import Buffers
 from graphc.codegen.writer import FusionTracer, Writer
 from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.kernels.config import THREADS, WARP, KernelConfig, ceil_div
-from graphc.ops.reduce import CumulativeSum, ReduceShape
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class CumsumConfig(KernelConfig):
     lanes: int
 
     @staticmethod
-    def choose(fusion: Fusion, op: CumulativeSum) -> CumsumConfig:
-        lines = op.lines(fusion.dag[fusion.group.members[0]].type)
+    def choose(fusion: Fusion) -> CumsumConfig:
+        lines = fusion.leader.lines(fusion.dag[fusion.group.leader].type)
         return CumsumConfig(lines, WARP if lines.inner == 1 and lines.length > 8 else 1)
 
     @property
@@ -44,4 +44,4 @@ class CumsumConfig(KernelConfig):
         }
 
     def __str__(self) -> str:
-        return f"running totals of {self.lines.count} lines of {self.lines.length}"
+        return f"cumulative sums of {self.lines.count} lines of {self.lines.length}"

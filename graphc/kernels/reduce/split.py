@@ -23,7 +23,7 @@ from graphc.passes.simplify import simplify
 
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
 _LEAST_PIECE = 1 << 13  # elements
-_SERIAL_STEPS = 64  # of a running total, for one thread or warp
+_SERIAL_STEPS = 64  # of a cumulative sum, for one thread or warp
 _WARP = 32
 _ALIGNMENT = 8  # pieces start where vector loads can
 
@@ -34,7 +34,7 @@ def split_long_sums(computation: Computation, card: Card) -> Computation:
             case Reduce():
                 return _split_reduction(op, operands[0], card)
             case CumulativeSum(axis):
-                return _split_running_total(operands[0], axis, card)
+                return _split_cumsum(operands[0], axis, card)
         return None
 
     return simplify(computation, rule)
@@ -54,7 +54,7 @@ def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
     return reshape(x.graph.apply(type(op)((1,)), partial), op.infer(x.type).shape)
 
 
-def _split_running_total(x: Value, axis: int, card: Card) -> Value:
+def _split_cumsum(x: Value, axis: int, card: Card) -> Value:
     lines = CumulativeSum(axis).lines(x.type)
     lanes = _WARP if lines.inner == 1 else 1
     pieces = lines.length // (lanes * _SERIAL_STEPS)
@@ -62,7 +62,7 @@ def _split_running_total(x: Value, axis: int, card: Card) -> Value:
         return x.graph.apply(CumulativeSum(axis), x)
     whole = reshape(x, (lines.outer, lines.length, lines.inner))
     within = x.graph.apply(CumulativeSum(2), _cut(whole, 1, pieces, 0))
-    earlier = _split_running_total(within[:, :-1, -1:], 1, card)
+    earlier = _split_cumsum(within[:, :-1, -1:], 1, card)
     totals = within + pad(earlier, [(0, 0), (1, 0), (0, 0), (0, 0)])
     return reshape(
         narrow(reshape(totals, (lines.outer, -1, lines.inner)), 1, 0, lines.length), x.shape
@@ -70,7 +70,7 @@ def _split_running_total(x: Value, axis: int, card: Card) -> Value:
 
 
 def _cut(x: Value, axis: int, pieces: int, filler: Any) -> Value:
-    """One axis as about `pieces` pieces. An exact division is best: it needs no border."""
+    """Cut one axis into about `pieces` pieces. An exact division is best: it needs no border."""
     extent = x.type.extents[axis]
     nearby = range(pieces, max(pieces * 2 // 3, 1), -1)
     pieces = next((count for count in nearby if extent % (count * _ALIGNMENT) == 0), pieces)

@@ -1,4 +1,4 @@
-"""The rows that sorted ids name: their totals, maps on those, and writes to their tables."""
+"""The rows that sorted ids name: their segment sums, maps on those, and writes to their tables."""
 
 from __future__ import annotations
 
@@ -8,31 +8,24 @@ from typing import Any
 from graphc.codegen.buffers import Buffers
 from graphc.codegen.writer import FusionTracer, Writer, reader_of, vector_index
 from graphc.fusion.fusion import Fusion
-from graphc.fusion.group import rows_of
 from graphc.ir import dtypes
+from graphc.ir.dag import Dag
 from graphc.ir.index import Index, Lookup
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Call, Given, Literal
-from graphc.kernels.config import THREADS, KernelConfig, ceil_div, dividing, widest_vector
-from graphc.ops.reduce import ReduceShape
+from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.ops.scatter_rows import ChunkSum, ScatterRows, SegmentSum
 
 
 @dataclass(frozen=True)
 class ScatterConfig(KernelConfig):
-    """A thread has one vector of one entry's row. The entries run along the `lines`."""
+    """A kernel with a thread for each vector of each entry's row. Entries run along `lines`."""
 
     template, header = "scatter/scatter.cu.j2", "scatter/segment_sum.cuh"
 
     lines: ReduceShape
     width: int
     totals: SegmentSum | None
-
-    @staticmethod
-    def choose(fusion: Fusion, op: SegmentSum | ScatterRows) -> ScatterConfig:
-        assert fusion.group.anchor is not None
-        lines = rows_of(fusion.dag, fusion.group.anchor)
-        width = dividing(widest_vector(fusion), lines.inner)
-        return ScatterConfig(lines, width, op if isinstance(op, SegmentSum) else None)
 
     @property
     def is_of_chunks(self) -> bool:
@@ -44,25 +37,29 @@ class ScatterConfig(KernelConfig):
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         buffers = Buffers(buffers)  # no register may stand in for a table that others write to
-        dag, tracer, puts = fusion.dag, FusionTracer(fusion), fusion.puts
+        dag, tracer, writes = (
+            fusion.dag,
+            FusionTracer(fusion),
+            [x for x in fusion.anchors if fusion.dag[x].op.writes_in_place],
+        )
         entry = Index.variable("entry", self.lines.length)
         element = self.lines.offset(self._line, entry)
-        for member in (node for node in fusion.group.members if node not in puts):
+        for member in (node for node in fusion.group.members if node not in writes):
             if member == fusion.group.anchor:
                 tracer.define(member, Given(dag[member].type.dtype, "sums", element, True))
             else:
                 tracer.define_maps([member], element)
-        stores = [(x, element, tracer.to_store[x]) for x in fusion.writes if x not in puts]
+        stores = [(x, element, tracer.to_store[x]) for x in fusion.writes if x not in writes]
         plain, condition = len(stores), []
-        if puts:  # they agree in their ids, and in which of those are live
-            table, *ids_live, _ = dag.operands(puts[0])
+        if writes:  # they agree in their ids, and in which of those are live
+            table, *ids_live, _ = dag.operands(writes[0])
             extent = dag[table].type.count // self.lines.count
             id_, is_live = (tracer.read_at(node, entry) for node in ids_live)
             is_inside = Call(dtypes.BOOL, "within", (id_, Literal(id_.dtype, extent)))
             condition = [Call(dtypes.BOOL, "&&", (is_live, is_inside))]
             whole = ReduceShape(self.lines.outer, extent, self.lines.inner)
             target = whole.offset(self._line, Index.of(Lookup(id_, extent - 1)))
-            stores += [(x, target, tracer.read_at(dag.operands(x)[-1], element)) for x in puts]
+            stores += [(x, target, tracer.read_at(dag.operands(x)[-1], element)) for x in writes]
         writer = Writer(fusion, tracer, buffers, [*condition, *(value for *_, value in stores)])
         loop = writer.vector_loop(self.width, "line", "entry")
         tests = [loop.value(each).code for each in condition]
@@ -87,5 +84,13 @@ class ScatterConfig(KernelConfig):
         return {"keys": buffers[keys], "count": count, "dtype": dtype, "readers": readers}
 
     def __str__(self) -> str:
-        what = "chunks' totals" if self.is_of_chunks else "merged rows" if self.totals else "rows"
+        what = "chunk sums" if self.is_of_chunks else "segment sums" if self.totals else "rows"
         return f"{self.lines.length} {what} of {self.lines.count}, {self.width} to a thread"
+
+
+def rows_of(dag: Dag, node: int) -> ReduceShape:
+    """Return the rows that an op on sorted ids works on, with the ids along the lines."""
+    op = dag[node].op
+    assert isinstance(op, SegmentSum | ScatterRows)
+    rows = dag.operands(node)[-1] if op.writes_in_place else node
+    return ReduceShape.along(dag[rows].type, op.axis, op.axis)

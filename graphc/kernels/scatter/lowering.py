@@ -7,54 +7,29 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphc.ir.dag import Computation, Dag
+from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ops.builder import Builder
-from graphc.ops.collective import Materialize, Shard
-from graphc.ops.creation import State
 from graphc.ops.elementwise import maximum
 from graphc.ops.indexing import Scatter, take_checked
-from graphc.ops.movement import Reshape, broadcast_to, reshape
+from graphc.ops.movement import broadcast_to, reshape
 from graphc.ops.passing import where
-from graphc.ops.scatter_rows import ChunkSum, ScatterRows, Search, SegmentSum, Sort, SortedIds
+from graphc.ops.scatter_rows import ChunkSum, ScatterRows, Search, SegmentSum
 from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite_nodes
+from graphc.passes.row_updates import as_scatter_rows, row_updates, same_bytes
 from graphc.passes.simplify import SimplifyingBuilder, simplify
 
-_SORTED_BY_A_BLOCK = 1024  # keys
-_MOST_WAYS = 12  # of a merge, whose searches each thread runs side by side
 _LONGEST_SERIAL_SUM = 256  # rows
 
 
-def row_updates(computation: Computation) -> dict[str, int]:
-    """The scatter that makes each state's new value from its old one, if that is all."""
-    dag, found = computation.dag, dict[str, int]()
-    for name, new in computation.updates.items():
-        if isinstance(dag[node := same_bytes(dag, new)].op, Scatter | ScatterRows):
-            old = dag[same_bytes(dag, dag.operands(node)[0])].op
-            found |= {name: node} if isinstance(old, State) and old.key == name else {}
-    return found
-
-
-def same_bytes(dag: Dag, node: int) -> int:
-    """The first node that is this one, but for its shape."""
-    while isinstance(dag[node].op, Reshape | Materialize | Shard):
-        (node,) = dag.operands(node)
-    return node
-
-
-def as_scatter_rows(op: Scatter, x: Value, ids: Value, updates: Value) -> Value:
-    rows = SortedIds(ids, x.type.extents[op.axis], op.axis, last_first=not op.adds)
-    return rows.put(x, rows.of(x) + rows.totals(updates) if op.adds else rows.ordered(updates))
-
-
 def lower_scatters(computation: Computation) -> Computation:
-    def to_put(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+    def to_rows(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return as_scatter_rows(op, *operands) if isinstance(op, Scatter) else None
 
     if computation.has(Scatter):
-        computation = simplify(computation, to_put)
-    if not computation.has(ScatterRows | Sort | SegmentSum):
+        computation = simplify(computation, to_rows)
+    if not computation.has(ScatterRows | SegmentSum):
         return computation
     dag, in_place = computation.dag, _in_place(computation)
 
@@ -66,8 +41,6 @@ def lower_scatters(computation: Computation) -> Computation:
                     return graph.apply(op, *operands)
             case ScatterRows():
                 return _as_map(op.axis, *operands)
-            case Sort(span=None):
-                return _in_merges(*operands)
             case SegmentSum(chunk=None) if (count := operands[0].type.count) > _LONGEST_SERIAL_SUM:
                 # One thread then adds up at most a chunk of rows, and a total for each chunk. A
                 # row comes by way of its key, and two kernels add rows, so chunks are short.
@@ -80,15 +53,15 @@ def lower_scatters(computation: Computation) -> Computation:
 
 
 def _in_place(computation: Computation) -> set[int]:
-    """Nothing may need both values: either the new one has no other use, or the old one."""
+    """Find the scatters that can write in place: nothing needs both their old and new values."""
     dag, live = computation.dag, set(computation.live_nodes())
     updates = Counter(same_bytes(dag, node) for node in computation.updates.values())
     used = {same_bytes(dag, node) for node in computation.outputs}
     for user in (node for node in live if same_bytes(dag, node) == node):
         used.update(same_bytes(dag, operand) for operand in dag.operands(user))
 
-    def takes_all_of_the_old(put: int) -> bool:
-        pending, seen = [same_bytes(dag, dag.operands(put)[0])], {put}
+    def takes_all_of_the_old(scatter: int) -> bool:
+        pending, seen = [same_bytes(dag, dag.operands(scatter)[0])], {scatter}
         while pending:
             if (node := pending.pop()) in computation.results:
                 return False
@@ -96,26 +69,15 @@ def _in_place(computation: Computation) -> set[int]:
             seen |= fresh
         return True
 
-    puts = (node for node in row_updates(computation).values() if updates[node] == 1)
-    return {put for put in puts if put not in used or takes_all_of_the_old(put)}
+    scatters = (node for node in row_updates(computation).values() if updates[node] == 1)
+    return {scatter for scatter in scatters if scatter not in used or takes_all_of_the_old(scatter)}
 
 
 def _as_map(axis: int, x: Value, ids: Value, live: Value, rows: Value) -> Value:
-    """Each row of x looks for its id. What follows fuses on, so no dense gradient is stored."""
+    """Scatter as a map, in which each row of x looks for its id. No dense gradient is stored."""
     wanted = x.graph.arange(x.shape[axis], dtype=ids.dtype)
     entry = x.graph.apply(Search(), ids, wanted)
     is_found = (take_checked(ids, entry, 0) == wanted) & take_checked(live, entry, 0)
     entry = where(is_found, entry, -1)
     is_new = broadcast_to(reshape(entry, (-1, *[1] * (x.ndim - axis - 1))), x.shape) >= 0
     return where(is_new, take_checked(rows, maximum(entry, 0), axis), x)
-
-
-def _in_merges(keys: Value) -> Value:
-    count = keys.type.extents[-1]
-    run = min(count, _SORTED_BY_A_BLOCK)
-    keys = keys.graph.apply(Sort(1, run), keys)
-    while run < count:
-        ways = math.ceil((count / run) ** (1 / math.ceil(math.log(count / run, _MOST_WAYS))))
-        keys = keys.graph.apply(Sort(run, run * ways), keys)
-        run *= ways
-    return keys

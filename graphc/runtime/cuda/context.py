@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from graphc.card import Speed
 from graphc.errors import Error, byte_count
 from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, NoRoom, attempt
 from graphc.runtime.cuda import driver
@@ -25,7 +26,6 @@ from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker
-from graphc.schedule.cost import Speed
 from graphc.schedule.plan import Kernel
 from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 

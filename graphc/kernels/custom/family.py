@@ -1,7 +1,8 @@
-"""A kernel from a user's own template."""
+"""The family of kernels from users' own templates."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,26 @@ from graphc.errors import Error, byte_count
 from graphc.fusion.fusion import Fusion
 from graphc.ir.types import as_count
 from graphc.kernels.config import KernelConfig
+from graphc.kernels.family import Family
 from graphc.ops.custom import CustomKernel
+
+
+class CustomFamily(Family):
+    ops, needs_launch = (CustomKernel,), "one of its kernels needs a launch of its own"
+
+    def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
+        op = fusion.leader
+        assert isinstance(op, CustomKernel)
+        (node,), own = fusion.group.members, op.definition
+        types = [fusion.dag[operand].type for operand in fusion.dag.operands(node)]
+        try:
+            blocks = as_count(own.blocks(*types, **op.arguments), "blocks")
+            nbytes = as_count(own.shared_bytes(*types, **op.arguments), "shared_bytes", least=0)
+            if nbytes > card.shared_bytes:
+                raise Error(f"a block has only {byte_count(card.shared_bytes)} of shared memory")
+        except Error as error:
+            raise fusion.dag[node].site.error(error) from None
+        yield CustomConfig(own.name, blocks, own.threads, nbytes)
 
 
 @dataclass(frozen=True)
@@ -37,19 +57,6 @@ class CustomConfig(KernelConfig):
     blocks: int
     block_threads: int
     block_bytes: int
-
-    @staticmethod
-    def choose(fusion: Fusion, op: CustomKernel, card: Card) -> CustomConfig:
-        (node,), own = fusion.group.members, op.definition
-        types = [fusion.dag[operand].type for operand in fusion.dag.operands(node)]
-        try:
-            blocks = as_count(own.blocks(*types, **op.arguments), "blocks")
-            nbytes = as_count(own.shared_bytes(*types, **op.arguments), "shared_bytes", least=0)
-            if nbytes > card.shared_bytes:
-                raise Error(f"a block has only {byte_count(card.shared_bytes)} of shared memory")
-        except Error as error:
-            raise fusion.dag[node].site.error(error) from None
-        return CustomConfig(own.name, blocks, own.threads, nbytes)
 
     @property
     def shares_launches(self) -> bool:

@@ -1,0 +1,60 @@
+"""The family of attention: one kernel forward, and one each for dQ and for dK and dV."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from graphc.card import Card, Speed
+from graphc.fusion.fusion import Fusion
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation
+from graphc.kernels.attention.config import AttentionConfig
+from graphc.kernels.attention.lowering import FlashAttention, tile_attention
+from graphc.kernels.config import KernelConfig
+from graphc.kernels.family import Family, LoweringOptions, Unit
+from graphc.kernels.gemm.ops import Engine
+from graphc.kernels.layouts import find_strides
+from graphc.ops.attention import DKV, DQ, FORWARD, Attention
+from graphc.ops.collective import materialize
+from graphc.ops.value import Value
+
+_GEMMS = {FORWARD: 2, DQ: 3, DKV: 4}  # of the scores' size. Both gradients compute those again.
+_EFFICIENCY = 0.45  # the part of the tensor cores' peak that it reaches
+
+
+class AttentionFamily(Family):
+    ops, needs_launch = (Attention,), "one of its kernels needs a launch of its own"
+
+    def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
+        return tile_attention(computation, options.card)
+
+    def lower(
+        self, op: FlashAttention, operands: Sequence[Value], options: LoweringOptions
+    ) -> Value | None:
+        """Store the operands that TMA could not load where they lie."""
+        if op.tile.engine is not Engine.WGMMA:
+            return None
+        graph = operands[0].graph
+        stored = (
+            materialize(x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x
+            for slot, x in enumerate(operands)
+        )
+        return graph.apply(op, *stored)
+
+    def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
+        yield AttentionConfig.of(fusion, card)
+
+    def compute_seconds(self, fusion: Fusion, speed: Speed) -> float:
+        ((unit, count),), card = self.multiply_adds(fusion), speed.card
+        dtype = fusion.dag[fusion.dag.operands(fusion.group.leader)[0]].type.dtype
+        if card is None or unit is not Unit.TENSOR_16 or not card.mma_rate(dtype):
+            return count / (speed.multiply_adds / 2)
+        rate = card.architecture.tensor16 if card.has_wgmma else card.mma_rate(dtype)
+        return count / (_EFFICIENCY * rate * card.multiprocessors * card.hertz)
+
+    def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
+        op = fusion.leader
+        assert isinstance(op, Attention)
+        q, k = (fusion.dag[node].type for node in fusion.dag.operands(fusion.group.leader)[:2])
+        count = _GEMMS[op.results] * q.count * k.extents[2] // (1 + op.is_causal)
+        yield Unit.TENSOR_16 if q.dtype in dtypes.HALVES else Unit.fma(q.dtype), count

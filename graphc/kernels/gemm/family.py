@@ -1,0 +1,124 @@
+"""The family of matrix products (GEMMs). `lowering.py` picks an engine, and `tiles.py` a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphc.card import Card, Speed
+from graphc.fusion.fusion import Fusion
+from graphc.fusion.group import FusionGroup
+from graphc.ir import dtypes
+from graphc.ir.dag import Computation, Dag
+from graphc.ir.op import Kind
+from graphc.kernels.config import THREADS, KernelConfig, ceil_div
+from graphc.kernels.family import Family, LoweringOptions, Unit
+from graphc.kernels.gemm import lowering, tiles
+from graphc.kernels.gemm.direct import DirectConfig, is_fixed
+from graphc.kernels.gemm.fma import FmaConfig
+from graphc.kernels.gemm.gates import cut_sliced_products
+from graphc.kernels.gemm.ops import Engine, Gemm
+from graphc.kernels.gemm.padding import pad_odd_rows
+from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
+from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig, straddling
+from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
+from graphc.kernels.stages import (
+    DEPENDENT_CYCLES,
+    SHARING_CYCLES,
+    StageBudget,
+    StageOption,
+    instructions,
+)
+from graphc.ops.linalg import MatMul
+from graphc.ops.value import Value
+from graphc.passes.simplify import simplify
+
+_MOST_GEMMS = 8  # in one stage of a persistent kernel
+_CONFIGS: dict[Engine, Any] = {
+    Engine.FMA: FmaConfig,
+    Engine.DIRECT: DirectConfig,
+    Engine.MMA: MmaConfig,
+    Engine.WGMMA: WgmmaConfig,
+}
+
+
+class GemmFamily(Family):
+    """A GEMM takes in maps as its epilogue; and in a persistent kernel, GEMMs of its shape."""
+
+    ops = (MatMul,)
+
+    def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
+        if not computation.has(MatMul):
+            return computation
+        computation = absorb_transposes(computation)
+        if options.is_staged:
+            return simplify(cut_sliced_products(computation))
+        return pad_odd_rows(expand_thin_products(computation))
+
+    def lower(self, op: MatMul, operands: Sequence[Value], options: LoweringOptions) -> Value:
+        lower = lowering.lower_for_stage if options.is_staged else lowering.lower_for_launch
+        return lower(operands, op.precision or options.precision, options.card)
+
+    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
+        if guest.anchor is None:
+            return guest.is_epilogue_of(host)
+        gemms = [x for n in host.members + guest.members if (x := dag[n]).op.kind is Kind.ANCHOR]
+        return len(gemms) <= _MOST_GEMMS and all(
+            isinstance(x.op, Gemm) and x.op.is_staged and x.type == gemms[0].type for x in gemms
+        )
+
+    def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
+        problem = GemmProblem.of(fusion)
+        if problem.engine is Engine.WGMMA:
+            problem = replace(problem, straddles=straddling(fusion))
+        (best, _), config = tiles.best_tile(problem, card), _CONFIGS[problem.engine]
+        yield config.of(fusion, best, card)
+        for tile in tiles.candidates(problem, card):
+            if tile != best and tile.order == best.order:
+                yield config.of(fusion, tile, card)
+
+    def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
+        for tile in tiles.candidates(GemmProblem.of(fusion), budget.card):
+            assert isinstance(tile, DirectTile)
+            yield _stage_option(fusion, DirectConfig.of(fusion, tile, budget.card), budget)
+
+    def compute_seconds(self, fusion: Fusion, speed: Speed) -> float:
+        problem, epilogue = GemmProblem.of(fusion), super().compute_seconds(fusion, speed)
+        if speed.card is None:
+            return epilogue + fusion.group.elements * problem.k_per_split / speed.multiply_adds
+        return epilogue + tiles.best_tile(problem, speed.card)[1] / speed.card.hertz
+
+    def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
+        for problem in (GemmProblem.of(fusion, node) for node in fusion.anchors):
+            yield _unit(problem), problem.batch * problem.m * problem.k * problem.n
+
+
+def _unit(problem: GemmProblem) -> Unit:
+    if problem.engine is Engine.FMA:
+        return Unit.fma(problem.dtype)
+    if problem.dtype == dtypes.FLOAT32:
+        return Unit.TENSOR_SPLIT if problem.is_3xtf32 else Unit.TENSOR_TF32
+    return Unit.TENSOR_64 if problem.dtype == dtypes.FLOAT64 else Unit.TENSOR_16
+
+
+def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> StageOption:
+    tile, seen = config.tile, set[int]()
+    may_hold = config.tiles <= budget.blocks and config.fetches_whole
+    cycles, words = float(budget.load_cycles + 2 * SHARING_CYCLES), 0
+    for node, problem in zip(fusion.anchors, config.problems, strict=True):
+        steps, lines = tile.steps(problem), 0
+        for slot, operand in enumerate(fusion.dag.operands(node)):
+            needed = steps * tile.fragment_words(problem, slot)
+            fits = may_hold and words + needed <= budget.spare_words
+            if operand not in seen and fits and is_fixed(fusion, operand, budget.fixed):
+                words += needed
+            elif operand not in seen:
+                lines += (tile.block_m, tile.block_n)[slot]
+            seen.add(operand)
+        least = 0 if config.fetches_whole else budget.load_cycles
+        cycles += steps * max(tile.step_cycles(problem, budget.card, lines), least)
+    visited = ceil_div(tile.block_m * tile.block_n, THREADS)
+    work = instructions(fusion, fusion.group.elements) + 2 * tile.k_slices * len(fusion.anchors)
+    finishing = work * (DEPENDENT_CYCLES + 2 * visited) + visited * len(fusion.writes) * 40
+    return StageOption(config, cycles + finishing, words)
