@@ -11,7 +11,7 @@ class Error(Exception):
 
 
 def unknown(what: str, name: object, known: Iterable[object]) -> Error:
-    """An error for a name that does not exist, which suggests the nearest one that does."""
+    """Return an error for a name that does not exist, suggesting the nearest one that does."""
     choices = [str(choice) for choice in known]
     nearest = difflib.get_close_matches(str(name), choices, n=1)
     if nearest:
@@ -24,7 +24,7 @@ def unknown(what: str, name: object, known: Iterable[object]) -> Error:
 
 
 def byte_count(nbytes: int) -> str:
-    """A size as people read it, such as '3.1 MiB'."""
+    """Return a size as people read it, such as '3.1 MiB'."""
     for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >= 1 << power:
             return f"{nbytes / (1 << power):.1f} {unit}"

@@ -18,7 +18,7 @@ from graphc.errors import Error
 
 
 def as_path(given: Any, expectation: str) -> Path:
-    """`given` as a path that a file can have. `expectation` begins the error for another type."""
+    """Return `given` as a path that a file can have. `expectation` begins the type's error."""
     if not isinstance(given, str | bytes | os.PathLike):
         raise Error(f"{expectation}, not {type(given).__name__}")
     with suppress(UnicodeError):
@@ -40,12 +40,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """Raise now the error that `replacing(path)` would raise later."""
     with _scratch_for(path) as (scratch, _):
         scratch.touch()
 
 
 def remove_leftovers(path: str | os.PathLike[str]) -> None:
-    """The scratch files of writers that were killed. No other may be writing `path`."""
+    """Remove the scratch files of writers that were killed. No other may be writing `path`."""
     for leftover in glob.glob(
         f"{glob.escape(_scratch_prefix(Path(os.path.realpath(path))))}*.partial"
     ):
@@ -71,7 +72,7 @@ def claiming(path: str | os.PathLike[str], refusal: str) -> Iterator[None]:
 
 
 def _locked(path: Path) -> IO[bytes]:
-    """An open file with a `flock`. Its holder removes it, and a removed one does not count."""
+    """Open `path` with a `flock`. Its holder removes it, and a removed one does not count."""
     while True:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("ab"))
@@ -106,5 +107,5 @@ def _scratch_for(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
 
 
 def _scratch_prefix(target: Path) -> str:
-    """It tells whose file it is, and is short however long that one's name."""
+    """Return how the scratch files of `target` begin: short, however long its own name is."""
     return str(target.with_name(f".{zlib.crc32(os.fsencode(target.name)):08x}."))

@@ -23,7 +23,7 @@ def uniform(low: float = 0.0, high: float = 1.0) -> Initializer:
 
 
 def spectral(radius: float = 1.0) -> Initializer:
-    """A normal matrix, scaled so that its largest eigenvalue, real or not, has this magnitude."""
+    """Draw a normal matrix whose largest eigenvalue, real or not, has the magnitude `radius`."""
 
     def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
         if len(shape) != 2 or shape[0] != shape[1]:
@@ -35,7 +35,7 @@ def spectral(radius: float = 1.0) -> Initializer:
 
 
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Inputs and outputs of one unit: of (inputs, units), or of a filter (out, in, *window)."""
+    """Return the fan-in and fan-out of (inputs, units), or of a filter (out, in, *window)."""
     if len(shape) > 2:
         window = math.prod(shape[2:])
         return shape[1] * window, shape[0] * window
@@ -45,7 +45,7 @@ def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
 def _scaled(
     gain: float, fan: Callable[[int, int], float], is_normal: bool
 ) -> Callable[[], Initializer]:
-    """Numbers of mean 0 and variance gain / fan."""
+    """Return a maker of initializers with mean 0 and variance gain / fan."""
 
     def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
         std = math.sqrt(gain / max(fan(*_fans(shape)), 1))
@@ -79,7 +79,7 @@ def is_initializer(spec: Any) -> bool:
 
 
 def as_initializer(spec: Any) -> Initializer:
-    """From a name, a mapping such as {"op": "normal", "std": 0.02}, or a function."""
+    """Make an initializer of a name, a function, or a mapping: {"op": "normal", "std": 0.02}."""
     if callable(spec):
         function: Initializer = spec
         return function

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 
 class Public:
-    """The members in `_public` are kept for good. `dir` and completion offer no others."""
+    """A class whose `dir` and completion offer only `_public`: the members kept for good."""
 
     __slots__ = ()
     _public: ClassVar[str]  # separated by spaces

@@ -15,7 +15,7 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def rebuilder(tree: Any) -> Callable[[Iterator[Any]], Any]:
-    """A function that puts leaves back into the structure of `tree`."""
+    """Return a function that puts leaves back into the structure of `tree`."""
     if isinstance(tree, Mapping):
         named = {key: rebuilder(branch) for key, branch in tree.items()}
         return lambda items: {key: rebuild(items) for key, rebuild in named.items()}
@@ -26,11 +26,12 @@ def rebuilder(tree: Any) -> Callable[[Iterator[Any]], Any]:
 
 
 def like(tree: Any, items: Iterable[Any]) -> Any:
+    """Return `items` as the leaves of a tree with the structure of `tree`."""
     return rebuilder(tree)(iter(items))
 
 
 def leaves_like(model: Any, tree: Any) -> list[Any] | None:
-    """The leaves of `tree`, in the order of `model`'s. None if their structures differ."""
+    """Return the leaves of `tree`, in the order of `model`'s. None if the structures differ."""
     if isinstance(model, Mapping):
         if not isinstance(tree, Mapping) or tree.keys() != model.keys():
             return None

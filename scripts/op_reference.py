@@ -10,7 +10,7 @@ import graphc
 from graphc.ops.operation import VOCABULARY
 
 TITLES = {
-    "builder": "Inputs and params",
+    "params": "Inputs and params",
     "creation": "Constants",
     "elementwise": "Elementwise",
     "passing": "Choices and casts",
@@ -46,8 +46,9 @@ files. An op means what it means in NumPy 2, with the exceptions in [numerics](n
 
 
 def call_text(name: str, function: Callable[..., Any]) -> str:
-    homes = {"graphc.": graphc, "nn.": graphc.nn, "random.": graphc.random, "g.": graphc.Graph}
-    prefix = next((p for p, home in homes.items() if getattr(home, name, None) is function), "")
+    homes = {"graphc.": graphc, "nn.": graphc.nn, "random.": graphc.random}
+    other = "g." if name in dir(graphc.Graph()) else ""
+    prefix = next((p for p, home in homes.items() if getattr(home, name, None) is function), other)
     signature = inspect.signature(function)
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     shown = inspect.Signature(parameters[1:] if prefix == "g." else parameters)
@@ -69,6 +70,7 @@ def main() -> None:
         if module == "elementwise":
             formulas = sorted(n for n, f in VOCABULARY.items() if f.__module__.endswith(".formula"))
             print(f"In `graphc`: {', '.join(f'`{name}`' for name in formulas)}.\n")
+            ours |= {n: VOCABULARY[n] for n in formulas if f"`{n}`" not in VOCABULARY[n].__doc__}
         print("| Op | Meaning |\n|---|---|")
         for name, function in ours.items():
             print(f"| {call_text(name, function)} | {' '.join(str(function.__doc__).split())} |")

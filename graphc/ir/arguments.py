@@ -28,7 +28,7 @@ _STAND_INS: dict[Any, Any] = {bool: (Integral, np.bool_), int: Integral, float: 
 
 
 def typed(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """For a public function that is no op. `operation` does the same for those."""
+    """Make a public function name an argument of the wrong type, as `operation` does for ops."""
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -46,7 +46,7 @@ def typed(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def wrong_argument(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> str | None:
-    """What is wrong with the first argument that is not of its annotated type, if one is not."""
+    """Say what is wrong with the first argument that is not of its annotated type, if any."""
     function = inspect.unwrap(function)
     with suppress(TypeError):  # Python says well enough which argument is missing or unknown
         call = inspect.signature(function).bind(*args, **kwargs)

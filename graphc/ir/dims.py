@@ -102,7 +102,7 @@ class Dim:
     __rmul__ = __mul__
 
     def __neg__(self) -> Size:
-        return self * -1
+        return _collect({factors: -scale for factors, scale in self._terms.items()})
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -118,10 +118,10 @@ class Dim:
     def __rfloordiv__(self, other: int) -> Size:
         return _divide(other, self)
 
-    def __mod__(self, other: Size) -> Size:
+    def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
-    def __rmod__(self, other: int) -> Size:
+    def __rmod__(self, other: Any) -> Any:
         return other - other // self * self
 
     def __truediv__(self, other: Any) -> Any:
@@ -144,7 +144,7 @@ class Dim:
         return self._text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The innermost factors go first, so that `pickle` and `deepcopy` do not recurse."""
+        """Pickle the innermost factors first, so that `pickle` and `deepcopy` do not recurse."""
         return _rebuilt, (_factors_in(self, lambda _: False), self._terms)
 
 
@@ -152,7 +152,7 @@ Size: TypeAlias = int | Dim
 
 
 def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
-    """The number that `size` stands for, given the named sizes."""
+    """Return the number that `size` stands for, given the named sizes."""
     values: dict[_Factor, int] = {}
 
     def total(size: Size) -> int:
@@ -181,7 +181,7 @@ def names_in(size: Size) -> set[str]:
 
 
 def positive_part(size: Size) -> Size:
-    """max(size, 0)."""
+    """Return max(size, 0)."""
     if isinstance(size, int):
         return max(size, 0)
     low, high = _bounds(size)
@@ -196,7 +196,7 @@ def positive_part(size: Size) -> Size:
 
 
 def is_positive(size: Size) -> Size:
-    """1 if size > 0, and else 0."""
+    """Return 1 if size > 0, and else 0."""
     low, high = _bounds(size)
     if (low, high) == (0, 1):
         return size
@@ -210,7 +210,7 @@ def smaller(a: Size, b: Size) -> Size:
 
 
 def from_front(index: Size, extent: Size) -> Size:
-    """An index that counts from the back if it is negative, as one that counts from the front."""
+    """Turn an index that counts from the back if it is negative into one from the front."""
     return extent + index if index != 0 and _bounds(index)[1] <= 0 else index
 
 
@@ -224,7 +224,7 @@ def may_equal(a: Size, b: Size) -> bool:
 
 
 def loosened(size: Size) -> Size:
-    """The same size, as a computed one, which `may_equal` any other."""
+    """Return the same size, as a computed one, which `may_equal` any other."""
     return _Factor.of(_SUM, _plain_bounds(size), size)
 
 
@@ -242,7 +242,7 @@ def _rebuilt(factors: Iterable[_Factor], terms: _Terms) -> Dim:
 
 
 def _factors_in(size: Size, is_skipped: Callable[[_Factor], bool]) -> list[_Factor]:
-    """Each once, after those in its arguments."""
+    """Return the factors of `size`, each once, and after those in its arguments."""
     done: dict[_Factor, None] = {}
     pending = [factor for factors in _terms(size) for factor in factors if not is_skipped(factor)]
     while pending:
@@ -255,7 +255,7 @@ def _factors_in(size: Size, is_skipped: Callable[[_Factor], bool]) -> list[_Fact
 
 
 def _lone_factor(size: Size, function: str) -> tuple[_Factor, int] | None:
-    """The factor and the number, if the size is such a function plus a number."""
+    """Return the factor and the number, if the size is such a function plus a number."""
     terms = dict(_terms(size))
     number = terms.pop((), 0)
     match list(terms.items()):
@@ -287,7 +287,7 @@ def _divide(numerator: Any, denominator: Any) -> Size:
 
 
 def _exact_quotient(numerator: Size, denominator: Size) -> Size | None:
-    """Tries the quotient of those terms that the denominator's first term divides."""
+    """Return the exact quotient, if the terms that the denominator's first divides give it."""
     if numerator == denominator:
         return 1
     (divisors, divisor), *_ = _terms(denominator).items()
@@ -302,7 +302,7 @@ def _exact_quotient(numerator: Size, denominator: Size) -> Size | None:
 
 
 def _bounds(size: Size) -> _Bounds:
-    """The least and the greatest that it can be, or wider. A max(x, 0) is tried as x and as 0."""
+    """Return bounds on `size`, perhaps loose ones. A max(x, 0) is tried as x and as 0."""
     cases = [
         (factors[0], scale)
         for factors, scale in _terms(size).items()

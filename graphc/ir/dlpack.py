@@ -56,7 +56,7 @@ class _Versioned(ctypes.Structure):
 
 
 def _opened(capsule: Any) -> tuple[_Header, _Versioned | None]:
-    """A capsule from before DLPack 1.0 has no version and no flags."""
+    """Return a capsule's tensor, and its version and flags, which it lacks before DLPack 1.0."""
     address = _pointer_of(capsule, name := _name_of(capsule))
     if name == b"dltensor":
         return _Header.from_address(address), None
@@ -80,7 +80,7 @@ class Tensor:
 
     @staticmethod
     def of(interface: dict[str, Any], owner: Any, dtype: DType | None = None) -> Tensor:
-        """From NumPy's array interface, or CUDA's."""
+        """Return the tensor that NumPy's array interface, or CUDA's, describes."""
         dtype = np.dtype(interface["typestr"]) if dtype is None else dtype
         shape, strides = tuple(interface["shape"]), interface.get("strides")
         return Tensor(interface["data"][0], shape, strides, dtype, owner)
@@ -96,7 +96,7 @@ class Tensor:
         }
 
     def view(self) -> np.ndarray:
-        """If the address is a GPU's, this array may be measured and reshaped, but never read."""
+        """Return an array over this memory. A GPU's may be measured and reshaped, never read."""
         described = SimpleNamespace(__array_interface__=self.interface, owner=self.owner)
         return np.asarray(described).view(self.dtype)
 
@@ -118,7 +118,7 @@ def to_capsule(
 
 
 def take(producer: Any, **request: Any) -> Tensor:
-    """What `producer.__dlpack__` gives. Letting go of the tensor calls its deleter."""
+    """Return the tensor that `producer.__dlpack__` gives. Letting go of it calls its deleter."""
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, **request)
     except TypeError:  # a producer from before DLPack 1.0

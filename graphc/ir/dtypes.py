@@ -31,7 +31,7 @@ _BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 
 def as_dtype(spec: Any) -> DType:
-    """The dtype that a name, a NumPy type or a Python type stands for."""
+    """Return the dtype that a name, a NumPy type or a Python type stands for."""
     if spec is float:
         return FLOAT32
     name = np.dtype(spec).name if isinstance(spec, type | np.dtype) else spec
@@ -41,17 +41,17 @@ def as_dtype(spec: Any) -> DType:
 
 
 def widened(dtype: DType) -> DType:
-    """The type that arithmetic on `dtype` is done in."""
+    """Return the type that arithmetic on `dtype` is done in."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def floating(dtype: DType) -> DType:
-    """The type of a fractional result computed from `dtype`."""
+    """Return the type of a fractional result computed from `dtype`."""
     return dtype if dtype in FLOATS else FLOAT32
 
 
 def common(first: DType, *rest: DType) -> DType:
-    """NumPy's promotion, except that an integer takes the type of any float that it meets."""
+    """Promote types as NumPy does, except that an integer takes the type of any float it meets."""
     floats = {dtype for dtype in (first, *rest) if dtype in FLOATS}
     if not floats:
         return np.result_type(first, *rest)
@@ -61,7 +61,7 @@ def common(first: DType, *rest: DType) -> DType:
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
-    """The least and the greatest value of `dtype`."""
+    """Return the least and the greatest value of `dtype`."""
     if dtype in FLOATS:
         return -np.inf, np.inf
     return (False, True) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -12,7 +12,7 @@ from graphc.ir.dtypes import DType
 
 
 def as_numbers(data: Any) -> np.ndarray:
-    """`data` as an array of real numbers, in whatever type NumPy gives it."""
+    """Return `data` as an array of real numbers, in whatever type NumPy gives it."""
     try:
         array = _on_the_host(data)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
@@ -24,7 +24,7 @@ def as_numbers(data: Any) -> np.ndarray:
 
 
 def as_host_array(data: Any, dtype: DType | None = None) -> np.ndarray:
-    """`data` in `dtype`. By default an array keeps its type, and Python floats become float32."""
+    """Return `data` in `dtype`. By default arrays keep their type and Python floats are float32."""
     array = as_numbers(data)
     if dtype is None:
         is_typed = hasattr(data, "dtype") or hasattr(data, "__dlpack__")

@@ -10,10 +10,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, TypeAlias
-
-if TYPE_CHECKING:
-    from graphc.ir.scalar import Scalar
+from typing import Any, TypeAlias
 
 _OFFSETS_KEPT = 1024  # a model's layers ask for the same few again and again
 
@@ -61,12 +58,12 @@ class Digit:
 class Lookup:
     """An index that is data, already known to lie between 0 and `high`."""
 
-    scalar: Scalar
+    scalar: Any  # opaque to the algebra, but for its `variables` and its `serial` number
     high: int
 
     @property
     def variables(self) -> frozenset[str]:
-        return self.scalar.variables
+        return frozenset(self.scalar.variables)
 
     @property
     def rank(self) -> str:
@@ -89,7 +86,7 @@ class Index:
 
     @staticmethod
     def variable(name: str, extent: int, stride: int = 1) -> Index:
-        """A variable that takes the multiples of `stride` below `extent`."""
+        """Return a variable that takes the multiples of `stride` below `extent`."""
         return Index.of(Variable(name, (extent - 1) // stride, stride)) * stride
 
     @cached_property
@@ -146,14 +143,14 @@ class Index:
         return self.offset % unit == 0 and all(scale % unit == 0 for _, scale in self.terms)
 
     def _split(self, unit: int) -> tuple[Index, Index]:
-        """`whole` and `rest`, where self = whole * unit + rest and 0 <= rest.low < unit."""
+        """Return `whole` and `rest`, where self = whole * unit + rest and 0 <= rest.low < unit."""
         whole = tuple((atom, scale // unit) for atom, scale in self.terms if scale % unit == 0)
         rest = Index(tuple(term for term in self.terms if term[1] % unit), self.offset)
         carry = rest.low // unit
         return Index(whole, carry), rest - carry * unit
 
     def _factor(self, number: int) -> tuple[int, Index, Index] | None:
-        """The largest `unit` in `number` with self = coarse * unit + fine and fine < unit."""
+        """Find the largest `unit` in `number` with self = coarse * unit + fine and fine < unit."""
         unit = number
         for _, scale in self.terms:
             unit = math.gcd(unit, scale)
@@ -177,7 +174,7 @@ Guard: TypeAlias = tuple[Within, ...]
 
 
 def within(index: Index, extent: int) -> Guard:
-    """0 <= index < extent, on as few variables as decide it. Empty if it always holds."""
+    """Return the guard 0 <= index < extent, on the fewest variables. Empty if it always holds."""
     if index.low >= 0 and index.high < extent:
         return ()
     if factored := index._factor(extent):
@@ -188,7 +185,7 @@ def within(index: Index, extent: int) -> Guard:
 
 @lru_cache(_OFFSETS_KEPT)
 def flatten(position: tuple[Index, ...], extents: tuple[int, ...]) -> Index:
-    """The row-major offset of a position."""
+    """Return the row-major offset of a position."""
     terms, start, stride = list[tuple[Atom, int]](), 0, 1
     for index, extent in zip(reversed(position), reversed(extents), strict=True):
         terms += [(atom, scale * stride) for atom, scale in index.terms]
@@ -201,7 +198,7 @@ def flatten(position: tuple[Index, ...], extents: tuple[int, ...]) -> Index:
 
 @lru_cache(_OFFSETS_KEPT)
 def unflatten(offset: Index, extents: tuple[int, ...]) -> tuple[Index, ...]:
-    """The position at a row-major offset."""
+    """Return the position at a row-major offset."""
     position = []
     stride = total = math.prod(extents)
     for extent in extents:

@@ -27,7 +27,7 @@ class Site:
     _moved: dict[str | int | None, Site] = field(default_factory=dict, init=False, repr=False)
 
     def on(self, context: str | int | None) -> Site:
-        """This site, pinned elsewhere."""
+        """Return this site, pinned elsewhere."""
         if context != self.context and context not in self._moved:
             self._moved[context] = replace(self, context=context)
         return self._moved.get(context, self)
@@ -37,7 +37,7 @@ class Site:
         return self.name or self.operation
 
     def error(self, problem: object, operands: Sequence[tuple[str, TensorType]] = ()) -> Error:
-        """`problem`, as an error that says where it happened and on what."""
+        """Return `problem`, as an error that says where it happened and on what."""
         width = max((len(label) for label, _ in operands), default=0)
         lines = [f"  {label:{width}}  {type_}" for label, type_ in operands]
         return Error("\n".join([f"{self}: {problem}", *lines]))
@@ -48,7 +48,7 @@ class Site:
 
 
 def user_line() -> str:
-    """The file and line of the nearest caller outside graphc."""
+    """Return the file and line of the nearest caller outside graphc."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         if frame.f_code.co_filename == _COMMAND_LINE:
@@ -58,7 +58,7 @@ def user_line() -> str:
 
 
 def warn(message: str) -> None:
-    """Blames the nearest caller outside graphc, for whose line Python shows a message once."""
+    """Warn at the nearest caller outside graphc, for whose line Python shows a message once."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

@@ -31,7 +31,7 @@ FAULT_FLAG = Role.FAULT.value + "flag"
 
 
 @dataclass(frozen=True)
-class Variable:
+class StateSpec:
     """The declaration of one piece of state. `initial` is called when it is first needed."""
 
     type: TensorType
@@ -40,7 +40,7 @@ class Variable:
 
 
 def check_storable(name: str) -> None:
-    """A checkpoint holds its names as UTF-8."""
+    """Refuse a name that a checkpoint, which holds its names as UTF-8, could not save."""
     try:
         name.encode()
     except UnicodeEncodeError:
@@ -48,6 +48,6 @@ def check_storable(name: str) -> None:
 
 
 def stable_key(seed: int, name: str) -> int:
-    """64 bits that depend on a seed and a name alone, so that adding a node disturbs no other."""
+    """Return 64 bits that depend on a seed and a name alone, so a new node disturbs no other."""
     text = f"{seed}/{name}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")

@@ -61,7 +61,7 @@ def compile(
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())
     training = bool(updates if training is None else training)
     results = [value.node for value in (*trees.leaves(outputs), *checked.values())]
-    graph.cautions.give(graph.dag, results, checked, training)
+    graph.cautions.give(graph.dag, results, [graph.states[x].node for x in checked], training)
     setting = Setting({}, training, precision, splits_batch=bool(parallel))
     return Program(graph, outputs, checked, on, setting, bool(debug))
 

@@ -15,7 +15,7 @@ import numpy as np
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.sharding import Split
-from graphc.ir.state import FAULT_FLAG, Role, Variable
+from graphc.ir.state import FAULT_FLAG, Role, StateSpec
 from graphc.ir.types import TensorType
 from graphc.model.faults import FaultWatch
 from graphc.model.replicas import Replicas
@@ -46,8 +46,8 @@ class Cached(NamedTuple):
 class Store:
     """The buffers of each piece of state, made on first use and moved to where they are needed."""
 
-    def __init__(self, variables: dict[str, Variable]) -> None:
-        variables[FAULT_FLAG] = Variable(
+    def __init__(self, variables: dict[str, StateSpec]) -> None:
+        variables[FAULT_FLAG] = StateSpec(
             TensorType((), dtypes.INT32), lambda: np.zeros((), np.int32)
         )
         self.variables = variables
@@ -196,7 +196,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A param's present value becomes its initial one: an initializer may be a lambda."""
-        variables, present = dict[str, Variable](), dict[str, np.ndarray]()
+        variables, present = dict[str, StateSpec](), dict[str, np.ndarray]()
         with self.lock:
             self._check_open()
             for name, variable in self.variables.items():
@@ -293,7 +293,7 @@ class Params(MutableMapping[str, Array]):
         return self._store.read(name) if name in self else default
 
     def __repr__(self) -> str:
-        types: Mapping[str, Variable] = self._store.variables
+        types: Mapping[str, StateSpec] = self._store.variables
         return f"Params({', '.join(f'{name}: {types[name].type}' for name in self)})"
 
     def _known(self, name: str) -> str:

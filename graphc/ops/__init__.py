@@ -1,31 +1,17 @@
 """The primitives, one family a module, each beside the functions that build with it."""
 
-from graphc.ops import (
-    builder,
+# These fill the vocabulary, in which the operators and methods of `core` find their functions.
+from graphc.ops import (  # noqa: F401
     collective,
     creation,
     elementwise,
     indexing,
     linalg,
     movement,
+    params,
     passing,
     random,
     reduce,
     slicing,
     subscript,
 )
-
-__all__ = [
-    "builder",
-    "collective",
-    "creation",
-    "elementwise",
-    "indexing",
-    "linalg",
-    "movement",
-    "passing",
-    "random",
-    "reduce",
-    "slicing",
-    "subscript",
-]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from graphc.ir.dag import Dag
 from graphc.ir.site import warn
-from graphc.ops.creation import State
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Caution:
 
 @dataclass
 class Cautions:
-    """Those of a graph that have not been given yet, each with its nodes."""
+    """The cautions of a graph that have not been given yet, each with its nodes."""
 
     pending: dict[Caution, list[int]] = field(default_factory=dict)
 
@@ -26,15 +25,14 @@ class Cautions:
         self.pending.setdefault(caution, []).append(node)
 
     def give(
-        self, dag: Dag, results: Collection[int], updated: Collection[str], training: bool
+        self, dag: Dag, results: Collection[int], updated: Iterable[int], training: bool
     ) -> None:
-        """A node that no updated param reaches is frozen on purpose."""
+        """Warn of nodes that `results` need. One that no `updated` param reaches is just frozen."""
         if not (relevant := [each for each in self.pending if each.in_training == training]):
             return
         concerned = set(dag.needed_by(results))
         if training:
-            keys = {n: op.key for n in concerned if isinstance(op := dag[n].op, State)}
-            concerned &= dag.affected_by(node for node, key in keys.items() if key in updated)
+            concerned &= dag.affected_by(updated)
         for caution in relevant:
             if nodes := [node for node in self.pending[caution] if node in concerned]:
                 del self.pending[caution]

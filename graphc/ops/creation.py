@@ -6,7 +6,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +19,8 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Coordinate, Element, Literal, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape, as_size
+from graphc.ops.core import Builder, Value
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
-
-if TYPE_CHECKING:
-    from graphc.ops.builder import Builder
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class IsTraining(Op):
-    """Stands for `compile`'s `training`, which replaces it with a constant."""
+    """A placeholder for `compile`'s `training`, which replaces it with a constant."""
 
     name, kind = "is_training", Kind.VIEW
 
@@ -117,7 +114,7 @@ class IsTraining(Op):
 
 @dataclass(frozen=True)
 class Like(Op):
-    """One number, in its operand's shape. It becomes `Full` once the graph is sharded.
+    """An array of one number, in its operand's shape. It becomes `Full` once the graph is sharded.
 
     Until then it follows its operand's split. It also keeps the operand alive, so that a program
     of gradients alone still refuses sizes at which the loss has no meaning.
@@ -220,7 +217,7 @@ def arange(
     dtype = dtypes.INT64 if dtype is None else dtypes.as_dtype(dtype)
     counted_in = dtypes.INT32 if dtype == dtypes.INT32 else dtypes.INT64
     steps = graph.apply(Iota((dims.positive_part(span) + abs(step) - 1) // abs(step), counted_in))
-    numbers: Value = steps if (start, step) == (0, 1) else steps * step + start
+    numbers = steps if (start, step) == (0, 1) else steps * step + start
     return numbers.astype(dtype)
 
 
@@ -230,8 +227,7 @@ def eye(
 ) -> Value:
     """Ones on the k-th diagonal, zeros elsewhere."""
     rows, columns = arange(graph, n_rows), arange(graph, n_rows if n_cols is None else n_cols)
-    diagonal: Value = rows[:, None] + k == columns
-    return diagonal.astype(dtype)
+    return (rows[:, None] + k == columns).astype(dtype)
 
 
 @operation

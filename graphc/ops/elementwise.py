@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,13 +19,14 @@ from graphc.ops.passing import stop_gradient, where
 from graphc.ops.value import Value
 
 ANY, NUMBERS, FLOATS = Domain.ANY, Domain.NUMBERS, Domain.FLOATS
+_Binary: TypeAlias = Callable[[Any, Any], Value]
 
 
 def _special(name: str, reference: Any, derivative: Any, cost: int = COSTLY) -> Unary:
     return unary(name, reference, FLOATS, derivative, cost=cost)
 
 
-def _comparison(name: str, reference: Any, symbol: str, domain: Domain = ANY) -> Any:
+def _comparison(name: str, reference: Any, symbol: str, domain: Domain = ANY) -> _Binary:
     return binary(name, reference, domain, symbol=symbol, is_predicate=True)
 
 
@@ -53,7 +54,7 @@ def _winner_takes(g: Value, wins: Value, ties: Value) -> Value:
 
 
 def _share(a: Value, b: Value) -> Value:
-    """Of exp(a) in exp(a) + exp(b). An impossible term has none, and equal infinities halves."""
+    """Return exp(a) / (exp(a) + exp(b)): 0 if a is -inf, and a half if both are +inf."""
     if any(math.isfinite(number) for number in map(literal, (a, b)) if number is not None):
         return sigmoid(a - b)
     return sigmoid(where(isinf(a) & (a == b), minimum(stop_gradient(a), 0), a - b))
@@ -70,7 +71,7 @@ cos: Unary
 cosh: Unary
 sigmoid: Unary
 isinf: Unary
-minimum: Callable[[Any, Any], Value]
+minimum: _Binary
 
 # fmt: off
 add = binary("add", np.add, ANY, lambda g, y, a, b: g, lambda g, y, a, b: g, symbol="+")
@@ -164,10 +165,46 @@ bitwise_invert = unary("bitwise_invert", np.invert, Domain.BITS)
 bitwise_left_shift = binary("bitwise_left_shift", np.left_shift, Domain.INTEGERS)
 bitwise_right_shift = binary("bitwise_right_shift", np.right_shift, Domain.INTEGERS)
 
+# The docstrings of those whose names do not say all.
+_MEANINGS: dict[Callable[..., Value], str] = {
+    divide: "x1 / x2. A quotient of integers is float32.",
+    floor_divide: "x1 / x2, rounded down.",
+    remainder: "What `floor_divide` leaves over, with the sign of x2.",
+    pow: "x1 to the power of x2. A negative power of an integer is truncated.",
+    maximum: "The larger of x1 and x2, or NaN if either is. At a tie they share the gradient.",
+    minimum: "The smaller of x1 and x2, or NaN if either is. At a tie they share the gradient.",
+    atan2: "The angle of the point (x2, x1), in radians from -π to π.",
+    hypot: "sqrt(x1² + x2²), without overflow on the way.",
+    logaddexp: "log(exp(x1) + exp(x2)), without overflow on the way.",
+    copysign: "The magnitude of x1, with the sign of x2.",
+    nextafter: "The float that follows x1 in the direction of x2.",
+    positive: "+x, which is x.",
+    negative: "-x.",
+    relu: "max(x, 0). Its gradient at 0 is 0.",
+    sign: "-1, 0 or 1, as x is negative, zero or positive.",
+    round: "The nearest whole number. A half goes to the even one.",
+    trunc: "x, rounded toward zero to a whole number.",
+    rsqrt: "1 / sqrt(x).",
+    expm1: "exp(x) - 1, accurate near 0.",
+    log: "The natural logarithm.",
+    log1p: "log(1 + x), accurate near 0.",
+    erf: "Gauss's error function.",
+    sigmoid: "The logistic function, 1 / (1 + exp(-x)).",
+    signbit: "Whether the sign bit of x is set, as it is in -0.0.",
+    bitwise_right_shift: "x1 >> x2, which keeps the sign.",
+}
+for _function, _meaning in _MEANINGS.items():
+    _function.__doc__ = _meaning
+
 
 @operation
 def clip(x: Value, min: Any = None, max: Any = None) -> Value:
-    """x, held between `min` and `max`. Either may be absent."""
+    """x, held between `min` and `max`. Either may be absent.
+
+    >>> x = graphc.Graph().constant([-2, 1, 5])
+    >>> graphc.compile(graphc.clip(x, 0, 3), on="cpu")().numpy().tolist()
+    [0, 1, 3]
+    """
     low, high = dtypes.extremes(x.dtype)
     if min is not None and not (type(min) is int and min <= low):
         x = maximum(x, min)

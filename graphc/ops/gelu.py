@@ -25,7 +25,7 @@ _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 @dataclass(frozen=True)
 class Gelu(Map):
-    """Of float32 or float64. templates/include/gelu.cuh has its functions."""
+    """GELU of float32 or float64. templates/include/gelu.cuh has its functions."""
 
     name, cost = "gelu", 2 * MODERATE
     approximate: str
@@ -38,7 +38,7 @@ class Gelu(Map):
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.asarray(x * self._distribution(x))
 
-    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return grad * gelu_slope(x, self.approximate)
 
     def lower(self, at: Element) -> Scalar:
@@ -62,7 +62,7 @@ class GeluSlope(Gelu):
             return np.asarray(share + x * (share * (1 - share)) * (_LINEAR + 3 * _CUBIC * x * x))
         return np.asarray(share + x * _PEAK_DENSITY * np.exp(-0.5 * x * x))
 
-    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Any:
+    def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         if self.approximate == "none":
             return grad * (_PEAK_DENSITY * exp(-0.5 * x * x) * (2 - x * x))
         share, rate = sigmoid(x * (_LINEAR + _CUBIC * x * x)), _LINEAR + 3 * _CUBIC * x * x

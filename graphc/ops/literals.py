@@ -13,7 +13,7 @@ _MOST_MOVES = 8  # which keeps a search from every link of a long chain linear
 
 
 def behind_moves(x: Value) -> Value:
-    """x before any broadcast, reshape, transpose or cast to a float."""
+    """Return x before any broadcast, reshape, transpose or cast to a float."""
     for _ in range(_MOST_MOVES):
         is_rounding = isinstance(x.op, Cast) and x.dtype in dtypes.FLOATS
         if not (is_rounding or isinstance(x.op, Broadcast | Reshape | Transpose)):
@@ -23,7 +23,7 @@ def behind_moves(x: Value) -> Value:
 
 
 def literal(x: Value) -> float | None:
-    """The number that fills x, if it was written as one."""
+    """Return the number that fills x, if it was written as one."""
     op = behind_moves(x).op
     if isinstance(op, Full | Like) and not isinstance(op.fill_value, Dim):
         return op.fill_value

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc import ops
 from graphc.errors import Error
 from graphc.ir import dims, index
 from graphc.ir.dims import Size
@@ -128,7 +127,7 @@ class Broadcast(Op):
         return np.broadcast_to(x, [int(size) for size in self.shape])
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
-        return ops.reduce.sum(grad, self.repeated, keepdims=True)
+        return grad.sum(self.repeated, keepdims=True)
 
     def batch(self, length: Size) -> Op:
         return Broadcast((length, *self.shape), tuple(axis + 1 for axis in self.repeated))

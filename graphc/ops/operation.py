@@ -1,4 +1,4 @@
-"""The vocabulary: every function that adds nodes to a graph, by the name a model file uses."""
+"""The decorators of every function that adds nodes to a graph."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from graphc import ops
 from graphc.errors import Error
 from graphc.ir.arguments import SYMPTOMS, wrong_argument
 from graphc.ir.site import Site, user_line
-from graphc.ops.value import Value
+from graphc.ops.core import Builder, Value
+from graphc.ops.vocabulary import VOCABULARY as VOCABULARY
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 Operand: TypeAlias = Any  # of a keyword argument that is a value, which a model file can name
-
-VOCABULARY: dict[str, Callable[..., Any]] = {}
 
 
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -27,7 +25,7 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def operation_named(name: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """`operation`, for a function that another one makes."""
+    """Return `operation` under another name, for a function that another one makes."""
 
     def publish(function: Callable[_P, _R]) -> Callable[_P, _R]:
         function.__name__ = function.__qualname__ = name
@@ -43,10 +41,10 @@ def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         operands = values_in([*args, *kwargs.values()])
         graph = operands[0].graph if operands else next(iter(args), None)
-        if isinstance(graph, ops.builder.Builder) and graph.site is not None:
+        if isinstance(graph, Builder) and graph.site is not None:
             return function(*args, **kwargs)
         site = Site(function.__name__, user_line())
-        if not isinstance(graph, ops.builder.Builder):
+        if not isinstance(graph, Builder):
             raise site.error("needs a value of a graph; g.constant(...) makes one from an array")
         with graph.building(site, operands):
             if any(operand.graph is not graph for operand in operands):
@@ -64,7 +62,7 @@ def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def values_in(arguments: Iterable[Any]) -> list[Value]:
-    """The values among `arguments`, and in those that are lists or tuples."""
+    """Return the values among `arguments`, and in those that are lists or tuples."""
     return [
         item
         for argument in arguments

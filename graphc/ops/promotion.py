@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphc import ops
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array, as_numbers
 from graphc.ir.types import broadcast_shapes
+from graphc.ops.core import Value
+from graphc.ops.movement import broadcast_to
 from graphc.ops.operation import values_in
-from graphc.ops.value import Value
 
 
 def result_type(operands: Sequence[Any]) -> DType:
-    """NumPy's result type, except that nothing becomes float64 unasked."""
+    """Return NumPy's result type, except that nothing becomes float64 unasked."""
     declared = [x.dtype for x in operands if isinstance(x, Value)]
     if any(dtype in dtypes.FLOATS for dtype in declared):
         return dtypes.common(*declared)
@@ -33,7 +33,7 @@ def result_type(operands: Sequence[Any]) -> DType:
 
 
 def as_value(x: Any, like: Value, dtype: DType | None = None) -> Value:
-    """x as a value in the graph of `like`, and in `dtype` if one is given."""
+    """Return x as a value in the graph of `like`, and in `dtype` if one is given."""
     if not isinstance(x, Value):
         return like.graph.constant(as_numbers(x) != 0 if dtype == dtypes.BOOL else x, dtype)
     if x.graph is not like.graph:
@@ -42,7 +42,7 @@ def as_value(x: Any, like: Value, dtype: DType | None = None) -> Value:
 
 
 def promote(operands: Sequence[Any], dtype: DType | None = None) -> list[Value]:
-    """`operands`, at least one of them a value, as values of one type."""
+    """Return `operands`, at least one of them a value, as values of one type."""
     dtype = result_type(operands) if dtype is None else dtype
     like = values_in(operands)[0]
     return [as_value(x, like, dtype) for x in operands]
@@ -50,4 +50,4 @@ def promote(operands: Sequence[Any], dtype: DType | None = None) -> list[Value]:
 
 def broadcast(values: Sequence[Value]) -> list[Value]:
     shape = broadcast_shapes(*(x.shape for x in values))
-    return [ops.movement.broadcast_to(x, shape) for x in values]
+    return [broadcast_to(x, shape) for x in values]

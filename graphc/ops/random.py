@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -22,22 +22,19 @@ from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Coordinate, Element, Scalar
-from graphc.ir.state import Role, Variable, check_storable, stable_key
+from graphc.ir.state import Role, StateSpec, check_storable, stable_key
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape
 from graphc.ops import elementwise
+from graphc.ops.core import Builder, Value
 from graphc.ops.operation import operation
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
-
-if TYPE_CHECKING:
-    from graphc.ops.builder import Builder
 
 STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
 
 
 @dataclass(frozen=True)
 class Uniform(Op):
-    """Numbers in [0, 1). `passes.effects` gives it its first operand, the stream's state.
+    """Uniform numbers in [0, 1). `passes.effects` gives it its first operand, the stream's state.
 
     In a scan it draws several times in a call, and its last operand says which draw this is.
     """
@@ -64,7 +61,7 @@ class Uniform(Op):
             raise Error(f"random numbers are floats, not {self.dtype}")
         return TensorType(as_shape(self.shape), self.dtype)
 
-    def reference(self, stream: np.ndarray, turn: Any = 0) -> np.ndarray:
+    def reference(self, stream: np.ndarray, turn: Any = 0) -> Any:
         type_, (key, draws) = self.infer(), (stream + [0, turn]).astype(np.uint64)
         words = philox(key, np.arange(-(-type_.count // self.per_block), dtype=np.uint64), draws)
         bits = words << 32 if self.per_block == 4 else words[:, 0::2] << 32 | words[:, 1::2]
@@ -99,17 +96,17 @@ def philox(key: Any, low: np.ndarray, high: Any) -> np.ndarray:
 
 
 def _open_stream(graph: Builder, name: str) -> str:
-    """Declare a stream. Nodes that share a name still draw different numbers."""
+    """Declare a stream, and return its name. Nodes that share a name still draw differently."""
     names = (f"{Role.RANDOM.value}{name}{f'#{n}' if n > 1 else ''}" for n in itertools.count(1))
     stream = next(each for each in names if each not in graph.variables)
     check_storable(stream)
     start = np.array([stable_key(graph.seed, stream), 0], np.uint64).astype(np.int64)
-    graph.variables[stream] = Variable(STREAM, lambda: start)
+    graph.variables[stream] = StateSpec(STREAM, lambda: start)
     return stream
 
 
-def adopt_name(value: Value, name: str) -> None:
-    """If `value` is a random node that so far has only a number, name its stream."""
+def _name_stream(value: Value, name: str) -> None:
+    """Name the stream of a random node, if so far it has only a number."""
     if isinstance(op := value.op, Uniform) and not op.is_named:
         check_storable(name)
         del value.graph.variables[op.stream]
@@ -127,7 +124,11 @@ def uniform(
     dtype: Any = "float32",
     name: str | None = None,
 ) -> Value:
-    """Numbers spread evenly from `low` up to `high`, fresh on every call."""
+    """Numbers spread evenly from `low` up to `high`, fresh on every call.
+
+    >>> graphc.random.uniform(graphc.Graph(), (2, 3), -1, 1).shape
+    (2, 3)
+    """
     sizes, dtype = as_shape(shape), dtypes.as_dtype(dtype)
     stream = _open_stream(graph, name or graph.next_name("random"))
     draws, turn = 1, list[Any]()
@@ -135,6 +136,7 @@ def uniform(
         own = (length - 1 - step if reverse else step).astype(dtypes.INT64)
         draws, turn = draws * length, [turn[0] * length + own if turn else own]
     unit = graph.apply(Uniform(sizes, dtype, stream, name is not None, draws), *turn)
+    graph.on_first_name[unit.node] = _name_stream
     is_unit = all(type(x) in (int, float) for x in (low, high)) and (low, high) == (0, 1)
     return unit if is_unit else unit * (high - low) + low
 
@@ -155,7 +157,8 @@ def normal(
     # Box and Muller's transform. 1 - u is never zero.
     radius = elementwise.sqrt(-2 * elementwise.log(1 - pairs[..., 0]))
     standard = radius * elementwise.cos(2 * np.pi * pairs[..., 1])
-    return (standard * std + mean).astype(dtype)
+    scaled: Value = standard * std + mean
+    return scaled.astype(dtype)
 
 
 @operation

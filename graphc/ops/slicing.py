@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc import ops
 from graphc.errors import Error, unknown
 from graphc.ir import dims
 from graphc.ir.dims import Dim, Size
@@ -31,9 +30,13 @@ from graphc.ir.types import (
     with_axis,
 )
 from graphc.ops import promotion
+from graphc.ops.creation import zeros_like
+from graphc.ops.elementwise import clip
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.value import Value
+from graphc.ops.vocabulary import VOCABULARY
 
 _CONCAT_FAN_IN = 8  # every element tests each part, so long lists join as a tree
 
@@ -86,7 +89,7 @@ class Narrow(_Strided):
         return x[self.key(int(self.size))]
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
-        return overlay(ops.creation.zeros_like(x), grad, self.axis, self.start, self.step)
+        return overlay(zeros_like(x), grad, self.axis, self.start, self.step)
 
     def lower(self, at: Element) -> Scalar:
         index = at.position[self.axis] * self.step + int(self.start)
@@ -113,7 +116,7 @@ class Overlay(_Strided):
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value, part: Value) -> Value:
         if slot == 0:
-            return overlay(grad, ops.creation.zeros_like(part), self.axis, self.start, self.step)
+            return overlay(grad, zeros_like(part), self.axis, self.start, self.step)
         return narrow(grad, self.axis, self.start, part.shape[self.axis], self.step)
 
     def lower(self, at: Element) -> Scalar:
@@ -243,13 +246,14 @@ def pad(x: Value, pad_width: Any, mode: str = "constant", constant_values: Any =
             x = overlay(border, x, axis, before)
         else:
             position = x.graph.arange(-before, extent + after)
-            x = ops.indexing.take(x, _source_of_border(position, extent, mode), axis)
+            # By name, since `indexing` is built on this module.
+            x = VOCABULARY["take"](x, _source_of_border(position, extent, mode), axis)
     return x
 
 
 def _source_of_border(position: Value, extent: Size, mode: str) -> Any:
     if mode == "edge":
-        return ops.elementwise.clip(position, 0, extent - 1)
+        return clip(position, 0, extent - 1)
     if mode == "wrap":
         return position % extent
     return (extent - 1) - abs(position % (2 * extent - 2) - (extent - 1))
@@ -297,13 +301,13 @@ def split(x: Value, indices_or_sections: int | Sequence[int], axis: int = 0) -> 
 @operation
 def tril(x: Value, k: int = 0) -> Value:
     """x with zeros above the k-th diagonal."""
-    return ops.passing.where(_diagonal_numbers(x) <= k, x, ops.creation.zeros_like(x))
+    return where(_diagonal_numbers(x) <= k, x, zeros_like(x))
 
 
 @operation
 def triu(x: Value, k: int = 0) -> Value:
     """x with zeros below the k-th diagonal."""
-    return ops.passing.where(_diagonal_numbers(x) >= k, x, ops.creation.zeros_like(x))
+    return where(_diagonal_numbers(x) >= k, x, zeros_like(x))
 
 
 def _diagonal_numbers(x: Value) -> Any:

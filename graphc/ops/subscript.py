@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ from graphc.ir.dims import Dim, Size
 from graphc.ir.host import as_numbers
 from graphc.ir.types import product
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.indexing import as_checked_index, flat_index, scatter_checked, take_checked
 from graphc.ops.movement import broadcast_to, moveaxis, reshape
 from graphc.ops.operation import located
 from graphc.ops.slicing import narrow, overlay, resolve_slice
-from graphc.ops.value import Value
+from graphc.ops.vocabulary import method
 
 
 class _Selection:
@@ -70,7 +70,7 @@ class _Selection:
         return take_checked(self.part, self.indices, self.axis)
 
     def put(self, new: Any, adds: bool) -> Value:
-        """All of x, with `new` added to the selection or set in its place."""
+        """Return all of x, with `new` added to the selection or set in its place."""
         if self.indices is None:
             part = broadcast_to(
                 promotion.as_value(new, self.part, self.part.dtype), self.part.shape
@@ -86,31 +86,16 @@ class _Selection:
         return part
 
 
+@method
 @located
 def getitem(x: Value, key: Any) -> Value:
     return _Selection(x, key).get()
 
 
+@method
 @located
 def at(x: Value, key: Any, new: Any, adds: bool) -> Value:
     return _Selection(x, key).put(new, adds)
-
-
-@dataclass(frozen=True, eq=False)
-class At:
-    """`x.at`, and with a key, `x.at[key]`."""
-
-    x: Value
-    key: Any = ()
-
-    def __getitem__(self, key: Any) -> At:
-        return At(self.x, key)
-
-    def set(self, new: Any) -> Value:
-        return at(self.x, self.key, new, adds=False)
-
-    def add(self, addend: Any) -> Value:
-        return at(self.x, self.key, addend, adds=True)
 
 
 def _is_basic(item: Any) -> bool:
@@ -122,7 +107,7 @@ def _is_array(item: Any) -> bool:
 
 
 def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
-    """The key with a slice for every axis that it leaves out, and masks as index arrays."""
+    """Return the key with a slice for every axis that it leaves out, and masks as index arrays."""
     items = [_as_item(item) for item in key]
     if (ellipses := sum(item is Ellipsis for item in items)) > 1:
         raise Error("an index can hold only one '...'")

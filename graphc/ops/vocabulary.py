@@ -1,0 +1,17 @@
+"""The tables in which ops are found by name. They import no op: each op enters itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+VOCABULARY: dict[str, Callable[..., Any]] = {}  # by the name that a model file uses
+METHODS: dict[str, Callable[..., Any]] = {}  # behind `x[key]` and the like, which no file can name
+
+
+def method(function: _F) -> _F:
+    """Enter `function` in `METHODS`, for a method of `Value` or `Builder` to call."""
+    METHODS[function.__name__] = function
+    return function
