@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc import ops
 from graphc.errors import Error
 from graphc.ir import dims, index
 from graphc.ir.dims import Size
@@ -146,7 +145,7 @@ class Broadcast(Op):
         return x if type_ == x.type else None
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
-        return ops.reduce.sum(grad, self.repeated, keepdims=True)
+        return grad.sum(self.repeated, keepdims=True)
 
     def batch(self, length: Size) -> Op:
         return Broadcast((length, *self.shape), tuple(axis + 1 for axis in self.repeated))
