@@ -28,32 +28,37 @@ _Rule = Callable[[Sequence[Value], int], list[Value]]
 
 
 def scatter(data: Any, contexts: Any, axis: int = 0) -> list[Array]:
-    """A piece of `data` on each context."""
+    """Split `data` along `axis`, and return one piece on each context."""
     return array(data, on=contexts, axis=axis).shards
 
 
 def broadcast(data: Any, contexts: Any) -> list[Array]:
-    """A copy of `data` on each context."""
+    """Return a copy of `data` on each context."""
     return array(data, on=contexts).shards
 
 
 def all_reduce(parts: Sequence[Any]) -> list[Any]:
-    """The sum of the parts, with the same bits on every context."""
+    """Return the sum of the parts on every context, with the same bits on each.
+
+    >>> parts = graphc.collectives.scatter([1, 2, 10, 20], "cpu/2")
+    >>> [each.numpy().tolist() for each in graphc.collectives.all_reduce(parts)]
+    [[11, 22], [11, 22]]
+    """
     return _apply(_all_reduce, parts, None)
 
 
 def all_gather(parts: Sequence[Any], axis: int = 0) -> list[Any]:
-    """The parts joined along `axis`, on every context."""
+    """Return the parts, concatenated along `axis`, on every context."""
     return _apply(collective.all_gather, parts, axis, joins=True)
 
 
 def reduce_scatter(parts: Sequence[Any], axis: int = 0) -> list[Any]:
-    """Each context's piece of the sum of the parts."""
+    """Sum the parts, and return one piece of the sum on each context."""
     return _apply(_reduce_scatter, parts, axis)
 
 
 def split(replicas: Sequence[Any], axis: int = 0) -> list[Any]:
-    """Each context's piece of its own copy. Nothing travels."""
+    """Return each context's piece of its own replica. Nothing is transferred."""
     return _apply(_split, replicas, axis)
 
 
@@ -86,16 +91,16 @@ def _apply(rule: _Rule, parts: Sequence[Any], axis: int | None, joins: bool = Fa
         return located(rule)(parts, 0 if axis is None else as_axis(axis, parts[0].ndim))
     check_shards(parts, axis if joins else None)
     axis = 0 if axis is None else as_axis(axis, parts[0].ndim)
-    layout = tuple((TensorType(part.shape, part.dtype), part.context) for part in parts)
-    return _program(rule, axis, layout)({str(number): part for number, part in enumerate(parts)})
+    placed = tuple((TensorType(part.shape, part.dtype), part.context) for part in parts)
+    return _program(rule, axis, placed)({str(number): part for number, part in enumerate(parts)})
 
 
 @functools.lru_cache(maxsize=16)
-def _program(rule: _Rule, axis: int, layout: tuple[tuple[TensorType, Context], ...]) -> Program:
+def _program(rule: _Rule, axis: int, placed: tuple[tuple[TensorType, Context], ...]) -> Program:
     graph, parts = Graph(), []
-    for number, (type_, context) in enumerate(layout):
+    for number, (type_, context) in enumerate(placed):
         with graph.context(context.name):
             parts.append(graph.input(str(number), type_.shape, type_.dtype))
     results = located(rule)(parts, axis)
     delivered = [collective.here(results[number]) for number, _ in collective.beside(parts)]
-    return compile(delivered, on={context.name: context for _, context in layout})
+    return compile(delivered, on={context.name: context for _, context in placed})

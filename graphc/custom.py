@@ -32,7 +32,16 @@ _Decorator: TypeAlias = Callable[[_Function], Callable[..., Value]]
 
 
 def elementwise(cuda: str, *, gradient: _Function | None = None) -> _Decorator:
-    """For a NumPy function of floats. `cuda` is an expression in its parameters, and fuses."""
+    """Decorate a NumPy function of floats to make an elementwise op, which fuses like others.
+
+    `cuda` is the same function as a CUDA expression in its parameters.
+
+    >>> @graphc.custom.elementwise("x * x * x")
+    ... def cube(x):
+    ...     return x**3
+    >>> graphc.compile(cube(graphc.Graph().input("x", (2,))), on="cpu")(x=[1, 2]).numpy()
+    array([1., 8.], dtype=float32)
+    """
 
     def define(reference: _Function) -> Callable[..., Value]:
         op = CustomMap(Definition(*_described(reference), gradient, " ".join(cuda.split())))
@@ -56,10 +65,19 @@ def kernel(
     shared_bytes: int | _Function = 0,
     gradient: _Function | None = None,
 ) -> _Decorator:
-    """For a NumPy function, whose keyword-only parameters are options that are fixed in the kernel.
+    """Decorate a NumPy function to make an op that runs a CUDA kernel of your own.
 
-    `template` is a jinja2 file with the kernel's body. `result` gives a shape and a dtype. Like the
-    other functions here, it takes the operands' types and the options.
+    `template` is a jinja2 file with the kernel's body. The function's keyword-only parameters are
+    options that are fixed in the kernel. `result` gives a shape and a dtype; like `blocks` and
+    `shared_bytes`, it takes the operands' types and the options.
+
+    >>> from pathlib import Path
+    >>> _ = Path("head.j2").write_text("if (threadIdx.x == 0) {{ out }}[0] = {{ x }}[0];")
+    >>> @graphc.custom.kernel("head.j2", result=lambda x: ((), x.dtype), blocks=1)
+    ... def head(x):
+    ...     return x[0]
+    >>> float(graphc.compile(head(graphc.Graph().input("x", (2,))), on="cpu")(x=[7, 8]))
+    7.0
     """
     try:
         source = Path(template).read_text("utf-8-sig")
@@ -90,7 +108,15 @@ def kernel(
 
 
 def gradient(rule: _Function) -> _Decorator:
-    """For a function of values, which is then differentiated by `rule` and not through its ops."""
+    """Decorate a function of values to give it a custom VJP: `rule`, in place of its ops' own.
+
+    >>> @graphc.custom.gradient(lambda grad, out, x: [grad])
+    ... def straight_through(x):
+    ...     return graphc.round(x)
+    >>> x = graphc.Graph().input("x", ())
+    >>> float(graphc.compile(graphc.grad(straight_through(x), [x])[0], on="cpu")(x=0.3))
+    1.0
+    """
 
     def define(function: _Function) -> Callable[..., Value]:
         op = CustomGradient(Definition(*_described(function), rule))
@@ -129,7 +155,7 @@ def _as_function(size: int | _Function) -> _Function:
 
 
 def _like(apply: Callable[..., Value], definition: Definition) -> Callable[..., Value]:
-    """With the name, the signature and the defaults of the user's function."""
+    """Wrap `apply` with the name, the signature and the defaults of the user's function."""
     signature = inspect.signature(definition.function)
 
     @functools.wraps(definition.function)
@@ -146,7 +172,7 @@ def _like(apply: Callable[..., Value], definition: Definition) -> Callable[..., 
 
 
 def _published(apply: Callable[..., Value], definition: Definition) -> Callable[..., Value]:
-    """In the vocabulary, so that networkx graphs and model files can use it in this process."""
+    """Register a custom op, so that networkx graphs and model files in this process can use it."""
     known = VOCABULARY.get(definition.name)
     if known is not None and known.__module__.startswith("graphc."):
         raise Error(f"{user_line()}: graphc has an op named {definition.name!r} already")

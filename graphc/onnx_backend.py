@@ -37,7 +37,7 @@ _GRAPHS_KEPT = 8  # each has its own copy of the weights
 
 
 class Prepared(base.BackendRep):
-    """One graph serves all calls if it can. Else there is one for each set of deciding values."""
+    """An ONNX model ready to run. If inputs decide its shapes, it compiles for each set of them."""
 
     def __init__(self, source: Source, on: Any, options: Mapping[str, Any]) -> None:
         self._source, self._on, self._options = source, on, options
@@ -48,7 +48,7 @@ class Prepared(base.BackendRep):
         self._lock = threading.Lock()
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """`inputs` are in the model's order, or by name. The results are NumPy arrays."""
+        """Run the model on `inputs`, in its order or by name, and return NumPy arrays."""
         arrays = self._arrays(inputs)
         with self._lock:
             try:
@@ -114,7 +114,10 @@ class Prepared(base.BackendRep):
 def prepare(
     model: ModelProto | str | os.PathLike[str], device: Any = "CPU", **options: Any
 ) -> Prepared:
-    """`precision` and `parallel` go to `graphc.compile`. Other backends' options are ignored."""
+    """Return an object whose `run(inputs)` runs an ONNX model on `device`.
+
+    `precision` and `parallel` go to `graphc.compile`. Other backends' options are ignored.
+    """
     ours = {key: value for key, value in options.items() if key in _COMPILE_OPTIONS}
     return Prepared(Source.of(model), registry.contexts(_spec(device)), ours)
 
@@ -122,6 +125,7 @@ def prepare(
 def run_model(
     model: ModelProto | str | os.PathLike[str], inputs: Any, device: Any = "CPU", **options: Any
 ) -> tuple[Any, ...]:
+    """Prepare an ONNX model and run it once. Return its outputs as NumPy arrays."""
     return prepare(model, device, **options).run(inputs)
 
 
@@ -133,7 +137,7 @@ def run_node(
     opset_version: int | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    """`inputs` has an array for each input that the node names."""
+    """Run one ONNX node, given an array for each input that it names. Return its outputs."""
     names = [name for name in node.input if name]
     if len(inputs) != len(names):
         raise Error(f"got {len(inputs)} inputs, and the node takes {names}")
@@ -149,7 +153,7 @@ def run_node(
 
 
 def is_compatible(model: ModelProto, device: Any = "CPU", **options: Any) -> bool:
-    """Whether the device exists, and all of the model's ops and types are supported."""
+    """Return whether the device exists, and all of the model's ops and types are supported."""
     try:
         prepare(model, device, **options)
     except Error:
@@ -158,6 +162,7 @@ def is_compatible(model: ModelProto, device: Any = "CPU", **options: Any) -> boo
 
 
 def supports_device(device: Any) -> bool:
+    """Return whether this machine has the device, such as "CPU" or "CUDA:1"."""
     try:
         registry.contexts(_spec(device))
     except Error:

@@ -24,7 +24,10 @@ def assert_snapshot(
     arch: str = "sm_90a",
     **sizes: int,
 ) -> None:
-    """The plan must equal PATH.txt, and the CUDA PATH.cu. `update` writes them. It needs no GPU."""
+    """Assert that a program's plan equals PATH.txt and its CUDA PATH.cu. It needs no GPU.
+
+    With `update`, write those files instead.
+    """
     plan = program.plan_for(Card.typical(arch), sizes)
     texts = {".txt": f"{plan}\n", ".cu": "\n".join(code.source for code in plan.codes)}
     for suffix, text in texts.items():

@@ -18,7 +18,7 @@ TITLES = {
     "slicing": "Cutting and joining",
     "indexing": "Gather and scatter",
     "reduce": "Reductions",
-    "linalg": "Products",
+    "linalg": "Matrix multiplication",
     "random": "Random numbers",
     "collective": "Several contexts",
     "activations": "Activations",
@@ -54,6 +54,12 @@ def call_text(name: str, function: Callable[..., Any]) -> str:
     return f"`{prefix}{name}{shown}`"
 
 
+def meaning(function: Callable[..., Any]) -> str:
+    """Return a docstring on one line, without its paragraphs of examples."""
+    paragraphs = str(inspect.getdoc(function)).split("\n\n")
+    return " ".join(word for each in paragraphs for word in each.partition(">>> ")[0].split())
+
+
 def section_of(function: Callable[..., Any]) -> str:
     module = function.__module__.rpartition(".")[2]
     return SHARED_SECTIONS.get(module, module)
@@ -71,7 +77,7 @@ def main() -> None:
             print(f"In `graphc`: {', '.join(f'`{name}`' for name in formulas)}.\n")
         print("| Op | Meaning |\n|---|---|")
         for name, function in ours.items():
-            print(f"| {call_text(name, function)} | {' '.join(str(function.__doc__).split())} |")
+            print(f"| {call_text(name, function)} | {meaning(function)} |")
 
 
 main()

@@ -26,7 +26,7 @@ def label(ratio: float) -> str:
 
 
 def scale_for(ratios: dict[str, float]) -> Callable[[float], int]:
-    """Logarithmic, so that a loss points left, and with room for the labels at both ends."""
+    """Map ratios to x logarithmically, so a loss points left, with room for labels at both ends."""
     low, high = min(1, *ratios.values()), max(2, *ratios.values())
     left = MARGIN + LETTER * (max(map(len, ratios)) + len(label(low)) + 1)
     right = WIDTH - MARGIN - LETTER * (len(label(high)) + 1)

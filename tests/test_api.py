@@ -29,13 +29,17 @@ def members(class_):
     return [name for name in vars(class_) if not name.startswith("_")]
 
 
-def python_names():
+def public_things():
     things = {"Kernel": Kernel, "Optimizer": Optimizer}
     things |= {name: getattr(graphc, name) for name in graphc.__all__ if name not in MODULES}
     for name in MODULES:
         module = getattr(graphc, name)
         things |= {f"{name}.{each}": getattr(module, each) for each in module.__all__}
-    for name, thing in sorted(things.items()):
+    return sorted(things.items())
+
+
+def python_names():
+    for name, thing in public_things():
         yield name + ("" if name in MADE_FOR_USERS else arguments(thing))
         for member in members(thing) if inspect.isclass(thing) else ():
             yield f"{name}.{member}{arguments(getattr(thing, member, None))}"
@@ -55,6 +59,18 @@ def test_the_public_names_and_flags_are_as_reviewed(request):
     if request.config.getoption("--update-snapshots"):
         file.write_text("\n".join(lines) + "\n")
     assert lines == file.read_text().splitlines(), "add, but do not change; then `make snapshots`"
+
+
+def test_every_public_name_has_a_docstring():
+    things = dict(public_things()) | {name: getattr(graphc, name) for name in MODULES}
+    for name, thing in public_things():
+        for member in members(thing) if inspect.isclass(thing) else ():
+            found = inspect.getattr_static(thing, member, None)
+            if inspect.isroutine(found) or isinstance(found, property):  # a field can have none
+                things[f"{name}.{member}"] = getattr(thing, member)
+    # A dataclass without a docstring is given its signature as one.
+    docs = {name: (thing.__doc__ or "").strip() for name, thing in things.items()}
+    assert [name for name, doc in docs.items() if not doc or doc.startswith(f"{name}(")] == []
 
 
 def test_objects_offer_only_members_that_exist_and_that_the_manual_has():

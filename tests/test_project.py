@@ -1,6 +1,8 @@
+import ast
 import re
 import shutil
 import zipfile
+from collections import defaultdict
 from xml.etree import ElementTree
 
 import pytest
@@ -38,6 +40,15 @@ def test_what_looks_up_ops_by_name_knows_them_all_without_other_imports(first):
         print(VOCABULARY.keys() - known)
     """
     assert run_python(script=script).stdout == "set()\n"
+
+
+def test_no_two_classes_share_a_name():
+    places = defaultdict(list)
+    for path in (ROOT / "graphc").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                places[node.name.lstrip("_")].append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert {name: each for name, each in places.items() if len(each) > 1} == {}
 
 
 @pytest.mark.slow

@@ -131,10 +131,16 @@ def test_a_users_own_exception_stays_theirs():
         nn.dense(model()[1], 2, activation=activation)
 
 
-def test_a_name_that_is_never_saved_may_be_any_string(device):
+def lookup_with_odd_names(device):
     g = graphc.Graph()
     with g.context(SURROGATE):
         y = g.arange(3)[g.input(SURROGATE, (), "int32")].named(SURROGATE * 2)
-    looked_up = graphc.compile({SURROGATE: y}, on=device)
-    assert looked_up({SURROGATE: 2})[SURROGATE] == 2
-    assert "udc80" in graphc.draw(looked_up).svg
+    return graphc.compile({SURROGATE: y}, on=device)
+
+
+def test_a_name_that_is_never_saved_may_be_any_string(device):
+    assert lookup_with_odd_names(device)({SURROGATE: 2})[SURROGATE] == 2
+
+
+def test_a_name_that_is_drawn_may_be_any_string():
+    assert "udc80" in graphc.draw(lookup_with_odd_names("cpu")).svg

@@ -1,7 +1,7 @@
-"""What a command is made of.
+"""The building blocks of the command line's subcommands.
 
 A command is a function with `@command`, which takes its options as keywords and returns a
-`Result`. `main.COMMANDS` lists it.
+`CommandResult`. `main.COMMANDS` lists it.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ Option = Callable[[argparse.ArgumentParser], object]
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     text: str
     data: dict[str, Any]  # for --json
 
 
 @dataclass(frozen=True)
 class Command:
-    function: Callable[..., Result | None]
+    function: Callable[..., CommandResult | None]
     options: Sequence[Option]
 
     def add_to(self, subparsers: Any) -> None:
@@ -34,12 +34,12 @@ class Command:
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def command(*options: Option) -> Callable[[Callable[..., Result | None]], Command]:
+def command(*options: Option) -> Callable[[Callable[..., CommandResult | None]], Command]:
     return lambda function: Command(function, options)
 
 
 def option(name: str, metavar: str | None = None, help: str | None = None, **more: Any) -> Option:
-    """Without a `metavar` or `choices` it is a switch."""
+    """Declare an argument of a command. Without a `metavar` or `choices` it is a switch."""
     is_switch = metavar is None and "choices" not in more
     more |= {"action": "store_true"} if is_switch else {"metavar": metavar}
     return lambda parser: parser.add_argument(name, help=help, **more)

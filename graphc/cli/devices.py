@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphc.card import H100, Card
-from graphc.cli.command import Result, command, option
+from graphc.cli.command import CommandResult, command, option
 from graphc.errors import Error, byte_count
 from graphc.runtime import toolchain
 from graphc.runtime.cuda import gpu, machine, nvcc, packages
@@ -20,7 +20,7 @@ from graphc.target import OLDEST_CAPABILITY
 
 
 @command()
-def devices() -> Result:
+def devices() -> CommandResult:
     """List this machine's devices, and compare its driver, nvcc, PyCUDA and cards."""
     software = list(_software())
     rows = [_row("cpu", lambda: f"NumPy {np.__version__}"), _row("emulator", _host_compiler)]
@@ -28,14 +28,14 @@ def devices() -> Result:
     lines = [*map(_line, rows), "", *map(_line, software)]
     if remedies := dict.fromkeys(row["remedy"] for row in software if row["remedy"]):
         lines += ["", *(f"To mend that, {remedy}" for remedy in remedies)]
-    return Result("\n".join(lines), {"devices": rows, "software": software})
+    return CommandResult("\n".join(lines), {"devices": rows, "software": software})
 
 
 @command(
     option("--cuda", "X.Y", "install for a driver of this release, on a machine that has no GPU"),
     option("--nccl", help="NCCL too, for several processes, unless it is installed"),
 )
-def install(cuda: str | None, nccl: bool) -> Result:
+def install(cuda: str | None, nccl: bool) -> CommandResult:
     """Install what this machine's GPUs need: nvcc, cuda-bindings and PyCUDA, to suit the driver."""
     from graphc.runtime.cuda import installing  # slow to import
 
@@ -51,7 +51,7 @@ def install(cuda: str | None, nccl: bool) -> Result:
     installing.install(driver, archs, nccl, functools.partial(print, file=sys.stderr))
     compilers = sorted({str(nvcc.choose(arch, driver, True)) for arch in archs})
     text = f"Ready for a driver of CUDA {driver}, with {' and '.join(compilers)}"
-    return Result(text, {"cuda": str(driver), "nvcc": compilers})
+    return CommandResult(text, {"cuda": str(driver), "nvcc": compilers})
 
 
 def _line(row: dict[str, Any]) -> str:
@@ -60,7 +60,7 @@ def _line(row: dict[str, Any]) -> str:
 
 
 def _row(name: str, describe: Callable[[], str | Mismatch]) -> dict[str, Any]:
-    """`describe` raises what stops a thing from working, and returns a mismatch that slows it."""
+    """Run one check: `describe` raises if unusable, and returns a `Mismatch` if merely slow."""
     try:
         return {"name": name, "usable": True} | _detail(describe())
     except Error as error:
@@ -108,7 +108,7 @@ def _software() -> Iterator[dict[str, Any]]:
 
 
 def _gpus(failing: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Given the software that is unusable."""
+    """Yield a row for each GPU, given the rows of the software that is unusable."""
     if failing and failing[0]["name"] == "driver":
         yield failing[0] | {"name": "cuda"}
         return

@@ -1,4 +1,4 @@
-"""Arguments, and how results and errors reach the terminal."""
+"""The entry point: parses the arguments, runs a command, and prints its result or error."""
 
 from __future__ import annotations
 

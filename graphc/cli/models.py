@@ -1,4 +1,4 @@
-"""The options of the commands that take a model, and what they stand for."""
+"""The options that the commands with a model share, and the functions that interpret them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MODEL = (
     option("model", "MODEL", "a model file, in YAML or JSON, or an ONNX file"),
     repeatable("--arg", "NAME=VALUE", "replace one of the file's `args`, or fix an ONNX input"),
     repeatable("--size", "NAME=N", "a named size of a plan, or of an ONNX file"),
-    option("--precision", help="of matrix products", choices=PRECISIONS),
+    option("--precision", help="of matmuls", choices=PRECISIONS),
 )
 PLACEMENT = (
     option("--on", "SPEC", "such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"),
@@ -41,7 +41,7 @@ DATA_HELP = (
 
 
 def loaded(model: str, arg: Sequence[str], size: Sequence[str]) -> graphc.Graph:
-    """The graph that `MODEL` describes."""
+    """Load the graph that the `MODEL` options describe."""
     args, sizes = pairs_in(arg, "--arg"), pairs_in(size, "--size")
     return graphc.load(model, sizes=sizes, **{"constants" if is_onnx(model) else "args": args})
 
@@ -49,14 +49,14 @@ def loaded(model: str, arg: Sequence[str], size: Sequence[str]) -> graphc.Graph:
 def restore(
     graph: graphc.Graph, weights: str, partial: bool, cast: bool, on: Context | None
 ) -> None:
-    """As `WEIGHTS` say. The tensors go straight to `on`, so the host need not hold them all."""
+    """Load `--weights` straight onto the context `on`, so the host need not hold them all."""
     unmatched = checkpoint.restore(graph.store, weights, not partial, cast, on)
     if unmatched and graph.params.keys() - unmatched:  # that nothing matched has been said
         warnings.warn(f"not loaded from {weights}: {listed(unmatched)}", stacklevel=1)
 
 
 def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:
-    """Each value is read as in a model file."""
+    """Parse NAME=VALUE arguments, reading each value as a model file would."""
     pairs = {}
     for pair in given:
         name, sign, value = pair.partition("=")
@@ -67,7 +67,7 @@ def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:
 
 
 def files_named(given: Sequence[str], graph: graphc.Graph) -> Any:
-    """`--data` and its like, as `graphc.train` takes them."""
+    """Convert `--data` or `--holdout` arguments to the form that `graphc.train` takes."""
     pairs = ((each, *each.partition("=")) for each in given)
     files = [
         {name: path} if sign and name in graph.inputs else each for each, name, sign, path in pairs
@@ -76,7 +76,7 @@ def files_named(given: Sequence[str], graph: graphc.Graph) -> Any:
 
 
 def check_apart(written: Any, read: Any) -> None:
-    """Each is a path, or lists and mappings of them. A slip of the hand is not to cost an input."""
+    """Refuse to overwrite an input. Each argument is a path, or lists and mappings of paths."""
     outputs, inputs = (
         {os.path.realpath(x): x for x in leaves(each) if isinstance(x, str | os.PathLike)}
         for each in (written, read)

@@ -9,7 +9,7 @@ from typing import Any
 import graphc
 from graphc.card import Card
 from graphc.cli import models
-from graphc.cli.command import Result, command, option
+from graphc.cli.command import CommandResult, command, option
 from graphc.codegen import templates
 from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
@@ -23,7 +23,7 @@ PROGRAM = (*models.MODEL, option("--inference", help="the outputs, not the train
 
 
 @command(*PROGRAM, *models.PLACEMENT)
-def explain(inference: bool, **options: Any) -> Result:
+def explain(inference: bool, **options: Any) -> CommandResult:
     """Show each context's kernels, transfers and memory, and the predicted time."""
     program, sizes = main_program(inference=inference, **options)
     plan = program.plan(**sizes)
@@ -55,17 +55,17 @@ def explain(inference: bool, **options: Any) -> Result:
         text += "".join(f"\n\nTraining repeats this step in a {line}" for line in training)
         loops += training
     details = {"contexts": contexts, "kernels": kernels, "transfers": transfers, "loops": loops}
-    return Result(text, details | totals)
+    return CommandResult(text, details | totals)
 
 
 @command(*PROGRAM, *models.PLACEMENT)
-def tune(**options: Any) -> Result:
-    """Time other tiles for a model's matrix products, and remember the fastest."""
+def tune(**options: Any) -> CommandResult:
+    """Autotune the tiles of a model's GEMMs, and remember the fastest."""
     program, sizes = main_program(**options)
     program.tune(**sizes)
     bodies = (body for x in program.plan(**sizes).kernels for body in x.bodies)
-    products = [f"{x.labels[0]}: {x.config}" for x in bodies if isinstance(x.config, GemmConfig)]
-    return Result("\n".join(products), {"products": products})
+    gemms = [f"{x.labels[0]}: {x.config}" for x in bodies if isinstance(x.config, GemmConfig)]
+    return CommandResult("\n".join(gemms), {"products": gemms})
 
 
 @command(
@@ -73,7 +73,7 @@ def tune(**options: Any) -> Result:
     option("--out", "DIR", required=True),
     option("--arch", "ARCH", "the GPU to plan for (default: sm_90a)", default="sm_90a"),
 )
-def emit(out: str, arch: str, **options: Any) -> Result:
+def emit(out: str, arch: str, **options: Any) -> CommandResult:
     """Write a model's CUDA sources, with the headers that they include. Needs no GPU."""
     program, sizes = main_program(on="cpu", **options)
     plan = program.plan_for(Card.typical(arch), sizes)
@@ -83,13 +83,13 @@ def emit(out: str, arch: str, **options: Any) -> Result:
         with replacing(Path(out, name)) as scratch:
             scratch.write_text(text)
     paths = [str(Path(out, name)) for name in sources]
-    return Result("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
+    return CommandResult("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
 
 
 def main_program(
     model: str, arg: Sequence[str], size: Sequence[str], inference: bool, **options: Any
 ) -> tuple[graphc.Program, dict[str, int]]:
-    """The training step if the file describes one, else the outputs; and the sizes to plan for.
+    """Compile a model's training step, or else its outputs. Return it and the sizes to plan.
 
     A size that is not given is taken to be the training batch.
     """

@@ -11,7 +11,7 @@ import numpy as np
 
 import graphc
 from graphc.cli import models
-from graphc.cli.command import Result, command, option, repeatable
+from graphc.cli.command import CommandResult, command, option, repeatable
 from graphc.errors import Error
 from graphc.frontends.model_file import is_onnx
 from graphc.ir import dims
@@ -21,7 +21,7 @@ from graphc.training.data.classes import classes_of_outputs, named
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.names import listed
-from graphc.training.data.reading import Reader
+from graphc.training.data.reading import DataReader
 from graphc.training.data.sparse import Rows
 from graphc.training.train import ranks_for
 
@@ -46,7 +46,7 @@ def run(
     batch: int | None,
     out: str | None,
     **options: Any,
-) -> Result:
+) -> CommandResult:
     """Compute a model's outputs."""
     if ranks_for(options["parallel"]).size > 1:
         raise Error("`run` is one process: give it several contexts with --on, and no launcher")
@@ -64,33 +64,35 @@ def run(
             " `graphc train --out W` saves as --weights W",
             stacklevel=1,
         )
-    reader = Reader(graph, learns=weights is None)
-    found = reader.read(files, program.input_names)
+    reader = DataReader(graph, learns=weights is None)
+    loaded = reader.read(files, program.input_names)
     if batch is None:  # all the rows go in one call, since an output may depend on all of them
-        outputs = _read(program(reader.arrays(found)))
+        outputs = _read(program(reader.arrays(loaded)))
     else:
-        outputs = _in_batches(program, reader.columns(found), batch)
+        outputs = _in_batches(program, reader.columns(loaded), batch)
     classes = classes_of_outputs(graph)
     titles = {name: f"{name}: {x.dtype}{list(x.shape)}" for name, x in outputs.items()}
     for name, names in classes.items():
         titles[name] += f", of the classes {listed(names)}"
         if outputs[name].dtype.kind == "i":
             outputs[name] = named(outputs[name], names)
-    if (sources := _files_of_rows(found, outputs)) and not str(out).lower().endswith(".npy"):
+    if (sources := _files_of_rows(loaded, outputs)) and not str(out).lower().endswith(".npy"):
         outputs = {"file": np.array(sources), **outputs}
         titles = {"file": f"file: the {len(sources)} images", **titles}
     if out is None:
-        return Result("\n".join(f"{titles[name]}\n{x}" for name, x in outputs.items()), outputs)
+        text = "\n".join(f"{titles[name]}\n{x}" for name, x in outputs.items())
+        return CommandResult(text, outputs)
     writing.write_arrays(out, outputs, classes)
     shapes = {name: list(x.shape) for name, x in outputs.items()}
-    return Result("\n".join([*titles.values(), f"wrote {out}"]), {"out": out, "shapes": shapes})
+    text = "\n".join([*titles.values(), f"wrote {out}"])
+    return CommandResult(text, {"out": out, "shapes": shapes})
 
 
 def _files_of_rows(
-    found: Mapping[str, LoadedArray], outputs: Mapping[str, np.ndarray]
+    loaded: Mapping[str, LoadedArray], outputs: Mapping[str, np.ndarray]
 ) -> list[str]:
-    """The image that each row of the outputs came from, if they did."""
-    paths = next((each.files for each in found.values() if each.files), ())
+    """Return the image file behind each row of the outputs, or [] if they do not correspond."""
+    paths = next((each.files for each in loaded.values() if each.files), ())
     if "file" in outputs or any(x.shape[:1] not in ((), (len(paths),)) for x in outputs.values()):
         return []
     return [os.fsencode(path).decode(errors="replace") for path in paths]
@@ -99,7 +101,7 @@ def _files_of_rows(
 def _in_batches(
     program: graphc.Program, arrays: Mapping[str, Rows], batch: int
 ) -> dict[str, np.ndarray]:
-    """Each batch is read while the next is computed."""
+    """Run `program` batch by batch, copying each result back while the next is computed."""
     graph = program.graph
     data = Dataset.of(arrays, graph)
     counter = {graph.inputs[name].shape[0] for name in data.columns}
@@ -108,8 +110,8 @@ def _in_batches(
         if {*value.shape[:1]} != counter or not counter or others & counter:
             raise Error(f"--batch joins outputs by their rows, and {name!r} is {value.type}")
     results: list[Any] = []
-    for run in data.runs(as_count(batch, "batch")):
-        results.append(program(run.inputs))
+    for feed in data.feeds(as_count(batch, "batch")):
+        results.append(program(feed.inputs))
         results[-2:-1] = map(_read, results[-2:-1])
     results = results or [program(arrays)]
     return {name: np.concatenate([each[name] for each in results]) for name in graph.outputs}

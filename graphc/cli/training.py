@@ -8,7 +8,7 @@ from typing import Any
 
 import graphc
 from graphc.cli import models
-from graphc.cli.command import Result, command, option, repeatable
+from graphc.cli.command import CommandResult, command, option, repeatable
 from graphc.runtime import registry
 from graphc.training.data.names import listed
 from graphc.training.metrics import read_log
@@ -40,7 +40,7 @@ def train(
     data: Sequence[str],
     holdout: Sequence[str],
     **options: Any,
-) -> Result | None:
+) -> CommandResult | None:
     """Train a model."""
     graph = models.loaded(model, arg, size)
     held = models.files_named(holdout, graph)
@@ -50,9 +50,10 @@ def train(
     read = [model, files, held, defaults.get("data"), defaults.get("holdout")]
     models.check_apart([options["out"], options["log"], options["plot"]], read)
     models.check_apart([options["log"], options["plot"]], weights)
+    ranks = ranks_for(options["parallel"])
     if weights is not None:
         on = None  # ranks take their weights from the first, through the host
-        if ranks_for(options["parallel"]).size == 1:
+        if ranks.size == 1:
             (on, *_), _ = registry.bind(options["on"], graph.context_names)
         models.restore(graph, weights, partial, cast, on)
     result = graphc.train(graph, files, holdout=held, **options)
@@ -61,14 +62,14 @@ def train(
     lines += [f"classes of {name}: {listed(each)}" for name, each in result["classes"].items()]
     lines += [f"training loss: {loss:.4f}" for loss in result["losses"][-1:]]
     lines += [f"holdout {name}: {value:.4f}" for name, value in result["holdout"].items()]
-    return Result("\n".join(lines), result) if ranks_for(options["parallel"]).rank == 0 else None
+    return CommandResult("\n".join(lines), result) if ranks.rank == 0 else None
 
 
 @command(
     option("logs", "LOG", "what `train --log` wrote, or is still writing", nargs="+"),
     option("--out", "F", "a .png, .svg or .pdf file", required=True),
 )
-def plot(logs: Sequence[str], out: str) -> Result:
+def plot(logs: Sequence[str], out: str) -> CommandResult:
     """Draw the metrics of one training run, or compare several."""
     plot_logs({log: read_log(log) for log in logs}, out)
-    return Result(f"wrote {out}", {"out": out})
+    return CommandResult(f"wrote {out}", {"out": out})

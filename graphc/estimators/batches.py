@@ -1,4 +1,4 @@
-"""Arrays on the host, dealt out to programs in batches."""
+"""Feeding host arrays to a program in batches."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def checked_count(number: Any, what: str, least: int = 1) -> int:
 
 
 def batches(arrays: Mapping[str, Any], size: int) -> Iterator[dict[str, np.ndarray]]:
-    """The last takes what is left. Without rows there is one, which is empty."""
+    """Yield batches of `size` rows, the last perhaps short. No rows give one empty batch."""
     columns = {name: np.atleast_1d(as_numbers(data)) for name, data in arrays.items()}
     rows = count_rows(columns, user_line())
     for start in range(0, max(rows, 1), checked_count(size, "batch")):
@@ -30,7 +30,7 @@ def batches(arrays: Mapping[str, Any], size: int) -> Iterator[dict[str, np.ndarr
 
 
 def in_batches(program: Program, arrays: Mapping[str, Any], size: int) -> np.ndarray:
-    """The program's one output for all the rows. Each batch is read while the next is computed."""
+    """Return a program's one output for all rows, copying back a batch while the next runs."""
     results: list[Any] = []
     for batch in batches(arrays, size):
         results.append(program(batch))

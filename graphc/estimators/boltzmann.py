@@ -24,7 +24,7 @@ from graphc.training.epoch import run_epoch
 
 
 class RBM:
-    """Binary units, trained by one step of contrastive divergence with momentum.
+    """A restricted Boltzmann machine of binary units, trained by CD-1 with momentum.
 
     `step(visible=batch)` trains on one batch, and returns its mean squared reconstruction error.
     """
@@ -53,19 +53,19 @@ class RBM:
         p0 = sigmoid(v0 @ w + c).named("p0")
         v1 = sigmoid(bernoulli(p0, name="sample") @ w.T + a).named("v1")
         p1 = sigmoid(v1 @ w + c).named("p1")
-        # v1ᵀp1 - v0ᵀp0 as one product, whose epilogue is the update.
+        # v1ᵀp1 - v0ᵀp0 as one GEMM, whose epilogue is the update.
         share = 1 / g.constant(v0.shape[0], v0.dtype)  # which saves a division for each weight
-        slope = concat([v0, v1]).T @ concat([-p0, p1]) * share
-        slopes = {w: slope, a: (v1 - v0).mean(0), c: (p1 - p0).mean(0)}
+        gradient = concat([v0, v1]).T @ concat([-p0, p1]) * share
+        gradients = {w: gradient, a: (v1 - v0).mean(0), c: (p1 - p0).mean(0)}
 
-        updates = SGD(lr, momentum=momentum).apply_gradients(slopes)
+        updates = SGD(lr, momentum=momentum).apply_gradients(gradients)
         self.step = compile(square(v1 - v0).mean(0).mean(), updates=updates, on=on)
         self._hidden, self._reconstruction = (compile(x, on=self.step.contexts) for x in (p0, v1))
         self._epochs = 0
 
     @property
     def weights(self) -> np.ndarray:
-        """(visible, hidden). The biases are in `graph.params`."""
+        """The weight matrix, (visible, hidden). The biases are in `graph.params`."""
         return self.graph.params["weight"].numpy()
 
     def fit(self, data: Any, *, epochs: int = 1, batch: int = 128) -> list[float]:
@@ -82,11 +82,11 @@ class RBM:
         return errors
 
     def transform(self, data: Any, *, batch: int = 1024) -> np.ndarray:
-        """The probabilities of the hidden units, for any number of rows."""
+        """Return the probabilities of the hidden units, for any number of rows."""
         return in_batches(self._hidden, {"visible": data}, batch)
 
     def reconstruct(self, data: Any, *, batch: int = 1024) -> np.ndarray:
-        """The probabilities of the visible units, given a sample of the hidden ones."""
+        """Return the probabilities of the visible units, given a sample of the hidden ones."""
         return in_batches(self._reconstruction, {"visible": data}, batch)
 
 
@@ -107,16 +107,15 @@ class DeepBeliefNet:
             if not isinstance(layer, RBM):
                 layer = RBM(size(below, 1), layer, seed=seed + len(self.layers), **options)
             elif size(layer, 0) != size(below, 1):
-                problem = (
-                    f"a layer of {size(layer, 0)} visible units follows one of {size(below, 1)}"
-                )
-                raise Error(f"{user_line()}: {problem}")
+                problem = f"{size(layer, 0)} visible units follows one of {size(below, 1)}"
+                raise Error(f"{user_line()}: a layer of {problem}")
             self.layers.append(layer)
         if not self.layers:
             raise Error(f"{user_line()}: a deep belief net needs visible units and a layer")
 
     @property
     def weights(self) -> list[np.ndarray]:
+        """The weight matrix of each layer, from the bottom up."""
         return [layer.weights for layer in self.layers]
 
     @typed
@@ -131,7 +130,7 @@ class DeepBeliefNet:
         return errors
 
     def transform(self, data: Any, *, batch: int = 1024) -> np.ndarray:
-        """The probabilities of the top layer's hidden units, for any number of rows."""
+        """Return the probabilities of the top layer's hidden units, for any number of rows."""
         for layer in self.layers:
             data = layer.transform(data, batch=batch)
         return data

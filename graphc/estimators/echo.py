@@ -20,9 +20,10 @@ from graphc.ops.passing import where
 
 
 class EchoStateNetwork:
-    """Reads out every step of sequences (count, time, inputs). `options` go to `nn.reservoir`.
+    """An echo state network: a fixed reservoir, whose state a ridge regression reads out.
 
-    The first `washout` steps of a sequence, and those past its length, are not fitted or averaged.
+    Sequences are (count, time, inputs). The first `washout` steps of one, and those past its
+    length, are not fitted or averaged. `options` go to `nn.reservoir`.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class EchoStateNetwork:
         )
 
     def fit(self, sequences: Any, targets: Any, lengths: Any = None, *, batch: int = 256) -> None:
-        """`targets` has a row for each step, or one for each sequence."""
+        """Fit the readout. `targets` has a row for each step, or one for each sequence."""
         arrays, targets = self._arrays(sequences, lengths), as_numbers(targets)
         if targets.ndim == 2:
             shape = len(targets), arrays["sequences"].shape[1], targets.shape[1]
@@ -68,11 +69,12 @@ class EchoStateNetwork:
     def predict(
         self, sequences: Any, lengths: Any = None, *, average: bool = False, batch: int = 256
     ) -> np.ndarray:
-        """The readout at each step, or its `average` over each sequence."""
+        """Return the readout at each step, or its `average` over each sequence."""
         program = self._means if average else self._steps
         return in_batches(program, self._arrays(sequences, lengths), batch)
 
     def states(self, sequences: Any, lengths: Any = None, *, batch: int = 256) -> np.ndarray:
+        """Return the reservoir's state at each step, as (count, time, units)."""
         return in_batches(self._states, self._arrays(sequences, lengths), batch)
 
     def _arrays(self, sequences: Any, lengths: Any) -> dict[str, np.ndarray]:

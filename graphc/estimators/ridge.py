@@ -21,7 +21,7 @@ from graphc.optim.optimizer import checked_number
 
 
 class Ridge:
-    """A linear readout of `features`, with a bias, in float64.
+    """Ridge regression of `targets` on `features`, with a bias, in float64.
 
     Both values have their numbers on the last axis, and an example at each position of the others.
     `mask` says which of those count. The penalty is on the weights, and not on the bias.
@@ -68,7 +68,7 @@ class Ridge:
         self._add(mapping, **inputs)
 
     def solve(self) -> None:
-        """Set the params that `prediction` uses, from all the batches so far."""
+        """Solve the normal equations of all batches so far, and set the params of `prediction`."""
         from scipy import linalg  # slow to import
 
         params, where_ = self.graph.params, f"{user_line()}: {self._name}"

@@ -38,7 +38,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def evaluated(text: str, arguments: Mapping[str, Any]) -> Any:
-    """What a string stands for. One that mentions no argument stands for itself."""
+    """Evaluate a string's `$name` references and arithmetic. One without any is unchanged."""
     if not arguments or not (names := _REFERENCE.findall(text)):
         return text
     for name in names:

@@ -14,8 +14,8 @@ from graphc.errors import Error, unknown
 from graphc.frontends.arguments import evaluated
 from graphc.frontends.declarations import (
     SETTING_KEYS,
-    Body,
     Declaration,
+    NestedNodes,
     as_flag,
     as_list,
     declarations_in,
@@ -37,12 +37,14 @@ _RESERVED = ("op", "in", "when", *_REPEAT_KEYS, *_USE_KEYS)
 
 
 @dataclass(frozen=True)
-class Block:
-    body: Body
+class BlockDefinition:
+    """A reusable block of nodes, as a model file defines it under `blocks`."""
+
+    body: NestedNodes
     defaults: Mapping[str, Any]
 
     @staticmethod
-    def of(definition: Section) -> Block:
+    def of(definition: Section) -> BlockDefinition:
         definition.check_known(("in", "args", "nodes", "out"))
         nodes = list(declarations_in(section := definition.section("nodes"), section.place))
         with definition.at("in", []) as names:
@@ -60,19 +62,19 @@ class Block:
                 raise Error(f"{place}: every node has the key {name!r}, so no argument can")
         operands = (x for node in nodes for x in node.operands if isinstance(x, str))
         loose_ends = section.keys() - {source_of(name, section) for name in (*operands, *outputs)}
-        return Block(Body(nodes, inputs, outputs, loose_ends), defaults)
+        return BlockDefinition(NestedNodes(nodes, inputs, outputs, loose_ends), defaults)
 
 
 @dataclass(frozen=True)
-class _Level:
+class _Nesting:
     arguments: Mapping[str, Any]
     path: str = ""
     ops: tuple[str, ...] = ()  # the blocks and scans around it
 
-    def within(self, declared: Declaration, arguments: Mapping[str, Any]) -> _Level:
+    def within(self, declared: Declaration, arguments: Mapping[str, Any]) -> _Nesting:
         if len(self.ops) == MOST_LEVELS:
             raise Error(f"blocks and scans are nested more than {MOST_LEVELS} deep")
-        return _Level(arguments, f"{self.path}{declared.name}.", (*self.ops, declared.op))
+        return _Nesting(arguments, f"{self.path}{declared.name}.", (*self.ops, declared.op))
 
     @contextmanager
     def at(self, declared: Declaration) -> Iterator[None]:
@@ -84,16 +86,16 @@ class _Level:
 
 @dataclass
 class Expander:
-    blocks: Mapping[str, Block] = field(default_factory=dict)
+    blocks: Mapping[str, BlockDefinition] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)  # the model's, which all nodes see
     _nodes_left: int = MOST_NODES
     _values_left: int = MOST_VALUES
 
     def expanded(self, declarations: Iterable[Declaration]) -> list[Declaration]:
-        return self._expanded(declarations, _Level(self.arguments))
+        return self._expanded(declarations, _Nesting(self.arguments))
 
     def filled(self, data: Any, arguments: Mapping[str, Any], depth: int = 0) -> Any:
-        """`data`, with the values of the arguments that it mentions."""
+        """Return `data` with each `$name` in it replaced by that argument's value."""
         self._values_left -= 1
         if self._values_left < 0:
             raise Error(f"the model has more than {MOST_VALUES:,} values, repetitions included")
@@ -109,7 +111,7 @@ class Expander:
             return data.holding(items) if isinstance(data, Section) else items
         return data
 
-    def _expanded(self, declarations: Iterable[Declaration], level: _Level) -> list[Declaration]:
+    def _expanded(self, declarations: Iterable[Declaration], level: _Nesting) -> list[Declaration]:
         expanded = []
         for declared in declarations:
             with level.at(declared):
@@ -125,8 +127,8 @@ class Expander:
         op, operands = self.filled([declared.op, declared.operands], arguments)
         return replace(declared, op=op, operands=operands, options=options)
 
-    def _repeated(self, declared: Declaration, level: _Level) -> list[Declaration]:
-        """`h.0`, `h.1` and so on, of which each feeds the next, and `h` for the last results."""
+    def _repeated(self, declared: Declaration, level: _Nesting) -> list[Declaration]:
+        """Unroll `repeat` into a chain `h.0`, `h.1` and so on, with `h` for the last results."""
         options, operands = dict(declared.options), list(declared.operands)
         count = as_count(options.get("repeat", 0), "repeat", least=0)
         self._nodes_left -= 1 + count
@@ -145,7 +147,7 @@ class Expander:
             operands[: len(results)] = results
         return [*parts, _passing_on(replace(declared, operands=operands), outputs)]
 
-    def _with_body(self, declared: Declaration, level: _Level) -> Declaration:
+    def _with_body(self, declared: Declaration, level: _Nesting) -> Declaration:
         options = dict(declared.options)
         with level.at(declared):
             is_present = as_flag(options.pop("when", True), "when")
@@ -156,7 +158,7 @@ class Expander:
                 if declared.operands:
                     raise Error("a scan takes its operands under `carry` and `xs`, not under `in`")
                 nodes, inside = ScanDeclaration.of(options).nodes, level.arguments
-                body = Body(list(declarations_in(nodes, declared.place)))
+                body = NestedNodes(list(declarations_in(nodes, declared.place)))
             elif block := self._block(declared.op, level):
                 body, inside = block.body, self._arguments(declared, block)
             else:
@@ -164,8 +166,11 @@ class Expander:
             level = level.within(declared, inside)
         return replace(declared, body=replace(body, nodes=self._expanded(body.nodes, level)))
 
-    def _block(self, op: Any, level: _Level) -> Block | None:
-        """A block hides the op of its name, except within itself. So no new op breaks a file."""
+    def _block(self, op: Any, level: _Nesting) -> BlockDefinition | None:
+        """Return the block that `op` names, or None if it names a built-in op.
+
+        A block hides the op of its name, except within itself, so no new op breaks a file.
+        """
         if op is None:
             raise Error("every node needs an op")
         if not isinstance(op, str):
@@ -178,11 +183,11 @@ class Expander:
             raise unknown("op", op, [*self.blocks, *VOCABULARY, "scan"])
         return self.blocks[op]
 
-    def _outputs(self, declared: Declaration, level: _Level) -> Sequence[str]:
+    def _outputs(self, declared: Declaration, level: _Nesting) -> Sequence[str]:
         block = self._block(declared.op, level)
         return block.body.outputs if block else ["result"]
 
-    def _arguments(self, use: Declaration, block: Block) -> dict[str, Any]:
+    def _arguments(self, use: Declaration, block: BlockDefinition) -> dict[str, Any]:
         if len(use.operands) != len(inputs := block.body.inputs):
             takes = ", ".join(inputs) or "none"
             raise Error(f"it has {len(use.operands)} operands, but {use.op} takes {takes}")
@@ -201,7 +206,7 @@ class Expander:
 def _variations(
     name: str, options: Mapping[str, Any], how: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """The options of each repetition."""
+    """Yield the options of each repetition, after `each`, `first`, `last` and `share`."""
     count, changes = how["repeat"], {key: how.get(key) or {} for key in ("each", "first", "last")}
     for key, change in changes.items():
         if not isinstance(change, Mapping):
@@ -222,10 +227,10 @@ def _variations(
 
 
 def _passing_on(declared: Declaration, outputs: Sequence[str]) -> Declaration:
-    """A node whose results are its first operands."""
+    """Return an identity node in place of `declared`: its results are its first operands."""
     if len(declared.operands) < len(outputs):
         raise Error("to be left out, it needs an operand to pass on for each of its results")
-    body, operands = Body([], outputs, outputs), declared.operands[: len(outputs)]
+    body, operands = NestedNodes([], outputs, outputs), declared.operands[: len(outputs)]
     return Declaration(declared.name, declared.place, "identity", operands, {}, body)
 
 

@@ -14,8 +14,8 @@ from graphc.errors import Error, unknown
 from graphc.frontends.declarations import (
     SETTING_KEYS,
     TAKES_GRAPH,
-    Body,
     Declaration,
+    NestedNodes,
     as_flag,
     check_keys,
     source_of,
@@ -31,28 +31,28 @@ LooseEnds: TypeAlias = dict[tuple[str, str], list[Value]]  # their results, by b
 
 
 @dataclass
-class _Scope:
-    """The names of a graph, a block or a scan's body. Only the last sees those around it."""
+class _Namespace:
+    """The names in a graph, a block or a scan's body. Only a body sees the enclosing names."""
 
     graph: Graph
     loose_ends: LooseEnds
     path: str = ""  # what stands before a node's name in the graph
     owner: str = ""  # and before the names of its params,
     block: str = ""  # or before the `name` that it gives them itself
-    around: _Scope | None = None
+    around: _Namespace | None = None
     is_in_scan: bool = False
     own: dict[str, Any] = field(default_factory=dict)
 
-    def of_scan(self, name: str) -> _Scope:
+    def of_scan(self, name: str) -> _Namespace:
         path, owner = f"{self.path}{name}.", f"{self.owner}{name}."
         return replace(self, path=path, owner=owner, around=self, is_in_scan=True, own={})
 
-    def of_block(self, name: str, given: Any) -> _Scope:
+    def of_block(self, name: str, given: Any) -> _Namespace:
         path, owner = f"{self.path}{name}.", f"{self.owner_name(name, given)}."
         return replace(self, path=path, owner=owner, block=owner, around=None, own={})
 
     def owner_name(self, name: str, given: Any) -> str:
-        """What a node's params are named after."""
+        """Return the prefix of a node's param names. `given` is its `name` key, if any."""
         if given is not None and (not isinstance(given, str) or not given):
             raise Error(f"name must be a name, not {shown(given)}")
         return self.owner + name if given is None else self.block + given
@@ -73,13 +73,13 @@ class _Scope:
 
 
 def build(graph: Graph, declarations: Sequence[Declaration]) -> LooseEnds:
-    """The declarations must have been expanded."""
-    _build(scope := _Scope(graph, {}), declarations)
+    """Add expanded declarations to `graph`. Return the results that blocks leave unused."""
+    _build(scope := _Namespace(graph, {}), declarations)
     return scope.loose_ends
 
 
-def _build(scope: _Scope, declarations: Sequence[Declaration]) -> dict[str, Any]:
-    """Returns each node's results."""
+def _build(scope: _Namespace, declarations: Sequence[Declaration]) -> dict[str, Any]:
+    """Build the nodes of one namespace, and return each node's results by name."""
     graph, results = scope.graph, {}
     for declared in _in_order(scope, declarations):
         name, site = declared.name, replace(declared.site, name=scope.path + declared.name)
@@ -112,7 +112,7 @@ def _build(scope: _Scope, declarations: Sequence[Declaration]) -> dict[str, Any]
     return results
 
 
-def _scan(scope: _Scope, declared: Declaration, body: Body) -> dict[str, Value]:
+def _scan(scope: _Namespace, declared: Declaration, body: NestedNodes) -> dict[str, Value]:
     def step(given: dict[str, Value]) -> Callable[[Any], Any]:
         inside = scope.of_scan(declared.name)
         inside.own |= given
@@ -124,7 +124,7 @@ def _scan(scope: _Scope, declared: Declaration, body: Body) -> dict[str, Value]:
 
 
 def _block(
-    scope: _Scope, declared: Declaration, body: Body, operands: Sequence[Any]
+    scope: _Namespace, declared: Declaration, body: NestedNodes, operands: Sequence[Any]
 ) -> Value | dict[str, Value]:
     graph, inside = scope.graph, scope.of_block(declared.name, declared.options.get("name"))
     inside.own |= zip(body.inputs, operands, strict=True)
@@ -138,7 +138,7 @@ def _block(
     return results if len(results) > 1 else results[body.outputs[0]]
 
 
-def _call(scope: _Scope, declared: Declaration, operands: list[Any]) -> Any:
+def _call(scope: _Namespace, declared: Declaration, operands: list[Any]) -> Any:
     graph, function = scope.graph, VOCABULARY[declared.op]
     check_keys(function, declared.options, also=SETTING_KEYS)
     options = {key: x for key, x in declared.options.items() if key not in SETTING_KEYS}
@@ -168,8 +168,8 @@ def _call(scope: _Scope, declared: Declaration, operands: list[Any]) -> Any:
         raise Error("there is not enough memory for it") from None
 
 
-def _in_order(scope: _Scope, declarations: Sequence[Declaration]) -> list[Declaration]:
-    """As declared, except that a node follows its operands."""
+def _in_order(scope: _Namespace, declarations: Sequence[Declaration]) -> list[Declaration]:
+    """Sort declarations topologically, keeping the declared order wherever it is valid."""
 
     def mistake(declared: Declaration, problem: object) -> Error:
         return replace(declared.site, name=scope.path + declared.name).error(problem)

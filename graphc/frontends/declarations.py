@@ -1,4 +1,4 @@
-"""Declared nodes, which is what networkx graphs and model files both hold."""
+"""Declared nodes: the form that networkx graphs and model files are both read into."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Declaration:
     op: Any
     operands: Sequence[Any]  # a string names a node; anything else is a constant
     options: Mapping[str, Any]
-    body: Body | None = None  # of a block or a scan, once it is expanded
+    body: NestedNodes | None = None  # of a block or a scan, once it is expanded
 
     @property
     def site(self) -> Site:
@@ -39,7 +39,7 @@ class Declaration:
 
     @property
     def keyword_operands(self) -> dict[str, str]:
-        """The options that name a node."""
+        """The options whose value names another node, such as an LSTM's `lengths`."""
         if self.body or not isinstance(self.op, str) or self.op not in VOCABULARY:
             return {}
         annotations = inspect.unwrap(VOCABULARY[self.op]).__annotations__
@@ -48,8 +48,8 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Body:
-    """The nodes within a node. A block's also has names for its operands and its results."""
+class NestedNodes:
+    """The nodes nested in a scan or a block, and a block's names for operands and results."""
 
     nodes: Sequence[Declaration]
     inputs: Sequence[str] = ()
@@ -58,7 +58,7 @@ class Body:
 
 
 def declarations_in(nodes: Mapping[str, Any], place: str) -> Iterator[Declaration]:
-    """Of a mapping from names to nodes. One that was read from a file knows their lines."""
+    """Yield a declaration for each named node, with its own line if it came from a file."""
     for name, node in nodes.items():
         own_place = getattr(nodes, "places", {}).get(name, place)
         if not isinstance(node := {} if node is None else node, Mapping):
@@ -79,7 +79,7 @@ def as_flag(given: Any, key: str) -> bool:
 
 
 def source_of(name: str, nodes: Container[str]) -> str | None:
-    """The node that gives a name: `parts.0` and `layer.weight` come from the one before a dot."""
+    """Return the node that defines `name`, such as `layer` for `layer.weight`, or None."""
     while name and name not in nodes:
         name = name.rpartition(".")[0]
     return name or None

@@ -35,7 +35,7 @@ _ESCAPES = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-
 
 
 class Section(dict[str, Any]):
-    """A mapping, with the place of each key."""
+    """A mapping from a document, which knows the file and line of each key."""
 
     __slots__ = ("place", "places")
 
@@ -53,7 +53,7 @@ class Section(dict[str, Any]):
             raise Error(f"{self.places.get(key, self.place)}: {key}: {error}") from None
 
     def section(self, key: str) -> Section:
-        """The mapping under a key, which is empty if the key is absent."""
+        """Return the mapping under a key, or an empty one if the key is absent."""
         with self.at(key, Section(self.places.get(key, self.place))) as section:
             if not isinstance(section, Section):
                 raise Error(f"expected keys and values, not {shown(section)}")
@@ -65,7 +65,7 @@ class Section(dict[str, Any]):
                 raise Error(f"{self.places.get(key, self.place)}: {unknown('key', key, keys)}")
 
     def holding(self, items: Mapping[str, Any]) -> Section:
-        """Other values in the same places."""
+        """Return a section with these items, and this one's files and lines."""
         section = Section(self.place)
         section.places = self.places
         section.update(items)
@@ -73,12 +73,12 @@ class Section(dict[str, Any]):
 
 
 def shown(value: Any) -> str:
-    """For a message, however large the value is."""
+    """Return a value's repr for an error message, shortened if the value is large."""
     return reprlib.repr(dict(value) if isinstance(value, Section) else value)
 
 
 def _content_of(path: Path) -> bytearray:
-    """In chunks, since one read up to the limit would reserve that much for the smallest file."""
+    """Read a file in chunks: one read up to the limit would reserve that much for any file."""
     content = bytearray()
     try:
         with path.open("rb") as file:
@@ -110,7 +110,7 @@ def parse_document(text: str, path: object) -> Any:
         # JSON spells a letter beyond U+FFFF as two escapes, which YAML's parser refuses.
         text = _ESCAPES.sub(lambda x: json.loads(f'"{x[0]}"') if x[1] else x[0], text)
     try:
-        return _Reader(
+        return _DocumentParser(
             path, yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         ).document()
     except yaml.YAMLError as error:
@@ -131,7 +131,7 @@ class _Anchored(NamedTuple):
     height: int
 
 
-class _Reader:
+class _DocumentParser:
     def __init__(self, path: object, events: Iterator[Any]) -> None:
         self._path, self._events = path, events
         self._anchors: dict[str, _Anchored] = {}
@@ -205,7 +205,7 @@ class _Reader:
 
 
 def _merged(section: Section) -> Section:
-    """`<<: *other` gives a mapping those keys of another, or of several, that it lacks."""
+    """Apply YAML's merge key: `<<: *other` adds the keys of other mappings that this one lacks."""
     others, place = section.pop(_MERGE), section.places.pop(_MERGE)
     for other in others if isinstance(others, list) else [others]:
         if not isinstance(other, Section):

@@ -17,7 +17,7 @@ from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # of each input
     categorical: Mapping[str, Sequence[str]] = field(default_factory=dict)  # empty: as found
     standardize: Sequence[str] = ()  # inputs
@@ -25,8 +25,8 @@ class Layout:
     header: bool | None = None
 
     @staticmethod
-    def of(given: Any, graph: Graph, also: Sequence[str] = ()) -> Layout:
-        if isinstance(given, Layout):
+    def of(given: Any, graph: Graph, also: Sequence[str] = ()) -> TableLayout:
+        if isinstance(given, TableLayout):
             return given
         if not isinstance(given, Mapping):
             raise Error(f"a layout has keys and values, not {shown(given)}")
@@ -43,7 +43,7 @@ class Layout:
         for key in (key for key in readers if section.get(key) is not None):
             with section.at(key) as value:
                 fields[key] = readers[key](value)
-        return Layout(**fields)
+        return TableLayout(**fields)
 
 
 def inputs_of(graph: Graph, values: Iterable[Value]) -> list[str]:
@@ -64,7 +64,7 @@ def _categorical(given: Any) -> dict[str, list[str]]:
 
 
 def _standardized(given: Any, graph: Graph) -> list[str]:
-    """`true` stands for the float inputs of the outputs, and so leaves the targets alone."""
+    """Return the inputs to standardize. `true` means the outputs' float inputs, so no targets."""
     floats = [name for name, value in graph.inputs.items() if value.dtype in dtypes.FLOATS]
     if given is True:
         if not graph.outputs:
@@ -83,7 +83,7 @@ def checked_input(name: str, graph: Graph) -> str:
 
 
 def _names(given: Any, least: int = 0) -> list[str]:
-    """A name that YAML took for a number is still a name."""
+    """Return a list of distinct names. One that YAML took for a number is still a name."""
     items = as_list(given)
     if len(items) < least or not all(isinstance(item, str | int | float) for item in items):
         raise Error(f"expected names, not {shown(given)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from graphc.errors import Error, unknown
-from graphc.frontends.blocks import Block, Expander
+from graphc.frontends.blocks import BlockDefinition, Expander
 from graphc.frontends.building import LooseEnds, build
 from graphc.frontends.declarations import Declaration, as_list, check_keys, declarations_in
 from graphc.frontends.document import Section, read_document, shown
-from graphc.frontends.layout import Layout, checked_input
+from graphc.frontends.layout import TableLayout, checked_input
 from graphc.ir.arguments import typed
 from graphc.ir.op import Op
 from graphc.ir.site import warn
@@ -30,7 +31,7 @@ _SECTIONS = ("graphc", "seed", "args", "inputs", "params", "blocks", "nodes", "o
 
 
 class _BoundedGraph(Graph):
-    """One node, such as an `unstack`, can stand for any number of primitives."""
+    """A graph that limits its primitive ops while loading: one `unstack` can add any number."""
 
     is_loading = True
 
@@ -48,9 +49,14 @@ def load(
     sizes: Mapping[str, int | str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """The graph of a model file, whose `args` can be replaced, or of an ONNX file.
+    """Load a graph from a model file, in YAML or JSON, or from an ONNX file.
 
-    For ONNX, `sizes` gives named sizes a number or another name, and `constants` fixes inputs.
+    `args` replace a model file's own. For ONNX, `sizes` gives named sizes a number or another
+    name, and `constants` fixes inputs.
+
+    >>> g = graphc.load("examples/mnist.yaml")
+    >>> graphc.compile(g.outputs, on="cpu")(image=np.zeros((5, 784)))["logits"].shape
+    (5, 10)
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(
@@ -59,9 +65,12 @@ def load(
     if is_onnx(path) and args:
         raise Error(f"{path}: an ONNX file has no `args`")
     if is_onnx(path):
-        from graphc.frontends.onnx import load_onnx
+        if importlib.util.find_spec("onnx") is None:
+            remedy = "`pip install '.[onnx]'`, run in graphc's folder"
+            raise Error(f"{path}: reading ONNX needs {remedy}")
+        from graphc.frontends.onnx.declarations import load_onnx  # onnx is optional
 
-        return load_onnx(path, sizes=sizes, constants=constants)
+        return load_onnx(path, sizes or {}, constants or {})
     if sizes or constants:
         raise Error(f"{path}: only an ONNX file takes sizes or constants; a model file has `args`")
     with suppress(MemoryError):  # the error comes later, when what was read has been let go
@@ -97,8 +106,10 @@ def _read_model_file(path: Path, args: Mapping[str, Any]) -> Graph:
     return graph
 
 
-def _warn_of_unused(graph: Graph, blocks: Mapping[str, Block], loose_ends: LooseEnds) -> None:
-    """Sorting a block's keys changes which node is last, and so drops what followed that one."""
+def _warn_of_unused(
+    graph: Graph, blocks: Mapping[str, BlockDefinition], loose_ends: LooseEnds
+) -> None:
+    """Warn of unused nodes in blocks: sorting the keys changes the last node, the default `out`."""
     if not loose_ends:
         return
     wanted = leaves([graph.outputs, graph.train_options])
@@ -118,7 +129,7 @@ def _warn_of_unused(graph: Graph, blocks: Mapping[str, Block], loose_ends: Loose
 
 def _expander(model: Section, given: Mapping[str, Any]) -> Expander:
     blocks, defaults = model.section("blocks"), model.section("args")
-    expander = Expander({name: Block.of(blocks.section(name)) for name in blocks})
+    expander = Expander({name: BlockDefinition.of(blocks.section(name)) for name in blocks})
     for name in given:
         if name not in defaults:
             raise Error(f"{defaults.place}: {unknown('argument', name, defaults)}")
@@ -167,7 +178,7 @@ def _train_options(
         with train.at(key) as given:
             options[key] = readers[key](expander.filled(given, expander.arguments))
     if isinstance(data := options.get("data"), Section):
-        options["layout"] = Layout.of(options.pop("data"), graph, also=["file"])
+        options["layout"] = TableLayout.of(options.pop("data"), graph, also=["file"])
         with data.at("file") as given:
             options |= {} if given is None else {"data": files(given)}
     return options

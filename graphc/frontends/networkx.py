@@ -16,7 +16,16 @@ from graphc.model.graph import Graph
 
 
 def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Graph:
-    """A graph whose nodes have the attributes of a model file's, and whose edges have a `slot`."""
+    """Build a graph from a networkx graph of declared nodes.
+
+    A node's attributes are the keys of a model file's node. An edge's `slot` numbers the operand.
+
+    >>> import networkx as nx
+    >>> declared = nx.DiGraph([("x", "y")])
+    >>> declared.add_nodes_from([("x", {"op": "input", "shape": [2]}), ("y", {"op": "relu"})])
+    >>> graphc.compile(graphc.from_networkx(declared)["y"], on="cpu")(x=[-1, 2]).numpy()
+    array([0., 2.], dtype=float32)
+    """
     place = user_line()
     if not isinstance(declared, nx.DiGraph):
         raise Error(f"{place}: expected a DiGraph or a MultiDiGraph, not {type(declared).__name__}")

@@ -20,7 +20,7 @@ _KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", *SETTING_KEY
 
 @dataclass(frozen=True)
 class ScanDeclaration:
-    """Under `carry`, `xs` and `next`, a string names a node and anything else is a constant."""
+    """A declared scan. In `carry`, `xs` and `next`, strings name nodes and the rest is constant."""
 
     carry: Mapping[str, Any]
     xs: Mapping[str, Any]
@@ -56,7 +56,7 @@ class ScanDeclaration:
         return ScanDeclaration(carry, xs, nodes, nexts, ys, options.get("length"), reverse)
 
     def outside_names(self, in_body: Iterator[str]) -> Iterator[str]:
-        """What it needs from around it, given all the names that its nodes mention."""
+        """Yield the names that the scan needs from outside, given all that its nodes mention."""
         yield from (x for x in (*self.carry.values(), *self.xs.values()) if isinstance(x, str))
         own = {*self.carry, *self.xs, *self.nodes}
         for name in (*in_body, *self.next.values(), *self.ys):
@@ -69,7 +69,7 @@ class ScanDeclaration:
         find: Callable[[Any], Any],
         body: Callable[[dict[str, Value]], Callable[[Any], Any]],
     ) -> dict[str, Value]:
-        """`body` builds the nodes from the step's own values, and returns its own `find`."""
+        """Add the scan. `body` builds its nodes from a step's values, and returns their `find`."""
 
         def value(operand: Any) -> Value:
             return found if isinstance(found := find(operand), Value) else graph.constant(found)

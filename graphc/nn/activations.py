@@ -19,54 +19,57 @@ from graphc.ops.value import Value
 
 @operation
 def silu(x: Value) -> Value:
-    """x times sigmoid(x)."""
+    """Apply SiLU (swish): x times sigmoid(x)."""
     wide = wide_float(x)
     return like_float(wide * sigmoid(wide), x)
 
 
 @operation
 def softplus(x: Value) -> Value:
-    """log(1 + exp(x)), without overflow."""
+    """Compute log(1 + exp(x)), without overflow."""
     return logaddexp(x, 0)
 
 
 @operation
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
-    """x where it is positive, else `negative_slope` times x."""
+    """Return x where it is positive, else `negative_slope` times x."""
     return where(x > 0, x, x * negative_slope)
 
 
 @operation
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    """x where it is positive, else alpha (exp(x) - 1)."""
+    """Return x where it is positive, else alpha (exp(x) - 1)."""
     # The inner choice keeps an overflow in the unused branch out of the gradient.
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
 
 
 def _less_maximum(x: Value, axis: Axes) -> Value:
-    """A shift that changes neither a softmax nor its gradient, and keeps exp from overflowing."""
+    """Subtract the maximum, which keeps exp finite and changes no softmax nor its gradient."""
     wide = wide_float(x)
-    shifted: Value = wide - stop_gradient(reduce.peak(wide, axis))
-    return shifted
+    return wide - stop_gradient(reduce.peak(wide, axis))
 
 
 @operation
 def softmax(x: Value, axis: Axes = -1) -> Value:
-    """exp(x), scaled to sum to 1 along an axis."""
+    """Compute exp(x), scaled to sum to 1 along an axis.
+
+    >>> graphc.compile(nn.softmax(graphc.Graph().input("x", (2,))), on="cpu")(x=[7, 7]).numpy()
+    array([0.5, 0.5], dtype=float32)
+    """
     powers = exp(_less_maximum(x, axis))
     return like_float(powers * (1 / reduce.sum(powers, axis, keepdims=True)), x)
 
 
 @operation
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
-    """The logarithm of `softmax`, without underflow."""
+    """Compute the logarithm of `softmax`, without underflow."""
     shifted = _less_maximum(x, axis)
     return like_float(shifted - log(reduce.sum(exp(shifted), axis, keepdims=True)), x)
 
 
 @operation
 def logsumexp(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    """log(sum(exp(x))), without overflow. A term of -inf gets no gradient."""
+    """Compute log(sum(exp(x))), without overflow. A term of -inf gets no gradient."""
     wide = wide_float(x)
     peak = reduce.peak(wide, axis)
     shift = stop_gradient(where(isfinite(peak), peak, 0))
@@ -86,7 +89,7 @@ _BY_NAME: dict[str, Callable[[Value], Value]] = {
 
 
 def as_activation(spec: Any) -> Callable[[Value], Value]:
-    """From a name, a function or None."""
+    """Return the activation that `spec` stands for: a name, a function, or None for identity."""
     if spec is None or callable(spec):
         return spec or identity
     if not isinstance(spec, str) or spec not in _BY_NAME:

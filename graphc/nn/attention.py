@@ -34,10 +34,15 @@ def attention(
     scale: float | None = None,
     dropout_p: float = 0.0,
 ) -> Value:
-    """softmax(scale * query @ key.mT) @ value, on (batch, heads, time, size).
+    """Compute softmax(scale * query @ key.mT) @ value, on (batch, heads, time, size).
 
     Several heads of queries may share one of keys. A boolean mask is true where a key may be seen,
     and a float mask is added. `lengths` counts each sequence's keys.
+
+    >>> x = graphc.Graph().input("x", (1, 1, 2, 1))
+    >>> attend = graphc.compile(nn.attention(0 * x, x, x, is_causal=True), on="cpu")
+    >>> attend(x=[[[[2], [4]]]]).numpy().ravel()  # equal scores: the mean of the past
+    array([2., 3.], dtype=float32)
     """
     given = [query, key, value]
     q, k, v = promotion.promote(given, dtypes.floating(promotion.result_type(given)))

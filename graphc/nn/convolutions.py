@@ -40,9 +40,13 @@ def _convolution(rank: int) -> Callable[..., Value]:
         precision: str | None = None,
         name: str | None = None,
     ) -> Value:
-        """With a weight of shape (out_channels, channels / groups, *kernel_size).
+        """Apply a convolution layer, with a weight (out_channels, channels / groups, *kernel_size).
 
         `padding` may also be "valid" or "same".
+
+        >>> y = nn.conv2d(graphc.Graph().input("x", ("batch", 3, 8, 8)), 16, 3, padding="same")
+        >>> graphc.compile(y, on="cpu")(x=np.ones((2, 3, 8, 8))).shape
+        (2, 16, 8, 8)
         """
         taps, strides, dilations = _geometry(x, rank, kernel_size, stride, dilation)
         name = layer_name(x, f"conv{rank}d", name)
@@ -74,7 +78,10 @@ def _transposed_convolution(rank: int) -> Callable[..., Value]:
         precision: str | None = None,
         name: str | None = None,
     ) -> Value:
-        """With a weight of shape (channels, out_channels / groups, *kernel_size)."""
+        """Apply a transposed convolution layer.
+
+        Its weight has the shape (channels, out_channels / groups, *kernel_size).
+        """
         taps, strides, dilations = _geometry(x, rank, kernel_size, stride, dilation)
         name = layer_name(x, f"conv_transpose{rank}d", name)
         shape = x.shape[1], _share(as_count(out_channels, "out_channels"), groups), *taps
@@ -98,7 +105,7 @@ def _max_pool(rank: int) -> Callable[..., Value]:
         dilation: Sizes = 1,
         ceil_mode: bool = False,
     ) -> Value:
-        """The greatest element of each window. The stride defaults to the kernel's size."""
+        """Take the maximum of each window. The stride defaults to the kernel's size."""
         steps = kernel_size if stride is None else stride
         geometry = _geometry(x, rank, kernel_size, steps, dilation)
         pairs = _pool_padding(x, padding, ceil_mode, *geometry)
@@ -119,7 +126,7 @@ def _average_pool(rank: int) -> Callable[..., Value]:
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> Value:
-        """The mean of each window. The stride defaults to the kernel's size."""
+        """Take the mean of each window. The stride defaults to the kernel's size."""
         geometry = _geometry(x, rank, kernel_size, kernel_size if stride is None else stride, 1)
         pairs = _pool_padding(x, padding, ceil_mode, *geometry)
 
@@ -145,13 +152,13 @@ avg_pool1d, avg_pool2d = _average_pool(1), _average_pool(2)
 
 @operation
 def global_avg_pool(x: Value) -> Value:
-    """The mean of each channel over all the spatial axes, as (batch, channels)."""
+    """Take the mean of each channel over all the spatial axes, giving (batch, channels)."""
     return reduce.mean(x, _spatial_axes(x))
 
 
 @operation
 def global_max_pool(x: Value) -> Value:
-    """The greatest element of each channel, as (batch, channels)."""
+    """Take the maximum of each channel over all the spatial axes, giving (batch, channels)."""
     return reduce.max(x, _spatial_axes(x))
 
 

@@ -1,4 +1,4 @@
-"""Tables of vectors. An optimizer gets their gradients as ids and rows."""
+"""Embedding tables. An optimizer gets their gradients in sparse form, as ids and rows."""
 
 from __future__ import annotations
 
@@ -34,9 +34,14 @@ def embedding(
     sharded: bool = False,
     name: str | None = None,
 ) -> Value:
-    """The table's row for each id. The padding row starts at zero, and gets no gradient.
+    """Look up each id's row in a trainable table.
 
-    With `sharded`, each of a program's contexts holds some of the rows.
+    The padding row starts at zero, and gets no gradient. With `sharded`, each of a program's
+    contexts holds some of the rows.
+
+    >>> vectors = nn.embedding(graphc.Graph().input("ids", (2,), "int32"), 100, 8, padding_idx=0)
+    >>> graphc.compile(vectors, on="cpu")(ids=[0, 42]).numpy().any(axis=1)
+    array([False,  True])
     """
     shape = as_count(num_embeddings, "num_embeddings"), as_count(embedding_dim, "embedding_dim")
     if (dtype := dtypes.as_dtype(dtype)) not in dtypes.FLOATS:
@@ -68,7 +73,7 @@ def embedding_bag(
     sharded: bool = False,
     name: str | None = None,
 ) -> Value:
-    """The sum or the mean of the rows that the last axis of `ids` names, without the padding."""
+    """Look up embeddings, and take their sum or mean over the last axis of `ids`, less padding."""
     if mode not in (modes := ("sum", "mean")):
         raise unknown("mode", mode, modes)
     if ids.ndim == 0:

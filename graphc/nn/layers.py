@@ -29,7 +29,12 @@ def dense(
     precision: str | None = None,
     name: str | None = None,
 ) -> Value:
-    """activation(x @ weight + bias), with a weight of shape (inputs, units)."""
+    """Apply a fully connected layer: activation(x @ weight + bias), with weight (inputs, units).
+
+    >>> y = nn.dense(graphc.Graph().input("x", ("batch", 4)), 3, activation="relu")
+    >>> graphc.compile(y, on="cpu")(x=np.ones((2, 4))).shape
+    (2, 3)
+    """
     if x.ndim == 0:
         raise Error("the input needs an axis of features")
     units, activate = as_count(units, "units", least=0), as_activation(activation)
@@ -41,7 +46,12 @@ def dense(
 
 @operation
 def dropout(x: Value, p: float = 0.5, *, name: str | None = None) -> Value:
-    """In training, zeroes each element with probability p and scales the rest by 1 / (1 - p)."""
+    """In training, zero each element with probability p, and scale the rest by 1 / (1 - p).
+
+    >>> y = nn.dropout(graphc.Graph().input("x", (100,)), 0.5)
+    >>> np.unique(graphc.compile(y, on="cpu", training=True)(x=np.ones(100)).numpy())
+    array([0., 2.], dtype=float32)
+    """
     check_probability(p, "p")
     if p == 0:
         return x

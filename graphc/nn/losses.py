@@ -19,14 +19,14 @@ from graphc.ops.value import Value
 
 
 def _reduced(losses: Value, reduction: str, like: Value) -> Value:
-    ways = {"mean": reduce.mean, "sum": reduce.sum, "none": lambda each: each}
-    if reduction not in ways:
-        raise unknown("reduction", reduction, ways)
-    return like_float(ways[reduction](losses), like)
+    reductions = {"mean": reduce.mean, "sum": reduce.sum, "none": lambda each: each}
+    if reduction not in reductions:
+        raise unknown("reduction", reduction, reductions)
+    return like_float(reductions[reduction](losses), like)
 
 
 def _target(target: Any, like: Value, shape: Shape, dtype: Any = None) -> Value:
-    """Targets never broadcast: (n, 1) against (n,) would train, and on the wrong loss."""
+    """Check a target's shape. Broadcasting (n, 1) against (n,) would train on the wrong loss."""
     value = as_value(target, like, dtype)
     if not same_shape(value.shape, shape):
         raise Error(f"the target has shape {value.shape}, but must have shape {shape}")
@@ -35,7 +35,7 @@ def _target(target: Any, like: Value, shape: Shape, dtype: Any = None) -> Value:
 
 @operation
 def one_hot(indices: Value, num_classes: int, dtype: Any = "float32") -> Value:
-    """A new last axis, with a 1 at each index. An index out of range is an error."""
+    """Encode indices as one-hot vectors on a new last axis. An index out of range is an error."""
     checked = checked_index(indices, num_classes, wraps=False)
     is_class: Value = checked[..., None] == indices.graph.arange(num_classes, dtype=checked.dtype)
     return is_class.astype(dtype)
@@ -45,7 +45,12 @@ def one_hot(indices: Value, num_classes: int, dtype: Any = "float32") -> Value:
 def cross_entropy(
     logits: Value, target: Any, *, reduction: str = "mean", label_smoothing: float = 0.0
 ) -> Value:
-    """-log softmax(logits) at the target: a class for each row, or a probability for each class."""
+    """Compute the cross entropy of softmax(logits) against class indices or probabilities.
+
+    >>> loss = nn.cross_entropy(graphc.Graph().input("logits", (1, 2)), [1])
+    >>> round(float(graphc.compile(loss, on="cpu")(logits=[[0, 0]])), 4)  # log 2
+    0.6931
+    """
     log_p, target = log_softmax(wide_float(logits)), as_value(target, logits)
     if target.dtype in dtypes.FLOATS:
         weights = _target(target, logits, logits.shape, log_p.dtype)
@@ -65,7 +70,7 @@ def cross_entropy(
 def binary_cross_entropy_with_logits(
     logits: Value, target: Any, *, reduction: str = "mean"
 ) -> Value:
-    """The cross entropy of sigmoid(logits) against targets from 0 to 1, exact at any logit."""
+    """Compute the cross entropy of sigmoid(logits) against targets in [0, 1], at any logit."""
     z = wide_float(logits)
     t = _target(target, z, z.shape, z.dtype)
     # An infinite logit that is right becomes the largest finite one, or the formula has 0 * inf.
@@ -81,20 +86,20 @@ def _squared_errors(prediction: Value, target: Any) -> Value:
 
 @operation
 def mse_loss(prediction: Value, target: Any, *, reduction: str = "mean") -> Value:
-    """The mean squared error."""
+    """Compute the mean squared error."""
     return _reduced(_squared_errors(prediction, target), reduction, prediction)
 
 
 @operation
 def half_squared_distance(prediction: Value, target: Any, *, reduction: str = "mean") -> Value:
-    """Half the squared L2 distance of each row from its target. Axis 0 counts the rows."""
+    """Compute half the squared L2 distance of each row from its target. Axis 0 counts the rows."""
     squares = _squared_errors(prediction, target)
     return _reduced(reduce.sum(squares, range(1, squares.ndim)) / 2, reduction, prediction)
 
 
 @operation
 def accuracy(logits: Value, target: Any) -> Value:
-    """The share of rows whose greatest logit is the target's. One logit a row is a yes or no."""
+    """Compute the share of rows whose greatest logit is the target's. A lone logit is yes or no."""
     target = as_value(target, logits)
     if same_shape(target.shape, logits.shape) and (logits.ndim < 2 or logits.shape[-1] == 1):
         return reduce.mean((logits > 0) == (target > 0.5))

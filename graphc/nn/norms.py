@@ -29,7 +29,12 @@ def layer_norm(
     bias: bool = True,
     name: str | None = None,
 ) -> Value:
-    """x at mean 0 and variance 1 over its last axes (by default one), scaled and shifted."""
+    """Normalise x to mean 0 and variance 1 over its last axes (by default one); scale and shift.
+
+    >>> y = nn.layer_norm(graphc.Graph().input("x", (1, 2)))
+    >>> graphc.compile(y, on="cpu")(x=[[10, 30]]).numpy().round(3)
+    array([[-1.,  1.]], dtype=float32)
+    """
     shape = _last_sizes(x, normalized_shape)
     y = _standardized(wide_float(x), range(-len(shape), 0), eps)
     if elementwise_affine:
@@ -48,7 +53,7 @@ def rms_norm(
     elementwise_affine: bool = True,
     name: str | None = None,
 ) -> Value:
-    """x over its root mean square along its last axes, scaled. `eps` defaults to the type's."""
+    """Divide x by the root mean square of its last axes; scale. `eps` defaults to the type's."""
     shape, wide = _last_sizes(x, normalized_shape), wide_float(x)
     eps = float(np.finfo(wide.dtype).eps) if eps is None else eps
     y = wide * rsqrt(reduce.mean(square(wide), range(-len(shape), 0), keepdims=True) + eps)
@@ -61,7 +66,7 @@ def rms_norm(
 def group_norm(
     x: Value, num_groups: int, *, eps: float = 1e-5, affine: bool = True, name: str | None = None
 ) -> Value:
-    """Each sample at mean 0 and variance 1 over each group of channels, scaled and shifted."""
+    """Normalise each sample's groups of channels to mean 0 and variance 1; scale and shift."""
     if (channels := _channels(x)) % as_count(num_groups, "num_groups"):
         raise Error(f"{channels} channels do not divide into {num_groups} groups")
     grouped = wide_float(x).reshape(x.shape[0], num_groups, channels // num_groups, *x.shape[2:])
@@ -81,7 +86,7 @@ def batch_norm(
     affine: bool = True,
     name: str | None = None,
 ) -> Value:
-    """Each channel, on axis 1, at mean 0 and variance 1, scaled and shifted.
+    """Normalise each channel, on axis 1, to mean 0 and variance 1; scale and shift.
 
     Training uses the batch's statistics, and moves the running ones toward them by `momentum`.
     Other programs use the running ones.

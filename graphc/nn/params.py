@@ -20,7 +20,7 @@ def layer_name(x: Value, kind: str, name: str | None) -> str:
 def layer_param(
     x: Value, name: str, shape: Shape, init: Any, trainable: bool = True, dtype: DType | None = None
 ) -> Value:
-    """By default in the type of x. A second layer of the same name finds the first one's."""
+    """Make a layer's param, by default in x's type, or find that of a layer of the same name."""
     dtype = dtypes.floating(x.dtype) if dtype is None else dtype
     if name in x.graph.states:
         return x.graph.state(name, TensorType(shape, dtype), init)

@@ -44,7 +44,7 @@ def rnn(
     bidirectional: bool = False,
     name: str | None = None,
 ) -> tuple[Value, Value]:
-    """PyTorch's `RNN`, batch first. Returns the outputs, and the last h of each layer."""
+    """Apply an Elman RNN, as PyTorch's, batch first. Return the outputs and each layer's last h."""
     if nonlinearity not in (functions := {"tanh": tanh, "relu": relu}):
         raise unknown("nonlinearity", nonlinearity, functions)
 
@@ -69,12 +69,12 @@ def gru(
     bidirectional: bool = False,
     name: str | None = None,
 ) -> tuple[Value, Value]:
-    """PyTorch's `GRU`, batch first. Returns the outputs, and the last h of each layer."""
+    """Apply a GRU, as PyTorch's, batch first. Return the outputs and each layer's last h."""
 
     def cell(state: State, from_x: Value, from_h: Value) -> State:
         (xr, xz, xn), (hr, hz, hn) = split(from_x, 3, -1), split(from_h, 3, -1)
-        reset, keep = sigmoid(xr + hr), sigmoid(xz + hz)
-        return [(1 - keep) * tanh(xn + reset * hn) + keep * state[0]]
+        reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
+        return [(1 - update) * tanh(xn + reset * hn) + update * state[0]]
 
     options = hidden_size, num_layers, bias, dropout, bidirectional
     outputs, (h,) = _Layers(cell, 3, layer_name(x, "gru", name), *options).run(x, lengths, [h0])
@@ -95,12 +95,17 @@ def lstm(
     bidirectional: bool = False,
     name: str | None = None,
 ) -> tuple[Value, tuple[Value, Value]]:
-    """PyTorch's `LSTM`, batch first. Returns the outputs, and the last (h, c) of each layer."""
+    """Apply an LSTM, as PyTorch's, batch first. Return the outputs and each layer's last (h, c).
+
+    >>> outputs, (h, c) = nn.lstm(graphc.Graph().input("x", ("batch", "time", 4)), 8)
+    >>> [each.shape for each in graphc.compile([outputs, h], on="cpu")(x=np.ones((2, 5, 4)))]
+    [(2, 5, 8), (1, 2, 8)]
+    """
 
     def cell(state: State, from_x: Value, from_h: Value) -> State:
-        enter, keep, new, show = split(from_x + from_h, 4, -1)
-        c = sigmoid(keep) * state[1] + sigmoid(enter) * tanh(new)
-        return [sigmoid(show) * tanh(c), c]
+        i, f, g, o = split(from_x + from_h, 4, -1)  # the input, forget, cell and output gates
+        c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
+        return [sigmoid(o) * tanh(c), c]
 
     options = hidden_size, num_layers, bias, dropout, bidirectional
     stacked = _Layers(cell, 4, layer_name(x, "lstm", name), *options)
@@ -120,7 +125,7 @@ def reservoir(
     bias_scaling: float = 0.0,
     name: str | None = None,
 ) -> tuple[Value, Value]:
-    """h = (1 - leak) h + leak tanh(h W + x W_in + b), with fixed weights.
+    """Run an echo state reservoir of fixed weights: h = (1 - leak) h + leak tanh(h W + x W_in + b).
 
     W is normal, scaled to the spectral radius. W_in and b are uniform within their scalings.
     Returns every h, and the last.
@@ -137,18 +142,13 @@ def reservoir(
     if not isinstance(leak, Real) or not 0 < leak <= 1:
         raise Error(f"leak must be above 0 and at most 1, not {leak!r}")
     xs = _time_first(x)
-    w, w_in, b = (
-        layer_param(x, f"{name}.{key}", shape, init, trainable=False)
-        for key, shape, init in (
-            ("weight", (units, units), initializers.spectral(spectral_radius)),
-            (
-                "input_weight",
-                (x.shape[2], units),
-                initializers.uniform(-input_scaling, input_scaling),
-            ),
-            ("bias", (units,), initializers.uniform(-bias_scaling, bias_scaling)),
-        )
-    )
+
+    def fixed(key: str, init: Any, *rows: Any) -> Value:
+        return layer_param(x, f"{name}.{key}", (*rows, units), init, trainable=False)
+
+    w = fixed("weight", initializers.spectral(spectral_radius), units)
+    w_in = fixed("input_weight", initializers.uniform(-input_scaling, input_scaling), x.shape[2])
+    b = fixed("bias", initializers.uniform(-bias_scaling, bias_scaling))
 
     def step(state: State, u: Value) -> State:
         (h,) = state
@@ -194,7 +194,7 @@ class _Layers:
         return swapaxes(xs, 0, 1), [stack(each) for each in zip(*lasts, strict=True)]
 
     def _step(self, xs: Value, suffix: str) -> Callable[[State, Value], State]:
-        """The params have PyTorch's names and initial values. The weights are (inputs, units)."""
+        """Make a layer's step: PyTorch's param names and inits, but (inputs, units) weights."""
         units, bound = self.gates * self.hidden_size, self.hidden_size**-0.5
 
         def param(key: str, *rows: Any) -> Value:
@@ -219,6 +219,8 @@ def over_time(
     lengths: Value | None,
     reverse: bool,
 ) -> tuple[Value, State]:
+    """Scan `step` over time-major `xs`, masked by `lengths`. Return the outputs and last state."""
+
     def masked(state: State, now: tuple[Value, Value | None]) -> tuple[State, Value]:
         x, is_live = now
         new = step(state, x)

@@ -14,7 +14,7 @@ from graphc.ops.value import Value
 
 @located
 def clip_grad_norm(gradients: Sequence[Value], max_norm: Value | float) -> list[Value]:
-    """The gradients, scaled alike so that their joint L2 norm is at most `max_norm`."""
+    """Scale all the gradients alike, so that their joint L2 norm is at most `max_norm`."""
     norm = sqrt(reduce.sum(stack([reduce.sum(square(wide_float(each))) for each in gradients])))
     scale = minimum(max_norm / (norm + 1e-6), 1)
     return [like_float(wide_float(each) * scale, each) for each in gradients]
@@ -22,5 +22,5 @@ def clip_grad_norm(gradients: Sequence[Value], max_norm: Value | float) -> list[
 
 @located
 def clip_grad_value(gradients: Sequence[Value], clip_value: Value | float) -> list[Value]:
-    """The gradients, with each element held within ±`clip_value`."""
+    """Clip each element of the gradients to ±`clip_value`."""
     return [clip(each, -clip_value, clip_value) for each in gradients]

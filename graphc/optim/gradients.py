@@ -13,14 +13,14 @@ from graphc.ops.value import Value
 
 @dataclass(frozen=True)
 class Gradient:
-    """With `rows`, the `values` are their totals, and the rest of the table's gradient is zero."""
+    """A param's gradient: dense `values`, or with `rows` the sums for those rows of a table."""
 
     values: Value
     rows: SortedIds | None = None
 
     @staticmethod
     def by_rows(gradient: Value) -> Gradient:
-        """It stays dense unless all of it comes from lookups of rows."""
+        """Return a gradient in row-sparse form if all of it comes from lookups, and else dense."""
         pending, lookups = [gradient], []
         while pending:
             if (term := pending.pop()).op.name == "add":
@@ -34,7 +34,7 @@ class Gradient:
         return Gradient(rows.totals(values), rows)
 
     def read(self, state: Value) -> Value:
-        """The part of a param, or of an array like it, that the values are for."""
+        """Return the rows of a param, or of its optimizer state, that this gradient touches."""
         return state if self.rows is None else self.rows.of(state)
 
     def write(self, state: Value, new: Value) -> Value:

@@ -33,7 +33,7 @@ class Slots:
         self._type = TensorType(param.shape, dtypes.widened(param.dtype))
 
     def __getitem__(self, slot: str) -> Value:
-        """The old value of an array like the param, which starts at zero."""
+        """Return a slot's value before this step: an array like the param, which starts at zero."""
         return self._gradient.read(self._state(slot))
 
     def update(self, slot: str, new: Value) -> Value:
@@ -41,7 +41,7 @@ class Slots:
         return new
 
     def step(self) -> Value:
-        """The number of this step, from 1."""
+        """Count this step, and return its number, from 1."""
         count = self._graph.state(self._prefix + "step", TensorType((), dtypes.INT64), 0)
         self.updates[count] = count + 1
         return self.updates[count]
@@ -51,8 +51,9 @@ class Slots:
 
 
 class Optimizer(ABC, Public):
-    """`lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
+    """The base class of optimizers, which build the `updates` that `graphc.compile` takes.
 
+    `lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
     With `max_grad_norm`, the gradients are first clipped by their joint norm. With `lazy`, a table
     whose gradient comes from lookups alone changes only in the rows that were looked up.
     """
@@ -72,18 +73,18 @@ class Optimizer(ABC, Public):
 
     @property
     def rests_at_zero(self) -> bool:
-        """Whether a gradient of zero changes nothing, so that being lazy is exact."""
+        """Whether a gradient of zero changes nothing, so that a row-sparse update is exact."""
         return False
 
     @abstractmethod
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Value:
-        """The param's new value. 16-bit params arrive as float32."""
+        """Return the param's new value after one step. 16-bit params arrive as float32."""
 
     @typed
     def minimize(
         self, loss: Value, params: Iterable[Value | str] | None = None
     ) -> dict[Value, Value]:
-        """Updates that take one step down `loss`, for the trainable params that it depends on."""
+        """Return the updates of one step down `loss`, for the trainable params it depends on."""
         site = Site("minimize", user_line())
         if not isinstance(loss, Value):
             raise site.error(f"the loss must be a value of a graph, not {type(loss).__name__}")
@@ -100,7 +101,7 @@ class Optimizer(ABC, Public):
 
     @typed
     def apply_gradients(self, gradients: Mapping[Value, Value]) -> dict[Value, Value]:
-        """Updates that take one step with the given gradient for each param."""
+        """Return the updates of one step, given a mapping from params to their gradients."""
         sites, found = {}, []
         for param, dense in gradients.items():
             name = _name_of(param)

@@ -1,4 +1,4 @@
-"""The update rules."""
+"""The optimizers: SGD, Adagrad, Adam and AdamW."""
 
 from __future__ import annotations
 
@@ -14,7 +14,13 @@ from graphc.optim.optimizer import Optimizer, Slots, checked_number
 
 
 class SGD(Optimizer):
-    """Gradient descent, with momentum if asked."""
+    """Stochastic gradient descent, with momentum if asked.
+
+    >>> loss = graphc.Graph().param("w", np.float32(4)) ** 2
+    >>> step = graphc.compile(loss, updates=graphc.optim.SGD(0.25).minimize(loss), on="cpu")
+    >>> [float(step()) for _ in range(3)]  # each loss is from before its update
+    [16.0, 4.0, 1.0]
+    """
 
     def __init__(
         self,
@@ -52,7 +58,7 @@ class SGD(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """Adagrad (Duchi, Hazan and Singer, 2011)."""
+    """The Adagrad optimizer (Duchi, Hazan and Singer, 2011). It is used as `SGD` is."""
 
     def __init__(
         self,
@@ -87,7 +93,13 @@ class Adagrad(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015). Weight decay is added to the gradient."""
+    """The Adam optimizer (Kingma and Ba, 2015). Weight decay is added to the gradient.
+
+    >>> loss = graphc.Graph().param("w", np.float32(4)) ** 2
+    >>> step = graphc.compile(loss, updates=graphc.optim.Adam(lr=1).minimize(loss), on="cpu")
+    >>> [round(float(step()), 2) for _ in range(2)]
+    [16.0, 9.0]
+    """
 
     def __init__(
         self,
@@ -126,7 +138,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). It is used as `Adam` is."""
 
     def __init__(
         self,

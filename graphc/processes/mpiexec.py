@@ -17,13 +17,13 @@ from graphc.ir.types import as_count
 from graphc.runtime.ranks import job
 
 
-class Command(NamedTuple):
+class MpiCommand(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
 
 
 def python(*arguments: str) -> list[str]:
-    """What runs a script, or `-m` and a module, as a rank."""
+    """Return the command line that runs a script, or `-m` and a module, as one rank."""
     home = str(Path(__file__).parents[2])  # of this very graphc, which may not be installed
     start = (
         f"import sys; sys.path.insert(0, {home!r}); import graphc.processes.runner as r; r.main()"
@@ -31,8 +31,8 @@ def python(*arguments: str) -> list[str]:
     return [sys.executable, "-P", "-c", start, *arguments]
 
 
-def mpiexec(program: Sequence[str], n: Any, timeout: Any) -> Command:
-    """The command that runs `program` as `n` ranks."""
+def mpiexec(program: Sequence[str], n: Any, timeout: Any) -> MpiCommand:
+    """Return the mpiexec command that runs `program` as `n` ranks on this machine."""
     count = as_count(n, "the number of processes")
     if job.seat().size > 1:
         raise Error("this process is a rank already, and cannot start another job")
@@ -50,13 +50,13 @@ def mpiexec(program: Sequence[str], n: Any, timeout: Any) -> Command:
     for path in candidates:
         said = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
         if re.search(version, said):
-            return Command([path, *options, "-n", str(count), *program], environment)
+            return MpiCommand([path, *options, "-n", str(count), *program], environment)
     problem = f"{candidates[0]} belongs to another MPI" if candidates else "there is no mpiexec"
     raise Error(f"mpi4py uses {library}, but {problem}: put that of {library} on the PATH")
 
 
 def _candidates() -> Iterator[str]:
-    """The mpiexec that lies beside the loaded library, then this Python's, then the PATH's."""
+    """Yield the mpiexec beside the loaded MPI library, then this Python's, then the PATH's."""
     libraries = []
     with suppress(OSError):
         libraries = re.findall(r"(/.*)/lib\w*/libmpi\w*\.so", Path("/proc/self/maps").read_text())

@@ -1,4 +1,4 @@
-"""A rank of `graphc launch` or `graphc.spawn`.
+"""The entry point of each rank of `graphc launch` or `graphc.spawn`.
 
 It joins the others before the script begins, so that a rank which fails at any point is named.
 """
@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def _run(script: str, *arguments: str) -> None:
-    """As Python itself would."""
+    """Run a script, or `-m` and a module, as Python itself would."""
     if script == "-m":
         sys.argv[:], sys.path[0] = arguments, os.getcwd()
         runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

@@ -1,4 +1,4 @@
-"""`graphc.spawn`: a function as the ranks of a job."""
+"""`graphc.spawn`: running a function in several processes, as the ranks of an SPMD job."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphc.errors import Error
-from graphc.processes.mpiexec import Command, mpiexec, python
+from graphc.processes.mpiexec import MpiCommand, mpiexec, python
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.ranks import group, job
@@ -50,7 +50,7 @@ def spawn(function: Callable[[], _T], n: int, *, timeout: float | None = None) -
 
 
 def serve() -> None:
-    """What each rank does."""
+    """Run the pickled function in one spawned rank, and write its result for the parent."""
     folder, ranks = Path(sys.argv[1]), group.current()
     sys.path[:], sys.argv[:] = pickle.loads((folder / "setting").read_bytes())
     kinds: list[type] = [Array, *Array.__subclasses__()]
@@ -90,8 +90,8 @@ def _pickled(value: Any, what: str, check: Callable[[object], None] | None = Non
     return file.getvalue()
 
 
-def _run(command: Command) -> None:
-    """The ranks' errors pass through to ours, and the first verdict among them is raised."""
+def _run(command: MpiCommand) -> None:
+    """Run the job, passing on its standard error. If it fails, raise the first cause reported."""
     verdict = None
     with (
         subprocess.Popen(

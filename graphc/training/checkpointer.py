@@ -24,7 +24,7 @@ _ADVICE = "A lower `lr`, `max_grad_norm` or standardized inputs may help; --debu
 
 
 class Checkpointer:
-    """Without a path it keeps nothing."""
+    """Saves and restores a training run's checkpoint. Without a path it does nothing."""
 
     def __init__(self, graph: Graph, path: str | os.PathLike[str] | None, ranks: Ranks) -> None:
         self.path, self._graph, self._ranks = path, graph, ranks
@@ -32,7 +32,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def restore(self) -> Mapping[str, str] | None:
-        """The checkpoint's notes, if there is one. Only rank 0 need see the file."""
+        """Restore the checkpoint, if any, and return its notes. Only rank 0 need see the file."""
         store = self._graph.store
 
         def restore() -> tuple[dict[str, str] | None, dict[str, str]]:
@@ -58,7 +58,7 @@ class Checkpointer:
 
     def save(self, position: Position) -> None:
         def check(name: str, chunk: np.ndarray) -> None:
-            """A step's loss comes before its update, and says nothing of the state after it."""
+            """Refuse a non-finite state, which a loss taken before the update cannot show."""
             if self._is_spoiled(name, chunk):
                 raise self.stopped(f"{name!r} is not finite after {position}")
 

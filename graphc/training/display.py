@@ -21,12 +21,12 @@ _LINE = _BAR.replace("|{bar}|", ",")
 
 
 def inert(text: object) -> str:
-    """No name from a file may command the terminal."""
+    """Escape control characters, so that no name from a file can command the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
 
 
 class Display(Closing):
-    """The time left comes from the steps alone: what `busy_with` takes does not count."""
+    """A progress display. Its time left comes from the steps alone, not from `busy_with`."""
 
     def __init__(self, is_shown: bool) -> None:
         self._is_shown, self._is_terminal = is_shown, is_shown and sys.stderr.isatty()
@@ -41,7 +41,7 @@ class Display(Closing):
 
     @contextmanager
     def busy_with(self, activity: str) -> Iterator[None]:
-        """Such as compiling. It stays on the screen if it took long."""
+        """Show an activity, such as compiling, during the block. A long one stays on the screen."""
         self._activity = activity, (started := time.monotonic())
         try:
             yield
@@ -108,10 +108,6 @@ class Display(Closing):
     def _write(self, text: str) -> None:
         if self._is_shown:
             with self._lock, suppress(OSError):  # training outlives its terminal
-                print(
-                    "\r\x1b[K" * self._is_terminal + inert(text),
-                    end="",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                erase_line = "\r\x1b[K" if self._is_terminal else ""
+                print(erase_line + inert(text), end="", file=sys.stderr, flush=True)
                 self._printed_at = time.monotonic()

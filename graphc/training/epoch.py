@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.model.program import Program
 from graphc.runtime.array import Array
-from graphc.training.data.dataset import Dataset, Run
+from graphc.training.data.dataset import Dataset, Feed
 from graphc.training.data.streaming import streamed
 
 _BYTES_A_CALL = 128 << 20  # of data: the pinned buffers hold two calls' worth
@@ -19,28 +19,28 @@ _CALLS_IN_FLIGHT = 2  # reading losses waits for their call, so they are read th
 
 
 def run_epoch(step: Program, data: Dataset, batch: int) -> float:
-    """The mean of the step's output over the rows."""
-    calls = ((run.rows, launch(step, run)) for run in runs_for(step, data, batch))
+    """Run `step` on every batch, and return the mean of its output over the rows."""
+    calls = ((feed.rows, launch(step, feed)) for feed in feeds_for(step, data, batch))
     return sum(rows * float(losses.sum()) for rows, losses in collected(calls)) / data.rows
 
 
-def runs_for(
+def feeds_for(
     step: Program, data: Dataset, batch: int, first: int = 0, share: tuple[int, int] = (0, 1)
-) -> Iterator[Run]:
-    """An epoch's calls, from its `first` step on."""
-    runs = data.runs(batch, _steps_a_call(step, data, batch), first, share)
+) -> Iterator[Feed]:
+    """Yield the inputs of an epoch's calls, from its `first` step on, prefetched if that helps."""
+    feeds = data.feeds(batch, _steps_a_call(step, data, batch), first, share)
     context, *others = step.contexts
     is_streamed = data.shuffler is None and context.runs_cuda and not others
-    return streamed(runs, context) if is_streamed else runs
+    return streamed(feeds, context) if is_streamed else feeds
 
 
-def launch(program: Program, run: Run) -> Any:
-    call: Callable[..., Any] = program.loop if run.is_stacked else program
-    return call(run.inputs)
+def launch(program: Program, feed: Feed) -> Any:
+    call: Callable[..., Any] = program.loop if feed.is_stacked else program
+    return call(feed.inputs)
 
 
 def collected(calls: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, np.ndarray]]:
-    """The rows of a step, and the loss of each step, for calls that are launched as it asks."""
+    """Yield each call's batch size and step losses, while a few later calls stay in flight."""
     pending: deque[tuple[int, Array]] = deque()
 
     def oldest() -> tuple[int, np.ndarray]:

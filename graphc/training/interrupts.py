@@ -14,7 +14,7 @@ ECHO_SECONDS = 0.5  # `timeout` and some launchers send each signal twice
 
 @contextmanager
 def deferred(is_wanted: bool) -> Iterator[list[int]]:
-    """The list takes the first signal, which is raised again when the block ends.
+    """Defer SIGINT and SIGTERM: the yielded list takes the first, which is raised after the block.
 
     A later one acts at once.
     """

@@ -1,4 +1,4 @@
-"""What `train` is to do, from its arguments and the model file, and the data to do it on."""
+"""A training job's settings, from `train`'s arguments and the model file, and its data."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.optim.optimizer import Optimizer
 from graphc.runtime.context import Context
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.loaded import LoadedArray
-from graphc.training.data.reading import Reader
+from graphc.training.data.reading import DataReader
 
 DEFAULT_BATCH = 128
 
@@ -26,7 +26,7 @@ DEFAULT_BATCH = 128
 class Data:
     training: Dataset
     held: Dataset | None
-    found: Mapping[str, LoadedArray]  # the training data as it was read, for messages
+    loaded: Mapping[str, LoadedArray]  # the training data as it was read, for messages
 
 
 @dataclass(frozen=True)
@@ -78,23 +78,23 @@ class Job:
         )
 
     def read(self, trained: Sequence[str], evaluated: Sequence[str], context: Context) -> Data:
-        """The inputs of the training step, and those of the report."""
+        """Read the `trained` and `evaluated` inputs' data, and split off or read the holdout."""
         graph, share = self.graph, self.holdout if isinstance(self.holdout, int | float) else None
-        reader = Reader(graph, self.layout, learns=True)
+        reader = DataReader(graph, self.layout, learns=True)
         names = list(dict.fromkeys([*trained, *(evaluated if share else ())]))
-        found = reader.read(self.data, names, is_training=True)
-        raw = Dataset.of({name: each.data for name, each in found.items()}, graph)
+        loaded = reader.read(self.data, names, is_training=True)
+        raw = Dataset.of({name: each.data for name, each in loaded.items()}, graph)
         order = raw.permutation(graph.seed, "holdout") if share else np.arange(raw.rows)
         held_rows, rows = np.split(order, [round((share or 0) * raw.rows)])
         if len(rows) == 0 or (share and len(held_rows) == 0):
             empty = "hold out" if len(rows) else "train on"
             raise Error(f"of {raw.rows} rows, there are none to {empty}")
         # The holdout has no say in how the data is standardized.
-        everything = Dataset.of(reader.columns(found, rows), graph).kept_on(context)
+        everything = Dataset.of(reader.columns(loaded, rows), graph).kept_on(context)
         held = everything.part(held_rows) if share else None
         if share is None:
             held = Dataset.of(reader.columns(reader.read(self.holdout, evaluated)), graph)
             if held.rows == 0:
                 raise Error("the holdout has no rows")
         reader.encoding.keep_with(graph)
-        return Data(everything.part(rows), held, found)
+        return Data(everything.part(rows), held, loaded)

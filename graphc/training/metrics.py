@@ -15,10 +15,10 @@ Record: TypeAlias = dict[str, Any]
 
 
 class Log:
-    """Without a path it is kept in memory, for the plot."""
+    """A run's metrics, written to a file if there is a path, and kept in memory for the plot."""
 
     def __init__(self, path: str | os.PathLike[str] | None, losses: Sequence[float]) -> None:
-        """`losses` are of the epochs that a checkpoint has. What the file has beyond is dropped."""
+        """Begin after a checkpoint's epochs, whose `losses` are given. Later lines are dropped."""
         self._path = path
         kept = read_log(path) if losses and path is not None and os.path.isfile(path) else []
         by_epoch = {record["epoch"]: record for record in kept}
@@ -63,7 +63,7 @@ def read_log(path: str | os.PathLike[str]) -> list[Record]:
 
 
 def as_json(data: Any) -> str:
-    """JSON has no arrays of ours, and no NaN or infinity: those become null."""
+    """Serialise `data` as strict JSON: arrays become lists, and NaN and infinities null."""
 
     def plain(data: Any) -> Any:
         if isinstance(data, dict):

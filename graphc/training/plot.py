@@ -39,7 +39,7 @@ def check_plottable(path: str | os.PathLike[str]) -> None:
 
 
 def plot_logs(logs: Mapping[str, Sequence[Record]], path: str | os.PathLike[str]) -> None:
-    """Each log has one colour in all the panels."""
+    """Plot training logs to an image file. Each log has one colour in all the panels."""
     check_plottable(path)
     import matplotlib  # slow to import, and optional
     from matplotlib.figure import Figure
@@ -67,7 +67,7 @@ def plot_logs(logs: Mapping[str, Sequence[Record]], path: str | os.PathLike[str]
 
 
 def _draw_loss(panel: Any, log: Sequence[Record], colour: str) -> Any:
-    """An epoch's mean stands at its middle, over the faint curve of its steps."""
+    """Draw each epoch's mean loss at its middle, over the faint curve of its steps."""
     curve = {
         record["epoch"] - 1 + (number + 0.5) / len(record["curve"]): loss
         for record in log

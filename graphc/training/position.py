@@ -29,7 +29,7 @@ class Position:
 
     @property
     def steps(self) -> int:
-        """In an epoch."""
+        """The number of steps in an epoch."""
         return math.ceil(self.rows / self.batch)
 
     @property
@@ -38,7 +38,7 @@ class Position:
 
     @property
     def mean_loss(self) -> float:
-        """Of the epoch so far."""
+        """The mean loss of the current epoch so far."""
         return math.fsum(self.totals) / min(self.step * self.batch, self.rows)
 
     def advance(self, rows: int, losses: np.ndarray) -> None:
@@ -49,7 +49,7 @@ class Position:
         self.totals, self.step = totals.tolist(), self.step + len(losses)
 
     def finish_epoch(self) -> list[float]:
-        """Returns its loss curve: the means of nearly equal runs of steps."""
+        """Close the epoch, and return its loss curve: the means of nearly equal runs of steps."""
         rows = np.bincount(self._points(np.arange(self.rows) // self.batch))
         curve = (self.totals / rows).tolist()
         self.losses.append(self.mean_loss)
@@ -61,7 +61,7 @@ class Position:
         return {"losses": " ".join(map(repr, self.losses)), "position": json.dumps(rest)}
 
     def resume(self, notes: Mapping[str, str]) -> list[str]:
-        """Returns the settings that have changed. If any has, an unfinished epoch starts over."""
+        """Resume from a checkpoint's notes. Return changed settings, which restart the epoch."""
         settings = {"seed": self.seed, "rows": self.rows, "batch": self.batch}
         try:
             self.losses = list(map(float, notes.get("losses", "").split()))

@@ -55,6 +55,12 @@ def train(
 
     `holdout` is a share of the rows, or more data. What is left out comes from the model file's
     `train` section. Returns each epoch's mean loss, and the reported values on the holdout.
+
+    >>> g, x = graphc.Graph(), np.linspace(-1, 1, 64)[:, None]
+    >>> loss = nn.mse_loss(nn.dense(g.input("x", ("batch", 1)), 1), g.input("y", ("batch", 1)))
+    >>> result = graphc.train(g, {"x": x, "y": 3 * x}, minimize=loss, epochs=2, on="cpu")
+    >>> result["losses"][1] < result["losses"][0]
+    True
     """
     given = {"data": data, "minimize": minimize, "optimizer": optimizer, "report": report}
     given |= {"holdout": holdout, "layout": layout, "batch": batch, "epochs": epochs}
@@ -68,8 +74,8 @@ def train(
         step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
         evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
         display = stack.enter_context(Display(progress and ranks.rank == 0))
-        keeper = Checkpointer(graph, out, ranks)
-        notes = keeper.restore() if resume else None
+        checkpointer = Checkpointer(graph, out, ranks)
+        notes = checkpointer.restore() if resume else None
         with display.busy_with("reading the data"):
             read = job.read(step.input_names, evaluate.input_names, step.contexts[0])
         position = Position(graph.seed, read.training.rows, job.batch)
@@ -77,13 +83,13 @@ def train(
         if notes is not None:
             if (changes := position.resume(notes)) and ranks.rank == 0:
                 warn(f"{out} is from another run: {', '.join(changes)}")
-            keeper.note_kept(position)
+            checkpointer.note_kept(position)
         history = Log(log if ranks.rank == 0 else None, position.losses)
 
         def record(entry: Record) -> None:
             ranks.on_first("writes the log", lambda: history.add(entry))
 
-        trainer = Trainer(job, step, evaluate, read, position, ranks, display, keeper, debug)
+        trainer = Trainer(job, step, evaluate, read, position, ranks, display, checkpointer, debug)
         trainer.run(None if log is None and plot is None else record)
         reported = trainer.holdout()
     if plot is not None:
@@ -101,14 +107,14 @@ def train(
 
 
 def ranks_for(parallel: str | None) -> Ranks:
-    """Unless they share the data, a launcher's processes are independent, and need no MPI."""
+    """Return the ranks that train together. Without `parallel`, each is alone, and needs no MPI."""
     return group.current() if parallel else group.Alone()
 
 
 def _prepare_files(
     out: _Path | None, log: _Path | None, plot: _Path | None, stack: ExitStack
 ) -> None:
-    """A path that cannot be written is to show before the work. `stack` keeps `out` claimed."""
+    """Check the output paths before any work is done, and claim `out` until `stack` closes."""
     paths = [
         files.as_path(path, "`out`, `log` and `plot` are paths")
         for path in (out, log, plot)
@@ -127,7 +133,7 @@ def _prepare_files(
 
 
 def _check_agreement(position: Position, epochs: int, ranks: Ranks) -> None:
-    """Ranks that dealt out different batches would give a wrong result, and no error."""
+    """Refuse ranks that would draw different batches, which would silently train wrongly."""
     own = f"{position.rows} rows, batch {position.batch}, {epochs} epochs and seed {position.seed}"
     if (first := ranks.on_first("compares its data", lambda: own)) != own:
         raise Error(f"rank {ranks.rank} has {own}, but rank 0 has {first}")

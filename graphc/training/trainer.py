@@ -16,9 +16,9 @@ from graphc.model.program import Program
 from graphc.runtime.array import Array
 from graphc.training import interrupts
 from graphc.training.checkpointer import Checkpointer, Ranks
-from graphc.training.data.dataset import Run
+from graphc.training.data.dataset import Feed
 from graphc.training.display import Display
-from graphc.training.epoch import collected, launch, runs_for
+from graphc.training.epoch import collected, feeds_for, launch
 from graphc.training.job import Data, Job
 from graphc.training.metrics import Record
 from graphc.training.position import Position
@@ -33,35 +33,35 @@ class Trainer:
     position: Position
     ranks: Ranks
     display: Display
-    keeper: Checkpointer
+    checkpointer: Checkpointer
     debug: bool
     _compiled: set[Hashable] = field(default_factory=set)
 
     def run(self, log: Callable[[Record], None] | None) -> None:
-        position, keeper = self.position, self.keeper
+        position, checkpointer = self.position, self.checkpointer
         # Ranks get a signal at different moments, so they cannot stop together to save.
-        saves_at_signals = keeper.path is not None and self.ranks.size == 1
+        saves_at_signals = checkpointer.path is not None and self.ranks.size == 1
         self.display.begin(position.steps_done, position.steps * self.job.epochs)
         while position.epoch < self.job.epochs:
             with interrupts.deferred(saves_at_signals) as signals:
                 self._take_steps(signals)
                 if is_finished := position.step == position.steps:
                     self._finish_epoch(log)
-                if signals or not is_finished or keeper.is_due(after_an_epoch=True):
-                    keeper.save(position)
+                if signals or not is_finished or checkpointer.is_due(after_an_epoch=True):
+                    checkpointer.save(position)
                 if signals:
-                    self.display.say(f"interrupted; {keeper}")
-        keeper.save(position)
+                    self.display.say(f"interrupted; {checkpointer}")
+        checkpointer.save(position)
 
     def holdout(self) -> dict[str, float]:
-        """Each reported value, averaged over the batches by their rows."""
+        """Evaluate each reported value on the holdout, averaged over the batches by their rows."""
         if (held := self.data.held) is None:
             return {}
         store = self.job.graph.store
         # Evaluating must not change the random numbers that training goes on with.
         streams = {x: store.read(x).numpy() for x in store.variables if Role.of(x) is Role.RANDOM}
-        runs = held.runs(self.job.batch, share=self._share)
-        results = [(run.rows, self._launch(self.evaluate, run, "the report")) for run in runs]
+        feeds = held.feeds(self.job.batch, share=self._share)
+        results = [(feed.rows, self._launch(self.evaluate, feed, "the report")) for feed in feeds]
         means = {
             name: sum(rows * float(values[name]) for rows, values in results) / held.rows
             for name in self.job.report
@@ -75,25 +75,25 @@ class Trainer:
         return self.ranks.rank, self.ranks.size
 
     def _take_steps(self, signals: Sequence[int]) -> None:
-        """To the end of the epoch, or until it is time to save."""
+        """Train to the end of the epoch, or until a signal comes or a checkpoint is due."""
         job, position = self.job, self.position
         order = self.data.training.permutation(position.seed, f"epoch {position.epoch}")
         shuffled = self.data.training.part(order)
 
         def calls() -> Iterator[tuple[int, Array]]:
             if self.debug:  # a call for each step, so that a NaN's step is known
-                runs = shuffled.runs(job.batch, first=position.step)
+                feeds = shuffled.feeds(job.batch, first=position.step)
             else:
                 with self._preparing("plan", "planning the training step"):
-                    runs = runs_for(self.step, shuffled, job.batch, position.step, self._share)
-            for number, run in enumerate(runs, position.step + 1):
-                what = "the training step" if run.rows == job.batch else "the last, short step"
+                    feeds = feeds_for(self.step, shuffled, job.batch, position.step, self._share)
+            for number, feed in enumerate(feeds, position.step + 1):
+                what = "the training step" if feed.rows == job.batch else "the last, short step"
                 try:
-                    yield run.rows, self._launch(self.step, run, what)
+                    yield feed.rows, self._launch(self.step, feed, what)
                 except NanFound as found:
                     problem = f"step {number} of epoch {position.epoch + 1} has a NaN"
-                    raise self.keeper.stopped(problem, f"Its cause:\n{found}") from None
-                if signals or self.keeper.is_due(after_an_epoch=False):
+                    raise self.checkpointer.stopped(problem, f"Its cause:\n{found}") from None
+                if signals or self.checkpointer.is_due(after_an_epoch=False):
                     return
 
         for rows, losses in collected(calls()):
@@ -102,7 +102,7 @@ class Trainer:
                 members = shuffled.members[step * job.batch :][: job.batch]
                 problem = f"the loss is {losses[~is_finite][0]} in step {step + 1}"
                 cause = self._cause_in_data(members)
-                raise self.keeper.stopped(f"{problem} of epoch {position.epoch + 1}", cause)
+                raise self.checkpointer.stopped(f"{problem} of epoch {position.epoch + 1}", cause)
             position.advance(rows, losses)
             self._show(position.epoch + 1, {"loss": position.mean_loss})
 
@@ -120,20 +120,20 @@ class Trainer:
         remark = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
         self.display.advance(title, position.steps_done, remark, is_milestone=position.step == 0)
 
-    def _launch(self, program: Program, run: Run, what: str) -> Any:
-        shapes = tuple(each.shape for each in run.inputs.values())
+    def _launch(self, program: Program, feed: Feed, what: str) -> Any:
+        shapes = tuple(each.shape for each in feed.inputs.values())
         with self._preparing((program, shapes), f"compiling {what}"):
-            return launch(program, run)
+            return launch(program, feed)
 
     def _preparing(self, key: Hashable, activity: str) -> Any:
-        """For work that is slow the first time only."""
+        """Return a context that shows `activity`, but only the first time that `key` is met."""
         is_new = key not in self._compiled
         self._compiled.add(key)
         return self.display.busy_with(activity) if is_new else nullcontext()
 
     def _cause_in_data(self, rows: np.ndarray) -> str | None:
-        for found in (self.data.found[name] for name in self.data.training.columns):
-            for row, *rest in np.argwhere(~np.isfinite(found.data[rows])):
-                offset = np.ravel_multi_index((rows[row], *rest), found.data.shape)
-                return f"That step reads {found.describe(int(offset))}"
+        for loaded in (self.data.loaded[name] for name in self.data.training.columns):
+            for row, *rest in np.argwhere(~np.isfinite(loaded.data[rows])):
+                offset = np.ravel_multi_index((rows[row], *rest), loaded.data.shape)
+                return f"That step reads {loaded.describe(int(offset))}"
         return None

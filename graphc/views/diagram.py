@@ -1,4 +1,4 @@
-"""What a picture of a plan shows: a box for each fused group, and arrows for what they pass on."""
+"""The content of a plan's picture: a box for each fusion, and arrows for the data between them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from graphc.views.wording import listed, short_places
 
 @dataclass(eq=False)
 class Box:
-    """A fused group; or without a context, an input or an output."""
+    """A box for a fusion; or, without a context, for an input or an output."""
 
     context: int | None
     names: list[str]
@@ -39,7 +39,7 @@ class Box:
 
 @dataclass(eq=False)
 class Frame:
-    """A loop, or the first of a block's copies."""
+    """A frame around a loop's body, or around the first copy of a repeated block."""
 
     title: str
     items: list[Item]
@@ -76,7 +76,7 @@ def flow_of(diagram: Diagram) -> nx.DiGraph[Box]:
 def diagram_of(plan: Plan) -> Diagram:
     inputs: dict[str, Box] = {}
     arrows: list[Arrow] = []
-    placed = {fusion: (number, context) for number, context, fusion, _ in _parts(plan)}
+    placed = {fusion: (number, context) for number, context, fusion, _ in _fusions_of(plan)}
 
     def leaf(dag: Dag, node: int) -> list[_Source]:
         if isinstance(op := dag[node].op, Input):
@@ -84,22 +84,21 @@ def diagram_of(plan: Plan) -> Diagram:
             return [inputs.setdefault(op.key, box)]
         return [op.key] if isinstance(op, State) and Role.of(op.key) is Role.PARAM else []
 
-    scope = _Scope(placed, leaf, arrows)
-    scope.connect()
+    builder = _DiagramBuilder(placed, leaf, arrows)
+    builder.connect()
     results = plan.outputs[: -FLAG_OUTPUTS if plan.faults else None]
     returned, outputs = {x for binding in results for x in binding.regions}, []
-    for _, _, fusion, spans in _parts(plan):
+    for _, _, fusion, spans in _fusions_of(plan):
         for node in (node for node in fusion.writes if spans[node].region in returned):
             made = fusion.dag[node]
             outputs.append(Box(None, [made.site.label], [f"output {made.type}"]))
-            arrows += [
-                Arrow(x, outputs[-1]) for x in scope.sources(fusion.dag, node) if isinstance(x, Box)
-            ]
-    return Diagram([*inputs.values(), *scope.items, *outputs], list(dict.fromkeys(arrows)))
+            sources = builder.sources(fusion.dag, node)
+            arrows += [Arrow(x, outputs[-1]) for x in sources if isinstance(x, Box)]
+    return Diagram([*inputs.values(), *builder.items, *outputs], list(dict.fromkeys(arrows)))
 
 
-def _parts(plan: Plan) -> Iterator[tuple[int, int, Fusion, dict[int, Span]]]:
-    """Each with its step's number, its context, and the places of its results."""
+def _fusions_of(plan: Plan) -> Iterator[tuple[int, int, Fusion, dict[int, Span]]]:
+    """Yield each fusion with its step's number, its context, and the spans of its results."""
     for number, step in enumerate(plan.steps):
         if isinstance(step, Kernel):
             yield from ((number, step.lane.context, x.fusion, {**step.spans}) for x in step.bodies)
@@ -111,8 +110,8 @@ def _parts(plan: Plan) -> Iterator[tuple[int, int, Fusion, dict[int, Span]]]:
 _Source: TypeAlias = Box | str  # a param is only named
 
 
-class _Scope:
-    """The parts of a plan, or of a loop's body."""
+class _DiagramBuilder:
+    """Builds the boxes, frames and arrows for the fusions of a plan, or of a loop's body."""
 
     def __init__(
         self,
@@ -122,18 +121,15 @@ class _Scope:
     ) -> None:
         self._leaf, self._arrows = leaf, arrows
         self._boxes: dict[Fusion, Box] = {}
-        self._loops: dict[Fusion, _Scope] = {}
+        self._loops: dict[Fusion, _DiagramBuilder] = {}
         self._makers = {node: fusion for fusion in placed for node in fusion.writes}
         self.items: list[Item] = []
         for fusion in _in_order(list(placed)):
             if isinstance(fusion.anchor, Loop):
-                inner = self._loops[fusion] = self._open(
-                    fusion, fusion.anchor.strategy, placed[fusion]
-                )
-                title = (
-                    f"{fusion.dag[fusion.group.members[0]].site.label}: {fusion.anchor.strategy}"
-                )
-                self.items.append(Frame(title, inner.items, str(fusion.anchor.strategy)))
+                strategy = fusion.anchor.strategy
+                inner = self._loops[fusion] = self._open(fusion, strategy, placed[fusion])
+                title = f"{fusion.dag[fusion.group.members[0]].site.label}: {strategy}"
+                self.items.append(Frame(title, inner.items, str(strategy)))
             else:
                 self._boxes[fusion] = _box(fusion, *placed[fusion])
                 self.items.append(self._boxes[fusion])
@@ -152,9 +148,8 @@ class _Scope:
             for key, node in body.computation.updates.items():
                 carry = body.leaves.get(key)
                 readers = [box for each, box in inner._boxes.items() if carry in each.reads]
-                makers = [
-                    x for x in inner.sources(body.computation.dag, node) if isinstance(x, Box)
-                ]
+                sources = inner.sources(body.computation.dag, node)
+                makers = [x for x in sources if isinstance(x, Box)]
                 self._arrows += [Arrow(a, b, is_carried=True) for a in makers for b in readers]
 
     def sources(self, dag: Dag, node: int) -> list[_Source]:
@@ -163,26 +158,24 @@ class _Scope:
         if not isinstance(fusion.anchor, Loop):
             return [self._boxes[fusion]]
         _, results = operands_and_results(dag, fusion.group.members)
-        step, returned = (
-            fusion.anchor.strategy.body.computation,
-            fusion.anchor.strategy.body.returned,
-        )
-        inside = [*map(step.updates.get, returned), *step.outputs]
+        body = fusion.anchor.strategy.body
+        step = body.computation
+        inside = [*map(step.updates.get, body.returned), *step.outputs]
         made = dict(zip(results, inside, strict=True)).get(node)
         return [] if made is None else self._loops[fusion].sources(step.dag, made)
 
-    def _open(self, loop: Fusion, strategy: Strategy, place: tuple[int, int]) -> _Scope:
+    def _open(self, loop: Fusion, strategy: Strategy, place: tuple[int, int]) -> _DiagramBuilder:
         operands, _ = operands_and_results(loop.dag, loop.group.members)
 
         def leaf(dag: Dag, node: int) -> list[_Source]:
             key = dag[node].op.attributes.get("key")
             return self.sources(loop.dag, operands[key]) if key in operands else []
 
-        return _Scope(dict.fromkeys(_parts_of(strategy), place), leaf, self._arrows)
+        return _DiagramBuilder(dict.fromkeys(_body_fusions(strategy), place), leaf, self._arrows)
 
 
 def _in_order(fusions: Sequence[Fusion]) -> list[Fusion]:
-    """As the model made them. One that reads only params or inputs comes before its reader."""
+    """Sort fusions in model order. One that reads only params or inputs goes before its user."""
     ordered = sorted(fusions, key=lambda fusion: min(fusion.group.members))
     made = {node for fusion in fusions for node in fusion.writes}
     first_reads = {
@@ -196,7 +189,7 @@ def _in_order(fusions: Sequence[Fusion]) -> list[Fusion]:
     return [fusion for _, fusion in sorted(enumerate(ordered), key=lambda pair: place(*pair))]
 
 
-def _parts_of(strategy: Strategy) -> list[Fusion]:
+def _body_fusions(strategy: Strategy) -> list[Fusion]:
     if isinstance(strategy, PersistentConfig):
         return [each.fusion for each in strategy.fusions]
     assert isinstance(strategy, Replayed)
@@ -216,9 +209,7 @@ def _box(fusion: Fusion, step: int, context: int) -> Box:
     working = [x for x in fusion.nodes if _is_work(dag[x].op)]
     own = {dag[node].site.label for node in fusion.group.members}
     sites = [dag[node].site for node in working or fusion.group.members]
-    sites = [site for site in sites if site.label in own or site.name] or [
-        dag[fusion.writes[0]].site
-    ]
+    sites = [x for x in sites if x.label in own or x.name] or [dag[fusion.writes[0]].site]
     ops = [
         f"matmul {GemmProblem.of(fusion, node)}" if node in fusion.products else dag[node].op.name
         for node in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)

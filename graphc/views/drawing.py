@@ -20,13 +20,14 @@ MOST_BOXES = 1500  # more would take minutes to lay out
 
 
 class Drawing:
-    """A notebook shows it. `svg` is its text."""
+    """A picture of a plan, which a notebook shows and `save` writes. `svg` is its text."""
 
     def __init__(self, svg: str) -> None:
         self.svg = svg
 
     @typed
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the picture to an .svg file."""
         check_name(path)
         with replacing(path) as scratch:
             scratch.write_text(self.svg, "utf-8")
@@ -37,9 +38,12 @@ class Drawing:
 
 @typed
 def draw(program: Program | Plan, /, *, fold: bool = True, **sizes: int) -> Drawing:
-    """A picture of a program's kernels at these named sizes, or of a plan.
+    """Draw a program's kernels at these named sizes, or a plan's. It needs pygraphviz.
 
     With `fold`, a block that repeats is shown once.
+
+    >>> program = graphc.compile(nn.dense(graphc.Graph().input("x", ("batch", 4)), 2), on="cpu")
+    >>> graphc.draw(program, batch=8).save("dense.svg")
     """
     if not isinstance(program, Program | Plan):
         raise Error(f"{user_line()}: draw takes a program, which graphc.compile makes, or a plan")

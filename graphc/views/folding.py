@@ -15,7 +15,7 @@ _LEAST_SAVED = 4  # boxes. A frame for fewer explains less than they do.
 _LONGEST_BLOCK = 1000
 
 
-class _Run(NamedTuple):
+class _Copies(NamedTuple):
     start: int
     length: int
     copies: int
@@ -26,7 +26,7 @@ class _Run(NamedTuple):
 
 
 def folded(diagram: Diagram) -> Diagram:
-    """It takes over the boxes. Arrows of hidden copies go to the copy that is shown."""
+    """Fold each repeated block into one copy, which takes all the arrows. The boxes are mutated."""
     folder = _Folder(diagram.arrows)
     items = folder.fold(diagram.items)
     for box, copies in folder.copies.items():
@@ -45,7 +45,7 @@ class _Folder:
         kinds = np.array([numbers.setdefault(_likeness(x), len(numbers)) for x in items])
         result: list[Item] = []
         position = 0
-        for run in [*sorted(_runs(kinds)), _Run(len(items), 0, 0)]:
+        for run in [*sorted(_repetitions(kinds)), _Copies(len(items), 0, 0)]:
             result += map(self._fold_inside, items[position : run.start])
             result += [self._frame(items[run.start : run.end], run)] if run.copies else []
             position = run.end
@@ -54,7 +54,7 @@ class _Folder:
     def _fold_inside(self, item: Item) -> Item:
         return replace(item, items=self.fold(item.items)) if isinstance(item, Frame) else item
 
-    def _frame(self, items: Sequence[Item], run: _Run) -> Frame:
+    def _frame(self, items: Sequence[Item], run: _Copies) -> Frame:
         boxes = list(boxes_in(items))
         size = len(boxes) // run.copies
         turns = {box: number // size for number, box in enumerate(boxes)}
@@ -77,18 +77,18 @@ def _likeness(item: Item) -> Hashable:
     return item.likeness if isinstance(item, Box) else (item.loop, *map(_likeness, item.items))
 
 
-def _runs(kinds: np.ndarray) -> list[_Run]:
-    """Disjoint ones. Those that hide the most are taken first."""
+def _repetitions(kinds: np.ndarray) -> list[_Copies]:
+    """Find disjoint repetitions in `kinds`, taking first those that hide the most boxes."""
     found, pending = [], [(0, len(kinds))]
     while pending:
         start, end = pending.pop()
-        if best := _best_run(kinds[start:end]):
+        if best := _best_repetition(kinds[start:end]):
             found.append(run := best._replace(start=start + best.start))
             pending += [(start, run.start), (run.end, end)]
     return found
 
 
-def _best_run(kinds: np.ndarray) -> _Run | None:
+def _best_repetition(kinds: np.ndarray) -> _Copies | None:
     best, most_saved = None, _LEAST_SAVED - 1
     for length in range(1, min(len(kinds) // 2, _LONGEST_BLOCK) + 1):
         # Between two breaks, each item is like the one a block's length further on.
@@ -96,7 +96,7 @@ def _best_run(kinds: np.ndarray) -> _Run | None:
         longest = int(np.diff(breaks).argmax())
         further = int(breaks[longest + 1] - breaks[longest] - 1) // length
         if further * length > most_saved:
-            best, most_saved = _Run(int(breaks[longest]), length, further + 1), further * length
+            best, most_saved = _Copies(int(breaks[longest]), length, further + 1), further * length
     return best
 
 

@@ -30,18 +30,20 @@ class Rectangle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class DiagramLayout:
     size: Point
     places: dict[Item, Rectangle]  # a frame comes before what it holds
     curves: dict[Arrow, list[Point]]  # cubic Bézier segments, and then the arrow's tip
 
 
-def lay_out(diagram: Diagram, sizes: Mapping[Item, Point]) -> Layout:
-    """A frame's size is that of its title."""
+def lay_out(diagram: Diagram, sizes: Mapping[Item, Point]) -> DiagramLayout:
+    """Position a diagram's items and arrows with Graphviz. A frame's size is that of its title."""
     try:
         import pygraphviz  # large, and optional
-    except ImportError:
-        raise Error("drawing needs Graphviz: run `pip install 'pygraphviz>=2'`") from None
+    except ImportError as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "pygraphviz":
+            raise Error("drawing needs Graphviz: run `pip install 'pygraphviz>=2'`") from None
+        raise Error(f"drawing needs pygraphviz, which fails to import: {error}") from None
     with _lock:
         graph = pygraphviz.AGraph(strict=False, directed=True, nodesep=0.22, ranksep=0.3)
         graph.graph_attr.update(newrank=True)
@@ -72,11 +74,11 @@ def lay_out(diagram: Diagram, sizes: Mapping[Item, Point]) -> Layout:
             edge = graph.get_edge(names[arrow.source], names[arrow.target], str(key))
             tip, *points = edge.attr["pos"].removeprefix("e,").split()
             curves[arrow] = list(map(point, (*points, tip)))
-        return Layout(Point(width, height), {item: place(item) for item in made}, curves)
+        return DiagramLayout(Point(width, height), {item: place(item) for item in made}, curves)
 
 
 def _spine(diagram: Diagram) -> set[tuple[Box, Box]]:
-    """The arrows of the longest path, which is kept straight. Folding may have made cycles."""
+    """Return the arrows of the longest path, to be kept straight. Folding may have made cycles."""
     flow = flow_of(diagram)
     order = {box: number for number, box in enumerate(nx.dfs_postorder_nodes(flow))}
     flow.remove_edges_from([(a, b) for a, b in flow.edges if order[a] <= order[b]])

@@ -86,7 +86,7 @@ def _size(lines: Sequence[_Line]) -> Point:
 
 
 def _colours(context: int | None) -> dict[str, str]:
-    """Blue and orange come first, which the colour-blind can tell apart too."""
+    """Return a context's colours: blue and orange first, which the colour-blind tell apart."""
     if context is None:
         return {"fill": "white", "stroke": _INK}
     hue = (0.59 + 0.45 * context) % 1
@@ -96,7 +96,7 @@ def _colours(context: int | None) -> dict[str, str]:
 
 
 def _heading(parent: Element, caption: str, contexts: Sequence[str], diagram: Diagram) -> float:
-    """The caption and the legend. Returns their width."""
+    """Draw the caption and the legend, and return their width."""
     _write(parent, Point(_MARGIN - _PADDING, _MARGIN), [_Line(caption, weight="bold")])
     x, y = float(_MARGIN), _MARGIN + _LINE + _PADDING
     for number, name in enumerate(contexts):
@@ -117,14 +117,14 @@ def _paper(frame: Frame) -> str:
 
 
 def _sheets(parent: Element, frame: Frame, place: Rectangle) -> None:
-    """A block's copies look like a stack."""
+    """Draw a frame's background. A repeated block looks like a stack of sheets."""
     for depth in (0,) if frame.loop else (6, 3, 0):
         sheet = place._replace(x=place.x + depth, y=place.y + depth)
         _add(parent, "rect", **sheet._asdict(), rx=8, stroke=_FAINT, fill=_paper(frame))
 
 
 def _frame(parent: Element, frame: Frame, place: Rectangle, title: Sequence[_Line]) -> None:
-    """Arrows pass behind its title."""
+    """Draw a frame's outline and its title, behind which the arrows pass."""
     group, corner = _add(parent, "g", class_="frame"), Point(place.x + 3, place.y + 3)
     behind = Rectangle(*corner, *_size(title))
     _add(group, "rect", **behind._asdict(), fill=_paper(frame), opacity=0.8)

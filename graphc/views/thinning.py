@@ -13,7 +13,7 @@ _MOST_READERS = 8
 
 
 def without_long_arrows(diagram: Diagram) -> Diagram:
-    """Such as those of values that are kept for the gradients. A box's shortest arrow stays."""
+    """Replace long arrows, such as saved activations', with notes. A box's shortest one stays."""
     flow = flow_of(diagram)
     rows = {box: n for n, boxes in enumerate(nx.topological_generations(flow)) for box in boxes}
     nearest: dict[Box, int] = {x: min(map(rows.__getitem__, flow[x]), default=0) for x in flow}
@@ -28,7 +28,7 @@ def without_long_arrows(diagram: Diagram) -> Diagram:
 
 
 def without_fans(diagram: Diagram) -> Diagram:
-    """Such as that of a step size, which all the updates read."""
+    """Replace the arrows of a box with many readers, such as a step size's, with a count."""
     readers = Counter(arrow.source for arrow in diagram.arrows)
     popular = {box for box, count in readers.items() if count > _MOST_READERS}
     for box in popular:

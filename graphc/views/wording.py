@@ -15,12 +15,12 @@ _NUMBER = re.compile(r"([0-9]+)")
 
 
 def printable(text: str) -> str:
-    """No name may break a line, command a terminal, or hold what XML cannot."""
+    """Escape what in a name could break a line, command a terminal, or be illegal in XML."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
 def sites_of(fusion: Fusion) -> Iterator[Site]:
-    """Of a persistent loop, those of its body too."""
+    """Yield the source sites of a fusion's nodes, and of a persistent loop's body too."""
     yield from (fusion.dag[node].site for node in fusion.group.members)
     if isinstance(fusion.anchor, Loop) and isinstance(fusion.anchor.strategy, PersistentConfig):
         for stage in fusion.anchor.strategy.fusions:
@@ -28,7 +28,7 @@ def sites_of(fusion: Fusion) -> Iterator[Site]:
 
 
 def short_places(places: Iterable[str]) -> str:
-    """Such as 'model.py:8,12'. Nodes of the compiler's, or of an ONNX file, have no line."""
+    """Abbreviate places, as in 'model.py:8,12'. The compiler's nodes and ONNX's have no line."""
     files: dict[str, dict[str, None]] = {}
     for file, _, line in (place.rpartition(":") for place in places):
         if line.isdecimal():
@@ -37,7 +37,7 @@ def short_places(places: Iterable[str]) -> str:
 
 
 def spanning(copies: Sequence[str]) -> str:
-    """One text for several: 'h.[0-11].mlp' if they differ in their numbers alone."""
+    """Summarise the names of copies: 'h.[0-11].mlp' if they differ in their numbers alone."""
     pieces = [_NUMBER.split(text) for text in copies]
     if any(each[::2] != pieces[0][::2] for each in pieces):
         return f"{copies[0]} … {copies[-1]}"

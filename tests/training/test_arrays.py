@@ -16,7 +16,7 @@ from xopen import xopen
 
 import graphc
 from graphc import nn
-from graphc.training.data.reading import Reader, load_data
+from graphc.training.data.reading import DataReader, load_data
 from graphc.training.data.writing import write_arrays
 from tests.helpers import integers, normal
 
@@ -89,13 +89,15 @@ def test_idx_files_as_mnist_names_them(tmp_path):
             (tmp_path / f"{part}-{name}-ubyte.gz").write_bytes(gzip.compress(idx(array[rows])))
     np.testing.assert_equal(load_data(model(), tmp_path / "train-images-idx3-ubyte.gz"), EXPECTED)
     for is_training, rows in ((True, 5), (False, 2)):
-        found = Reader(model(1, 2, 3), learns=True).read(tmp_path, ["image", "label"], is_training)
+        found = DataReader(model(1, 2, 3), learns=True).read(
+            tmp_path, ["image", "label"], is_training
+        )
         np.testing.assert_equal(found["image"].data, IMAGES[:rows, None])
 
 
 def test_arrays_may_have_other_names_and_hold_class_names(tmp_path):
     np.savez(path := tmp_path / "a.npz", x_train=IMAGES, y_train=list("babca"))
-    reader = Reader(model(), {"columns": {"image": "x_train", "label": "y_train"}}, learns=True)
+    reader = DataReader(model(), {"columns": {"image": "x_train", "label": "y_train"}}, learns=True)
     assert reader.read(path, ["image", "label"])["label"].data.tolist() == [1, 0, 1, 2, 0]
 
 

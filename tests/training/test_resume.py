@@ -14,8 +14,7 @@ import graphc
 from graphc import optim
 from graphc.files import claiming, replacing
 from graphc.model import checkpoint
-from graphc.training import checkpointer as keeper
-from graphc.training import epoch, interrupts, trainer
+from graphc.training import checkpointer, epoch, interrupts, trainer
 from graphc.training.metrics import read_log
 from graphc.training.plot import plot_logs
 from tests.helpers import ROOT, run_python, to_numpy
@@ -26,7 +25,7 @@ FLOWERS = ROOT / "tests" / "fixtures" / "flowers.yaml"
 
 @pytest.fixture
 def out(tmp_path, monkeypatch):
-    monkeypatch.setattr(keeper, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpointer, "SECONDS_BETWEEN_SAVES", 0)
     return tmp_path / "weights"
 
 
@@ -81,7 +80,7 @@ def test_a_second_signal_acts_at_once_unless_it_is_an_echo(echo_seconds, is_put_
 def test_a_long_epoch_is_saved_on_the_way(out, monkeypatch):
     saves, save = [], checkpoint.save
     expected = train(regression())["losses"]
-    monkeypatch.setattr(keeper, "SECONDS_WITHOUT_A_SAVE", 0)
+    monkeypatch.setattr(checkpointer, "SECONDS_WITHOUT_A_SAVE", 0)
     monkeypatch.setattr(epoch, "_BYTES_A_CALL", 1)
     monkeypatch.setattr(checkpoint, "save", lambda *x: (save(*x), saves.append(position(out))))
     assert train(regression(), out=out)["losses"] == expected

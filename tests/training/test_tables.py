@@ -8,7 +8,7 @@ import pytest
 import graphc
 from graphc import nn
 from graphc.ir.state import stable_key
-from graphc.training.data.reading import Reader, load_data
+from graphc.training.data.reading import DataReader, load_data
 from graphc.training.data.writing import write_arrays
 
 CLEAN = "width,mass,soil,kind\n1.5,1200,sand,rosé\n-0.25,30,clay,red\n2,4500.5,loess,white\n"
@@ -24,7 +24,7 @@ def model(width=5, classes=3):
 
 
 def read(path, g=None, **layout):
-    reader = Reader(g := g or model(), layout, learns=True)
+    reader = DataReader(g := g or model(), layout, learns=True)
     return {x: a.tolist() for x, a in reader.arrays(reader.read(path, list(g.inputs))).items()}
 
 

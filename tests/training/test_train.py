@@ -47,8 +47,8 @@ def test_the_holdout_is_never_trained_on():
 def test_data_on_a_device_gives_the_same_batches(cuda_device):
     on_host = Dataset.of(DATA, regression()).part(np.arange(50)[::-1])
     on_device = on_host.moved_to(*graphc.contexts(cuda_device))
-    actual = [(*run[:2], to_numpy(run.inputs)) for run in on_device.runs(7, 5)]
-    np.testing.assert_equal(actual, list(on_host.runs(7, 5)))
+    actual = [(*feed[:2], to_numpy(feed.inputs)) for feed in on_device.feeds(7, 5)]
+    np.testing.assert_equal(actual, list(on_host.feeds(7, 5)))
     shapes = [batch["y"].shape[: 1 + stacked] for _, stacked, batch in actual]
     assert shapes == [(4, 7), (3, 7), (1,)]
     np.testing.assert_array_equal(actual[1][2]["x"][0], X[::-1][28:35])
@@ -57,7 +57,7 @@ def test_data_on_a_device_gives_the_same_batches(cuda_device):
 @pytest.mark.gpu
 def test_data_that_fits_stays_on_the_gpu():
     kept = Dataset.of(DATA, regression()).kept_on(*graphc.contexts("cuda:0"))
-    assert all(run.inputs["x"].context.name == "cuda:0" for run in kept.runs(16, 2))
+    assert all(feed.inputs["x"].context.name == "cuda:0" for feed in kept.feeds(16, 2))
 
 
 def test_streamed_data_gives_the_bits_of_data_on_the_device(cuda_device, monkeypatch):
@@ -78,10 +78,10 @@ def test_a_streamed_batch_arrives_while_the_one_before_computes():
     program = graphc.compile([x.sum(), slow.sum()], on=context)
     rows = np.repeat(np.arange(6, dtype="float32"), 4096)[:, None] * np.ones(4096, "float32")
     results, overlaps = [], []
-    for run in streamed(Dataset.of({"x": rows}, g).runs(4096), context):
-        run.inputs["x"].sync()
+    for feed in streamed(Dataset.of({"x": rows}, g).feeds(4096), context):
+        feed.inputs["x"].sync()
         overlaps += [not previous[1].ready() for previous in results[-1:]]
-        results.append(program(run.inputs))
+        results.append(program(feed.inputs))
     assert [float(total) for total, _ in results] == [n * 4096**2 for n in range(6)]
     assert any(overlaps)
 

@@ -127,6 +127,21 @@ def test_what_cannot_be_drawn_is_refused(monkeypatch):
         graphc.draw(program, n=1)
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise ImportError('libcgraph.so.6: cannot open shared object file')", "libcgraph.so.6"),
+        ("import _graphviz_extension", "No module named '_graphviz_extension'"),
+    ],
+)
+def test_a_broken_pygraphviz_is_reported_with_its_cause(source, cause, tmp_path, monkeypatch):
+    (tmp_path / "pygraphviz.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "pygraphviz", raising=False)
+    with pytest.raises(graphc.Error, match=f"fails to import: {cause}"):
+        graphc.draw(graphc.compile(-graphc.Graph().input("x", (2,)), on="cpu"))
+
+
 def test_the_command(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     command = ["draw", str(EXAMPLES / "mnist.yaml"), "--on", "cpu/2", "--parallel", "data"]

@@ -1,7 +1,8 @@
-"""A model's inputs, params and outputs, around its translated nodes."""
+"""Building a graph from an ONNX model: its inputs, params and outputs, around its nodes."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ import numpy as np
 from graphc.errors import Error, unknown
 from graphc.frontends.onnx import definitions, folding, tensors
 from graphc.frontends.onnx.folding import NotKnown
-from graphc.frontends.onnx.scope import Scope
+from graphc.frontends.onnx.scope import OnnxScope
 from graphc.frontends.onnx.source import Source, initializers_of
 from graphc.ir import dtypes
 from graphc.ir.dims import loosened
@@ -22,13 +23,22 @@ from graphc.ops.value import Value
 from graphc.passes.specialize import BATCH
 
 
+def load_onnx(
+    path: str | os.PathLike[str], sizes: Mapping[str, int | str], constants: Mapping[str, Any]
+) -> Graph:
+    try:
+        return to_graph(Source.of(path), sizes, constants)
+    except NotKnown as missing:
+        raise missing.as_error() from None
+
+
 def to_graph(
     source: Source,
     sizes: Mapping[str, int | str],
     constants: Mapping[str, Any],
     shapes: Mapping[str, Sequence[int | str]] | None = None,
 ) -> Graph:
-    """`shapes`, if given, take the place of those that the inputs declare."""
+    """Translate an ONNX model to a graph. `shapes`, if given, replace the inputs' declared ones."""
     declared = {name: declared_shape(source, name) for name in source.inputs}
     names = {size for shape in declared.values() for size in shape or () if isinstance(size, str)}
     inputs = [each.name for each in source.model.graph.input]
@@ -55,7 +65,7 @@ def to_graph(
 def _with_fewest_loose(
     translated: Callable[[Collection[str]], Graph], names: set[str], unnamed: set[str]
 ) -> Graph:
-    """Axes that the file leaves unnamed may have to match others, which only a call can check."""
+    """Translate, letting as few of the file's unnamed sizes as possible be matched at call time."""
     failures: list[Error | NotKnown] = []
     for loose in dict.fromkeys(map(frozenset, ((), unnamed - {BATCH}, unnamed))):
         try:
@@ -75,7 +85,7 @@ def _with_fewest_loose(
 
 
 def declared_shape(source: Source, name: str) -> list[Any] | None:
-    """Numbers and names, or None if not even the rank is declared."""
+    """Return an input's shape as numbers and names, or None if not even its rank is declared."""
     if not source.inputs[name].HasField("shape"):
         return None
     shape: list[int | str] = []
@@ -101,7 +111,7 @@ def _translate(
     loose: Collection[str],
 ) -> Graph:
     graph, proto = Graph(), source.model.graph
-    scope = Scope(source, graph, definitions.opsets_of(source.model))
+    scope = OnnxScope(source, graph, definitions.opsets_of(source.model))
     for name, type_ in source.inputs.items():
         with graph.building(scope.site("input", name)):
             dtype = tensors.as_dtype(type_.elem_type)
@@ -132,5 +142,5 @@ def _translate(
 
 
 def _is_weight(array: np.ndarray) -> bool:
-    """Exporters store literals as initializers too: an exponent, an epsilon, an empty `roi`."""
+    """Whether an initializer is a param, and not a literal such as an epsilon or an empty `roi`."""
     return array.dtype in dtypes.FLOATS and array.ndim > 0 and array.size > 0

@@ -38,7 +38,7 @@ def is_function(node: NodeProto, opsets: Mapping[str, int]) -> bool:
 
 
 def function_of(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Any]) -> FunctionProto:
-    """The standard's body for a node. It may depend on the attributes and the inputs' types."""
+    """Return the standard's function body for a node, given its attributes and input types."""
     if not is_function(node, opsets):
         raise Error(f"graphc does not support the op {full_name(node)}")
     schema, opset = schema_of(node, opsets), opsets[_domain(node.domain)]
@@ -61,7 +61,7 @@ def function_of(node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Any
 def type_clash(
     node: NodeProto, opsets: Mapping[str, int], inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> str | None:
-    """Two of a node's tensors that the standard gives one type, if they have two."""
+    """Describe two of a node's tensors that differ in type where the standard requires one."""
     if (schema := schema_of(node, opsets)) is None:
         return None
     first: dict[str, tuple[str, Value]] = {}

@@ -1,4 +1,4 @@
-"""The content of a value that decides a shape, such as `Reshape`'s second input.
+"""Constant folding of the values that decide a shape, such as `Reshape`'s second input.
 
 Shape arithmetic is translated like any other, and evaluated only if something asks for it: by the
 ops' own references, on arrays whose elements may be named sizes.
@@ -34,7 +34,7 @@ from graphc.ops.value import Value
 
 
 class NotKnown(Exception):
-    """Something that decides a shape depends on `inputs`, or on `sizes`, or on a loop's step.
+    """Raised when a shape depends on the content of `inputs`, on `sizes`, or on a loop's step.
 
     It is no `Error`, because the backend answers it with a graph for the values at hand.
     """
@@ -67,26 +67,26 @@ class NotKnown(Exception):
 
 
 @dataclass
-class _Memory:
+class _FoldingCache:
     contents: dict[int, np.ndarray] = field(default_factory=dict)
     is_fixed: list[bool] = field(default_factory=list)
     params_read: set[str] = field(default_factory=set)
 
 
-_memories: WeakKeyDictionary[Dag, _Memory] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[Dag, _FoldingCache] = WeakKeyDictionary()
 
 
-def _memory_of(graph: Builder) -> _Memory:
-    return _memories.setdefault(graph.dag, _Memory())
+def _cache_of(graph: Builder) -> _FoldingCache:
+    return _caches.setdefault(graph.dag, _FoldingCache())
 
 
 def params_read(graph: Builder) -> set[str]:
-    """The params whose initial values have decided a shape."""
-    return _memory_of(graph).params_read
+    """Return the names of the params whose initial values have decided a shape."""
+    return _cache_of(graph).params_read
 
 
 def sizes(x: Any) -> Any:
-    """A value's or an attribute's content as Python's lists and numbers, and named sizes."""
+    """Fold a value or an attribute to Python lists of numbers and named sizes."""
     if not isinstance(x, Value):
         return x
     content = _evaluate(x)
@@ -96,14 +96,14 @@ def sizes(x: Any) -> Any:
 
 
 def numbers(x: Any) -> Any:
-    """Like `sizes`, where a named size will not do."""
+    """Fold a value or an attribute to Python lists of numbers. A named size is `NotKnown`."""
     if isinstance(x, Value) and (names := _names_in(_evaluate(x))):
         raise NotKnown(sizes=names)
     return sizes(x)
 
 
 def size(x: Any) -> Any:
-    """One size or number. Exporters often wrap it in a vector."""
+    """Fold a value to one size or number, even if the exporter wrapped it in a vector."""
     return sizes(x.reshape(()) if isinstance(x, Value) else x)
 
 
@@ -112,15 +112,15 @@ def number(x: Any) -> Any:
 
 
 def extents(shape: Sequence[Any]) -> tuple[int, ...]:
-    """A shape that must hold no named size."""
+    """Return a shape as numbers. A named size in it is `NotKnown`."""
     if names := {name for each in shape for name in dims.names_in(each)}:
         raise NotKnown(sizes=names)
     return tuple(shape)
 
 
 def folded(x: Value) -> Any:
-    """x as an array if constants alone decide it, and else as it is."""
-    dag, is_fixed = x.graph.dag, _memory_of(x.graph).is_fixed
+    """Return x as a NumPy array if constants alone decide it, and else unchanged."""
+    dag, is_fixed = x.graph.dag, _cache_of(x.graph).is_fixed
     for node in range(len(is_fixed), x.node + 1):
         operands = dag.operands(node)
         is_literal = isinstance(dag[node].op, Constant | Full | Iota)
@@ -132,12 +132,12 @@ def folded(x: Value) -> Any:
 
 
 def settled(x: Value) -> Value:
-    """x as a table in memory if constants alone decide it, so that no kernel works it out."""
+    """Return x as a stored constant if constants alone decide it, so no kernel computes it."""
     return as_value(folded(x), x)
 
 
 def _evaluate(x: Value) -> np.ndarray:
-    graph, contents = x.graph, _memory_of(x.graph).contents
+    graph, contents = x.graph, _cache_of(x.graph).contents
     pending = [graph.values[n] for n in graph.dag.back_to(contents, [x.node]) if n not in contents]
     if any(each.loops or isinstance(each.op, Uniform) for each in pending):
         raise NotKnown

@@ -1,4 +1,4 @@
-"""What an exporter has fixed for training or for evaluation, and a program may not expect."""
+"""Warnings of layers that an exporter has fixed in training mode or in evaluation mode."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _FOLDED_BIAS = re.compile(r"^onnx::Conv_\d+$|^ConvBnFusion_|_fused_bn")
 
 
 def has_folded_norm(node: NodeProto) -> bool:
-    """Only names and notes can show it. PyTorch's newer exporter notes its rewrites."""
+    """Whether names, or the notes of PyTorch's newer exporter, show a batch norm folded in."""
     if node.op_type not in ("Conv", "ConvTranspose", "Gemm"):
         return False
     is_noted = any("FuseBatchNorm" in str(note.value) for note in node.metadata_props)

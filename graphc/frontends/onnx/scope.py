@@ -16,7 +16,7 @@ from graphc.frontends.onnx import definitions, modes, tensors
 from graphc.frontends.onnx.folding import NotKnown
 from graphc.frontends.onnx.ops import TRANSLATIONS
 from graphc.frontends.onnx.source import Source, initializers_of
-from graphc.frontends.onnx.table import Node
+from graphc.frontends.onnx.table import OnnxNode
 from graphc.ir.site import Site
 from graphc.ops.builder import Builder
 from graphc.ops.operation import values_in
@@ -25,8 +25,8 @@ _signature = functools.cache(inspect.signature)
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A name stands for a value, a list of them (a sequence), or None (an empty optional)."""
+class OnnxScope:
+    """The names in an ONNX graph or function: values, lists (sequences) or None (optionals)."""
 
     source: Source
     graph: Builder
@@ -36,7 +36,7 @@ class Scope:
     is_standard: bool = False  # whether it is the standard's body for an op, and not the file's
 
     def run(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Any]:
-        """It goes on past what is not known, so that one error can ask for all of it."""
+        """Translate nodes and return `outputs`. One `NotKnown` collects all that is missing."""
         wanted: NotKnown | None = None
         for node in nodes:
             # What a function or a subgraph builds belongs to the node that the user can see.
@@ -97,7 +97,7 @@ class Scope:
     ) -> Any:
         options = {each.name: self._attribute(each) for each in node.attribute}
         if "node" in _signature(translation).parameters:
-            options["node"] = Node(self.graph, self.opsets[""], tuple(node.output))
+            options["node"] = OnnxNode(self.graph, self.opsets[""], tuple(node.output))
         return translation(*inputs, **options)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
@@ -128,14 +128,14 @@ class Scope:
         names = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         arguments = {each.name: each for each in (*function.attribute_proto, *node.attribute)}
         opsets = {**self.opsets, **definitions.opsets_of(function)}
-        inner = Scope(self.source, self.graph, opsets, ChainMap(names), arguments, is_standard)
+        inner = OnnxScope(self.source, self.graph, opsets, ChainMap(names), arguments, is_standard)
         wanted = (
             own if given else "" for own, given in zip(function.output, node.output, strict=False)
         )
         return tuple(inner.run(function.node, wanted))
 
     def _with_arguments(self, node: NodeProto) -> NodeProto:
-        """The node, with the calling node's attributes in place of references to them."""
+        """Return the node with the caller's attributes in place of its references to them."""
         if not any(each.ref_attr_name for each in node.attribute):
             return node
         bound = NodeProto()

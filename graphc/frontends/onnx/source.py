@@ -1,4 +1,4 @@
-"""An ONNX model as it was read, once it is known to ask for nothing that we lack."""
+"""Reading an ONNX model, upgrading its opset, and checking that graphc supports all of it."""
 
 from __future__ import annotations
 
@@ -51,14 +51,14 @@ class Source:
 
     @cached_property
     def inputs(self) -> dict[str, onnx.TypeProto.Tensor]:
-        """Those without a default value."""
+        """The types of the model's inputs, without those that have a default value."""
         defaults = initializers_of(self.model.graph)
         return {
             x.name: x.type.tensor_type for x in self.model.graph.input if x.name not in defaults
         }
 
     def warn_of_types(self, site: Site, clash: str) -> None:
-        """Only the first clash is told, since the others mostly follow from it."""
+        """Warn of a type clash, if it is the first: the others mostly follow from that one."""
         if not self._clashes:
             self._clashes.append(site)
             warn(
@@ -85,7 +85,7 @@ class Source:
     def _lacking_in_graph(
         self, graph: GraphProto, opsets: Mapping[str, int], callers: tuple[str, ...]
     ) -> Iterator[tuple[str, str]]:
-        """Each op or type that is not supported, with the name of what uses it."""
+        """Yield each op or type that is not supported, with the name of what uses it."""
         codes = {x.name: x.type.tensor_type.elem_type for x in (*graph.input, *graph.output)}
         for name, code in (codes | {x.name: x.data_type for x in graph.initializer}).items():
             yield from _lacking_type(code, name)
@@ -155,7 +155,7 @@ def _upgraded(model: ModelProto) -> ModelProto:
 
 
 def _restore_resizes(graph: GraphProto) -> None:
-    """The converter gives them the coordinates of opset 11. `Upsample` stands for the old ones."""
+    """Turn converted `Resize` nodes into `Upsample`, which keeps the old opsets' coordinates."""
     graphs = [graph]
     for node in (node for each in graphs for node in each.node):
         graphs += (each.g for each in node.attribute if each.HasField("g"))

@@ -1,6 +1,6 @@
-"""Our elementwise functions on named sizes, each result being an exact size again.
+"""Elementwise functions on named sizes, whose results are exact sizes again.
 
-A truth is a size that is 0 or 1, so even a comparison needs no guess.
+A boolean is a size that is 0 or 1, so even a comparison needs no guess.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from graphc.ir.dims import Dim, Size, is_positive, positive_part, smaller
 
 @dataclass(frozen=True)
 class Ratio:
-    """A float on its way to being rounded, as in `int(height / 16)`."""
+    """An exact quotient of sizes: a float on its way to being rounded, as in `int(height / 16)`."""
 
     top: Size
     bottom: Size
@@ -26,7 +26,7 @@ class Ratio:
 
 
 class Inexpressible(Exception):
-    """No size is equal to the result."""
+    """Raised when a result cannot be expressed as a size."""
 
 
 def apply(name: str, *operands: Any) -> Any:

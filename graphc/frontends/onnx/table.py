@@ -2,7 +2,7 @@
 
 A node's inputs are the function's positional arguments, with None for those left out, and its
 attributes are the keyword arguments. So a parameter such as `axes` serves both the opsets that make
-it an attribute and those that make it an input. A function that takes `node` is given a `Node`.
+it an attribute and those that make it an input. A function that takes `node` is given a `OnnxNode`.
 One that returns NotImplemented leaves the node to the body that the standard defines it by.
 """
 
@@ -18,13 +18,13 @@ from graphc.ops.builder import Builder
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 
-Body: TypeAlias = Callable[..., list[Any]]  # a graph attribute, from its inputs to its outputs
+Subgraph: TypeAlias = Callable[..., list[Any]]  # a graph attribute, from its inputs to its outputs
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     graph: Builder
     opset: int
     outputs: tuple[str, ...]  # their names, which are empty for those left out

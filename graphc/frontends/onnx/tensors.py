@@ -32,7 +32,7 @@ def code_of(dtype: DType) -> int:
 
 
 def as_array(tensor: TensorProto | SparseTensorProto, model: Path | None) -> np.ndarray:
-    """`model` is the file that external data lies beside."""
+    """Read a tensor as a dense array. External data is looked for beside the file `model`."""
     if isinstance(tensor, SparseTensorProto):
         values, indices = as_array(tensor.values, model), as_array(tensor.indices, model)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
@@ -68,7 +68,7 @@ def _external(
 
 
 def _beside(model: Path, location: str) -> Path:
-    """A download cache makes the model and its data links into one other folder, which counts."""
+    """Locate external data, which must lie beside the model, or beside the file it links to."""
     relative = Path(os.path.normpath(location))
     path = Path(os.path.realpath(model.parent / relative))
     is_inside = path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent

@@ -1,4 +1,4 @@
-"""Cells of text as numbers, however a spreadsheet spelled them, or as categories."""
+"""Parsing a table's cells: as numbers, however a spreadsheet spelled them, or as categories."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _is_number(cells: Any, mark: str) -> np.ndarray:
 
 
 def has_numbers(column: Column) -> bool:
-    """Prices and percentages count, so that they are refused, and not taken for categories."""
+    """Whether any cell is a number, or a price or percentage: refused, and never a category."""
     if not column.is_text:
         return True
     pattern = "|".join([*map(_spelling, ".,"), _AMOUNT])
@@ -40,7 +40,7 @@ def has_numbers(column: Column) -> bool:
 
 
 def decimal_mark(columns: Sequence[Column], delimiter: str, preferred: str | None) -> str:
-    """That of a file's numbers. `preferred` decides if all of them are like 1,234."""
+    """Infer a file's decimal mark. `preferred` decides if all its numbers are like 1,234."""
     columns = [column for column in columns if column.is_text]
     has_commas = any(pc.any(pc.match_substring(x.cells, ",")).as_py() for x in columns)
     if not has_commas and delimiter != ";" and preferred != ",":
@@ -68,9 +68,9 @@ def decimal_mark(columns: Sequence[Column], delimiter: str, preferred: str | Non
 
 
 def numbers_in(column: Column, mark: str, are_whole: bool) -> np.ndarray:
-    """As float64; or if they should be whole and are, as int64, which loses no digits.
+    """Parse a column as float64, or losslessly as int64 if its numbers should be whole and are.
 
-    Numbers that a file has a type for keep it.
+    A column that its file gives a numeric type keeps that type.
     """
     if not column.is_text:
         numbers = np.asarray(column.cells)
@@ -100,7 +100,7 @@ def _parsed(cells: Any, are_whole: bool) -> np.ndarray:
 
 
 def categories_in(column: Column) -> list[str]:
-    """In the order of their names."""
+    """Return a column's distinct categories, sorted. Near-duplicates are an error."""
     first: dict[str, str] = {}
     column = column if column.is_text else column.as_text()
     for text in pc.unique(column.cells).to_pylist():
@@ -114,7 +114,7 @@ def categories_in(column: Column) -> list[str]:
 
 
 def codes_in(column: Column, categories: Sequence[str]) -> np.ndarray:
-    """The position of each cell among the categories."""
+    """Return each cell's index among the categories."""
     positions = {name: number for number, name in enumerate(categories)}
     column = column if column.is_text else column.as_text()
     texts, codes = pc.unique(column.cells), []

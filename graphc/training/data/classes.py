@@ -13,7 +13,7 @@ from graphc.training.data.encoding import Encoding
 
 
 def classes_of_outputs(graph: Graph) -> dict[str, list[str]]:
-    """For each output that is a score for every class of a label, or the `argmax` of those."""
+    """Return the class names of each output that scores a label's classes, or is their argmax."""
     encoding, found = Encoding.of(graph), {}
     for label, value in graph.inputs.items():
         classes = encoding.classes_of(label)
@@ -28,13 +28,13 @@ def classes_of_outputs(graph: Graph) -> dict[str, list[str]]:
 
 
 def named(numbers: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """A model may have more scores than its data had classes. Those keep their numbers."""
+    """Replace class numbers with names. Those beyond the data's classes keep their numbers."""
     spare = map(str, range(len(classes), numbers.max(initial=0) + 1))
     return np.array([*classes, *spare])[numbers]
 
 
 def _compared_with(label: Value) -> Iterator[Value]:
-    """The other operands of the losses and metrics that take the label."""
+    """Yield the logits that `cross_entropy` or `accuracy` compares with the label."""
     graph = label.graph
     sites = {graph.values[node].site for node in graph.dag.users(label.node)}
     for value in graph.values:

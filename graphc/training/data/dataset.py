@@ -1,4 +1,4 @@
-"""Arrays named after a graph's inputs, dealt out in batches."""
+"""Datasets: arrays named after a graph's inputs, shuffled and cut into batches."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from graphc.training.data.sparse import LARGE_BYTES, Rows, SparseRows
 _SHARE_OF_DEVICE = 0.25  # for the data; a shuffled copy takes as much again
 
 
-class Run(NamedTuple):
+class Feed(NamedTuple):
     """The inputs of one call: a batch, or a stack of them."""
 
     rows: int  # of a batch, in all processes together
@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """`columns` have a row for each example. The `fixed` arrays go whole into every batch.
+    """A dataset. `columns` have a row for each example; `fixed` arrays go whole into each batch.
 
     On the host the columns stay as they were read, perhaps mapped from a file, and only the rows
     of a batch take the inputs' types.
@@ -67,14 +67,14 @@ class Dataset:
         return sum(count * dtype.itemsize for count, dtype in sizes)
 
     def permutation(self, seed: int, purpose: str) -> np.ndarray:
-        """An order of the rows that depends on the seed and the purpose alone."""
+        """Return a shuffled order of the rows that depends on the seed and the purpose alone."""
         return np.random.default_rng(stable_key(seed, purpose)).permutation(self.rows)
 
     def part(self, rows: np.ndarray) -> Dataset:
         return replace(self, members=self.members[rows])
 
     def kept_on(self, context: Context) -> Dataset:
-        """On the device, if it has memory of its own and the data fits."""
+        """Return the dataset moved to `context`, if that has its own memory and the data fits."""
         if any(isinstance(x, SparseRows) and x.nbytes > LARGE_BYTES for x in self.columns.values()):
             return self  # on its way there it would be dense on the host
         free = context.free_bytes()
@@ -96,27 +96,27 @@ class Dataset:
         shuffler = compile(selected, on=context) if selected else None
         return replace(self, columns=columns, fixed=fixed, shuffler=shuffler)
 
-    def runs(
+    def feeds(
         self, size: int, most: int = 0, first: int = 0, share: tuple[int, int] = (0, 1)
-    ) -> Iterator[Run]:
-        """The batches from the `first` on. Whole ones are stacked, up to `most` at a time.
+    ) -> Iterator[Feed]:
+        """Yield the batches from the `first` on, with whole ones stacked up to `most` at a time.
 
-        Of each batch, `share` takes one of so many parts.
+        `share` is (rank, world size): each batch is split, and only that rank's part is gathered.
         """
 
-        def run(rows: np.ndarray) -> Run:
+        def feed(rows: np.ndarray) -> Feed:
             own = np.array_split(rows, share[1], axis=-1)[share[0]]
-            return Run(rows.shape[-1], rows.ndim > 1, {**self._gathered(own), **self.fixed})
+            return Feed(rows.shape[-1], rows.ndim > 1, {**self._gathered(own), **self.fixed})
 
         stacked = self.rows // size if most and self.columns else 0
         # Stacks of one length share their kernels.
         length = math.ceil(stacked / math.ceil(stacked / most)) if stacked else 1
         while first < stacked:
             end = min(first - first % length + length, stacked)
-            yield run(self.members[first * size : end * size].reshape(-1, size))
+            yield feed(self.members[first * size : end * size].reshape(-1, size))
             first = end
         for start in range(first * size, self.rows, size):
-            yield run(self.members[start : start + size])
+            yield feed(self.members[start : start + size])
 
     def _gathered(self, rows: np.ndarray) -> dict[str, Any]:
         if self.shuffler is None:
@@ -128,7 +128,7 @@ class Dataset:
 
 
 def count_rows(columns: Mapping[str, Rows], source: object) -> int:
-    """The length that all the columns must share. Without columns there is one example."""
+    """Return the length that all the columns must share. Without columns there is one example."""
     if len(counts := {len(column) for column in columns.values()}) > 1:
         found = ", ".join(f"{name!r} has {len(column)}" for name, column in columns.items())
         raise Error(f"{source}: the numbers of rows differ: {found}")

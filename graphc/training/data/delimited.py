@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from graphc.errors import Error
-from graphc.training.data.headers import COMMENT, Header, find_header, with_tabs_for_spaces
+from graphc.training.data.headers import COMMENT, CsvHeader, find_header, with_tabs_for_spaces
 from graphc.training.data.names import folded
 from graphc.training.data.table import Table
 
@@ -51,7 +51,7 @@ def read_delimited(
 
 
 def as_utf8(content: bytes) -> bytes:
-    """Text without a byte-order mark that is not UTF-8 is taken to be from a Western Windows."""
+    """Re-encode text as UTF-8. Without a byte-order mark, what is not UTF-8 is read as cp1252."""
     codec = next((x for mark, x in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
     try:
         text = content.decode(codec)
@@ -62,8 +62,8 @@ def as_utf8(content: bytes) -> bytes:
     return text.rstrip("\x1a").encode()
 
 
-def _body(content: bytes, header: Header) -> tuple[list[Any], np.ndarray, list[int]]:
-    """The columns, the number of each row, and those of the empty rows that are left out."""
+def _body(content: bytes, header: CsvHeader) -> tuple[list[Any], np.ndarray, list[int]]:
+    """Parse the rows below the header. Return columns, row numbers, and empty rows' numbers."""
     width, others = len(header.names), dict[int, str]()
 
     def set_aside(row: Any) -> str:
@@ -103,9 +103,9 @@ def _body(content: bytes, header: Header) -> tuple[list[Any], np.ndarray, list[i
 
 
 def _with_uneven_rows(
-    columns: list[Any], rows: np.ndarray, texts: dict[int, str], header: Header
+    columns: list[Any], rows: np.ndarray, texts: dict[int, str], header: CsvHeader
 ) -> tuple[list[Any], np.ndarray]:
-    """A row may have empty cells to spare. In any other uneven row, the cells may have slipped."""
+    """Add the rows with spare empty cells. Refuse other uneven rows, whose cells may have slid."""
     width, added = len(columns), {}
     for number, text in texts.items():
         cells = next(csv.reader([text], delimiter=header.delimiter, skipinitialspace=True), [])

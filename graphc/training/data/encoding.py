@@ -1,4 +1,4 @@
-"""What training learns of its data. It is saved with the weights, so later data is read alike."""
+"""The columns, categories and scales that training learns, which are saved with the weights."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ class Encoding:
             graph.store.notes[ENCODING] = json.dumps(asdict(self), sort_keys=True)
 
     def classes_of(self, name: str) -> list[str]:
-        """Of an input that is one column of categories."""
+        """Return the class names of an input that is one categorical column, or else []."""
         columns = self.columns.get(name, [])
         return self.categories.get(columns[0], []) if len(columns) == 1 else []
 
     def measure(self, name: str, data: Rows, rows: np.ndarray, skips: np.ndarray) -> None:
-        """Each feature's mean and deviation in some rows. It `skips` those of categories."""
+        """Record each feature's mean and deviation over `rows`. It `skips` categorical features."""
         if isinstance(data, SparseRows):
             mean, deviation = np.zeros(skips.size), np.ones(skips.size)
             # A column of numbers is the same feature in every row.
@@ -66,7 +66,7 @@ class Encoding:
 
 
 def _moments(data: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The flattened mean and deviation of some rows."""
+    """Return each feature's mean and standard deviation over `rows`, flattened."""
     parts = np.array_split(np.sort(rows), data.size // _NUMBERS_AT_ONCE + 1)
     mean = sum(data[part].sum(0, np.float64) for part in parts) / len(rows)
     deviation = np.sqrt(sum(np.square(data[part] - mean).sum(0) for part in parts) / len(rows))

@@ -1,4 +1,4 @@
-"""A table's columns, as the arrays of a model's inputs."""
+"""Turning a table's columns into the arrays of a model's inputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from graphc.errors import Error
-from graphc.frontends.layout import Layout
+from graphc.frontends.layout import TableLayout
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ops.value import Value
@@ -28,7 +28,7 @@ from graphc.training.data.table import Column, Table
 @dataclass
 class Features:
     inputs: Mapping[str, Value]
-    layout: Layout
+    layout: TableLayout
     encoding: Encoding  # which grows by what is learned
     learns: bool
     _has_read_a_table: bool = False
@@ -49,19 +49,19 @@ class Features:
             self._settle(name, columns[name])
         numeric = [x for name in names for x in self._paired(name, columns[name]) if not x[1]]
         mark = cells.decimal_mark([x for x, _ in numeric], table.delimiter, layout.decimal)
-        return {name: self._found(name, columns[name], mark) for name in names}
+        return {name: self._loaded(name, columns[name], mark) for name in names}
 
     def of_names(self, texts: Sequence[str | bytes], source: str, name: str) -> LoadedArray:
-        """An array of class names."""
+        """Encode an array of class names for the input `name`."""
         if len(self.encoding.columns.get(name, [name])) != 1:
             raise Error(f"{source}: {declared(self.inputs[name])} takes numbers, and not names")
         self._settle(name, columns := [Column.of_array(source, name, texts)])
-        return self._found(name, columns, ".")
+        return self._loaded(name, columns, ".")
 
     def of_folders(
         self, texts: Sequence[str], source: str, name: str, is_training: bool
     ) -> LoadedArray:
-        """The name of each image's folder. Only in training do digits name a class too."""
+        """Encode each image's folder name as its class. Only in training do digits name one too."""
         is_listed = folded(name) in map(folded, self.layout.categorical)
         if name not in self.encoding.columns and not is_listed:
             classes = sorted(set(Column.of_array(source, name, texts).cells.to_pylist()))
@@ -81,7 +81,7 @@ class Features:
         return read_delimited(file.content, source, expected, self.layout.header)
 
     def _warn_of_overruled_keys(self) -> None:
-        """What was saved with the weights takes the place of `columns` and `categorical`."""
+        """Warn if the encoding saved with the weights overrules `columns` or `categorical`."""
         saved, conflicts = self.encoding, []
         for name, asked in self.layout.columns.items():
             known = Table("", own := saved.columns.get(name, []), (), np.arange(0))
@@ -108,7 +108,7 @@ class Features:
         return self.encoding.columns.get(name) or self.layout.columns.get(name) or [name]
 
     def _columns(self, table: Table, name: str, needed: Sequence[str]) -> list[Column]:
-        """Those that were named for an input; else its namesake; else those that no other takes."""
+        """Return an input's columns: those listed for it, else its namesake, else all unclaimed."""
 
         def named_for(name: str) -> list[str]:
             return [column for pattern in self._asked(name) for column in table.matching(pattern)]
@@ -146,11 +146,11 @@ class Features:
         self.encoding.columns[name] = [column.name for column in columns]
 
     def _paired(self, name: str, columns: Sequence[Column]) -> list[tuple[Column, list[str]]]:
-        """Each with its categories, which are filed under its name in the training data."""
+        """Pair each column with its categories, filed under its name in the training data."""
         settled = zip(columns, self.encoding.columns[name], strict=True)
         return [(column, self.encoding.categories.get(key, [])) for column, key in settled]
 
-    def _found(self, name: str, columns: Sequence[Column], mark: str) -> LoadedArray:
+    def _loaded(self, name: str, columns: Sequence[Column], mark: str) -> LoadedArray:
         input_, pairs = self.inputs[name], self._paired(name, columns)
         is_whole, widths = input_.dtype not in dtypes.FLOATS, _widths(input_, pairs)
         held_in = dtypes.FLOAT64 if name in self.layout.standardize else input_.dtype
@@ -192,7 +192,7 @@ def _within_range(numbers: np.ndarray, column: Column, dtype: DType) -> np.ndarr
 
 
 def _widths(input_: Value, pairs: Sequence[tuple[Column, list[str]]]) -> list[int]:
-    """How many of the input's numbers a cell of each column takes.
+    """Return how many of the input's numbers a cell of each column takes.
 
     A category is its number for an integer input. For a float one it is one-hot, though one of
     two may be a single 0 or 1, if the input is that much narrower.

@@ -47,7 +47,7 @@ _DAMAGE = (
 
 @contextmanager
 def opened(path: Path) -> Iterator[Content]:
-    """Within the block, an archive's arrays are read as they are asked for."""
+    """Open a data file of any format. In the block, an archive's arrays are read on demand."""
     with ExitStack() as stack:
         with _reading(path):
             content = _content(_unpacked(path, stack), path)
@@ -65,7 +65,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _unpacked(path: Path, stack: ExitStack) -> IO[bytes]:
-    """A plain file, which can be mapped into memory."""
+    """Open a file, decompressing it to a temporary one if need be, so that it can be mapped."""
     from xopen import xopen
 
     file = stack.enter_context(path.open("rb"))
@@ -105,7 +105,7 @@ def _content(file: IO[bytes], path: Path) -> Content:
 
 
 def _idx(file: IO[bytes]) -> np.ndarray:
-    """MNIST's format: a type and a rank, the sizes, and then the elements, all big-endian."""
+    """Map an IDX file (MNIST's format): a type, a rank, the sizes and the elements, big-endian."""
     _, _, code, rank = file.read(4)
     if len(sizes := file.read(4 * rank)) < 4 * rank:
         raise ValueError("it ends within its IDX header")

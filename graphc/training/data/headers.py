@@ -31,7 +31,7 @@ _THOUSANDS = re.compile(rb"\s*[-+]?[1-9]\d{0,2}( \d{3})+(\.\d*)?\s*")
 _SAY_WHICH = "say `header: true` or `header: false`"
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     number: int  # as a spreadsheet counts them
     start: int  # in bytes
     end: int
@@ -52,13 +52,13 @@ class _Row(NamedTuple):
 
     @property
     def filled(self) -> list[tuple[int, str]]:
-        """The cells that are not missing, with their columns."""
+        """The cells that are not missing, each with its column's index."""
         return [(n, cell) for n, cell in enumerate(self.cells) if cell.lower() not in MISSING]
 
 
 @dataclass(frozen=True)
-class Header:
-    """The columns of a file that has no header are called 1, 2 and so on."""
+class CsvHeader:
+    """A table's column names, delimiter and first row. Unnamed columns are 1, 2 and so on."""
 
     names: Sequence[str]
     delimiter: str
@@ -69,7 +69,7 @@ class Header:
 
 
 def with_tabs_for_spaces(content: bytes) -> bytes:
-    """Numbers between spaces, as `np.savetxt` writes them, become TSV. Other text is kept."""
+    """Convert space-separated numbers, as `np.savetxt` writes, to TSV. Other text is kept."""
     comment = COMMENT.encode()
     lines = (line[0] for line in itertools.islice(_LINE.finditer(content), _LINES_SAMPLED))
     rows = [line for line in lines if line.strip() and not line.startswith(comment)]
@@ -87,12 +87,12 @@ def with_tabs_for_spaces(content: bytes) -> bytes:
     return b"\n".join(converted)
 
 
-def find_header(content: bytes, expected: Iterable[str], has_header: bool | None) -> Header:
-    """`expected` are names that the header may have."""
+def find_header(content: bytes, expected: Iterable[str], has_header: bool | None) -> CsvHeader:
+    """Find a text table's delimiter and header. `expected` are names that it may have."""
     hints = {folded(name) for name in expected if not _NUMBER.fullmatch(name)}
     stated = re.match(rb'"?sep=([\t -~])', content)  # as Excel writes and reads it
     samples = [
-        _Sample(rows, delimiter, set() if has_header is False else hints, bool(stated))
+        _Sniffer(rows, delimiter, set() if has_header is False else hints, bool(stated))
         for delimiter in (stated[1].decode() if stated else _DELIMITERS)
         if (rows := list(_rows(content, delimiter))[bool(stated) :])
     ]
@@ -104,11 +104,11 @@ def find_header(content: bytes, expected: Iterable[str], has_header: bool | None
     return sample.with_header() if has_header else sample.as_it_seems()
 
 
-class _Sample:
-    """The first rows of a file, as one delimiter splits them."""
+class _Sniffer:
+    """Guesses the header from the first rows of a file, as one delimiter splits them."""
 
     def __init__(
-        self, rows: Sequence[_Row], delimiter: str, hints: set[str], has_preamble: bool
+        self, rows: Sequence[_CsvRow], delimiter: str, hints: set[str], has_preamble: bool
     ) -> None:
         def usual(numbers: Iterable[int]) -> int:
             return max((count, number) for number, count in Counter(numbers).items())[1]
@@ -131,7 +131,7 @@ class _Sample:
     def merit(self) -> tuple[int, bool, bool]:
         return self._matches(self._top), self._top.width >= self._width, self._length > 1
 
-    def with_header(self) -> Header:
+    def with_header(self) -> CsvHeader:
         top = self._first if self._data_above(self._top) else self._top
         if not (self._holds_data(top) and (above := self._above(top))):
             return self._below(top)
@@ -144,7 +144,7 @@ class _Sample:
         )
         return self._below(top, doubt)
 
-    def without_header(self) -> Header:
+    def without_header(self) -> CsvHeader:
         top = next(row for row in self._rows if row is self._first or self._holds_data(row))
         doubt, above = None, self._above(top)
         if titles := [row for row in above if not row.is_comment]:
@@ -155,9 +155,9 @@ class _Sample:
         # Empty rows at the very top are the table's own.
         number, start = (top.number, top.start) if above or self._has_preamble else (1, 0)
         names = [str(column) for column in range(1, self._width + 1)]
-        return Header(names, self._delimiter, self._length, number, start, doubt)
+        return CsvHeader(names, self._delimiter, self._length, number, start, doubt)
 
-    def as_it_seems(self) -> Header:
+    def as_it_seems(self) -> CsvHeader:
         top = self._top
         if data := self._data_above(top):
             raise Error(
@@ -179,7 +179,7 @@ class _Sample:
         raise Error(f"row {top.number} could be a header or data: {_SAY_WHICH}")
 
     @functools.cached_property
-    def _first(self) -> _Row:
+    def _first(self) -> _CsvRow:
         """The first row that is as wide as the table, and no comment."""
         for row in self._rows:
             is_wide = row.width >= self._width
@@ -190,10 +190,10 @@ class _Sample:
         return self._rows[0]
 
     @functools.cached_property
-    def _top(self) -> _Row:
-        """The row that has most of the expected names, and is no row of data that equals some."""
+    def _top(self) -> _CsvRow:
+        """The likeliest header: the row with most expected names that is not itself data."""
 
-        def may_be_header(row: _Row) -> bool:
+        def may_be_header(row: _CsvRow) -> bool:
             if self._is_aside(row) and self._data_above(row):
                 return False
             # The header leaves a column of numbers unnamed if that is pandas' index.
@@ -204,76 +204,76 @@ class _Sample:
         named = [row for row in self._rows if self._matches(row) and may_be_header(row)]
         return max([self._first, *sorted(named, key=self._is_aside)], key=self._matches)
 
-    def _below(self, top: _Row, doubt: str | None = None) -> Header:
+    def _below(self, top: _CsvRow, doubt: str | None = None) -> CsvHeader:
         for row in self._above(top):
             if not row.is_comment and self._may_be_data(row, top):
                 doubt = (
                     f"row {row.number} is passed over as a title, but could be data. If it is,"
                     f" move it below the header; if not, begin it with {COMMENT!r}"
                 )
-        return Header(top.names, self._delimiter, self._length, top.number + 1, top.end, doubt)
+        return CsvHeader(top.names, self._delimiter, self._length, top.number + 1, top.end, doubt)
 
-    def _may_be_data(self, title: _Row, top: _Row) -> bool:
+    def _may_be_data(self, title: _CsvRow, top: _CsvRow) -> bool:
         if self._is_aside(title):
             return self._holds_data(title) and self._recurring(title) > 0
         if not self._numeric:
             return not self._is_set_apart(top)
         return any(n in self._numeric and _VALUE.fullmatch(cell) for n, cell in title.filled)
 
-    def _is_aside(self, row: _Row) -> bool:
-        """Whether it is a comment, or as short as a title."""
+    def _is_aside(self, row: _CsvRow) -> bool:
+        """Whether a row is a comment, or as short as a title."""
         return row.is_comment or row.width < self._width
 
-    def _above(self, top: _Row) -> list[_Row]:
+    def _above(self, top: _CsvRow) -> list[_CsvRow]:
         return [row for row in self._rows if row.number < top.number]
 
-    def _is_set_apart(self, top: _Row) -> bool:
-        """Whether a blank row lies between it and the one above."""
+    def _is_set_apart(self, top: _CsvRow) -> bool:
+        """Whether a blank row lies between `top` and the row above it."""
         return any(row.number + 1 < top.number for row in self._above(top)[-1:])
 
-    def _data_above(self, top: _Row) -> list[_Row]:
-        """The rows that have the table's width and its kind of cells, unless titles may too."""
+    def _data_above(self, top: _CsvRow) -> list[_CsvRow]:
+        """Return the rows above `top` that look like data, unless titles could look so too."""
         full = [x for x in self._above(top) if not self._is_aside(x) and x.width <= self._length]
         like = list(filter(self._holds_data, full)) if self._numeric else full
         if self._is_set_apart(top) or (len(like) == 1 and not self._numeric):
             return [x for x in like if self._recurring(x) or x.width == len(self._numeric)]
         return like
 
-    def _matches(self, row: _Row) -> int:
-        """How many expected names it has. One that recurs in its column is a value."""
+    def _matches(self, row: _CsvRow) -> int:
+        """Count the expected names in a row. One that recurs in its column is a value."""
         pairs = enumerate(row.names if self._hints else ())
         named = (pair for pair in pairs if folded(pair[1]) in self._hints)
         return len({folded(name) for n, name in named if not self._recurs(row, n)})
 
-    def _heads_numbers(self, row: _Row) -> bool:
-        """Whether it has text in a column of numbers."""
+    def _heads_numbers(self, row: _CsvRow) -> bool:
+        """Whether a row has text in a column of numbers."""
         return any(n in self._numeric and not _VALUE.fullmatch(cell) for n, cell in row.filled)
 
-    def _has_values(self, row: _Row) -> bool:
+    def _has_values(self, row: _CsvRow) -> bool:
         return any(column in self._numeric for column, _ in row.filled)
 
-    def _holds_data(self, row: _Row) -> bool:
-        """Whether its cells are like those of their columns, though some may be missing."""
+    def _holds_data(self, row: _CsvRow) -> bool:
+        """Whether a row's cells are like those of their columns, though some may be missing."""
         return not self._heads_numbers(row) and (self._has_values(row) or self._recurring(row) > 0)
 
-    def _recurs(self, row: _Row, column: int) -> bool:
-        """Whether another row has the same cell."""
+    def _recurs(self, row: _CsvRow, column: int) -> bool:
+        """Whether another row has the same cell in this column."""
         return self._counts[column, row.cells[column]] > (0 if self._is_aside(row) else 1)
 
-    def _recurring(self, row: _Row) -> int:
+    def _recurring(self, row: _CsvRow) -> int:
         return sum(self._recurs(row, column) for column, _ in row.filled)
 
 
 def _ascend(numbers: Sequence[str]) -> bool:
-    """As the numbers that name columns do, such as years or wavelengths."""
+    """Whether numbers ascend, as those that name columns do, such as years or wavelengths."""
     if len(numbers) > 2 or all(map(str.isdecimal, numbers)):
         with suppress(ValueError):
             return all(float(a) < float(b) for a, b in itertools.pairwise(numbers))
     return False
 
 
-def _rows(content: bytes, delimiter: str) -> Iterator[_Row]:
-    """The first ones, if they are not blank."""
+def _rows(content: bytes, delimiter: str) -> Iterator[_CsvRow]:
+    """Yield the non-blank rows among the file's first lines."""
     ends = [0]
 
     def lines() -> Iterator[str]:
@@ -288,7 +288,7 @@ def _rows(content: bytes, delimiter: str) -> Iterator[_Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield _Row(number, start, ends[-1], cells, len(given))
+                yield _CsvRow(number, start, ends[-1], cells, len(given))
             start = ends[-1]
     except csv.Error:  # a cell too long for this reader: the rows so far must do
         return

@@ -41,8 +41,8 @@ class Images:
 
     @staticmethod
     def in_folder(folder: Path, is_training: bool) -> Images:
-        """Of a folder that is split into `train` and `test` or `val`, one part."""
-        parts = {x.name.lower(): x for x in _entries(folder) if x.is_dir()}
+        """List a folder's images; if it is split into `train` and `test` or `val`, one split's."""
+        parts = {x.name.lower(): x for x in entries(folder) if x.is_dir()}
         if parts and parts.keys() <= {"train", *_HELD_OUT}:
             wanted = ("train",) if is_training else _HELD_OUT
             if not (found := [parts[name] for name in wanted if name in parts]):
@@ -53,7 +53,7 @@ class Images:
         return Images(folder, list(filter(is_image, paths)), others)
 
     def classes(self) -> list[str] | None:
-        """Of each image, if the folder has them."""
+        """Return each image's class, which is its subfolder, or None if there are no subfolders."""
         if len(loose := [x for x in self.paths if len(x.parts) == 1]) == len(self.paths):
             return None
         if loose:
@@ -61,7 +61,7 @@ class Images:
         return [path.parts[0] for path in self.paths]
 
     def pixels(self, input_: Value) -> np.ndarray:
-        """From 0 to 255, in the input's shape. They are mapped, and may exceed the memory."""
+        """Decode the images to uint8 in the input's shape, memory-mapped so they may exceed RAM."""
         if self.passed_over:
             warnings.warn(
                 f"{self.folder}: passed over {listed(list(map(str, self.passed_over)))}."
@@ -69,7 +69,7 @@ class Images:
                 stacklevel=1,
             )
         paths = [self.folder / path for path in self.paths]
-        form = _Form.of(input_, paths[0])
+        form = _ImageFormat.of(input_, paths[0])
         threads = len(os.sched_getaffinity(0))
         try:
             with tempfile.TemporaryFile() as file, ThreadPoolExecutor(threads) as pool:
@@ -82,7 +82,7 @@ class Images:
             raise Error(f"cannot keep the decoded images of {self.folder}: {problem}") from None
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     try:
         paths = list(folder.iterdir())
     except OSError as error:
@@ -91,19 +91,19 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _files_below(root: Path) -> Iterator[Path]:
-    """Links are followed, but not to a folder that they lie in."""
+    """Yield all files under `root`. Links are followed, but not to a folder that they lie in."""
     pending = [(root, {root.resolve()})]
     while pending:
         folder, above = pending.pop()
-        for path in _entries(folder):
+        for path in entries(folder):
             if not path.is_dir():
                 yield path
             elif (real := path.resolve()) not in above:
                 pending.append((path, above | {real}))
 
 
-class _Form(NamedTuple):
-    """How an input takes an image."""
+class _ImageFormat(NamedTuple):
+    """The size, channels and axis order in which an input takes an image."""
 
     height: int
     width: int
@@ -112,17 +112,17 @@ class _Form(NamedTuple):
     resizes: bool = True
 
     @staticmethod
-    def of(input_: Value, first: Path) -> _Form:
-        """Sizes that the input leaves open are those of the `first` image."""
+    def of(input_: Value, first: Path) -> _ImageFormat:
+        """Infer the format from an input's shape. Named sizes are those of the `first` image."""
         image = _decoded(first)
-        own = _Form(image.height, image.width, 1 if image.mode in ("1", "L", "LA") else 3)
+        own = _ImageFormat(image.height, image.width, 1 if image.mode in ("1", "L", "LA") else 3)
         match [size if isinstance(size, int) else None for size in input_.shape[1:]]:
             case [int(count)] if count == math.prod(own.shape):
                 return own
             case [int(count)]:
                 for channels in (1, 3):
                     if (side := math.isqrt(count // channels)) ** 2 * channels == count > 1:
-                        return _Form(side, side, channels)
+                        return _ImageFormat(side, side, channels)
             case [height, width]:
                 return own._sized(height, width, 1, False)
             case [before, middle, after]:
@@ -136,9 +136,11 @@ class _Form(NamedTuple):
             " channels before or after them, or a flattened square"
         )
 
-    def _sized(self, height: int | None, width: int | None, channels: int, first: bool) -> _Form:
+    def _sized(
+        self, height: int | None, width: int | None, channels: int, first: bool
+    ) -> _ImageFormat:
         is_fixed = height is not None and width is not None
-        return _Form(height or self.height, width or self.width, channels, first, is_fixed)
+        return _ImageFormat(height or self.height, width or self.width, channels, first, is_fixed)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -160,7 +162,7 @@ class _Form(NamedTuple):
 
 
 def _decoded(path: Path, mode: str | None = None) -> Image:
-    """Upright, and with 8 bits to a channel."""
+    """Decode an image upright, with 8 bits to a channel."""
     from PIL import Image, ImageOps, UnidentifiedImageError  # slow to import
 
     known = Image.registered_extensions()

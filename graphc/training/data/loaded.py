@@ -40,7 +40,7 @@ class LoadedArray:
         return LoadedArray(array, source, describe)
 
     def fitted_to(self, input_: Value) -> LoadedArray:
-        """In the input's shape, if its type and its uses allow every element."""
+        """Reshape the data for an input, and check each element against its type and its uses."""
         if (shape := shape_for(self.data.shape, input_)) is None:
             raise Error(f"{self.source}: {declared(input_)}: got shape {self.data.shape}")
         data, dtype = self.data, input_.dtype
@@ -66,7 +66,7 @@ def declared(input_: Value) -> str:
 
 
 def shape_for(shape: Sequence[int], input_: Value) -> tuple[int, ...] | None:
-    """The shape in which an array serves an input, if there is one.
+    """Return the shape in which an array can feed an input, or None if it cannot.
 
     Rows may be flattened or unflattened, and gain or lose axes of size 1. Anything else, such as
     (32, 32, 3) for (3, 32, 32), would scramble them.
@@ -83,7 +83,7 @@ def shape_for(shape: Sequence[int], input_: Value) -> tuple[int, ...] | None:
 
 
 def _index_checks(input_: Value) -> list[tuple[Value, CheckedIndex]]:
-    """The nodes that take every element of an input as a class, or an index, of a known range."""
+    """Find the nodes that use every element of an input as a class or index of a known range."""
     graph, pending, checks = input_.graph, [input_], []
     while pending:
         for user in (graph.values[node] for node in graph.dag.users(pending.pop().node)):

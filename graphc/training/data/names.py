@@ -14,12 +14,12 @@ _NAMES_LISTED = 8
 
 @functools.lru_cache(4096)
 def folded(name: str) -> str:
-    """A name without the differences that people do not mean."""
+    """Normalise a name's case, Unicode form, spaces, underscores and hyphens, for matching."""
     return " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", name).casefold())).strip()
 
 
 def namesakes(name: str, names: Iterable[str]) -> list[str]:
-    """Those that equal `name`, or else those that nearly do."""
+    """Return the `names` that equal `name`, or else those that do once both are normalised."""
     names = list(names)
     return [x for x in names if x == name] or [x for x in names if folded(x) == folded(name)]
 

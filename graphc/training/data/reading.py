@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphc.errors import Error, unknown
-from graphc.frontends.layout import Layout, inputs_of
+from graphc.frontends.layout import TableLayout, inputs_of
 from graphc.ir.arguments import typed
 from graphc.model.graph import Graph
 from graphc.training.data.encoding import Encoding
@@ -26,24 +26,24 @@ if TYPE_CHECKING:
 
 @typed
 def load_data(graph: Graph, data: Any, inputs: Sequence[str] | None = None) -> dict[str, Any]:
-    """Arrays for `inputs`, read as the graph's training data was.
+    """Read `data` into an array for each of `inputs`, encoded as the graph's training data was.
 
-    By default they are those that its outputs need, or if it declares none, all.
+    By default `inputs` are those that its outputs need, or if it declares none, all.
     """
     if inputs is None:
         inputs = inputs_of(graph, (graph.outputs or graph.inputs).values())
     if strays := [name for name in inputs if name not in graph.inputs]:
         raise unknown("input", strays[0], graph.inputs)
-    reader = Reader(graph, learns=False)
+    reader = DataReader(graph, learns=False)
     return reader.arrays(reader.read(data, inputs))
 
 
-class Reader:
-    """Reads all its data alike. It `learns` categories and scales that the graph has no note of."""
+class DataReader:
+    """Reads a graph's data in one encoding. If it `learns`, it adds new categories and scales."""
 
     def __init__(self, graph: Graph, layout: Any = None, *, learns: bool) -> None:
         self._inputs, self._learns = graph.inputs, learns
-        self._layout = Layout.of(layout or graph.train_options.get("layout", {}), graph)
+        self._layout = TableLayout.of(layout or graph.train_options.get("layout", {}), graph)
         self.encoding = Encoding.of(graph)
 
     def read(
@@ -51,36 +51,36 @@ class Reader:
     ) -> dict[str, LoadedArray]:
         sources = Sources(self._inputs, names, self._layout.columns, is_training)
         sources.gather(data)
-        found = {name: self._in_array(*item, name) for name, item in sources.arrays.items()}
+        loaded = {name: self._in_array(*item, name) for name, item in sources.arrays.items()}
         for only, images in sources.folders:
-            found |= self._in_folder(images, sources.inputs_for_images(only, found), is_training)
+            loaded |= self._in_folder(images, sources.inputs_for_images(only, loaded), is_training)
         for only, (source, table) in sorted(sources.tables, key=lambda each: each[0] is None):
-            if lacking := [name for name in names if name not in found and only in (name, None)]:
-                found |= self._features.of_table(table, source, lacking)
-                if any(each.files for each in found.values()):
+            if lacking := [name for name in names if name not in loaded and only in (name, None)]:
+                loaded |= self._features.of_table(table, source, lacking)
+                if any(each.files for each in loaded.values()):
                     order = "the images in the order of their paths, whatever names they hold"
                     warnings.warn(f"the rows of {source} go with {order}", stacklevel=1)
-            elif only in found:
-                raise Error(f"both {found[only].source} and {source} give input {only!r}")
+            elif only in loaded:
+                raise Error(f"both {loaded[only].source} and {source} give input {only!r}")
             elif only is None and len(sources.tables) > 1:
                 raise Error(f"every input has its data without {source}, and tables are not joined")
-            elif only is None and found.keys() == self._inputs.keys():
+            elif only is None and loaded.keys() == self._inputs.keys():
                 problem = "every input has its data without it. Name only the files to use"
                 warnings.warn(f"{source} is passed over: {problem}", stacklevel=1)
-        if lacking := [name for name in names if name not in found]:
+        if lacking := [name for name in names if name not in loaded]:
             raise sources.missing(lacking[0])
-        return {name: found[name].fitted_to(self._inputs[name]) for name in names}
+        return {name: loaded[name].fitted_to(self._inputs[name]) for name in names}
 
-    def arrays(self, found: Mapping[str, LoadedArray]) -> dict[str, np.ndarray]:
-        """The `columns`, dense."""
-        return {name: np.asarray(each) for name, each in self.columns(found).items()}
+    def arrays(self, loaded: Mapping[str, LoadedArray]) -> dict[str, np.ndarray]:
+        """Return the `columns` as dense NumPy arrays."""
+        return {name: np.asarray(each) for name, each in self.columns(loaded).items()}
 
     def columns(
-        self, found: Mapping[str, LoadedArray], rows: np.ndarray | None = None
+        self, loaded: Mapping[str, LoadedArray], rows: np.ndarray | None = None
     ) -> dict[str, Rows]:
-        """Standardized, if that was asked for. New scales are measured on `rows`, or on all."""
-        arrays, encoding = {name: each.data for name, each in found.items()}, self.encoding
-        for name, each in found.items():
+        """Return each input's data, standardized if asked. New scales come from `rows`, or all."""
+        arrays, encoding = {name: each.data for name, each in loaded.items()}, self.encoding
+        for name, each in loaded.items():
             if name in self._layout.standardize and name not in encoding.means:
                 if not self._learns:
                     raise Error(f"input {name!r} is standardized, but the weights do not say how")
@@ -109,11 +109,11 @@ class Reader:
     def _in_folder(
         self, images: Images, names: tuple[str | None, str | None], is_training: bool
     ) -> dict[str, LoadedArray]:
-        """`names` are the inputs that take the pixels and the classes."""
-        (image, label), source, found = names, str(images.folder), {}
+        """Read a folder's images and classes, for the two inputs that `names` gives."""
+        (image, label), source, loaded = names, str(images.folder), {}
         if label is not None and (classes := images.classes()):
-            found[label] = self._features.of_folders(classes, source, label, is_training)
+            loaded[label] = self._features.of_folders(classes, source, label, is_training)
         if image is not None:
             pixels = LoadedArray.in_array(images.pixels(self._inputs[image]), source)
-            found[image] = replace(pixels, files=list(map(str, images.paths)))
-        return found
+            loaded[image] = replace(pixels, files=list(map(str, images.paths)))
+        return loaded

@@ -1,4 +1,4 @@
-"""From what a user names as data to the arrays and tables that it holds."""
+"""Resolving the files, folders and mappings that a user gives as data to arrays and tables."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphc.files import as_path
 from graphc.ir import dtypes
 from graphc.ops.value import Value
 from graphc.training.data import formats
-from graphc.training.data.images import Images, is_image
+from graphc.training.data.images import Images, entries, is_image
 from graphc.training.data.loaded import declared, shape_for
 from graphc.training.data.names import listed, namesakes
 
@@ -33,7 +33,7 @@ class Item(NamedTuple):
 
 @dataclass
 class Sources:
-    """What there is for the `needed` inputs. An archive may have an input under its `alias`."""
+    """The arrays, tables and folders for the `needed` inputs, which archives may hold by alias."""
 
     inputs: Mapping[str, Value]
     needed: Sequence[str]
@@ -46,7 +46,7 @@ class Sources:
     _inventory: list[str] = field(default_factory=list)
 
     def gather(self, data: Any) -> None:
-        """Of a file or folder, a mapping from inputs to arrays or files, or a list of those."""
+        """Collect `data`: a file or folder, a mapping from inputs to arrays or files, or a list."""
         self._add(data)
         is_one_file = isinstance(data, str | os.PathLike)
         if is_one_file and len(self.needed) > 1 and _IDX_IMAGES.search(name := Path(data).name):
@@ -61,7 +61,7 @@ class Sources:
     def inputs_for_images(
         self, only: str | None, given: Collection[str]
     ) -> tuple[str | None, str | None]:
-        """The input for a folder's pixels, and that for its classes, if they are needed."""
+        """Choose the input for a folder's pixels and that for its classes; None if not needed."""
 
         def row_size(name: str) -> float:
             sizes = self.inputs[name].shape[1:]
@@ -156,12 +156,9 @@ class Sources:
 
 
 def _data_files(folder: Path, is_training: bool) -> list[Path]:
-    try:
-        paths = sorted(folder.iterdir(), reverse=True)
-    except OSError as error:
-        raise Error(f"cannot read {folder}: {error.strerror}") from None
+    paths = sorted(entries(folder), reverse=True)
     # Of a file that is there both packed and unpacked, the second is kept.
-    paths = [x for x in paths if not is_image(x) and x.is_file() and x.name[0] != "."]
+    paths = [x for x in paths if not is_image(x) and x.is_file()]
     files = {formats.PACKED.sub("", x.name): x for x in paths}
     names = [name for name in files if re.search(_WORDS[is_training], name, re.IGNORECASE)]
     if not any(re.search("|".join(_WORDS.values()), name, re.IGNORECASE) for name in files):

@@ -19,7 +19,7 @@ LARGE_BYTES = 256 << 20  # of dense rows
 
 @dataclass(frozen=True)
 class SparseRows:
-    """A read-only array. Indexing it by rows gives dense ones."""
+    """A read-only array with one-hot columns, stored sparsely. Indexing gives dense rows."""
 
     values: np.ndarray  # of each row, one for each column
     indices: np.ndarray  # where they stand in the flattened row
@@ -29,7 +29,7 @@ class SparseRows:
 
     @staticmethod
     def one_hot(cells: np.ndarray, spans: np.ndarray, dtype: DType, widest: str) -> SparseRows:
-        """A column of `cells` that spans several features has the number of the hot one."""
+        """Encode `cells`. A column that `spans` several features holds the hot one's index."""
         is_hot, width = spans > 1, int(spans.sum())
         indices = np.where(is_hot, cells, 0).astype(np.int32)
         indices += np.cumsum(spans) - spans
@@ -42,7 +42,7 @@ class SparseRows:
 
     @property
     def nbytes(self) -> int:
-        """Of the dense array."""
+        """The size that the array would have if it were dense."""
         return len(self) * self.background.nbytes
 
     def __len__(self) -> int:
@@ -88,7 +88,7 @@ Rows: TypeAlias = np.ndarray | SparseRows
 
 
 def _zeros(shape: tuple[int, int], dtype: DType) -> np.ndarray:
-    """Only the pages that are written take memory. NumPy would ask for huge ones."""
+    """Allocate zeros of which only written pages take memory. NumPy would ask for huge pages."""
     if (nbytes := math.prod(shape) * dtype.itemsize) <= LARGE_BYTES:
         return np.zeros(shape, dtype)
     memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)

@@ -10,18 +10,18 @@ from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.context import Buffer, Context
 from graphc.schedule.streams import TRANSFER_STREAM
-from graphc.training.data.dataset import Run
+from graphc.training.data.dataset import Feed
 
 
-def streamed(runs: Iterable[Run], context: Context) -> Iterator[Run]:
-    """The same runs, on `context`. The caller launches each before it asks for the next.
+def streamed(feeds: Iterable[Feed], context: Context) -> Iterator[Feed]:
+    """Prefetch each feed to `context`. The caller launches one before it asks for the next.
 
     A program would upload on its own stream, behind the call before. These copies go through the
     pinned buffers of the transfer stream.
     """
     previous = None
-    for run in runs:
-        on_host = {name: x for name, x in run.inputs.items() if isinstance(x, np.ndarray)}
+    for feed in feeds:
+        on_host = {name: x for name, x in feed.inputs.items() if isinstance(x, np.ndarray)}
         buffers = {name: context.allocate(data.nbytes) for name, data in on_host.items()}
         # The calls so far may still be using that memory. The one that is launched now cannot be.
         is_free = context.record()
@@ -35,7 +35,7 @@ def streamed(runs: Iterable[Run], context: Context) -> Iterator[Run]:
         arrays = {
             name: Array(buffers[name], x.shape, x.dtype, arrived) for name, x in on_host.items()
         }
-        previous = run._replace(inputs=run.inputs | arrays)
+        previous = feed._replace(inputs=feed.inputs | arrays)
     if previous is not None:
         yield previous
 

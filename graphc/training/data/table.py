@@ -35,7 +35,7 @@ class Column:
         return pa.types.is_string(self.cells.type) or pa.types.is_large_string(self.cells.type)
 
     def as_text(self) -> Column:
-        """A null becomes an empty cell."""
+        """Return the column as trimmed text, in which a null is an empty cell."""
         cells = self.cells if self.is_text else pc.cast(self.cells, pa.large_string())
         return replace(self, cells=pc.utf8_trim_whitespace(pc.fill_null(cells, "")))
 
@@ -66,7 +66,7 @@ class Table:
         return numbers
 
     def matching(self, pattern: str) -> list[str]:
-        """The names that a name, or a pattern with `*`, stands for."""
+        """Return the column names that a name, or a pattern with `*`, stands for."""
         names = self.names
         if found := namesakes(pattern, (names[n] for n in self._numbers.get(folded(pattern), []))):
             return found
@@ -88,7 +88,7 @@ class Table:
 
 
 def _plain(column: Column) -> Column:
-    """With cells that are either numbers or text. Dates and the like are text, as in CSV."""
+    """Convert a column's cells to numbers or text. Dates and the like become text, as in CSV."""
     while True:
         cells, type_ = column.cells, column.cells.type
         if isinstance(type_, pa.BaseExtensionType):

@@ -40,7 +40,7 @@ def read_json_lines(content: bytes, source: str) -> Table:
 
 
 def _first_bad_line(text: bytes) -> str | None:
-    """Arrow's errors do not say where they are."""
+    """Describe the first line that is no JSON object, since Arrow's errors give no position."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(f"{constant} is no JSON value: write a number, or null")

@@ -34,7 +34,7 @@ def write_arrays(
     arrays: Mapping[str, np.ndarray],
     classes: Mapping[str, Sequence[str]] | None = None,
 ) -> None:
-    """`classes` name the columns of an array in a table. bfloat16 becomes float32."""
+    """Write arrays to a file. `classes` name a table's columns, and bfloat16 becomes float32."""
     plain = {
         name: array.astype(dtypes.FLOAT32) if array.dtype == dtypes.BFLOAT16 else array
         for name, array in arrays.items()
@@ -51,7 +51,7 @@ def write_arrays(
 
 
 def _write_archive(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """np.savez takes the names as keywords, and so cannot write one called "file"."""
+    """Write an .npz by hand: np.savez takes names as keywords, so none could be "file"."""
     # No name may lead an unpacked member out of its folder.
     members = {re.sub(r"[/\\\0]", "_", name): array for name, array in arrays.items()}
     if len(members) < len(arrays):
@@ -68,7 +68,7 @@ def _write_table(
     classes: Mapping[str, Sequence[str]],
     delimiter: str,
 ) -> None:
-    """A column for each element of a row. A scalar is repeated in all rows."""
+    """Write CSV or TSV, with a column for each element of a row. A scalar repeats in all rows."""
     if len(lengths := {len(array) for array in arrays.values() if array.ndim} or {1}) > 1:
         found = ", ".join(f"{name!r} has {len(x)}" for name, x in arrays.items() if x.ndim)
         raise Error(f"a table needs one number of rows, but {found}: write .npz")
@@ -106,6 +106,6 @@ def _cells(rows: np.ndarray) -> Any:
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would take `=1+1` for a formula, and `007` or `1-2` for a number or a date."""
+    """Escape what a spreadsheet would take for a formula, number or date: `=1`, `007`, `1-2`."""
     is_taken = _FORMULA.match(text) or re.fullmatch(r"[\d\s.,:/%eE+-]*\d[\s%]*", text)
     return f"'{text}" if is_taken and not re.fullmatch(r"0|[1-9]\d{0,14}", text) else str(text)

@@ -20,7 +20,7 @@ from graphc.ops.value import Value
 
 _NAMESAKES = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater IsNaN
-    Less Log Log1p Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh Where
+    Less Log Log1p MatMul Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh Where
 """
 _RENAMED = {
     "And": "logical_and",
@@ -60,7 +60,7 @@ TRANSLATIONS.update(
 
 @translates("Div")
 def divide(a: Value, b: Value) -> Any:
-    """Integers round toward zero."""
+    """Divide, rounding a quotient of integers toward zero."""
     if a.dtype in dtypes.FLOATS:
         return a / b
     if isinstance(divisor := folded(b), np.ndarray) and (divisor > 0).all():
@@ -98,7 +98,7 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 
 @translates("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """The options concern only 8-bit floats."""
+    """Cast x to the type `to`. `saturate` and `round_mode` concern only 8-bit floats."""
     return x.astype(as_dtype(to))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphc.frontends.onnx.ops.shapes import pad_axis
-from graphc.frontends.onnx.table import Node, translates
+from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.nn import attention
@@ -25,7 +25,7 @@ def attend(
     past_value: Value | None = None,
     lengths: Value | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
     is_causal: int = 0,
     kv_num_heads: int = 0,
     left_window_size: int = -1,
@@ -65,7 +65,7 @@ def _heads(x: Value, count: int) -> Value:
 
 
 def _joined(mask: Value | None, rules: list[Value], k: Value) -> Value | None:
-    """One mask that hides what any of them does. The given one may be shorter than the keys."""
+    """Combine a mask, which may be shorter than the keys, with `rules` of what may be seen."""
     hidden = False if mask is None or mask.dtype == dtypes.BOOL else -float("inf")
     if mask is not None:
         mask = mask.astype(k.dtype) if mask.dtype in dtypes.INTEGERS else mask

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import NotKnown, extents, number, size
-from graphc.frontends.onnx.table import Body, Node, translates
+from graphc.frontends.onnx.table import OnnxNode, Subgraph, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ops.movement import moveaxis
@@ -22,8 +22,8 @@ _UNBOUNDED = 2**31 - 1  # from here on, a trip count is an exporter's way to wri
 
 
 @translates("If")
-def choose(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    """A condition that depends on data computes both branches, which must then be alike."""
+def choose(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    """Translate `If`. A condition on data computes both branches, whose types must then match."""
     try:
         branch = then_branch if number(condition) else else_branch
     except NotKnown as unknown:
@@ -44,7 +44,7 @@ def choose(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[A
 @translates("Scan")
 def scan_inputs(
     *inputs: Value,
-    body: Body,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -71,10 +71,10 @@ def loop(
     trips: Value | None = None,
     condition: Value | None = None,
     *initial: Any,
-    node: Node,
-    body: Body,
+    node: OnnxNode,
+    body: Subgraph,
 ) -> tuple[Any, ...]:
-    """A scan if every step is alike and none ends the loop early. Else it is unrolled."""
+    """Translate `Loop` to a scan if all steps are alike and none ends it early; else unroll it."""
     count, heeds = _UNBOUNDED if trips is None else size(trips), condition is not None
     count = count if not heeds or number(condition) else 0
     is_counted = isinstance(count, Dim) or count < _UNBOUNDED
@@ -84,7 +84,7 @@ def loop(
     return _unrolled(node, body, extents([count])[0], heeds, list(initial))
 
 
-def _scanned(node: Node, body: Body, count: Size, heeds: bool, initial: list[Value]) -> Any:
+def _scanned(node: OnnxNode, body: Subgraph, count: Size, heeds: bool, initial: list[Value]) -> Any:
     def step(carries: list[Value], trip: Value) -> tuple[list[Value], list[Value]]:
         goes_on, *results = body(trip, node.graph.constant(True), *carries)
         if heeds and not number(goes_on):
@@ -95,7 +95,7 @@ def _scanned(node: Node, body: Body, count: Size, heeds: bool, initial: list[Val
     return *lasts, *ys
 
 
-def _unrolled(node: Node, body: Body, count: int, heeds: bool, carries: list[Any]) -> Any:
+def _unrolled(node: OnnxNode, body: Subgraph, count: int, heeds: bool, carries: list[Any]) -> Any:
     graph, rows = node.graph, list[list[Value]]()
     for trip in range(count):
         if trip == _MOST_UNROLLED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.frontends.onnx import modes
 from graphc.frontends.onnx.folding import number, size, sizes
-from graphc.frontends.onnx.table import Node, translates
+from graphc.frontends.onnx.table import TRANSLATIONS, OnnxNode, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
@@ -21,12 +22,12 @@ from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.value import Value
 
 
-def _dtype_or(code: int | None, like: Value) -> DType:
-    return like.dtype if code is None else as_dtype(code)
+def _dtype_or(code: int | None, default: DType) -> DType:
+    return default if code is None else as_dtype(code)
 
 
 @translates("Constant")
-def constant(*, node: Node, **forms: Any) -> Value:
+def constant(*, node: OnnxNode, **forms: Any) -> Value:
     ((form, content),) = forms.items()
     if form.startswith("value_string"):
         raise Error("the type string is not supported")
@@ -41,7 +42,7 @@ def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value
 @translates("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     rows, columns = x.shape
-    return x.graph.eye(rows, columns, k, _dtype_or(dtype, x))
+    return x.graph.eye(rows, columns, k, _dtype_or(dtype, x.dtype))
 
 
 @translates("Range")
@@ -55,52 +56,32 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     return start.graph.arange(*whole).astype(start.dtype)
 
 
-# The graph's seed decides all random numbers, so these ignore a node's own.
+def _sampler(distribution: Callable[..., Value], **defaults: float) -> Callable[..., Value]:
+    """Make the translation of a random op, which takes a `shape` or is like a tensor.
+
+    The graph's seed decides all random numbers, so a node's own is ignored.
+    """
+
+    def translation(
+        like: Value | None = None, *, node: OnnxNode, dtype: int | None = None, **given: Any
+    ) -> Value:
+        given.pop("seed", None)
+        shape = given.pop("shape") if like is None else like.shape
+        type_ = _dtype_or(dtype, dtypes.FLOAT32 if like is None else like.dtype)
+        return distribution(node.graph, shape, *(defaults | given).values(), dtype=type_)
+
+    return translation
 
 
-@translates("RandomUniform")
-def uniform(
-    *,
-    node: Node,
-    shape: list[int],
-    dtype: int = 1,
-    low: float = 0,
-    high: float = 1,
-    seed: float = 0,
-) -> Value:
-    return random.uniform(node.graph, shape, low, high, dtype=as_dtype(dtype))
-
-
-@translates("RandomUniformLike")
-def uniform_like(
-    x: Value, *, dtype: int | None = None, low: float = 0, high: float = 1, seed: float = 0
-) -> Value:
-    return random.uniform(x.graph, x.shape, low, high, dtype=_dtype_or(dtype, x))
-
-
-@translates("RandomNormal")
-def normal(
-    *,
-    node: Node,
-    shape: list[int],
-    dtype: int = 1,
-    mean: float = 0,
-    scale: float = 1,
-    seed: float = 0,
-) -> Value:
-    return random.normal(node.graph, shape, mean, scale, dtype=as_dtype(dtype))
-
-
-@translates("RandomNormalLike")
-def normal_like(
-    x: Value, *, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float = 0
-) -> Value:
-    return random.normal(x.graph, x.shape, mean, scale, dtype=_dtype_or(dtype, x))
+_uniform = _sampler(random.uniform, low=0, high=1)
+_normal = _sampler(random.normal, mean=0, scale=1)
+TRANSLATIONS.update(RandomUniform=_uniform, RandomUniformLike=_uniform)
+TRANSLATIONS.update(RandomNormal=_normal, RandomNormalLike=_normal)
 
 
 @translates("Bernoulli")
 def bernoulli(p: Value, *, dtype: int | None = None, seed: float = 0) -> Value:
-    return random.bernoulli(p).astype(_dtype_or(dtype, p))
+    return random.bernoulli(p).astype(_dtype_or(dtype, p.dtype))
 
 
 @translates("Dropout")

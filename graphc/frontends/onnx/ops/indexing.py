@@ -24,7 +24,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 
 def _element_offsets(x: Value, indices: Value, axis: int) -> Value:
-    """Each index replaces one coordinate of its own position. These are offsets into x."""
+    """Return the flat offsets into x where each index replaces `axis` of its own position."""
     if indices.ndim != x.ndim:
         raise Error("the indices must have as many dimensions as the data")
     coordinates = [positions(indices, each) for each in range(x.ndim)]
@@ -91,7 +91,7 @@ def tensor_scatter(
 
 @translates("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    """An index out of range is no error here: its line is all off."""
+    """Translate `OneHot`, in which an index out of range is no error but gives an all-off row."""
     count = size(depth.astype(dtypes.INT64))
     classes = movement.expand_dims(indices.astype(dtypes.INT64), axis)
     choices = along_axis(indices.graph.arange(count), as_axis(axis, classes.ndim), classes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphc.frontends.onnx import modes
 from graphc.frontends.onnx.ops.shapes import along_axis, flatten, pad_axis, positions
-from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
+from graphc.frontends.onnx.table import TRANSLATIONS, OnnxNode, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir.types import Axes, as_axis
 from graphc.nn import activations
@@ -21,9 +21,9 @@ from graphc.ops.value import Value
 
 
 def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
-    """Before opset 13, all the axes from `axis` on count as one."""
+    """Make a softmax-like op's translation. Before opset 13, axes from `axis` on count as one."""
 
-    def translation(x: Value, *, node: Node, axis: int | None = None) -> Value:
+    def translation(x: Value, *, node: OnnxNode, axis: int | None = None) -> Value:
         along = as_axis((-1 if node.opset >= 13 else 1) if axis is None else axis, x.ndim)
         if x.size == 0:
             return x
@@ -35,7 +35,7 @@ def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Valu
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    """The standard wants even log(1 - 1e-8) right, so the greatest term stays out of the sum."""
+    """Compute log-softmax with log1p, since the standard wants even log(1 - 1e-8) right."""
     shifted = wide_float(x) - stop_gradient(reduce.peak(wide_float(x), axis))
     peaks = (shifted == 0).astype(shifted.dtype)
     others, ties = (reduce.sum(each, axis, keepdims=True) for each in (exp(shifted) - peaks, peaks))
@@ -54,7 +54,7 @@ TRANSLATIONS.update(
 
 
 def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
-    """The mean comes off first: E[x²] - E[x]² would cancel."""
+    """Return the mean and the variance, in two passes: E[x²] - E[x]² would cancel."""
     mean = reduce.mean(wide_float(x), axes, keepdims=True)
     return mean, reduce.mean(square(wide_float(x) - mean), axes, keepdims=True)
 
@@ -133,7 +133,7 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 @translates("MeanVarianceNormalization")
 def standardize(x: Value, *, axes: Axes = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    """Older opsets' bodies take the root of a difference, which has no gradient at zero."""
+    """Standardize x. The body in older opsets has a root with no gradient at zero variance."""
     mean, variance = _moments(x, axes or None)
     return like_float((wide_float(x) - mean) / (sqrt(variance) + epsilon), x)
 

@@ -1,4 +1,4 @@
-"""Linear quantization to 8- and 16-bit integers. Their products add up exactly."""
+"""Linear quantization to 8- and 16-bit integers, whose matmuls and convolutions are exact."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from graphc.ops.value import Value
 
 
 def _spread(setting: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """A scale or a zero point, which may be one for all of x, for each slice or for each block."""
+    """Broadcast a per-tensor, per-axis or per-block scale or zero point against x."""
     if setting.size == 1:
         return setting.reshape(())
     axis = as_axis(axis, x.ndim)
@@ -72,14 +72,14 @@ def dequantize(
 
 
 @translates("MatMulInteger")
-def integer_product(
+def integer_matmul(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
 
 
 @translates("QLinearMatMul")
-def quantized_product(
+def quantized_matmul(
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -89,7 +89,7 @@ def quantized_product(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    y = integer_product(a, b, a_zero, b_zero)
+    y = integer_matmul(a, b, a_zero, b_zero)
     scale = wide_float(_spread(a_scale, a, -2)) * _spread(b_scale, b, -1) / _spread(y_scale, y, -2)
     return _saturated(y * scale, _spread(y_zero, y, -2), y_zero.dtype)
 
@@ -102,7 +102,7 @@ def integer_convolution(
     weight_zero: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    """Convolutions take only floats, and in float64 these sums are exact."""
+    """Convolve integers in float64, where these sums are exact: convolutions take only floats."""
     operands = _centred(x, x_zero, 1), _centred(weight, weight_zero, 0)
     y = convolution(*(each.astype(dtypes.FLOAT64) for each in operands), **attributes)
     return y.astype(dtypes.INT32)

@@ -52,7 +52,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class _Direction:
-    """The settings of one pass over the sequence. The gates lie side by side on the last axis."""
+    """The weights and settings of one direction of an RNN. Gates lie along the last axis."""
 
     number: int
     weight: Value  # of the hidden state
@@ -78,12 +78,12 @@ def gru(*inputs: Any, linear_before_reset: int = 0, **options: Any) -> tuple[Val
     def cell(own: _Direction, state: State, from_x: Value) -> State:
         (h,), (xz, xr, xn) = state, split(from_x, 3, -1)
         hz, hr, hn = split(h @ own.weight + own.bias, 3, -1)
-        keep, reset = own.gate(0, xz + hz), own.gate(0, xr + hr)
+        update, reset = own.gate(0, xz + hz), own.gate(0, xr + hr)
         if linear_before_reset:
             recalled = reset * hn
         else:
             recalled = (reset * h) @ split(own.weight, 3, -1)[2] + split(own.bias, 3)[2]
-        return [(1 - keep) * own.gate(1, xn + recalled) + keep * h]
+        return [(1 - update) * own.gate(1, xn + recalled) + update * h]
 
     return _run(cell, ["Sigmoid", "Tanh"], 1, *inputs, **options)
 
@@ -100,8 +100,8 @@ def lstm(*inputs: Any, input_forget: int = 0, **options: Any) -> tuple[Value, ..
 
         h, c = state
         gates = split(from_x + (h @ own.weight + own.bias), 4, -1)  # in, out, forget, new
-        enter = peeping(0, c)
-        c = (1 - enter if input_forget else peeping(2, c)) * c + enter * own.gate(1, gates[3])
+        i = peeping(0, c)
+        c = (1 - i if input_forget else peeping(2, c)) * c + i * own.gate(1, gates[3])
         return [peeping(1, c) * own.activations[2](c), c]
 
     return _run(cell, ["Sigmoid", "Tanh", "Tanh"], 2, *inputs[:7], **options)
@@ -128,8 +128,8 @@ def _run(
     def time_first(each: Value) -> Value:
         return swapaxes(each, 0, 1) if layout else each
 
-    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    reverses, xs = choice("direction", direction, ways), time_first(x)
+    choices = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    reverses, xs = choice("direction", direction, choices), time_first(x)
     settings = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
     functions = [_activation(name, settings) for name in activations or usual * len(reverses)]
     zeros = x.graph.zeros((len(reverses), xs.shape[1], hidden_weight.shape[2]), x.dtype)
@@ -141,7 +141,7 @@ def _run(
     if lengths is not None:
         lengths = checked_index(lengths, xs.shape[0] + 1, wraps=False)
 
-    def one_way(number: int, reverse: bool) -> list[Value]:
+    def one_direction(number: int, reverse: bool) -> list[Value]:
         input_bias, hidden_bias = split(bias[number], 2)
         weight, own_functions = input_weight[number].T, functions[number * len(usual) :]
         own = _Direction(number, hidden_weight[number].T, hidden_bias, own_functions, clip)
@@ -153,13 +153,13 @@ def _run(
         outputs, last = recurrent.over_time(step, first, xs, lengths, reverse)
         return [outputs, *last]
 
-    outputs, *lasts = zip(*map(one_way, range(len(reverses)), reverses), strict=True)
+    outputs, *lasts = zip(*map(one_direction, range(len(reverses)), reverses), strict=True)
     y = stack(outputs, 1)
     return moveaxis(y, 2, 0) if layout else y, *(time_first(stack(each)) for each in lasts)
 
 
 def _activation(name: str, settings: dict[str, Iterator[float]]) -> _Activation:
-    """Those that have an alpha or a beta take the next one, if there is any."""
+    """Return the named activation. Any alpha or beta that it has is the next in `settings`."""
     function = choice("activation", name.lower(), _ACTIVATIONS)
     own = inspect.signature(function).parameters
     taken = {key: x for key in own if key in settings for x in itertools.islice(settings[key], 1)}

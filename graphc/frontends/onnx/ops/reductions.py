@@ -1,4 +1,4 @@
-"""Reductions, running totals, and the search for extremes."""
+"""Reductions, cumulative sums and products, argmax and top-k."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _Axes = tuple[int, ...]
 
 
 def _reduction(kept: Callable[[Value, _Axes], Value]) -> Callable[..., Value]:
-    """`kept` leaves the reduced axes in place, and may give any type."""
+    """Make a reduction's translation from `kept`, which keeps the axes and may give any type."""
 
     def translation(
         x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
@@ -79,7 +79,7 @@ TRANSLATIONS.update(ArgMax=_search(reduce.argmax), ArgMin=_search(reduce.argmin)
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    """One search for each of the k. The order is always sorted, and ties go to the first."""
+    """Translate `TopK` as k argmaxes. The result is always sorted, and ties go to the first."""
     axis, count = as_axis(axis, x.ndim), size(k)
     if isinstance(count, int) and isinstance(extent := x.shape[axis], int) and count > extent:
         raise Error(f"k is {count}, and the axis has {extent} elements")

@@ -35,7 +35,7 @@ _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
 def _weight(distance: Value, radius: int, a: float = -0.75) -> Any:
-    """The triangle filter, or Keys's cubic one."""
+    """Return the weight at `distance` of the triangle filter, or of Keys's cubic one."""
     d = abs(distance)
     if radius == 1:
         return relu(1 - d)
@@ -45,7 +45,7 @@ def _weight(distance: Value, radius: int, a: float = -0.75) -> Any:
 
 @dataclass(frozen=True)
 class _Stretch:
-    """What becomes of one axis. `scale` is None where it is the ratio of two named sizes."""
+    """The resizing of one axis. `scale` is None where it is the ratio of two named sizes."""
 
     axis: int
     old: Size
@@ -53,7 +53,7 @@ class _Stretch:
     scale: float | None
 
     def coordinates(self, x: Value, mode: str, crop: Sequence[float]) -> Value:
-        """For each new element, where it lies among the old ones.
+        """Return the fractional coordinate of each new element among the old ones.
 
         They are rounded as in other runtimes, which decides the ties among nearest neighbours.
         """
@@ -145,7 +145,7 @@ def _times(size: Size, scale: float) -> Size:
 def _interpolated(
     x: Value, at: Value, stretch: _Stretch, radius: int, a: float, antialias: int, stays_inside: int
 ) -> Value:
-    """Against aliasing, the filter widens by as much as the axis shrinks."""
+    """Interpolate x at coordinates `at`. `antialias` widens the filter as the axis shrinks."""
     narrowing = 1.0
     if antialias:
         new, old = extents([stretch.new, stretch.old])
@@ -164,14 +164,14 @@ def _interpolated(
 
 
 def _nearest(x: Value, whole: Value, axis: int) -> Value:
-    """The elements at whole coordinates. Beyond the axis, its ends repeat."""
+    """Gather the elements of x at whole coordinates, which are clamped to the axis."""
     indices = settled(clip(whole.astype(dtypes.INT32), 0, x.shape[axis] - 1))
     return indexing.take_checked(x, indices, axis)
 
 
 @translates("Upsample")
 def upsample(x: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    """Also `Resize` before opset 11. As in ONNX Runtime, an axis that shrinks rounds up."""
+    """Translate `Upsample`, or `Resize` before opset 11. Like ONNX Runtime, shrinking rounds up."""
     resized = functools.partial(resize, coordinate_transformation_mode="asymmetric")
     if mode != "nearest":
         return resized(x, None, scales, mode=mode)
@@ -197,11 +197,11 @@ def grid_sample(
         last = x.graph.constant(extent - 1, at.dtype)
         span = last + 2 * margin
         mirrored = where(span == 0, 0, span - abs((at + margin) % (2 * span) - span) - margin)
-        ways = {"zeros": at, "border": clip(at, 0, last), "reflection": clip(mirrored, 0, last)}
-        return choice("padding mode", padding_mode, ways)
+        choices = {"zeros": at, "border": clip(at, 0, last), "reflection": clip(mirrored, 0, last)}
+        return choice("padding mode", padding_mode, choices)
 
     def taps(axis: int, extent: Size) -> list[tuple[Value, Any, Value]]:
-        """Along one axis: each neighbour's index, its weight, and whether it exists."""
+        """Return each neighbour along one axis: its index, its weight, and whether it exists."""
         unit = (wide_float(grid)[..., len(spatial) - 1 - axis] + 1) / 2
         at = unit * (extent - bool(align_corners)) - margin
         at = at if radius == 2 else padded(at, extent)

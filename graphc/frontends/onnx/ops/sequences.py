@@ -7,7 +7,7 @@ from typing import Any
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import extents, number, sizes
 from graphc.frontends.onnx.ops.shapes import cut
-from graphc.frontends.onnx.table import TRANSLATIONS, Node, translates
+from graphc.frontends.onnx.table import TRANSLATIONS, OnnxNode, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis
 from graphc.ops import slicing
@@ -38,7 +38,7 @@ def content_of(content: Any) -> Any:
 
 
 @translates("SequenceLength")
-def length_of(items: list[Value], *, node: Node) -> Value:
+def length_of(items: list[Value], *, node: OnnxNode) -> Value:
     return node.graph.constant(len(items), dtypes.INT64)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import NotKnown, extents, numbers, sizes
-from graphc.frontends.onnx.table import Node, choice, translates
+from graphc.frontends.onnx.table import OnnxNode, choice, translates
 from graphc.ir import dims, dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ir.types import as_axes, as_axis, broadcast_shapes, product, with_axis
@@ -20,12 +20,12 @@ _ENDLESS = 2**31 - 1  # exporters write an open bound as the extreme of int32 or
 
 
 def along_axis(vector: Value, axis: int, x: Value) -> Value:
-    """In a shape that broadcasts against x, along an axis that is counted from the front."""
+    """Reshape a vector to broadcast against x along `axis`, which is counted from the front."""
     return vector.reshape(vector.size, *[1] * (x.ndim - axis - 1))
 
 
 def positions(x: Value, axis: int) -> Value:
-    """Each element's coordinate along an axis."""
+    """Return each element's coordinate along an axis, in a shape that broadcasts against x."""
     return along_axis(x.graph.arange(x.shape[axis]), axis, x)
 
 
@@ -89,7 +89,7 @@ def concat(*parts: Value, axis: int) -> Value:
 
 @translates("Split")
 def split(
-    x: Value, split: Any = None, *, node: Node, axis: int = 0, num_outputs: int | None = None
+    x: Value, split: Any = None, *, node: OnnxNode, axis: int = 0, num_outputs: int | None = None
 ) -> tuple[Value, ...]:
     if split is not None:
         return tuple(cut(x, sizes(split), axis))
@@ -161,7 +161,7 @@ def pad(
 def pad_axis(
     x: Value, axis: int, before: Size, after: Size, mode: str = "constant", fill: Any = 0
 ) -> Value:
-    """A negative width crops."""
+    """Pad one axis of x. A negative width crops it."""
 
     def cropped(whole: Value) -> Value:
         front, back = dims.positive_part(-before), dims.positive_part(-after)

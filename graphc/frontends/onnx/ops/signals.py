@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with their matrices. A last axis holds 1 or 2 components."""
+"""Fourier transforms, as matmuls with the DFT matrix. A last axis holds 1 or 2 components."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import extents, number
 from graphc.frontends.onnx.ops.shapes import pad_axis
-from graphc.frontends.onnx.table import Node, translates
+from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.ir.types import as_axis
 from graphc.ops.movement import moveaxis
 from graphc.ops.reduce import like_float, wide_float
@@ -25,7 +25,7 @@ def fourier(
     dft_length: Value | None = None,
     axis: Any = None,
     *,
-    node: Node,
+    node: OnnxNode,
     inverse: int = 0,
     onesided: int = 0,
 ) -> Value:
@@ -52,7 +52,7 @@ def short_time_fourier(
 
 
 def _transform(x: Value, length: int, inverse: int, onesided: int) -> Value:
-    """Along the last axis but one. Its matrix is NumPy's transform of each unit signal."""
+    """Take the DFT along the second-last axis, by a matmul with NumPy's DFT of each unit signal."""
     if length > _LONGEST:
         raise Error(f"a transform of {length} points is not supported: the most is {_LONGEST}")
     points, components = length // 2 + 1 if inverse and onesided else length, int(x.shape[-1])

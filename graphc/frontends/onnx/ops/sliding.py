@@ -9,7 +9,7 @@ from typing import Any
 from graphc.errors import Error, unknown
 from graphc.frontends.onnx.folding import extents, folded, numbers, settled, sizes
 from graphc.frontends.onnx.ops.shapes import along_axis, pad_axis
-from graphc.frontends.onnx.table import Node, translates
+from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.ir import dims, dtypes
 from graphc.ir.dims import Size
 from graphc.ir.types import Shape, product
@@ -28,7 +28,7 @@ _Padding = list[tuple[Any, Any]]
 
 @dataclass(frozen=True)
 class _Window:
-    """The attributes that these ops share."""
+    """A sliding window's kernel, strides, dilations and padding, from a node's attributes."""
 
     kernel: Sequence[int]
     strides: Sequence[int]
@@ -54,11 +54,11 @@ class _Window:
 
     @property
     def axes(self) -> range:
-        """Where the window's own axes lie in what `over` gives."""
+        """The axes of the result of `over` that run within a window."""
         return range(-len(self.kernel), 0)
 
     def along(self, spatial: Shape) -> list[tuple[Any, int, int, tuple[Any, Any]]]:
-        """For each axis: its size, the stride, the window's span, and the padding."""
+        """Return each spatial axis's size, stride, window span and padding."""
         spans = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
         return list(zip(spatial, self.strides, spans, self.pads, strict=True))
 
@@ -67,14 +67,14 @@ class _Window:
         return (less, more) if self.auto_pad == "SAME_UPPER" else (more, less)
 
     def fitted(self, x: Value) -> _Window:
-        """With the padding that `auto_pad` asks for."""
+        """Return this window with the padding that `auto_pad` asks for on x."""
         if not self.auto_pad.startswith("SAME"):
             return self
         totals = (span - 1 - (n - 1) % stride for n, stride, span, _ in self.along(x.shape[2:]))
         return replace(self, pads=[self.halves(dims.positive_part(each)) for each in totals])
 
     def overhang(self, x: Value) -> _Padding:
-        """What `ceil_mode` adds to the padding. No window may start beyond the input."""
+        """Return the padding that `ceil_mode` adds. No window may start beyond the input."""
         extra = []
         for n, stride, span, (before, after) in self.along(x.shape[2:]):
             room = before + n + after - span
@@ -144,7 +144,7 @@ def transposed_convolution(
 
 @translates("MaxPool")
 def max_pool(
-    x: Value, *, node: Node, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any
+    x: Value, *, node: OnnxNode, ceil_mode: int = 0, storage_order: int = 0, **attributes: Any
 ) -> Any:
     window = _Window.of(**attributes).fitted(x)
     patches = window.over(x, dtypes.extremes(x.dtype)[0], ceil_mode)

@@ -1,4 +1,4 @@
-"""Matrix products, and Einsum in terms of them."""
+"""`Gemm`, and `Einsum` as a chain of matmuls."""
 
 from __future__ import annotations
 
@@ -17,11 +17,6 @@ from graphc.ops.movement import broadcast_to, moveaxis
 from graphc.ops.value import Value
 
 _Label = str | int  # a letter, or the place of an axis in the ellipsis, from its end
-
-
-@translates("MatMul")
-def product_of(a: Value, b: Value) -> Value:
-    return matmul(a, b)
 
 
 @translates("Gemm")
@@ -45,7 +40,9 @@ def gemm(
 
 
 @dataclass(frozen=True)
-class _Term:
+class _Factor:
+    """An operand of an einsum, with a label for each of its axes."""
+
     x: Value
     labels: list[_Label]
 
@@ -55,8 +52,8 @@ class _Term:
     def arranged(self, labels: Sequence[_Label]) -> Value:
         return self.x.transpose([self.labels.index(label) for label in labels])
 
-    def diagonal(self) -> _Term:
-        """With one axis for each label."""
+    def diagonal(self) -> _Factor:
+        """Take the diagonal over each repeated label, which leaves one axis for each."""
         x, labels = self.x, self.labels
         for label in labels:
             if len(axes := [n for n, each in enumerate(labels) if each == label]) > 1:
@@ -65,20 +62,20 @@ class _Term:
                 stride = sum(extent**power for power in range(len(axes)))
                 x = slicing.narrow(square.reshape(extent ** len(axes), *rest), 0, 0, extent, stride)
                 labels = [label, *(each for each in labels if each != label)]
-        return _Term(x, labels)
+        return _Factor(x, labels)
 
-    def keeping(self, kept: Collection[_Label]) -> _Term:
+    def keeping(self, kept: Collection[_Label]) -> _Factor:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         total = reduce.sum(self.x, axes).astype(self.x.dtype) if axes else self.x
-        return _Term(total, [label for label in self.labels if label in kept])
+        return _Factor(total, [label for label in self.labels if label in kept])
 
 
 @translates("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
-    """Operands are contracted from left to right."""
+    """Translate `Einsum`, contracting the operands from left to right."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     pairs = zip(operands, left.split(","), strict=True)
-    terms = [_Term(x, _labels(text, x.ndim - len(text.replace("...", "")))) for x, text in pairs]
+    terms = [_Factor(x, _labels(text, x.ndim - len(text.replace("...", "")))) for x, text in pairs]
     if any(len(term.labels) != term.x.ndim for term in terms):
         raise Error(f"the equation {equation!r} does not fit the operands' dimensions")
     counts = Counter(label for term in terms for label in term.labels)
@@ -99,16 +96,18 @@ def _labels(text: str, elided: int) -> list[_Label]:
     return [*before, *range(-elided if ellipsis else 0, 0), *after]
 
 
-def _contract(a: _Term, b: _Term, kept: set[_Label]) -> _Term:
+def _contract(a: _Factor, b: _Factor, kept: set[_Label]) -> _Factor:
     a, b = a.keeping(kept.union(b.labels)), b.keeping(kept.union(a.labels))
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = ([x for x in shared if (x in kept) == is_kept] for is_kept in (True, False))
     rows, columns = ([x for x in term.labels if x not in shared] for term in (a, b))
     leading, summed = (broadcast_shapes(a.sizes(each), b.sizes(each)) for each in (batch, inner))
 
-    def matrices(term: _Term, own: list[_Label]) -> Value:
+    def matrices(term: _Factor, own: list[_Label]) -> Value:
         whole = broadcast_to(term.arranged(batch + own + inner), leading + term.sizes(own) + summed)
         return whole.reshape((*leading, product(term.sizes(own)), product(summed)))
 
     result = matmul(matrices(a, rows), matrices(b, columns).mT)
-    return _Term(result.reshape(leading + a.sizes(rows) + b.sizes(columns)), batch + rows + columns)
+    return _Factor(
+        result.reshape(leading + a.sizes(rows) + b.sizes(columns)), batch + rows + columns
+    )
