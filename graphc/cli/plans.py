@@ -80,8 +80,9 @@ def emit(out: str, arch: str, **options: Any) -> CommandResult:
     sources = {f"{code.name}.cu": code.source for code in plan.codes}
     headers = {name: path.read_text() for name, path in templates.headers().items()}
     for name, text in (sources | headers).items():
+        to_root = "../" * name.count("/")  # so that nvcc needs no -I for a subfolder's includes
         with replacing(Path(out, name)) as scratch:
-            scratch.write_text(text)
+            scratch.write_text(text.replace('#include "', f'#include "{to_root}'))
     paths = [str(Path(out, name)) for name in sources]
     return CommandResult("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
 
