@@ -40,7 +40,7 @@ def gemm(
 
 
 @dataclass(frozen=True)
-class _Factor:
+class _Labelled:
     """An operand of an einsum, with a label for each of its axes."""
 
     x: Value
@@ -52,7 +52,7 @@ class _Factor:
     def arranged(self, labels: Sequence[_Label]) -> Value:
         return self.x.transpose([self.labels.index(label) for label in labels])
 
-    def diagonal(self) -> _Factor:
+    def diagonal(self) -> _Labelled:
         """Take the diagonal over each repeated label, which leaves one axis for each."""
         x, labels = self.x, self.labels
         for label in labels:
@@ -62,12 +62,12 @@ class _Factor:
                 stride = sum(extent**power for power in range(len(axes)))
                 x = slicing.narrow(square.reshape(extent ** len(axes), *rest), 0, 0, extent, stride)
                 labels = [label, *(each for each in labels if each != label)]
-        return _Factor(x, labels)
+        return _Labelled(x, labels)
 
-    def keeping(self, kept: Collection[_Label]) -> _Factor:
+    def keeping(self, kept: Collection[_Label]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         total = reduce.sum(self.x, axes).astype(self.x.dtype) if axes else self.x
-        return _Factor(total, [label for label in self.labels if label in kept])
+        return _Labelled(total, [label for label in self.labels if label in kept])
 
 
 @translates("Einsum")
@@ -75,7 +75,9 @@ def einsum(*operands: Value, equation: str) -> Value:
     """Translate `Einsum`, contracting the operands from left to right."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     pairs = zip(operands, left.split(","), strict=True)
-    terms = [_Factor(x, _labels(text, x.ndim - len(text.replace("...", "")))) for x, text in pairs]
+    terms = [
+        _Labelled(x, _labels(text, x.ndim - len(text.replace("...", "")))) for x, text in pairs
+    ]
     if any(len(term.labels) != term.x.ndim for term in terms):
         raise Error(f"the equation {equation!r} does not fit the operands' dimensions")
     counts = Counter(label for term in terms for label in term.labels)
@@ -96,18 +98,18 @@ def _labels(text: str, elided: int) -> list[_Label]:
     return [*before, *range(-elided if ellipsis else 0, 0), *after]
 
 
-def _contract(a: _Factor, b: _Factor, kept: set[_Label]) -> _Factor:
+def _contract(a: _Labelled, b: _Labelled, kept: set[_Label]) -> _Labelled:
     a, b = a.keeping(kept.union(b.labels)), b.keeping(kept.union(a.labels))
     shared = [label for label in a.labels if label in b.labels]
     batch, inner = ([x for x in shared if (x in kept) == is_kept] for is_kept in (True, False))
     rows, columns = ([x for x in term.labels if x not in shared] for term in (a, b))
     leading, summed = (broadcast_shapes(a.sizes(each), b.sizes(each)) for each in (batch, inner))
 
-    def matrices(term: _Factor, own: list[_Label]) -> Value:
+    def matrices(term: _Labelled, own: list[_Label]) -> Value:
         whole = broadcast_to(term.arranged(batch + own + inner), leading + term.sizes(own) + summed)
         return whole.reshape((*leading, product(term.sizes(own)), product(summed)))
 
     result = matmul(matrices(a, rows), matrices(b, columns).mT)
-    return _Factor(
+    return _Labelled(
         result.reshape(leading + a.sizes(rows) + b.sizes(columns)), batch + rows + columns
     )
