@@ -1,5 +1,5 @@
 // The engine of attention for any card, type and view. The whole block loads each tile, and then
-// multiplies it by mma.sync, or else by ordinary arithmetic.
+// multiplies it by mma.sync, or else by FMA. Nothing is asynchronous, so its waits and turns are empty.
 #pragma once
 
 #include "ampere.cuh"
@@ -7,54 +7,54 @@
 
 namespace gc {
 
-// `read(batch, head, time, at)` gives a vector of a head that has Length x Size elements.
-template <int Length, int Size, typename Read>
-struct Array {
+// `read(batch, head, time, at)` gives a vector of a head of Seqlen x HeadDim. This adds zeros around it.
+template <int Seqlen, int HeadDim, typename Read>
+struct PaddedReader {
   Read read;
 
   GC_INLINE auto operator()(int batch, int head, int time, int at) const {
-    return time < Length && at < Size ? read(batch, head, time, at) : decltype(read(0, 0, 0, 0)){};
+    return time < Seqlen && at < HeadDim ? read(batch, head, time, at) : decltype(read(0, 0, 0, 0)){};
   }
 };
 
-template <int Length, int Size, typename Read>
-GC_INLINE Array<Length, Size, Read> array_of(Read read) { return {read}; }
+template <int Seqlen, int HeadDim, typename Read>
+GC_INLINE PaddedReader<Seqlen, HeadDim, Read> padded(Read read) { return {read}; }
 
-template <typename T, int Rows, int Step, int Size, int Owned, bool UsesCores>
+template <typename T, int BlockM, int BlockN, int HeadDim, int Owned, bool UsesMma>
 class BlockAttention {
-  static constexpr int vector = 16 / sizeof(T), pitch = Size + vector;  // the padding spreads lines over the banks
+  static constexpr int vector = 16 / sizeof(T), pitch = HeadDim + vector;  // the padding spreads rows over the banks
 
-  template <typename Own0, typename Own1, typename Other0, typename Other1>
+  template <typename Own0, typename Own1, typename Stream0, typename Stream1>
   struct Engine {
-    using Sum = Wide<T>;
-    static constexpr int step = Step, size = Size;
+    using Acc = Wide<T>;
+    static constexpr int block_n = BlockN, head_dim = HeadDim;
     Own0 own0;
     Own1 own1;
-    Other0 other0;
-    Other1 other1;
+    Stream0 stream0;
+    Stream1 stream1;
 
-    struct PlainWeights {
-      Sum words[Step / 2];
+    struct WideFragment {
+      Acc words[BlockN / 2];
     };
 
     static GC_INLINE int warp() { return threadIdx.x / 32; }
-    static GC_INLINE void* strip() { return shared<char>() + warp() * strip_bytes; }
+    static GC_INLINE void* staging() { return shared<char>() + warp() * staging_bytes; }
 
-    template <typename Share>
-    GC_INLINE void enter(const Share& share) const {
-      fill<Rows>(own(0), own0, share.batch, share.head, share.first);
-      if constexpr (Owned > 1) fill<Rows>(own(1), own1, share.batch, share.head, share.first);
+    template <typename WorkTile>
+    GC_INLINE void begin_work(const WorkTile& work) const {
+      fill<BlockM>(own(0), own0, work.batch, work.head, work.first);
+      if constexpr (Owned > 1) fill<BlockM>(own(1), own1, work.batch, work.head, work.first);
     }
 
-    static GC_INLINE void leave() { __syncthreads(); }  // the strips take the place of the tiles
+    static GC_INLINE void end_work() { __syncthreads(); }  // the staging buffers take the place of the tiles
 
     // Both of a step's tiles are loaded at once.
-    template <int Array, typename Share>
-    GC_INLINE int take(const Share& share, int step) const {
+    template <int Array, typename WorkTile>
+    GC_INLINE int wait_for_tile(const WorkTile& work, int step) const {
       if constexpr (Array == 0) {
         __syncthreads();
-        fill<Step>(tile(0), other0, share.batch, share.other_head(step), share.other_first(step));
-        fill<Step>(tile(1), other1, share.batch, share.other_head(step), share.other_first(step));
+        fill<BlockN>(tile(0), stream0, work.batch, work.stream_head(step), work.stream_first(step));
+        fill<BlockN>(tile(1), stream1, work.batch, work.stream_head(step), work.stream_first(step));
         __syncthreads();
       }
       return Array;
@@ -63,97 +63,99 @@ class BlockAttention {
     static GC_INLINE void release(int) {}
     template <typename... Registers> static GC_INLINE void begin_turn(const Registers&...) {}
     template <typename... Registers> static GC_INLINE void end_turn(const Registers&...) {}
-    template <int Pending, typename... Registers> static GC_INLINE void await(const Registers&...) {}
+    template <int Pending, typename... Registers> static GC_INLINE void wait_for_gemms(const Registers&...) {}
 
     template <int Array>
-    static GC_INLINE void start_scores(Sum (&scores)[Step / 2], int slot) {
-      unrolled<Step / 2>([&](int n) { scores[n] = 0; });
-      add_scores(scores, own(Array) + 16 * warp() * pitch, tile(slot));
+    static GC_INLINE void start_gemm_ss(Acc (&acc)[BlockN / 2], int stage) {
+      unrolled<BlockN / 2>([&](int n) { acc[n] = 0; });
+      gemm_ss(acc, own(Array) + 16 * warp() * pitch, tile(stage));
     }
 
-    static GC_INLINE auto weights(const Sum (&scores)[Step / 2]) {
-      if constexpr (UsesCores) {
-        return PackedWeights<T, Step / 2>(scores);
+    static GC_INLINE auto to_fragment(const Acc (&acc)[BlockN / 2]) {
+      if constexpr (UsesMma) {
+        return PackedFragment<T, BlockN / 2>(acc);
       } else {
-        PlainWeights plain;
-        unrolled<Step / 2>([&](int n) { plain.words[n] = scores[n]; });
-        return plain;
+        WideFragment wide;
+        unrolled<BlockN / 2>([&](int n) { wide.words[n] = acc[n]; });
+        return wide;
       }
     }
 
-    template <typename Weights>
-    static GC_INLINE void start_sums(Sum (&sums)[Size / 2], const Weights& weights, int slot) {
-      add_sums(sums, weights.words, tile(slot));
+    template <typename AFragment>
+    static GC_INLINE void start_gemm_rs(Acc (&acc)[HeadDim / 2], const AFragment& a, int stage) {
+      gemm_rs(acc, a.words, tile(stage));
     }
   };
 
  public:
-  template <typename Shares, typename Own0, typename Own1, typename Other0, typename Other1, typename Work>
-  static GC_INLINE void run(Shares shares, Own0 own0, Own1 own1, Other0 other0, Other1 other1, Work work) {
-    Engine<Own0, Own1, Other0, Other1> engine{own0, own1, other0, other1};
-    shares([&](const auto& share) { work(engine, share); });
+  static constexpr int shared_bytes = with_staging<(Owned * BlockM + 2 * BlockN) * pitch * sizeof(T), BlockM / 16>;
+
+  template <typename Scheduler, typename Own0, typename Own1, typename Stream0, typename Stream1, typename Compute>
+  static GC_INLINE void run(Scheduler scheduler, Own0 own0, Own1 own1, Stream0 stream0, Stream1 stream1, Compute compute) {
+    Engine<Own0, Own1, Stream0, Stream1> engine{own0, own1, stream0, stream1};
+    scheduler([&](const auto& work) { compute(engine, work); });
   }
 
  private:
-  static GC_INLINE T* own(int array) { return shared<T>() + array * Rows * pitch; }
-  static GC_INLINE T* tile(int slot) { return own(Owned) + slot * Step * pitch; }
+  static GC_INLINE T* own(int array) { return shared<T>() + array * BlockM * pitch; }
+  static GC_INLINE T* tile(int stage) { return own(Owned) + stage * BlockN * pitch; }
 
-  template <int Lines, typename Read>
+  template <int Rows, typename Read>
   static GC_INLINE void fill(T* to, Read read, int batch, int head, int first) {
     constexpr int width = sizeof(read(0, 0, 0, 0)) / sizeof(Wide<T>);
 #pragma unroll 4
-    for (int turn = 0; turn < Lines * Size; turn += 2 * Rows * width) {
-      const int n = turn + threadIdx.x * width;
-      if (n < Lines * Size) store(to + n / Size * pitch + n % Size, read(batch, head, first + n / Size, n % Size));
+    for (int start = 0; start < Rows * HeadDim; start += 2 * BlockM * width) {
+      const int n = start + threadIdx.x * width;
+      if (n < Rows * HeadDim) store(to + n / HeadDim * pitch + n % HeadDim, read(batch, head, first + n / HeadDim, n % HeadDim));
     }
   }
 
-  static GC_INLINE void add_scores(Wide<T> (&scores)[Step / 2], const T* rows, const T* columns) {
-    if constexpr (UsesCores) {
-      const int place = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 8;
-      unrolled<Size / 16>([&](int k) {
-        uint32_t left[4], right[4];
-        load_matrices<false>(left, rows + place + 16 * k);
-        unrolled<Step / 16>([&](int x) {
-          load_matrices<false>(right, columns + 16 * x * pitch + place + 16 * k);
-          mma_square<T>(scores + 8 * x, left, right);
+  static GC_INLINE void gemm_ss(Wide<T> (&acc)[BlockN / 2], const T* a, const T* b) {
+    if constexpr (UsesMma) {
+      const int offset = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 8;
+      unrolled<HeadDim / 16>([&](int k) {
+        uint32_t a_fragment[4], b_fragment[4];
+        ldmatrix<false>(a_fragment, a + offset + 16 * k);
+        unrolled<BlockN / 16>([&](int x) {
+          ldmatrix<false>(b_fragment, b + 16 * x * pitch + offset + 16 * k);
+          mma_16x16<T>(acc + 8 * x, a_fragment, b_fragment);
         });
       });
     } else {
 #pragma unroll 2
-      for (int k = 0; k < Size; k += vector) {
-        const Vector<Wide<T>, vector> left[2] = {load<vector>(rows + row_of(0) * pitch + k), load<vector>(rows + row_of(2) * pitch + k)};
-        unrolled<Step / 4>([&](int x) {
+      for (int k = 0; k < HeadDim; k += vector) {
+        const Vector<Wide<T>, vector> a_fragment[2] = {load<vector>(a + fragment_row(0) * pitch + k), load<vector>(a + fragment_row(2) * pitch + k)};
+        unrolled<BlockN / 4>([&](int x) {
           const int n = x / 2 * 4 + x % 2;
-          const auto right = load<vector>(columns + column_of(n) * pitch + k);
-          unrolled<2 * vector>([&](int i) { scores[n + i % 2 * 2] = multiply_add(left[i % 2][i / 2], right[i / 2], scores[n + i % 2 * 2]); });
+          const auto b_fragment = load<vector>(b + fragment_column(n) * pitch + k);
+          unrolled<2 * vector>([&](int i) { acc[n + i % 2 * 2] = multiply_add(a_fragment[i % 2][i / 2], b_fragment[i / 2], acc[n + i % 2 * 2]); });
         });
       }
     }
   }
 
-  template <typename Weight>
-  static GC_INLINE void add_sums(Wide<T> (&sums)[Size / 2], const Weight* weights, const T* lines) {
+  template <typename Element>
+  static GC_INLINE void gemm_rs(Wide<T> (&acc)[HeadDim / 2], const Element* a, const T* b) {
     const int lane = threadIdx.x % 32;
-    if constexpr (UsesCores) {
-      unrolled<Step / 16 * (Size / 16)>([&](int n) {
-        const int k = n / (Size / 16), x = n % (Size / 16);
-        const uint32_t left[4] = {weights[4 * k], weights[4 * k + 1], weights[4 * k + 2], weights[4 * k + 3]};
-        uint32_t right[4];
-        load_matrices<true>(right, lines + (16 * k + lane / 16 * 8 + lane % 8) * pitch + 16 * x + lane / 8 % 2 * 8);
-        mma_square<T>(sums + 8 * x, left, right);
+    if constexpr (UsesMma) {
+      unrolled<BlockN / 16 * (HeadDim / 16)>([&](int n) {
+        const int k = n / (HeadDim / 16), x = n % (HeadDim / 16);
+        const uint32_t a_fragment[4] = {a[4 * k], a[4 * k + 1], a[4 * k + 2], a[4 * k + 3]};
+        uint32_t b_fragment[4];
+        ldmatrix<true>(b_fragment, b + (16 * k + lane / 16 * 8 + lane % 8) * pitch + 16 * x + lane / 8 % 2 * 8);
+        mma_16x16<T>(acc + 8 * x, a_fragment, b_fragment);
       });
     } else {
-      // A row's weights are spread over four lanes, which take turns to show theirs.
-      unrolled<Step / 4>([&](int own) {
+      // A row of A is spread over four lanes, which take turns to show their elements.
+      unrolled<BlockN / 4>([&](int own) {
         const int n = own / 2 * 4 + own % 2;
 #pragma unroll 2
         for (int holder = 0; holder < 4; ++holder) {
-          const Wide<T> left[2] = {shuffle(weights[n], lane / 4 * 4 + holder), shuffle(weights[n + 2], lane / 4 * 4 + holder)};
-          const T* const line = lines + (own / 2 * 8 + 2 * holder + own % 2) * pitch;
-          unrolled<Size / 8>([&](int x) {
-            const auto right = load<2>(line + column_of(4 * x));
-            unrolled<4>([&](int i) { sums[4 * x + i] = multiply_add(left[i / 2], right[i % 2], sums[4 * x + i]); });
+          const Wide<T> a_fragment[2] = {shuffle(a[n], lane / 4 * 4 + holder), shuffle(a[n + 2], lane / 4 * 4 + holder)};
+          const T* const b_row = b + (own / 2 * 8 + 2 * holder + own % 2) * pitch;
+          unrolled<HeadDim / 8>([&](int x) {
+            const auto b_fragment = load<2>(b_row + fragment_column(4 * x));
+            unrolled<4>([&](int i) { acc[4 * x + i] = multiply_add(a_fragment[i / 2], b_fragment[i % 2], acc[4 * x + i]); });
           });
         }
       });

@@ -1,5 +1,5 @@
-// The engine of attention on Hopper. A producer has the copy engine fill two rings, one with the
-// block's own rows and one with the others. While one warpgroup exponentiates, the other multiplies.
+// The warp-specialized engine of attention on Hopper. A producer fills two pipelines by TMA, one with
+// the block's own rows and one with the streamed tiles. Two consumer warpgroups each have 64 of the rows.
 #pragma once
 
 #include "attention/attention.cuh"
@@ -7,138 +7,141 @@
 
 namespace gc {
 
-// Of a head's `Size`, only `Depth` is not padding. `Owned` counts the arrays of which it owns rows.
-template <typename T, int Rows, int Step, int Size, int Depth, int Owned, int OwnSlots, int Slots>
-class WarpgroupAttention {
-  static constexpr int warps = Rows / 16, own_bytes = Rows * Size * 2, tile_bytes = Step * Size * 2;
+// Of `HeadDim`, only `UnpaddedDim` is not padding. A block owns rows of `Owned` arrays: Q, Q and dO, or K and V.
+template <typename T, int BlockM, int BlockN, int HeadDim, int UnpaddedDim, int Owned, int OwnStages, int Stages>
+class WgmmaAttention {
+  static constexpr int warps = BlockM / 16, own_bytes = BlockM * HeadDim * 2, tile_bytes = BlockN * HeadDim * 2;
+  static constexpr int stream_offset = OwnStages * Owned * own_bytes, staging_offset = stream_offset + Stages * tile_bytes;
+  static constexpr int barriers_offset = staging_offset + warps * staging_bytes;
 
  public:
-  using Sum = float;
-  static constexpr int step = Step, size = Size;
+  using Acc = float;
+  static constexpr int block_n = BlockN, head_dim = HeadDim;
+  static constexpr int shared_bytes = barriers_offset + (2 * (OwnStages + Stages) + 2) * sizeof(Mbarrier);  // full, empty and turn
 
-  template <typename Shares, typename Work>
-  static GC_INLINE void run(Shares shares, const TensorMap& own0, const TensorMap& own1,
-                            const TensorMap& other0, const TensorMap& other1, Work work) {
-    if (threadIdx.x < OwnSlots + Slots) {
-      initialize(full(threadIdx.x), 1);
-      initialize(empty(threadIdx.x), warps);
-      if (threadIdx.x < 2) initialize(turn(threadIdx.x), 4);
-      publish_barriers();
+  template <typename Scheduler, typename Compute>
+  static GC_INLINE void run(Scheduler scheduler, const TensorMap& own0, const TensorMap& own1,
+                            const TensorMap& stream0, const TensorMap& stream1, Compute compute) {
+    if (threadIdx.x < OwnStages + Stages) {
+      mbarrier_init(full(threadIdx.x), 1);
+      mbarrier_init(empty(threadIdx.x), warps);
+      if (threadIdx.x < 2) mbarrier_init(turn(threadIdx.x), 4);
+      fence_barrier_init();
     }
     __syncthreads();
-    WarpgroupAttention engine;
+    WgmmaAttention engine;
     if (engine.warp_ < 0) {
-      give_up_registers<24>();
-      if (threadIdx.x == 0) shares([&](const auto& share) { engine.produce(share, own0, own1, other0, other1); });
+      warpgroup_reg_dealloc<24>();
+      if (threadIdx.x == 0) scheduler([&](const auto& work) { engine.produce(work, own0, own1, stream0, stream1); });
     } else {
-      take_registers<240>();
-      shares([&](const auto& share) { work(engine, share); });
+      warpgroup_reg_alloc<240>();
+      scheduler([&](const auto& work) { compute(engine, work); });
     }
   }
 
   GC_INLINE int warp() const { return warp_; }
-  GC_INLINE void* strip() const { return tile(Slots) + warp_ * strip_bytes; }
+  GC_INLINE void* staging() const { return shared<char>() + staging_offset + warp_ * staging_bytes; }
 
-  template <typename Share>
-  GC_INLINE void enter(const Share&) {
+  template <typename WorkTile>
+  GC_INLINE void begin_work(const WorkTile&) {
     own_.advance();
-    wait(full(Slots + own_.stage), own_.parity);
+    mbarrier_wait(full(Stages + own_.stage), own_.phase);
   }
 
-  GC_INLINE void leave() const { release(Slots + own_.stage); }
+  GC_INLINE void end_work() const { release(Stages + own_.stage); }
 
-  // The tiles of the two other arrays come in turns.
-  template <int Array, typename Share>
-  GC_INLINE int take(const Share&, int) {
-    other_.advance();
-    wait(full(other_.stage), other_.parity);
-    return other_.stage;
+  // Returns the stage of the next streamed tile, once it is full. The two arrays' tiles alternate.
+  template <int Array, typename WorkTile>
+  GC_INLINE int wait_for_tile(const WorkTile&, int) {
+    stream_.advance();
+    mbarrier_wait(full(stream_.stage), stream_.phase);
+    return stream_.stage;
   }
 
-  // Ping-pong: the warpgroups take turns to exponentiate, or they would fall into step, and
-  // leave the tensor cores idle together.
+  // Ping-pong: the warpgroups take turns at the softmax, so that one's runs during the other's GEMMs.
+  // Otherwise they would fall into step, and leave the tensor cores idle together.
   template <typename... Registers>
   GC_INLINE void begin_turn(Registers&... registers) {
-    wait(turn(warp_ / 4), turns_++ % 2 ^ (warp_ < 4));
-    (pin(registers), ...);
+    mbarrier_wait(turn(warp_ / 4), turns_++ % 2 ^ (warp_ < 4));
+    (fence_operand(registers), ...);
   }
 
   template <typename... Registers>
   GC_INLINE void end_turn(Registers&... registers) const {
-    (pin(registers), ...);
-    if (threadIdx.x % 32 == 0) arrive(turn(1 - warp_ / 4));
+    (fence_operand(registers), ...);
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(turn(1 - warp_ / 4));
   }
 
-  static GC_INLINE void release(int slot) {
-    if (threadIdx.x % 32 == 0) arrive(empty(slot));
+  static GC_INLINE void release(int stage) {
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(stage));
   }
 
   template <int Array>
-  GC_INLINE void start_scores(float (&scores)[Step / 2], int slot) const {
-    const uint64_t rows = describe(own(Array) + warp_ / 4 * box_bytes), columns = describe(tile(slot));
-    begin_products();
-    unrolled<(Depth + 15) / 16>([&](int k) {
-      wgmma<T, false, false>(scores, rows + (k / 4 * Rows * 8 + k % 4 * 2), columns + (k / 4 * Step * 8 + k % 4 * 2), k > 0);
+  GC_INLINE void start_gemm_ss(float (&acc)[BlockN / 2], int stage) const {
+    const uint64_t a = smem_descriptor(own(Array) + warp_ / 4 * box_bytes), b = smem_descriptor(tile(stage));
+    wgmma_fence();
+    unrolled<(UnpaddedDim + 15) / 16>([&](int k) {
+      wgmma_ss<T, false, false>(acc, a + (k / 4 * BlockM * 8 + k % 4 * 2), b + (k / 4 * BlockN * 8 + k % 4 * 2), k > 0);
     });
-    commit_products();
+    wgmma_commit();
   }
 
-  static GC_INLINE auto weights(const float (&scores)[Step / 2]) { return PackedWeights<T, Step / 2>(scores); }
+  static GC_INLINE auto to_fragment(const float (&acc)[BlockN / 2]) { return PackedFragment<T, BlockN / 2>(acc); }
 
-  static GC_INLINE void start_sums(float (&sums)[Size / 2], PackedWeights<T, Step / 2>& weights, int slot) {
-    const uint64_t lines = describe(tile(slot), Step * 128);
-    pin(sums), pin(weights.words);
-    begin_products();
-    unrolled<Step / 16>([&](int k) { wgmma_from_registers<T>(sums, weights.words + 4 * k, lines + k * 128); });
-    commit_products();
+  static GC_INLINE void start_gemm_rs(float (&acc)[HeadDim / 2], PackedFragment<T, BlockN / 2>& a, int stage) {
+    const uint64_t b = smem_descriptor(tile(stage), BlockN * 128);
+    fence_operand(acc), fence_operand(a.words);
+    wgmma_fence();
+    unrolled<BlockN / 16>([&](int k) { wgmma_rs<T>(acc, a.words + 4 * k, b + k * 128); });
+    wgmma_commit();
   }
 
-  // Until no more than `Pending` are under way, none of which uses the `registers`.
+  // Waits until no more than `Pending` GEMMs are under way, none of which uses the `registers`.
   template <int Pending, typename... Registers>
-  static GC_INLINE void await(Registers&... registers) {
-    wait_for_products<Pending>();
-    (pin(registers), ...);
+  static GC_INLINE void wait_for_gemms(Registers&... registers) {
+    wgmma_wait<Pending>();
+    (fence_operand(registers), ...);
   }
 
  private:
   GC_INLINE char* own(int array) const { return shared<char>() + (own_.stage * Owned + array) * own_bytes; }
-  static GC_INLINE char* tile(int slot) { return shared<char>() + OwnSlots * Owned * own_bytes + slot * tile_bytes; }
-  static GC_INLINE Barrier* full(int slot) { return reinterpret_cast<Barrier*>(tile(Slots) + warps * strip_bytes) + slot; }
-  static GC_INLINE Barrier* empty(int slot) { return full(OwnSlots + Slots + slot); }
-  static GC_INLINE Barrier* turn(int warpgroup) { return empty(OwnSlots + Slots + warpgroup); }
+  static GC_INLINE char* tile(int stage) { return shared<char>() + stream_offset + stage * tile_bytes; }
+  static GC_INLINE Mbarrier* full(int stage) { return reinterpret_cast<Mbarrier*>(shared<char>() + barriers_offset) + stage; }
+  static GC_INLINE Mbarrier* empty(int stage) { return full(OwnStages + Stages + stage); }
+  static GC_INLINE Mbarrier* turn(int warpgroup) { return empty(OwnStages + Stages + warpgroup); }
 
-  template <typename Share>
-  GC_INLINE void produce(const Share& share, const TensorMap& own0, const TensorMap& own1,
-                         const TensorMap& other0, const TensorMap& other1) {
-    Barrier* const ready = claim(own_, Slots, Owned * own_bytes);
-    unrolled<Owned>([&](int n) { load<Rows>(own(n), n ? own1 : own0, share.batch, share.head, share.first, ready); });
+  template <typename WorkTile>
+  GC_INLINE void produce(const WorkTile& work, const TensorMap& own0, const TensorMap& own1,
+                         const TensorMap& stream0, const TensorMap& stream1) {
+    Mbarrier* const ready = acquire(own_, Stages, Owned * own_bytes);
+    unrolled<Owned>([&](int n) { load_boxes<BlockM>(own(n), n ? own1 : own0, work.batch, work.head, work.first, ready); });
 #pragma unroll 1
-    for (int n = 0; n < 2 * share.steps(); ++n) {
-      Barrier* const arrived = claim(other_, 0, tile_bytes);
-      load<Step>(tile(other_.stage), n % 2 ? other1 : other0, share.batch, share.other_head(n / 2), share.other_first(n / 2), arrived);
+    for (int n = 0; n < 2 * work.steps(); ++n) {
+      Mbarrier* const arrived = acquire(stream_, 0, tile_bytes);
+      load_boxes<BlockN>(tile(stream_.stage), n % 2 ? stream1 : stream0, work.batch, work.stream_head(n / 2), work.stream_first(n / 2), arrived);
     }
   }
 
-  template <int Stages>
-  static GC_INLINE Barrier* claim(Cursor<Stages>& cursor, int first_slot, int bytes) {
-    cursor.advance();
-    wait(empty(first_slot + cursor.stage), cursor.parity ^ 1);
-    arrive_expecting(full(first_slot + cursor.stage), bytes);
-    return full(first_slot + cursor.stage);
+  template <int Count>
+  static GC_INLINE Mbarrier* acquire(PipelineState<Count>& state, int first_stage, int bytes) {
+    state.advance();
+    mbarrier_wait(empty(first_stage + state.stage), state.phase ^ 1);
+    mbarrier_arrive_expect_tx(full(first_stage + state.stage), bytes);
+    return full(first_stage + state.stage);
   }
 
-  // A tile is all its lines' first 128 bytes, and then their second.
-  template <int Lines>
-  static GC_INLINE void load(char* to, const TensorMap& map, int batch, int head, int first, Barrier* barrier) {
-    unrolled<Lines / 64 * Size / 64>([&](int n) {
-      load_box(to + n * box_bytes, map, n / (Lines / 64) * 64, first + n % (Lines / 64) * 64, head, batch, barrier);
+  // A tile is all its rows' first 128 bytes, and then their second.
+  template <int Rows>
+  static GC_INLINE void load_boxes(char* to, const TensorMap& map, int batch, int head, int first, Mbarrier* barrier) {
+    unrolled<Rows / 64 * HeadDim / 64>([&](int n) {
+      tma_load(to + n * box_bytes, map, n / (Rows / 64) * 64, first + n % (Rows / 64) * 64, head, batch, barrier);
     });
   }
 
   const int warp_ = uniform_warp() - 4;
   unsigned turns_ = 0;
-  Cursor<OwnSlots> own_;
-  Cursor<Slots> other_;
+  PipelineState<OwnStages> own_;
+  PipelineState<Stages> stream_;
 };
 
 }  // namespace gc

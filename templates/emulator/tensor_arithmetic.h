@@ -1,4 +1,4 @@
-// How tensor cores read operands and round sums, for the twins of mma and wgmma.
+// How tensor cores read operands and round accumulators, for the twins of mma.sync and wgmma.
 #pragma once
 
 namespace emulator {

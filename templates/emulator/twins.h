@@ -19,8 +19,8 @@ inline void add_release(unsigned* word, unsigned term) { *word += term; }
 inline uint64_t load_relaxed(const uint64_t* word) { return *word; }
 inline void store_relaxed(uint64_t* word, uint64_t value) { *word = value; }
 
-struct Patience {
-  void spend(const unsigned* word) const { emulator::wait_for_change(word); }
+struct SpinWait {
+  void pause(const unsigned* word) const { emulator::wait_for_change(word); }
 };
 
 inline void pause_before_polling() {}

@@ -1,63 +1,74 @@
-// What all the matrix products share.
+// What all the GEMMs share. Each computes C = A B, where A is M x K and B is K x N, a tile of
+// BlockM x BlockN at a time: a mainloop steps along k, and an epilogue then runs on the accumulators.
 #pragma once
 
 #include "vector.cuh"
 
 namespace gc {
 
-// How the adjacent elements of an operand run.
-enum Direction { along_k, across_k };
+// The axis along which an operand's elements are adjacent in memory.
+enum class Major { K, MN };
 
-// Sixteen bytes of an operand that is gathered. They are zero unless they are inside.
-struct Source {
+// Sixteen bytes of a convolution's im2col matrix, which is never stored (implicit GEMM). Padding is not inside.
+struct Im2colSource {
   const void* address;
   bool is_inside;
 };
 
 template <typename Index>
-struct Place {
-  Index down, across;
+struct TileCoord {
+  Index m, n;
 };
 
-// Tiles are numbered down the columns of a band of rows, so that those which are computed at the
-// same time cover a square, and find each other's operands in the cache.
-template <int64_t Down, int64_t Across, typename Index>
-GC_INLINE Place<Index> place_in_bands(Index tile) {
-  constexpr Index band = Down < 16 ? Down : 16, last = Down % band ? Down % band : band;
-  const Index first = tile / Index(band * Across) * band, within = tile - first * Index(Across);
-  if (first + band > Down) return {first + within % last, within / last};
-  return {first + within % band, within / band};
+// Threadblock rasterization: tiles are numbered down the columns of `group_m` rows at a time, so that
+// those which run together cover a square, and find each other's operands in L2.
+template <int64_t TilesM, int64_t TilesN, typename Index>
+GC_INLINE TileCoord<Index> rasterize(Index tile) {
+  constexpr Index group_m = TilesM < 16 ? TilesM : 16, last = TilesM % group_m ? TilesM % group_m : group_m;
+  const Index first = tile / Index(group_m * TilesN) * group_m, within = tile - first * Index(TilesN);
+  if (first + group_m > TilesM) return {first + within % last, within / last};
+  return {first + within % group_m, within / group_m};
 }
 
-// `start(n)` makes a visit's loads and returns the rest of it. The compiler would keep each load
-// behind the store before it, so `Overlap` visits are started before any is finished.
+template <int Count, typename Visit>
+GC_INLINE void unrolled(Visit visit) {
+#pragma unroll
+  for (int n = 0; n < Count; ++n) visit(n);
+}
+
+// `start(n)` makes the loads of an epilogue's vector, and returns the rest of its work. The compiler would
+// keep each load behind the store before it, so `Overlap` vectors are started before any is finished.
 template <int Overlap, typename Start, typename... Rests>
-GC_INLINE void visit_together(unsigned first, Start start, Rests... rests) {
-  if constexpr (Overlap > 0) visit_together<Overlap - 1>(first + 1, start, rests..., start(first));
+GC_INLINE void start_then_finish(unsigned first, Start start, Rests... rests) {
+  if constexpr (Overlap > 0) start_then_finish<Overlap - 1>(first + 1, start, rests..., start(first));
   else (rests(), ...);
 }
 
 template <int Count, int Overlap, typename Start>
-GC_INLINE void visit_all(Start start) {
+GC_INLINE void for_each_overlapped(Start start) {
   constexpr int together = Count % Overlap ? Count & -Count : Overlap;
 #pragma unroll (together > 1 ? 1 : 4)
-  for (unsigned first = 0; first < Count; first += together) visit_together<together>(first, start);
+  for (unsigned first = 0; first < Count; first += together) start_then_finish<together>(first, start);
 }
 
-constexpr int strip_bytes = 16 * 256;
+constexpr int staging_bytes = 16 * 256;  // of shared memory, for one warp's epilogue
 
-// Runs the `epilogue` on each vector of a warp's 16 x Columns sums, rounded to Result. Tensor cores leave
-// a thread pairs of neighbours from two rows, so the sums cross the warp's own `strip` of shared
-// memory, and the epilogue's accesses are coalesced.
+// The shared memory of a kernel whose warps' staging buffers take the place of the mainloop's `Bytes`.
+template <int Bytes, int Warps>
+constexpr int with_staging = Bytes > Warps * staging_bytes ? Bytes : Warps * staging_bytes;
+
+// Runs the `epilogue` on each vector of a warp's 16 x Columns accumulators, rounded to Result. Tensor
+// cores leave a thread pairs of neighbours from two rows, so the accumulators cross the warp's own
+// `staging` buffer in shared memory, and the epilogue's accesses are coalesced.
 template <typename Result, int Width, int Columns, int Overlap, typename Epilogue, typename Index>
-GC_INLINE void deliver_strip(const Wide<Result> (&sums)[Columns / 2], void* strip, Epilogue epilogue,
+GC_INLINE void warp_epilogue(const Wide<Result> (&acc)[Columns / 2], void* staging, Epilogue epilogue,
                              Index first_row, Index first_column) {
-  constexpr int widest = strip_bytes / 16 / sizeof(Result), even = Columns & -Columns;
-  constexpr int span = even < widest ? even : widest, shuffled = span < 64 ? span / 8 : 8;
+  constexpr int widest = staging_bytes / 16 / sizeof(Result), even = Columns & -Columns;
+  constexpr int span = even < widest ? even : widest, swizzled = span < 64 ? span / 8 : 8;
   const unsigned lane = threadIdx.x % 32;
   const auto at = [&](unsigned row, unsigned column) {
-    // Groups of eight trade places within a row, which spreads a column over the banks.
-    return static_cast<Result*>(strip) + row * span + (column ^ row % shuffled * 8);
+    // An XOR swizzle: groups of eight trade places within a row, which spreads a column over the banks.
+    return static_cast<Result*>(staging) + row * span + (column ^ row % swizzled * 8);
   };
 #pragma unroll
   for (int first = 0; first < Columns; first += span) {
@@ -65,10 +76,10 @@ GC_INLINE void deliver_strip(const Wide<Result> (&sums)[Columns / 2], void* stri
     for (int pair = 0; pair < span / 4; ++pair) {
       const int n = first / 2 + 2 * pair;
       store(at(lane / 4 + pair % 2 * 8, pair / 2 * 8 + lane % 4 * 2),
-            Vector<Wide<Result>, 2>{{sums[n], sums[n + 1]}});
+            Vector<Wide<Result>, 2>{{acc[n], acc[n + 1]}});
     }
     __syncwarp();
-    visit_all<span / (2 * Width), Overlap>([&](unsigned step) {
+    for_each_overlapped<span / (2 * Width), Overlap>([&](unsigned step) {
       const unsigned n = (step * 32 + lane) * Width, row = n / span, column = n % span;
       const auto finish = epilogue(first_row + Index(row), first_column + Index(first + column));
       return [=] { finish(load<Width>(at(row, column))); };

@@ -1,8 +1,8 @@
-// Products whose operands go from memory straight into the registers that tensor cores read.
+// GEMMs whose operands go from global memory straight into the fragments that mma.sync reads.
 //
-// Nothing is staged or prepared, so a small product starts at once, any view can be an operand, and
-// a loop can keep its weights in those registers. Eight warps share a tile. If it has fewer than
-// eight warp-sized parts, they divide k among them too, and the slices are added in order.
+// Nothing is staged or prepared, so a small GEMM starts at once, any view can be an operand, and a
+// loop can keep its weights in those registers. Eight warps share a tile. If it has fewer than eight
+// warp tiles, it is sliced-K: the warps divide k among them too, and the slices are added in order.
 #pragma once
 
 #include "ampere.cuh"
@@ -11,34 +11,34 @@
 
 namespace gc {
 
-// A thread's share of one step, which is 16 deep: four of k, on each of some adjacent rows of a or
-// columns of b. Both sides permute k alike, so a thread's elements can be neighbours in memory.
-template <typename T, int Lines>
+// A thread's share of one MMA step, which is 16 deep: four of k, on each of `Count` adjacent rows of A or
+// columns of B. Both operands permute k alike, so a thread's elements can be neighbours in memory.
+template <typename T, int Count>
 struct Fragment {
-  static constexpr int words = sizeof(T);  // that four elements take
-  uint32_t of[Lines][words];
+  static constexpr int words = sizeof(T);  // what four elements take
+  uint32_t of[Count][words];
 };
 
-// `load(line, k)` gives a vector of the operand, with zeros outside it.
-template <typename T, int Lines, int Width, Direction Vectors, typename Load, typename Index>
-struct Operand {
+// A warp's view of A or B. `load(mn, k)` gives a vector of the operand, with zeros outside it.
+template <typename T, int Count, int Width, Major Order, typename Load, typename Index>
+struct DirectOperand {
   Load load;
-  Index first;  // line of the warp
+  Index first;  // the warp's first row of A, or column of B
 
-  GC_INLINE Fragment<T, Lines> patch(Index first_k) const {
-    constexpr bool is_along = Vectors == along_k;
-    const Index line = first + Index(threadIdx.x % 32 / 4 * Lines), k = first_k + Index(threadIdx.x % 4 * 4);
-    float values[Lines][4];
+  GC_INLINE Fragment<T, Count> fragment(Index first_k) const {
+    constexpr bool is_k_major = Order == Major::K;
+    const Index mn = first + Index(threadIdx.x % 32 / 4 * Count), k = first_k + Index(threadIdx.x % 4 * 4);
+    float values[Count][4];
 #pragma unroll
-    for (int n = 0; n < 4 * Lines; n += Width) {
-      const int x = is_along ? n / 4 : n % Lines, y = is_along ? n % 4 : n / Lines;
-      const auto vector = load(line + x, k + y);
+    for (int n = 0; n < 4 * Count; n += Width) {
+      const int x = is_k_major ? n / 4 : n % Count, y = is_k_major ? n % 4 : n / Count;
+      const auto vector = load(mn + x, k + y);
 #pragma unroll
-      for (int i = 0; i < Width; ++i) values[x + i * !is_along][y + i * is_along] = vector[i];
+      for (int i = 0; i < Width; ++i) values[x + i * !is_k_major][y + i * is_k_major] = vector[i];
     }
-    Fragment<T, Lines> packed;
+    Fragment<T, Count> packed;
 #pragma unroll
-    for (int n = 0; n < Lines * packed.words; ++n) {
+    for (int n = 0; n < Count * packed.words; ++n) {
       const int x = n / packed.words, word = n % packed.words;
       if constexpr (is_half<T>) packed.of[x][word] = T::pack(values[x][2 * word], values[x][2 * word + 1]);
       else packed.of[x][word] = __float_as_uint(values[x][word]);
@@ -46,103 +46,104 @@ struct Operand {
     return packed;
   }
 
-  GC_INLINE float element(int line, Index k) const {
-    const int place = (Vectors == along_k ? k : line) % Width;
-    const auto vector = Vectors == along_k ? load(first + line, k - place) : load(first + line - place, k);
+  GC_INLINE float element(int mn, Index k) const {
+    const int offset = (Order == Major::K ? k : mn) % Width;
+    const auto vector = Order == Major::K ? load(first + mn, k - offset) : load(first + mn - offset, k);
     float found = vector[0];
 #pragma unroll
-    for (int i = 1; i < Width; ++i) found = i == place ? vector[i] : found;
+    for (int i = 1; i < Width; ++i) found = i == offset ? vector[i] : found;
     return found;
   }
 };
 
-template <typename T, int Rows, int Columns, int WarpRows, int WarpColumns>
-class DirectProduct {
-  static constexpr int down = Rows / WarpRows, across = Columns / WarpColumns, slices = 8 / (down * across);
-  static constexpr int a_lines = WarpRows / 8, b_lines = WarpColumns / 8;
-  static constexpr int pitch = Columns + 4, stride = 16 * slices;
+template <typename T, int BlockM, int BlockN, int WarpM, int WarpN>
+class DirectGemm {
+  static constexpr int warps_m = BlockM / WarpM, warps_n = BlockN / WarpN, k_slices = 8 / (warps_m * warps_n);
+  static constexpr int a_rows = WarpM / 8, b_columns = WarpN / 8;
+  static constexpr int pitch = BlockN + 4, block_k = 16 * k_slices;
 
  public:
-  using A = Fragment<T, a_lines>;
-  using B = Fragment<T, b_lines>;
+  static constexpr int shared_bytes = k_slices * BlockM * pitch * sizeof(float);  // for each GEMM of the fusion
+  using A = Fragment<T, a_rows>;
+  using B = Fragment<T, b_columns>;
 
-  template <int Width, Direction Vectors, typename Load, typename Index>
+  template <int Width, Major Order, typename Load, typename Index>
   static GC_INLINE auto a(Load load, Index first_row) {
-    return Operand<T, a_lines, Width, Vectors, Load, Index>{load, first_row + warp_row()};
+    return DirectOperand<T, a_rows, Width, Order, Load, Index>{load, first_row + warp_row()};
   }
 
-  template <int Width, Direction Vectors, typename Load, typename Index>
+  template <int Width, Major Order, typename Load, typename Index>
   static GC_INLINE auto b(Load load, Index first_column) {
-    return Operand<T, b_lines, Width, Vectors, Load, Index>{load, first_column + warp_column()};
+    return DirectOperand<T, b_columns, Width, Order, Load, Index>{load, first_column + warp_column()};
   }
 
-  // All that this warp needs of an operand.
-  template <typename Side, typename Patches, int Steps>
-  static GC_INLINE void fetch(const Side& side, Patches (&patches)[Steps]) {
+  // Loads all the fragments that this warp needs of an operand.
+  template <typename Operand, typename Fragments, int Steps>
+  static GC_INLINE void load_fragments(const Operand& operand, Fragments (&fragments)[Steps]) {
 #pragma unroll
-    for (int step = 0; step < Steps; ++step) patches[step] = side.patch(step * stride + 16 * slice());
+    for (int step = 0; step < Steps; ++step) fragments[step] = operand.fragment(step * block_k + 16 * slice());
   }
 
-  // Leaves the tile of a b in shared memory, as the product with this `number`.
-  template <typename Left, typename Right, int Steps>
-  static GC_INLINE void multiply(int number, const Left& a, const Right& b, int end,
-                                 const A (&of_a)[Steps], const B (&of_b)[Steps]) {
-    DirectProduct product;
+  // Multiplies fragments that are loaded already, and leaves the tile in shared memory as GEMM `number`.
+  template <typename OperandA, typename OperandB, int Steps>
+  static GC_INLINE void mainloop(int number, const OperandA& a, const OperandB& b, int end,
+                                 const A (&a_fragments)[Steps], const B (&b_fragments)[Steps]) {
+    DirectGemm gemm;
 #pragma unroll
-    for (int step = 0; step < Steps; ++step) product.add(of_a[step], of_b[step]);
-    product.deposit(number, a, b, 0, end);
+    for (int step = 0; step < Steps; ++step) gemm.mma_step(a_fragments[step], b_fragments[step]);
+    gemm.store_slice(number, a, b, 0, end);
   }
 
-  // The same for a long k: each step's operands travel while the step before is multiplied.
-  template <typename Left, typename Right, typename Index>
-  static GC_INLINE void multiply(int number, const Left& a, const Right& b, Index first, Index end) {
-    DirectProduct product;
-    A next_a = a.patch(first + 16 * slice());
-    B next_b = b.patch(first + 16 * slice());
+  // The mainloop for a long k: each step's fragments travel while the step before is multiplied.
+  template <typename OperandA, typename OperandB, typename Index>
+  static GC_INLINE void mainloop(int number, const OperandA& a, const OperandB& b, Index first, Index end) {
+    DirectGemm gemm;
+    A next_a = a.fragment(first + 16 * slice());
+    B next_b = b.fragment(first + 16 * slice());
 #pragma unroll 1
-    for (Index k = first + 16 * slice(); k < end; k += stride) {
-      const A of_a = next_a;
-      const B of_b = next_b;
-      next_a = a.patch(k + stride), next_b = b.patch(k + stride);
-      product.add(of_a, of_b);
+    for (Index k = first + 16 * slice(); k < end; k += block_k) {
+      const A this_a = next_a;
+      const B this_b = next_b;
+      next_a = a.fragment(k + block_k), next_b = b.fragment(k + block_k);
+      gemm.mma_step(this_a, this_b);
     }
-    product.deposit(number, a, b, first, end);
+    gemm.store_slice(number, a, b, first, end);
   }
 
   // Starts the `epilogue` on this thread's vector of a `round` of the tile. What it returns finishes
-  // that vector, with the sums of each product.
+  // that vector, with the sums of each GEMM.
   template <int Width, int... Numbers, typename Epilogue, typename Index>
-  static GC_INLINE auto visit(Epilogue epilogue, Index first_row, Index first_column, unsigned round = 0) {
-    const unsigned n = (round * 256 + threadIdx.x) * Width, row = n / Columns % Rows, column = n % Columns;
+  static GC_INLINE auto start_epilogue(Epilogue epilogue, Index first_row, Index first_column, unsigned round = 0) {
+    const unsigned n = (round * 256 + threadIdx.x) * Width, row = n / BlockN % BlockM, column = n % BlockN;
     const auto finish = epilogue(first_row + Index(row), first_column + Index(column));
     return [=] {
-      if (Rows * Columns >= 256 * Width || n < Rows * Columns) finish(total<Width>(Numbers, row, column)...);
+      if (BlockM * BlockN >= 256 * Width || n < BlockM * BlockN) finish(reduce_slices<Width>(Numbers, row, column)...);
     };
   }
 
   template <typename Finish>
-  static GC_INLINE void deliver(Finish finish) {
+  static GC_INLINE void run_epilogue(Finish finish) {
     __syncthreads();
     finish();
     __syncthreads();  // the next tile uses the same memory
   }
 
  private:
-  float sums_[a_lines / 2][b_lines][4] = {}, corrections_[a_lines / 2][b_lines][4] = {};
+  float acc_[a_rows / 2][b_columns][4] = {}, corrections_[a_rows / 2][b_columns][4] = {};
 
-  static GC_INLINE int slice() { return threadIdx.x / 32 / (down * across); }
-  static GC_INLINE int warp_row() { return threadIdx.x / 32 / across % down * WarpRows; }
-  static GC_INLINE int warp_column() { return threadIdx.x / 32 % across * WarpColumns; }
+  static GC_INLINE int slice() { return threadIdx.x / 32 / (warps_m * warps_n); }
+  static GC_INLINE int warp_row() { return threadIdx.x / 32 / warps_n % warps_m * WarpM; }
+  static GC_INLINE int warp_column() { return threadIdx.x / 32 % warps_n * WarpN; }
 
   static GC_INLINE float* at(int number, int slice, int row, int column) {
-    return shared<float>() + ((number * slices + slice) * Rows + row) * pitch + column;
+    return shared<float>() + ((number * k_slices + slice) * BlockM + row) * pitch + column;
   }
 
   template <int Width>
-  static GC_INLINE Vector<float, Width> total(int number, int row, int column) {
+  static GC_INLINE Vector<float, Width> reduce_slices(int number, int row, int column) {
     auto sums = load<Width>(at(number, 0, row, column));
 #pragma unroll
-    for (int slice = 1; slice < slices; ++slice) {
+    for (int slice = 1; slice < k_slices; ++slice) {
       const auto more = load<Width>(at(number, slice, row, column));
 #pragma unroll
       for (int i = 0; i < Width; ++i) sums[i] += more[i];
@@ -150,76 +151,76 @@ class DirectProduct {
     return sums;
   }
 
-  // The parts of tf32.cuh, in four instructions. They are wrong only where a sum ends up not finite.
-  template <int Lines>
-  static GC_INLINE void split(const Fragment<T, Lines>& x, Fragment<T, Lines>& high, Fragment<T, Lines>& low) {
+  // The parts of 3xTF32 (tf32.cuh), in four instructions. They are wrong only where a sum ends up not finite.
+  template <int Count>
+  static GC_INLINE void split_tf32(const Fragment<T, Count>& x, Fragment<T, Count>& high, Fragment<T, Count>& low) {
 #pragma unroll
-    for (int n = 0; n < 4 * Lines; ++n) {
+    for (int n = 0; n < 4 * Count; ++n) {
       const uint32_t bits = x.of[n / 4][n % 4], rounded = (bits + 0x1000) & 0xffffe000;
       high.of[n / 4][n % 4] = rounded;
       low.of[n / 4][n % 4] = __float_as_uint((__uint_as_float(bits) - __uint_as_float(rounded)) * low_scale);
     }
   }
 
-  static GC_INLINE void accumulate(float (&sums)[a_lines / 2][b_lines][4], const A& a, const B& b) {
+  static GC_INLINE void accumulate(float (&acc)[a_rows / 2][b_columns][4], const A& a, const B& b) {
 #pragma unroll
     for (int word = 0; word < A::words; word += 2) {
 #pragma unroll
-      for (int n = 0; n < a_lines / 2 * b_lines; ++n) {
-        const int y = n / b_lines, x = n % b_lines;
+      for (int n = 0; n < a_rows / 2 * b_columns; ++n) {
+        const int y = n / b_columns, x = n % b_columns;
         const auto &upper = a.of[2 * y], &lower = a.of[2 * y + 1];
-        const uint32_t left[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
-        mma<T>(sums[y][x], left, b.of[x][word], b.of[x][word + 1]);
+        const uint32_t a_words[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
+        mma_sync<T>(acc[y][x], a_words, b.of[x][word], b.of[x][word + 1]);
       }
     }
   }
 
-  GC_INLINE void add(const A& a, const B& b) {
+  GC_INLINE void mma_step(const A& a, const B& b) {
     if constexpr (is_half<T>) {
-      accumulate(sums_, a, b);
+      accumulate(acc_, a, b);
     } else {
       A a_high, a_low;
       B b_high, b_low;
-      split(a, a_high, a_low), split(b, b_high, b_low);
-      float highs[a_lines / 2][b_lines][4] = {};
+      split_tf32(a, a_high, a_low), split_tf32(b, b_high, b_low);
+      float highs[a_rows / 2][b_columns][4] = {};
       accumulate(highs, a_high, b_high);
       accumulate(corrections_, a_high, b_low);
       accumulate(corrections_, a_low, b_high);
 #pragma unroll
-      for (int n = 0; n < a_lines * b_lines * 2; ++n) {
-        sums_[n / 4 / b_lines][n / 4 % b_lines][n % 4] += highs[n / 4 / b_lines][n / 4 % b_lines][n % 4];
+      for (int n = 0; n < a_rows * b_columns * 2; ++n) {
+        acc_[n / 4 / b_columns][n / 4 % b_columns][n % 4] += highs[n / 4 / b_columns][n / 4 % b_columns][n % 4];
       }
     }
   }
 
-  template <typename Left, typename Right, typename Index>
-  GC_INLINE void deposit(int number, const Left& a, const Right& b, Index first, Index end) const {
-    const int row = threadIdx.x % 32 / 4 * a_lines, column = threadIdx.x % 4 * 2 * b_lines;
+  template <typename OperandA, typename OperandB, typename Index>
+  GC_INLINE void store_slice(int number, const OperandA& a, const OperandB& b, Index first, Index end) const {
+    const int row = threadIdx.x % 32 / 4 * a_rows, column = threadIdx.x % 4 * 2 * b_columns;
     float* const own = at(number, slice(), warp_row() + row, warp_column() + column);
     bool is_finite = true;
 #pragma unroll
-    for (int y = 0; y < a_lines; ++y) {
-      Vector<float, 2 * b_lines> line;
+    for (int y = 0; y < a_rows; ++y) {
+      Vector<float, 2 * b_columns> values;
 #pragma unroll
-      for (int x = 0; x < 2 * b_lines; ++x) {
-        const int word = y % 2 * 2 + x / b_lines;
-        line[x] = sums_[y / 2][x % b_lines][word];
+      for (int x = 0; x < 2 * b_columns; ++x) {
+        const int word = y % 2 * 2 + x / b_columns;
+        values[x] = acc_[y / 2][x % b_columns][word];
         if constexpr (!is_half<T>) {
-          line[x] = multiply_add(corrections_[y / 2][x % b_lines][word], 1 / low_scale, line[x]);
-          is_finite &= isfinite(line[x]);
+          values[x] = multiply_add(corrections_[y / 2][x % b_columns][word], 1 / low_scale, values[x]);
+          is_finite &= isfinite(values[x]);
         }
       }
-      store(own + y * pitch, line);
+      store(own + y * pitch, values);
     }
     if (is_finite) return;
     // Plain arithmetic knows which infinity or NaN is the right one, if any is.
 #pragma unroll 1
-    for (int n = 0; n < a_lines * 2 * b_lines; ++n) {
-      const int y = n / (2 * b_lines), x = n % (2 * b_lines);
+    for (int n = 0; n < a_rows * 2 * b_columns; ++n) {
+      const int y = n / (2 * b_columns), x = n % (2 * b_columns);
       if (isfinite(own[y * pitch + x])) continue;
       float sum = 0;
 #pragma unroll 1
-      for (Index k = first + 16 * slice(); k < end && sum == sum; k += k % 16 < 15 ? 1 : stride - 15) {
+      for (Index k = first + 16 * slice(); k < end && sum == sum; k += k % 16 < 15 ? 1 : block_k - 15) {
         sum = multiply_add(a.element(row + y, k), b.element(column + x, k), sum);
       }
       own[y * pitch + x] = sum;

@@ -1,5 +1,5 @@
-// A matrix product by wgmma. A producer has the copy engine fill a ring of stages, and a consumer
-// warpgroup for every 64 rows multiplies them.
+// A warp-specialized, persistent GEMM by wgmma. A producer warpgroup fills the pipeline's stages by
+// TMA, and a consumer warpgroup for every 64 rows of the tile multiplies them.
 #pragma once
 
 #include "ampere.cuh"
@@ -9,218 +9,220 @@
 
 namespace gc {
 
-// With two planes, the operands are the high and low parts of tf32.cuh. The blocks of a cluster lie
-// one below the other, and each loads its share of b for all of them. If it `Gathers` an operand, all
-// the producer's threads copy vectors of that. Consumers that `TakeTurns` each have whole tiles, so
-// that one multiplies during the other's epilogue.
-template <typename T, int Rows, int Columns, Direction LinesOfA, Direction LinesOfB, int Planes,
-          int Stages, int Cluster, bool Gathers = false, bool TakeTurns = false>
-class WarpgroupProduct {
-  // A box holds one step's worth of 64 rows of a, or of 64 columns of b.
-  static constexpr int plane_bytes = (Rows + Columns) / 64 * box_bytes;
-  static constexpr int stage_bytes = Planes * plane_bytes, consumer_warps = Rows / 16;
-  static_assert(!TakeTurns || (Rows == 128 && Planes == 1));
-  static constexpr int layers = TakeTurns ? 2 : 1;  // the boxes of a that a consumer has
-  static constexpr bool shifts_registers = Rows > 64;  // two warpgroups can have all they need
+// How two consumer warpgroups share the work. Cooperative ones each take 64 rows of every tile.
+// Ping-pong ones take whole tiles in turn, so that one's mainloop runs during the other's epilogue.
+enum class Schedule { Cooperative, Pingpong };
+
+// With two `Planes`, the operands are the high and low parts of 3xTF32 (tf32.cuh). A cluster's `ClusterM`
+// blocks lie along m, so they need the same tile of B: each loads its share, and multicasts it. With
+// `Im2col`, all the producer's threads copy vectors of a convolution's operand, by cp.async.
+template <typename T, int BlockM, int BlockN, Major MajorA, Major MajorB, int Planes,
+          int Stages, int ClusterM, bool Im2col, Schedule Warpgroups>
+class WgmmaGemm {
+  // A box holds one step's worth of 64 rows of A, or of 64 columns of B.
+  static constexpr int plane_bytes = (BlockM + BlockN) / 64 * box_bytes;
+  static constexpr int stage_bytes = Planes * plane_bytes, consumer_warps = BlockM / 16;
+  static constexpr bool is_pingpong = Warpgroups == Schedule::Pingpong;
+  static_assert(!is_pingpong || (BlockM == 128 && Planes == 1));
+  static constexpr int staging_offset = Stages * stage_bytes;
+  static constexpr int barriers_offset = staging_offset + consumer_warps * staging_bytes;
+  static constexpr int m_boxes = is_pingpong ? 2 : 1;  // the boxes of A that a consumer has
+  static constexpr bool reallocates_registers = BlockM > 64;  // two warpgroups can have all they need
 
   static GC_INLINE char* a(int stage, int plane) { return shared<char>() + stage * stage_bytes + plane * plane_bytes; }
-  static GC_INLINE char* b(int stage, int plane) { return a(stage, plane) + Rows / 64 * box_bytes; }
-  static GC_INLINE char* strip(int warp) { return a(Stages, 0) + warp * strip_bytes; }
-  static GC_INLINE Barrier* full(int stage) { return reinterpret_cast<Barrier*>(strip(consumer_warps)) + stage; }
-  static GC_INLINE Barrier* empty(int stage) { return full(Stages + stage); }
-  static GC_INLINE Barrier* turn(int consumer) { return empty(Stages + consumer); }
+  static GC_INLINE char* b(int stage, int plane) { return a(stage, plane) + BlockM / 64 * box_bytes; }
+  static GC_INLINE char* staging(int warp) { return shared<char>() + staging_offset + warp * staging_bytes; }
+  static GC_INLINE Mbarrier* full(int stage) { return reinterpret_cast<Mbarrier*>(shared<char>() + barriers_offset) + stage; }
+  static GC_INLINE Mbarrier* empty(int stage) { return full(Stages + stage); }
+  static GC_INLINE Mbarrier* turn(int consumer) { return empty(Stages + consumer); }
 
  public:
-  static GC_INLINE void prepare() {
+  static constexpr int shared_bytes = barriers_offset + (2 * Stages + 2) * sizeof(Mbarrier);  // full, empty and turn
+
+  static GC_INLINE void init_pipeline() {
     if (threadIdx.x < Stages) {
-      initialize(full(threadIdx.x), Gathers ? 1 + 128 : 1);
-      initialize(empty(threadIdx.x), consumer_warps / layers * Cluster);
-      if (TakeTurns && threadIdx.x < 2) initialize(turn(threadIdx.x), 4);
-      publish_barriers();
+      mbarrier_init(full(threadIdx.x), Im2col ? 1 + 128 : 1);
+      mbarrier_init(empty(threadIdx.x), consumer_warps / m_boxes * ClusterM);
+      if (is_pingpong && threadIdx.x < 2) mbarrier_init(turn(threadIdx.x), 4);
+      fence_barrier_init();
     }
-    if constexpr (Cluster > 1) meet_cluster();
+    if constexpr (ClusterM > 1) sync_cluster_relaxed();
     else __syncthreads();
   }
 
   static GC_INLINE bool is_producer() { return uniform_warp() < 4; }
 
-  class Producer : Cursor<Stages> {
+  class Producer : PipelineState<Stages> {
    public:
     GC_INLINE Producer() {
-      if constexpr (shifts_registers) give_up_registers<Gathers ? 56 : 24>();
+      if constexpr (reallocates_registers) warpgroup_reg_dealloc<Im2col ? 56 : 24>();
     }
 
-    // The copy engine will bring so many bytes.
-    GC_INLINE void claim_stage(int bytes) {
-      wait_for_next();
-      if (!Gathers || threadIdx.x == 0) arrive_expecting(full(this->stage), bytes);
+    // Waits for the next stage to be empty, and tells its full mbarrier how many bytes TMA will bring.
+    GC_INLINE void acquire(int bytes) {
+      wait_for_empty();
+      if (!Im2col || threadIdx.x == 0) mbarrier_arrive_expect_tx(full(this->stage), bytes);
     }
 
-    GC_INLINE void load_a(int plane, const TensorMap& map, int first_row, int k, int matrix) {
-      load<Rows, LinesOfA, 1>(a(this->stage, plane), map, first_row, k, matrix);
+    GC_INLINE void tma_load_a(int plane, const TensorMap& map, int first_row, int k, int matrix) {
+      load_boxes<BlockM, MajorA, 1>(a(this->stage, plane), map, first_row, k, matrix);
     }
 
-    GC_INLINE void load_b(int plane, const TensorMap& map, int first_column, int k, int matrix) {
-      load<Columns, LinesOfB, Cluster>(b(this->stage, plane), map, first_column, k, matrix);
+    GC_INLINE void tma_load_b(int plane, const TensorMap& map, int first_column, int k, int matrix) {
+      load_boxes<BlockN, MajorB, ClusterM>(b(this->stage, plane), map, first_column, k, matrix);
     }
 
-    // `find(position, k)` gives the `Source` of each vector.
+    // `find(mn, k)` gives the `Im2colSource` of each vector.
     template <typename Find>
-    GC_INLINE void gather_a(int plane, Find find, int first_row, int k) {
-      gather<Rows, LinesOfA>(a(this->stage, plane), find, first_row, k);
+    GC_INLINE void im2col_load_a(int plane, Find find, int first_row, int k) {
+      load_im2col<BlockM, MajorA>(a(this->stage, plane), find, first_row, k);
     }
 
     template <typename Find>
-    GC_INLINE void gather_b(int plane, Find find, int first_column, int k) {
-      gather<Columns, LinesOfB>(b(this->stage, plane), find, first_column, k);
+    GC_INLINE void im2col_load_b(int plane, Find find, int first_column, int k) {
+      load_im2col<BlockN, MajorB>(b(this->stage, plane), find, first_column, k);
     }
 
-    GC_INLINE void end_gathers() { arrive_after_copies(full(this->stage)); }
+    GC_INLINE void commit_im2col() { cp_async_mbarrier_arrive(full(this->stage)); }
 
-    // A block must not end while its copies, or another block, may still arrive at its barriers.
-    GC_INLINE void wait_for_consumers() {
-      for (int stage = 0; (Cluster > 1 || Gathers) && stage < Stages; ++stage) wait_for_next();
+    // A block must not end while its copies, or another block, may still arrive at its mbarriers.
+    GC_INLINE void tail() {
+      for (int stage = 0; (ClusterM > 1 || Im2col) && stage < Stages; ++stage) wait_for_empty();
     }
 
    private:
-    GC_INLINE void wait_for_next() {
+    GC_INLINE void wait_for_empty() {
       this->advance();
-      wait(empty(this->stage), this->parity ^ 1);
+      mbarrier_wait(empty(this->stage), this->phase ^ 1);
     }
 
-    template <int Extent, Direction Lines, int Blocks>
-    GC_INLINE void load(char* to, const TensorMap& map, int first, int k, int matrix) {
-      if (Gathers && threadIdx.x != 0) return;
+    template <int BlockMN, Major Order, int Multicast>
+    GC_INLINE void load_boxes(char* to, const TensorMap& map, int first_mn, int k, int matrix) {
+      if (Im2col && threadIdx.x != 0) return;
 #pragma unroll
-      for (int n = 0; n < Extent / 64; n += Blocks) {
-        const int box = n + blockIdx.x % Blocks, position = first + 64 * box;
-        if (box >= Extent / 64) break;
-        load_box<Blocks>(to + box * box_bytes, map, Lines == along_k ? k : position,
-                         Lines == along_k ? position : k, matrix, full(this->stage));
+      for (int n = 0; n < BlockMN / 64; n += Multicast) {
+        const int box = n + blockIdx.x % Multicast, mn = first_mn + 64 * box;
+        if (box >= BlockMN / 64) break;
+        tma_load<Multicast>(to + box * box_bytes, map, Order == Major::K ? k : mn,
+                            Order == Major::K ? mn : k, matrix, full(this->stage));
       }
     }
 
-    // Eight threads share a line, and swizzle it as the copy engine would.
-    template <int Extent, Direction Lines, typename Find>
-    static GC_INLINE void gather(char* to, Find find, int first, int k) {
-      const int own = threadIdx.x / 8, at = threadIdx.x % 8 * (16 / sizeof(T));
-      to += own * 128 + (threadIdx.x % 8 ^ own % 8) * 16;
+    // Eight threads share a box's row of 128 bytes, and swizzle it as TMA would.
+    template <int BlockMN, Major Order, typename Find>
+    static GC_INLINE void load_im2col(char* to, Find find, int first_mn, int k) {
+      const int row = threadIdx.x / 8, at = threadIdx.x % 8 * (16 / sizeof(T));
+      to += row * 128 + (threadIdx.x % 8 ^ row % 8) * 16;
 #pragma unroll
-      for (int n = 0; n < Extent; n += 16) {
-        const Source from = Lines == along_k ? find(first + n + own, k + at) : find(first + n / 64 * 64 + at, k + n % 64 + own);
-        copy_async(to + n * 128, from.address, 16 * from.is_inside);
+      for (int n = 0; n < BlockMN; n += 16) {
+        const Im2colSource from = Order == Major::K ? find(first_mn + n + row, k + at) : find(first_mn + n / 64 * 64 + at, k + n % 64 + row);
+        cp_async(to + n * 128, from.address, 16 * from.is_inside);
       }
     }
   };
 
-  class Consumer : Cursor<Stages> {
-    using Sums = float[Columns / 2];
+  class Consumer : PipelineState<Stages> {
+    using Accumulators = float[BlockN / 2];
 
    public:
     GC_INLINE Consumer() : warp_(uniform_warp() - 4) {
-      if constexpr (shifts_registers) take_registers<Gathers ? 224 : 240>();
+      if constexpr (reallocates_registers) warpgroup_reg_alloc<Im2col ? 224 : 240>();
     }
 
-    // Whether the next tile is this consumer's. If so, it waits until the other has its last stage.
+    // Ping-pong: whether the next tile is this consumer's. If so, it waits until the other has its last stage.
     GC_INLINE bool takes_turn(int steps) {
-      const int number = warp_ / 4;
-      const bool is_own = tiles_++ % 2 == number;
-      if (is_own) wait(turn(number), tiles_ / 2 % 2 ^ 1);
+      const int warpgroup = warp_ / 4;
+      const bool is_own = tiles_++ % 2 == warpgroup;
+      if (is_own) mbarrier_wait(turn(warpgroup), tiles_ / 2 % 2 ^ 1);
       else this->skip(steps);
       return is_own;
     }
 
-    // A step's products are started before the last step's are waited for.
-    GC_INLINE void multiply(int steps) {
-      [[maybe_unused]] Sums highs, corrections;
-      if constexpr (Planes == 2) for_each([&](int n) { sums_[0][n] = 0; });
+    // A step's wgmmas are started before the last step's are waited for, so the tensor cores never drain.
+    GC_INLINE void mainloop(int steps) {
+      [[maybe_unused]] Accumulators highs, corrections;
+      if constexpr (Planes == 2) unrolled<BlockN / 2>([&](int n) { acc_[0][n] = 0; });
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         const int last_stage = this->stage;
         this->advance();
-        wait(full(this->stage), this->parity);
-        if constexpr (Gathers) show_copies_to_products();
-        begin_products();
+        mbarrier_wait(full(this->stage), this->phase);
+        if constexpr (Im2col) fence_proxy_async();
+        wgmma_fence();
         if constexpr (Planes == 1) {
 #pragma unroll
-          for (int layer = 0; layer < layers; ++layer) start(sums_[layer], 0, 0, step > 0, layer);
+          for (int m_box = 0; m_box < m_boxes; ++m_box) start_wgmmas(acc_[m_box], 0, 0, step > 0, m_box);
         } else {
-          start(highs, 0, 0, false);
-          commit_products();
-          start(corrections, 0, 1, step > 0);
-          start(corrections, 1, 0, true);
+          start_wgmmas(highs, 0, 0, false);
+          wgmma_commit();
+          start_wgmmas(corrections, 0, 1, step > 0);
+          start_wgmmas(corrections, 1, 0, true);
         }
-        commit_products();
-        wait_for_products<1>();
+        wgmma_commit();
+        wgmma_wait<1>();
         if (step > 0) release(last_stage);
         if constexpr (Planes == 2) {
-          pin(highs);
-          for_each([&](int n) { sums_[0][n] += highs[n]; });
+          fence_operand(highs);
+          unrolled<BlockN / 2>([&](int n) { acc_[0][n] += highs[n]; });
         }
       }
-      if (TakeTurns && threadIdx.x % 32 == 0) arrive(turn(1 - warp_ / 4));
-      wait_for_products<0>();
+      if (is_pingpong && threadIdx.x % 32 == 0) mbarrier_arrive(turn(1 - warp_ / 4));
+      wgmma_wait<0>();
       release(this->stage);
 #pragma unroll
-      for (Sums& sums : sums_) pin(Planes == 1 ? sums : corrections);
-      if constexpr (Planes == 2) for_each([&](int n) { sums_[0][n] = corrected(sums_[0][n], corrections[n]); });
+      for (Accumulators& acc : acc_) fence_operand(Planes == 1 ? acc : corrections);
+      if constexpr (Planes == 2) unrolled<BlockN / 2>([&](int n) { acc_[0][n] = add_correction(acc_[0][n], corrections[n]); });
     }
 
     // Has L2 fetch this warp's rows of an M x N array, which the epilogue will read.
     template <int64_t M, int64_t N, typename Element, typename Index>
-    GC_INLINE void expect(const Element* array, Index first_row, Index first_column) const {
-      constexpr int line = 128 / sizeof(Element);
-      const Index row = first_row + own_row(threadIdx.x / 16 % layers) + threadIdx.x % 16;
+    GC_INLINE void prefetch_rows(const Element* array, Index first_row, Index first_column) const {
+      constexpr int cache_line = 128 / sizeof(Element);
+      const Index row = first_row + own_row(threadIdx.x / 16 % m_boxes) + threadIdx.x % 16;
 #pragma unroll
-      for (int n = 0; n < Columns; n += 2 / layers * line) {
-        const int at = n + threadIdx.x % 32 / (16 * layers) * line;
-        if (row < M && at < Columns && first_column + at < N) prefetch(array + row * N + first_column + at);
+      for (int n = 0; n < BlockN; n += 2 / m_boxes * cache_line) {
+        const int at = n + threadIdx.x % 32 / (16 * m_boxes) * cache_line;
+        if (row < M && at < BlockN && first_column + at < N) prefetch(array + row * N + first_column + at);
       }
     }
 
     template <typename Result, int Width, int Overlap, typename Epilogue, typename Index>
-    GC_INLINE void deliver(Epilogue epilogue, Index first_row, Index first_column) const {
+    GC_INLINE void run_epilogue(Epilogue epilogue, Index first_row, Index first_column) const {
 #pragma unroll
-      for (int layer = 0; layer < layers; ++layer) {
-        deliver_strip<Result, Width, Columns, Overlap>(sums_[layer], strip(warp_), epilogue,
-                                                       first_row + own_row(layer), first_column);
+      for (int m_box = 0; m_box < m_boxes; ++m_box) {
+        warp_epilogue<Result, Width, BlockN, Overlap>(acc_[m_box], staging(warp_), epilogue,
+                                                      first_row + own_row(m_box), first_column);
       }
     }
 
    private:
-    GC_INLINE int own_row(int layer) const { return 16 * (TakeTurns ? warp_ % 4 + 4 * layer : warp_); }
+    GC_INLINE int own_row(int m_box) const { return 16 * (is_pingpong ? warp_ % 4 + 4 * m_box : warp_); }
 
-    template <typename Visit>
-    static GC_INLINE void for_each(Visit visit) {
-#pragma unroll
-      for (int n = 0; n < Columns / 2; ++n) visit(n);
+    template <Major Order>
+    static GC_INLINE uint64_t descriptor(const char* boxes, int k_quarter) {
+      return smem_descriptor(boxes + k_quarter * (Order == Major::K ? 32 : 16 * 128));
     }
 
-    template <Direction Lines>
-    static GC_INLINE uint64_t quarter_of(const char* boxes, int quarter) {
-      return describe(boxes + quarter * (Lines == along_k ? 32 : 16 * 128));
-    }
-
-    GC_INLINE void start(Sums& sums, int plane_of_a, int plane_of_b, bool adds, int layer = 0) const {
-      const char* const rows = a(this->stage, plane_of_a) + (TakeTurns ? layer : warp_ / 4) * box_bytes;
+    GC_INLINE void start_wgmmas(Accumulators& acc, int plane_a, int plane_b, bool accumulates, int m_box = 0) const {
+      const char* const rows = a(this->stage, plane_a) + (is_pingpong ? m_box : warp_ / 4) * box_bytes;
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        wgmma<T, LinesOfA == across_k, LinesOfB == across_k>(
-            sums, quarter_of<LinesOfA>(rows, quarter), quarter_of<LinesOfB>(b(this->stage, plane_of_b), quarter),
-            adds || quarter > 0);
+      for (int k_quarter = 0; k_quarter < 4; ++k_quarter) {
+        wgmma_ss<T, MajorA == Major::MN, MajorB == Major::MN>(
+            acc, descriptor<MajorA>(rows, k_quarter), descriptor<MajorB>(b(this->stage, plane_b), k_quarter),
+            accumulates || k_quarter > 0);
       }
     }
 
     static GC_INLINE void release(int stage) {
       const int lane = threadIdx.x % 32;
-      if (lane >= Cluster) return;
-      if constexpr (Cluster > 1) arrive_at(empty(stage), lane);
-      else arrive(empty(stage));
+      if (lane >= ClusterM) return;
+      if constexpr (ClusterM > 1) mbarrier_arrive_remote(empty(stage), lane);
+      else mbarrier_arrive(empty(stage));
     }
 
     const int warp_;
     unsigned tiles_ = 0;
-    Sums sums_[layers];
+    Accumulators acc_[m_boxes];
   };
 };
 

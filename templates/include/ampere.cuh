@@ -1,4 +1,4 @@
-// The instructions of products by mma.sync: those of sm_80, and what stands in for them on sm_75.
+// The instructions of a GEMM by mma.sync: those of sm_80, and what stands in for them on sm_75.
 // Each has a twin in emulator/ampere_twins.h.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace gc {
 
-// What a register holds of an operand: two 16-bit floats, or one wider number.
+// What one register of an operand's fragment holds: two 16-bit floats, or one wider number.
 template <typename T> struct WordOf { using Type = uint32_t; };
 template <> struct WordOf<double> { using Type = double; };
 template <typename T> using Word = typename WordOf<T>::Type;
@@ -21,30 +21,30 @@ namespace gc {
 
 #if __CUDA_ARCH__ >= 800
 // Starts to copy `bytes` to shared memory, and fills the rest of 16 with zeros.
-GC_INLINE void copy_async(void* to, const void* from, int bytes) {
+GC_INLINE void cp_async(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-GC_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+GC_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
-GC_INLINE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
+GC_INLINE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory"); }
 #else
-#define GC_LACKS_ASYNC_COPIES
+#define GC_LACKS_CP_ASYNC
 
-GC_INLINE void commit_copies() {}
-template <int Pending> GC_INLINE void wait_for_copies() {}
+GC_INLINE void cp_async_commit() {}
+template <int Pending> GC_INLINE void cp_async_wait() {}
 #endif
 
-// Four matrices of 8 rows of 16 bytes. Each lane names a row, and gets a word of each matrix.
-template <bool Transposes>
-GC_INLINE void load_matrices(uint32_t (&words)[4], const void* row) {
+// Loads four matrices of 8 rows of 16 bytes. Each lane names a row, and gets a word of each matrix.
+template <bool Trans>
+GC_INLINE void ldmatrix(uint32_t (&words)[4], const void* row) {
 #define GC_LDMATRIX(modifier)                                                            \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])         \
                : "r"(shared_address(row)) : "memory")
-  if constexpr (Transposes) GC_LDMATRIX(".trans");
+  if constexpr (Trans) GC_LDMATRIX(".trans");
   else GC_LDMATRIX("");
 #undef GC_LDMATRIX
 }
@@ -54,12 +54,12 @@ GC_INLINE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
-// The warp adds a product of 16 rows and 8 columns, 8 words deep, to four sums in each lane.
+// One m16n8 MMA, 8 words deep in k: the warp adds a b to four accumulators in each lane.
 template <typename T>
-GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1) {
+GC_INLINE void mma_sync(Wide<T>* acc, const Word<T> (&a)[4], Word<T> b0, Word<T> b1) {
 #define GC_MMA(types, sum, word)                                                              \
   asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                \
+      : sum(acc[0]), sum(acc[1]), sum(acc[2]), sum(acc[3])                                    \
       : word(a[0]), word(a[1]), word(a[2]), word(a[3]), word(b0), word(b1))
   if constexpr (is_same<T, bfloat16>) {
     GC_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f", "r");
@@ -70,7 +70,7 @@ GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1)
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[2 * n]), "r"(a[2 * n + 1]), "r"(n ? b1 : b0));
+          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3]) : "r"(a[2 * n]), "r"(a[2 * n + 1]), "r"(n ? b1 : b0));
     }
 #endif
   } else if constexpr (is_same<T, float>) {
@@ -82,7 +82,7 @@ GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1)
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+d"(sums[n % 2 * 2]), "+d"(sums[n % 2 * 2 + 1]) : "d"(a[n]), "d"(n < 2 ? b0 : b1));
+          : "+d"(acc[n % 2 * 2]), "+d"(acc[n % 2 * 2 + 1]) : "d"(a[n]), "d"(n < 2 ? b0 : b1));
     }
 #endif
   }
@@ -95,11 +95,11 @@ GC_INLINE void mma(Wide<T>* sums, const Word<T> (&a)[4], Word<T> b0, Word<T> b1)
 
 namespace gc {
 
-// Sixteen columns, whose words lie as those of the rows do.
+// Two MMAs side by side, for a fragment of B whose 16 columns lie as the 16 rows of A's do.
 template <typename T>
-GC_INLINE void mma_square(Wide<T>* sums, const Word<T> (&left)[4], const Word<T> (&right)[4]) {
-  mma<T>(sums, left, right[0], right[2]);
-  mma<T>(sums + 4, left, right[1], right[3]);
+GC_INLINE void mma_16x16(Wide<T>* acc, const Word<T> (&a)[4], const Word<T> (&b)[4]) {
+  mma_sync<T>(acc, a, b[0], b[2]);
+  mma_sync<T>(acc + 4, a, b[1], b[3]);
 }
 
 }  // namespace gc

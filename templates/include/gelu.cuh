@@ -1,5 +1,5 @@
 // GELU, its approximation, and their derivatives, in few instructions: they are often the epilogue
-// that a product waits for.
+// that a GEMM waits for.
 #pragma once
 
 #include "math.cuh"

@@ -24,9 +24,9 @@ GC_INLINE T* shared() {
 
 GC_INLINE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-constexpr int64_t longest_wait = 1ll << 34;  // cycles: about ten seconds
+constexpr int64_t timeout_cycles = 1ll << 34;  // about ten seconds
 
-// From sm_90 on. As a template, it costs older cards nothing unless it is called.
+// The cluster's barrier, from sm_90 on. As a template, it costs older cards nothing unless it is called.
 template <typename = void>
 GC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -40,7 +40,7 @@ GC_INLINE void add_release(unsigned* word, unsigned term) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
 }
 
-// Whole, and coherent across the card, but in no order with other accesses.
+// A relaxed access is whole, and coherent across the card, but in no order with other accesses.
 GC_INLINE uint64_t load_relaxed(const uint64_t* word) {
   uint64_t value;
   asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -51,10 +51,10 @@ GC_INLINE void store_relaxed(uint64_t* word, uint64_t value) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" :: "l"(word), "l"(value) : "memory");
 }
 
-// Bounds the wait for a word to change: a bug ends in a fault, not in a hung card.
-struct Patience {
-  int64_t limit = clock64() + longest_wait;
-  GC_INLINE void spend(const unsigned*) const {
+// Bounds a spin on a word: a bug ends in a fault, not in a hung card.
+struct SpinWait {
+  int64_t limit = clock64() + timeout_cycles;
+  GC_INLINE void pause(const unsigned*) const {
     if (clock64() > limit) __trap();
   }
 };
@@ -70,14 +70,14 @@ GC_INLINE void expect_aligned(const void*, int) {}
 // A buffer that lies within a larger one. The emulator guards its ends.
 GC_INLINE void* inner_buffer(void* address, int64_t) { return address; }
 
-// To within two units in the last place. What would be subnormal is zero.
+// 2^x, to within two units in the last place. What would be subnormal is zero.
 GC_INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// To within a unit in the last place, of numbers that are normal and have normal reciprocals. A
-// division would branch, which keeps neighbours from overlapping.
+// 1 / x to within a unit in the last place, if both are normal numbers. A division would branch,
+// which keeps neighbours from overlapping.
 GC_INLINE float near_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -1,8 +1,8 @@
-// float32 products from three TF32 ones: a b = high(a) high(b) + high(a) low(b) + low(a) high(b),
-// to within 2^-22.
+// 3xTF32: a float32 GEMM from three TF32 ones. With x = high(x) + low(x), where each part has 11 bits,
+// a b = high(a) high(b) + high(a) low(b) + low(a) high(b), less a low(a) low(b) that is within 2^-22 of it.
 //
-// Tensor cores round their sums toward zero, so the high product leaves them after every step and
-// is added up outside. The corrections are a thousand times smaller, and can stay.
+// Tensor cores round their accumulators toward zero, so the high term leaves them after every step and
+// is added up outside. The two corrections are a thousand times smaller, and can stay.
 #pragma once
 
 #include "math.cuh"
@@ -12,22 +12,22 @@ namespace gc {
 // Keeps the low parts of tiny numbers from underflowing. More could make a correction overflow.
 constexpr float low_scale = 1024;
 
-// Finite if x is, and zero only if x is, so that the high product alone has the right infinities
-// and NaNs.
+// The high part is finite if x is, and zero only if x is, so that the high term alone has the right
+// infinities and NaNs.
 GC_INLINE float tf32_high(float x) {
   const uint32_t bits = __float_as_uint(x), rounded = ((bits & 0x7fffffff) + 0x1000) & 0xffffe000;
   const uint32_t magnitude = minimum(maximum(rounded, 0x2000u), 0x7f7fe000u);
   return x != x ? nan : x == 0 || isinf(x) ? x : __uint_as_float(bits & 0x80000000 | magnitude);
 }
 
-// Rounded at twice its size, where the largest floats' low parts cannot round up to an overflow.
+// The low part is rounded at twice its size, where the largest floats' cannot round up to an overflow.
 GC_INLINE float tf32_low(float x, float high) {
   return isfinite(x) ? tf32_high((x - high) * (2 * low_scale)) / 2 : 0;
 }
 
 // An infinity makes nonsense of the correction, and needs none.
-GC_INLINE float corrected(float high_product, float correction) {
-  return isfinite(correction) ? multiply_add(correction, 1 / low_scale, high_product) : high_product;
+GC_INLINE float add_correction(float high_sum, float correction) {
+  return isfinite(correction) ? multiply_add(correction, 1 / low_scale, high_sum) : high_sum;
 }
 
 }  // namespace gc

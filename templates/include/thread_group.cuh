@@ -1,4 +1,4 @@
-// Threads that work together on one line. They always combine in the same order.
+// Reductions and scans among the threads that share a row or a column, always in the same order.
 #pragma once
 
 #include "math.cuh"
@@ -15,33 +15,35 @@ GC_INLINE T shuffle(T x, int lane) { return T(__shfl_sync(all_lanes, +x, lane));
 template <typename T>
 GC_INLINE T shuffle_xor(T x, int distance) { return T(__shfl_xor_sync(all_lanes, +x, distance)); }
 
-// `Lanes` threads, `Abreast` apart. The threads in between belong to the neighbouring teams.
-template <int Lanes, int Abreast>
-struct Team {
-  static constexpr int span = Lanes * Abreast;
+// `Lanes` threads, `Stride` apart. The threads in between belong to the neighbouring groups.
+template <int Lanes, int Stride>
+struct ThreadGroup {
+  static constexpr int span = Lanes * Stride, apart = Stride > 32 ? Stride : 32;
+  static constexpr int slots = Lanes > 1 && span > 32 ? span / apart : 0;  // one for each warp that the group spans
+  template <int Threads, typename Value>
+  static constexpr int shared_bytes = Threads / Lanes * slots * sizeof(Value);
 
-  static GC_INLINE int lane() { return threadIdx.x / Abreast % Lanes; }
-  static GC_INLINE int number() { return threadIdx.x / span * Abreast + threadIdx.x % Abreast; }
+  static GC_INLINE int lane() { return threadIdx.x / Stride % Lanes; }
+  static GC_INLINE int index() { return threadIdx.x / span * Stride + threadIdx.x % Stride; }
 
-  // Leaves every lane with the combination of all the lanes' values.
-  template <typename T, int N, typename Combine>
-  static GC_INLINE void combine(Vector<T, N>& values, Combine op) {
+  // Leaves every lane with the reduction of all the lanes' values: by a butterfly of shuffles within
+  // each warp, and then through shared memory.
+  template <typename T, int N, typename Op>
+  static GC_INLINE void all_reduce(Vector<T, N>& values, Op op) {
 #pragma unroll
-    for (int distance = Abreast; distance < (span < 32 ? span : 32); distance *= 2) {
+    for (int distance = Stride; distance < (span < 32 ? span : 32); distance *= 2) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] = op(values[i], shuffle_xor(values[i], distance));
     }
-    if constexpr (Lanes > 1 && span > 32) {
-      // One slot for each warp that holds some of the team's lanes.
-      constexpr int apart = Abreast > 32 ? Abreast : 32, slots = span / apart;
+    if constexpr (slots > 0) {
       Vector<T, N>* const ours =
-          shared<Vector<T, N>>() + threadIdx.x / span * slots * Abreast + threadIdx.x % Abreast;
-      if (threadIdx.x % apart < Abreast) ours[threadIdx.x % span / apart * Abreast] = values;
+          shared<Vector<T, N>>() + threadIdx.x / span * slots * Stride + threadIdx.x % Stride;
+      if (threadIdx.x % apart < Stride) ours[threadIdx.x % span / apart * Stride] = values;
       __syncthreads();
       values = ours[0];
 #pragma unroll 8
       for (int slot = 1; slot < slots; ++slot) {
-        const Vector<T, N> theirs = ours[slot * Abreast];
+        const Vector<T, N> theirs = ours[slot * Stride];
 #pragma unroll
         for (int i = 0; i < N; ++i) values[i] = op(values[i], theirs[i]);
       }
@@ -49,25 +51,25 @@ struct Team {
     }
   }
 
-  template <typename T, typename Combine>
-  static GC_INLINE void combine(T& value, Combine op) {
+  template <typename T, typename Op>
+  static GC_INLINE void all_reduce(T& value, Op op) {
     Vector<T, 1> one = {{value}};
-    combine(one, op);
+    all_reduce(one, op);
     value = one[0];
   }
 };
 
-// `carried` plus the terms of this lane and those before it. `carried` then takes in all the terms.
+// A Kogge-Stone scan: `carry` plus the terms of this lane and those before it. `carry` then takes in all the terms.
 template <int Lanes, typename T>
-GC_INLINE T running_total(T term, T& carried) {
+GC_INLINE T inclusive_scan(T term, T& carry) {
   const int lane = threadIdx.x % Lanes;
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) {
     const T earlier = shuffle(term, (lane - distance) & 31);
     if (lane >= distance) term = add(earlier, term);
   }
-  const T total = add(carried, term);
-  carried = Lanes > 1 ? shuffle(total, Lanes - 1) : total;
+  const T total = add(carry, term);
+  carry = Lanes > 1 ? shuffle(total, Lanes - 1) : total;
   return total;
 }
 

@@ -8,33 +8,33 @@
 
 namespace gc {
 
-// Whatever any thread stored before `sync` is seen by all of them after it.
-struct Block {
+// The barriers of a block, a cluster and a grid. What any thread stored before `sync`, all see after it.
+struct BlockBarrier {
   GC_INLINE void sync() { __syncthreads(); }
 };
 
-struct Cluster {
+struct ClusterBarrier {
   template <typename = void>
   GC_INLINE void sync() { sync_cluster(); }
 };
 
-// One round of arrivals adds up to the top bit. So the word never needs a reset, even between
-// launches, of which the runtime allows one at a time.
+// The grid barrier's counter. One round of arrivals adds up to the top bit, which is thus the phase. So
+// it never needs a reset, even between launches, of which the runtime allows one at a time.
 static __device__ unsigned grid_arrivals;
 
-// The launch is cooperative, so all the blocks are resident.
+// A grid barrier can spin, since the launch is cooperative, and so all the blocks are resident.
 template <unsigned Blocks>
-class Grid {
+class GridBarrier {
  public:
-  GC_INLINE Grid() : phase_(threadIdx.x == 0 ? load_acquire(&grid_arrivals) : 0) {}
+  GC_INLINE GridBarrier() : phase_(threadIdx.x == 0 ? load_acquire(&grid_arrivals) : 0) {}
 
   GC_INLINE void sync() {
     __syncthreads();
     if (threadIdx.x == 0) {
       add_release(&grid_arrivals, blockIdx.x == 0 ? top - (Blocks - 1) : 1);
       pause_before_polling();
-      for (Patience patience; ((load_acquire(&grid_arrivals) ^ phase_) & top) == 0;) {
-        patience.spend(&grid_arrivals);
+      for (SpinWait spin; ((load_acquire(&grid_arrivals) ^ phase_) & top) == 0;) {
+        spin.pause(&grid_arrivals);
       }
       phase_ ^= top;
     }
@@ -50,13 +50,13 @@ class Grid {
 // memory, since widening it would wait for the load.
 template <typename T, int N>
 struct Cached : Vector<T, N> {
-  // For what no other thread changes.
+  // Loads a vector that no other thread changes, in the first step alone.
   GC_INLINE auto once(bool is_first, const T* from) {
     if (is_first) fetch(from);
     return load<N>(this->elements);
   }
 
-  // For a slice: the next step's, `distance` away, travels while this step computes.
+  // Loads a slice's vector: the next step's, `distance` away, is prefetched while this step computes.
   GC_INLINE auto ahead(bool is_first, const T* from, int64_t distance) {
     const auto now = once(is_first, from);
     fetch(from + distance);
@@ -70,16 +70,16 @@ struct Cached : Vector<T, N> {
   }
 };
 
-// Deals a part's tiles in turn to `Takers` of the blocks, from block `First` on.
-template <int Tiles, int First, int Takers, int Blocks, typename Part, typename... Pointers>
-GC_INLINE void deal(const Part& part, Pointers... pointers) {
+// Runs a fusion's tiles round-robin on `Count` of the blocks, from block `First` on.
+template <int Tiles, int First, int Count, int Blocks, typename Fusion, typename... Pointers>
+GC_INLINE void for_each_tile(const Fusion& fusion, Pointers... pointers) {
   const int rank = (blockIdx.x + Blocks - First) % Blocks;
-  if (rank >= Takers) return;
-  if constexpr (Tiles == Takers) {
-    part(rank, pointers...);
+  if (rank >= Count) return;
+  if constexpr (Tiles == Count) {
+    fusion(rank, pointers...);
   } else {
 #pragma unroll 1
-    for (int tile = rank; tile < Tiles; tile += Takers) part(tile, pointers...);
+    for (int tile = rank; tile < Tiles; tile += Count) fusion(tile, pointers...);
   }
 }
 
@@ -94,7 +94,7 @@ GC_INLINE T* place(void* memory, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(memory) + offset);
 }
 
-// The same for an array of `count` elements that a step computes.
+// Places an array of `count` elements that a step computes, so that the emulator can guard its ends.
 template <typename T>
 GC_INLINE T* place(void* memory, int64_t offset, int64_t count) {
   return static_cast<T*>(inner_buffer(place<T>(memory, offset), count * sizeof(T)));

@@ -150,7 +150,7 @@ def test_a_barrier_that_never_opens_is_an_error(cuda_device):
         with running_loops("grid"):
             program = invented_cell(1, 64, on=sys.argv[1], steps=3)
             code = program.plan().kernels[-1].code
-        code.source = re.sub(r"Grid<(\d+)>", r"Grid<\1 + 1>", code.source)
+        code.source = re.sub(r"GridBarrier<(\d+)>", r"GridBarrier<\1 + 1>", code.source)
         try:
             program(xs=np.ones((3, 1, 64))).numpy()
         except graphc.Error as error:

@@ -22,7 +22,8 @@ __device__ __forceinline__ void attention_k0_fusion0(
     const gc::TensorMap& query_map,
     const gc::TensorMap& key_map,
     const gc::TensorMap& value_map) {
-  using Share = gc::Share<4, 16, 16, 4096, 4096, true, gc::of_queries, 128, 128>;
+  using WorkTile = gc::WorkTile</*Batch=*/4, /*HeadsQ=*/16, /*HeadsK=*/16, /*SeqlenQ=*/4096, /*SeqlenK=*/4096, /*Causal=*/true,
+                                gc::Owns::Queries, /*BlockM=*/128, /*BlockN=*/128>;
   const auto length = [&](const int64_t batch) {
     gc::Vector<int, 1> values;
     values[0] = 4096;
@@ -33,17 +34,18 @@ __device__ __forceinline__ void attention_k0_fusion0(
     values[0] = 0.0f;
   return values;
   };
-  const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
-  const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention_gradient_out};
-  const gc::Result<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention_gradient2_out};
-  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
+  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention_gradient_out};
+  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention_gradient2_out};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
 
-  const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
-  const auto work = [&](auto& engine, const Share& share) {
-    gc::attend(engine, share, scores, output_result, lse_result, residual_result);
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const auto compute = [&](auto& engine, const WorkTile& work) {
+    gc::attention_forward(engine, work, softmax, output_result, lse_result, residual_result);
   };
-  using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 1, 2, 4>;
-  Engine::run(shares, query_map, query_map, key_map, value_map, work);
+  using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 128, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/1, /*OwnStages=*/2, /*Stages=*/4>;
+  static_assert(Engine::shared_bytes <= 229632);
+  Engine::run(scheduler, query_map, query_map, key_map, value_map, compute);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attention_attention_gradient_k0(
@@ -73,9 +75,9 @@ __device__ __forceinline__ void attention_gradient_k1_fusion0(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ attention_in,
     float* __restrict__ attention_gradient_out) {
-  const gc::Team<8, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number();
+  const gc::ThreadGroup</*Lanes=*/8, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index();
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -88,7 +90,8 @@ __device__ __forceinline__ void attention_gradient_k1_fusion0(
       sum0 = gc::add(sum0, q_0[i] * attention_1[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 0);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     attention_gradient_out[line] = sum0;
@@ -129,7 +132,8 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
     const gc::TensorMap& grad_map,
     const gc::TensorMap& key_map,
     const gc::TensorMap& value_map) {
-  using Share = gc::Share<4, 16, 16, 4096, 4096, true, gc::of_queries, 128, 128>;
+  using WorkTile = gc::WorkTile</*Batch=*/4, /*HeadsQ=*/16, /*HeadsK=*/16, /*SeqlenQ=*/4096, /*SeqlenK=*/4096, /*Causal=*/true,
+                                gc::Owns::Queries, /*BlockM=*/128, /*BlockN=*/128>;
   const auto length = [&](const int64_t batch) {
     gc::Vector<int, 1> values;
     values[0] = 4096;
@@ -158,15 +162,16 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
     values[0] = attention_gradient_0;
   return values;
   };
-  const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> query_result{attention_gradient_out};
-  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> query_result{attention_gradient_out};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
 
-  const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
-  const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_queries(engine, share, scores, lse, residual, delta, query_result);
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const auto compute = [&](auto& engine, const WorkTile& work) {
+    gc::attention_backward_dq(engine, work, softmax, lse, residual, delta, query_result);
   };
-  using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 128, 128, 128, 2, 1, 4>;
-  Engine::run(shares, query_map, grad_map, key_map, value_map, work);
+  using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 128, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/2, /*OwnStages=*/1, /*Stages=*/4>;
+  static_assert(Engine::shared_bytes <= 229632);
+  Engine::run(scheduler, query_map, grad_map, key_map, value_map, compute);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
@@ -215,7 +220,8 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
     const gc::TensorMap& grad_map,
     const gc::TensorMap& key_map,
     const gc::TensorMap& value_map) {
-  using Share = gc::Share<4, 16, 16, 4096, 4096, true, gc::of_keys, 128, 64>;
+  using WorkTile = gc::WorkTile</*Batch=*/4, /*HeadsQ=*/16, /*HeadsK=*/16, /*SeqlenQ=*/4096, /*SeqlenK=*/4096, /*Causal=*/true,
+                                gc::Owns::Keys, /*BlockM=*/128, /*BlockN=*/64>;
   const auto length = [&](const int64_t batch) {
     gc::Vector<int, 1> values;
     values[0] = 4096;
@@ -253,16 +259,17 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
     }
   return values;
   };
-  const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> key_result{attention_gradient_out};
-  const gc::Result<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> value_result{attention_gradient2_out};
-  const gc::Scores<gc::bfloat16, true, decltype(bias)> scores{0.088388346f, bias};
+  const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> key_result{attention_gradient_out};
+  const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> value_result{attention_gradient2_out};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
 
-  const auto shares = [&](auto visit) { Share::for_each<132, true>(tile, length, visit); };
-  const auto work = [&](auto& engine, const Share& share) {
-    gc::pull_back_to_keys(engine, share, scores, lse, residual, delta, key_result, value_result);
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const auto compute = [&](auto& engine, const WorkTile& work) {
+    gc::attention_backward_dkdv(engine, work, softmax, lse, residual, delta, key_result, value_result);
   };
-  using Engine = gc::WarpgroupAttention<gc::bfloat16, 128, 64, 128, 128, 2, 2, 4>;
-  Engine::run(shares, key_map, value_map, query_map, grad_map, work);
+  using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 64, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/2, /*OwnStages=*/2, /*Stages=*/4>;
+  static_assert(Engine::shared_bytes <= 229632);
+  Engine::run(scheduler, key_map, value_map, query_map, grad_map, compute);
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(

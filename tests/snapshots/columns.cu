@@ -9,9 +9,9 @@ __device__ __forceinline__ void var_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ var_out) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll 4
@@ -23,7 +23,8 @@ __device__ __forceinline__ void var_k0_fusion0(
       sum0[i] = gc::add(sum0[i], a_0[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> sum_1;
@@ -52,9 +53,9 @@ __device__ __forceinline__ void var_k1_fusion0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -68,7 +69,8 @@ __device__ __forceinline__ void var_k1_fusion0(
       }
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> divide_1;
@@ -99,9 +101,9 @@ __device__ __forceinline__ void var_k2_fusion0(
     const float* __restrict__ a_in,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   const auto var_1 = gc::load<4>(&var_in[line / 4 % 24 * 4]);
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
@@ -114,7 +116,8 @@ __device__ __forceinline__ void var_k2_fusion0(
       sum0[i] = gc::add(sum0[i], gc::square(a_0[i] - var_1[i]));
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> sum_2;
@@ -144,9 +147,9 @@ __device__ __forceinline__ void var_k3_fusion0(
     const int tile,
     const float* __restrict__ var_in,
     float* __restrict__ var_out) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -160,7 +163,8 @@ __device__ __forceinline__ void var_k3_fusion0(
       }
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> divide_1;

@@ -42,35 +42,37 @@ __device__ __forceinline__ void conv2d_0_k1_fusion0(
     const gc::bfloat16* __restrict__ conv2d_0_bias_in,
     gc::bfloat16* __restrict__ conv2d_0_out,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 128, gc::along_k, gc::along_k, 1, 6, 2, true, true>;
-  Product::prepare();
-  if (Product::is_producer()) {
-    // A warpgroup keeps the stages full, and runs ahead into the next tile during the epilogue.
-    Product::Producer producer;
+  using Gemm = gc::WgmmaGemm<gc::bfloat16, /*BlockM=*/128, /*BlockN=*/128, gc::Major::K, gc::Major::K, /*Planes=*/1,
+                             /*Stages=*/6, /*ClusterM=*/2, /*Im2col=*/true, gc::Schedule::Pingpong>;
+  static_assert(Gemm::shared_bytes <= 229632);
+  Gemm::init_pipeline();
+  if (Gemm::is_producer()) {
+    // A warpgroup keeps the pipeline full, and runs ahead into the next tile during the epilogue.
+    Gemm::Producer producer;
     for (int next = tile; next < 784; next += 132) {
-      const auto place = gc::place_in_bands<392, 2>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<392, 2>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto find_a = [&](const int line, const int k) {
         const bool is_inside = gc::within(k / 8 / 48 + line / 28 % 28 - 1, 28) &&
                                gc::within(k / 8 / 16 % 3 + line % 28 - 1, 28);
-        return gc::Source{&a_in[k / 8 / 48 * 3584 + line * 128 + k / 8 % 48 * 8 - 3712], is_inside};
+        return gc::Im2colSource{&a_in[k / 8 / 48 * 3584 + line * 128 + k / 8 % 48 * 8 - 3712], is_inside};
       };
   #pragma unroll 1
       for (int step = 0; step < 18; ++step) {
         const int k = step * 64;
-        producer.claim_stage(16384);
-        producer.load_b(0, b_map, first_column, k, 0);
-        producer.gather_a(0, find_a, first_row, k);
-        producer.end_gathers();
+        producer.acquire(16384);
+        producer.tma_load_b(0, b_map, first_column, k, 0);
+        producer.im2col_load_a(0, find_a, first_row, k);
+        producer.commit_im2col();
       }
     }
-    producer.wait_for_consumers();
+    producer.tail();
   } else {
-    Product::Consumer consumer;
+    Gemm::Consumer consumer;
     for (int next = tile; next < 784; next += 132) {
       if (!consumer.takes_turn(18)) continue;
-      const auto place = gc::place_in_bands<392, 2>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<392, 2>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         const auto conv2d_0_bias_0 = gc::load<8>(&conv2d_0_bias_in[column]);
         return [&, row, column, conv2d_0_bias_0](const gc::Vector<float, 8>& sums) {
@@ -82,8 +84,8 @@ __device__ __forceinline__ void conv2d_0_k1_fusion0(
           gc::store(&conv2d_0_out[row * 256 + column], conv2d_0_1);
         };
       };
-      consumer.multiply(18);
-      consumer.deliver<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
+      consumer.mainloop(18);
+      consumer.run_epilogue<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

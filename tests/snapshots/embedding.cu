@@ -26,10 +26,10 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
     float* __restrict__ table_update2_out,
     int* __restrict__ fault_flag_out,
     int* __restrict__ fault_flag2_out) {
-  const gc::Team<32, 1> team = {};
-  const int lane = team.lane();
-  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + team.number();
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -43,7 +43,8 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
       any0 = gc::logical_or(any0, gc::bitwise_or(ids_0[i] < -1000, ids_0[i] >= 1000));
     }
   }
-  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  static_assert(group.shared_bytes<256, decltype(any0)> <= 0);
+  group.all_reduce(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0 && is_live) {
     const int64_t table_step_1 = table_step_io[0];
@@ -72,9 +73,9 @@ __device__ __forceinline__ void dropout_k0_fusion1(
     bool* __restrict__ dropout_out,
     float* __restrict__ dropout2_out,
     float* __restrict__ mean_out) {
-  const gc::Team<256, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 1 + team.number();
+  const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 1 + group.index();
 
   const int64_t random_random_0_0 = random_random_0_in[0];
   const int64_t random_random_0_1 = random_random_0_in[1];
@@ -100,7 +101,8 @@ __device__ __forceinline__ void dropout_k0_fusion1(
     gc::store(&dropout_out[at], greater_equal_9);
     gc::store(&dropout2_out[at], where_10);
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 64);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const float multiply_11 = sum0 * 0.00012207031f;
@@ -121,7 +123,8 @@ __device__ __forceinline__ void getitem_gradient_k0_fusion2(
     values[0] = gc::bitwise_or(bitwise_left_shift_2, int64_t(at));
   return values;
   };
-  gc::sort_tile<128, 128>(getitem_gradient_out, key, tile);
+  static_assert(gc::block_sort_shared_bytes<128> == 2048);
+  gc::block_sort<128, 128>(getitem_gradient_out, key, tile);
 }
 
 extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropout_k0(
@@ -202,8 +205,8 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
     }
   return values;
   };
-  const gc::Runs<128, 53, 128> runs{getitem_gradient_in};
-  const auto sums = runs.total(entry, row, row);
+  const gc::SegmentSum<128, 53, 128> segments{getitem_gradient_in};
+  const auto sums = segments.sum(entry, row, row);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
     totals_0[i] = sums[i];

@@ -13,9 +13,9 @@ __device__ __forceinline__ void norm_k0_fusion0(
     const gc::bfloat16* __restrict__ norm_weight_in,
     const gc::bfloat16* __restrict__ norm_bias_in,
     gc::bfloat16* __restrict__ gelu_out) {
-  const gc::Team<128, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 2 + team.number();
+  const gc::ThreadGroup</*Lanes=*/128, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 2 + group.index();
 
   float x_0_kept[4][8];
   float sum0 = 0.0f;
@@ -29,7 +29,8 @@ __device__ __forceinline__ void norm_k0_fusion0(
       x_0_kept[step][i] = x_0[i];
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 64);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   const float multiply_1 = sum0 * 0.00024414062f;
   float subtract_2_kept[4][8];
@@ -44,7 +45,8 @@ __device__ __forceinline__ void norm_k0_fusion0(
       subtract_2_kept[step][i] = subtract_2;
     }
   }
-  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum1)> <= 64);
+  group.all_reduce(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float norm_3 = gc::rsqrt(sum1 * 0.00024414062f + 1e-05f);
   #pragma unroll

@@ -10,8 +10,9 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
-  gc::ClusterTeam<1024, 4> team;
-  const int lane = team.lane();
+  gc::ClusterGroup</*Lanes=*/1024, /*Blocks=*/4> group;
+  static_assert(group.shared_bytes == 528);
+  const int lane = group.lane();
   [[maybe_unused]] const int line = tile / 4;
 
   float a_0_kept[8][4];
@@ -26,7 +27,7 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
       a_0_kept[step][i] = a_0[i];
     }
   }
-  team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+  group.all_reduce(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
   float subtract_1_kept[8][4];
   float sum1 = 0.0f;
@@ -40,7 +41,7 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
       subtract_1_kept[step][i] = subtract_1;
     }
   }
-  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  group.all_reduce(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float log_2 = gc::log(sum1);
   #pragma unroll

@@ -64,29 +64,31 @@ __device__ __forceinline__ void lstm_k2_fusion0(
     gc::float16* __restrict__ lstm_out,
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::float16, 128, 128, gc::along_k, gc::across_k, 1, 6, 2, false, true>;
-  Product::prepare();
-  if (Product::is_producer()) {
-    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
-    Product::Producer producer;
+  using Gemm = gc::WgmmaGemm<gc::float16, /*BlockM=*/128, /*BlockN=*/128, gc::Major::K, gc::Major::MN, /*Planes=*/1,
+                             /*Stages=*/6, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Pingpong>;
+  static_assert(Gemm::shared_bytes <= 229632);
+  Gemm::init_pipeline();
+  if (Gemm::is_producer()) {
+    // One thread keeps the pipeline full, and runs ahead into the next tile during the epilogue.
+    Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 1024; next += 132) {
-      const auto place = gc::place_in_bands<64, 16>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<64, 16>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       for (int step = 0; step < 8; ++step) {
         const int k = step * 64;
-        producer.claim_stage(32768);
-        producer.load_a(0, a_map, first_row, k, 0);
-        producer.load_b(0, b_map, first_column, k, 0);
+        producer.acquire(32768);
+        producer.tma_load_a(0, a_map, first_row, k, 0);
+        producer.tma_load_b(0, b_map, first_column, k, 0);
       }
     }
-    producer.wait_for_consumers();
+    producer.tail();
   } else {
-    Product::Consumer consumer;
+    Gemm::Consumer consumer;
     for (int next = tile; next < 1024; next += 132) {
       if (!consumer.takes_turn(8)) continue;
-      const auto place = gc::place_in_bands<64, 16>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<64, 16>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         return [&, row, column](const gc::Vector<float, 8>& sums) {
           gc::Vector<float, 8> lstm_0;
@@ -97,8 +99,8 @@ __device__ __forceinline__ void lstm_k2_fusion0(
           gc::store(&lstm_out[row * 2048 + column], lstm_0);
         };
       };
-      consumer.multiply(8);
-      consumer.deliver<gc::float16, 8, 1>(epilogue, first_row, first_column);
+      consumer.mainloop(8);
+      consumer.run_epilogue<gc::float16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }
@@ -139,7 +141,7 @@ __device__ __forceinline__ void lstm_k3_fusion0(
     gc::float16* lstm2_out,
     gc::float16* lstm3_out,
     gc::float16* lstm4_out) {
-  gc::Grid<128> everyone;
+  gc::GridBarrier<128> barrier;
   gc::float16* lstm_now = lstm2_out;  // float16[32, 512]
   gc::float16* lstm_next = gc::place<gc::float16>(lstm_out, 0, 16384);  // float16[32, 512]
   gc::float16* const lstm_1_now = lstm3_out;  // float16[32, 512]
@@ -175,9 +177,10 @@ __device__ __forceinline__ void lstm_k3_fusion0(
       gc::float16* __restrict__ lstm_1_now,
       gc::float16* __restrict__ lstm_next,
       gc::float16* __restrict__ lstm_slice) GC_ALWAYS {
-    const auto place = gc::place_in_bands<2, 64>(tile);
-    const int first_row = place.down * 16, first_column = place.across * 8;
-    using Product = gc::DirectProduct<gc::float16, 16, 8, 16, 8>;
+    const auto coord = gc::rasterize<2, 64>(tile);
+    const int first_row = coord.m * 16, first_column = coord.n * 8;
+    using Gemm = gc::DirectGemm<gc::float16, /*BlockM=*/16, /*BlockN=*/8, /*WarpM=*/16, /*WarpN=*/8>;
+    static_assert(4 * Gemm::shared_bytes == 24576);
     const auto load_a = [&](const int row, const int k) {
       gc::Vector<float, 4> values = {};
       const auto lstm_0 = gc::load<4>(&lstm_now[row * 512 + k]);
@@ -187,41 +190,41 @@ __device__ __forceinline__ void lstm_k3_fusion0(
       }
       return values;
     };
-    const auto a = Product::a<4, gc::along_k>(load_a, first_row);
+    const auto a = Gemm::a<4, gc::Major::K>(load_a, first_row);
     const auto load_b = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       const float lstm_weight_hh_l0_0 = float(lstm_weight_hh_l0_all[k * 2048 + column]);
       values[0] = lstm_weight_hh_l0_0;
       return values;
     };
-    const auto b = Product::b<1, gc::across_k>(load_b, first_column);
+    const auto b = Gemm::b<1, gc::Major::MN>(load_b, first_column);
     const auto load_b2 = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       const float lstm_weight_hh_l0_0 = float(lstm_weight_hh_l0_all[k * 2048 + column + 512]);
       values[0] = lstm_weight_hh_l0_0;
       return values;
     };
-    const auto b2 = Product::b<1, gc::across_k>(load_b2, first_column);
+    const auto b2 = Gemm::b<1, gc::Major::MN>(load_b2, first_column);
     const auto load_b3 = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       const float lstm_weight_hh_l0_0 = float(lstm_weight_hh_l0_all[k * 2048 + column + 1024]);
       values[0] = lstm_weight_hh_l0_0;
       return values;
     };
-    const auto b3 = Product::b<1, gc::across_k>(load_b3, first_column);
+    const auto b3 = Gemm::b<1, gc::Major::MN>(load_b3, first_column);
     const auto load_b4 = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       const float lstm_weight_hh_l0_0 = float(lstm_weight_hh_l0_all[k * 2048 + column + 1536]);
       values[0] = lstm_weight_hh_l0_0;
       return values;
     };
-    const auto b4 = Product::b<1, gc::across_k>(load_b4, first_column);
-    Product::A of_a[4];
-    Product::fetch(a, of_a);
-    if (is_first) Product::fetch(b, b_held0);
-    if (is_first) Product::fetch(b2, b2_held1);
-    if (is_first) Product::fetch(b3, b3_held2);
-    if (is_first) Product::fetch(b4, b4_held3);
+    const auto b4 = Gemm::b<1, gc::Major::MN>(load_b4, first_column);
+    Gemm::A of_a[4];
+    Gemm::load_fragments(a, of_a);
+    if (is_first) Gemm::load_fragments(b, b_held0);
+    if (is_first) Gemm::load_fragments(b2, b2_held1);
+    if (is_first) Gemm::load_fragments(b3, b3_held2);
+    if (is_first) Gemm::load_fragments(b4, b4_held3);
     const auto epilogue = [&](int row, int column) {
       const float lstm_5_0 = lstm_5_held4.ahead(is_first, &lstm_5_slice[row * 2048 + column + 512], advance * 65536)[0];
       const float lstm_bias_ih_l0_1 = lstm_bias_ih_l0_held5.once(is_first, &lstm_bias_ih_l0_all[column + 512])[0];
@@ -249,30 +252,30 @@ __device__ __forceinline__ void lstm_k3_fusion0(
         lstm_slice[row * 512 + column] = lstm_18;
       };
     };
-    const auto finish = Product::visit<1, 0, 1, 2, 3>(epilogue, first_row, first_column);  // whose loads travel during the product
+    const auto finish = Gemm::start_epilogue<1, 0, 1, 2, 3>(epilogue, first_row, first_column);  // whose loads travel during the mainloop
 
-    Product::multiply(0, a, b, 512, of_a, b_held0);
-    Product::multiply(1, a, b2, 512, of_a, b2_held1);
-    Product::multiply(2, a, b3, 512, of_a, b3_held2);
-    Product::multiply(3, a, b4, 512, of_a, b4_held3);
-    Product::deliver(finish);
+    Gemm::mainloop(0, a, b, 512, of_a, b_held0);
+    Gemm::mainloop(1, a, b2, 512, of_a, b2_held1);
+    Gemm::mainloop(2, a, b3, 512, of_a, b3_held2);
+    Gemm::mainloop(3, a, b4, 512, of_a, b4_held3);
+    Gemm::run_epilogue(finish);
   };
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 255 ? 1 : 0;
-    gc::deal<128, 0, 128, 128>(
+    gc::for_each_tile<128, 0, 128, 128>(
         lstm_stage,
         &position, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in,
         lstm_bias_hh_l0_in, lstm2_in + position * int64_t(65536), lstm_now,
         lstm_1_now, lstm_next, lstm4_out + position * int64_t(16384));
-    everyone.sync();
+    barrier.sync();
     gc::swap(lstm_now, lstm_next);
     is_first = false;
   };
 
   gc::copy<128>(lstm_now, lstm_in, 16384);
   gc::copy<128>(lstm_1_now, lstm_in, 16384);
-  everyone.sync();
+  barrier.sync();
   run_step(0);  // on its own, so that no branch on `is_first` holds up the other steps' loads
   #pragma unroll 1
   for (int position = 1; position < 256; ++position) run_step(position);

@@ -96,30 +96,32 @@ __device__ __forceinline__ void matmul_k2_fusion0(
     const gc::TensorMap& b_map,
     const gc::TensorMap& a_low_map,
     const gc::TensorMap& b_low_map) {
-  using Product = gc::WarpgroupProduct<float, 128, 128, gc::along_k, gc::along_k, 2, 3, 2>;
-  Product::prepare();
-  if (Product::is_producer()) {
-    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
-    Product::Producer producer;
+  using Gemm = gc::WgmmaGemm<float, /*BlockM=*/128, /*BlockN=*/128, gc::Major::K, gc::Major::K, /*Planes=*/2,
+                             /*Stages=*/3, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Cooperative>;
+  static_assert(Gemm::shared_bytes <= 229632);
+  Gemm::init_pipeline();
+  if (Gemm::is_producer()) {
+    // One thread keeps the pipeline full, and runs ahead into the next tile during the epilogue.
+    Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 1024; next += 132) {
-      const auto place = gc::place_in_bands<32, 32>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<32, 32>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       for (int step = 0; step < 65; ++step) {
         const int k = step * 32;
-        producer.claim_stage(65536);
-        producer.load_a(0, a_map, first_row, k, 0);
-        producer.load_b(0, b_map, first_column, k, 0);
-        producer.load_a(1, a_low_map, first_row, k, 0);
-        producer.load_b(1, b_low_map, first_column, k, 0);
+        producer.acquire(65536);
+        producer.tma_load_a(0, a_map, first_row, k, 0);
+        producer.tma_load_b(0, b_map, first_column, k, 0);
+        producer.tma_load_a(1, a_low_map, first_row, k, 0);
+        producer.tma_load_b(1, b_low_map, first_column, k, 0);
       }
     }
-    producer.wait_for_consumers();
+    producer.tail();
   } else {
-    Product::Consumer consumer;
+    Gemm::Consumer consumer;
     for (int next = tile; next < 1024; next += 132) {
-      const auto place = gc::place_in_bands<32, 32>(next);
-      const int first_row = place.down * 128, first_column = place.across * 128;
+      const auto coord = gc::rasterize<32, 32>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         const bool is_inside = row < 4000;
         if (!is_inside) row = column = 0;
@@ -139,8 +141,8 @@ __device__ __forceinline__ void matmul_k2_fusion0(
           }
         };
       };
-      consumer.multiply(65);
-      consumer.deliver<float, 4, 1>(epilogue, first_row, first_column);
+      consumer.mainloop(65);
+      consumer.run_epilogue<float, 4, 1>(epilogue, first_row, first_column);
     }
   }
 }

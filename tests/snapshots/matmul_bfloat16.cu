@@ -18,28 +18,30 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     gc::bfloat16* __restrict__ relu_out,
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::bfloat16, 128, 256, gc::along_k, gc::along_k, 1, 4, 2>;
-  Product::prepare();
-  if (Product::is_producer()) {
-    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
-    Product::Producer producer;
+  using Gemm = gc::WgmmaGemm<gc::bfloat16, /*BlockM=*/128, /*BlockN=*/256, gc::Major::K, gc::Major::K, /*Planes=*/1,
+                             /*Stages=*/4, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Cooperative>;
+  static_assert(Gemm::shared_bytes <= 229632);
+  Gemm::init_pipeline();
+  if (Gemm::is_producer()) {
+    // One thread keeps the pipeline full, and runs ahead into the next tile during the epilogue.
+    Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 512; next += 132) {
-      const auto place = gc::place_in_bands<32, 16>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto coord = gc::rasterize<32, 16>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 256;
       for (int step = 0; step < 33; ++step) {
         const int k = step * 64;
-        producer.claim_stage(49152);
-        producer.load_a(0, a_map, first_row, k, 0);
-        producer.load_b(0, b_map, first_column, k, 0);
+        producer.acquire(49152);
+        producer.tma_load_a(0, a_map, first_row, k, 0);
+        producer.tma_load_b(0, b_map, first_column, k, 0);
       }
     }
-    producer.wait_for_consumers();
+    producer.tail();
   } else {
-    Product::Consumer consumer;
+    Gemm::Consumer consumer;
     for (int next = tile; next < 512; next += 132) {
-      const auto place = gc::place_in_bands<32, 16>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto coord = gc::rasterize<32, 16>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 256;
       const auto epilogue = [&](int row, int column) {
         const bool is_inside = row < 4000;
         if (!is_inside) row = column = 0;
@@ -59,8 +61,8 @@ __device__ __forceinline__ void matmul_k0_fusion0(
           }
         };
       };
-      consumer.multiply(33);
-      consumer.deliver<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
+      consumer.mainloop(33);
+      consumer.run_epilogue<gc::bfloat16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

@@ -14,28 +14,30 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     gc::float16* __restrict__ matmul_out,
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
-  using Product = gc::WarpgroupProduct<gc::float16, 128, 256, gc::along_k, gc::across_k, 1, 4, 2>;
-  Product::prepare();
-  if (Product::is_producer()) {
-    // One thread keeps the stages full, and runs ahead into the next tile during the epilogue.
-    Product::Producer producer;
+  using Gemm = gc::WgmmaGemm<gc::float16, /*BlockM=*/128, /*BlockN=*/256, gc::Major::K, gc::Major::MN, /*Planes=*/1,
+                             /*Stages=*/4, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Cooperative>;
+  static_assert(Gemm::shared_bytes <= 229632);
+  Gemm::init_pipeline();
+  if (Gemm::is_producer()) {
+    // One thread keeps the pipeline full, and runs ahead into the next tile during the epilogue.
+    Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 128; next += 128) {
-      const auto place = gc::place_in_bands<16, 8>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto coord = gc::rasterize<16, 8>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 256;
       for (int step = 0; step < 32; ++step) {
         const int k = step * 64;
-        producer.claim_stage(49152);
-        producer.load_a(0, a_map, first_row, k, 0);
-        producer.load_b(0, b_map, first_column, k, 0);
+        producer.acquire(49152);
+        producer.tma_load_a(0, a_map, first_row, k, 0);
+        producer.tma_load_b(0, b_map, first_column, k, 0);
       }
     }
-    producer.wait_for_consumers();
+    producer.tail();
   } else {
-    Product::Consumer consumer;
+    Gemm::Consumer consumer;
     for (int next = tile; next < 128; next += 128) {
-      const auto place = gc::place_in_bands<16, 8>(next);
-      const int first_row = place.down * 128, first_column = place.across * 256;
+      const auto coord = gc::rasterize<16, 8>(next);
+      const int first_row = coord.m * 128, first_column = coord.n * 256;
       const auto epilogue = [&](int row, int column) {
         return [&, row, column](const gc::Vector<float, 8>& sums) {
           gc::Vector<float, 8> matmul_0;
@@ -46,8 +48,8 @@ __device__ __forceinline__ void matmul_k0_fusion0(
           gc::store(&matmul_out[row * 2048 + column], matmul_0);
         };
       };
-      consumer.multiply(32);
-      consumer.deliver<gc::float16, 8, 1>(epilogue, first_row, first_column);
+      consumer.mainloop(32);
+      consumer.run_epilogue<gc::float16, 8, 1>(epilogue, first_row, first_column);
     }
   }
 }

@@ -13,8 +13,8 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     const double* __restrict__ b_in,
     double* __restrict__ matmul_out) {
   [[maybe_unused]] const int batch = tile / 128;
-  const auto place = gc::place_in_bands<8, 16>(tile % 128);
-  const int first_row = place.down * 128, first_column = place.across * 64;
+  const auto coord = gc::rasterize<8, 16>(tile % 128);
+  const int first_row = coord.m * 128, first_column = coord.n * 64;
   const auto epilogue = [&](int row, int column) {
     return [&, row, column](const gc::Vector<double, 2>& sums) {
       gc::Vector<double, 2> matmul_0;
@@ -26,14 +26,15 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     };
   };
 
-  using Product = gc::WarpProduct<double, 128, 64, 4, gc::along_k, gc::across_k, 1, 4>;
-  Product product;
-  product.multiply(64, [&](const int stage, const int step) {
+  using Gemm = gc::MmaGemm<double, /*BlockM=*/128, /*BlockN=*/64, /*WarpsM=*/4, gc::Major::K, gc::Major::MN, /*Planes=*/1, /*Stages=*/4>;
+  static_assert(Gemm::shared_bytes <= 131072);
+  Gemm gemm;
+  gemm.mainloop(64, [&](const int stage, const int step) {
     const int k = step * 16;
-    Product::a(stage, 0).load<1024, 1024, 1024>(a_in + batch * 1048576, first_row, k);
-    Product::b(stage, 0).load<1024, 1024, 1024>(b_in + batch * 1048576, first_column, k);
+    Gemm::a(stage, 0).load<1024, 1024, 1024>(a_in + batch * 1048576, first_row, k);
+    Gemm::b(stage, 0).load<1024, 1024, 1024>(b_in + batch * 1048576, first_column, k);
   });
-  product.deliver<double, 2, 1>(epilogue, first_row, first_column);
+  gemm.run_epilogue<double, 2, 1>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) matmul_k0(

@@ -16,8 +16,8 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     const float* __restrict__ c_in,
     float* __restrict__ add_out,
     float* __restrict__ relu_out) {
-  const auto place = gc::place_in_bands<32, 32>(tile);
-  const int first_row = place.down * 128, first_column = place.across * 128;
+  const auto coord = gc::rasterize<32, 32>(tile);
+  const int first_row = coord.m * 128, first_column = coord.n * 128;
   const int first_k = 0;
 
   const auto load_a = [&](const int row, const int k) {
@@ -62,46 +62,47 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     };
   };
 
-  // Two stages: the next panels travel from memory while these are multiplied.
-  gc::Panel<float, 128, 16, 4, gc::along_k> a(gc::shared<float>());
-  gc::Panel<float, 128, 16, 4, gc::along_k> b(a.end());
-  gc::Accumulators<float, 128, 128, 16, 8, 8> sums;
+  // Double buffering: the next tiles of A and B travel from memory while these are multiplied.
+  gc::FmaOperandTile<float, 128, 16, 4, gc::Major::K> a(gc::shared<float>());
+  gc::FmaOperandTile<float, 128, 16, 4, gc::Major::K> b(a.end());
+  gc::FmaGemm<float, /*BlockM=*/128, /*BlockN=*/128, /*BlockK=*/16, /*ThreadM=*/8, /*ThreadN=*/8> gemm;
+  static_assert(a.shared_bytes + b.shared_bytes <= 33792 && gemm.shared_bytes <= 33792);
   const auto fetch = [&](const int step) {
-    // Past the end it fetches the last panels again, which costs less than a branch.
+    // Past the end it fetches the last tiles again, which costs less than a branch.
     const int k = first_k + gc::minimum<int>(step, 128) * 16;
-    a.fetch(load_a, first_row, k);
-    b.fetch(load_b, first_column, k);
+    a.load_global(load_a, first_row, k);
+    b.load_global(load_b, first_column, k);
   };
   int stage = 0;
   // The fetch comes before the barrier, or the compiler would put it off until it is needed.
   const auto advance = [&](const int step) {
-    a.commit(stage);
-    b.commit(stage);
+    a.store_shared(stage);
+    b.store_shared(stage);
     fetch(step + 1);
     __syncthreads();
   };
-  const auto multiply = [&](const int first, const int end) {
+  const auto mainloop = [&](const int first, const int end) {
   #pragma unroll 1
     for (int step = first; step < end; ++step) {
-      sums.add_all_but_last(a, b, stage);
+      gemm.multiply_all_but_last(a, b, stage);
       stage ^= 1;
       advance(step + 1);
-      sums.add_last(a, b, stage);
+      gemm.multiply_last(a, b, stage);
     }
   };
   fetch(0);
   advance(0);
-  sums.begin(a, b);
+  gemm.prologue(a, b);
   // Blocked summation: a long running sum would lose accuracy. The totals are rarely touched, and stay in local memory.
-  volatile float totals[sums.count];
-  sums.for_each([&](int n, float&) { totals[n] = 0; });
+  volatile float totals[gemm.count];
+  gemm.for_each([&](int n, float&) { totals[n] = 0; });
   #pragma unroll 1
   for (int first = 0; first < 129; first += 64) {
-    multiply(first, gc::minimum<int>(first + 64, 129));
-    sums.for_each([&](int n, float& sum) { totals[n] = totals[n] + sum, sum = 0; });
+    mainloop(first, gc::minimum<int>(first + 64, 129));
+    gemm.for_each([&](int n, float& sum) { totals[n] = totals[n] + sum, sum = 0; });
   }
-  sums.for_each([&](int n, float& sum) { sum = totals[n]; });
-  sums.deliver<4>(epilogue, first_row, first_column);
+  gemm.for_each([&](int n, float& sum) { sum = totals[n]; });
+  gemm.run_epilogue<4>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 2) matmul_add_relu_k0(

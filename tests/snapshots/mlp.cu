@@ -14,9 +14,10 @@ __device__ __forceinline__ void hidden_k0_fusion0(
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
     float* __restrict__ hidden_out) {
-  const auto place = gc::place_in_bands<4, 32>(tile);
-  const int first_row = place.down * 32, first_column = place.across * 32;
-  using Product = gc::DirectProduct<float, 32, 32, 32, 32>;
+  const auto coord = gc::rasterize<4, 32>(tile);
+  const int first_row = coord.m * 32, first_column = coord.n * 32;
+  using Gemm = gc::DirectGemm<float, /*BlockM=*/32, /*BlockN=*/32, /*WarpM=*/32, /*WarpN=*/32>;
+  static_assert(Gemm::shared_bytes == 36864);
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
     if (k < 784) {
@@ -28,7 +29,7 @@ __device__ __forceinline__ void hidden_k0_fusion0(
     }
     return values;
   };
-  const auto a = Product::a<4, gc::along_k>(load_a, first_row);
+  const auto a = Gemm::a<4, gc::Major::K>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
     if (k < 784) {
@@ -40,7 +41,7 @@ __device__ __forceinline__ void hidden_k0_fusion0(
     }
     return values;
   };
-  const auto b = Product::b<4, gc::across_k>(load_b, first_column);
+  const auto b = Gemm::b<4, gc::Major::MN>(load_b, first_column);
   const auto epilogue = [&](int row, int column) {
     const auto hidden_bias_0 = gc::load<4>(&hidden_bias_in[column]);
     return [&, row, column, hidden_bias_0](const gc::Vector<float, 4>& sums) {
@@ -52,10 +53,10 @@ __device__ __forceinline__ void hidden_k0_fusion0(
       gc::store(&hidden_out[row * 1024 + column], hidden_1);
     };
   };
-  const auto finish = Product::visit<4, 0>(epilogue, first_row, first_column);  // whose loads travel during the product
+  const auto finish = Gemm::start_epilogue<4, 0>(epilogue, first_row, first_column);  // whose loads travel during the mainloop
 
-  Product::multiply(0, a, b, int(0), int(784));
-  Product::deliver(finish);
+  Gemm::mainloop(0, a, b, int(0), int(784));
+  Gemm::run_epilogue(finish);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
@@ -87,9 +88,9 @@ __device__ __forceinline__ void out_k1_fusion0(
     float* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ binary_cross_entropy_with_logits_gradien_out,
     float* __restrict__ hidden_gradient_out) {
-  const gc::Team<256, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 1 + team.number();
+  const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 1 + group.index();
 
   float out_weight_1_kept[1][4];
   float hidden_0_kept[1][4];
@@ -106,7 +107,8 @@ __device__ __forceinline__ void out_k1_fusion0(
       hidden_0_kept[step][i] = hidden_0[i];
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 64);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   const float target_2 = target_in[line];
   const float out_bias_3 = out_bias_in[0];
@@ -172,10 +174,10 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_fusion0(
     const float* __restrict__ target_in,
     const float* __restrict__ binary_cross_entropy_with_logits_in,
     float* __restrict__ binary_cross_entropy_with_logits_out) {
-  const gc::Team<32, 1> team = {};
-  const int lane = team.lane();
-  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + team.number();
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -193,7 +195,8 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_fusion0(
       sum0 = gc::add(sum0, add_4);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 0);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float multiply_5 = sum0 * 0.0078125f;
@@ -207,10 +210,10 @@ __device__ __forceinline__ void out_gradient_k2_fusion1(
     float* __restrict__ out_bias_io,
     const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
     float* __restrict__ out_bias_momentum_io) {
-  const gc::Team<32, 1> team = {};
-  const int lane = team.lane();
-  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 8 + team.number();
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -224,7 +227,8 @@ __device__ __forceinline__ void out_gradient_k2_fusion1(
       sum0 = gc::add(sum0, binary_cross_entropy_with_logits_gradien_0[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 0);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float out_bias_momentum_1 = out_bias_momentum_io[0];
@@ -243,9 +247,9 @@ __device__ __forceinline__ void out_gradient_k2_fusion2(
     float* __restrict__ out_weight_io,
     const float* __restrict__ binary_cross_entropy_with_logits_gradien_in,
     float* __restrict__ out_weight_momentum_io) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -258,7 +262,8 @@ __device__ __forceinline__ void out_gradient_k2_fusion2(
       sum0[i] = gc::add(sum0[i], hidden_0[i] * binary_cross_entropy_with_logits_gradien_1);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const auto out_weight_momentum_2 = gc::load<4>(&out_weight_momentum_io[line]);
@@ -282,9 +287,9 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
     float* __restrict__ hidden_bias_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_bias_momentum_io) {
-  const gc::Team<32, 8> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 32 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -296,7 +301,8 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
       sum0[i] = gc::add(sum0[i], hidden_gradient_0[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 2048);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     const auto hidden_bias_momentum_1 = gc::load<4>(&hidden_bias_momentum_io[line]);
@@ -321,9 +327,10 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     float* __restrict__ hidden_weight_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_weight_momentum_io) {
-  const auto place = gc::place_in_bands<13, 8>(tile);
-  const int first_row = place.down * 64, first_column = place.across * 128;
-  using Product = gc::DirectProduct<float, 64, 128, 32, 32>;
+  const auto coord = gc::rasterize<13, 8>(tile);
+  const int first_row = coord.m * 64, first_column = coord.n * 128;
+  using Gemm = gc::DirectGemm<float, /*BlockM=*/64, /*BlockN=*/128, /*WarpM=*/32, /*WarpN=*/32>;
+  static_assert(Gemm::shared_bytes == 33792);
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
     if (row < 784 && k < 128) {
@@ -335,7 +342,7 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     }
     return values;
   };
-  const auto a = Product::a<4, gc::across_k>(load_a, first_row);
+  const auto a = Gemm::a<4, gc::Major::MN>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
     if (k < 128) {
@@ -347,7 +354,7 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     }
     return values;
   };
-  const auto b = Product::b<4, gc::across_k>(load_b, first_column);
+  const auto b = Gemm::b<4, gc::Major::MN>(load_b, first_column);
   const auto epilogue = [&](int row, int column) {
     const bool is_inside = row < 784;
     if (!is_inside) row = column = 0;
@@ -369,9 +376,9 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     };
   };
 
-  Product::multiply(0, a, b, int(0), int(128));
-  Product::deliver([&] {
-    gc::visit_all<8, 8>([&](unsigned round) { return Product::visit<4, 0>(epilogue, first_row, first_column, round); });
+  Gemm::mainloop(0, a, b, int(0), int(128));
+  Gemm::run_epilogue([&] {
+    gc::for_each_overlapped<8, 8>([&](unsigned round) { return Gemm::start_epilogue<4, 0>(epilogue, first_row, first_column, round); });
   });
 }
 

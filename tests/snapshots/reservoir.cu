@@ -28,8 +28,8 @@ __device__ __forceinline__ void pool_k0_fusion1(
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
     float* __restrict__ pool2_out) {
-  const auto place = gc::place_in_bands<16, 8>(tile);
-  const int first_row = place.down * 128, first_column = place.across * 128;
+  const auto coord = gc::rasterize<16, 8>(tile);
+  const int first_row = coord.m * 128, first_column = coord.n * 128;
   const int first_k = 0;
 
   const auto load_a = [&](const int row, const int k) {
@@ -65,38 +65,39 @@ __device__ __forceinline__ void pool_k0_fusion1(
     };
   };
 
-  // Two stages: the next panels travel from memory while these are multiplied.
-  gc::Panel<float, 128, 16, 1, gc::along_k> a(gc::shared<float>());
-  gc::Panel<float, 128, 16, 4, gc::across_k> b(a.end());
-  gc::Accumulators<float, 128, 128, 16, 8, 8> sums;
+  // Double buffering: the next tiles of A and B travel from memory while these are multiplied.
+  gc::FmaOperandTile<float, 128, 16, 1, gc::Major::K> a(gc::shared<float>());
+  gc::FmaOperandTile<float, 128, 16, 4, gc::Major::MN> b(a.end());
+  gc::FmaGemm<float, /*BlockM=*/128, /*BlockN=*/128, /*BlockK=*/16, /*ThreadM=*/8, /*ThreadN=*/8> gemm;
+  static_assert(a.shared_bytes + b.shared_bytes <= 33792 && gemm.shared_bytes <= 33792);
   const auto fetch = [&](const int step) {
-    // Past the end it fetches the last panels again, which costs less than a branch.
+    // Past the end it fetches the last tiles again, which costs less than a branch.
     const int k = first_k + gc::minimum<int>(step, 4) * 16;
-    a.fetch(load_a, first_row, k);
-    b.fetch(load_b, first_column, k);
+    a.load_global(load_a, first_row, k);
+    b.load_global(load_b, first_column, k);
   };
   int stage = 0;
   // The fetch comes before the barrier, or the compiler would put it off until it is needed.
   const auto advance = [&](const int step) {
-    a.commit(stage);
-    b.commit(stage);
+    a.store_shared(stage);
+    b.store_shared(stage);
     fetch(step + 1);
     __syncthreads();
   };
-  const auto multiply = [&](const int first, const int end) {
+  const auto mainloop = [&](const int first, const int end) {
   #pragma unroll 1
     for (int step = first; step < end; ++step) {
-      sums.add_all_but_last(a, b, stage);
+      gemm.multiply_all_but_last(a, b, stage);
       stage ^= 1;
       advance(step + 1);
-      sums.add_last(a, b, stage);
+      gemm.multiply_last(a, b, stage);
     }
   };
   fetch(0);
   advance(0);
-  sums.begin(a, b);
-  multiply(0, 5);
-  sums.deliver<4>(epilogue, first_row, first_column);
+  gemm.prologue(a, b);
+  mainloop(0, 5);
+  gemm.run_epilogue<4>(epilogue, first_row, first_column);
 }
 
 extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
@@ -132,8 +133,9 @@ __device__ __forceinline__ void pool_k1_fusion0(
     const float* __restrict__ pool2_in,
     uint8_t* pool_out,
     float* pool2_out) {
-  gc::Grid<125> everyone;
+  gc::GridBarrier<125> barrier;
   gc::Mailbox<float, 1000> pool_next(gc::place<uint64_t>(pool_out, 4096), gc::place<float>(gc::shared<char>(), 0));
+  static_assert(0 + pool_next.shared_bytes == 8064);
   gc::Cached<float, 1> pool_weight_held0[8][4];
   gc::Cached<float, 1> pool_3_held1;
   gc::Cached<float, 1> pool_bias_held2;
@@ -149,9 +151,9 @@ __device__ __forceinline__ void pool_k1_fusion0(
       float* __restrict__ pool_now,
       const gc::Mailbox<float, 1000> pool_next,
       float* __restrict__ pool_slice) GC_ALWAYS {
-    const gc::Team<32, 1> team = {};
-    const int lane = team.lane();
-    [[maybe_unused]] const int line = tile * 8 + team.number();
+    const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/1> group = {};
+    const int lane = group.lane();
+    [[maybe_unused]] const int line = tile * 8 + group.index();
     const float pool_2 = pool_now[line];
     const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
     const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
@@ -169,7 +171,8 @@ __device__ __forceinline__ void pool_k1_fusion0(
         }
       }
     }
-    team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+    static_assert(group.shared_bytes<256, decltype(sum0)> <= 0);
+    group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
     if (lane == 0) {
       const float pool_5 = 0.9f * pool_2 + 0.1f * gc::tanh(sum0 + (pool_3_3 + pool_bias_4));
@@ -180,7 +183,7 @@ __device__ __forceinline__ void pool_k1_fusion0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 1999 ? 1 : 0;
-    gc::deal<125, 0, 125, 125>(
+    gc::for_each_tile<125, 0, 125, 125>(
         pool_stage,
         pool_weight_in, pool_bias_in, pool2_in + position * int64_t(1000),
         pool_next.now(), pool_next, pool2_out + position * int64_t(1000));
@@ -190,7 +193,7 @@ __device__ __forceinline__ void pool_k1_fusion0(
   };
 
   pool_next.open(pool_in);
-  everyone.sync();
+  barrier.sync();
   run_step(0);  // on its own, so that no branch on `is_first` holds up the other steps' loads
   #pragma unroll 1
   for (int position = 1; position < 2000; ++position) run_step(position);

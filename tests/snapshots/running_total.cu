@@ -11,7 +11,7 @@ __device__ __forceinline__ void cumulative_sum_k0_fusion0(
     float* __restrict__ cumulative_sum_out) {
   const int line = tile * 8 + threadIdx.x / 32;
   if (line >= 64) return;
-  float carried = 0;
+  float carry = 0;
   #pragma unroll 4
   for (int first = 0; first < 1024; first += 32) {
     const int at = first + threadIdx.x % 32;
@@ -20,7 +20,7 @@ __device__ __forceinline__ void cumulative_sum_k0_fusion0(
       const float a_0 = a_in[line * 1024 + at];
       term = a_0;
   }
-    const float total = gc::running_total<32>(term, carried);
+    const float total = gc::inclusive_scan<32>(term, carry);
     if (at < 1024) cumulative_sum_out[line * 1024 + at] = total;
   }
 }

@@ -9,9 +9,9 @@ __device__ __forceinline__ void softmax_k0_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ x_in,
     gc::bfloat16* __restrict__ softmax_out) {
-  const gc::Team<128, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 2 + team.number();
+  const gc::ThreadGroup</*Lanes=*/128, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 2 + group.index();
 
   float x_0_kept[4][8];
   float max0 = -gc::infinity;
@@ -25,7 +25,8 @@ __device__ __forceinline__ void softmax_k0_fusion0(
       x_0_kept[step][i] = x_0[i];
     }
   }
-  team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+  static_assert(group.shared_bytes<256, decltype(max0)> <= 64);
+  group.all_reduce(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
   float exp_1_kept[4][8];
   float sum1 = 0.0f;
@@ -39,7 +40,8 @@ __device__ __forceinline__ void softmax_k0_fusion0(
       exp_1_kept[step][i] = exp_1;
     }
   }
-  team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum1)> <= 64);
+  group.all_reduce(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
   const float divide_2 = 1.0f / sum1;
   #pragma unroll

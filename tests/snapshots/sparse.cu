@@ -13,9 +13,9 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
     const int tile,
     const int* __restrict__ ids_in,
     bool* __restrict__ fault_flag_out) {
-  const gc::Team<256, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 1 + team.number();
+  const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 1 + group.index();
 
   bool any0 = false;
   #pragma unroll
@@ -27,7 +27,8 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
       any0 = gc::logical_or(any0, gc::bitwise_or(ids_0[i] < 0, ids_0[i] >= 10000000));
     }
   }
-  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  static_assert(group.shared_bytes<256, decltype(any0)> <= 64);
+  group.all_reduce(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0) {
     fault_flag_out[line] = any0;
@@ -40,9 +41,9 @@ __device__ __forceinline__ void table_k0_fusion1(
     const int* __restrict__ ids_in,
     const float* __restrict__ table_weight_in,
     float* __restrict__ table_out) {
-  const gc::Team<4, 64> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 256 + team.number() * 4;
+  const gc::ThreadGroup</*Lanes=*/4, /*Stride=*/64> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 256 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
@@ -56,7 +57,8 @@ __device__ __forceinline__ void table_k0_fusion1(
       sum0[i] = gc::add(sum0[i], table_weight_2[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 8192);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     gc::Vector<float, 4> table_3;
@@ -81,7 +83,8 @@ __device__ __forceinline__ void table_weight_update_k0_fusion2(
     values[0] = gc::bitwise_or(bitwise_left_shift_2, int64_t(at));
   return values;
   };
-  gc::sort_tile<1024, 65536>(table_weight_update_out, key, tile);
+  static_assert(gc::block_sort_shared_bytes<1024> == 16384);
+  gc::block_sort<1024, 65536>(table_weight_update_out, key, tile);
 }
 
 extern "C" __global__ void __launch_bounds__(256) fault_flag_table_table_weight_update_k0(
@@ -119,10 +122,10 @@ __device__ __forceinline__ void fault_flag_k1_fusion0(
     int* __restrict__ fault_flag_io,
     int* __restrict__ fault_flag_out,
     int* __restrict__ fault_flag2_out) {
-  const gc::Team<1, 1> team = {};
-  const int lane = team.lane();
-  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 256 + team.number();
+  const gc::ThreadGroup</*Lanes=*/1, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 256 + group.index();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -136,7 +139,8 @@ __device__ __forceinline__ void fault_flag_k1_fusion0(
       any0 = gc::logical_or(any0, fault_flag_0[i]);
     }
   }
-  team.combine(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
+  static_assert(group.shared_bytes<256, decltype(any0)> <= 0);
+  group.all_reduce(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0 && is_live) {
     const int fault_flag_1 = fault_flag_io[0];
@@ -152,9 +156,9 @@ __device__ __forceinline__ void mean_k1_fusion1(
     const int tile,
     const float* __restrict__ table_in,
     float* __restrict__ mean_out) {
-  const gc::Team<256, 1> team = {};
-  const int lane = team.lane();
-  [[maybe_unused]] const int line = tile * 1 + team.number();
+  const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  [[maybe_unused]] const int line = tile * 1 + group.index();
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -166,7 +170,8 @@ __device__ __forceinline__ void mean_k1_fusion1(
       sum0 = gc::add(sum0, gc::square(table_0[i]));
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 64);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
     mean_out[line] = sum0;
@@ -184,7 +189,7 @@ __device__ __forceinline__ void table_weight_update_k1_fusion2(
     values[0] = table_weight_update_0;
   return values;
   };
-  gc::merge<1024, 8, 65536>(table_weight_update_out, key, int(tile * 256 + threadIdx.x));
+  gc::merge_runs</*Run=*/1024, /*Ways=*/8, 65536>(table_weight_update_out, key, int(tile * 256 + threadIdx.x));
 }
 
 extern "C" __global__ void __launch_bounds__(256) fault_flag_mean_table_weight_update_k1(
@@ -221,10 +226,10 @@ __device__ __forceinline__ void mean_k2_fusion0(
     const int tile,
     const float* __restrict__ mean_in,
     float* __restrict__ mean_out) {
-  const gc::Team<8, 1> team = {};
-  const int lane = team.lane();
-  // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-  const int wanted = tile * 32 + team.number();
+  const gc::ThreadGroup</*Lanes=*/8, /*Stride=*/1> group = {};
+  const int lane = group.lane();
+  // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+  const int wanted = tile * 32 + group.index();
   const bool is_live = wanted < 1;
   [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -238,7 +243,8 @@ __device__ __forceinline__ void mean_k2_fusion0(
       sum0 = gc::add(sum0, mean_0[i]);
     }
   }
-  team.combine(sum0, [](auto a, auto b) { return gc::add(a, b); });
+  static_assert(group.shared_bytes<256, decltype(sum0)> <= 0);
+  group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0 && is_live) {
     const float divide_1 = sum0 / 262144.0f;
@@ -257,7 +263,7 @@ __device__ __forceinline__ void table_weight_update_k2_fusion1(
     values[0] = table_weight_update_0;
   return values;
   };
-  gc::merge<8192, 8, 65536>(table_weight_update_out, key, int(tile * 256 + threadIdx.x));
+  gc::merge_runs</*Run=*/8192, /*Ways=*/8, 65536>(table_weight_update_out, key, int(tile * 256 + threadIdx.x));
 }
 
 extern "C" __global__ void __launch_bounds__(256) mean_table_weight_update_k2(
@@ -317,8 +323,8 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
     }
   return values;
   };
-  const gc::Runs<65536, 39, 128> runs{table_weight_update_in};
-  const auto sums = runs.chunk_total(entry, row);
+  const gc::SegmentSum<65536, 39, 128> segments{table_weight_update_in};
+  const auto sums = segments.chunk_sum(entry, row);
   #pragma unroll
   for (int i = 0; i < 2; ++i) {
     chunk_totals_0[i] = sums[i];
@@ -393,8 +399,8 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
     }
   return values;
   };
-  const gc::Runs<65536, 39, 128> runs{table_weight_update_in};
-  const auto sums = runs.total(entry, row, chunk);
+  const gc::SegmentSum<65536, 39, 128> segments{table_weight_update_in};
+  const auto sums = segments.sum(entry, row, chunk);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
     put_11[i] = table_weight_10[i] - 0.01f * sums[i];

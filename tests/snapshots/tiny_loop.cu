@@ -43,7 +43,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
     uint8_t* scan_out,
     float* scan2_out,
     float* scan3_out) {
-  gc::Block everyone;
+  gc::BlockBarrier barrier;
   float* const getitem_now = gc::place<float>(gc::shared<char>(), 5120, 128);  // float32[8, 16]
   float* const add_now = gc::place<float>(gc::shared<char>(), 4608, 128);  // float32[8, 16]
   gc::Fragment<float, 1> b_held0[1];
@@ -59,9 +59,10 @@ __device__ __forceinline__ void scan_k1_fusion0(
       const float* __restrict__ a_slice,
       float* __restrict__ getitem_now,
       float* __restrict__ add_now) GC_ALWAYS {
-    const auto place = gc::place_in_bands<1, 1>(tile);
-    const int first_row = place.down * 16, first_column = place.across * 32;
-    using Product = gc::DirectProduct<float, 16, 32, 16, 8>;
+    const auto coord = gc::rasterize<1, 1>(tile);
+    const int first_row = coord.m * 16, first_column = coord.n * 32;
+    using Gemm = gc::DirectGemm<float, /*BlockM=*/16, /*BlockN=*/32, /*WarpM=*/16, /*WarpN=*/8>;
+    static_assert(Gemm::shared_bytes == 4608);
     const auto load_a = [&](const int row, const int k) {
       gc::Vector<float, 4> values = {};
       if (row < 8 && k < 16) {
@@ -73,7 +74,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
       }
       return values;
     };
-    const auto a = Product::a<4, gc::along_k>(load_a, first_row);
+    const auto a = Gemm::a<4, gc::Major::K>(load_a, first_row);
     const auto load_b = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       if (column < 16 && k < 16) {
@@ -82,10 +83,10 @@ __device__ __forceinline__ void scan_k1_fusion0(
       }
       return values;
     };
-    const auto b = Product::b<1, gc::across_k>(load_b, first_column);
-    Product::A of_a[1];
-    Product::fetch(a, of_a);
-    if (is_first) Product::fetch(b, b_held0);
+    const auto b = Gemm::b<1, gc::Major::MN>(load_b, first_column);
+    Gemm::A of_a[1];
+    Gemm::load_fragments(a, of_a);
+    if (is_first) Gemm::load_fragments(b, b_held0);
     const auto epilogue = [&](int row, int column) {
       const bool is_inside = row < 8 && column < 16;
       if (!is_inside) row = column = 0;
@@ -101,10 +102,10 @@ __device__ __forceinline__ void scan_k1_fusion0(
         }
       };
     };
-    const auto finish = Product::visit<2, 0>(epilogue, first_row, first_column);  // whose loads travel during the product
+    const auto finish = Gemm::start_epilogue<2, 0>(epilogue, first_row, first_column);  // whose loads travel during the mainloop
 
-    Product::multiply(0, a, b, 16, of_a, b_held0);
-    Product::deliver(finish);
+    Gemm::mainloop(0, a, b, 16, of_a, b_held0);
+    Gemm::run_epilogue(finish);
   };
 
   // 1 rows of 128, 16 threads to each.
@@ -112,10 +113,10 @@ __device__ __forceinline__ void scan_k1_fusion0(
       const int tile,
       float* __restrict__ getitem_now,
       float* __restrict__ max_slice) GC_ALWAYS {
-    const gc::Team<16, 1> team = {};
-    const int lane = team.lane();
-    // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-    const int wanted = tile * 16 + team.number();
+    const gc::ThreadGroup</*Lanes=*/16, /*Stride=*/1> group = {};
+    const int lane = group.lane();
+    // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+    const int wanted = tile * 16 + group.index();
     const bool is_live = wanted < 1;
     [[maybe_unused]] const int line = is_live ? wanted : 0;
 
@@ -129,7 +130,8 @@ __device__ __forceinline__ void scan_k1_fusion0(
         max0 = gc::maximum(max0, getitem_0[i]);
       }
     }
-    team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+    static_assert(group.shared_bytes<256, decltype(max0)> <= 0);
+    group.all_reduce(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
     if (lane == 0 && is_live) {
       max_slice[0] = max0;
@@ -141,10 +143,10 @@ __device__ __forceinline__ void scan_k1_fusion0(
       const int tile,
       float* __restrict__ add_now,
       float* __restrict__ getitem_now) GC_ALWAYS {
-    const gc::Team<8, 1> team = {};
-    const int lane = team.lane();
-    // Threads past the end repeat the last line, since all must reach the barriers, and store nothing.
-    const int wanted = tile * 32 + team.number();
+    const gc::ThreadGroup</*Lanes=*/8, /*Stride=*/1> group = {};
+    const int lane = group.lane();
+    // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
+    const int wanted = tile * 32 + group.index();
     const bool is_live = wanted < 8;
     [[maybe_unused]] const int line = is_live ? wanted : 7;
 
@@ -157,7 +159,8 @@ __device__ __forceinline__ void scan_k1_fusion0(
       add_0_kept[step] = add_0;
       max0 = gc::maximum(max0, add_0);
     }
-    team.combine(max0, [](auto a, auto b) { return gc::maximum(a, b); });
+    static_assert(group.shared_bytes<256, decltype(max0)> <= 0);
+    group.all_reduce(max0, [](auto a, auto b) { return gc::maximum(a, b); });
 
     float exp_1_kept[2];
     float sum1 = 0.0f;
@@ -168,7 +171,8 @@ __device__ __forceinline__ void scan_k1_fusion0(
       exp_1_kept[step] = exp_1;
       sum1 = gc::add(sum1, exp_1);
     }
-    team.combine(sum1, [](auto a, auto b) { return gc::add(a, b); });
+    static_assert(group.shared_bytes<256, decltype(sum1)> <= 0);
+    group.all_reduce(sum1, [](auto a, auto b) { return gc::add(a, b); });
 
     const float divide_2 = 1.0f / sum1;
     #pragma unroll
@@ -182,23 +186,23 @@ __device__ __forceinline__ void scan_k1_fusion0(
 
   const auto run_step = [&](const int position) GC_ALWAYS {
     advance = position < 999 ? 1 : 0;
-    gc::deal<1, 0, 1, 1>(
+    gc::for_each_tile<1, 0, 1, 1>(
         matmul_stage,
         &position, b_in, a_in + position * int64_t(128),
         getitem_now, add_now);
-    gc::deal<1, 0, 1, 1>(
+    gc::for_each_tile<1, 0, 1, 1>(
         max_stage,
         getitem_now, scan3_out + position * int64_t(1));
-    everyone.sync();
-    gc::deal<1, 0, 1, 1>(
+    barrier.sync();
+    gc::for_each_tile<1, 0, 1, 1>(
         softmax_stage,
         add_now, getitem_now);
-    everyone.sync();
+    barrier.sync();
     is_first = false;
   };
 
   gc::copy<1>(getitem_now, getitem_in, 128);
-  everyone.sync();
+  barrier.sync();
   run_step(0);  // on its own, so that no branch on `is_first` holds up the other steps' loads
   #pragma unroll 1
   for (int position = 1; position < 1000; ++position) run_step(position);
