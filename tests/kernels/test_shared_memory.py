@@ -1,4 +1,4 @@
-"""Python counts a kernel's shared memory, and a `static_assert` holds that to the header's layout."""
+"""Python counts shared memory, and a `static_assert` holds the count to the header's layout."""
 
 from contextlib import nullcontext
 
