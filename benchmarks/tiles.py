@@ -7,7 +7,7 @@ from benchmarks import models
 from benchmarks.measure import GPU
 from graphc.kernels.choose import equivalent_tiles
 from graphc.kernels.gemm.tiles import GemmProblem
-from graphc.runtime import autotune as tuning
+from graphc.runtime import autotune
 
 PRODUCTS = [
     (4096, 4096, 4096, "bfloat16", None),
@@ -29,7 +29,9 @@ if __name__ == "__main__":
         (part,) = (body.fusion for each in kernels for body in each.bodies if body.fusion.anchor)
         product = GemmProblem.of(part)
         print(product, *filter(None, arguments[3:]))
-        measured = tuning.measure(part, equivalent_tiles(part, context.card), context, context.card)
+        measured = autotune.measure(
+            part, equivalent_tiles(part, context.card), context, context.card
+        )
         for tile, seconds in measured.items():
             predicted = tile.cycles(product, context.card) / context.card.hertz
             times = f"predicted {predicted * 1e6:8.1f} us, measured {seconds * 1e6:8.1f} us"

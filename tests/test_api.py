@@ -8,7 +8,7 @@ import graphc
 from graphc.cli.main import COMMANDS
 from graphc.optim.optimizer import Optimizer
 from graphc.public import Public
-from graphc.schedule.plan import Kernel
+from graphc.schedule.origins import Kernel
 from tests.helpers import ROOT
 
 MODULES = "collectives custom estimators nn onnx_backend optim random testing".split()

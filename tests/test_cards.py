@@ -137,7 +137,6 @@ def posing(monkeypatch):
             pytest.skip(f"{device} cannot run what is planned for {card.arch}")
         card = replace(card, multiprocessors=min(card.multiprocessors, own.multiprocessors))
         monkeypatch.setattr(context, "card", card)
-        monkeypatch.setattr(context, "speed", Speed.of_gpu(card))
         monkeypatch.setattr("graphc.runtime.cuda.context.compile_modules", to_ptx)
         return context
 

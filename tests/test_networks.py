@@ -190,7 +190,7 @@ def test_generating_with_a_cache_compiles_twice_and_changes_nothing(device):
     likeliest = graphc.compile(logits, on="cpu")(tokens=[tokens]).numpy()[0].argmax(-1)
     assert tokens[6:] == likeliest[5:-1].tolist()
     assert len(set(tokens[6:])) > 4
-    assert len(sampler._calls) == 2
+    assert len(sampler._runner._loaded) == 2
     assert (
         sum(len(x.fusion.puts) for kernel in sampler.plan(count=1).kernels for x in kernel.bodies)
         == 4

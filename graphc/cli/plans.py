@@ -15,7 +15,6 @@ from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
 from graphc.kernels.gemm.config import GemmConfig
 from graphc.optim import Adam
-from graphc.schedule.text import describe_loops
 from graphc.training.job import DEFAULT_BATCH
 
 _STEPS_SHOWN = 100  # how a loop runs does not depend on its length
@@ -38,8 +37,8 @@ def explain(inference: bool, **options: Any) -> Result:
     transfers = [
         {
             "value": each.label,
-            "from": each.source,
-            "to": each.context,
+            "from": plan.contexts[plan.source_of(each)].name,
+            "to": plan.contexts[each.queue.context].name,
             "bytes": each.reads[0].nbytes,
         }
         for each in plan.transfers
@@ -49,9 +48,9 @@ def explain(inference: bool, **options: Any) -> Result:
         for number, target in enumerate(plan.targets)
     ]
     totals = {"peak_bytes": plan.peak_bytes, "predicted_seconds": plan.predicted_seconds}
-    text, loops = str(plan), describe_loops(plan)
+    text, loops = str(plan), plan.describe_loops()
     if not inference and "minimize" in program.graph.train_options and len(plan.targets) == 1:
-        training = describe_loops(program.loop_plan(_STEPS_SHOWN, **sizes))
+        training = program.loop_plan(_STEPS_SHOWN, **sizes).describe_loops()
         text += "".join(f"\n\nTraining repeats this step in a {line}" for line in training)
         loops += training
     details = {"contexts": contexts, "kernels": kernels, "transfers": transfers, "loops": loops}

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 
 from graphc.codegen import spelling
 from graphc.codegen.statements import Declare
+from graphc.ir.dag import Dag
+from graphc.ir.state import Role
+from graphc.ops.creation import Input, State
 
 HELD_WORDS = 144  # of a thread's 255 registers. The rest are for the work itself.
 
@@ -38,3 +41,10 @@ class Buffers(dict[int, str]):
     def __init__(self, names: Mapping[int, str], registers: Registers | None = None) -> None:
         super().__init__(names)
         self.registers = registers
+
+
+def label_of(dag: Dag, node: int) -> str:
+    """What the user would call a node."""
+    if isinstance(op := dag[node].op, Input | State):
+        return op.key.removeprefix(Role.OPTIMIZER.value)
+    return dag[node].site.label

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphc.codegen import spelling
-from graphc.codegen.buffers import Registers
+from graphc.codegen.buffers import Registers, label_of
 from graphc.fusion.fusion import Fusion
 from graphc.ir.scalar import Load, subexpressions
 
@@ -36,7 +36,7 @@ class RegisterCache:
         loops = {"step": self._visits[0]} if level > 0 and self._visits else {}
         loops |= {"i": self._width} if level > 1 else {}
         type_ = f"gc::Cached<{spelling.storage_type(load.dtype)}, {width}>"
-        label, nbytes = spelling.label_of(fusion.dag, node), width * load.dtype.itemsize
+        label, nbytes = label_of(fusion.dag, node), width * load.dtype.itemsize
         if (name := registers.claim(type_, label, nbytes, (*loops.values(),))) is None:
             return None
         name += "".join(f"[{counter}]" for counter in loops)

@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.ir import dtypes
-from graphc.ir.dag import Dag
 from graphc.ir.dtypes import DType
-from graphc.ir.state import Role
-from graphc.ops.creation import Input, State
 
 _STORAGE_TYPES = {
     dtypes.BOOL: "bool",
@@ -104,10 +101,3 @@ def unique_name(label: str, suffix: str, taken: set[str]) -> str:
     names = (f"{identifier(label)}{n if n > 1 else ''}_{suffix}" for n in itertools.count(1))
     taken.add(name := next(name for name in names if name not in taken))
     return name
-
-
-def label_of(dag: Dag, node: int) -> str:
-    """What the user would call a node."""
-    if isinstance(op := dag[node].op, Input | State):
-        return op.key.removeprefix(Role.OPTIMIZER.value)
-    return dag[node].site.label

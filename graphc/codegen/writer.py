@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from graphc.codegen import spelling
-from graphc.codegen.buffers import Buffers
+from graphc.codegen.buffers import Buffers, label_of
 from graphc.codegen.register_cache import RegisterCache
 from graphc.codegen.spelling import Text, call, operator, register_type
 from graphc.codegen.statements import (
@@ -131,7 +131,7 @@ class Writer:
         if node is None:
             label = "value"
         elif node in fusion.reads or (dag[node].site.name and node in fusion.group.members):
-            label = spelling.label_of(dag, node)
+            label = label_of(dag, node)
         else:
             label = dag[node].op.name
         return f"{spelling.identifier(label)}_{next(self._numbers)}"

@@ -3,30 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from graphc.artifact import TensorMap
 from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
-from graphc.ir.dtypes import DType
 from graphc.kernels.layouts import VECTOR_BYTES
 from graphc.ops.custom import CustomKernel, CustomMap
 
 THREADS = 256  # nearly every fusion takes this many, which lets fusions share a launch
 WARP = 32
 _WIDEST_VECTOR = 8
-
-
-@dataclass(frozen=True)
-class TensorMap:
-    """A stack of matrices, as the copy engine is told of it. All counts are of elements."""
-
-    name: str
-    read: int  # its buffer's position among those that the fusion reads
-    dtype: DType
-    offset: int
-    extents: tuple[int, ...]  # the length of a line, the lines, and one or two counts of matrices
-    strides: tuple[int, ...]  # of all but the first
 
 
 class KernelConfig(ABC):
@@ -89,6 +76,10 @@ class KernelConfig(ABC):
     @abstractmethod
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         """The generated statements that the template places."""
+
+    def details(self) -> list[str]:
+        """Return the lines that a plan's text shows below this configuration's own."""
+        return []
 
     @abstractmethod
     def __str__(self) -> str: ...

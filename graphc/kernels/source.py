@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from graphc.artifact import GlobalFunction
 from graphc.codegen import spelling, templates
-from graphc.codegen.buffers import Buffers
+from graphc.codegen.buffers import Buffers, label_of
 from graphc.codegen.writer import index_type
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.config import KernelConfig
@@ -17,6 +18,8 @@ from graphc.kernels.config import KernelConfig
 
 @dataclass(frozen=True)
 class DeviceFunction:
+    """A fusion, with the configuration that its code is generated for."""
+
     fusion: Fusion
     config: KernelConfig
 
@@ -27,7 +30,7 @@ class DeviceFunction:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class _KernelParameter:
     name: str
     type: str
     description: str
@@ -35,13 +38,13 @@ class Parameter:
 
 
 def arguments_of(bodies: Sequence[DeviceFunction]) -> list[int]:
-    """The nodes whose buffers a kernel takes, in order. What is updated in place comes once."""
+    """Return the nodes whose buffers a kernel takes. What is updated in place comes once."""
     nodes = (node for body in bodies for node in _buffer_nodes(body.fusion))
     return list(dict.fromkeys(nodes))
 
 
 def structure_of(bodies: Sequence[DeviceFunction]) -> Hashable:
-    """Equal for kernels that one source can serve."""
+    """Return a key that is equal for kernels that one source can serve."""
     slots = {node: slot for slot, node in enumerate(arguments_of(bodies))}
     return tuple(
         (
@@ -58,7 +61,7 @@ def _buffer_nodes(fusion: Fusion) -> list[int]:
 
 
 class KernelCode:
-    """One `__global__` function, which every kernel of the same structure launches."""
+    """One `__global__` function, for all kernels of one structure. Its CUDA is rendered on use."""
 
     def __init__(self, bodies: Sequence[DeviceFunction], number: int) -> None:
         self._bodies, self._number = bodies, number
@@ -90,16 +93,27 @@ class KernelCode:
             "kernel.cu.j2", kernel=self, parameters=list(parameters.values()), bodies=bodies
         )
 
+    def rendered(self) -> GlobalFunction:
+        """Return the function as plain data, with its source."""
+        return GlobalFunction(
+            name=self.name,
+            source=self.source,
+            blocks=self.blocks,
+            threads=self.threads,
+            cluster=self.cluster,
+            shared_bytes=self.shared_bytes,
+            is_cooperative=self.is_grid_wide,
+            argument_count=self.argument_count,
+            tensor_maps=tuple(self.tensor_maps),
+            effort=len(self.source) * max(body.config.expansion for body in self._bodies),
+            has_user_code=self.has_user_code,
+        )
+
     @property
     def has_user_code(self) -> bool:
         return any(body.config.has_user_code(body.fusion) for body in self._bodies)
 
-    @property
-    def effort(self) -> int:
-        """A guess at the time that it takes to compile, in no unit."""
-        return len(self.source) * max(body.config.expansion for body in self._bodies)
-
-    def _parameters(self) -> dict[int, Parameter]:
+    def _parameters(self) -> dict[int, _KernelParameter]:
         fusions = [body.fusion for body in self._bodies]
         dag = fusions[0].dag
         suffixes = {node: "out" for fusion in fusions for node in fusion.writes}
@@ -107,16 +121,14 @@ class KernelCode:
         taken: set[str] = set()
         parameters = {}
         for node in arguments_of(self._bodies):
-            name = spelling.unique_name(
-                spelling.label_of(dag, node), suffixes.get(node, "in"), taken
-            )
+            name = spelling.unique_name(label_of(dag, node), suffixes.get(node, "in"), taken)
             type_ = dag[node].type
             storage = spelling.storage_type(type_.dtype)
-            parameters[node] = Parameter(name, storage, str(type_), node in suffixes)
+            parameters[node] = _KernelParameter(name, storage, str(type_), node in suffixes)
         return parameters
 
     def _describe(
-        self, body: DeviceFunction, number: int, parameters: dict[int, Parameter]
+        self, body: DeviceFunction, number: int, parameters: dict[int, _KernelParameter]
     ) -> dict[str, Any]:
         fusion, config = body.fusion, body.config
         own = {node: parameters[node] for node in _buffer_nodes(fusion)}

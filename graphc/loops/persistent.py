@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from graphc.codegen import spelling, templates
-from graphc.codegen.buffers import Buffers, Registers
+from graphc.codegen.buffers import Buffers, Registers, label_of
 from graphc.codegen.writer import index_type
 from graphc.fusion.fusion import Fusion
 from graphc.ir.types import TensorType
@@ -152,6 +152,11 @@ class PersistentConfig(KernelConfig):
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         return _LoopWriter(self, fusion, buffers).code()
 
+    def details(self) -> list[str]:
+        staged = ((n, each.placed) for n, stage in enumerate(self.stages) for each in stage)
+        lines = (f"stage {n}, {', '.join(each.labels)}: {each.config}" for n, each in staged)
+        return [f"because {self.reason}", *lines]
+
     def __str__(self) -> str:
         barriers = len(self.stages) * (self.has_barriers and not self.mailed)
         return (
@@ -266,11 +271,11 @@ class _LoopWriter:
             elif node not in self.names:
                 self.names[node], self.arguments[node] = self._fresh(key, "all"), self.operands[key]
         for node, array in whole.items():
-            self.names[node] = self._fresh(spelling.label_of(dag, node), "slice")
+            self.names[node] = self._fresh(label_of(dag, node), "slice")
             self.arguments[node] = f"{array} + position * int64_t({dag[node].type.count})"
         for node in (x for each in self.config.fusions for x in each.fusion.writes):
             if node not in self.names:
-                label, type_ = spelling.label_of(dag, node), dag[node].type
+                label, type_ = label_of(dag, node), dag[node].type
                 self.names[node] = self._declare(label, "now", self._own(node, type_), type_, False)
 
     def _part(self, staged: Staged, registers: Registers) -> dict[str, Any]:

@@ -7,28 +7,29 @@ replays. So the graph is as large for a million steps as for a hundred.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+from graphc.artifact import POSITION_BYTES, Launch, Replay, Span, Unrolled
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
-from graphc.loops.op import POSITIONS, STEP, Loop, LoopBody, operands_and_results
+from graphc.loops.op import POSITIONS, STEP, LoopBody, operands_and_results
 from graphc.schedule.arena import Arena
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.place import Placement
-from graphc.schedule.plan import POSITION_BYTES, Kernel, Repeat, Round, Span
-from graphc.schedule.tasks import Task, make_tasks
+from graphc.schedule.tasks import LoopParts, ReplayStrategy, StepMaker, Task, make_tasks
 
 _KERNELS_A_GRAPH = 64
 _LEAST_KERNEL_SECONDS = 0.7e-6  # two loads, one after the other, beside the launch
 
-StepMaker = Callable[[Task, Mapping[int, Span]], Kernel | Repeat]
-
 
 @dataclass(frozen=True, eq=False)
-class Replayed:
-    """`offsets` places nodes, carries as (key, which of two), and the window of positions."""
+class Replayed(ReplayStrategy):
+    """A loop that is replayed as a CUDA graph.
+
+    `offsets` places in its workspace: nodes, carries as (key, which of two), and the window.
+    """
 
     body: LoopBody
     tasks: tuple[Task, ...]
@@ -50,9 +51,62 @@ class Replayed:
 
     @property
     def unrolled(self) -> int:
-        """The steps in a graph. An even number leaves alternating carries where it found them."""
+        """The iterations in a graph: an even number, so alternating carries end where they began."""
         is_nested = any(task.replays for task in self.tasks)
         return 2 if is_nested else max(_KERNELS_A_GRAPH // len(self.tasks) // 2 * 2, 2)
+
+    def unroll(self, fusion: Fusion, spans: Mapping[int, Span], make_step: StepMaker) -> LoopParts:
+        body, workspace = self.body, spans[fusion.group.members[0]]
+        operands, results = operands_and_results(fusion.dag, fusion.group.members)
+        dag = body.computation.dag
+
+        def in_workspace(name: Hashable, nbytes: int, further: int = 0) -> Span:
+            return Span(workspace.region, workspace.offset + self.offsets[name] + further, nbytes)
+
+        homes = {key: spans[node] for key, node in zip(body.returned, results, strict=False)}
+        places: dict[str, list[Span]] = {}
+        for key, type_ in body.carries.items():
+            home = homes[key] if key in homes else in_workspace((key, 0), type_.nbytes)
+            spare = in_workspace((key, 1), type_.nbytes) if key in self.alternating else home
+            places[key] = body.in_turn(home, spare)
+
+        common = {
+            node: in_workspace(node, dag[node].type.nbytes)
+            for node in self.offsets
+            if isinstance(node, int)
+        }
+        common |= {node: spans[operands[key]] for key, node in body.leaves.items() if key != STEP}
+        stacks = results[len(body.returned) :]
+        common |= dict(zip(body.computation.outputs, map(spans.__getitem__, stacks), strict=True))
+
+        def steps_of(iteration: int) -> list[Launch | Replay]:
+            now = {STEP: in_workspace(STEP, POSITION_BYTES, iteration * POSITION_BYTES)}
+            now |= {key: pair[iteration % 2] for key, pair in places.items()}
+            inner = common | {body.leaves[key]: x for key, x in now.items() if key in body.leaves}
+            inner |= {
+                x: places[key][1 - iteration % 2] for key, x in body.computation.updates.items()
+            }
+            return [make_step(task, inner) for task in self.tasks]
+
+        iterations = [steps_of(iteration) for iteration in range(min(self.unrolled, body.steps))]
+        whole, rest = divmod(body.steps, len(iterations))
+        parts = tuple(
+            Unrolled(
+                times,
+                length,
+                tuple(step for iteration in iterations[:length] for step in iteration),
+            )
+            for times, length in ((whole, len(iterations)), (1, rest))
+            if length
+        )
+        pairs = ((pair[0], spans[operands[key]]) for key, pair in places.items())
+        copies = tuple((to, source) for to, source in pairs if to != source)
+        return (
+            copies,
+            spans[operands[POSITIONS]],
+            in_workspace(STEP, len(iterations) * POSITION_BYTES),
+            parts,
+        )
 
     def __str__(self) -> str:
         return f"loop of {self.body.steps} steps, replayed as a CUDA graph of {self.unrolled}"
@@ -61,6 +115,7 @@ class Replayed:
 def _arrange(
     body: LoopBody, fused: FusedGraph, tasks: list[Task]
 ) -> tuple[dict[Hashable, int], int]:
+    """Return the offsets in a loop's workspace, and its size."""
     dag, arena, results = body.computation.dag, Arena(), set(body.computation.results)
     offsets: dict[Hashable, int] = {STEP: arena.allocate(_KERNELS_A_GRAPH * POSITION_BYTES)}
     for key, type_ in body.carries.items():
@@ -75,50 +130,3 @@ def _arrange(
         for node in dying.pop(task, ()):
             arena.release(offsets[node], dag[node].type.nbytes)
     return offsets, arena.size
-
-
-def unroll(
-    fusion: Fusion, spans: Mapping[int, Span], make_step: StepMaker
-) -> tuple[tuple[tuple[Span, Span], ...], Span, Span, tuple[Round, ...]]:
-    """What a `Repeat` consists of, given where the loop's operands and results lie."""
-    assert isinstance(fusion.anchor, Loop)
-    strategy = fusion.anchor.strategy
-    assert isinstance(strategy, Replayed)
-    body, workspace = strategy.body, spans[fusion.group.members[0]]
-    operands, results = operands_and_results(fusion.dag, fusion.group.members)
-    dag = body.computation.dag
-
-    def own(name: Hashable, nbytes: int, further: int = 0) -> Span:
-        return Span(workspace.region, workspace.offset + strategy.offsets[name] + further, nbytes)
-
-    homes = {key: spans[node] for key, node in zip(body.returned, results, strict=False)}
-    places: dict[str, list[Span]] = {}
-    for key, type_ in body.carries.items():
-        home = homes[key] if key in homes else own((key, 0), type_.nbytes)
-        spare = own((key, 1), type_.nbytes) if key in strategy.alternating else home
-        places[key] = body.in_turn(home, spare)
-
-    common = {
-        node: own(node, dag[node].type.nbytes) for node in strategy.offsets if isinstance(node, int)
-    }
-    common |= {node: spans[operands[key]] for key, node in body.leaves.items() if key != STEP}
-    stacks = results[len(body.returned) :]
-    common |= dict(zip(body.computation.outputs, map(spans.__getitem__, stacks), strict=True))
-
-    def steps_of(turn: int) -> list[Kernel | Repeat]:
-        now = {STEP: own(STEP, POSITION_BYTES, turn * POSITION_BYTES)}
-        now |= {key: pair[turn % 2] for key, pair in places.items()}
-        inner = common | {body.leaves[key]: x for key, x in now.items() if key in body.leaves}
-        inner |= {x: places[key][1 - turn % 2] for key, x in body.computation.updates.items()}
-        return [make_step(task, inner) for task in strategy.tasks]
-
-    turns = [steps_of(turn) for turn in range(min(strategy.unrolled, body.steps))]
-    whole, rest = divmod(body.steps, len(turns))
-    rounds = tuple(
-        Round(times, length, tuple(step for turn in turns[:length] for step in turn))
-        for times, length in ((whole, len(turns)), (1, rest))
-        if length
-    )
-    pairs = ((pair[0], spans[operands[key]]) for key, pair in places.items())
-    copies = tuple((to, source) for to, source in pairs if to != source)
-    return copies, spans[operands[POSITIONS]], own(STEP, len(turns) * POSITION_BYTES), rounds

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from graphc.artifact import Binding, Schedule, Use
 from graphc.errors import Error, byte_count
 from graphc.ir import dtypes
-from graphc.ir.types import TensorType
-from graphc.model.store import Needs, Store
-from graphc.passes.guard import FLAG_OUTPUTS
+from graphc.ir.sharding import Split
+from graphc.model.signature import Inputs
+from graphc.model.store import StateNeeds, Store
 from graphc.runtime.array import Array, Spread, buffers_for, joined
 from graphc.runtime.context import Buffer, Context, NoRoom
 from graphc.runtime.executor import Executable
 from graphc.runtime.ranks.links import Link
 from graphc.runtime.worker import Worker
-from graphc.schedule.plan import Binding, Plan, Use
+from graphc.schedule.plan import Plan
 from graphc.schedule.ranks import rank_plan
-from graphc.schedule.text import largest_buffers
 
 _UNUSED = -1  # a spare slot takes the pieces that nothing touches
 
 
-class Scratch:
-    """One block on each context serves all of a program's plans, since its calls run in turn."""
+class ScratchPool:
+    """A program's scratch memory. One block on each context serves all its plans in turn."""
 
     def __init__(self) -> None:
         self._blocks: dict[str, Buffer] = {}
@@ -43,29 +41,34 @@ class Scratch:
         self._blocks.clear()
 
 
-def explained(lack: NoRoom, plan: Plan, contexts: Sequence[Context]) -> Error:
-    """`lack`, with what the plan wants the memory for. Its traceback lets go of its buffers."""
+def explained(lack: NoRoom, plan: Schedule, contexts: Sequence[Context]) -> Error:
+    """Return `lack` with what the plan wants the memory for, and free its traceback's buffers."""
     traceback.clear_frames(lack.__traceback__)
-    if lack.context not in contexts:
+    if lack.context not in contexts or not isinstance(plan, Plan):
         return lack
     number = contexts.index(lack.context)
-    buffers = "".join(f"\n  {line}" for line in largest_buffers(plan, number))
+    buffers = "".join(f"\n  {line}" for line in plan.largest_buffers(number))
     needed = byte_count(plan.nbytes(number))
     return Error(f"{lack}. The program needs {needed} there. Its largest buffers are:{buffers}")
 
 
-class Call:
+def spread_of(binding: Binding, contexts: Sequence[Context]) -> Spread:
+    return Spread(tuple(contexts[number] for number in binding.contexts), _split_of(binding))
+
+
+def _split_of(binding: Binding) -> Split | None:
+    return None if binding.split is None else Split(*binding.split)
+
+
+class LoadedPlan:
+    """A plan or an artifact, compiled for its contexts and bound to a graph's state."""
+
     def __init__(
-        self,
-        plan: Plan,
-        contexts: Sequence[Context],
-        outputs: Sequence[TensorType],
-        store: Store,
-        link: Link | None = None,
+        self, plan: Schedule, contexts: Sequence[Context], store: Store, link: Link | None = None
     ) -> None:
         def resolved(binding: Binding) -> tuple[list[int], Spread]:
-            spread = Spread(tuple(contexts[number] for number in binding.contexts), binding.split)
-            return [_UNUSED if number is None else number for number in binding.regions], spread
+            numbers = [_UNUSED if number is None else number for number in binding.regions]
+            return numbers, spread_of(binding, contexts)
 
         self._plan, self._contexts, self._store = plan, contexts, store
         compiles = any(context.runs_cuda for context in contexts) and link is None
@@ -75,15 +78,15 @@ class Call:
         self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
         states = {name: resolved(binding) for name, binding in plan.states.items()}
-        self._needs = Needs([(name, x, name in plan.updated) for name, (_, x) in states.items()])
+        updated = set(plan.updated)
+        self._needs = StateNeeds([(name, x, name in updated) for name, (_, x) in states.items()])
         self._states = [number for numbers, _ in states.values() for number in numbers]
         self._outputs = []
-        for type_, binding in zip(outputs, plan.outputs, strict=False):
+        for binding, (dtype, shape) in zip(plan.outputs, plan.output_types, strict=True):
             numbers, spread = resolved(binding)
-            pieces = list(zip(numbers, binding.contexts, spread.shapes(type_.extents), strict=True))
-            self._outputs.append((pieces, type_.dtype, binding.split))
-        flags = plan.outputs[-FLAG_OUTPUTS:] if plan.faults else ()
-        self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in flags]
+            pieces = list(zip(numbers, binding.contexts, spread.shapes(shape), strict=True))
+            self._outputs.append((pieces, dtypes.as_dtype(dtype), spread.split))
+        self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in plan.flags]
         self._fresh, self._scratch = (
             [(n, contexts[x.context], x.nbytes) for n, x in enumerate(plan.regions) if x.use is use]
             for use in (Use.OUTPUT, Use.SCRATCH)
@@ -93,8 +96,8 @@ class Call:
             self._regions[number] = contexts[plan.regions[number].context].upload(data)
         store.faults.learn(plan.faults)
 
-    def run(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Array]:
-        """The caller holds the store's lock. However it is interrupted, it runs whole or not."""
+    def run(self, inputs: Inputs, scratch: ScratchPool) -> list[Array]:
+        """Enqueue one call, whole or not at all even if interrupted. Needs the store's lock."""
         store, executable = self._store, self._executable
         store.settle()
         self._prepare()
@@ -120,8 +123,8 @@ class Call:
             for pieces, dtype, split in self._outputs
         ]
 
-    def _gather(self, inputs: Mapping[str, Array | np.ndarray], scratch: Scratch) -> list[Any]:
-        """All the memory, before any kernel starts. So a lack of it changes no state."""
+    def _gather(self, inputs: Inputs, scratch: ScratchPool) -> list[Any]:
+        """Return all the regions before any kernel starts, so that a lack changes no state."""
         store, regions = self._store, self._regions.copy()
         for name, numbers, spread in self._inputs:
             for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
@@ -147,17 +150,15 @@ class Call:
             store.replicas.note_changes(self._plan.updated)
 
 
-class RankCall(Call):
-    """This rank's part of a plan for all the ranks."""
+class LoadedRankPlan(LoadedPlan):
+    """This rank's steps of a plan for all the ranks, loaded."""
 
-    def __init__(
-        self, plan: Plan, context: Context, outputs: Sequence[TensorType], store: Store, link: Link
-    ) -> None:
-        super().__init__(rank_plan(plan, link.rank), [context], outputs, store, link)
-        self._splits = {name: binding.split for name, binding in plan.states.items()}
+    def __init__(self, plan: Plan, context: Context, store: Store, link: Link) -> None:
+        super().__init__(rank_plan(plan, link.rank), [context], store, link)
+        self._splits = {name: _split_of(binding) for name, binding in plan.states.items()}
 
     def _prepare(self) -> None:
-        """The ranks have looked for faults together. A look that does not wait could part them."""
+        """Arrange the state. A look for faults that does not wait could part the ranks."""
         store = self._store
         if self._must_wait:
             store.faults.check(wait=True)

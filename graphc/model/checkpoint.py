@@ -20,7 +20,7 @@ from graphc.ir.state import Role
 from graphc.ir.types import TensorType
 from graphc.model import tensor_file, weights
 from graphc.model.store import Store
-from graphc.model.tensor_file import Tensor
+from graphc.model.tensor_file import StoredTensor
 from graphc.model.weights import FORMAT, Weights
 from graphc.runtime import registry
 from graphc.runtime.array import Array
@@ -39,7 +39,7 @@ def save(
     notes: Mapping[str, str] | None = None,
     check: Callable[[str, np.ndarray], None] | None = None,
 ) -> None:
-    """`check` sees each chunk of each tensor, and may raise to leave the file as it is."""
+    """Write a checkpoint. `check` sees every chunk, and may raise to leave the file as it is."""
 
     def checked(name: str, value: Array | np.ndarray) -> Iterator[np.ndarray]:
         for chunk in weights.chunks_of(value):
@@ -63,7 +63,7 @@ def save(
 def restore(
     store: Store, source: Any, strict: bool, cast: bool, on: Context | None = None
 ) -> list[str]:
-    """Nothing changes unless all is well. Returns the names that did not match.
+    """Load a checkpoint, and return the names that did not match. An error changes nothing.
 
     State that no program has used yet goes to `on`, if there is room for all of it.
     """
@@ -98,7 +98,7 @@ def _saved_types(store: Store) -> dict[str, TensorType]:
 
 
 def _file_order(name: str, type_: TensorType) -> tuple[int, bool, str]:
-    """The widest types come first, so that every tensor is aligned."""
+    """Return a sort key that puts the widest types first, so that every tensor is aligned."""
     return -type_.dtype.itemsize, Role.of(name) is not Role.PARAM, name
 
 
@@ -124,12 +124,12 @@ def _mismatches(
             yield name, f"is not in {place}"
 
 
-def _is_foreign(tensor: Tensor) -> bool:
+def _is_foreign(tensor: StoredTensor) -> bool:
     return isinstance(tensor.dtype, str) or tensor.dtype not in dtypes.ALL
 
 
 def _kind(dtype: DType) -> tuple[DType, ...]:
-    """Integers never become floats: they would be quantized weights, without their scales."""
+    """Return the dtypes that one may become. Integers as floats would lack their scales."""
     return next((each for each in (dtypes.FLOATS, dtypes.INTEGERS) if dtype in each), (dtype,))
 
 
@@ -137,8 +137,8 @@ def _widens(source: DType, target: DType) -> bool:
     return source == target or (source.itemsize < target.itemsize and np.can_cast(source, target))
 
 
-def _verify(label: str, tensor: Tensor, dtype: DType) -> None:
-    """Reads the tensor, which tests its checksum. Narrowing may round, but not overflow."""
+def _verify(label: str, tensor: StoredTensor, dtype: DType) -> None:
+    """Test a tensor's checksum by reading it. Narrowing it may round, but not overflow."""
     overflow = None
     for chunk in tensor.chunks():
         if overflow is None and not _widens(chunk.dtype, dtype):
@@ -152,9 +152,9 @@ def _verify(label: str, tensor: Tensor, dtype: DType) -> None:
 
 
 def _warn_of_what_is_left(
-    found: Weights, problems: Mapping[str, str], fitting: Mapping[str, Tensor]
+    found: Weights, problems: Mapping[str, str], fitting: Mapping[str, StoredTensor]
 ) -> None:
-    """The returned names do not tell that none matched, or that a type is at fault."""
+    """Warn that nothing matched, or that a type is at fault: the returned names do not tell."""
     foreign = {
         x: problems[x] for x in found.tensors if x in problems and _is_foreign(found.tensors[x])
     }
@@ -179,9 +179,9 @@ def _listing(title: str, problems: Mapping[str, str]) -> str:
 
 
 def _replace_state(
-    store: Store, new: Mapping[str, Tensor | None], notes: dict[str, str], on: Context | None
+    store: Store, new: Mapping[str, StoredTensor | None], notes: dict[str, str], on: Context | None
 ) -> None:
-    """None stands for the initial value. An interrupt waits until the state is whole again."""
+    """Set state to tensors, or for None to its initial value. An interrupt waits for the end."""
     pending, interrupt = deque(new.items()), None
     with store.lock:
         store.faults.check(wait=True)
@@ -201,7 +201,7 @@ def _replace_state(
         raise interrupt
 
 
-def _replace(store: Store, name: str, tensor: Tensor | None, on: Context | None) -> None:
+def _replace(store: Store, name: str, tensor: StoredTensor | None, on: Context | None) -> None:
     if tensor is None:
         store.reset(name)
         return

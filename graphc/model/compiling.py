@@ -29,7 +29,7 @@ def compile(
     precision: str | None = None,
     debug: bool = False,
 ) -> Program:
-    """A program that computes `outputs` and gives each param in `updates` its new value.
+    """Return a program that computes `outputs` and gives each param in `updates` its new value.
 
     `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
     params. `training` switches on dropout, and defaults to whether there are updates.
@@ -37,6 +37,12 @@ def compile(
     With several ranks, each passes its own rows, and all must compile and call alike.
     `precision` applies to the matrix products that have none of their own.
     With `debug`, a call that makes a NaN is undone, and raises an error that names the node.
+
+    >>> g = graphc.Graph()
+    >>> w = g.param("w", np.float32([1, 2]))
+    >>> step = graphc.compile(w.sum(), updates={w: w + g.input("x", (2,))}, on="cpu")
+    >>> float(step(x=[10, 20])), float(step(x=[0, 0]))
+    (3.0, 33.0)
     """
     site = Site("compile", user_line())
     if parallel not in (None, "data"):

@@ -2,51 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ir.dag import Computation
 from graphc.ir.state import FAULT_FLAG
 from graphc.kernels.conv.channels_last import lower_convolutions
+from graphc.loops.rewrites import Repetition
 from graphc.model.nans import first_nan, has_nan
-from graphc.model.store import Store
+from graphc.model.runner import Runner
+from graphc.model.signature import Inputs
 from graphc.passes.specialize import Setting
 from graphc.pipeline import optimize
 from graphc.runtime.array import Array
-from graphc.schedule.plan import Plan
 
 _UNDONE = "The call's updates were not applied."
 
 
 class NanFound(Error):
-    pass
+    """A call in debug mode has made a NaN."""
 
 
-def watched(
-    run: Callable[[], list[Array]],
-    plan: Plan,
-    computation: Computation,
-    setting: Setting,
-    inputs: Mapping[str, Array | np.ndarray],
-    store: Store,
-) -> list[Array]:
-    """`run` has the usual kernels, so a call without a NaN gives the usual bits."""
-    before = {name: store.read(name).numpy() for name in plan.updated - {FAULT_FLAG}}
-    results = run()
-    spoiled = [f"output {n}" for n, each in enumerate(results) if has_nan(each.numpy())]
-    spoiled += [repr(name) for name in sorted(before) if has_nan(store.read(name).numpy())]
-    if not spoiled:
-        return results
-    for name, data in before.items():
-        store.write(name, data)
-    plain = Setting(setting.sizes, setting.training, setting.precision)
-    computation = lower_convolutions(optimize(computation, plain, 1).computation)
-    supplied = {name: store.read(name).numpy() for name in {*plan.states, FAULT_FLAG}}
-    supplied |= {name: np.asarray(data) for name, data in inputs.items()}
-    problem = first_nan(computation, supplied) or (
-        f"{spoiled[0]} has a NaN, but none when NumPy computes it node by node."
-        " A value may lie at the edge of an overflow, or of a function's domain."
-    )
-    raise NanFound(f"{problem}\n{_UNDONE}" if before else problem)
+class DebugRunner(Runner):
+    """Looks for NaNs after every call. It has the usual kernels, and so gives the usual bits."""
+
+    _compiles_loops = False
+
+    def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
+        if repetition:
+            return super().run(inputs, repetition)
+        with (store := self._store).lock:
+            plan = self.plan_of(inputs)
+            before = {name: store.read(name).numpy() for name in plan.updated if name != FAULT_FLAG}
+            results = super().run(inputs)
+            spoiled = [f"output {n}" for n, each in enumerate(results) if has_nan(each.numpy())]
+            spoiled += [repr(name) for name in sorted(before) if has_nan(store.read(name).numpy())]
+            if not spoiled:
+                return results
+            for name, data in before.items():
+                store.write(name, data)
+            problem = self._first_nan(inputs, plan.states) or (
+                f"{spoiled[0]} has a NaN, but none when NumPy computes it node by node."
+                " A value may lie at the edge of an overflow, or of a function's domain."
+            )
+        raise NanFound(f"{problem}\n{_UNDONE}" if before else problem)
+
+    def _first_nan(self, inputs: Inputs, states: Iterable[str]) -> Error | None:
+        """Repeat a call node by node in NumPy, and describe the first node that makes a NaN."""
+        sizes = self._signature.sizes_of({name: x.shape for name, x in inputs.items()})
+        plain = Setting(sizes, self._setting.training, self._setting.precision)
+        computation = lower_convolutions(
+            optimize(self._signature.computation, plain, 1).computation
+        )
+        supplied = {name: self._store.read(name).numpy() for name in {*states, FAULT_FLAG}}
+        return first_nan(computation, supplied | {x: np.asarray(inputs[x]) for x in inputs})

@@ -1,6 +1,6 @@
-"""A program that spans the ranks of a job.
+"""An SPMD program, which spans the ranks of a job.
 
-Every rank makes the same plan, in which each of them is one context, and runs its own part of it.
+Every rank makes the same plan, in which each of them is one context, and runs its own steps of it.
 So the results have the bits that one process would get from as many contexts, if those had
 the multiprocessors that the link leaves.
 """
@@ -20,64 +20,84 @@ from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import Split
 from graphc.ir.site import user_line
-from graphc.ir.types import TensorType
-from graphc.model.call import Call, RankCall
+from graphc.loops.rewrites import Repetition
+from graphc.model.call import LoadedPlan, LoadedRankPlan
 from graphc.model.graph import Graph
+from graphc.model.plans import for_several_contexts
 from graphc.model.replicas import Replicas
 from graphc.model.rows import batch_axes, input_sharding, output_sharding
-from graphc.model.signature import Signature
+from graphc.model.runner import Runner, Shardings
+from graphc.model.signature import Inputs, Signature
 from graphc.passes.specialize import BATCH, Setting
-from graphc.runtime import autotune as tuning
 from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.ranks import links
 from graphc.runtime.ranks.group import ProcessGroup
+from graphc.runtime.targets import target_of
 from graphc.schedule import ranks
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
+from graphc.schedule.planner import make_plan
 
 _UNKNOWN = -1  # the checksum of inputs that are not on the host
 _numbers = itertools.count(1)
 
 
-class Share(NamedTuple):
+class CallSizes(NamedTuple):
     """The sizes of a call, with the whole batch, and each rank's rows of it."""
 
     sizes: tuple[tuple[str, int], ...]
     rows: tuple[int, ...]
 
 
-class DistributedProgram:
-    """Making one is collective, and so are its methods, but for `setting`."""
+class DistributedRunner(Runner):
+    """Runs this rank's steps of an SPMD program. Its making, calls and tuning are collective."""
+
+    _compiles_loops = False
 
     def __init__(
-        self,
-        group: ProcessGroup,
-        graph: Graph,
-        computation: Computation,
-        signature: Signature,
-        setting: Setting,
-        on: Any,
+        self, group: ProcessGroup, graph: Graph, signature: Signature, setting: Setting, on: Any
     ) -> None:
-        self._group, self._graph, self._setting = group, graph, setting
-        self._outputs = [graph.values[node] for node in computation.outputs]
+        context = registry.own_context(graph.store.home if on is None else on)
+        _check_alike(
+            group.share("compiles a program", _listing(graph, signature.computation, setting))
+        )
+        super().__init__(
+            signature, for_several_contexts(setting, graph, signature, {}), [context], graph.store
+        )
+        self._group, self._graph = group, graph
+        self._outputs = [graph.values[node] for node in signature.computation.outputs]
         self._inputs = {name: graph.inputs[name] for name in signature.names}
         self._common = [x for x in signature.names if not batch_axes(graph.inputs[x].shape)]
         self._own_sizes = functools.lru_cache(lambda shapes: signature.sizes_of(dict(shapes)))
-        self.context = registry.own_context(graph.store.home if on is None else on)
-        _check_alike(group.share("compiles a program", _listing(graph, computation, setting)))
         self._name = f"program {next(_numbers)}"
-        self._link = links.connect(group, self.context, may_share_a_gpu=on is not None)
-        self.targets = self._shared_targets()
+        self._link = links.connect(group, context, may_share_a_gpu=on is not None)
+        self._targets = self._shared_targets()
         with graph.store.lock:
             self._replicas = graph.store.replicas or Replicas(graph.store, group)
             graph.store.replicas = self._replicas
             # Unused params too. What will be split need never be whole on the other ranks.
             self._replicas.adopt(x for x in graph.params if graph.stored_axes.get(x) is None)
 
-    def setting(self, sizes: Mapping[str, int], rows: Sequence[int] | None = None) -> Setting:
-        """By default the ranks have even shares."""
-        rows = rows or Split.evenly(0, sizes.get(BATCH, 0), self._group.size).sizes
+    @property
+    def targets(self) -> list[Target]:
+        return self._targets
+
+    def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
+        return super().run(inputs, repetition) if repetition else self._run_each([inputs])[0]
+
+    def _run_each(self, steps: Sequence[Inputs]) -> list[list[Array]]:
+        with self._store.lock:
+            self._check_open()
+            sizes = self._meet(steps)
+            loaded = self._loaded.lookup(sizes, lambda: self._load_for_rank(sizes))
+            return [loaded.run(inputs, self._scratch) for inputs in steps]
+
+    def _setting_for(self, sizes: Mapping[str, int], given: Shardings) -> Setting:
+        return self._with_rows(sizes, Split.evenly(0, sizes.get(BATCH, 0), self._group.size).sizes)
+
+    def _with_rows(self, sizes: Mapping[str, int], rows: Sequence[int]) -> Setting:
+        """Return the setting in which each rank has so many rows of the batch."""
         return replace(
             self._setting,
             sizes=sizes,
@@ -87,8 +107,8 @@ class DistributedProgram:
             delivered=[output_sharding(x, sizes, rows) for x in self._outputs],
         )
 
-    def meet(self, steps: Sequence[Mapping[str, Array | np.ndarray]]) -> Share:
-        """Before these calls, whose inputs have the same shapes."""
+    def _meet(self, steps: Sequence[Inputs]) -> CallSizes:
+        """Agree with the other ranks on these calls, whose inputs all have the same shapes."""
         sizes = self._own_sizes(tuple([(name, x.shape) for name, x in steps[0].items()]))
         details = "".join([f", {name}={size}" for name, size in sizes.items() if name != BATCH])
         purpose = f"calls {self._name} (steps={len(steps)}{details})"
@@ -104,26 +124,27 @@ class DistributedProgram:
         if any(news):
             self._replicas.reconcile(purpose)
         whole = sizes | {BATCH: sum(rows)} if BATCH in sizes else sizes
-        return Share(tuple(whole.items()), tuple(rows))
+        return CallSizes(tuple(whole.items()), tuple(rows))
 
-    def load(self, plan: Plan, outputs: Sequence[TensorType]) -> Call:
-        """This rank's part of the plan."""
-        call = RankCall(plan, self.context, outputs, self._graph.store, self._link)
+    def _load_for_rank(self, call: CallSizes) -> LoadedPlan:
+        setting = self._with_rows(dict(call.sizes), call.rows)
+        plan = make_plan(self._signature.computation, setting, self._targets)
+        loaded = LoadedRankPlan(plan, self.contexts[0], self._store, self._link)
         (digests,) = self._group.meet("plans a call", zlib.crc32(b"%a" % ranks.messages(plan)))
         if len(set(digests)) > 1:
             raise Error("the ranks made different plans: do all have one version of graphc?")
-        return call
+        return loaded
 
-    def tune(self, plan: Plan) -> None:
-        tuning.tune(ranks.rank_plan(plan, self._group.rank), [self.context])
-        self.targets = self._shared_targets()
+    def _autotune(self, plan: Plan) -> None:
+        super()._autotune(ranks.rank_plan(plan, self._group.rank))
+        self._targets = self._shared_targets()
 
     def _shared_targets(self) -> list[Target]:
-        """Tuning's winners come along, since another machine cannot read their files."""
-        own = self.context.target_without(self._link.reserved_multiprocessors)
+        """Return every rank's target. Its autotuning results come too: their files are local."""
+        own = target_of(self.contexts[0], self._link.reserved_multiprocessors)
         name = f"rank {self._group.rank} ({own.name})"
-        winners = None if own.winners is None else dict(own.winners)
-        return self._group.share("describes its context", replace(own, name=name, winners=winners))
+        tuned = None if own.winners is None else dict(own.winners)
+        return self._group.share("describes its context", replace(own, name=name, winners=tuned))
 
 
 def _checksum(inputs: Sequence[Array | np.ndarray]) -> int:
@@ -136,7 +157,7 @@ def _checksum(inputs: Sequence[Array | np.ndarray]) -> int:
 
 
 def _listing(graph: Graph, computation: Computation, setting: Setting) -> list[tuple[str, str]]:
-    """All that the ranks must have in common, line by line, with where each line comes from."""
+    """Return all that the ranks must have in common, line by line, with each line's source."""
     sites = (str(computation.dag[node].site) for node in computation.live_nodes())
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -15,14 +16,21 @@ from graphc.runtime.array import Array
 from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.host import bytes_of
 
-if TYPE_CHECKING:
-    from graphc.model.store import Store
+
+class _Watched(Protocol):
+    """What a `FaultWatch` needs of its store."""
+
+    lock: threading.RLock
+
+    def sync(self) -> None: ...
+
+    def drop(self, name: str) -> None: ...
 
 
 class FaultWatch:
     """Raises a fault at the next call, read or save, and then lowers the flag."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: _Watched) -> None:
         self._store = store
         # All the state's buffers share this list, so one failed update holds back the later ones.
         self.failed_updates: list[Error] = []
@@ -41,11 +49,11 @@ class FaultWatch:
             self._messages[code][message] = None
 
     def signal(self, context: Context) -> Buffer:
-        """Where a call on `context` is to copy the flag, for `check` to see."""
+        """Return the buffer to which a call on `context` copies the flag, for `check` to see."""
         if self._signal is None or self._signal.context is not context:
             self.check(wait=True)
             self._signal = context.allocate_signal()
-        self._wait = self._wait_for_all  # in case the call is interrupted before `follow`
+        self._wait = self._store.sync  # in case the call is interrupted before `follow`
         return self._signal
 
     def follow(self, verdict: Array, signalled: Event) -> Callable[[], None]:
@@ -70,13 +78,8 @@ class FaultWatch:
     def _code(self) -> int:
         return 0 if self._signal is None else int(bytes_of(self._signal).view(np.int32)[0])
 
-    def _wait_for_all(self) -> None:
-        self._store.settle()
-        for context in self._store.contexts:
-            context.sync()
-
     def _raise_failed_update(self) -> None:
-        self._wait_for_all()
+        self._store.sync()
         failure = self.failed_updates.pop()
         raise Error(f"{failure}. That call's updates are incomplete, and no later one was applied.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import networkx as nx
 
@@ -14,14 +14,26 @@ from graphc.model.store import Params, Store
 from graphc.ops.builder import Builder
 from graphc.ops.value import Value
 from graphc.public import Public
-from graphc.runtime.context import Closing
+from graphc.runtime.context import Closing, Context
 
-if TYPE_CHECKING:
-    from graphc.model.program import Program
+
+class _Compiled(Protocol):
+    """What a graph needs of its programs."""
+
+    @property
+    def contexts(self) -> list[Context]: ...
+
+    def close(self) -> None: ...
 
 
 class Graph(Builder, Closing, Public):
-    """A model. `seed` decides its initial weights and its random numbers."""
+    """A model: its inputs, params and ops. `seed` decides its initial weights and random numbers.
+
+    >>> g = graphc.Graph(seed=1)
+    >>> y = g.input("x", ("batch", 3)) @ g.param("w", np.ones((3, 2), "float32"))
+    >>> list(g.inputs), list(g.params)
+    (['x'], ['w'])
+    """
 
     _public = """arange close constant context eye full input inputs ones outputs param params
         recompute restore save seed to_networkx zeros"""
@@ -32,10 +44,13 @@ class Graph(Builder, Closing, Public):
         self.params = Params(self.store)
         self.outputs: dict[str, Value] = {}  # those that a model file declares
         self.train_options: dict[str, Any] = {}  # a model file's defaults for `graphc.train`
-        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
+        self.programs: weakref.WeakSet[_Compiled] = weakref.WeakSet()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the params, the optimizer state and the random state, as safetensors."""
+        """Write the params, the optimizer state and the random state, as safetensors.
+
+        `restore` reads the file back. An earlier file is replaced only once the new one is whole.
+        """
         checkpoint.save(self.store, path)
 
     def restore(
@@ -45,16 +60,23 @@ class Graph(Builder, Closing, Public):
         strict: bool = True,
         cast: bool = False,
     ) -> list[str]:
-        """Read a safetensors file, a sharded checkpoint's index or folder, or a mapping of arrays.
+        """Load state from a safetensors file, a sharded checkpoint's index or folder, or a dict.
 
         With `strict=False`, load what matches and return the rest. `cast` allows narrowing.
+
+        >>> g = graphc.Graph()
+        >>> w = g.param("w", shape=(2,))
+        >>> g.restore({"w": np.float32([1, 2]), "other": np.float32(0)}, strict=False)
+        ['other']
+        >>> print(g.params["w"])
+        [1. 2.]
         """
         firsts = {program.contexts[0] for program in list(self.programs)}
         on = firsts.pop() if len(firsts) == 1 else None
         return checkpoint.restore(self.store, path, strict, cast, on)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
-        """The primitive ops, with the params' present values, as `from_networkx` reads them."""
+        """Return the primitive ops and the params' present values, as `from_networkx` reads them."""
         return export.to_networkx(self, self.params)
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from graphc.ops.operation import VOCABULARY
 
 @dataclass(frozen=True)
 class _Named:
-    """Unpickles as the definition, whose functions are often lambdas."""
+    """A stand-in that unpickles as a custom op's definition, whose functions may be lambdas."""
 
     module: str
     name: str

@@ -1,50 +1,45 @@
-"""`Program`: a computation's plans, and the calls that run them."""
+"""`Program`: what users call."""
 
 from __future__ import annotations
 
-import functools
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from graphc import trees
 from graphc.card import Card
 from graphc.errors import Error
-from graphc.ir import dims
 from graphc.ir.dag import Computation
-from graphc.ir.sharding import REPLICATED, Sharding
-from graphc.ir.site import user_line, warn
-from graphc.ir.types import TensorType, as_integer
+from graphc.ir.site import user_line
+from graphc.ir.types import as_integer
 from graphc.loops.rewrites import Repetition
-from graphc.model.call import Call, Scratch
-from graphc.model.debug import watched
-from graphc.model.distributed import DistributedProgram
+from graphc.model.debug import DebugRunner
+from graphc.model.distributed import DistributedRunner
 from graphc.model.graph import Graph
-from graphc.model.signature import Signature
-from graphc.ops.collective import Shard
+from graphc.model.plans import for_several_contexts
+from graphc.model.runner import Runner
+from graphc.model.signature import Inputs, Signature
 from graphc.ops.value import Value
-from graphc.passes.specialize import BATCH, Setting
+from graphc.passes.specialize import Setting
 from graphc.public import Public
-from graphc.runtime import autotune as tuning
 from graphc.runtime import registry
-from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.ranks import group
-from graphc.runtime.stacking import stacked
 from graphc.schedule.cost import Speed, Target
 from graphc.schedule.plan import Plan
-from graphc.schedule.planner import make_plan
-
-PLANS_KEPT = 32
-_T = TypeVar("_T")
 
 
 class Program(Closing, Public):
-    """A compiled function of a graph's inputs and params. Call it with the inputs by name."""
+    """A compiled function of a graph's inputs and params. Call it with the inputs by name.
+
+    `graphc.compile` makes one. It is planned anew for each new set of named sizes.
+
+    >>> x = graphc.Graph().input("x", ("n",))
+    >>> with graphc.compile({"total": x.sum()}, on="cpu") as program:
+    ...     float(program(x=[1, 2, 3])["total"])
+    6.0
+    """
 
     _public = "close contexts graph input_names loop loop_plan plan tune"
 
@@ -57,39 +52,15 @@ class Program(Closing, Public):
         setting: Setting,
         debug: bool = False,
     ) -> None:
-        self.graph, self._debug = graph, debug
-        self._store = graph.store
-        self._outputs = list(trees.leaves(outputs))
-        self._rebuild = trees.rebuilder(outputs)
-        self._computation = Computation(
-            graph.dag,
-            tuple(value.node for value in self._outputs),
-            {name: value.node for name, value in updates.items()},
-        )
-        self._signature = Signature(graph, self._computation)
-        self._team: DistributedProgram | None = None
-        if setting.splits_batch and isinstance(ranks := group.current(), group.ProcessGroup):
-            if debug:
-                raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
-            self._team = DistributedProgram(
-                ranks, graph, self._computation, self._signature, setting, on
-            )
-            contexts, pins = [self._team.context], dict[str, int]()
-        else:
-            on = graph.store.home if on is None else on
-            contexts, pins = registry.bind(on, graph.context_names)
-        self._contexts = tuple(contexts)
+        leaves = list(trees.leaves(outputs))
+        nodes = {name: value.node for name, value in updates.items()}
+        computation = Computation(graph.dag, tuple(value.node for value in leaves), nodes)
+        self.graph, self._rebuild = graph, trees.rebuilder(outputs)
+        self._signature = Signature(graph, computation)
+        self._runner, pins = _runner_for(graph, self._signature, setting, on, debug)
+        contexts = self.contexts
         bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
-        self._arguments = graph, trees.like(outputs, self._outputs), updates, bound, setting, debug
-        self._setting = (
-            self._spread_out(setting, pins)
-            if len(contexts) > 1 or self._team
-            else replace(setting, splits_batch=False)
-        )
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._calls: OrderedDict[Hashable, Call] = OrderedDict()
-        self._scratch = Scratch()
-        self._is_closed = False
+        self._arguments = graph, trees.like(outputs, leaves), updates, bound, setting, debug
         graph.programs.add(self)
 
     @property
@@ -104,230 +75,95 @@ class Program(Closing, Public):
 
     @property
     def contexts(self) -> list[Context]:
-        return list(self._contexts)
+        """The contexts that the program runs on."""
+        return list(self._runner.contexts)
 
     @entry_point
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
-        """Enqueue one run. The results are `Array`s, in the structure of the outputs."""
-        return self._rebuild(iter(self._run(self._accept(mapping, inputs))))
+        """Enqueue one run, and return its results as `Array`s in the structure of the outputs."""
+        return self._rebuild(iter(self._runner.run(self._accept(mapping, inputs))))
 
     @entry_point
     def loop(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
-        """One run for each index of the inputs' extra first axis. The results come stacked.
+        """Run once for each index of the inputs' extra first axis, and return the results stacked.
 
         An input without that axis is the same in every step.
+
+        >>> g = graphc.Graph()
+        >>> total = g.param("total", np.float32(0))
+        >>> new = total + g.input("x", ())
+        >>> print(graphc.compile(new, updates={total: new}, on="cpu").loop(x=[1, 2, 3]))
+        [1. 3. 6.]
         """
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
         repetition = self._signature.repetition_of({name: x.shape for name, x in accepted.items()})
-        is_one_call = len(self._contexts) == 1 and not self._team and not self._debug
-        if is_one_call or repetition.steps == 0:
-            return self._rebuild(iter(self._run(accepted, repetition)))
-        # Transfers between contexts cannot be part of a kernel or of a replayed graph.
-        steps = [
-            {name: x[step] if name in repetition.stacked else x for name, x in accepted.items()}
-            for step in range(repetition.steps)
-        ]
-        with self._store.lock:
-            results = self._run_as(self._team, steps) if self._team else list(map(self._run, steps))
-        return self._rebuild(map(stacked, zip(*results, strict=True)))
+        return self._rebuild(iter(self._runner.loop(accepted, repetition)))
 
     def plan(self, /, **sizes: int) -> Plan:
-        """The kernels and memory for these named sizes. Nothing is compiled or allocated.
+        """Return the kernels and memory for these named sizes. Nothing is compiled or allocated.
 
         Among ranks it is the plan of them all, and `batch` counts all their rows.
         """
-        return self._plan(self._targets, sizes)
-
-    def plan_of(
-        self, mapping: Any, inputs: Mapping[str, Any]
-    ) -> tuple[Plan, dict[str, Array | np.ndarray]]:
-        """The plan that a call runs, or `loop` if an input has an axis more; and its inputs."""
-        if self._team:
-            raise Error(f"{user_line()}: a program that spans processes cannot run in one")
-        accepted, repetition = self._accept(mapping, inputs, unneeded=True), None
-        shapes = {name: x.shape for name, x in accepted.items()}
-        if len(self._contexts) == 1 and self._signature.steps_in(shapes):
-            repetition = self._signature.repetition_of(shapes)
-        given = self._shardings(accepted) if len(self._contexts) > 1 else ()
-        return self._plan_and_sizes(shapes, given, repetition)[0], accepted
-
-    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        """The named sizes that inputs of these shapes give."""
-        return self._signature.sizes_of(shapes)
+        return self._runner.plan(sizes)
 
     def loop_plan(self, steps: int, /, **sizes: int) -> Plan:
-        """The plan of `loop` on one context, if every input has a slice for each step."""
-        repetition = Repetition(
-            as_integer(steps, "the number of steps"), frozenset(self.input_names)
-        )
-        return self._plan([self._contexts[0].target], sizes, repetition=repetition)
+        """Return the plan of `loop` on one context, if every input has a slice for each step."""
+        steps, stacked = as_integer(steps, "the number of steps"), frozenset(self.input_names)
+        return self._runner.plan(sizes, repetition=Repetition(steps, stacked))
+
+    def plan_of(self, mapping: Any, inputs: Mapping[str, Any]) -> tuple[Plan, Inputs]:
+        """Return the plan of a call, or of `loop` if an input has an axis more; and its inputs."""
+        if isinstance(self._runner, DistributedRunner):
+            raise Error(f"{user_line()}: a program that spans processes cannot run in one")
+        accepted = self._accept(mapping, inputs, unneeded=True)
+        shapes = {name: x.shape for name, x in accepted.items()}
+        is_loop = len(self.contexts) == 1 and self._signature.steps_in(shapes)
+        repetition = self._signature.repetition_of(shapes) if is_loop else None
+        return self._runner.plan_of(accepted, repetition), accepted
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
-        """The plan if every context were such a card, with no limit to its memory."""
-        names, speed = (target.name for target in self._targets), Speed.of_gpu(card)
-        return self._plan([Target(name, card, speed, name, None) for name in names], sizes)
+        """Return the plan if every context were such a card, with no limit to its memory."""
+        names, speed = (target.name for target in self._runner.targets), Speed.of_gpu(card)
+        return self._runner.plan(sizes, [Target(name, card, speed, name, None) for name in names])
+
+    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """Return the named sizes that inputs of these shapes give."""
+        return self._signature.sizes_of(shapes)
 
     def tune(self, /, **sizes: int) -> None:
-        """Time other tiles for the matrix products. All later plans use the winners.
+        """Autotune the matrix products: time other tiles, and use the fastest in all later plans.
 
         No result changes by a bit.
         """
-        with self._store.lock:
-            if self._team:
-                self._team.tune(self.plan(**sizes))
-            else:
-                tuning.tune(self.plan(**sizes), self._contexts)
-            self._plans.clear()
-            self._calls.clear()
+        self._runner.tune(sizes)
 
     def close(self) -> None:
         """Free the kernels and the scratch memory. Results and params stay valid."""
-        with self._store.lock:
-            self._is_closed = True
-            self._calls.clear()
-            self._scratch.clear()
-            for context in self._contexts:
-                context.trim()
+        self._runner.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has a copy of the graph, and makes its own plans."""
+        """Pickle the program as a copy of the graph, which makes its own plans."""
         return Program, self._arguments
 
-    @property
-    def _targets(self) -> list[Target]:
-        return self._team.targets if self._team else [each.target for each in self._contexts]
-
-    def _accept(
-        self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False
-    ) -> dict[str, Array | np.ndarray]:
+    def _accept(self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False) -> Inputs:
         if mapping is not None and not isinstance(mapping, Mapping):
             raise Error(f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}")
         return self._signature.accept(
             inputs if mapping is None else {**mapping, **inputs}, unneeded
         )
 
-    def _run(
-        self, inputs: Mapping[str, Array | np.ndarray], repetition: Repetition | None = None
-    ) -> list[Array]:
-        if self._team and not repetition:
-            return self._run_as(self._team, [inputs])[0]
-        shapes = tuple([(name, data.shape) for name, data in inputs.items()])
-        given = self._shardings(inputs) if len(self._contexts) > 1 and not repetition else ()
-        with self._store.lock:
-            key = shapes, given, repetition
-            call = _cached(self._calls, key, lambda: self._load(dict(shapes), given, repetition))
-            if not self._debug or repetition:
-                return call.run(inputs, self._scratch)
-            plan, sizes = self._plan_and_sizes(dict(shapes), given, None)
-            run = functools.partial(call.run, inputs, self._scratch)
-            setting = replace(self._setting, sizes=sizes)
-            return watched(run, plan, self._computation, setting, inputs, self._store)
 
-    def _run_as(
-        self, team: DistributedProgram, steps: Sequence[Mapping[str, Array | np.ndarray]]
-    ) -> list[list[Array]]:
-        def load() -> Call:
-            sizes = dict(share.sizes)
-            plan = make_plan(self._computation, team.setting(sizes, share.rows), team.targets)
-            return team.load(plan, self._output_types(sizes))
-
-        with self._store.lock:
-            self._check_open()
-            share = team.meet(steps)
-            call = _cached(self._calls, share, load)
-            return [call.run(inputs, self._scratch) for inputs in steps]
-
-    def _spread_out(self, setting: Setting, pins: Mapping[str, int]) -> Setting:
-        """Several contexts are used by sharding if anything asks for it, and else by placement."""
-        graph, live = self.graph, self._computation.live_nodes()
-        has_hints = any(isinstance(graph.dag[node].op, Shard) for node in live)
-        if setting.splits_batch and not has_hints and BATCH not in self.size_names:
-            problem = f"no size is named {BATCH!r}, so every context will do all the work"
-            warn(f"{user_line()}: {problem}")
-        shapes = {name: value.shape for name, value in graph.inputs.items() if setting.splits_batch}
-        axes = {name: shape.index(BATCH) for name, shape in shapes.items() if BATCH in shape}
-        setting = replace(setting, axes={**axes, **graph.stored_axes})
-        if has_hints or setting.splits_batch:
-            return replace(setting, is_sharded=True)
-        return replace(setting, pins=pins)
-
-    def _shardings(
-        self, inputs: Mapping[str, Array | np.ndarray]
-    ) -> tuple[tuple[str, Sharding], ...]:
-        """Inputs that are spread over the contexts stay so, unless pins call them elsewhere."""
-        return tuple(
-            (name, data.spread.split or REPLICATED)
-            for name, data in inputs.items()
-            if isinstance(data, Array)
-            and data.spread.contexts == self._contexts
-            and not self._setting.pins
-            and (data.spread.split or not self._setting.is_sharded)
-        )
-
-    def _plan(
-        self,
-        targets: Sequence[Target],
-        sizes: Mapping[str, int],
-        given: tuple[tuple[str, Sharding], ...] = (),
-        repetition: Repetition | None = None,
-    ) -> Plan:
-        sizes, setting = self._signature.checked_sizes(sizes), self._setting
-        is_sharded = setting.is_sharded or bool(given)
-        setting = replace(setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
-        if repetition:
-            setting = Setting(sizes, setting.training, setting.precision, repetition=repetition)
-        elif self._team:
-            setting = self._team.setting(sizes)
-        with self._store.lock:
-            # Winners change only in `tune`, which clears the plans.
-            hardware = (replace(target, winners=None) for target in targets)
-            key = *hardware, *sizes.values(), given, repetition
-            return _cached(self._plans, key, lambda: make_plan(self._computation, setting, targets))
-
-    def _load(
-        self,
-        shapes: Mapping[str, tuple[int, ...]],
-        given: tuple[tuple[str, Sharding], ...],
-        repetition: Repetition | None,
-    ) -> Call:
-        plan, sizes = self._plan_and_sizes(shapes, given, repetition)
-        types = self._output_types(sizes, (repetition.steps,) if repetition else ())
-        return Call(plan, self._contexts[: len(plan.targets)], types, self._store)
-
-    def _plan_and_sizes(
-        self,
-        shapes: Mapping[str, tuple[int, ...]],
-        given: tuple[tuple[str, Sharding], ...],
-        repetition: Repetition | None,
-    ) -> tuple[Plan, dict[str, int]]:
-        self._check_open()
-        targets = self._targets
-        if repetition:
-            targets = targets[:1]
-            shapes = {
-                name: x[1:] if name in repetition.stacked else x for name, x in shapes.items()
-            }
-        sizes = self._signature.sizes_of(shapes)
-        return self._plan(targets, sizes, given, repetition), sizes
-
-    def _output_types(
-        self, sizes: Mapping[str, int], leading: tuple[int, ...] = ()
-    ) -> list[TensorType]:
-        return [
-            TensorType((*leading, *(dims.evaluate(x, sizes) for x in value.shape)), value.dtype)
-            for value in self._outputs
-        ]
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise Error(f"{user_line()}: the program is closed")
-
-
-def _cached(cache: OrderedDict[Hashable, _T], key: Hashable, make: Callable[[], _T]) -> _T:
-    if key in cache:
-        cache.move_to_end(key)
+def _runner_for(
+    graph: Graph, signature: Signature, setting: Setting, on: Any, debug: bool
+) -> tuple[Runner, dict[str, int]]:
+    """Return what runs a program, and the context that each of the model's names is bound to."""
+    if setting.splits_batch and isinstance(ranks := group.current(), group.ProcessGroup):
+        if debug:
+            raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
+        return DistributedRunner(ranks, graph, signature, setting, on), {}
+    contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
+    if len(contexts) > 1:
+        setting = for_several_contexts(setting, graph, signature, pins)
     else:
-        cache[key] = make()
-        if len(cache) > PLANS_KEPT:
-            cache.popitem(last=False)
-    return cache[key]
+        setting = replace(setting, splits_batch=False)
+    return (DebugRunner if debug else Runner)(signature, setting, contexts, graph.store), pins

@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.sharding import Split
+from graphc.model.faults import FaultWatch
 from graphc.runtime.ranks.group import ProcessGroup
-from graphc.schedule.ranks import own_piece
 
-if TYPE_CHECKING:
-    from graphc.model.store import Store
+
+class _Replicated(Protocol):
+    """What `Replicas` needs of its store."""
+
+    faults: FaultWatch
+
+    def peek(self, name: str) -> np.ndarray: ...
+
+    def put(self, name: str, data: np.ndarray, piece: Split | None) -> None: ...
 
 
 class Replicas:
-    """A rank may assign or update state by itself, and tells the others when they next meet.
+    """The state that the ranks have agreed on, and this rank's changes to it since.
 
+    A rank may change state by itself, and tells the others when they next meet.
     The caller holds the store's lock.
     """
 
-    def __init__(self, store: Store, group: ProcessGroup) -> None:
+    def __init__(self, store: _Replicated, group: ProcessGroup) -> None:
         self._store, self.group = store, group
         self._splits: dict[str, Split | None] = {}  # of the agreed state; alike on all ranks
         self._changed: set[str] = set()  # here, since it was agreed
@@ -51,7 +59,7 @@ class Replicas:
         return self.is_split(name)
 
     def reconcile(self, purpose: str) -> None:
-        """Collective. A fault that any rank has yet to raise is raised by all, to stay in step."""
+        """Spread the changes, collectively. All raise any rank's pending fault, to stay in step."""
         fault = None
         try:
             self._store.faults.check(wait=True)
@@ -66,30 +74,30 @@ class Replicas:
             self._hand_out(name, whole, self._splits[name])
 
     def arrange(self, splits: Mapping[str, Split | None]) -> None:
-        """Collective. Afterwards each rank has a copy or its piece of these, as they say."""
+        """Give each rank a copy or its shard of some state, as `splits` say. Collective."""
         if not splits.items() <= self._splits.items():
             for name in sorted(name for name, _ in splits.items() - self._splits.items()):
                 self._hand_out(name, self._on_first(name), splits[name])
 
     def adopt(self, names: Iterable[str]) -> None:
-        """Collective. Replicates those that the ranks have not agreed on yet."""
+        """Replicate the state that the ranks have not agreed on yet. Collective."""
         self.arrange({name: None for name in names if name not in self._splits})
 
     def make_whole(self, names: Iterable[str]) -> None:
-        """For a program of this rank alone. Collective, if any of the state is split."""
+        """Gather state for a program of this rank alone. Collective, if any of it is split."""
         if split := sorted(filter(self.is_split, names)):
             self.reconcile(f"uses all of {split[0]!r}, which is split among the ranks,")
             self.arrange(dict.fromkeys(split))
 
     def whole(self, name: str) -> np.ndarray:
-        """Collective. The value of split state, which stays split."""
+        """Return the whole value of split state, which stays split. Collective."""
         self.reconcile(purpose := f"reads {name!r}, which is split among the ranks,")
         piece, split = self._store.peek(name), self._splits[name]
         assert split is not None
         return np.concatenate(self.group.share(purpose, piece), split.axis)
 
     def export(self, names: Iterable[str], save: Callable[[Iterator[Any]], None]) -> None:
-        """Collective. Rank 0 saves, and no rank goes on before it has."""
+        """Have rank 0 save the state. Collective: no rank goes on before it has."""
         self.reconcile(purpose := "saves the graph")
         values, failure = map(self._on_first, names), None
         try:
@@ -102,7 +110,7 @@ class Replicas:
         self.group.on_first(purpose, lambda: failure)
 
     def _on_first(self, name: str) -> np.ndarray | None:
-        """Collective. The value on rank 0, and None on the others."""
+        """Return a state's whole value on rank 0, and None on the others. Collective."""
         if (split := self._splits.get(name)) is None:
             return None if self.group.rank else self._store.peek(name)
         piece = self._store.peek(name)
@@ -118,6 +126,6 @@ class Replicas:
             else:
                 ends = [each.stop for each in split.ranges[:-1]]
                 own = comm.scatter(None if whole is None else np.split(whole, ends, split.axis))
-        self._store.put(name, own, split and own_piece(split, rank))
+        self._store.put(name, own, split and Split(split.axis, (split.sizes[rank],)))
         self._splits[name] = split
         self._changed.discard(name)

@@ -16,7 +16,7 @@ def batch_axes(shape: Shape) -> list[int]:
 
 
 def output_sharding(value: Value, sizes: Mapping[str, int], rows: Sequence[int]) -> Sharding:
-    """Split along the first size that the ranks' rows add up to, such as batch or 3 * batch."""
+    """Return a split along the first size that the ranks' rows add up to, such as 3 * batch."""
     for axis in batch_axes(value.shape):
         size = value.shape[axis]
         pieces = tuple(dims.evaluate(size, {**sizes, BATCH: count}) for count in rows)

@@ -18,11 +18,15 @@ from graphc.ops.builder import Builder
 from graphc.ops.creation import Input
 from graphc.runtime.array import Array, accepted
 
+Inputs = Mapping[str, Array | np.ndarray]  # of a call, once they are accepted
+
 
 class Signature:
+    """A computation, with the inputs and the named sizes that it needs."""
+
     def __init__(self, graph: Builder, computation: Computation) -> None:
         ops = [computation.dag[node].op for node in computation.live_nodes()]
-        self._declared = graph.inputs
+        self.computation, self._declared = computation, graph.inputs
         self.size_names = sorted({name for op in ops for name in op.named_sizes()})
         needed = [op.key for op in ops if isinstance(op, Input)]
         self._dtypes = {name: graph.inputs[name].dtype for name in needed}
@@ -34,10 +38,8 @@ class Signature:
     def names(self) -> list[str]:
         return list(self._dtypes)
 
-    def accept(
-        self, given: Mapping[str, Any], unneeded: bool = False
-    ) -> dict[str, Array | np.ndarray]:
-        """The inputs that matter, in their declared types; or with `unneeded`, all of them."""
+    def accept(self, given: Mapping[str, Any], unneeded: bool = False) -> Inputs:
+        """Return the inputs that matter in their declared types; with `unneeded`, all of them."""
         dtypes = self._dtypes
         if self._untold or given.keys() != dtypes.keys():
             self._check_names(given)
@@ -55,7 +57,7 @@ class Signature:
         return inputs
 
     def steps_in(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-        """The inputs that have an axis more than they declare, and its size."""
+        """Return the inputs that have an axis more than they declare, and its size."""
         return {name: x[0] for name, x in shapes.items() if len(x) == self._declared[name].ndim + 1}
 
     def repetition_of(self, shapes: Mapping[str, Sequence[int]]) -> Repetition:
@@ -89,7 +91,7 @@ class Signature:
         return self.checked_sizes(sizes)
 
     def checked_sizes(self, sizes: Mapping[str, Any]) -> dict[str, int]:
-        """Of `sizes`, those that the program depends on."""
+        """Check the named sizes, and return those that the program depends on."""
         shapes = (value.shape for value in self._declared.values())
         known = {name for shape in shapes for size in shape for name in dims.names_in(size)}
         for name, size in sizes.items():

@@ -23,19 +23,19 @@ from graphc.runtime import forks, registry
 from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
 from graphc.runtime.interrupts import entry_point
-from graphc.runtime.worker import Task, Worker
+from graphc.runtime.worker import Future, Worker
 
 _BINDINGS_KEPT = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Needs:
+class StateNeeds:
     """The state that a plan uses: each name, where it must lie, and whether it is updated."""
 
     items: Sequence[tuple[str, Spread, bool]]
 
 
-class Cached(NamedTuple):
+class _Held(NamedTuple):
     """A piece of state. It is replaced in one assignment, which no interrupt can divide."""
 
     spread: Spread
@@ -56,16 +56,16 @@ class Store:
         self.notes: dict[str, str] = {}  # saved with the state, such as how its data was encoded
         self.enqueuer = Worker("enqueueing")  # of the calls that take several launches
         self._refusal: str | None = None  # why the state is gone
-        self._held: dict[str, Cached] = {}
-        self._bound: dict[Needs, list[Buffer]] = {}  # good until a buffer is replaced or lent
-        self._drawn: dict[str, Task[np.ndarray]] = {}
+        self._held: dict[str, _Held] = {}
+        self._bound: dict[StateNeeds, list[Buffer]] = {}  # good until a buffer is replaced or lent
+        self._drawn: dict[str, Future[np.ndarray]] = {}
         self.faults = FaultWatch(self)
         self.replicas: Replicas | None = None  # once a program spans several ranks
         forks.guard(self)
 
     @property
     def contexts(self) -> set[Context]:
-        """Those that hold any of the state."""
+        """The contexts that hold any of the state."""
         return {context for held in self._held.values() for context in held.spread.contexts}
 
     def settle(self) -> None:
@@ -73,8 +73,14 @@ class Store:
         if self.enqueuer.is_busy:
             self.enqueuer.mark().wait()
 
-    def bind(self, needs: Needs) -> list[Buffer]:
-        """The buffers for one call, in order."""
+    def sync(self) -> None:
+        """Wait for all the work on the contexts that hold any of the state."""
+        self.settle()
+        for context in self.contexts:
+            context.sync()
+
+    def bind(self, needs: StateNeeds) -> list[Buffer]:
+        """Return the state's buffers for one call, in the order of `needs`."""
         if needs not in self._bound:
             buffers = [buffer for need in needs.items for buffer in self._bind(*need)]
             if len(self._bound) == _BINDINGS_KEPT:
@@ -137,7 +143,7 @@ class Store:
 
     @entry_point
     def take(self, name: str, data: Array, on: Context | None) -> None:
-        """`write`, without a copy of an array that nothing else holds. Unused state goes `on`."""
+        """Set state to an array that nothing else holds, with no copy. Unused state goes `on`."""
         with self.lock:
             self._check_open()
             if self.replicas and self.replicas.takes_over(name, data.numpy):
@@ -161,21 +167,21 @@ class Store:
             save(self._lend(x) if x in self._held else self._initial(x) for x in names)
 
     def reset(self, name: str) -> None:
-        """Go back to the initial value."""
+        """Set a piece of state back to its initial value."""
         if not (self.replicas and self.replicas.takes_over(name, lambda: self._initial(name))):
             self.drop(name)
 
     def drop(self, name: str) -> None:
-        """Let go of what this process holds."""
+        """Let go of what this process holds of a piece of state."""
         self._bound.clear()
         self._held.pop(name, None)
 
     def peek(self, name: str) -> np.ndarray:
-        """What this process holds, which may be a rank's piece."""
+        """Return what this process holds of a piece of state, which may be a rank's shard."""
         return self._lend(name).numpy() if name in self._held else self._initial(name)
 
     def put(self, name: str, data: np.ndarray, piece: Split | None) -> None:
-        """The inverse of `peek`. It stays on the host until a program needs it."""
+        """Set what `peek` returns. The data stays on the host until a program needs it."""
         self._hold(name, data, Spread((registry.one_context("cpu"),), piece))
 
     def close(self) -> None:
@@ -195,7 +201,7 @@ class Store:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A param's present value becomes its initial one: an initializer may be a lambda."""
+        """Pickle each param's present value as its initial one: an initializer may be a lambda."""
         variables, present = dict[str, Variable](), dict[str, np.ndarray]()
         with self.lock:
             self._check_open()
@@ -229,14 +235,14 @@ class Store:
     def _default_spread(self) -> Spread:
         return Spread((self.home[0] if self.home else registry.one_context("cpu"),))
 
-    def _hold(self, name: str, data: Array | np.ndarray, spread: Spread) -> Cached:
+    def _hold(self, name: str, data: Array | np.ndarray, spread: Spread) -> _Held:
         return self._keep(name, spread, buffers_for(data, spread, copy=True))
 
-    def _keep(self, name: str, spread: Spread, buffers: list[Buffer]) -> Cached:
+    def _keep(self, name: str, spread: Spread, buffers: list[Buffer]) -> _Held:
         for buffer in buffers:
             buffer.failures = self.faults.failed_updates
         self._bound.clear()
-        self._held[name] = Cached(spread, buffers, [])
+        self._held[name] = _Held(spread, buffers, [])
         return self._held[name]
 
     def _lend(self, name: str) -> Array:
@@ -252,7 +258,7 @@ class Store:
 
 
 def _picklable_initial(data: np.ndarray) -> Callable[[], np.ndarray]:
-    """A number that is broadcast, such as an optimizer's zero, stays one number."""
+    """Return an initializer of `data`. A broadcast number, such as a zero, stays one number."""
     distinct = data[(..., *(slice(None if stride else 1) for stride in data.strides))]
     return functools.partial(np.broadcast_to, distinct, data.shape)
 

@@ -39,7 +39,7 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     """A tensor whose elements are read on demand, as flat chunks."""
 
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ def write(
     contents: Iterable[Iterable[np.ndarray]],
     notes: Mapping[str, str],
 ) -> None:
-    """`contents` has the chunks of each of the `types`, in their order."""
+    """Write a safetensors file. `contents` has the chunks of each of the `types`, in order."""
     checksums = dict.fromkeys(types, 0)
     file.seek(len(_header(types, notes, checksums)))  # checksums have a fixed width
     for name, chunks in zip(types, contents, strict=True):
@@ -110,7 +110,7 @@ class TensorFile:
             raise Error(f"{shown_as} is not a whole safetensors file: {error}") from None
         self._entries, self._checksums = entries, self._take_checksums()
         self.tensors = {
-            name: Tensor(
+            name: StoredTensor(
                 tuple(entry["shape"]),
                 _DTYPES.get(entry["dtype"], entry["dtype"]),
                 functools.partial(self._chunks, name),
@@ -119,7 +119,7 @@ class TensorFile:
         }
 
     def _take_checksums(self) -> dict[str, list[str]]:
-        """Each tensor's type and checksum. Those of the notes are verified here."""
+        """Return each tensor's type and checksum, and verify the checksums of the notes."""
         try:
             sums = json.loads(self.notes.pop(_CHECKSUMS, "{}"))
             for key, checksum in sums.get("notes", {}).items():
@@ -161,7 +161,7 @@ class TensorFile:
 
 
 def _read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
-    """The entries, and where the data starts."""
+    """Return the header's entries, and where the data starts."""
     head = file.read(_LENGTH_BYTES + 1)
     if head.startswith((b"PK\3\4", b"\x80")) and not head.endswith(b"{"):
         raise Error("it looks like a zip archive or a pickle, and pickles are never loaded")
@@ -187,7 +187,7 @@ def _checked_notes(notes: Any) -> dict[str, str]:
 
 
 def _check_layout(entries: Mapping[str, Any], nbytes: int) -> None:
-    """The tensors must fill the `nbytes` after the header, with no gap or overlap."""
+    """Check that the tensors fill the `nbytes` after the header, with no gap or overlap."""
     spans = sorted((*_span(name, entry), name) for name, entry in entries.items())
     reached = 0
     for begin, end, name in spans:

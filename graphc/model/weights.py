@@ -15,7 +15,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.files import as_path
 from graphc.ir import dtypes
-from graphc.model.tensor_file import CHUNK_BYTES, Tensor, TensorFile
+from graphc.model.tensor_file import CHUNK_BYTES, StoredTensor, TensorFile
 from graphc.runtime.array import Array, accepted
 
 FORMAT = 1
@@ -32,13 +32,13 @@ _IN_A_FOLDER = (
 
 class Weights(NamedTuple):
     name: str  # for messages
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, StoredTensor]
     notes: dict[str, str] | None  # a mapping has none
 
 
 @contextmanager
 def opened(source: Any) -> Iterator[Weights]:
-    """Files stay open, so that one which is replaced meanwhile is still read as it was."""
+    """Open weights. Files stay open, so one that is replaced meanwhile is read as it was."""
     if isinstance(source, Mapping):
         tensors = {name: _in_memory(name, value) for name, value in source.items()}
         yield Weights("the mapping", tensors, None)
@@ -54,7 +54,7 @@ def opened(source: Any) -> Iterator[Weights]:
 
 
 def chunks_of(value: Array | np.ndarray) -> Iterator[np.ndarray]:
-    """The elements on the host, a few MB at a time."""
+    """Yield an array's elements on the host, a few MB at a time."""
     if isinstance(value, Array) and value.spread.split is not None:
         value = value.numpy()  # flattening would gather it on one device
     flat, step = value.reshape(-1), CHUNK_BYTES // value.dtype.itemsize
@@ -62,16 +62,16 @@ def chunks_of(value: Array | np.ndarray) -> Iterator[np.ndarray]:
         yield np.asarray(flat[start : start + step])
 
 
-def _in_memory(name: Any, value: Any) -> Tensor:
+def _in_memory(name: Any, value: Any) -> StoredTensor:
     if not isinstance(name, str):
         raise Error(f"the names of weights are strings, and not {name!r}")
     if isinstance(value, np.ndarray) and value.dtype.name not in map(str, dtypes.ALL):
-        return Tensor(value.shape, value.dtype.name, tuple)
+        return StoredTensor(value.shape, value.dtype.name, tuple)
     try:
         data = accepted(value, None)
     except Error as error:
         raise Error(f"cannot restore {name!r}: {error}") from None
-    return Tensor(data.shape, data.dtype, functools.partial(chunks_of, data))
+    return StoredTensor(data.shape, data.dtype, functools.partial(chunks_of, data))
 
 
 def _in_folder(folder: Path) -> Path:
@@ -100,7 +100,7 @@ def _open(path: Path, stack: ExitStack) -> TensorFile:
 
 
 def _sharded(index: Path, stack: ExitStack) -> Weights:
-    """Hugging Face's layout: the index's `weight_map` names the shard of each tensor."""
+    """Open a checkpoint in Hugging Face's layout, whose `weight_map` names each tensor's file."""
     weight_map = _weight_map(index)
     shards = {x: _open(index.parent / x, stack) for x in dict.fromkeys(weight_map.values())}
     tensors = {name: x for shard in shards.values() for name, x in shard.tensors.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +17,10 @@ from graphc.ir.host import as_host_array
 from graphc.ir.sharding import Split
 from graphc.ir.types import as_axis, with_axis
 from graphc.public import Public
-from graphc.runtime import exchange, registry
+from graphc.runtime import foreign, registry
 from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+from graphc.runtime.cuda import interop
+from graphc.runtime.foreign import NO_STREAM, ExportError
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import contiguous_window, is_integer, wrapped
 
@@ -44,7 +47,16 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
 
 
 class Array(Public):
-    """Its content never changes. Reading it waits for the work that makes it, and no other."""
+    """Data on one context or several, as programs return it. Its content never changes.
+
+    Reading it waits for the work that makes it, and no other.
+
+    >>> a = graphc.array(np.float32([[1, 2], [3, 4]]), on="cpu")
+    >>> a
+    Array(float32[2, 2] on cpu)
+    >>> a[1].numpy()
+    array([3., 4.], dtype=float32)
+    """
 
     _public = "context dtype from_shards item ndim numpy ready reshape shape shards size sync to"
     __slots__ = ("__weakref__", "_loan", "buffer", "check", "dtype", "event", "shape")
@@ -65,14 +77,14 @@ class Array(Public):
 
     @staticmethod
     def from_shards(shards: Sequence[Array], axis: int | None = None) -> Array:
-        """One array, from its pieces along `axis`; or with no axis, from copies of it."""
+        """Return one array made of its shards along `axis`; or with no axis, of copies of it."""
         axis = check_shards(shards := list(shards) if isinstance(shards, Iterable) else [], axis)
         split = None if axis is None else Split(axis, tuple(each.shape[axis] for each in shards))
         return joined(shards, split)
 
     @property
     def shards(self) -> list[Array]:
-        """What each of its contexts holds."""
+        """The array that each of its contexts holds."""
         return [self]
 
     @property
@@ -81,25 +93,27 @@ class Array(Public):
 
     @property
     def context(self) -> Context:
-        """Where it is; or, of several, the first."""
+        """The context that the array is on; or, of several, the first."""
         return self.buffer.context
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @entry_point
     def ready(self) -> bool:
-        """Whether it can be read without waiting."""
+        """Return whether the array can be read without waiting."""
         return all(shard.event.is_done() for shard in self.shards)
 
     @entry_point
     def sync(self) -> Array:
-        """Wait until it is computed."""
+        """Wait until the array is computed, and return it."""
         for shard in self.shards:
             shard.event.wait()
             if shard.check is not None and not shard.buffer.failures:
@@ -110,22 +124,23 @@ class Array(Public):
 
     @entry_point
     def numpy(self) -> np.ndarray:
-        """A copy on the host."""
+        """Return a copy on the host, once the array is computed."""
         self.sync()
         return self.context.download(self.buffer).view(self.dtype).reshape(self.shape)
 
     def item(self) -> Any:
+        """Return the array's one element as a Python number."""
         if self.size != 1:
             raise Error(f"an array of shape {self.shape} is not one number")
         return self.numpy().item()
 
     @entry_point
     def to(self, context: Any) -> Array:
-        """The same data on another context, or a copy on each of several. Returns at once."""
+        """Return the same data on another context, or a copy on each of several. Does not wait."""
         return arranged(self, Spread(tuple(registry.contexts(context))))
 
     def __getitem__(self, key: Any) -> Array:
-        """As in NumPy. A contiguous part is a view; any other is gathered on the host."""
+        """Index as NumPy does. A contiguous part is a view; any other is gathered on the host."""
         if window := contiguous_window(self.shape, key if isinstance(key, tuple) else (key,)):
             start, shape = window
             itemsize = self.dtype.itemsize
@@ -134,7 +149,7 @@ class Array(Public):
         return self._gathered(key)
 
     def reshape(self, *shape: Any) -> Array:
-        """As in NumPy. On one context it is a view."""
+        """Return the same elements in another shape, as NumPy does. On one context it is a view."""
         try:
             extents = np.broadcast_to(0, self.size).reshape(*shape).shape
         except (TypeError, ValueError) as error:
@@ -163,18 +178,57 @@ class Array(Public):
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> dlpack.Device:
-        return exchange.device_of(self.context)
+        return foreign.device_of(self.context)
 
     @entry_point
-    def __dlpack__(self, **request: Any) -> Any:
-        return exchange.capsule_of(self, **request)
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: dlpack.Device | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Return a DLPack capsule. The arguments are those of the array API standard."""
+        own, lent = foreign.device_of(self.context), self
+        device = own if dl_device is None else (int(dl_device[0]), dl_device[1])
+        if device not in (own, dlpack.HOST):
+            raise ExportError(f"{self!r} cannot go to the device {device}: move it with .to(...)")
+        if stream is not None and (not is_integer(stream) or stream < NO_STREAM):
+            raise ExportError(
+                f"a stream must be None, -1 or a CUDA stream's handle, not {stream!r}"
+            )
+        if is_copy := bool(copy) or device != own or self.spread.split is not None:
+            if copy is False:
+                raise ExportError(f"{self!r} cannot be handed over without a copy")
+            if device == dlpack.HOST:
+                host = self.numpy()
+                tensor = dlpack.Tensor.of(host.__array_interface__, host, host.dtype)
+                return dlpack.to_capsule(tensor, device, max_version, is_copy=True)
+            whole = self.to(self.context)
+            buffer = duplicate(whole.buffer)
+            lent = Array(buffer, self.shape, self.dtype, self.context.record(), whole.check)
+        if device == dlpack.HOST or lent.check is not None:
+            lent.sync()  # a consumer has no way to hear of a fault later
+        elif stream != NO_STREAM and not lent.event.is_done():
+            interop.of(lent.context).hold_back(stream, until=lent.event)
+        if lent.buffer.failures:
+            lent.sync()
+        tensor = foreign.lend(lent.buffer, lent.shape, lent.dtype)
+        return dlpack.to_capsule(tensor, device, max_version, is_copy)
 
     @property
     @entry_point
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """The array's description. It waits, since some consumers ignore this protocol's stream."""
         # This protocol's consumers hold the array itself, so the loan ends with it.
         if not hasattr(self, "_loan"):
-            self._loan = exchange.lend_finished(self)
+            if foreign.device_of(self.context) == dlpack.HOST or self.spread.split is not None:
+                raise AttributeError(f"{self!r} does not lie whole on a GPU")
+            if self.dtype == dtypes.BFLOAT16:
+                raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
+            tensor = foreign.lend(self.sync().buffer, self.shape, self.dtype)
+            self._loan = tensor if self.size else replace(tensor, address=0)
         return {**self._loan.interface, "stream": None}
 
     def __float__(self) -> float:
@@ -213,7 +267,7 @@ class Array(Public):
 
 
 class _Distributed(Array):
-    """Its own buffer and event are those of the first shard."""
+    """An array on several contexts. Its own buffer and event are those of the first shard."""
 
     __slots__ = ("_shards", "_spread")
 
@@ -251,7 +305,11 @@ class _Distributed(Array):
 
 @entry_point
 def array(data: Any, *, on: Any = None, axis: int | None = None, dtype: Any = None) -> Array:
-    """A copy of `data` on a context. On several it is split along `axis`, or else replicated."""
+    """Copy `data` to a context. On several it is split along `axis`, or else replicated.
+
+    >>> [shard.shape for shard in graphc.array(np.zeros((5, 3)), on="cpu/2", axis=0).shards]
+    [(3, 3), (2, 3)]
+    """
     contexts = tuple(registry.contexts(on))
     data = accepted(data, None if dtype is None else dtypes.as_dtype(dtype))
     axis = None if axis is None else as_axis(axis, data.ndim)
@@ -266,8 +324,8 @@ def _unpickled(data: np.ndarray, spread: Spread) -> Array:
 
 
 def accepted(data: Any, dtype: DType | None) -> Array | np.ndarray:
-    """`data` in `dtype`. It stays on its device, unless it needs a cast or a new layout."""
-    if not isinstance(data, (Array, np.ndarray)) and (copy := exchange.copy_from_gpu(data)):
+    """Return `data` in `dtype`. It stays on its device, unless it needs a cast or a new layout."""
+    if not isinstance(data, (Array, np.ndarray)) and (copy := foreign.copy_from_gpu(data)):
         data = Array(copy.buffer, copy.shape, copy.dtype, copy.event) if copy.is_plain else copy
     if isinstance(data, Array) and (dtype is None or dtype == data.dtype):
         return data
@@ -279,7 +337,7 @@ def joined(shards: Sequence[Array], split: Split | None) -> Array:
 
 
 def check_shards(shards: Sequence[Array], axis: int | None) -> int | None:
-    """They must be of one type, but for their sizes along `axis`. Returns it, from the front."""
+    """Check that shards differ only in size along `axis`, and return it counted from the front."""
     if not shards or not all(type(shard) is Array for shard in shards):
         raise Error("expected a list of Arrays, each on one context; graphc.array makes them")
     first = shards[0]
@@ -292,7 +350,7 @@ def check_shards(shards: Sequence[Array], axis: int | None) -> int | None:
 
 
 def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
-    """`data`, lying as `spread` says."""
+    """Return `data`, lying as `spread` says."""
     if isinstance(data, Array) and data.spread == spread:
         return data
     check = data.check if isinstance(data, Array) else None
@@ -302,7 +360,7 @@ def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
 
 
 def buffers_for(data: Array | np.ndarray, spread: Spread, copy: bool = False) -> list[Buffer]:
-    """Aligned buffers that hold `data` as `spread` says. Unless `copy`, perhaps its own."""
+    """Return aligned buffers that hold `data` as `spread` says. Unless `copy`, perhaps its own."""
     contexts, split = spread
     if isinstance(data, Array):
         if data.spread == spread:
@@ -330,7 +388,7 @@ def _usable(buffer: Buffer, copy: bool) -> Buffer:
 
 
 def _byte_ranges(data: Array, spread: Spread) -> list[range]:
-    """Of the whole array, for each context."""
+    """Return the range of the whole array's bytes that each context has."""
     if spread.split is None:
         return [range(data.size * data.dtype.itemsize)] * len(spread.contexts)
     stride = math.prod(data.shape[spread.split.axis + 1 :]) * data.dtype.itemsize
@@ -338,7 +396,7 @@ def _byte_ranges(data: Array, spread: Spread) -> list[range]:
 
 
 def _fetch(data: Array, context: Context, wanted: range, copy: bool) -> Buffer:
-    """A range of an array's bytes on a context, from whichever shards have them."""
+    """Return a range of an array's bytes on a context, from whichever shards have them."""
     held = list(zip(data.shards, _byte_ranges(data, data.spread), strict=True))
     for shard, own in held:
         if shard.context is context and own.start <= wanted.start and wanted.stop <= own.stop:

@@ -1,4 +1,4 @@
-"""Measuring the tiles that a product could use, and remembering the fastest."""
+"""Autotuning: measuring the tiles that a GEMM could use, and remembering the fastest."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graphc.artifact import MAIN_STREAM, Artifact, Launch, Queue, Span
 from graphc.card import Card
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
@@ -18,10 +19,9 @@ from graphc.kernels.gemm.tiles import Tile
 from graphc.kernels.source import DeviceFunction, KernelCode, arguments_of
 from graphc.runtime.array import duplicate
 from graphc.runtime.autotune_cache import AutotuneCache
-from graphc.runtime.context import Batch, Buffer, Context, Launcher
+from graphc.runtime.context import Buffer, Context, Launcher
 from graphc.runtime.worker import Worker
-from graphc.schedule.plan import Kernel, Plan, Span
-from graphc.schedule.streams import MAIN_STREAM, Lane
+from graphc.schedule.plan import Plan
 
 _ROUNDS = 3
 _SECONDS_A_ROUND = 0.003
@@ -30,13 +30,13 @@ _SAMPLE = 1 << 16
 
 
 def tune(plan: Plan, contexts: Sequence[Context]) -> None:
-    products = {
-        (kernel.lane.context, body.fusion.fingerprint): body.fusion
-        for kernel in plan.kernels
-        for body in kernel.bodies
-        if isinstance(body.fusion.anchor, Gemm)
+    gemms = {
+        (launch.queue.context, fusion.fingerprint): fusion
+        for launch in plan.launches
+        for fusion in plan.origins.fusions_of(launch)
+        if isinstance(fusion.anchor, Gemm)
     }
-    for (number, fingerprint), fusion in products.items():
+    for (number, fingerprint), fusion in gemms.items():
         context, card = contexts[number], plan.targets[number].card
         if context.runs_cuda and len(tiles := equivalent_tiles(fusion, card)) > 1:
             measuring = functools.partial(measure, fusion, tiles, context, card)
@@ -48,14 +48,12 @@ def tune(plan: Plan, contexts: Sequence[Context]) -> None:
 def measure(
     fusion: Fusion, tiles: Sequence[Tile], context: Context, card: Card
 ) -> dict[Tile, float]:
-    """Seconds on random data, for those of the tiles that give the same bits as the first."""
+    """Return the seconds on random data of each tile that gives the same bits as the first."""
     bodies = [DeviceFunction(fusion, gemm_config(fusion, tile, card)) for tile in tiles]
     nodes, changed = arguments_of(bodies[:1]), (*fusion.writes, *fusion.overwrites.values())
     types = [fusion.dag[node].type for node in nodes]
     written = [number for number, node in enumerate(nodes) if node in changed]
-    launchers = context.load(
-        [_batch(body, number, types, context) for number, body in enumerate(bodies)]
-    )
+    launchers = _load(bodies, types, context)
     initial = [context.upload(_random(type_)) for type_ in types]
     times, expected = {}, None
     for tile, launch in zip(tiles, launchers, strict=True):
@@ -68,16 +66,20 @@ def measure(
     return times
 
 
-def _batch(
-    body: DeviceFunction, number: int, types: Sequence[TensorType], context: Context
-) -> Batch:
+def _load(
+    bodies: Sequence[DeviceFunction], types: Sequence[TensorType], context: Context
+) -> list[Launcher]:
+    """Return a launcher for each body alone, which takes a region for each argument."""
     spans = tuple(Span(region, 0, type_.nbytes) for region, type_ in enumerate(types))
-    order = Lane(0, MAIN_STREAM), context.name, ()
-    return {0: Kernel(*order, (), (), KernelCode([body], number), (body,), {}, spans)}
+    codes = (KernelCode([body], number) for number, body in enumerate(bodies))
+    functions = {code.name: code.rendered() for code in codes}
+    launches = (Launch(Queue(0, MAIN_STREAM), (), (), (), 0, name, spans) for name in functions)
+    only_functions = Artifact((), (), (), {}, {}, (), (), (), {}, {}, (), functions)
+    return context.load([{0: launch} for launch in launches], only_functions)
 
 
 def _random(type_: TensorType) -> np.ndarray:
-    """Zeros would run faster than real numbers do."""
+    """Return sample data. Floats are random, since zeros would run faster than real numbers do."""
     if type_.dtype not in dtypes.FLOATS:
         return np.zeros(type_.count, type_.dtype)
     sample = np.random.default_rng(0).standard_normal(min(type_.count, _SAMPLE + 1))

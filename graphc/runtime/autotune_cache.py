@@ -1,4 +1,4 @@
-"""The fastest tiles that tuning has found, kept beside the compiled kernels."""
+"""The fastest tiles that autotuning has found, kept beside the compiled kernels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphc.runtime import cache
 
 @dataclass(frozen=True)
 class AutotuneCache(Mapping[str, str]):
-    """A file for each product. One that is damaged names no tile, and is ignored."""
+    """Each GEMM's fastest tile, in a file. One that is damaged names no tile, and is ignored."""
 
     card: Card
 

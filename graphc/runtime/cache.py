@@ -27,7 +27,7 @@ def directory() -> Path:
 
 
 def remember(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
-    """What `build` gave for this key before, or else what it gives now.
+    """Return what `build` gave for this key before, or else what it gives now.
 
     An entry begins with a checksum of its name and content. If the cache is damaged or cannot be
     written, the only cost is building again.
@@ -59,7 +59,7 @@ def _limit() -> int:
 
 
 def _shrink(folder: Path, limit: int) -> None:
-    """Those that were used longest ago go first. Other processes may be deleting the same."""
+    """Delete the entries that were used longest ago. Other processes may be doing the same."""
     entries = []
     for path in folder.iterdir():
         with suppress(OSError):

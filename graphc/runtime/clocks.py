@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeAlias
 
+from graphc.artifact import MAIN_STREAM
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.host import HostContext
-from graphc.schedule.streams import MAIN_STREAM
 
 _MOST_SECONDS_HELD = 0.2  # a caller whose queue is full is waiting for the worker
 
@@ -21,7 +21,7 @@ Stamp: TypeAlias = Callable[[], float]  # as by `time.perf_counter`, once the st
 class Clock(Closing):
     @abstractmethod
     def holding(self) -> AbstractContextManager[None]:
-        """What the block enqueues starts when it ends, so that no time includes the host's.
+        """Hold back what the block enqueues until it ends, so that no time includes the host's.
 
         It ends the life of earlier stamps.
         """
@@ -53,7 +53,7 @@ class WorkerClock(Clock):
 
 
 class WaitingClock(Clock):
-    """For streams that take turns on the caller's thread, where one could count another's work."""
+    """A clock that waits at each stamp, since streams on one thread would count others' work."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

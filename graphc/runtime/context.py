@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from numbers import Real
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from graphc.artifact import MAIN_STREAM, Schedule, Span, Step
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
-from graphc.runtime.autotune_cache import AutotuneCache
 from graphc.runtime.interrupts import entry_point
-from graphc.schedule.cost import Speed, Target
-from graphc.schedule.plan import Step
-from graphc.schedule.streams import MAIN_STREAM
 
 VECTOR_ALIGNMENT = 16  # kernels take it of every buffer
 
-Batch: TypeAlias = Mapping[int, Step]  # steps that are enqueued as one, by their numbers
+Submission: TypeAlias = Mapping[int, Step]  # steps that are enqueued as one, by their numbers
 
 
 class Closing(ABC):
-    """`with` calls `close`."""
+    """Something that `with` closes."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -75,12 +70,16 @@ class Buffer:
         return view
 
     def reused(self) -> Buffer:
-        """The same memory, for content that owes nothing to the old."""
+        """Return the same memory, for content that owes nothing to the old."""
         return Buffer(self.context, self.address, self.nbytes, self, self.host)
 
 
+def buffer_at(span: Span, regions: Sequence[Buffer]) -> Buffer:
+    return regions[span.region].view(span.offset, span.nbytes)
+
+
 def attempt(work: Callable[[], object], reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
-    """Queued work has no caller to raise to, so a failure travels with the data that it spoils."""
+    """Do queued work. It has no caller to raise to, so a failure goes with the data it spoils."""
     try:
         if not (failure := next((each.failures[0] for each in reads if each.failures), None)):
             work()
@@ -103,7 +102,7 @@ class Event(ABC):
     def wait(self) -> None: ...
 
 
-# Enqueues a loaded batch on a stream, given the plan's regions.
+# Enqueues a loaded submission on a stream, given the plan's regions.
 Launcher: TypeAlias = Callable[[int, Sequence[Buffer]], None]
 
 
@@ -111,39 +110,26 @@ class Context(Closing, Public):
     """A queue of work with its own memory. `graphc.contexts` makes them.
 
     A context equals its name. Programs are planned to stay within its `memory_limit`, in bytes.
+
+    >>> (context,) = graphc.contexts("cpu")
+    >>> context == "cpu"
+    True
     """
 
     _public = "close memory_limit name sync"
     name: str
     card: Card
-    speed: Speed
-    memory: str  # see `Target`
+    memory: str  # contexts with equal names here copy to each other without crossing a bus
     memory_limit: int | None
     runs_cuda = True
-    takes_whole_plans = True  # a batch may span streams, and orders them itself
-
-    @property
-    def target(self) -> Target:
-        if not isinstance(limit := self.memory_limit, Real | None):
-            raise Error(f"the memory_limit of {self} must be a number of bytes, not {limit!r}")
-        winners = AutotuneCache(self.card) if self.runs_cuda else None
-        return Target(self.name, self.card, self.speed, self.memory, self.memory_limit, winners)
-
-    def target_without(self, multiprocessors: int) -> Target:
-        """For plans that leave so many to another library's kernels."""
-        if not multiprocessors:
-            return self.target
-        card = replace(self.card, multiprocessors=self.card.multiprocessors - multiprocessors)
-        return replace(
-            self.target, card=card, speed=Speed.of_gpu(card), winners=AutotuneCache(card)
-        )
+    takes_whole_plans = True  # a submission may span streams, and orders them itself
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
 
     @abstractmethod
     def allocate_signal(self) -> Buffer:
-        """Four zero bytes that kernels can write, and the host can read without waiting."""
+        """Return four zero bytes that kernels can write, and the host can read without waiting."""
 
     @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:
@@ -151,7 +137,7 @@ class Context(Closing, Public):
 
     @abstractmethod
     def download(self, buffer: Buffer) -> np.ndarray:
-        """A copy of bytes that are finished. It waits for no other work."""
+        """Return a copy of bytes that are finished, without waiting for any other work."""
 
     @abstractmethod
     def copy(self, destination: Buffer, source: Buffer, stream: int = MAIN_STREAM) -> None:
@@ -159,18 +145,19 @@ class Context(Closing, Public):
 
     @abstractmethod
     def record(self, stream: int = MAIN_STREAM) -> Event:
-        """The point after all the stream's work so far."""
+        """Return an event that follows all the stream's work so far."""
 
     @abstractmethod
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
         """Hold back the stream's later work until an event of any context. Returns at once."""
 
     @abstractmethod
-    def load(self, batches: Sequence[Batch]) -> list[Launcher]: ...
+    def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
+        """Compile the kernels that some steps launch, and return a launcher for each submission."""
 
     @abstractmethod
     def free_bytes(self) -> int | None:
-        """The memory that is left, or None if it is the host's."""
+        """Return the memory that is left, or None if it is the host's."""
 
     def discard(self, buffer: Buffer) -> None:
         """Note that no later work depends on what the buffer holds."""
@@ -180,7 +167,7 @@ class Context(Closing, Public):
 
     @entry_point
     def sync(self) -> None:
-        """Wait for all the work so far."""
+        """Wait for all the work that the context has been given so far."""
         self.record().wait()
 
     def trim(self) -> None:

@@ -6,22 +6,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphc.artifact import MAIN_STREAM, Launch, Schedule
 from graphc.errors import Error
 from graphc.fusion.fusion import Fusion
 from graphc.loops.op import Loop
 from graphc.ops.scatter_rows import ScatterRows
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of, wait_quietly
-from graphc.runtime.worker import Task, Worker
-from graphc.schedule.cost import HOST_SPEED
-from graphc.schedule.plan import Kernel
-from graphc.schedule.streams import MAIN_STREAM
+from graphc.runtime.worker import Future, Worker
+from graphc.schedule.origins import Kernel
+from graphc.schedule.plan import Plan
 
 
 class CpuContext(HostContext):
-    """One worker thread serves all the streams, in the order of the plan."""
+    """A context on which one worker thread serves all the streams, in the order of the plan."""
 
-    speed = HOST_SPEED
     runs_cuda = False
 
     def __init__(self, name: str) -> None:
@@ -35,11 +34,13 @@ class CpuContext(HostContext):
         return self._worker.mark()
 
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
-        if not (isinstance(event, Task) and (event.worker is self._worker or event.is_done())):
+        if not (isinstance(event, Future) and (event.worker is self._worker or event.is_done())):
             self._worker.submit(lambda: wait_quietly(event))
 
-    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]:
-        return list(map(_evaluator, kernels))
+    def evaluators(self, launches: Sequence[Launch], schedule: Schedule) -> list[Evaluator]:
+        if not isinstance(schedule, Plan):
+            raise Error(f"{self} evaluates a plan's ops, and an artifact has only their CUDA")
+        return [_evaluator(schedule.origins.kernels[launch.number]) for launch in launches]
 
 
 def _evaluator(kernel: Kernel) -> Evaluator:

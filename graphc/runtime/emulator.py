@@ -10,28 +10,24 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, GlobalFunction, Launch, Schedule, TensorMap
 from graphc.codegen import templates
 from graphc.errors import Error, byte_count
-from graphc.kernels.config import TensorMap
-from graphc.kernels.source import KernelCode
+from graphc.ir.dtypes import as_dtype
 from graphc.runtime import cache, shuffled, toolchain
 from graphc.runtime.context import Buffer, Event
 from graphc.runtime.host import Evaluator, HostContext, bytes_of
-from graphc.schedule.cost import Speed
-from graphc.schedule.plan import Kernel
-from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 _POISON = 0xFF  # a NaN in every float type
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
 _dlclose = ctypes.CDLL(None).dlclose
 
-_Span = tuple[int, int]  # the addresses at which a buffer starts and ends
+_Addresses = tuple[int, int]  # the addresses at which a buffer starts and ends
 
 
 class EmulatorContext(HostContext):
-    """Fresh memory is poisoned, and a kernel's buffers lie between guards."""
+    """An emulated GPU. Fresh memory is poisoned, and a kernel's buffers lie between guards."""
 
-    speed = Speed.of_gpu(HostContext.card)
     takes_whole_plans = False  # so that the streams of one context are shuffled too
 
     def __init__(self, name: str) -> None:
@@ -55,28 +51,29 @@ class EmulatorContext(HostContext):
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
         self._streams[stream].append(event)
 
-    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]:
-        library = Library(list(dict.fromkeys(kernel.code for kernel in kernels)))
-        return [functools.partial(self._run, library, each, itertools.count()) for each in kernels]
+    def evaluators(self, launches: Sequence[Launch], schedule: Schedule) -> list[Evaluator]:
+        library = Library(schedule.functions_of(launches))
+        return [functools.partial(self._run, library, each, itertools.count()) for each in launches]
 
     def _run(
-        self, library: Library, kernel: Kernel, runs: Iterator[int], regions: Sequence[Buffer]
+        self, library: Library, launch: Launch, runs: Iterator[int], regions: Sequence[Buffer]
     ) -> None:
-        buffers = [regions[span.region] for span in kernel.arguments]
+        buffers = [regions[span.region] for span in launch.arguments]
         if any(buffer.context is not self for buffer in buffers):
-            raise Error(f"kernel {kernel.name} on {self} was handed memory of another context")
-        pairs = zip(buffers, kernel.arguments, strict=True)
+            raise Error(f"kernel {launch.function} on {self} was handed memory of another context")
+        pairs = zip(buffers, launch.arguments, strict=True)
         spans = [
             (buffer.address + span.offset, buffer.address + span.end) for buffer, span in pairs
         ]
-        library.launch(kernel.code, spans, next(runs) % 2)
+        library.launch(launch.function, spans, next(runs) % 2)
 
 
 class Library:
     """Kernels, compiled together with the fibers that run them."""
 
-    def __init__(self, codes: Sequence[KernelCode]) -> None:
-        source = templates.render("emulator/library.cpp.j2", kernels=codes)
+    def __init__(self, functions: Sequence[GlobalFunction]) -> None:
+        self._functions = {function.name: function for function in functions}
+        source = templates.render("emulator/library.cpp.j2", kernels=functions)
         # Loaded from a private copy, so that nothing can replace the file while it is mapped.
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
             file.write(_build(source, links=True))
@@ -88,32 +85,34 @@ class Library:
         # ctypes never unloads a library. At the exit another thread may still be in this one.
         weakref.finalize(self, _dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
 
-    def launch(self, code: KernelCode, spans: Sequence[_Span], parity: int) -> None:
-        entry, shifts = getattr(self._library, f"enter_{code.name}"), dict[int, int]()
+    def launch(self, name: str, spans: Sequence[_Addresses], parity: int) -> None:
+        """Run a kernel on copies of its buffers that lie between guards."""
+        function = self._functions[name]
+        entry, shifts = getattr(self._library, f"enter_{name}"), dict[int, int]()
         for start, end in _merged(spans):
             if not (copy := self._library.guard(start, end - start, parity)):
                 raise Error(f"the emulator has no room to copy {byte_count(end - start)}")
             shifts |= {first: copy - start for first, _ in spans if start <= first <= end}
         addresses = [start + shifts[start] for start, _ in spans]
-        maps = [_twin_of(each, addresses[each.read]) for each in code.tensor_maps]
+        maps = [_emulated(each, addresses[each.read]) for each in function.tensor_maps]
         slots = [*addresses, *map(ctypes.addressof, maps)]
         arguments = (ctypes.c_void_p * len(slots))(*slots)
-        together = code.blocks if code.is_grid_wide else code.cluster
-        shape = code.blocks, together, code.threads, code.shared_bytes
+        together = function.blocks if function.is_cooperative else function.cluster
+        shape = function.blocks, together, function.threads, function.shared_bytes
         if failure := self._library.launch(entry, arguments, *shape, parity):
-            raise Error(f"kernel {code.name} failed in the emulator: {failure.decode()}")
+            raise Error(f"kernel {name} failed in the emulator: {failure.decode()}")
 
 
-def _twin_of(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int64]:
-    size = tensor_map.dtype.itemsize
+def _emulated(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int64]:
+    size = as_dtype(tensor_map.dtype).itemsize
     extents, strides = (*tensor_map.extents, 1)[:4], (*tensor_map.strides, 0)[:3]
     fields = address + tensor_map.offset * size, size, *extents, *(x * size for x in strides)
     return (ctypes.c_int64 * len(fields))(*fields)
 
 
-def _merged(spans: Sequence[_Span]) -> list[_Span]:
-    """Spans that overlap become one, so that a kernel sees the same aliasing in its copies."""
-    merged: list[_Span] = []
+def _merged(spans: Sequence[_Addresses]) -> list[_Addresses]:
+    """Merge spans that overlap, so that a kernel sees the same aliasing in its copies."""
+    merged: list[_Addresses] = []
     for start, end in sorted(spans):
         if merged and start < merged[-1][1]:
             start, end = merged[-1][0], max(end, merged.pop()[1])

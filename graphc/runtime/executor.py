@@ -1,60 +1,63 @@
-"""Enqueueing a plan's steps on their contexts."""
+"""Enqueueing a schedule's steps on their contexts."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher
+from graphc.artifact import (
+    POSITION_BYTES,
+    Exchange,
+    Launch,
+    Queue,
+    Replay,
+    Schedule,
+    Step,
+    Transfer,
+)
+from graphc.runtime.context import Buffer, Context, Event, Launcher, Submission, buffer_at
 from graphc.runtime.ranks.links import Link
-from graphc.runtime.repeat import Replayer
-from graphc.schedule.plan import Exchange, Kernel, Plan, Repeat, Span, Step, Transfer
-from graphc.schedule.streams import Lane
 
 
 @dataclass(frozen=True)
 class _Entry:
-    """One turn of a stream: it waits, then launches or copies, then perhaps records an event."""
+    """What one submission enqueues: its waits, then its work, and then perhaps an event."""
 
     context: Context
     stream: int
     waits: tuple[int, ...]
     launcher: Launcher | None
-    transfer: tuple[Span, Span] | None  # to and from
     event: int | None  # the number of the step that it stands for
 
 
 class Executable:
-    """A plan that is compiled and loaded. One rank's part of a plan needs a link to the others."""
+    """A schedule that is compiled and loaded. That of one rank needs a link to the others."""
 
-    def __init__(self, plan: Plan, contexts: Sequence[Context], link: Link | None = None) -> None:
-        steps, self._link = dict(enumerate(plan.steps)), link
+    def __init__(
+        self, schedule: Schedule, contexts: Sequence[Context], link: Link | None = None
+    ) -> None:
+        steps, self._link = dict(enumerate(schedule.steps)), link
         # The last step on a context closes the call there.
-        self._ends = {step.lane.context: number for number, step in steps.items()}
-        awaited = {number for step in plan.steps for number in step.waits}
+        self._ends = {step.queue.context: number for number, step in steps.items()}
+        awaited = {number for step in schedule.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
-        is_whole &= not any(isinstance(step, Repeat | Exchange) for step in plan.steps)
+        is_whole &= not any(isinstance(step, Replay | Exchange) for step in schedule.steps)
         self.is_one_launch = is_whole and len(self._ends) == 1
-        batches = [steps] if self.is_one_launch else _batches(steps, awaited)
-        launchers = _load(batches, contexts)
+        submissions = [steps] if self.is_one_launch else _submissions(steps, awaited)
+        launchers = load(submissions, schedule, contexts)
         if link is not None:
             exchanges = ((n, step) for n, step in steps.items() if isinstance(step, Exchange))
             launchers |= {n: functools.partial(link.launch, step) for n, step in exchanges}
         awaited.update(self._ends.values())
         self._entries = []
-        for batch in batches:
-            first, last = min(batch), max(batch)
-            step = batch[first]
+        for submission in submissions:
+            first, last = min(submission), max(submission)
+            (context, stream), waits = submission[first].queue, submission[first].waits
+            event = last if last in awaited else None
             self._entries.append(
-                _Entry(
-                    contexts[step.lane.context],
-                    step.lane.stream,
-                    step.waits,
-                    launchers.get(first),
-                    (step.writes[0], step.reads[0]) if isinstance(step, Transfer) else None,
-                    last if last in awaited else None,
-                )
+                _Entry(contexts[context], stream, waits, launchers.get(first), event)
             )
 
     def run(self, regions: Sequence[Buffer]) -> dict[int, Event]:
@@ -66,9 +69,6 @@ class Executable:
                 context.wait_for(events[number], stream)
             if entry.launcher is not None:
                 entry.launcher(stream, regions)
-            elif entry.transfer is not None:
-                to, source = (regions[n].view(offset, size) for n, offset, size in entry.transfer)
-                context.copy(to, source, stream)
             if entry.event is not None:
                 events[entry.event] = context.record(stream)
         if self._link is not None:
@@ -76,30 +76,95 @@ class Executable:
         return {context: events[number] for context, number in self._ends.items()}
 
 
-def _batches(steps: Batch, awaited: set[int]) -> Sequence[Batch]:
-    """Runs of kernels on one stream, with no event between them. Other steps stand alone."""
-    batches: list[dict[int, Step]] = []
-    unfinished: dict[Lane, dict[int, Step]] = {}
+def _submissions(steps: Submission, awaited: set[int]) -> Sequence[Submission]:
+    """Group the launches of a stream that have no event between them. Other steps stand alone."""
+    submissions: list[dict[int, Step]] = []
+    unfinished: dict[Queue, dict[int, Step]] = {}
     for number, step in steps.items():
-        batch = unfinished.pop(step.lane, None)
-        if batch is None or step.waits or not isinstance(step, Kernel):
-            batches.append(batch := {})
-        batch[number] = step
-        if isinstance(step, Kernel) and number not in awaited:
-            unfinished[step.lane] = batch
-    return batches
+        submission = unfinished.pop(step.queue, None)
+        if submission is None or step.waits or not isinstance(step, Launch):
+            submissions.append(submission := {})
+        submission[number] = step
+        if isinstance(step, Launch) and number not in awaited:
+            unfinished[step.queue] = submission
+    return submissions
 
 
-def _load(batches: Sequence[Batch], contexts: Sequence[Context]) -> dict[int, Launcher]:
-    """A launcher for each batch that has kernels, by the number of its first step."""
+def load(
+    submissions: Sequence[Submission], schedule: Schedule, contexts: Sequence[Context]
+) -> dict[int, Launcher]:
+    """Return the launchers of kernels, loops and transfers, by each submission's first number.
+
+    A context is handed all its launches at once, so that it can compile them in parallel.
+    """
     launchers: dict[int, Launcher] = {}
     for number, context in enumerate(contexts):
-        own = [batch for batch in batches if batch[min(batch)].lane.context == number]
-        plain = [batch for batch in own if any(isinstance(x, Kernel) for x in batch.values())]
-        steps = (each for batch in own for each in batch.items())
-        loops = {n: Replayer(step, context) for n, step in steps if isinstance(step, Repeat)}
-        if everything := [*plain, *(batch for loop in loops.values() for batch in loop.batches)]:
-            loaded = iter(context.load(everything))
-            launchers |= {min(batch): next(loaded) for batch in plain}
-            launchers |= {first: loop.take(loaded) for first, loop in loops.items()}
+        own = [
+            submission
+            for submission in submissions
+            if submission[min(submission)].queue.context == number
+        ]
+        plain = [
+            submission
+            for submission in own
+            if any(isinstance(x, Launch) for x in submission.values())
+        ]
+        steps = [each for submission in own for each in submission.items()]
+        loops = {n: _LoadedLoop(step, context) for n, step in steps if isinstance(step, Replay)}
+        everything = [
+            *plain,
+            *(submission for loop in loops.values() for submission in loop.submissions),
+        ]
+        loaded = iter(context.load(everything, schedule) if everything else ())
+        launchers |= {min(submission): next(loaded) for submission in plain}
+        launchers |= {n: loop.take(loaded) for n, loop in loops.items()}
+        transfers = ((n, step) for n, step in steps if isinstance(step, Transfer))
+        launchers |= {n: functools.partial(_transfer, step, context) for n, step in transfers}
     return launchers
+
+
+def _transfer(step: Transfer, context: Context, stream: int, regions: Sequence[Buffer]) -> None:
+    context.copy(buffer_at(step.writes[0], regions), buffer_at(step.reads[0], regions), stream)
+
+
+class _LoadedLoop:
+    """A replayed loop, which lists its `submissions` and then takes their launchers in order."""
+
+    def __init__(self, replay: Replay, context: Context) -> None:
+        self._replay, self._context = replay, context
+        self._runs = [list(self._runs_in(part.steps)) for part in replay.parts]
+        self._launchers: list[list[Launcher]] = []
+
+    @property
+    def submissions(self) -> list[Submission]:
+        runs = itertools.chain.from_iterable(self._runs)
+        return [
+            x for run in runs for x in (run.submissions if isinstance(run, _LoadedLoop) else [run])
+        ]
+
+    def take(self, launchers: Iterator[Launcher]) -> Launcher:
+        self._launchers = [
+            [x.take(launchers) if isinstance(x, _LoadedLoop) else next(launchers) for x in runs]
+            for runs in self._runs
+        ]
+        return self._launch
+
+    def _runs_in(self, steps: Sequence[Step]) -> Iterator[Submission | _LoadedLoop]:
+        for is_launch, run in itertools.groupby(steps, lambda x: isinstance(x, Launch)):
+            if is_launch:
+                yield dict(enumerate(run))
+            else:
+                yield from (_LoadedLoop(x, self._context) for x in run if isinstance(x, Replay))
+
+    def _launch(self, stream: int, regions: Sequence[Buffer]) -> None:
+        replay, copy, start = self._replay, self._context.copy, 0
+        for to, source in replay.copies:
+            copy(buffer_at(to, regions), buffer_at(source, regions), stream)
+        window, positions = buffer_at(replay.window, regions), buffer_at(replay.positions, regions)
+        for part, launchers in zip(replay.parts, self._launchers, strict=True):
+            nbytes = POSITION_BYTES * part.iterations
+            for _ in range(part.times):
+                copy(window.view(0, nbytes), positions.view(start, nbytes), stream)
+                start += nbytes
+                for launch in launchers:
+                    launch(stream, regions)

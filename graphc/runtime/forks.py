@@ -18,38 +18,38 @@ from graphc.runtime.worker import Worker, is_worker_thread
 _PATIENCE_SECONDS = 5.0  # a call may be waiting for the thread that forks
 
 
-class State(Protocol):
-    """What threads use in turn, for as long as a call takes."""
+class Lockable(Protocol):
+    """State that threads use in turn, for as long as a call takes."""
 
     lock: threading.RLock
 
     def abandon(self) -> None:
-        """Called in the child, if the fork has not got the lock."""
+        """Give the state up, in the child of a fork that has not got the lock."""
 
 
-_states: set[weakref.ref[State]] = set()
+_guarded: set[weakref.ref[Lockable]] = set()
 _brief_locks: list[threading.RLock] = []
 
 
-def guard(state: State) -> None:
-    _states.add(weakref.ref(state, _states.discard))
+def guard(lockable: Lockable) -> None:
+    _guarded.add(weakref.ref(lockable, _guarded.discard))
 
 
 def brief_lock() -> threading.RLock:
-    """For a module's globals. Its holder must not wait for a state or a worker."""
+    """Return a lock for a module's globals. Its holder must not wait for state or a worker."""
     _brief_locks.append(lock := threading.RLock())
     return lock
 
 
 class _Fork(threading.local):
     def prepare(self) -> None:
-        self._held, self._missed = ExitStack(), list[State]()
+        self._held, self._missed = ExitStack(), list[Lockable]()
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for state in filter(None, (each() for each in _states.copy())):
-            if state.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
-                self._held.callback(state.lock.release)
+        for lockable in filter(None, (each() for each in _guarded.copy())):
+            if lockable.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                self._held.callback(lockable.lock.release)
             else:
-                self._missed.append(state)
+                self._missed.append(lockable)
         # The second round is for the work that the first has enqueued.
         for worker in [] if is_worker_thread() else 2 * Worker.all():
             worker.mark().wait()
@@ -63,8 +63,8 @@ class _Fork(threading.local):
     def resume_in_child(self) -> None:
         for worker in Worker.all():
             worker.forget_thread()
-        for state in self._missed:
-            state.abandon()
+        for lockable in self._missed:
+            lockable.abandon()
         self.resume()
 
 

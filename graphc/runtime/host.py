@@ -10,12 +10,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from graphc.artifact import ALIGNMENT, MAIN_STREAM, Launch, Schedule
 from graphc.card import H100
 from graphc.errors import Error
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, NoRoom, attempt
-from graphc.schedule.arena import ALIGNMENT
-from graphc.schedule.plan import Kernel
-from graphc.schedule.streams import MAIN_STREAM
+from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 
 Evaluator = Callable[[Sequence[Buffer]], None]  # runs a kernel on the plan's regions
 
@@ -26,13 +24,13 @@ def bytes_of(buffer: Buffer) -> np.ndarray:
 
 
 def wait_quietly(event: Event) -> None:
-    """A context that has failed says so again to whatever reads its memory."""
+    """Wait, ignoring errors: a context that has failed says so again when its memory is read."""
     with suppress(Error):
         event.wait()
 
 
 class HostContext(Context):
-    """It plans its kernels for an H100, so they are a GPU's."""
+    """A context in host memory. It plans for an H100, so that its kernels are a GPU's."""
 
     card = H100
     memory = "host"
@@ -45,7 +43,7 @@ class HostContext(Context):
     def enqueue(self, work: Callable[[], object], stream: int) -> None: ...
 
     @abstractmethod
-    def evaluators(self, kernels: Sequence[Kernel]) -> list[Evaluator]: ...
+    def evaluators(self, launches: Sequence[Launch], schedule: Schedule) -> list[Evaluator]: ...
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
@@ -74,23 +72,23 @@ class HostContext(Context):
 
         self.enqueue(lambda: attempt(work, [source], [destination]), stream)
 
-    def load(self, batches: Sequence[Batch]) -> list[Launcher]:
-        own = [[step for step in each.values() if isinstance(step, Kernel)] for each in batches]
-        kernels = [kernel for each in own for kernel in each]
-        evaluators = dict(zip(kernels, self.evaluators(kernels), strict=True))
+    def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
+        own = [[step for step in each.values() if isinstance(step, Launch)] for each in submissions]
+        launches = [launch for each in own for launch in each]
+        evaluators = dict(zip(launches, self.evaluators(launches, schedule), strict=True))
 
-        def run(kernels: Sequence[Kernel], regions: Sequence[Buffer]) -> None:
-            for kernel in kernels:
+        def run(launches: Sequence[Launch], regions: Sequence[Buffer]) -> None:
+            for launch in launches:
                 attempt(
-                    functools.partial(evaluators[kernel], regions),
-                    (regions[span.region] for span in kernel.reads),
-                    (regions[span.region] for span in kernel.writes),
+                    functools.partial(evaluators[launch], regions),
+                    (regions[span.region] for span in launch.reads),
+                    (regions[span.region] for span in launch.writes),
                 )
 
-        def launch(kernels: Sequence[Kernel], stream: int, regions: Sequence[Buffer]) -> None:
-            self.enqueue(lambda: run(kernels, regions), stream)
+        def submit(launches: Sequence[Launch], stream: int, regions: Sequence[Buffer]) -> None:
+            self.enqueue(lambda: run(launches, regions), stream)
 
-        return [functools.partial(launch, each) for each in own]
+        return [functools.partial(submit, each) for each in own]
 
     def free_bytes(self) -> None:
         return None

@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def entry_point(function: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For a function by which users reach the driver.
+    """Decorate a function by which users reach the driver, to pop its contexts on an exception.
 
     An interrupt can fall on the first instruction of `driver.Current.__exit__`, where no `try` of
     its own could catch it. The context is then popped here.

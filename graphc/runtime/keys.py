@@ -30,7 +30,7 @@ def wrapped(index: Any, axis: int, extent: int) -> int:
 def contiguous_window(
     shape: tuple[int, ...], key: tuple[Any, ...]
 ) -> tuple[int, tuple[int, ...]] | None:
-    """The first element and the shape that integers, and then perhaps one slice, select."""
+    """Return the first element and the shape that integers, and then perhaps one slice, select."""
     if len(key) > len(shape):
         return None
     start = 0

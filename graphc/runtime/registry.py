@@ -34,7 +34,13 @@ _lock = forks.brief_lock()
 
 
 def contexts(spec: Any = None) -> list[Context]:
-    """The contexts that a spec names. The same spec gives the same contexts."""
+    """Return the contexts that a spec names, such as "cuda:0", "cuda:all" or "cpu/2".
+
+    The same spec gives the same contexts. With none, it is a GPU if there is one, or else `cpu`.
+
+    >>> graphc.contexts("cpu/2")
+    [cpu/2#0, cpu/2#1]
+    """
     if spec is None:
         return [_default()]
     return [open_() for _, open_ in _parse(spec, Counter())]
@@ -48,7 +54,7 @@ def one_context(spec: Any) -> Context:
 
 
 def own_context(spec: Any) -> Context:
-    """Of a spec's contexts, this rank's. A machine's ranks take them in order, wrapping around."""
+    """Return this rank's context of a spec. A machine's ranks take them in order, and wrap."""
     if spec is None:
         return _default()
     openers = [open_ for _, open_ in _parse(spec, Counter())]
@@ -56,7 +62,7 @@ def own_context(spec: Any) -> Context:
 
 
 def bind(spec: Any, names: Sequence[str]) -> tuple[list[Context], dict[str, int]]:
-    """The distinct contexts of a spec, and the number of the one for each of a model's names."""
+    """Return a spec's distinct contexts, and the number of the one for each of a model's names."""
     openers = [(None, _default)] if spec is None else _parse(spec, Counter())
     pairs = [(name, open_()) for name, open_ in openers]
     distinct = list(dict.fromkeys(context for _, context in pairs))
@@ -77,7 +83,7 @@ def has_card() -> bool:
 
 
 def _parse(spec: Any, seen: Counter[str]) -> Iterator[tuple[str | None, _Opener]]:
-    """Each context, with the model's name for it if the spec gives one."""
+    """Yield each context's opener, with the model's name for it if the spec gives one."""
     if isinstance(spec, Context):
         yield None, lambda: spec
     elif isinstance(spec, Mapping) and spec:
@@ -95,7 +101,7 @@ def _parse(spec: Any, seen: Counter[str]) -> Iterator[tuple[str | None, _Opener]
 
 
 def _named(text: str, seen: Counter[str]) -> Iterator[_Opener]:
-    """A device that is `seen` again gives another context."""
+    """Yield the openers for one item of a spec. A device `seen` again gives another context."""
     if not (match := _SPEC.fullmatch(text)) or (match[2] and match[1] != "cuda"):
         raise unknown("context", text, _EXAMPLES)
     kind, which, shares = match[1], match[2] or "0", int(match[3] or 1)
@@ -158,7 +164,7 @@ def _default() -> Context:
 
 
 def _unpickled(name: str) -> Context:
-    """What was pickled on a GPU is not lost to a machine without one."""
+    """Return a pickled context, or else `cpu`, so that a machine without a GPU loses nothing."""
     try:
         return one_context(name)
     except Error as error:

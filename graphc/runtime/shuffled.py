@@ -24,7 +24,7 @@ _waiting: dict[Stream, None] = {}  # the streams that have something pending
 
 
 class Stream:
-    """Work is put off until somebody waits for it, so that all that could overtake it may."""
+    """A stream that puts work off until it is awaited, so that all that could overtake it may."""
 
     def __init__(self) -> None:
         self.pending: deque[Callable[[], object] | Event] = deque()
@@ -68,7 +68,7 @@ class Mark(Event):
         return self.stream.finished >= self._count
 
     def is_done(self) -> bool:
-        """Each look lets a little time pass, so that polling ends."""
+        """Return whether the mark has passed. Each look runs a little, so that polling ends."""
         return self.has_passed or (_atomically(_advance_any) and self.has_passed)
 
     def wait(self) -> None:
@@ -89,7 +89,7 @@ class Mark(Event):
 
 
 def _atomically(work: Callable[[], _T]) -> _T:
-    """A kernel that was interrupted would run again, and apply its updates twice."""
+    """Do work beyond an interrupt's reach: a kernel would run again, and update twice."""
 
     def locked() -> _T:
         with _lock:

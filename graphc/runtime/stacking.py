@@ -8,7 +8,7 @@ from graphc.runtime.array import Array, joined
 
 
 def stacked(arrays: Sequence[Array]) -> Array:
-    """Along a new first axis. The arrays are alike in type, and in how they are spread."""
+    """Stack arrays along a new first axis. They are alike in type, and in how they are spread."""
     split = arrays[0].spread.split
     shards = [_on_one_context(each) for each in zip(*(x.shards for x in arrays), strict=True)]
     return joined(shards, split and split.along(split.axis + 1))

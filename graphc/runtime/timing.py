@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import statistics
 import time
@@ -11,18 +10,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, Boundary, Replay, Schedule, Step, Unrolled
 from graphc.runtime.clocks import Clock, WaitingClock, WorkerClock
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher
+from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.cpu import CpuContext
 from graphc.runtime.cuda.clock import CudaClock
 from graphc.runtime.cuda.context import CudaContext
-from graphc.runtime.executor import Executable
-from graphc.runtime.repeat import Replayer
-from graphc.schedule.plan import Boundary, Kernel, Plan, Repeat, Round, Step, Transfer
-from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
+from graphc.runtime.executor import Executable, load
 
 _STEPS_AT_ONCE = 48  # with their stamps and waits, they fit in a queue that is being held
-_MOST_ROUNDS = 7
+_MOST_SAMPLES = 7
 _ENOUGH_SECONDS = 1.0
 _TICK = 1e-9  # for a step that ends before its clock has moved
 
@@ -34,29 +31,31 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Timing:
-    """`seconds` are medians, of each step with its context to itself. The `timeline` is one round
+    """The times of a call and of its steps.
+
+    `seconds` are medians, of each step with its context to itself. The `timeline` is one run
     on the plan's own streams, where a kernel may wait for the multiprocessors that another holds.
     """
 
     call_seconds: float
-    seconds: dict[Step, float]  # also of the steps in each replayed loop's first turn
+    seconds: dict[Step, float]  # also of the steps in each replayed loop's first iteration
     timeline: dict[Step, Interval]
 
 
-_Round = tuple[float, dict[Step, float]]  # the seconds of a call, and of each step
+_Sample = tuple[float, dict[Step, float]]  # the seconds of a call, and of each step
 
 
-def time_plan(plan: Plan, contexts: Sequence[Context], regions: Sequence[Buffer]) -> Timing:
-    """It runs the plan several times, so `regions` must be the caller's own to spoil."""
+def time_plan(plan: Schedule, contexts: Sequence[Context], regions: Sequence[Buffer]) -> Timing:
+    """Time a plan by running it several times, which spoils the `regions`."""
     with ExitStack() as stack:
         clocks = [stack.enter_context(_clock_for(context)) for context in contexts]
         timer = _Timer(plan, contexts, clocks, regions)
-        timer.round()  # which touches the memory and uploads the graphs
-        rounds, end = list[_Round](), time.perf_counter() + _ENOUGH_SECONDS
-        while not rounds or (len(rounds) < _MOST_ROUNDS and time.perf_counter() < end):
-            rounds.append(timer.round())
+        timer.sample()  # which touches the memory and uploads the graphs
+        samples, end = list[_Sample](), time.perf_counter() + _ENOUGH_SECONDS
+        while not samples or (len(samples) < _MOST_SAMPLES and time.perf_counter() < end):
+            samples.append(timer.sample())
         timeline = timer.timeline()
-    calls, steps = zip(*rounds, strict=True)
+    calls, steps = zip(*samples, strict=True)
     seconds = {step: statistics.median(each[step] for each in steps) for step in steps[0]}
     return Timing(statistics.median(calls), seconds, timeline)
 
@@ -70,7 +69,7 @@ def _clock_for(context: Context) -> Clock:
 class _Timer:
     def __init__(
         self,
-        plan: Plan,
+        plan: Schedule,
         contexts: Sequence[Context],
         clocks: Sequence[Clock],
         regions: Sequence[Buffer],
@@ -78,13 +77,11 @@ class _Timer:
         self._contexts, self._clocks, self._regions = contexts, clocks, regions
         self._numbers = {step: number for number, step in enumerate(plan.steps)}
         self._whole = Executable(plan, contexts)
-        self._steps = list(_with_samples(plan.steps))
-        self._launchers: dict[Step, Launcher] = {}
-        for number, context in enumerate(contexts):
-            own = [step for step in self._steps if step.lane.context == number]
-            self._launchers |= _load(own, context)
+        self._steps = list(_with_first_iterations(plan.steps))
+        alone = [{n: replace(step, waits=())} for n, step in enumerate(self._steps)]
+        self._launchers = {self._steps[n]: x for n, x in load(alone, plan, contexts).items()}
 
-    def round(self) -> _Round:
+    def sample(self) -> _Sample:
         with self._held():
             starts = [clock.stamp(MAIN_STREAM) for clock in self._clocks]
             self._whole.run(self._regions)
@@ -112,8 +109,11 @@ class _Timer:
         awaited, events, stamps = {x for step in steps for x in step.waits}, dict[int, Event](), {}
         with self._held():
             for step in steps:
-                context, clock = self._contexts[step.lane.context], self._clocks[step.lane.context]
-                stream = step.lane.stream if overlaps else MAIN_STREAM
+                context, clock = (
+                    self._contexts[step.queue.context],
+                    self._clocks[step.queue.context],
+                )
+                stream = step.queue.stream if overlaps else MAIN_STREAM
                 for number in events.keys() & step.waits:  # earlier stretches have finished
                     context.wait_for(events[number], stream)
                 if not isinstance(step, Boundary):
@@ -127,7 +127,7 @@ class _Timer:
 
     @contextmanager
     def _held(self) -> Iterator[None]:
-        """The block's work starts together, and is finished afterwards."""
+        """Hold the block's work back so that it starts together, and then wait for it."""
         try:
             with ExitStack() as stack:
                 for clock in self._clocks:
@@ -138,28 +138,10 @@ class _Timer:
                 context.record(stream).wait()
 
 
-def _with_samples(steps: Sequence[Step]) -> Iterator[Step]:
-    """Before each replayed loop comes its first turn, step by step. The loop then starts afresh."""
+def _with_first_iterations(steps: Sequence[Step]) -> Iterator[Step]:
+    """Yield the steps, with each replayed loop's first iteration before the whole loop."""
     for step in steps:
-        if isinstance(step, Repeat):
-            yield replace(step, waits=(), rounds=(Round(1, 1, ()),))  # sets carries and position
-            yield from _with_samples(step.turn)
+        if isinstance(step, Replay):
+            yield replace(step, waits=(), parts=(Unrolled(1, 1, ()),))  # sets carries, position
+            yield from _with_first_iterations(step.first_iteration)
         yield step
-
-
-def _load(steps: Sequence[Step], context: Context) -> dict[Step, Launcher]:
-    """A launcher for each step alone."""
-    kernels = [step for step in steps if isinstance(step, Kernel)]
-    loops = {step: Replayer(step, context) for step in steps if isinstance(step, Repeat)}
-    batches: list[Batch] = [{0: replace(kernel, waits=())} for kernel in kernels]
-    batches += [batch for loop in loops.values() for batch in loop.batches]
-    loaded = iter(context.load(batches) if batches else ())
-    launchers: dict[Step, Launcher] = {kernel: next(loaded) for kernel in kernels}
-    launchers |= {step: loop.take(loaded) for step, loop in loops.items()}
-    transfers = (step for step in steps if isinstance(step, Transfer))
-    return launchers | {step: functools.partial(_copy, step, context) for step in transfers}
-
-
-def _copy(step: Transfer, context: Context, stream: int, regions: Sequence[Buffer]) -> None:
-    to, source = (regions[n].view(offset, size) for n, offset, size in step.writes + step.reads)
-    context.copy(to, source, stream)

@@ -25,14 +25,14 @@ def version(compiler: str) -> str:
 
 @functools.cache
 def answer(compiler: str, flag: str) -> str:
-    """What the flag prints. Cached by the file's identity, so a warm start runs nothing."""
+    """Return what a flag prints, cached by the file's identity so a warm start runs nothing."""
     stat = os.stat(compiler)
     identity = [os.path.realpath(compiler), str(stat.st_size), str(stat.st_mtime_ns)]
     return cache.remember([flag, *identity], lambda: run(compiler, flag).encode()).decode()
 
 
 def run(compiler: str, *arguments: str | Path) -> str:
-    """All that the compiler prints."""
+    """Run a compiler, and return all that it prints."""
     try:
         done = subprocess.run([compiler, *arguments], capture_output=True, errors="replace")
     except OSError as error:

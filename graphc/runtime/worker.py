@@ -24,8 +24,8 @@ _T = TypeVar("_T")
 _workers: set[weakref.ref[Worker]] = set()
 
 
-class Task(Event, Generic[_T]):
-    """A piece of work. As an event, it is the point after it."""
+class Future(Event, Generic[_T]):
+    """A piece of work that was submitted. As an event, it is the point after that work."""
 
     __slots__ = ("_error", "_result", "_waiters", "_work", "worker")
 
@@ -47,7 +47,7 @@ class Task(Event, Generic[_T]):
                 bell.get()
 
     def result(self) -> _T:
-        """What the work has returned or raised. It is asked for once."""
+        """Return what the work has returned, or raise what it has raised. Ask only once."""
         self.wait()
         if self._error is None:
             return self._result
@@ -67,15 +67,15 @@ class Task(Event, Generic[_T]):
             bell.put(None)
 
 
-_FINISHED = Task[None](None, None)
+_FINISHED = Future[None](None, None)
 
 
 class Worker:
-    """The thread lives only while there is work, so exiting finds nothing to stop."""
+    """A queue of work, whose thread lives only while there is some: exiting has none to stop."""
 
     def __init__(self, name: str, most_pending: int = _MOST_PENDING) -> None:
         self._name, self._most_pending = name, most_pending
-        self._pending: deque[Task[Any]] = deque()  # the first is being done
+        self._pending: deque[Future[Any]] = deque()  # the first is being done
         self.forget_thread()
         _workers.add(weakref.ref(self, _workers.discard))
 
@@ -87,22 +87,22 @@ class Worker:
     def is_busy(self) -> bool:
         return bool(self._pending)
 
-    def submit(self, work: Callable[[], _T]) -> Task[_T]:
+    def submit(self, work: Callable[[], _T]) -> Future[_T]:
         if len(self._pending) >= self._most_pending:
             with suppress(IndexError):  # it has caught up meanwhile
                 self._pending[-self._most_pending].wait()
-        self._pending.append(task := Task(self, work))
+        self._pending.append(future := Future(self, work))
         self.wake()
-        return task
+        return future
 
     def shielded(self, work: Callable[[], _T]) -> _T:
-        """What `work` returns. An interrupt ends the wait for it, and the work goes on."""
+        """Return what `work` returns. An interrupt ends the wait for it, and the work goes on."""
         if threading.get_ident() != threading.main_thread().ident:
             return work()
         return self.submit(work).result()
 
-    def mark(self) -> Task[Any]:
-        """The point after all the work so far."""
+    def mark(self) -> Future[Any]:
+        """Return an event that follows all the work so far."""
         try:
             return self._pending[-1]
         except IndexError:
@@ -115,7 +115,7 @@ class Worker:
             self._run()
 
     def forget_thread(self) -> None:
-        """A forked process has none."""
+        """Note that no thread is running, as in a forked process."""
         self._running, self._bell = threading.Lock(), SimpleQueue[None]()
 
     def _run(self) -> None:
@@ -134,11 +134,11 @@ def is_worker_thread() -> bool:
 
 
 class _Thread(threading.Thread):
-    """A worker's."""
+    """A worker's thread."""
 
 
 def _start_thread(run: Callable[[], None], name: str) -> bool:
-    """False in an interpreter that is shutting down, which starts no threads.
+    """Start a thread, and return whether it did: an interpreter that is exiting starts none.
 
     An interrupt in `Thread.start` can leave the new thread blocked for good, so a bare thread,
     which takes one instruction to start, calls it.

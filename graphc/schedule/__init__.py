@@ -1,5 +1,1 @@
-"""From fused fusions to a plan: launches in order, and a place in memory for every buffer."""
-
-from graphc.schedule import text
-
-__all__ = ["text"]
+"""From fusions to a plan: launches in order, and a place in memory for every buffer."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 
-ALIGNMENT = 256
+from graphc.artifact import ALIGNMENT
 
 
 def aligned(nbytes: int) -> int:
@@ -12,7 +12,7 @@ def aligned(nbytes: int) -> int:
 
 
 class Arena:
-    """Best fit, growing at the end when nothing fits."""
+    """A best-fit allocator of offsets, which grows at the end when nothing fits."""
 
     def __init__(self, origin: int = 0) -> None:
         self._origin = self._end = origin

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
-from graphc.fusion.fuser import FusedGraph
-from graphc.ir.sharding import Sharding, Split
-from graphc.kernels.source import KernelCode, arguments_of, structure_of
-from graphc.loops.replay import unroll
-from graphc.passes.shard import Sharded, piece_key
-from graphc.pipeline import Optimized
-from graphc.schedule.cost import Target
-from graphc.schedule.launches import share_launches
-from graphc.schedule.memory import Memory
-from graphc.schedule.place import Placement
-from graphc.schedule.plan import (
+from graphc.artifact import (
     Binding,
     Boundary,
-    Kernel,
-    Plan,
+    ContextSpec,
+    Launch,
+    OutputType,
+    Queue,
     Region,
-    Repeat,
+    Replay,
     Span,
     Step,
     Transfer,
     Use,
 )
+from graphc.fusion.fuser import FusedGraph
+from graphc.ir.sharding import REPLICATED, Sharding, Split
+from graphc.kernels.source import KernelCode, arguments_of, structure_of
+from graphc.passes.guard import FLAG_OUTPUTS
+from graphc.passes.shard import piece_key
+from graphc.pipeline import Optimized
+from graphc.schedule.cost import Target
+from graphc.schedule.launches import share_launches
+from graphc.schedule.memory import MemoryMap
+from graphc.schedule.origins import Kernel, Origins
+from graphc.schedule.place import Placement
+from graphc.schedule.plan import Plan
 from graphc.schedule.streams import Slot, Timeline
-from graphc.schedule.tasks import Task, make_tasks
+from graphc.schedule.tasks import Task, make_tasks, strategy_of
 
 
 def assemble(
@@ -38,6 +43,7 @@ def assemble(
     targets: Sequence[Target],
     overlaps: bool = True,
 ) -> Plan:
+    """Return the plan of a placed graph. Without `overlaps`, each context uses one stream."""
     computation, sharded = fused.computation, optimized.sharded
     tasks = share_launches(make_tasks(fused, placement, targets), targets)
     made_on = {
@@ -52,65 +58,76 @@ def assemble(
     touched = {copy.context for task in tasks for copy in task.reads + task.writes}
     used = range(len(targets)) if sharded else sorted(touched.union(outputs)) or [0]
     timeline = Timeline(tasks, targets, used, overlaps)
-    memory = Memory(computation, timeline, placement.states, outputs)
-    codes: dict[Hashable, KernelCode] = {}
-    steps = tuple(_step(slot, memory, fused, targets, codes) for slot in timeline.slots)
-    bindings = {use: _bindings(memory.regions, use) for use in (Use.INPUT, Use.STATE, Use.OUTPUT)}
-    inputs, states, pieces = bindings.values()
-    results, updated = tuple(pieces.values()), frozenset(computation.updates)
+    memory = MemoryMap(computation, timeline, placement.states, outputs)
+    builder = _StepBuilder(fused, memory, targets)
+    steps = tuple(map(builder.step, timeline.slots))
+    inputs, states = (_bindings(memory.regions, use) for use in (Use.INPUT, Use.STATE))
+    updated = list(computation.updates)
     if sharded:
         count = len(targets)
         inputs = _joined(inputs, sharded.storage.inputs, count)
-        updated = frozenset(
+        updated = [
             name
             for name in sharded.storage.states
-            if any(piece_key(name, n) in updated for n in range(count))
-        )
+            if any(piece_key(name, n) in computation.updates for n in range(count))
+        ]
         states = _joined(states, sharded.storage.states, count)
-        results = _joined_outputs(results, sharded)
+    results, types = _outputs(list(_bindings(memory.regions, Use.OUTPUT).values()), optimized)
+    first_flag = len(results) - FLAG_OUTPUTS * bool(optimized.faults)
     return Plan(
-        targets=tuple(targets),
-        steps=steps,
+        contexts=tuple(ContextSpec(target.name, target.card.arch) for target in targets),
         regions=tuple(memory.regions),
+        steps=steps,
         inputs=inputs,
         states=states,
-        outputs=results,
-        updated=updated,
+        updated=tuple(updated),
+        outputs=tuple(results[:first_flag]),
+        output_types=tuple(types[:first_flag]),
         constants=memory.constants,
         faults=optimized.faults,
+        flags=tuple(results[first_flag:]),
+        targets=tuple(targets),
+        origins=builder.origins,
         predicted_seconds=timeline.seconds,
     )
 
 
-def _step(
-    slot: Slot,
-    memory: Memory,
-    fused: FusedGraph,
-    targets: Sequence[Target],
-    codes: dict[Hashable, KernelCode],
-) -> Step:
-    task, context = slot.task, slot.lane.context
-    order = slot.lane, targets[context].name, slot.waits
-    if task is None:
-        own = (Span(n, 0, x.nbytes) for n, x in enumerate(memory.regions) if x.context == context)
-        return Boundary(*order, (), tuple(own))
-    spans = {copy: memory.spans[copy] for copy in task.reads + task.writes}
-    if task.is_transfer:
-        node = fused.computation.dag[task.reads[0].node]
-        label, source = f"{node.site.label} {node.type}", targets[task.reads[0].context].name
-        return Transfer(*order, (spans[task.reads[0]],), (spans[task.writes[0]],), label, source)
+class _StepBuilder:
+    """Turns slots into steps, and notes the origins of those."""
 
-    def work(task: Task, spans: Mapping[int, Span], waits: tuple[int, ...] = ()) -> Kernel | Repeat:
+    def __init__(self, fused: FusedGraph, memory: MemoryMap, targets: Sequence[Target]) -> None:
+        self._dag, self._memory, self._targets = fused.computation.dag, memory, targets
+        self._codes: dict[Hashable, KernelCode] = {}  # by structure
+        self.origins = Origins()
+
+    def step(self, slot: Slot) -> Step:
+        task, queue, memory = slot.task, slot.queue, self._memory
+        if task is None:
+            regions = enumerate(memory.regions)
+            whole = (Span(n, 0, x.nbytes) for n, x in regions if x.context == queue.context)
+            return Boundary(queue, slot.waits, (), tuple(whole))
+        if task.is_transfer:
+            node = self._dag[task.reads[0].node]
+            ends = (memory.spans[task.reads[0]],), (memory.spans[task.writes[0]],)
+            return Transfer(queue, slot.waits, *ends, f"{node.site.label} {node.type}")
+        spans = {copy.node: memory.spans[copy] for copy in task.reads + task.writes}
+        return self._work(queue, slot.waits, task, spans)
+
+    def _work(
+        self, queue: Queue, waits: tuple[int, ...], task: Task, spans: Mapping[int, Span]
+    ) -> Launch | Replay:
         reads, writes = (tuple(spans[x.node] for x in each) for each in (task.reads, task.writes))
-        step = *order[:2], waits, reads, writes
-        if task.replays:
-            return Repeat(*step, task.replays, *unroll(task.replays, spans, work))
-        if (structure := structure_of(task.bodies)) not in codes:
-            codes[structure] = KernelCode(task.bodies, len(codes))
+        kernels, loops = self.origins.kernels, self.origins.loops
+        if fusion := task.replays:
+            parts = strategy_of(fusion).unroll(fusion, spans, partial(self._work, queue, ()))
+            loops.append(fusion)
+            return Replay(queue, waits, reads, writes, len(loops) - 1, *parts)
+        if (code := self._codes.get(structure := structure_of(task.bodies))) is None:
+            code = self._codes[structure] = KernelCode(task.bodies, len(self._codes))
+            self.origins.codes[code.name] = code
+        kernels.append(Kernel(self._targets[queue.context].name, code, tuple(task.bodies), spans))
         arguments = tuple(spans[node] for node in arguments_of(task.bodies))
-        return Kernel(*step, codes[structure], tuple(task.bodies), spans, arguments)
-
-    return work(task, {copy.node: span for copy, span in spans.items()}, slot.waits)
+        return Launch(queue, waits, reads, writes, len(kernels) - 1, code.name, arguments)
 
 
 def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:
@@ -119,7 +136,7 @@ def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:
         if region.use is use:
             numbers[region.key].append(number)
     return {
-        key: Binding(tuple(own), tuple(regions[n].context for n in own), None)
+        key: Binding(tuple(own), tuple(regions[n].context for n in own))
         for key, own in numbers.items()
     }
 
@@ -127,7 +144,7 @@ def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:
 def _joined(
     pieces: Mapping[str, Binding], shardings: Mapping[str, Sharding], count: int
 ) -> dict[str, Binding]:
-    """The sharding pass made a leaf of every piece. Calls deal in whole arrays."""
+    """Return the bindings of whole arrays, whose shards the sharding pass made into leaves."""
     joined = {}
     for name, sharding in shardings.items():
         own = [pieces.get(piece_key(name, number)) for number in range(count)]
@@ -137,14 +154,24 @@ def _joined(
     return joined
 
 
-def _joined_outputs(pieces: Sequence[Binding], sharded: Sharded) -> tuple[Binding, ...]:
-    joined = []
-    for sharding, count in sharded.outputs:
-        own, pieces = pieces[:count], pieces[count:]
-        regions = tuple(each.regions[0] for each in own)
-        joined.append(Binding(regions, tuple(range(count)), _split_of(sharding)))
-    return tuple(joined)
+def _outputs(
+    shards: Sequence[Binding], optimized: Optimized
+) -> tuple[list[Binding], list[OutputType]]:
+    """Return each whole output's binding and type. Later passes keep the bytes, not the shapes."""
+    computation, sharded = optimized.computation, optimized.sharded
+    bindings, types, start = [], [], 0
+    for sharding, count in sharded.outputs if sharded else [(REPLICATED, 1)] * len(shards):
+        type_ = computation.dag[computation.outputs[start]].type
+        shape = (
+            sharding.whole_shape(type_.extents) if isinstance(sharding, Split) else type_.extents
+        )
+        types.append(OutputType(type_.dtype.name, shape))
+        regions = tuple(each.regions[0] for each in shards[start : start + count])
+        contexts = tuple(range(count)) if sharded else shards[start].contexts
+        bindings.append(Binding(regions, contexts, _split_of(sharding)))
+        start += count
+    return bindings, types
 
 
-def _split_of(sharding: Sharding) -> Split | None:
-    return sharding if isinstance(sharding, Split) else None
+def _split_of(sharding: Sharding) -> tuple[int, tuple[int, ...]] | None:
+    return (sharding.axis, sharding.sizes) if isinstance(sharding, Split) else None

@@ -17,7 +17,7 @@ _OVERSUBSCRIPTION = 1.5
 
 
 def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Task]:
-    """Folds tasks into earlier ones. The result is in an order that their waits allow."""
+    """Fold small tasks into earlier ones, and return all in an order that their waits allow."""
     shared: list[Task] = []
     position: dict[Task, int] = {}
     recent: dict[int, deque[Task | None]] = defaultdict(lambda: deque(maxlen=_LOOK_BACK))

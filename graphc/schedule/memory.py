@@ -7,18 +7,21 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graphc.artifact import Region, Span, Use
 from graphc.ir.dag import Computation
 from graphc.ops.creation import Constant, Input, State
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
-from graphc.schedule.plan import Region, Span, Use
 from graphc.schedule.scratch import Allocation, ScratchAllocator
 from graphc.schedule.streams import Timeline
-from graphc.schedule.tasks import Replica
+from graphc.schedule.tasks import PlacedNode
 
 
-class Memory:
-    """Inputs, state and outputs are regions of their own. An update takes its state's region."""
+class MemoryMap:
+    """The regions, and each value's span in them.
+
+    Inputs, state and outputs are regions of their own. An update takes its state's region.
+    """
 
     def __init__(
         self,
@@ -29,13 +32,13 @@ class Memory:
     ) -> None:
         dag = self._dag = computation.dag
         self.regions: list[Region] = []
-        self.spans: dict[Replica, Span] = {}
+        self.spans: dict[PlacedNode, Span] = {}
         self.constants: dict[int, np.ndarray] = {}  # the bytes of those regions
-        self._users: dict[Replica, list[int]] = defaultdict(list)
+        self._users: dict[PlacedNode, list[int]] = defaultdict(list)
         for number, slot in enumerate(timeline.slots):
             for copy in slot.task.reads + slot.task.writes if slot.task else ():
                 self._users[copy].append(number)
-        states: dict[str, list[Replica]] = defaultdict(list)
+        states: dict[str, list[PlacedNode]] = defaultdict(list)
         for copy in sorted(self._users):
             op = dag[copy.node].op
             if isinstance(op, Input) and pinned_input(dag[copy.node]) in (None, copy.context):
@@ -43,24 +46,24 @@ class Memory:
             elif isinstance(op, State) and state_contexts[op.key] == copy.context:
                 states[op.key].append(copy)
         for key, node in computation.updates.items():
-            states[key].append(Replica(node, state_contexts[key]))
+            states[key].append(PlacedNode(node, state_contexts[key]))
         for key, copies in states.items():
             self._add_region(Use.STATE, key, copies)
         for number, output in enumerate(zip(computation.outputs, output_contexts, strict=True)):
-            self._add_region(Use.OUTPUT, str(number), [Replica(*output)])
+            self._add_region(Use.OUTPUT, str(number), [PlacedNode(*output)])
         self._pack_constants()
         self._share_scratch(timeline)
 
-    def _nbytes(self, copy: Replica) -> int:
+    def _nbytes(self, copy: PlacedNode) -> int:
         return self._dag[copy.node].type.nbytes
 
-    def _add_region(self, use: Use, key: str, copies: Sequence[Replica]) -> None:
+    def _add_region(self, use: Use, key: str, copies: Sequence[PlacedNode]) -> None:
         nbytes = self._nbytes(copies[0])
         self.spans |= dict.fromkeys(copies, Span(len(self.regions), 0, nbytes))
         self.regions.append(Region(use, key, copies[0].context, nbytes))
 
     def _pack_constants(self) -> None:
-        arrays: dict[int, dict[Replica, np.ndarray]] = defaultdict(dict)
+        arrays: dict[int, dict[PlacedNode, np.ndarray]] = defaultdict(dict)
         for copy in self._users:
             if isinstance(op := self._dag[copy.node].op, Constant):
                 arrays[copy.context][copy] = op.value.reshape(-1).view(np.uint8)
@@ -78,10 +81,10 @@ class Memory:
         scratches: dict[int, ScratchAllocator] = defaultdict(
             lambda: ScratchAllocator(timeline.clocks)
         )
-        blocks: dict[Replica, Allocation] = {}
-        dying: dict[int, list[Replica]] = defaultdict(list)
+        blocks: dict[PlacedNode, Allocation] = {}
+        dying: dict[int, list[PlacedNode]] = defaultdict(list)
         for number, slot in enumerate(timeline.slots):
-            scratch = scratches[slot.lane.context]
+            scratch = scratches[slot.queue.context]
             bodies = slot.task.bodies if slot.task else ()
             overwrites = {
                 x: source for each in bodies for x, source in each.fusion.overwrites.items()
@@ -90,10 +93,10 @@ class Memory:
                 if copy in self.spans:
                     continue
                 if copy.node in overwrites:
-                    dying[number].remove(source := Replica(overwrites[copy.node], copy.context))
+                    dying[number].remove(source := PlacedNode(overwrites[copy.node], copy.context))
                     blocks[copy] = blocks[source]
                 else:
-                    blocks[copy] = scratch.allocate(self._nbytes(copy), slot.lane.stream, number)
+                    blocks[copy] = scratch.allocate(self._nbytes(copy), slot.queue.stream, number)
                 dying[self._users[copy][-1]].append(copy)
             for copy in dying.pop(number, ()):
                 scratches[copy.context].retire(blocks[copy], self._users[copy])

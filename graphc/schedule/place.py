@@ -26,13 +26,13 @@ class Placement:
 
 
 def pinned_input(node: Node) -> int | None:
-    """Where a pinned input arrives. Other inputs, and constants, go wherever they are read."""
+    """Return the context of a pinned input. Other inputs and constants go where they are read."""
     pin = node.site.context
     return pin if isinstance(node.op, Input) and isinstance(pin, int) else None
 
 
 def place(fused: FusedGraph, targets: Sequence[Target], budgets: Sequence[float]) -> Placement:
-    """List scheduling: fusions go in order of their critical path, each to where it ends soonest.
+    """Place the fusions by list scheduling: longest critical path first, where each ends soonest.
 
     A context takes a fusion only while its memory budget lasts, unless no other can.
     """
@@ -127,7 +127,7 @@ class _Placer:
         self.lasting[context] += sum(self.state_bytes[name] for name in names)
 
     def _bytes(self, fusion: Fusion, context: int) -> tuple[int, int]:
-        """What the fusion adds to a context: for the whole call, and while it runs."""
+        """Return the bytes that a fusion adds to a context: for the call, and while it runs."""
         lasting = passing = 0
         for node in fusion.reads + fusion.writes:
             op, nbytes = self.dag[node].op, self.dag[node].type.nbytes
@@ -162,7 +162,7 @@ class _Placer:
         return start + speed.launch + fusion_seconds(fusion, speed)
 
     def _reunion(self, fusion: Fusion, context: int) -> float:
-        """The transfer to come, if the fusion's only reader has another operand elsewhere."""
+        """Return the time of a later transfer, if the only reader has an operand elsewhere."""
         readers, placed = list(self.graph.successors(fusion)), self.placement.fusions
         siblings = self.graph.predecessors(readers[0]) if len(readers) == 1 else ()
         away = (each for each in siblings if placed.get(each, context) != context)
@@ -173,5 +173,5 @@ class _Placer:
 
 
 def only_on(context: int, count: int) -> list[float]:
-    """Budgets that send every fusion which is not pinned to one context."""
+    """Return budgets that send every fusion which is not pinned to one context."""
     return [math.inf if each == context else 0 for each in range(count)]

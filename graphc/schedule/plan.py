@@ -1,172 +1,36 @@
-"""The plan: all that a call does, as data. The runtime replays it and decides nothing."""
+"""The plan: a schedule, together with the fusions that it was made from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from enum import Enum
-from typing import NamedTuple
+from dataclasses import dataclass, fields
 
-import numpy as np
-
-from graphc import schedule
-from graphc.fusion.fusion import Fusion
-from graphc.ir.sharding import Split
-from graphc.kernels.source import DeviceFunction, KernelCode
+from graphc.artifact import Artifact, GlobalFunction, Schedule, Use
+from graphc.kernels.source import KernelCode
 from graphc.public import Public
+from graphc.schedule import text
 from graphc.schedule.cost import Target
-from graphc.schedule.streams import Lane
-
-
-class Use(Enum):
-    INPUT = "inputs"
-    STATE = "state"
-    OUTPUT = "outputs"
-    CONSTANTS = "constants"
-    SCRATCH = "scratch"
-
-
-@dataclass(frozen=True)
-class Region:
-    """A block of memory that each call supplies."""
-
-    use: Use
-    key: str
-    context: int
-    nbytes: int
-
-
-class Span(NamedTuple):
-    region: int
-    offset: int
-    nbytes: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.nbytes
-
-
-@dataclass(frozen=True)
-class Binding:
-    """The regions that hold an input, a piece of state or an output: its pieces, or its copies."""
-
-    regions: tuple[int | None, ...]  # None for a piece that nothing touches
-    contexts: tuple[int, ...]
-    split: Split | None
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Runs after the earlier steps of its stream, and after the steps that it `waits` for."""
-
-    lane: Lane
-    context: str
-    waits: tuple[int, ...]
-    reads: tuple[Span, ...]
-    writes: tuple[Span, ...]
-
-
-class Boundary(Step):
-    """Opens or closes the call on a context. It stands for what other calls do to the memory."""
-
-
-@dataclass(frozen=True, eq=False)
-class Transfer(Step):
-    """Copies `reads[0]`, on another context, to `writes[0]`."""
-
-    label: str
-    source: str
-
-
-@dataclass(frozen=True, eq=False)
-class Exchange(Step):
-    """Sends each of `reads` to another rank, and at once receives each of `writes` from one."""
-
-    destinations: tuple[int, ...]
-    sources: tuple[int, ...]
+from graphc.schedule.origins import Kernel, Origins
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Kernel(Step, Public):
-    _public = "context name source"
-    code: KernelCode
-    bodies: tuple[DeviceFunction, ...]
-    spans: Mapping[int, Span]  # of each node that the bodies read or write
-    arguments: tuple[Span, ...]
+class Plan(Schedule, Public):
+    """The kernels, transfers and memory of a program at one set of sizes. Print it to see them.
 
-    @property
-    def name(self) -> str:
-        return self.code.name
-
-    @property
-    def source(self) -> str:
-        """The CUDA, which includes graphc.cuh."""
-        return self.code.source
-
-    def __repr__(self) -> str:
-        return f"Kernel({self.name} on {self.context})"
-
-
-POSITION_BYTES = 4  # of a step's number in a loop
-
-
-class Round(NamedTuple):
-    """So many `times`, the `steps` that make `length` turns of a loop."""
-
-    times: int
-    length: int
-    steps: tuple[Kernel | Repeat, ...]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Repeat(Step):
-    """A replayed loop. Before each round, its next `positions` are copied to the `window`."""
-
-    fusion: Fusion
-    copies: tuple[tuple[Span, Span], ...]  # to and from, for the first carries
-    positions: Span
-    window: Span
-    rounds: tuple[Round, ...]
-
-    @property
-    def turn(self) -> tuple[Kernel | Repeat, ...]:
-        """The first."""
-        _, length, steps = self.rounds[0]
-        return steps[: len(steps) // length]
-
-
-def _kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
-    for step in steps:
-        if isinstance(step, Kernel):
-            yield step
-        elif isinstance(step, Repeat):
-            yield from _kernels_in(step.turn)
-
-
-@dataclass(frozen=True, eq=False)
-class Plan(Public):
-    """The kernels, transfers and memory of a program at one set of sizes."""
+    >>> x = graphc.Graph().input("x", ("batch", 64))
+    >>> plan = graphc.compile(graphc.tanh(x) + 1, on="cpu").plan(batch=4)
+    >>> len(plan.kernels), plan.peak_bytes, plan.scratch_bytes
+    (1, 2048, 0)
+    """
 
     _public = "kernels peak_bytes scratch_bytes"
     targets: tuple[Target, ...]
-    steps: tuple[Step, ...]
-    regions: tuple[Region, ...]
-    inputs: Mapping[str, Binding]
-    states: Mapping[str, Binding]
-    outputs: tuple[Binding, ...]
-    updated: frozenset[str]
-    constants: Mapping[int, np.ndarray]  # the bytes of those regions
-    faults: Mapping[int, str]  # see `passes.guard`
+    origins: Origins
     predicted_seconds: float
 
     @property
     def kernels(self) -> list[Kernel]:
-        """Those of a replayed loop come once."""
-        return list(_kernels_in(self.steps))
-
-    @property
-    def transfers(self) -> list[Transfer]:
-        return [step for step in self.steps if isinstance(step, Transfer)]
+        """The kernels that a call launches, in order. Those of a replayed loop come once."""
+        return [self.origins.kernels[launch.number] for launch in self.launches]
 
     @property
     def codes(self) -> list[KernelCode]:
@@ -180,14 +44,27 @@ class Plan(Public):
 
     @property
     def scratch_bytes(self) -> int:
+        """The part of `peak_bytes` that holds intermediate values."""
         return self.nbytes(use=Use.SCRATCH)
 
-    def nbytes(self, context: int | None = None, use: Use | None = None) -> int:
-        return sum(
-            region.nbytes
-            for region in self.regions
-            if context in (None, region.context) and use in (None, region.use)
-        )
+    def function(self, name: str) -> GlobalFunction:
+        return self.origins.codes[name].rendered()
+
+    def to_artifact(self) -> Artifact:
+        """Return the plan as plain data. This renders its CUDA."""
+        schedule = {each.name: getattr(self, each.name) for each in fields(Schedule)}
+        return Artifact(**schedule, functions={x.name: x for x in self.functions_of(self.steps)})
+
+    def largest_buffers(self, context: int) -> list[str]:
+        """Return a line of text for each of the few largest buffers on a context."""
+        return text.largest_buffers(self, self.origins, context)
+
+    def describe_loops(self) -> list[str]:
+        """Return a line of text for each outermost loop: how it runs, and why."""
+        return text.describe_loops(self, self.origins)
 
     def __str__(self) -> str:
-        return schedule.text.describe(self)
+        return text.describe(self, self.origins, self.targets, self.predicted_seconds)
+
+    def __repr__(self) -> str:
+        return f"Plan({text.summary(self)} on {', '.join(each.name for each in self.contexts)})"

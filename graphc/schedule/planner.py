@@ -21,7 +21,6 @@ from graphc.schedule.cost import Target
 from graphc.schedule.place import only_on, place
 from graphc.schedule.plan import Plan
 from graphc.schedule.races import find_race
-from graphc.schedule.text import largest_buffers
 
 _WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and spreading has risks
 _ATTEMPTS = 8
@@ -94,7 +93,7 @@ def _too_large(plan: Plan, context: int) -> Error:
     target = plan.targets[context]
     needed, limit = byte_count(plan.nbytes(context)), byte_count(target.memory_limit or 0)
     spread = f"even spread over {len(plan.targets)} contexts, " if len(plan.targets) > 1 else ""
-    buffers = "".join(f"\n  {line}" for line in largest_buffers(plan, context))
+    buffers = "".join(f"\n  {line}" for line in plan.largest_buffers(context))
     return Error(
         f"{spread}the program needs {needed} on {target.name}, whose memory limit is {limit}."
         f" Its largest buffers are:{buffers}"

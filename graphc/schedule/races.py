@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphc.schedule.plan import Plan, Step
-from graphc.schedule.streams import Clocks
+from graphc.artifact import Schedule, Step
+from graphc.schedule.streams import VectorClocks
 
 
-class _Run(NamedTuple):
+class _ByteRun(NamedTuple):
     """Bytes from `start` up to the next run's, with their last write and the reads since."""
 
     start: int
@@ -23,10 +23,10 @@ class Accesses:
     """Which steps have touched which bytes. A write stands for all the accesses before it."""
 
     def __init__(self) -> None:
-        self._runs: dict[int, list[_Run]] = defaultdict(lambda: [_Run(0, (), [])])
+        self._runs: dict[int, list[_ByteRun]] = defaultdict(lambda: [_ByteRun(0, (), [])])
 
     def conflicts(self, step: Step) -> set[int]:
-        """The steps so far that touch some of its bytes, with one of the two writing them."""
+        """Return the earlier steps that share bytes with `step`, where one of the two writes."""
         found: set[int] = set()
         for region, start, end, is_write in _accesses_of(step):
             for run in self._runs[region][self._cut(region, start) : self._cut(region, end)]:
@@ -40,23 +40,23 @@ class Accesses:
                 for run in runs[span]:
                     run.reads.append(number)
             elif start < end:
-                runs[span] = [_Run(start, (number,), [])]
+                runs[span] = [_ByteRun(start, (number,), [])]
 
     def _cut(self, region: int, offset: int) -> int:
-        """The position of the run that starts at `offset`, which is made if there is none."""
+        """Return the position of the run that starts at `offset`, making one if there is none."""
         runs = self._runs[region]
         position = bisect.bisect_right(runs, offset, key=lambda run: run.start)
         if (run := runs[position - 1]).start == offset:
             return position - 1
-        runs.insert(position, _Run(offset, run.writes, list(run.reads)))
+        runs.insert(position, _ByteRun(offset, run.writes, list(run.reads)))
         return position
 
 
-def find_race(plan: Plan) -> str | None:
-    """Two steps that touch the same bytes, one of them writing, and that nothing orders."""
-    clocks, accesses = Clocks(), Accesses()
+def find_race(plan: Schedule) -> str | None:
+    """Name two unordered steps that touch the same bytes, one of them writing, if there are any."""
+    clocks, accesses = VectorClocks(), Accesses()
     for number, step in enumerate(plan.steps):
-        clocks.add(step.lane, step.waits)
+        clocks.add(step.queue, step.waits)
         for earlier in sorted(accesses.conflicts(step)):
             if not clocks.precedes(earlier, number):
                 return f"steps #{earlier} and #{number} race"

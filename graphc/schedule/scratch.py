@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphc.artifact import STREAM_COUNT
 from graphc.schedule.arena import Arena
-from graphc.schedule.streams import STREAM_COUNT, Clocks
+from graphc.schedule.streams import VectorClocks
 
 _APART = 1 << 60  # where the streams' arenas lie until their sizes are known
 
@@ -19,9 +20,9 @@ class Allocation(NamedTuple):
 
 
 class ScratchAllocator:
-    """Each stream has an arena, and takes a block back once it knows that its users are done."""
+    """An arena for each stream, which takes a block back once it knows that its users are done."""
 
-    def __init__(self, clocks: Clocks) -> None:
+    def __init__(self, clocks: VectorClocks) -> None:
         self._clocks = clocks
         self._arenas = [Arena(stream * _APART) for stream in range(STREAM_COUNT)]
         self._retired: dict[int, dict[Allocation, Sequence[int]]] = defaultdict(dict)
@@ -43,7 +44,7 @@ class ScratchAllocator:
         return Allocation(self._arena_for(nbytes, stream, slot).allocate(nbytes), nbytes, stream)
 
     def _arena_for(self, nbytes: int, stream: int, slot: int) -> Arena:
-        """Before its arena grows, a stream takes over what it knows that another has left."""
+        """Choose an arena. Before growing, a stream takes what it knows that another has left."""
         own = self._arenas[stream]
         if own.has_gap(nbytes):
             return own

@@ -6,73 +6,65 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, TRANSFER_STREAM, Queue
 from graphc.schedule.cost import Target
 from graphc.schedule.tasks import Task
 
-MAIN_STREAM = 0  # a context's calls follow one another on this one
-TRANSFER_STREAM = 1
-STREAM_COUNT = 4
 _SIDE_STREAMS = range(2, STREAM_COUNT)
 _FILLING_TILES = 4  # for each multiprocessor. Nothing is gained by overlapping a larger kernel.
 _LEAST_GAIN = 2  # launches' worth of time, for which a kernel goes to another stream
 
 
-class Lane(NamedTuple):
-    context: int
-    stream: int
-
-
-class Clocks:
+class VectorClocks:
     """Which steps are known to have finished before which: a vector clock for each step."""
 
     def __init__(self) -> None:
-        self._lanes: list[Lane] = []
-        self._clocks: list[dict[Lane, int]] = []
-        self._latest: dict[Lane, int] = {}
+        self._queues: list[Queue] = []
+        self._clocks: list[dict[Queue, int]] = []
+        self._latest: dict[Queue, int] = {}
 
-    def add(self, lane: Lane, after: Iterable[int]) -> tuple[int, ...]:
+    def add(self, queue: Queue, after: Iterable[int]) -> tuple[int, ...]:
         """Append a step. Returns those of `after` that its stream and the others do not imply."""
-        clock = dict(self._clocks[self._latest[lane]]) if lane in self._latest else {}
+        clock = dict(self._clocks[self._latest[queue]]) if queue in self._latest else {}
         waits = []
         for step in sorted(after, reverse=True):
-            if clock.get(self._lanes[step], -1) < step:
+            if clock.get(self._queues[step], -1) < step:
                 waits.append(step)
                 for other, seen in self._clocks[step].items():
                     clock[other] = max(clock.get(other, -1), seen)
-        clock[lane] = self._latest[lane] = len(self._lanes)
-        self._lanes.append(lane)
+        clock[queue] = self._latest[queue] = len(self._queues)
+        self._queues.append(queue)
         self._clocks.append(clock)
         return tuple(reversed(waits))
 
     def precedes(self, early: int, late: int) -> bool:
-        return early != late and self._clocks[late].get(self._lanes[early], -1) >= early
+        return early != late and self._clocks[late].get(self._queues[early], -1) >= early
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A task's turn. A slot without a task opens or closes the call on a context."""
+    """A task's place in the timeline. A slot without one opens or closes a context's call."""
 
     task: Task | None
-    lane: Lane
+    queue: Queue
     waits: tuple[int, ...]
 
 
 class Timeline:
-    """Every use of a context's memory falls between its opening and its closing slot."""
+    """The tasks on their streams. A context's first and last slot enclose all use of its memory."""
 
     def __init__(
         self, tasks: Sequence[Task], targets: Sequence[Target], used: Sequence[int], overlaps: bool
     ) -> None:
         self.slots: list[Slot] = []
-        self.clocks = Clocks()
+        self.clocks = VectorClocks()
         self._targets, self._overlaps = targets, overlaps
         self._finish: dict[Task, float] = {}
-        self._free_at: dict[Lane, float] = defaultdict(float)
+        self._free_at: dict[Queue, float] = defaultdict(float)
         self._busy_until: dict[int, float] = defaultdict(float)
         numbers: dict[Task, int] = {}
-        users = {context: [self._append(None, Lane(context, MAIN_STREAM), [])] for context in used}
+        users = {context: [self._append(None, Queue(context, MAIN_STREAM), [])] for context in used}
         for task in self._in_order(tasks, by_readiness=len(used) > 1):
             touched = {each.context for each in task.reads + task.writes}
             after = [*(numbers[each] for each in task.after), *(users[each][0] for each in touched)]
@@ -80,19 +72,19 @@ class Timeline:
             for context in touched:
                 users[context].append(numbers[task])
         for context in used:
-            self._append(None, Lane(context, MAIN_STREAM), users[context])
+            self._append(None, Queue(context, MAIN_STREAM), users[context])
         enqueueing = sum(2 * targets[context].speed.handoff for context in used[1:])
         self.seconds = max(self._finish.values(), default=0) + enqueueing
 
-    def _append(self, task: Task | None, lane: Lane, after: Iterable[int]) -> int:
-        self.slots.append(Slot(task, lane, self.clocks.add(lane, after)))
+    def _append(self, task: Task | None, queue: Queue, after: Iterable[int]) -> int:
+        self.slots.append(Slot(task, queue, self.clocks.add(queue, after)))
         return len(self.slots) - 1
 
     def _ready(self, task: Task) -> float:
         return max((self._finish[each] for each in task.after), default=0)
 
     def _in_order(self, tasks: Sequence[Task], by_readiness: bool) -> Iterator[Task]:
-        """Between contexts, a task that waits for a transfer lets those that are ready go first."""
+        """Yield the tasks in order. `by_readiness` lets them overtake one that awaits a transfer."""
         waiting = {task: len(task.after) for task in tasks}
         followers = defaultdict(list)
         for number, task in enumerate(tasks):
@@ -106,31 +98,31 @@ class Timeline:
                 if not waiting[tasks[number]]:
                     heapq.heappush(heap, (self._ready(tasks[number]) * by_readiness, number))
 
-    def _simulate(self, task: Task) -> Lane:
+    def _simulate(self, task: Task) -> Queue:
         """Choose the task's stream, and advance the predicted times."""
         target, ready = self._targets[task.context], self._ready(task)
-        lane = Lane(
+        queue = Queue(
             task.context, TRANSFER_STREAM if task.is_transfer and self._overlaps else MAIN_STREAM
         )
         share = min(task.tiles / (_FILLING_TILES * target.card.multiprocessors), 1)
 
-        def start(lane: Lane) -> float:
-            return max(ready, self._free_at[lane])
+        def start(queue: Queue) -> float:
+            return max(ready, self._free_at[queue])
 
         # On one stream, grid-wide kernels cannot hold multiprocessors that another is waiting for.
         is_grid_wide = any(body.config.is_grid_wide for body in task.bodies)
         if self._overlaps and 0 < share < 1 and not is_grid_wide:
             # Among equals, the stream that was busy longest: it is the one that feeds this task.
-            sides = (Lane(task.context, stream) for stream in _SIDE_STREAMS)
+            sides = (Queue(task.context, stream) for stream in _SIDE_STREAMS)
             side = min(sides, key=lambda each: (start(each), -self._free_at[each]))
-            if start(side) + _LEAST_GAIN * target.speed.launch <= start(lane):
-                lane = side
-        finish = start(lane) + task.seconds
+            if start(side) + _LEAST_GAIN * target.speed.launch <= start(queue):
+                queue = side
+        finish = start(queue) + task.seconds
         if not task.is_transfer:  # streams share the context's arithmetic
             working = task.seconds - target.speed.launch
             self._busy_until[task.context] = (
-                max(self._busy_until[task.context], start(lane)) + working
+                max(self._busy_until[task.context], start(queue)) + working
             )
             finish = max(finish, self._busy_until[task.context])
-        self._finish[task] = self._free_at[lane] = finish
-        return lane
+        self._finish[task] = self._free_at[queue] = finish
+        return queue

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from graphc.artifact import Launch, Replay, Span, Unrolled
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
 from graphc.kernels.choose import choose_config
-from graphc.kernels.config import KernelConfig
 from graphc.kernels.source import DeviceFunction
-from graphc.loops.op import Loop
 from graphc.ops.creation import State
 from graphc.schedule.cost import Target, fusion_seconds, transfer_seconds
 from graphc.schedule.place import Placement, pinned_input
 
 
-class Replica(NamedTuple):
+class PlacedNode(NamedTuple):
     """A node's value on one context."""
 
     node: int
@@ -35,8 +35,8 @@ class Task:
 
     context: int
     bodies: list[DeviceFunction]
-    reads: list[Replica]
-    writes: list[Replica]
+    reads: list[PlacedNode]
+    writes: list[PlacedNode]
     seconds: float
     after: list[Task] = field(default_factory=list)
     replays: Fusion | None = None
@@ -50,11 +50,28 @@ class Task:
         return sum(body.config.tiles for body in self.bodies)
 
 
+LoopParts = tuple[tuple[tuple[Span, Span], ...], Span, Span, tuple[Unrolled, ...]]
+StepMaker = Callable[[Task, Mapping[int, Span]], Launch | Replay]  # given each node's buffer
+
+
+class ReplayStrategy(ABC):
+    """What the scheduler needs of a loop whose body is tasks of its own."""
+
+    @abstractmethod
+    def unroll(self, fusion: Fusion, spans: Mapping[int, Span], make_step: StepMaker) -> LoopParts:
+        """Return the loop's own fields of a `Replay`, given where its operands and results lie."""
+
+
+def strategy_of(fusion: Fusion) -> Any:
+    """Return how a fusion's loop runs, with its `reason`; or None if the fusion is no loop."""
+    return getattr(fusion.anchor, "strategy", None)
+
+
 def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target]) -> list[Task]:
-    """A task for each fusion, in order, preceded by the transfers of what it lacks."""
+    """Return a task for each fusion, in order, preceded by the transfers of what it lacks."""
     dag = fused.computation.dag
     updated = {node: name for name, node in fused.computation.updates.items()}
-    writers: dict[Replica, Task] = {}
+    writers: dict[PlacedNode, Task] = {}
     origins: dict[int, int] = {}
     old_readers: dict[tuple[str, int], list[Task]] = defaultdict(list)
     tasks = []
@@ -74,7 +91,7 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
         context = placement.fusions[fusion]
         target = targets[context]
         reads, writes = (
-            [Replica(node, context) for node in nodes] for nodes in (fusion.reads, fusion.writes)
+            [PlacedNode(node, context) for node in nodes] for nodes in (fusion.reads, fusion.writes)
         )
         for wanted in reads:
             op = dag[wanted.node].op
@@ -86,9 +103,9 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
                 origin = context if op.kind is Kind.STORED else origins[wanted.node]
             if origin != context and wanted not in writers:
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
-                add(Task(context, [], [Replica(wanted.node, origin)], [wanted], seconds))
+                add(Task(context, [], [PlacedNode(wanted.node, origin)], [wanted], seconds))
         seconds = target.speed.launch + fusion_seconds(fusion, target.speed)
-        if isinstance(fusion.anchor, Loop) and not isinstance(fusion.anchor.strategy, KernelConfig):
+        if isinstance(strategy_of(fusion), ReplayStrategy):
             add(Task(context, [], reads, writes, seconds, replays=fusion))
         else:
             body = DeviceFunction(fusion, choose_config(fusion, target.card, target.winners))

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from graphc.artifact import Boundary, Launch, Replay, Schedule, Span, Transfer, Use
 from graphc.errors import byte_count
 from graphc.ir.dag import Node
-from graphc.loops.op import Loop
-from graphc.loops.persistent import PersistentConfig
-from graphc.schedule.plan import Boundary, Kernel, Plan, Repeat, Span, Step, Transfer, Use
+from graphc.schedule.cost import Target
+from graphc.schedule.origins import Origins
+from graphc.schedule.tasks import strategy_of
+
+_BUFFERS_SHOWN = 5
 
 
-def describe(plan: Plan) -> str:
-    counts = [_counted(len(plan.kernels), "kernel")]
+def summary(plan: Schedule) -> str:
+    """Return the counts of a plan's kernels and transfers, in words."""
+    counts = [_counted(len(plan.launches), "kernel")]
     counts += [_counted(len(plan.transfers), "transfer")] if plan.transfers else []
-    time = f"{plan.predicted_seconds * 1e6:,.0f} µs"
-    if all(target.speed.card is None for target in plan.targets):
+    return " and ".join(counts)
+
+
+def describe(plan: Schedule, origins: Origins, targets: Sequence[Target], seconds: float) -> str:
+    """Return a plan's predicted time, and each context's memory and steps."""
+    time = f"{seconds * 1e6:,.0f} µs"
+    if all(target.speed.card is None for target in targets):
         time += " in NumPy on the CPU, which says nothing of a GPU"
-    lines = [f"{' and '.join(counts)}, predicted to take {time}"]
-    for number, target in enumerate(plan.targets):
+    lines = [f"{summary(plan)}, predicted to take {time}"]
+    for number, target in enumerate(targets):
         uses = ", ".join(
             f"{use.value} {byte_count(n)}" for use in Use if (n := plan.nbytes(number, use))
         )
@@ -27,49 +36,37 @@ def describe(plan: Plan) -> str:
         how = "planned for" if target.speed.card else "where NumPy stands in for the kernels of"
         lines += ["", f"{target.name}, {how} {target.card.arch}: {memory}"]
         for position, step in enumerate(plan.steps):
-            if step.lane.context == number:
-                lines += _step_lines(plan, position, step)
+            if step.queue.context == number:
+                lines += _step_lines(plan, origins, position)
     return "\n".join(lines)
 
 
-def describe_loops(plan: Plan) -> list[str]:
-    """How each outermost loop runs, and why."""
-    fusions = [step.fusion for step in plan.steps if isinstance(step, Repeat)]
-    fusions += [
-        body.fusion for step in plan.steps if isinstance(step, Kernel) for body in step.bodies
-    ]
-    strategies = (fusion.anchor.strategy for fusion in fusions if isinstance(fusion.anchor, Loop))
-    return [f"{strategy}, because {strategy.reason}" for strategy in strategies]
+def describe_loops(plan: Schedule, origins: Origins) -> list[str]:
+    steps = (step for kind in (Replay, Launch) for step in plan.steps if isinstance(step, kind))
+    strategies = (strategy_of(fusion) for step in steps for fusion in origins.fusions_of(step))
+    return [f"{strategy}, because {strategy.reason}" for strategy in strategies if strategy]
 
 
-def largest_buffers(plan: Plan, context: int, count: int = 5) -> list[str]:
-    found = {
-        (span.nbytes, _buffer(plan, span, node, with_offset=False))
-        for step in plan.steps
-        if step.lane.context == context
-        for span, node in _buffers_of(step)
-    }
-    return [f"{byte_count(nbytes)}  {text}" for nbytes, text in sorted(found, reverse=True)[:count]]
-
-
-def _buffers_of(step: Step) -> Iterator[tuple[Span, Node]]:
-    if isinstance(step, Repeat):
-        fusion = step.fusion
-        nodes = map(fusion.dag.__getitem__, fusion.reads + fusion.writes)
-        yield from zip(step.reads + step.writes, nodes, strict=True)
-    elif isinstance(step, Kernel):
-        for fusion in (body.fusion for body in step.bodies):
-            yield from (
-                (step.spans[node], fusion.dag[node]) for node in fusion.reads + fusion.writes
-            )
+def largest_buffers(plan: Schedule, origins: Origins, context: int) -> list[str]:
+    found = set()
+    for step in plan.steps:
+        if isinstance(step, Launch | Replay) and step.queue.context == context:
+            spans = origins.spans_of(step)
+            found |= {
+                (spans[node].nbytes, _buffer(plan, spans[node], x.dag[node], with_offset=False))
+                for x in origins.fusions_of(step)
+                for node in x.reads + x.writes
+            }
+    return [f"{byte_count(n)}  {text}" for n, text in sorted(found, reverse=True)[:_BUFFERS_SHOWN]]
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _step_lines(plan: Plan, position: int, step: Step) -> Iterator[str]:
-    order = f", on stream {step.lane.stream}" if step.lane.stream else ""
+def _step_lines(plan: Schedule, origins: Origins, position: int) -> Iterator[str]:
+    step = plan.steps[position]
+    order = f", on stream {step.queue.stream}" if step.queue.stream else ""
     order += f", after {', '.join(f'#{each}' for each in step.waits)}" if step.waits else ""
     if isinstance(step, Boundary):
         if step.waits:
@@ -77,37 +74,34 @@ def _step_lines(plan: Plan, position: int, step: Step) -> Iterator[str]:
         elif any(position in other.waits for other in plan.steps):
             yield f"  #{position} begin"
     elif isinstance(step, Transfer):
-        yield f"  #{position} transfer {step.label} from {step.source}{order}"
-    elif isinstance(step, Kernel | Repeat):
-        first, *rest = _work_lines(plan, step)
+        source = plan.contexts[plan.source_of(step)].name
+        yield f"  #{position} transfer {step.label} from {source}{order}"
+    elif isinstance(step, Launch | Replay):
+        first, *rest = _work_lines(plan, origins, step)
         yield f"  #{position} {first}{order}"
         yield from (f"      {line}" for line in rest)
 
 
-def _work_lines(plan: Plan, step: Kernel | Repeat) -> Iterator[str]:
-    if isinstance(step, Repeat):
-        loop = step.fusion.anchor
-        assert isinstance(loop, Loop)
-        yield f"{step.fusion.dag[step.fusion.group.members[0]].site.label}: {loop.strategy}"
-        yield f"because {loop.strategy.reason}"
-        for inner in step.turn:
-            first, *rest = _work_lines(plan, inner)
+def _work_lines(plan: Schedule, origins: Origins, step: Launch | Replay) -> Iterator[str]:
+    if isinstance(step, Replay):
+        strategy = strategy_of(fusion := origins.loops[step.number])
+        yield f"{fusion.dag[fusion.group.members[0]].site.label}: {strategy}"
+        yield f"because {strategy.reason}"
+        for inner in step.first_iteration:
+            first, *rest = _work_lines(plan, origins, inner)
             yield from (first, *(f"    {line}" for line in rest))
         return
-    yield f"{step.name} <<<{step.code.blocks}, {step.code.threads}>>>"
-    for body in step.bodies:
+    kernel = origins.kernels[step.number]
+    yield f"{kernel.name} <<<{kernel.code.blocks}, {kernel.code.threads}>>>"
+    for body in kernel.bodies:
         yield f"{', '.join(body.labels)}: {body.config}"
-        if isinstance(body.config, PersistentConfig):
-            yield f"  because {body.config.reason}"
-            for number, stage in enumerate(body.config.stages):
-                for each in stage:
-                    yield f"  stage {number}, {', '.join(each.placed.labels)}: {each.placed.config}"
+        yield from (f"  {line}" for line in body.config.details())
         for verb, nodes in (("reads ", body.fusion.reads), ("writes", body.fusion.writes)):
             for node in nodes:
-                yield f"  {verb} {_buffer(plan, step.spans[node], body.fusion.dag[node])}"
+                yield f"  {verb} {_buffer(plan, kernel.spans[node], body.fusion.dag[node])}"
 
 
-def _buffer(plan: Plan, span: Span, node: Node, with_offset: bool = True) -> str:
+def _buffer(plan: Schedule, span: Span, node: Node, with_offset: bool = True) -> str:
     region = plan.regions[span.region]
     if region.use in (Use.INPUT, Use.STATE):
         return f"{region.key} {node.type}"

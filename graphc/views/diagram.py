@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import networkx as nx
 
+from graphc.artifact import Launch, Replay, Span
 from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Dag
 from graphc.ir.op import Kind, Op
@@ -18,8 +19,7 @@ from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
-from graphc.passes.guard import FLAG_OUTPUTS
-from graphc.schedule.plan import Kernel, Plan, Repeat, Span
+from graphc.schedule.plan import Plan
 from graphc.views.wording import listed, short_places
 
 
@@ -86,8 +86,7 @@ def diagram_of(plan: Plan) -> Diagram:
 
     scope = _Scope(placed, leaf, arrows)
     scope.connect()
-    results = plan.outputs[: -FLAG_OUTPUTS if plan.faults else None]
-    returned, outputs = {x for binding in results for x in binding.regions}, []
+    returned, outputs = {x for binding in plan.outputs for x in binding.regions}, []
     for _, _, fusion, spans in _parts(plan):
         for node in (node for node in fusion.writes if spans[node].region in returned):
             made = fusion.dag[node]
@@ -101,11 +100,11 @@ def diagram_of(plan: Plan) -> Diagram:
 def _parts(plan: Plan) -> Iterator[tuple[int, int, Fusion, dict[int, Span]]]:
     """Each with its step's number, its context, and the places of its results."""
     for number, step in enumerate(plan.steps):
-        if isinstance(step, Kernel):
-            yield from ((number, step.lane.context, x.fusion, {**step.spans}) for x in step.bodies)
-        elif isinstance(step, Repeat):
-            spans = dict(zip(step.fusion.writes, step.writes, strict=True))
-            yield number, step.lane.context, step.fusion, spans
+        if isinstance(step, Launch | Replay):
+            spans = dict(plan.origins.spans_of(step))
+            yield from (
+                (number, step.queue.context, x, spans) for x in plan.origins.fusions_of(step)
+            )
 
 
 _Source: TypeAlias = Box | str  # a param is only named

@@ -10,11 +10,11 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.site import user_line
-from graphc.model.call import explained
+from graphc.model.call import explained, spread_of
 from graphc.model.program import Program
+from graphc.model.signature import Inputs
 from graphc.model.store import Store
-from graphc.passes.guard import FLAG_OUTPUTS
-from graphc.runtime.array import Array, Spread, buffers_for
+from graphc.runtime.array import buffers_for
 from graphc.runtime.context import Buffer, Context, NoRoom
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.timing import time_plan
@@ -49,14 +49,14 @@ def profile(
 
 
 def _own_regions(
-    plan: Plan, contexts: Sequence[Context], inputs: Mapping[str, Array | np.ndarray], store: Store
+    plan: Plan, contexts: Sequence[Context], inputs: Inputs, store: Store
 ) -> list[Buffer]:
     supplied: dict[int | None, Buffer] = {}
     with store.lock:
         states = {name: store.read(name) for name in plan.states}
         for bindings, arrays in ((plan.inputs, inputs), (plan.states, states)):
             for name, binding in bindings.items():
-                spread = Spread(tuple(contexts[x] for x in binding.contexts), binding.split)
+                spread = spread_of(binding, contexts)
                 buffers = buffers_for(arrays[name], spread, copy=name in plan.updated)
                 supplied |= zip(binding.regions, buffers, strict=True)
     for number, data in plan.constants.items():
@@ -68,11 +68,11 @@ def _own_regions(
 
 
 def _check(plan: Plan, regions: Sequence[Buffer]) -> None:
-    """Kernels that failed, or skipped their updates, would give times that mean nothing."""
+    """Raise if kernels failed or skipped their updates, since their times would mean nothing."""
     for buffer in regions:
         if buffer.failures:
             raise Error(*buffer.failures[0].args)
     if plan.faults:
-        flag = regions[plan.outputs[-FLAG_OUTPUTS].regions[0] or 0]
+        flag = regions[plan.flags[0].regions[0] or 0]
         if code := int(flag.context.download(flag).view(np.int32)[0]):
             raise Error(plan.faults[code])

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from graphc.artifact import Launch, Replay, Step, Transfer
 from graphc.files import replacing
 from graphc.runtime.timing import Timing
-from graphc.schedule.plan import Kernel, Plan, Repeat, Step, Transfer
+from graphc.schedule.plan import Plan
 from graphc.views import work
 from graphc.views.ceilings import Ceilings
 from graphc.views.trace import trace_events
@@ -21,7 +22,7 @@ _HEADINGS = "share", "time", "runs", "bandwidth", "arithmetic", "of ceiling", "c
 
 
 @dataclass(frozen=True)
-class Row:
+class ProfileRow:
     """All the runs of one kernel on one context, in one call. A transfer counts as a kernel."""
 
     name: str
@@ -38,16 +39,16 @@ class Row:
 
 
 class Profile:
-    """`seconds` is the time of a whole call, and `kernels` has a row for each, slowest first."""
+    """A measured call: its `seconds`, and a row for each of its `kernels`, slowest first."""
 
     def __init__(self, plan: Plan, timing: Timing, ceilings: Sequence[Ceilings | None]) -> None:
         self._plan, self._timing = plan, timing
-        alike: dict[Hashable, dict[Kernel | Transfer, int]] = defaultdict(dict)
+        alike: dict[Hashable, dict[Launch | Transfer, int]] = defaultdict(dict)
         for step, runs in _counted(plan.steps):
-            kind = step.code if isinstance(step, Kernel) else step.source
-            alike[step.lane.context, kind][step] = runs
+            kind = step.function if isinstance(step, Launch) else plan.source_of(step)
+            alike[step.queue.context, kind][step] = runs
         total = sum(timing.seconds[step] * runs for step, runs in _counted(plan.steps))
-        rows = (_row(steps, timing, total, ceilings) for steps in alike.values())
+        rows = (_row(plan, steps, timing, total, ceilings) for steps in alike.values())
         self.seconds = timing.call_seconds
         self.kernels = sorted(rows, key=lambda row: -row.seconds)
 
@@ -71,45 +72,51 @@ class Profile:
         return "\n".join(map(printable, lines))
 
 
-def _counted(steps: Iterable[Step], runs: int = 1) -> Iterator[tuple[Kernel | Transfer, int]]:
+def _counted(steps: Iterable[Step], runs: int = 1) -> Iterator[tuple[Launch | Transfer, int]]:
     for step in steps:
-        if isinstance(step, Repeat):
-            yield from _counted(step.turn, runs * sum(x.times * x.length for x in step.rounds))
-        elif isinstance(step, Kernel | Transfer):
+        if isinstance(step, Replay):
+            yield from _counted(
+                step.first_iteration, runs * sum(x.times * x.iterations for x in step.parts)
+            )
+        elif isinstance(step, Launch | Transfer):
             yield step, runs
 
 
 def _row(
-    steps: dict[Kernel | Transfer, int],
+    plan: Plan,
+    steps: dict[Launch | Transfer, int],
     timing: Timing,
     total: float,
     ceilings: Sequence[Ceilings | None],
-) -> Row:
+) -> ProfileRow:
     first, runs = next(iter(steps)), sum(steps.values())
     seconds = sum(timing.seconds[step] * count for step, count in steps.items())
-    measured = runs, seconds, seconds / total
+    measured, context = (runs, seconds, seconds / total), plan.contexts[first.queue.context].name
     if isinstance(first, Transfer):
         labels = list(dict.fromkeys(x.label for x in steps if isinstance(x, Transfer)))
         nbytes = sum(step.reads[0].nbytes for step in steps)
-        name = f"transfer from {first.source}"
-        return Row(name, first.context, labels, [], *measured, nbytes, 0, None, None)
-    fusions = (body.fusion for step in steps if isinstance(step, Kernel) for body in step.bodies)
+        name = f"transfer from {plan.contexts[plan.source_of(first)].name}"
+        return ProfileRow(name, context, labels, [], *measured, nbytes, 0, None, None)
+    fusions = (
+        x for step in steps if isinstance(step, Launch) for x in plan.origins.fusions_of(step)
+    )
     sites = [site for fusion in fusions for site in sites_of(fusion)]
     nodes = list(dict.fromkeys(site.label for site in sites))
     lines = list(dict.fromkeys(site.place for site in sites if short_places([site.place])))
-    nbytes, flops = runs * work.bytes_moved(first), work.flops(first)
+    kernel = plan.origins.kernels[first.number]
+    nbytes, flops = runs * work.bytes_moved(kernel), work.flops(kernel)
     bound_by = of_ceiling = None
-    if most := ceilings[first.lane.context]:
+    if most := ceilings[first.queue.context]:
         computing = sum(runs * count / most.flops_a_second[unit] for unit, count in flops.items())
         least, bound_by = max(
             (nbytes / most.bytes_a_second, "bandwidth"), (computing, "arithmetic")
         )
         of_ceiling = least / seconds
     numbers = *measured, nbytes, runs * flops.total(), bound_by, of_ceiling
-    return Row(first.name, first.context, nodes, lines, *numbers)
+    return ProfileRow(first.function, context, nodes, lines, *numbers)
 
 
-def _table(rows: Sequence[Row], names_contexts: bool) -> Iterator[str]:
+def _table(rows: Sequence[ProfileRow], names_contexts: bool) -> Iterator[str]:
     table = [_HEADINGS] + [
         (
             f"{row.share:.1%}",
@@ -128,8 +135,8 @@ def _table(rows: Sequence[Row], names_contexts: bool) -> Iterator[str]:
     return map("  ".join, zip(*aligned, *columns[-1:], strict=True))
 
 
-def _title(row: Row) -> str:
-    """A kernel's number tells it from its namesakes, and finds it in the plan and the sources."""
+def _title(row: ProfileRow) -> str:
+    """Return a row's title. A kernel's number in it is that of the plan and the sources."""
     if row.name.startswith("transfer from "):
         return f"{row.name}: {listed(row.nodes, 2)}"
     number = row.name.rpartition("_")[2]

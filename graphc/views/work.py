@@ -13,7 +13,7 @@ from graphc.loops.op import Loop
 from graphc.loops.persistent import PersistentConfig
 from graphc.ops.attention import KERNELS, Attention
 from graphc.ops.linalg import MatMul
-from graphc.schedule.plan import Kernel
+from graphc.schedule.origins import Kernel
 from graphc.views.ceilings import Unit
 
 

@@ -88,7 +88,9 @@ def test_every_op_survives(copied):
     for example in examples.EXAMPLES + smooth_examples():
         inputs, _ = declare(*example.arrays)
         program = graphc.compile(example.ours(*inputs), on="cpu")
-        assert str(copied(program)._computation) == str(program._computation), example.op
+        assert str(copied(program)._signature.computation) == str(program._signature.computation), (
+            example.op
+        )
 
 
 def test_scans_and_model_files_survive(copied):

@@ -6,7 +6,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.model import program as program_module
+from graphc.model import plans
 from tests.helpers import assert_close, integers, normal, to_numpy
 
 
@@ -97,12 +97,12 @@ def test_calls_from_several_threads(device):
 
 
 def test_plans_are_cached_and_the_cache_is_bounded(monkeypatch):
-    made, make_plan = [], program_module.make_plan
+    made, make_plan = [], plans.make_plan
     monkeypatch.setattr(
-        program_module, "make_plan", lambda *a: made.append(a[1].sizes["n"]) or make_plan(*a)
+        plans, "make_plan", lambda *a: made.append(a[1].sizes["n"]) or make_plan(*a)
     )
     program = graphc.compile(graphc.sum(graphc.Graph().input("x", ("n",))), on="cpu")
-    many = list(range(3, 3 + program_module.PLANS_KEPT))
+    many = list(range(3, 3 + plans.PLANS_KEPT))
     for n in [1, 2, 1, 2, *many, 1]:
         assert float(program(x=np.ones(n))) == n
     assert made == [1, 2, *many, 1]

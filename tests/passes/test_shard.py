@@ -3,8 +3,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.artifact import Launch
 from graphc.passes import shard as shard_pass
-from graphc.schedule.plan import Kernel
 from tests.helpers import assert_close, declare, evaluate, integers, normal, to_numpy
 from tests.ops.examples import EXAMPLES
 from tests.ops.test_conformance import as_list, with_gradients
@@ -104,12 +104,12 @@ def test_gradients_are_exchanged_in_buckets_while_the_backward_pass_goes_on(monk
         )
 
     bucketed = plan()
-    own = [step for step in bucketed.steps if step.lane.context == 0]
-    kernels = [step for step in own if isinstance(step, Kernel)]
-    products = [x for x in kernels if any("product" in str(body.config) for body in x.bodies)]
+    own = [step for step in bucketed.steps if step.queue.context == 0]
+    bodies = {x: bucketed.origins.kernels[x.number].bodies for x in own if isinstance(x, Launch)}
+    products = [x for x in bodies if any("product" in str(body.config) for body in bodies[x])]
     first = next(x for x in own if x in bucketed.transfers and x.reads[0].nbytes > 4)
     assert own.index(first) < own.index(products[-1])
-    assert first.lane != products[-1].lane
+    assert first.queue != products[-1].queue
     monkeypatch.setattr(shard_pass, "_BUCKET_BYTES", 1)
     assert 2 * len(bucketed.transfers) < len(plan().transfers)
 

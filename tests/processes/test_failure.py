@@ -30,7 +30,7 @@ SCRIPT = """
 """
 FREEZE = "os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(1000)"  # Open MPI wakes it to end it
 # It comes to the meeting before the call, and so the other rank is left waiting in an exchange.
-FREEZE_IN_CALL = f"graphc.model.call.Call.run = lambda *_: {FREEZE}"
+FREEZE_IN_CALL = f"graphc.model.call.LoadedPlan.run = lambda *_: {FREEZE}"
 SLOW = pytest.mark.slow
 
 

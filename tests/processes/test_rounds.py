@@ -6,9 +6,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.schedule.plan import Exchange, Kernel
+from graphc.artifact import TRANSFER_STREAM, Exchange, Launch
 from graphc.schedule.ranks import rank_plan
-from graphc.schedule.streams import TRANSFER_STREAM
 
 
 @functools.cache
@@ -72,8 +71,8 @@ def test_early_gradients_travel_beside_the_backward_pass():
     awaited_by = next(
         n
         for n, step in enumerate(steps)
-        if max(step.waits, default=0) >= number and isinstance(step, Kernel)
+        if max(step.waits, default=0) >= number and isinstance(step, Launch)
     )
     beside = steps[max(first.waits) + 1 : awaited_by]
-    assert first.lane.stream == TRANSFER_STREAM
-    assert sum(isinstance(step, Kernel) for step in beside) >= 3
+    assert first.queue.stream == TRANSFER_STREAM
+    assert sum(isinstance(step, Launch) for step in beside) >= 3

@@ -11,6 +11,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.runtime.cuda import nccl
+from graphc.runtime.targets import target_of
 from tests.helpers import normal
 from tests.processes import words
 from tests.processes.helpers import run_job
@@ -54,8 +55,8 @@ def leaving_room_for_nccl(spec):
     """In the block, contexts on a GPU plan for the multiprocessors that ranks would."""
     with ExitStack() as stack:
         for context in graphc.contexts(spec) if "cuda" in spec else ():
-            target = context.target_without(nccl.reserved_multiprocessors(context.card))
-            stack.enter_context(mock.patch.multiple(context, card=target.card, speed=target.speed))
+            target = target_of(context, nccl.reserved_multiprocessors(context.card))
+            stack.enter_context(mock.patch.object(context, "card", target.card))
         yield spec
 
 

@@ -47,7 +47,7 @@ def test_interrupts_on_two_contexts(on, how):
 @pytest.mark.parametrize("waits_in", ["loading", "a full queue", "a read"])
 def test_a_long_wait_ends_at_an_interrupt(waits_in, monkeypatch):
     gate, has_timed_out = threading.Event(), []
-    owner, name = (executor, "_load") if waits_in == "loading" else (MatMul, "reference")
+    owner, name = (executor, "load") if waits_in == "loading" else (MatMul, "reference")
     gated = getattr(owner, name)
 
     def wait_first(*arguments):

@@ -3,8 +3,7 @@ import pytest
 
 from benchmarks import models
 from graphc.kernels.gemm.ops import Engine
-from graphc.runtime import autotune as tuning
-from graphc.runtime import cache
+from graphc.runtime import autotune, cache
 from tests.helpers import normal
 from tests.kernels.forcing import forcing
 
@@ -24,14 +23,14 @@ def tiles_in(program):
     [("bfloat16", Engine.WGMMA), ("float32", Engine.WGMMA), ("float64", Engine.MMA)],
 )
 def test_a_winner_is_remembered_and_changes_no_bit(dtype, engine, cuda_device, monkeypatch):
-    measure, measured = tuning.measure, []
+    measure, measured = autotune.measure, []
 
     def the_last_wins(part, tiles, *where):
         measured.extend(measure(part, tiles, *where))
         assert measured == tiles, "a tile was dropped, since it gave other bits"
         return {tile: 1 / (number + 1) for number, tile in enumerate(tiles)}
 
-    monkeypatch.setattr(tuning, "measure", the_last_wins)
+    monkeypatch.setattr(autotune, "measure", the_last_wins)
     inputs = {"a": normal(40, 136, dtype=dtype), "b": normal(136, 72, dtype=dtype)}
     with forcing(engine):
         program, later = (models.product(cuda_device, 40, 136, 72, dtype, None) for _ in range(2))

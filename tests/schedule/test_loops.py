@@ -96,8 +96,8 @@ def test_a_longer_loop_has_no_larger_plan(way):
         with running_loops(way):
             plan = models.linreg_step("cpu").loop_plan(steps)
         assert [x.scope.name.lower() for x in persistent_in(plan)] == [way] * (way != "replayed")
-        rounds = (each for step in plan.steps for each in getattr(step, "rounds", ()))
-        return sum(len(x.steps) for x in rounds), sum(x.source.count(";") for x in plan.codes)
+        parts = (each for step in plan.steps for each in getattr(step, "parts", ()))
+        return sum(len(x.steps) for x in parts), sum(x.source.count(";") for x in plan.codes)
 
     assert size(640) == size(64_000_000)
 

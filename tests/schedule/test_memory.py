@@ -2,9 +2,10 @@ import random
 
 import graphc
 from graphc import nn
+from graphc.artifact import Queue
 from graphc.schedule.arena import Arena
 from graphc.schedule.scratch import ScratchAllocator
-from graphc.schedule.streams import Clocks, Lane
+from graphc.schedule.streams import VectorClocks
 
 
 def test_live_blocks_never_overlap_and_all_memory_comes_back():
@@ -35,9 +36,9 @@ def test_a_deep_network_needs_two_layers_of_scratch():
 
 
 def test_a_stream_takes_over_only_the_memory_that_it_knows_to_be_free():
-    clocks, main, side = Clocks(), Lane(0, 0), Lane(0, 2)
-    for lane, after in (main, []), (main, []), (side, [0]), (side, [1]):
-        clocks.add(lane, after)
+    clocks, main, side = VectorClocks(), Queue(0, 0), Queue(0, 2)
+    for queue, after in (main, []), (main, []), (side, [0]), (side, [1]):
+        clocks.add(queue, after)
     scratch = ScratchAllocator(clocks)
     scratch.retire(first := scratch.allocate(1024, main.stream, 0), users=[0, 1])
     early, late = (scratch.allocate(1024, side.stream, slot) for slot in (2, 3))

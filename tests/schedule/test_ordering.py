@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import graphc
-from graphc.model import program as program_module
+from graphc.artifact import Boundary
+from graphc.model import plans
 from graphc.runtime import shuffled
-from graphc.schedule.plan import Boundary
 from graphc.schedule.races import find_race
 from tests.helpers import assert_close
 from tests.schedule.random_graphs import history, random_program
@@ -50,7 +50,8 @@ def test_the_order_of_the_queues_changes_no_bit():
 @pytest.mark.parametrize("other", ["emulator", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_contexts_of_different_kinds_feed_each_other(other):
     program = random_program(2, ["cpu", other, "cpu"])
-    assert {each.context for each in program.plan().transfers} == {"cpu", other, "cpu#1"}
+    assert program.contexts == ["cpu", other, "cpu#1"]
+    assert {each.queue.context for each in program.plan().transfers} == {0, 1, 2}
     assert_same_history(history(program, 5), history(random_program(2, "cpu"), 5))
 
 
@@ -71,7 +72,7 @@ def test_the_shuffled_queues_catch_a_removed_event(monkeypatch):
             return graphc.compile([y @ y], on="emulator/2")
 
     def is_caught(plan, seed):
-        monkeypatch.setattr(program_module, "make_plan", lambda *_: plan)
+        monkeypatch.setattr(plans, "make_plan", lambda *_: plan)
         shuffled.order.seed(seed)
         return not np.array_equal(history(program()), expected)
 

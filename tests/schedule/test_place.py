@@ -54,7 +54,7 @@ def test_independent_branches_of_one_context_take_different_streams(cuda_device)
     branches = [w @ w @ w @ w, graphc.softmax(rows)]
     data = {"w": normal(256, 256), "rows": normal(32, 32768)}
     program = graphc.compile(branches, on=cuda_device)
-    assert len({kernel.lane for kernel in program.plan().kernels}) == 2
+    assert len({launch.queue for launch in program.plan().launches}) == 2
     for ours, theirs in zip(program(data), graphc.compile(branches, on="cpu")(data), strict=True):
         assert_close(ours, theirs, 1e-5)
 

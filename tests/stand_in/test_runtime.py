@@ -9,7 +9,7 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn
-from graphc.runtime.cuda import interop as border
+from graphc.runtime.cuda import interop
 from tests.helpers import normal
 from tests.schedule.test_loops import invented_cell, persistent_in
 
@@ -203,7 +203,7 @@ def test_the_oldest_driver_takes_a_training_loop_and_a_grid_wide_kernel(driver):
 )
 def test_without_events_of_a_context_the_host_waits_for_other_libraries(release, expected, driver):
     (context,) = graphc.contexts("cuda:0")
-    border.of(context).hold_back_all(until=border.of(context).record_all())
+    interop.of(context).hold_back_all(until=interop.of(context).record_all())
     names = "cuCtxSynchronize", "cuCtxRecordEvent", "cuCtxWaitEvent"
     assert [call.name for call in driver.calls(*names)] == expected
 

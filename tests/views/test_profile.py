@@ -36,8 +36,8 @@ def slices_in(profile, folder):
 
 
 @pytest.fixture(autouse=True)
-def few_rounds(monkeypatch):
-    monkeypatch.setattr(timing, "_MOST_ROUNDS", 2)
+def few_samples(monkeypatch):
+    monkeypatch.setattr(timing, "_MOST_SAMPLES", 2)
 
 
 def test_every_kernel_is_measured_and_training_goes_on_as_if_it_had_not_been(device):

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from graphc.artifact import TensorMap
 from graphc.card import Card
 from graphc.codegen import spelling
 from graphc.codegen.buffers import Buffers
@@ -15,7 +16,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.kernels.attention.lowering import AttentionTile, attention_tile
-from graphc.kernels.config import WARP, KernelConfig, TensorMap, ceil_div, dividing
+from graphc.kernels.config import WARP, KernelConfig, ceil_div, dividing
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops import attention as slots
@@ -157,7 +158,7 @@ def _tensor_map(fusion: Fusion, name: str, node: int) -> TensorMap | None:
     (source, offset, strides), type_ = found, fusion.dag[node].type
     outer = tuple(stride or VECTOR_BYTES for stride in strides[-2::-1])  # an axis of 1 has none
     read = fusion.reads.index(source)
-    return TensorMap(f"{name}_map", read, type_.dtype, offset, type_.extents[::-1], outer)
+    return TensorMap(f"{name}_map", read, type_.dtype.name, offset, type_.extents[::-1], outer)
 
 
 def _result(fusion: Fusion, buffers: Buffers, node: int) -> tuple[str, AttentionOutput]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from graphc.artifact import TensorMap
 from graphc.card import Card
 from graphc.codegen.buffers import Buffers
 from graphc.codegen.writer import FusionTracer, Writer
 from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
-from graphc.kernels.config import THREADS, WARP, TensorMap, dividing
+from graphc.kernels.config import THREADS, WARP, dividing
 from graphc.kernels.gemm.config import (
     GemmConfig,
     matrix_of,
@@ -160,7 +161,12 @@ class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
             strides = layout.pitch, layout.batch_stride or layout.pitch
             maps.append(
                 TensorMap(
-                    f"{each.name}_map", each.read, problem.dtype, layout.offset, extents, strides
+                    f"{each.name}_map",
+                    each.read,
+                    problem.dtype.name,
+                    layout.offset,
+                    extents,
+                    strides,
                 )
             )
         return maps

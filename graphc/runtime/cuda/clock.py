@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT
 from graphc.codegen import templates
 from graphc.runtime.clocks import Clock, Stamp
 from graphc.runtime.cuda import driver, machine, nvcc
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.host import bytes_of
-from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 
 class CudaClock(Clock):
-    """Events count from the end of the hold, which is how several contexts' times line up."""
+    """A clock of CUDA events, which count from the hold's end so that contexts' times line up."""
 
     def __init__(self, context: CudaContext) -> None:
         self._context, self._bindings = context, driver.load().bindings

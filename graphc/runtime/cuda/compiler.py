@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from graphc.artifact import GlobalFunction
 from graphc.codegen import templates
 from graphc.errors import Error
-from graphc.kernels.source import KernelCode
 from graphc.runtime import cache
 from graphc.runtime.cuda import driver, machine, nvcc
 
@@ -21,36 +21,38 @@ _MOST_MODULES = 16
 
 
 def compile_modules(
-    codes: Sequence[KernelCode], arch: str
-) -> list[tuple[Sequence[KernelCode], bytes]]:
-    """Cubins, each with the kernels that it holds."""
-    batches = _balanced(codes)
+    functions: Sequence[GlobalFunction], arch: str
+) -> list[tuple[Sequence[GlobalFunction], bytes]]:
+    """Return cubins, each with the functions that it holds."""
+    modules = _balanced(functions)
     compiler = nvcc.choose(arch, machine.driver_release())
-    if any(code.tensor_maps for code in codes) and (slow := nvcc.slowness(compiler, arch)):
+    if any(function.tensor_maps for function in functions) and (
+        slow := nvcc.slowness(compiler, arch)
+    ):
         warnings.warn(str(slow), stacklevel=1)
     key = [arch, templates.digest(), compiler.version]
 
-    def cubin(batch: Sequence[KernelCode]) -> bytes:
-        source, flags = "\n".join(code.source for code in batch), flags_for(batch)
+    def cubin(module: Sequence[GlobalFunction]) -> bytes:
+        source, flags = "\n".join(function.source for function in module), flags_for(module)
         build = functools.partial(_compile, source, compiler.path, flags, arch)
         return cache.remember([source, *flags, *key], build)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(zip(batches, pool.map(cubin, batches), strict=True))
+        return list(zip(modules, pool.map(cubin, modules), strict=True))
 
 
-def flags_for(codes: Sequence[KernelCode]) -> list[str]:
-    """A user's CUDA may need anything in cuda_runtime.h."""
-    has_user_code = any(code.has_user_code for code in codes)
+def flags_for(functions: Sequence[GlobalFunction]) -> list[str]:
+    """Return nvcc's flags. Only a user's CUDA may need anything in cuda_runtime.h."""
+    has_user_code = any(function.has_user_code for function in functions)
     return [*nvcc.FLAGS, *[nvcc.WITHOUT_RUNTIME_HEADER] * (not has_user_code)]
 
 
-def _balanced(codes: Sequence[KernelCode]) -> list[list[KernelCode]]:
-    """The longest first, each to the module that has the least to do."""
-    batches: list[list[KernelCode]] = [[] for _ in codes[:_MOST_MODULES]]
-    for code in sorted(codes, key=lambda each: each.effort, reverse=True):
-        min(batches, key=lambda batch: sum(each.effort for each in batch)).append(code)
-    return batches
+def _balanced(functions: Sequence[GlobalFunction]) -> list[list[GlobalFunction]]:
+    """Deal the functions out, the longest first, each to the module that has the least to do."""
+    modules: list[list[GlobalFunction]] = [[] for _ in functions[:_MOST_MODULES]]
+    for function in sorted(functions, key=lambda each: each.effort, reverse=True):
+        min(modules, key=lambda module: sum(each.effort for each in module)).append(function)
+    return modules
 
 
 def _compile(source: str, compiler: str, flags: list[str], arch: str) -> bytes:

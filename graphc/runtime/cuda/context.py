@@ -14,20 +14,18 @@ from typing import Any
 
 import numpy as np
 
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, Schedule
 from graphc.errors import Error, byte_count
-from graphc.runtime.context import Batch, Buffer, Context, Event, Launcher, NoRoom, attempt
+from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import compile_modules
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
-from graphc.runtime.cuda.graph import Replay
+from graphc.runtime.cuda.graph import CudaGraph
 from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker
-from graphc.schedule.cost import Speed
-from graphc.schedule.plan import Kernel
-from graphc.schedule.streams import MAIN_STREAM, STREAM_COUNT
 
 _ROOM_FOR_KERNELS = 256 << 20  # which the driver takes itself, and cannot get from our pools
 
@@ -53,7 +51,7 @@ class CudaEvent(Event):
 
 
 class CudaContext(Context):
-    """Work goes straight to the driver, unless it must wait for the host.
+    """A GPU or a share of one. Work goes straight to the driver, unless it awaits the host.
 
     Then it goes through a worker, as does all that follows until the worker has caught up.
     """
@@ -65,7 +63,7 @@ class CudaContext(Context):
         self.name, self.gpu, self.model = name, gpu, gpu.model
         self._share = share, shares
         self.card = replace(gpu.card, multiprocessors=units)
-        self.speed, self.memory = Speed.of_gpu(self.card), gpu.uuid
+        self.memory = gpu.uuid
         self.memory_limit = gpu.total_bytes // shares
         self._pycuda, bindings = driver.load().pycuda, driver.load().bindings
         self._current = driver.Current(name, gpu.primary, green)
@@ -74,7 +72,7 @@ class CudaContext(Context):
         self._pool = DevicePool(self._current)
         self._spare_events: list[Any] = []
         self._spare_signals: list[np.ndarray] = []
-        self._retired: list[Replay] = []
+        self._retired: list[CudaGraph] = []
         self._held: deque[tuple[Event, Buffer]] = deque()
         with self._current:
             self._streams = [driver.new_stream() for _ in range(STREAM_COUNT)]
@@ -151,20 +149,21 @@ class CudaContext(Context):
         else:
             self._issue(lambda: None, after=event)
 
-    def load(self, batches: Sequence[Batch]) -> list[Launcher]:
-        steps = (step for batch in batches for step in batch.values())
-        codes = list(dict.fromkeys(step.code for step in steps if isinstance(step, Kernel)))
-        cubins = compile_modules(codes, self.card.arch)
+    def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
+        steps = (step for submission in submissions for step in submission.values())
+        cubins = compile_modules(schedule.functions_of(steps), self.card.arch)
         if self.free_bytes() < _ROOM_FOR_KERNELS:
             self._trim_the_card()
         with self._lock, self._current:
             self._destroy_retired()
             functions = load_functions(cubins)
-            replays = [Lease(Replay(batch, functions), self._retired) for batch in batches]
-        return [functools.partial(self._replay, replay) for replay in replays]
+            graphs = [
+                Lease(CudaGraph(submission, functions), self._retired) for submission in submissions
+            ]
+        return [functools.partial(self._launch, graph) for graph in graphs]
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:
-        """For another library's work, which is given the stream's handle in its turn."""
+        """Enqueue another library's work, which is given the stream's handle in its turn."""
         self._issue(lambda: work(self._streams[stream].handle))
 
     @property
@@ -205,7 +204,7 @@ class CudaContext(Context):
             self.gpu.lock.remove_user(self)
 
     def _issue(self, work: Callable[[], object], after: Event | None = None) -> Event | None:
-        """Returns None if the work is with the driver, else the event of its getting there."""
+        """Hand work to the driver. Returns None if it is there, else the event of its arrival."""
 
         def later() -> None:
             with suppress(Error), self._current:  # a failed context fails again when it is read
@@ -221,14 +220,14 @@ class CudaContext(Context):
                 work()
         return None
 
-    def _replay(self, lease: Lease, stream: int, regions: Sequence[Buffer]) -> None:
+    def _launch(self, lease: Lease, stream: int, regions: Sequence[Buffer]) -> None:
         def launch() -> None:
             lease.item.launch(regions, self._handles[stream])
 
         def launch_alone() -> None:
             self.gpu.grids.take_turn(self.name, self._share, self._streams[stream], launch)
 
-        self._issue(launch_alone if lease.item.is_grid_wide else launch)
+        self._issue(launch_alone if lease.item.is_cooperative else launch)
 
     def _trim_the_card(self) -> None:
         for neighbour in self.gpu.contexts:
@@ -246,8 +245,8 @@ class CudaContext(Context):
             self._retired.pop().destroy()
 
     def _outlive_the_interpreter(self) -> None:
-        """Every PyCUDA object ends on one of our free lists, and is left for the driver to reclaim.
+        """Leave the context and its free lists, where every PyCUDA object ends, to the driver.
 
-        PyCUDA would warn of each one that was made on another thread.
+        PyCUDA would warn of each object that was made on another thread.
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

@@ -43,7 +43,7 @@ def load() -> Driver:
 
 
 def checked(reply: tuple[Any, ...]) -> Any:
-    """The first value in a reply of cuda-bindings, which begins with a status."""
+    """Return the first value in a reply of cuda-bindings, or raise for its status."""
     if reply[0]:
         raise Error(f"the GPU driver reported {_explained(reply[0].name)}")
     return reply[1] if len(reply) > 1 else None
@@ -117,14 +117,14 @@ class Current:
             raise Error(f"{self._name} failed: {_explained(error)}") from None
 
     def _narrow(self) -> None:
-        """PyCUDA knows only the primary context, and the green one takes its place unseen."""
+        """Put the green context in the place of the primary one, which is all that PyCUDA knows."""
         if self._green is not None:
             checked(self._bindings.cuCtxSetCurrent(self._green))
 
 
 @contextmanager
 def capturing(stream: Any) -> Iterator[list[Any]]:
-    """The block's launches become a graph, which is in the list once the block has ended."""
+    """Capture the block's launches as a graph, which is in the list once the block has ended."""
     bindings, captured = load().bindings, list[Any]()
     mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     with capture_lock:
@@ -137,7 +137,7 @@ def capturing(stream: Any) -> Iterator[list[Any]]:
 
 
 def newest_node(stream: Any) -> Any:
-    """Of a stream that is being captured."""
+    """Return the latest graph node of a stream that is being captured."""
     bindings = load().bindings
     checked(capture := bindings.cuStreamGetCaptureInfo(stream.handle))
     return bindings.CUgraphNode(int(capture[4][0]))

@@ -34,7 +34,7 @@ def claim_free(is_wanted: Callable[[int], bool]) -> int:
 
 
 class Gpu:
-    """Nothing here takes memory on the card until `primary` is asked for."""
+    """One GPU. Nothing here takes memory on it until `primary` is asked for."""
 
     def __init__(self, ordinal: int) -> None:
         self._pycuda, self._bindings = driver.load().pycuda, driver.load().bindings
@@ -73,7 +73,7 @@ class Gpu:
             raise Error(str(error)) from None
 
     def shares(self, count: int) -> list[tuple[Any, int]]:
-        """Green contexts that own equal, disjoint sets of multiprocessors, and how many."""
+        """Return green contexts that own equal, disjoint sets of multiprocessors, and how many."""
         if count not in self._shares:
             machine.require_driver(machine.Release(12, 4), "sharing a card out")
             with driver.Current(self.model, self.primary):
@@ -81,7 +81,7 @@ class Gpu:
         return self._shares[count]
 
     def copy_from(self, other: Gpu, to: int, source: int, nbytes: int, stream: int) -> None:
-        """It goes peer to peer if the cards allow it. Else the driver uses pinned memory."""
+        """Enqueue a copy: peer to peer if the cards allow it, and else through pinned memory."""
         self._link_to(other)
         # PyCUDA's own function ignores both contexts, and names the current one twice.
         ends = to, self.primary.handle, source, other.primary.handle

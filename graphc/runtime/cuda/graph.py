@@ -1,4 +1,4 @@
-"""A batch of launches, captured once as a CUDA graph and replayed by every call."""
+"""A submission of launches, captured once as a CUDA graph and replayed by every call."""
 
 from __future__ import annotations
 
@@ -8,26 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from graphc.kernels.source import KernelCode
-from graphc.runtime.context import Batch, Buffer
+from graphc.artifact import GlobalFunction, Launch
+from graphc.runtime.context import Buffer, Submission
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked
-from graphc.runtime.cuda.functions import Function, TensorMapArgument
-from graphc.schedule.plan import Kernel
+from graphc.runtime.cuda.functions import LoadedFunction, TensorMapArgument
 
 _MOST_INSTANCES = 4
 _CALLS_REMEMBERED = 8
 
-_Addresses = tuple[int, ...]  # of the regions that a batch uses
+_Addresses = tuple[int, ...]  # of the regions that a submission uses
 
 
-class _Node:
+class _KernelNode:
     """One kernel of the graph, with room for its arguments."""
 
-    def __init__(self, kernel: Kernel, handle: Any, slots: Mapping[int, int]) -> None:
+    def __init__(
+        self, launch: Launch, function: GlobalFunction, handle: Any, slots: Mapping[int, int]
+    ) -> None:
         self._bindings, self._handle = driver.load().bindings, handle
-        self.arguments = [(slots[span.region], span.offset) for span in kernel.arguments]
-        self._maps = [TensorMapArgument(each) for each in kernel.code.tensor_maps]
+        self.arguments = [(slots[span.region], span.offset) for span in launch.arguments]
+        self._maps = [TensorMapArgument(each) for each in function.tensor_maps]
         count = len(self.arguments)
         self._pointers = np.zeros(count, np.uint64)
         self._table = np.zeros(count + len(self._maps), np.uint64)
@@ -45,25 +46,25 @@ class _Node:
         )
 
 
-class Replay:
-    """Inputs and outputs move between calls, so a replay first patches the nodes that use them.
+class CudaGraph:
+    """A CUDA graph. Before a launch it patches the nodes whose inputs or outputs have moved.
 
     Memory is pooled, and a loop of calls soon meets the same addresses again. Those get an instance
     of the graph to themselves, which needs no patching. The caller makes the context current.
     """
 
-    def __init__(self, batch: Batch, functions: Mapping[KernelCode, Function]) -> None:
+    def __init__(self, submission: Submission, functions: Mapping[str, LoadedFunction]) -> None:
         self._bindings, self._functions = driver.load().bindings, functions
-        self._graph, handles = self._capture(batch)
-        self._regions = list({span.region for kernel in handles for span in kernel.arguments})
+        self._graph, handles = self._capture(submission)
+        self._regions = list({span.region for launch in handles for span in launch.arguments})
         slots = {region: slot for slot, region in enumerate(self._regions)}
-        self._users: list[set[_Node]] = [set() for _ in slots]
-        for kernel, handle in handles.items():
-            node = _Node(kernel, handle, slots)
+        self._users: list[set[_KernelNode]] = [set() for _ in slots]
+        for launch, handle in handles.items():
+            node = _KernelNode(launch, functions[launch.function].spec, handle, slots)
             for slot, _ in node.arguments:
                 self._users[slot].add(node)
-        self.is_grid_wide = any(kernel.code.is_grid_wide for kernel in handles)
-        self._written = {span.region for kernel in handles for span in kernel.writes}
+        self.is_cooperative = any(functions[x.function].spec.is_cooperative for x in handles)
+        self._written = {span.region for launch in handles for span in launch.writes}
         self._blank = (0,) * len(slots)
         self._instances = {self._blank: self._instantiate()}  # the least recently used comes first
         self._missed: deque[_Addresses] = deque(maxlen=_CALLS_REMEMBERED)
@@ -81,7 +82,7 @@ class Replay:
         checked(self._bindings.cuGraphLaunch(instance, stream))
 
     def destroy(self) -> None:
-        """The context must be idle."""
+        """Free the graph and its instances. The context must be idle."""
         for instance in self._instances.values():
             checked(self._bindings.cuGraphExecDestroy(instance))
         checked(self._bindings.cuGraphDestroy(self._graph))
@@ -99,23 +100,27 @@ class Replay:
             instance = self._instances.pop(old := next(iter(self._instances)))
         self._missed.append(addresses)
         moved = (users for users, a, b in zip(self._users, old, addresses, strict=True) if a != b)
-        for node in set[_Node]().union(*moved):
+        for node in set[_KernelNode]().union(*moved):
             node.update(instance, addresses)
         return instance
 
-    def _capture(self, batch: Batch) -> tuple[Any, dict[Kernel, Any]]:
-        """The graph, with null pointers for arguments, and each kernel's node."""
-        streams = {lane: driver.new_stream() for lane in {step.lane for step in batch.values()}}
-        awaited = {number for step in batch.values() for number in step.waits if number in batch}
+    def _capture(self, submission: Submission) -> tuple[Any, dict[Launch, Any]]:
+        """Return the graph, with null pointers for arguments, and each launch's node."""
+        streams = {
+            queue: driver.new_stream() for queue in {step.queue for step in submission.values()}
+        }
+        awaited = {
+            number for step in submission.values() for number in step.waits if number in submission
+        }
         events = {number: driver.new_event() for number in awaited}
         handles = {}
-        with driver.capturing(streams[batch[min(batch)].lane]) as captured:
-            for number, step in batch.items():
-                stream = streams[step.lane]
+        with driver.capturing(streams[submission[min(submission)].queue]) as captured:
+            for number, step in submission.items():
+                stream = streams[step.queue]
                 for earlier in awaited.intersection(step.waits):
                     stream.wait_for_event(events[earlier])
-                if isinstance(step, Kernel):
-                    self._functions[step.code].launch_blank(stream)
+                if isinstance(step, Launch):
+                    self._functions[step.function].launch_blank(stream)
                     handles[step] = driver.newest_node(stream)
                 if number in events:
                     events[number].record(stream)

@@ -10,7 +10,7 @@ from graphc.runtime.cuda import driver
 
 
 class GridGate:
-    """On one card. A share is a number and a count; two of the same count are disjoint."""
+    """Orders one card's grids. A share is a number and a count; two of one count are disjoint."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -19,7 +19,7 @@ class GridGate:
     def take_turn(
         self, context: str, share: tuple[int, int], stream: Any, launch: Callable[[], None]
     ) -> None:
-        """What `launch` puts on `stream` follows the grids of contexts that overlap it."""
+        """Call `launch`, so that its work follows the grids of contexts that overlap this one."""
         with self._lock:
             for name, (other, event) in self._latest.items():
                 if name != context and (other == share or other[1] != share[1]):

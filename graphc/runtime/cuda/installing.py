@@ -36,7 +36,7 @@ Report = Callable[[str], None]
 
 
 def install(driver: Release, archs: Sequence[str], wants_nccl: bool, report: Report) -> None:
-    """For a driver of this release, and cards of these architectures."""
+    """Install what is missing for a driver of this release, and cards of these architectures."""
     toolchain.host_compiler()
     needs_pycuda = not _works("packages.pycuda()")
     if needs_pycuda:
@@ -60,7 +60,7 @@ def install(driver: Release, archs: Sequence[str], wants_nccl: bool, report: Rep
 
 
 def _works(call: str) -> bool:
-    """Tried in another process, since this one could not unload a package that is replaced."""
+    """Try an expression in another process: this one could not unload a replaced package."""
     imports = "from graphc.runtime.cuda import packages; from graphc.runtime.cuda.machine import *"
     command = [sys.executable, "-c", f"{imports}; {call}"]
     return subprocess.run(command, capture_output=True).returncode == 0
@@ -91,7 +91,7 @@ def _install_bindings(driver: Release, report: Report) -> None:
 
 
 def _pins(name: str) -> dict[str, str]:
-    """What the installed packages require of this one. pip would not hold to that by itself."""
+    """Return what the installed packages require of one. pip would not hold to that by itself."""
     from packaging.requirements import Requirement
 
     pins = {}
@@ -107,7 +107,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _toolkit_releases(driver: Release) -> list[Release]:
-    """To try in turn. The driver's own release knows the newest cards and host compilers."""
+    """Return the releases to try in turn. The driver's own knows the newest cards and g++."""
     tested = _TESTED[min(driver.major, max(_TESTED))]
     return [tested, max(tested, driver)]
 
@@ -143,7 +143,7 @@ def _install_toolkit(release: Release, report: Report) -> None:
 
 
 def _fetch_from_conda_forge(release: Release, folder: Path, scratch: str) -> None:
-    """NVIDIA's wheels of CUDA 12 have no nvcc."""
+    """Install a toolkit from conda, since NVIDIA's wheels of CUDA 12 have no nvcc."""
     _pip("--target", scratch, "py-rattler>=0.30,<0.31")
     sys.path.append(scratch)
     try:
@@ -169,7 +169,7 @@ def _fetch_from_conda_forge(release: Release, folder: Path, scratch: str) -> Non
 
 
 def _header_folders(driver: Release) -> list[str]:
-    """Of the first toolkit that has PyCUDA's headers, in a release that the driver can load."""
+    """Return the folders of the first toolkit with PyCUDA's headers that the driver can load."""
     includes = [f"--pre-include={name}" for name in _PYCUDA_HEADERS]
     for each in nvcc.installed():
         try:
@@ -183,7 +183,7 @@ def _header_folders(driver: Release) -> list[str]:
 
 
 def _build_pycuda(headers: Sequence[str], report: Report) -> None:
-    """PyPI has it as source only. cuRAND is left out, since nothing would find it at run time."""
+    """Build PyCUDA, which PyPI has as source only, without cuRAND, which nothing would find."""
     report("Building PyCUDA, which takes about two minutes")
     with tempfile.TemporaryDirectory() as scratch:
         # The linker wants libcuda.so, which a driver may lack. An empty one of its name will do.

@@ -20,7 +20,7 @@ _DISABLE_TIMING = 2
 
 
 class StreamInterop:
-    """PyCUDA's events have no handle, so they meet foreign streams by way of a stream of ours."""
+    """Links our events to foreign streams by way of a stream of ours: PyCUDA's have no handle."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._bindings, self._primary = driver.load().bindings, gpu.primary.handle
@@ -36,11 +36,11 @@ class StreamInterop:
 
     @property
     def inbound_stream(self) -> int:
-        """For a producer to make wait for its data."""
+        """The stream that a producer is to make wait for its data."""
         return int(self._inbound.handle)
 
     def arrival(self) -> Event:
-        """The point after all that the inbound stream has been made to wait for."""
+        """Return an event that follows all that the inbound stream has been made to wait for."""
         with self._lock, self._current:
             return self._record(self._inbound)
 
@@ -52,7 +52,7 @@ class StreamInterop:
             checked(self._bindings.cuStreamWaitEvent(stream or _DEFAULT_STREAM, self._relay, 0))
 
     def hold_back_all(self, until: Event) -> None:
-        """The same for every stream, since a producer does not say which it writes on."""
+        """Make every stream's later work wait, since a producer does not say which it writes on."""
         if not self._has_context_events:
             until.wait()
             return
@@ -62,7 +62,7 @@ class StreamInterop:
             checked(self._bindings.cuCtxWaitEvent(self._primary, self._relay))
 
     def record_all(self) -> Event:
-        """The point after every library's work so far."""
+        """Return an event that follows every library's work so far."""
         with self._lock, self._current, driver.capture_lock:
             if self._has_context_events:
                 checked(self._bindings.cuCtxRecordEvent(self._primary, self._relay))
@@ -82,13 +82,13 @@ class StreamInterop:
         return CudaEvent(self._current, Lease(event.record(stream), self._spare_events), None)
 
     def _relay_from(self, event: CudaEvent) -> None:
-        """Until the lock is released, the relay stands for `event`."""
+        """Make the relay stand for `event`, until the lock is released."""
         self._outbound.wait_for_event(event.lease.item)
         checked(self._bindings.cuEventRecord(self._relay, self._outbound.handle))
 
 
 def _issued(event: Event) -> CudaEvent:
-    """`event`, once the driver has heard of it."""
+    """Return `event`, once the driver has heard of it."""
     assert isinstance(event, CudaEvent)
     if event.issued is not None:
         event.issued.wait()
@@ -102,11 +102,11 @@ class Quiet(Event):
     """
 
     def __init__(self, context: Context) -> None:
-        self._border = of(context)
+        self._interop = of(context)
 
     @functools.cached_property
     def _event(self) -> Event:
-        return self._border.record_all()
+        return self._interop.record_all()
 
     def is_done(self) -> bool:
         return self._event.is_done()
@@ -124,7 +124,7 @@ def of(context: Context) -> StreamInterop:
 
 
 def ordinal_of(address: int) -> int:
-    """The GPU that an address belongs to."""
+    """Return the GPU that an address belongs to."""
     bindings = driver.load().bindings
     attribute = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(checked(bindings.cuPointerGetAttribute(attribute, address)))

@@ -41,7 +41,7 @@ class CardLock:
         self._users.add(user)
 
     def remove_user(self, user: object) -> None:
-        """The lock goes with its last user."""
+        """Remove a user, and release the lock if it was the last."""
         self._users.discard(user)
         if self._held is not None and not self._users:
             self._held.release()
@@ -78,7 +78,7 @@ class CardLock:
 
 
 def claim_first(locks: Mapping[int, CardLock]) -> int:
-    """The number of the first card whose lock this process has, or could take."""
+    """Return the number of the first card whose lock this process has, or could take."""
     for ordinal, lock in locks.items():
         if lock.try_acquire():
             return ordinal

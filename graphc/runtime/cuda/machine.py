@@ -27,7 +27,7 @@ class Mismatch(Error):
 
 
 class Release(NamedTuple):
-    """Of CUDA."""
+    """A release of CUDA."""
 
     major: int
     minor: int
@@ -54,7 +54,7 @@ def _libcuda() -> ctypes.CDLL:
 
 @functools.cache
 def driver_release() -> Release:
-    """The newest CUDA that the driver supports."""
+    """Return the newest CUDA that the driver supports."""
     number = _ask("cuDriverGetVersion")
     return Release(number // 1000, number % 1000 // 10)
 
@@ -78,7 +78,7 @@ def start_driver() -> None:
 
 
 def cards() -> list[tuple[int, str]]:
-    """Each one's compute capability and model."""
+    """Return each card's compute capability and model."""
     start_driver()
     found = []
     for ordinal in range(_ask("cuDeviceGetCount")):

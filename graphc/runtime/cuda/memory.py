@@ -31,7 +31,7 @@ class Lease:
 
 
 class DevicePool:
-    """A block can be reused at once, since every call begins and ends on the main stream."""
+    """Device memory, reusable at once since every call begins and ends on the main stream."""
 
     def __init__(self, current: driver.Current) -> None:
         self._current = current
@@ -39,7 +39,7 @@ class DevicePool:
         self._free: dict[int, list[tuple[int, Any]]] = defaultdict(list)
 
     def take(self, nbytes: int) -> Lease | None:
-        """A lease on an address and its allocation, or None if the card is full."""
+        """Return a lease on an address and its allocation, or None if the card is full."""
         # Sixteen classes to each power of two waste at most 6%.
         step = max(512, 1 << nbytes.bit_length() >> 5)
         size = max(-(-nbytes // step), 1) * step
@@ -57,7 +57,7 @@ class DevicePool:
         return Lease((int(allocation), allocation), free)
 
     def release_free_blocks(self) -> None:
-        """The stream must be idle."""
+        """Give the unused blocks back to the driver. The stream must be idle."""
         with self._current:
             for size, free in list(self._free.items()):
                 while free:
@@ -93,7 +93,7 @@ class Staging:
 
     @contextmanager
     def _borrow(self, nbytes: int) -> Iterator[np.ndarray]:
-        """Pinned bytes, which are not lent again until the block's transfers have finished."""
+        """Lend pinned bytes, which are not lent again until the block's transfers have finished."""
         size = max(4096, 1 << (nbytes - 1).bit_length())
         used = self._used[size]
         if used and (used[0][1].query() or self._pinned_bytes + size > _MOST_PINNED_BYTES):
@@ -107,6 +107,6 @@ class Staging:
         used.append((pinned, event.record(self._stream)))
 
     def clear(self) -> None:
-        """The stream must be idle."""
+        """Free the pinned buffers. The stream must be idle."""
         self._used.clear()
         self._pinned_bytes = 0

@@ -18,30 +18,30 @@ from graphc.runtime.ranks.job import distributed
 
 
 def reserved_multiprocessors(card: Card) -> int:
-    """Those that plans leave to NCCL, and all that it may take.
+    """Return the multiprocessors that plans leave to NCCL, which are all that it may take.
 
-    A product deals its tiles over one wave of blocks. If NCCL held the place of even one, that
-    block would run after all the others, and the product would take twice as long.
+    A GEMM deals its tiles over one wave of blocks. If NCCL held the place of even one, that
+    block would run after all the others, and the GEMM would take twice as long.
     """
     return 8 if card.multiprocessors >= 96 else 2
 
 
 def allow_sharing(rank: int, is_one_machine: bool) -> None:
-    """NCCL refuses two ranks on one card, unless each claims a machine of its own."""
+    """Let ranks share a card, which NCCL refuses unless each claims a machine of its own."""
     os.environ["NCCL_HOSTID"] = f"graphc-rank-{rank}"
     if is_one_machine:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def new_ticket() -> bytes:
-    """What one rank makes, and all need to find each other."""
+    """Return NCCL's unique id, which one rank makes and all need to find each other."""
     bindings = _bindings()
     with _calling():
         return bytes(bindings.get_unique_id())
 
 
 class Communicator:
-    """The caller makes the GPU's context current."""
+    """An NCCL communicator. The caller makes the GPU's context current."""
 
     def __init__(self, ticket: bytes, rank: int, size: int, blocks: int) -> None:
         self._bindings = bindings = _bindings()

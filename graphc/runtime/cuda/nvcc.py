@@ -43,7 +43,7 @@ class Nvcc:
         return arch == "sm_90a" and self.release < _OLDEST_FOR_WGMMA
 
     def check(self, arch: str, driver: Release | None) -> None:
-        """Raises if its kernels could not run. A driver loads those of any release of its major."""
+        """Raise if this nvcc's kernels could not run. A driver loads any of its major release."""
         if self.release < OLDEST:
             raise Error(f"{self} is older than {OLDEST}")
         if driver is not None and self.release.major > driver.major:
@@ -52,7 +52,7 @@ class Nvcc:
             raise Error(f"{self} does not know {arch}")
 
     def try_out(self, arch: str) -> None:
-        """Raises if it cannot compile, as when it lacks its headers or refuses this g++."""
+        """Raise if this nvcc cannot compile, as when it lacks its headers or refuses this g++."""
         try:
             self.cubin("__global__ void nothing() {}", arch)
         except Error as error:
@@ -61,7 +61,7 @@ class Nvcc:
             raise Error(f"{self} cannot compile ({cause.strip()})") from None
 
     def cubin(self, source: str, arch: str) -> bytes:
-        """Of a small source that includes nothing."""
+        """Compile a small source that includes nothing."""
 
         def build() -> bytes:
             with tempfile.TemporaryDirectory() as directory:
@@ -78,7 +78,7 @@ class Nvcc:
 
 @functools.cache
 def choose(arch: str, driver: Release | None = None, is_thorough: bool = False) -> Nvcc:
-    """The first that suits, and of those the first whose kernels have their full speed.
+    """Return the first nvcc that suits, preferring those whose kernels have their full speed.
 
     Trying one out takes a compilation, so unless `is_thorough` the last that is left is trusted.
     """
@@ -106,12 +106,12 @@ def slowness(nvcc: Nvcc, arch: str) -> Mismatch | None:
 
 
 def own_folders() -> list[Path]:
-    """Where `graphc install` keeps a toolkit: in the environment, or else with the user's data."""
+    """Return where `graphc install` keeps a toolkit: the environment, or else the user's data."""
     return [Path(sys.prefix, "share", "graphc"), platformdirs.user_data_path("graphc")]
 
 
 def installed() -> list[Nvcc]:
-    """Those on the PATH, in CUDA toolkits, from `graphc install`, and in NVIDIA's wheel."""
+    """Return each nvcc on the PATH, in CUDA toolkits, from `graphc install`, and in NVIDIA's wheel."""
     distinct: dict[Path, Nvcc] = {}
     for path in _candidates():
         if os.path.isfile(path) and os.access(path, os.X_OK):

@@ -16,12 +16,12 @@ OLDEST_DRIVER_FOR_BINDINGS_13 = Release(12, 8)
 
 
 def pycuda() -> Any:
-    """`pycuda.driver`."""
+    """Import `pycuda.driver`."""
     return _imported("pycuda.driver", "PyCUDA")
 
 
 def bindings(driver: Release) -> Any:
-    """`cuda.bindings.driver`."""
+    """Import `cuda.bindings.driver`, and check it against the driver's release."""
     module, release = _imported("cuda.bindings.driver", "cuda-bindings"), bindings_release()
     if release < OLDEST_BINDINGS:
         raise Mismatch(f"cuda-bindings {release} is older than {OLDEST_BINDINGS}")

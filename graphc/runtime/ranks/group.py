@@ -49,7 +49,7 @@ class Alone:
 
 
 class ProcessGroup:
-    """A `purpose` completes the sentence "rank 1 ...", and is the same on all the ranks."""
+    """A job's ranks. A `purpose` completes the sentence "rank 1 ...", and is the same on all."""
 
     def __init__(self, seat: job.Seat) -> None:
         timeout = job.timeout()
@@ -87,19 +87,19 @@ class ProcessGroup:
 
     @contextmanager
     def together(self, purpose: str) -> Iterator[Any]:
-        """The communicator, for a block that all the ranks enter."""
+        """Yield the communicator, for a block that all the ranks enter."""
         with self._lock:
             self.meet(purpose)
             with self.watchdog.waiting(purpose):
                 yield self._comm
 
     def share(self, purpose: str, value: _T) -> list[_T]:
-        """Every rank's value."""
+        """Return every rank's value: an all-gather."""
         with self.together(purpose) as comm:
             return comm.allgather(value)
 
     def on_first(self, purpose: str, function: Callable[[], _T]) -> _T:
-        """Rank 0 alone calls `function`, and all get its result or its `Error`."""
+        """Call `function` on rank 0 alone, and give all ranks its result or its `Error`."""
         self.meet(purpose)
         try:
             outcome: _T | Error | None = None if self.rank else function()
@@ -150,7 +150,7 @@ _joining = forks.brief_lock()
 
 
 def current() -> ProcessGroup | Alone:
-    """The first call under a launcher starts MPI, and waits for the other ranks to do so."""
+    """Return this process's group. The first call under a launcher starts MPI, collectively."""
     global _joined
     with _joining:
         if _joined is None and (seat := job.seat()).size > 1:
@@ -159,23 +159,23 @@ def current() -> ProcessGroup | Alone:
 
 
 def rank() -> int:
-    """The number of this process in its job, from 0."""
+    """Return the number of this process in its job, from 0."""
     return current().rank
 
 
 def world_size() -> int:
-    """The number of processes in the job: 1, unless a launcher has started it."""
+    """Return the number of processes in the job: 1, unless a launcher has started it."""
     return current().size
 
 
 def raised(rank: int, error: BaseException) -> str:
-    """The line that blames a rank for an exception."""
+    """Return the line that blames a rank for an exception."""
     summary = "".join(traceback.format_exception_only(error)).strip()
     return f"rank {rank} raised {' '.join(summary.split())}"
 
 
 def _starting(seat: job.Seat, timeout: float) -> Tripwire:
-    """There is no watchdog yet, and MPI starts without letting other threads run."""
+    """Return a deadline for starting MPI, which lets no thread run, not even a watchdog."""
     words = f"rank {seat.rank} has waited {timeout:g} s for the others to start (GRAPHC_TIMEOUT)"
     return Tripwire.deadline(words, timeout)
 
@@ -201,7 +201,7 @@ def _started_mpi(seat: job.Seat, timeout: float) -> Any:
 
 
 def _wait_politely(request: Any) -> None:
-    """MPI's own wait would take a core from the work that the others are waiting for."""
+    """Wait for a request with naps. MPI's own wait would take a core from the awaited work."""
     start = time.perf_counter()
     while not request.Test():
         if (waited := time.perf_counter() - start) < _SPIN_SECONDS:

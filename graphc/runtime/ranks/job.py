@@ -44,7 +44,7 @@ def seat() -> Seat:
 
 
 def timeout(given: Any = None) -> float:
-    """The seconds that a rank waits for the others."""
+    """Return the seconds that a rank waits for the others."""
     value = (os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT) if given is None else given
     try:
         seconds = float(value)
@@ -57,7 +57,7 @@ def timeout(given: Any = None) -> float:
 
 
 def distributed(module: str) -> Any:
-    """A module of the `distributed` extra."""
+    """Import a module of the `distributed` extra."""
     try:
         return importlib.import_module(module)
     except (ImportError, RuntimeError) as error:  # mpi4py raises the latter if it finds no MPI
@@ -68,7 +68,7 @@ def distributed(module: str) -> Any:
 
 
 def load_mpi() -> Any:
-    """mpi4py's `MPI`, which is not started by this."""
+    """Import mpi4py's `MPI` without starting it."""
     if "mpi4py.MPI" not in sys.modules:
         settings = distributed("mpi4py").rc
         settings.initialize, settings.finalize = False, True

@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphc.artifact import Exchange
 from graphc.errors import Error
-from graphc.runtime.context import Buffer, Context, Event
+from graphc.runtime.context import Buffer, Context, Event, buffer_at
 from graphc.runtime.cuda import nccl
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
 from graphc.runtime.host import HostContext, bytes_of
 from graphc.runtime.ranks.group import ProcessGroup
-from graphc.schedule.plan import Exchange
 
 _LARGEST_MESSAGE = 1 << 30  # before MPI 4, counts have 32 bits
 _EXCHANGING = "exchanges a program's values"
@@ -24,7 +24,7 @@ _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 
 
 class Link(ABC):
-    """This rank's end. Messages between two ranks are matched by their order."""
+    """This rank's end of the connections. Messages between two ranks are matched by their order."""
 
     reserved_multiprocessors = 0  # which its own kernels may hold while the plan's run
 
@@ -33,23 +33,20 @@ class Link(ABC):
 
     def launch(self, step: Exchange, stream: int, regions: Sequence[Buffer]) -> None:
         sends, receives = (
-            [
-                (rank, regions[span.region].view(span.offset, span.nbytes))
-                for rank, span in zip(ranks, spans, strict=True)
-            ]
+            [(rank, buffer_at(span, regions)) for rank, span in zip(ranks, spans, strict=True)]
             for ranks, spans in ((step.destinations, step.reads), (step.sources, step.writes))
         )
         self._enqueue(sends, receives, stream)
 
     @abstractmethod
     def see_through(self, end: Event) -> None:
-        """Other ranks depend on the call that has this end, even if nothing here reads it."""
+        """See that a call reaches its `end`: other ranks need it, even if nothing here reads it."""
 
     @abstractmethod
     def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None: ...
 
     def _check(self, sends: _Messages) -> None:
-        """A failure cannot travel with the bytes that it has spoiled."""
+        """End the job if a failure has spoiled what is to be sent, since it cannot travel along."""
         for _, buffer in sends:
             if buffer.failures:
                 self._group.end_job(f"rank {self.rank} failed: {buffer.failures[0]}")
@@ -123,7 +120,7 @@ class _NcclLink(Link):
 
 
 class _End(NamedTuple):
-    """Of a link."""
+    """One rank's end of a link."""
 
     machine: str
     context: str
@@ -134,7 +131,7 @@ _links: dict[tuple[_End, ...], Link] = {}
 
 
 def connect(group: ProcessGroup, context: Context, may_share_a_gpu: bool) -> Link:
-    """The link between the contexts that the ranks pass. Collective."""
+    """Return the link between the contexts that the ranks pass. Collective."""
     gpu = context.gpu.uuid if isinstance(context, CudaContext) else None
     ends = tuple(group.share("names its context", _End(socket.gethostname(), context.name, gpu)))
     if ends not in _links:

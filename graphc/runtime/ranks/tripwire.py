@@ -18,7 +18,7 @@ _LONGEST_SECONDS = 1e9  # that `select` takes
 
 
 class Tripwire:
-    """`with` disarms it at the end of the block."""
+    """A process that watches this one. `with` disarms it at the end of the block."""
 
     def __init__(self, *arguments: object) -> None:
         command = [sys.executable, "-I", "-S", __file__, *map(str, arguments)]
@@ -27,17 +27,17 @@ class Tripwire:
 
     @staticmethod
     def obituary(words: str) -> Tripwire:
-        """If this process dies, it says so and fails the job."""
+        """Return a tripwire that says so and fails the job, if this process dies."""
         return Tripwire("obituary", words)
 
     @staticmethod
     def deadline(words: str, seconds: float) -> Tripwire:
-        """If this process is still there after so long, it says so and kills it."""
+        """Return a tripwire that says so and kills this process, if it lasts so long."""
         return Tripwire("deadline", words, min(seconds, _LONGEST_SECONDS), os.getpid())
 
     @staticmethod
     def leash(child: int) -> Tripwire:
-        """If this process dies, it terminates the child."""
+        """Return a tripwire that terminates a child, if this process dies."""
         return Tripwire("leash", child)
 
     def disarm(self) -> None:

@@ -33,7 +33,7 @@ class _Answer(NamedTuple):
 
 
 class Watchdog:
-    """It needs nothing of the rank's other threads, which may be stuck in MPI or in the driver."""
+    """Times a rank's waits without its other threads, which may be stuck in MPI or the driver."""
 
     def __init__(self, comm: Any, timeout: float, end_job: Callable[[str], NoReturn]) -> None:
         self.meetings = 0  # that this rank has come to
@@ -49,7 +49,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self, purpose: str) -> Iterator[None]:
-        """The block depends on other ranks, and must end in time."""
+        """Time a block that depends on other ranks."""
         self._waits[key := object()] = _Wait(purpose, time.monotonic())
         try:
             yield
@@ -57,7 +57,7 @@ class Watchdog:
             del self._waits[key]
 
     def follow(self, event: Event) -> None:
-        """So does the device's work from the last such event to this one."""
+        """Time the device's work from the last such event to this one, which needs other ranks."""
         self._followed.append(event)
 
     def stop(self) -> None:
@@ -97,7 +97,7 @@ class Watchdog:
             self._waits.setdefault(_DEVICE, _Wait("runs a program", time.monotonic()))
 
     def _send(self, rank: int, answer: _Answer | None) -> None:
-        """With no answer, it is a question."""
+        """Send a rank an answer to its roll call; or with None, call its roll."""
         self._sending.append(self._comm.isend((self._comm.rank, answer), rank))
 
     def _call_the_roll(self) -> None:
@@ -126,7 +126,7 @@ class Watchdog:
 
 
 def _main_thread_line() -> str:
-    """The innermost that is the user's own."""
+    """Return the main thread's innermost line that is the user's own."""
     stack = traceback.extract_stack(sys._current_frames().get(threading.main_thread().ident or 0))
     own = [frame for frame in stack if not frame.filename.startswith(_LIBRARIES)] or stack
     return f"{own[-1].filename}:{own[-1].lineno}"

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from graphc.artifact import TRANSFER_STREAM
 from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.context import Buffer, Context
-from graphc.schedule.streams import TRANSFER_STREAM
 from graphc.training.data.dataset import Run
 
 

@@ -1,0 +1,301 @@
+"""The artifact: all that a call does, as plain data that can be stored. It imports no IR.
+
+The runtime follows it and decides nothing. Contexts, regions and steps refer to each other by
+their positions, and dtypes are names.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphc.errors import Error
+
+FORMAT = 1  # raise it with any change to the classes here, or to what they mean
+
+MAIN_STREAM = 0  # a context's calls follow one another on this one
+TRANSFER_STREAM = 1
+STREAM_COUNT = 4
+ALIGNMENT = 256  # of the regions that a call allocates, and of the buffers within them
+POSITION_BYTES = 4  # of an iteration's number in a loop
+
+
+class ContextSpec(NamedTuple):
+    """A context that was planned for. `arch` is nvcc's name for its GPU."""
+
+    name: str
+    arch: str
+
+
+class Use(Enum):
+    INPUT = "inputs"
+    STATE = "state"
+    OUTPUT = "outputs"
+    CONSTANTS = "constants"
+    SCRATCH = "scratch"
+
+
+class Region(NamedTuple):
+    """A block of memory that each call supplies."""
+
+    use: Use
+    key: str
+    context: int
+    nbytes: int
+
+
+class Span(NamedTuple):
+    """A buffer: a range of bytes within a region."""
+
+    region: int
+    offset: int
+    nbytes: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
+
+class Binding(NamedTuple):
+    """The regions that hold an input, a piece of state or an output: its shards, or its copies."""
+
+    regions: tuple[int | None, ...]  # None for a shard that nothing touches
+    contexts: tuple[int, ...]
+    split: tuple[int, tuple[int, ...]] | None = None  # the axis, and each shard's size along it
+
+
+class OutputType(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]  # of the whole array
+
+
+class TensorMap(NamedTuple):
+    """A stack of matrices, as TMA is told of it. All counts are of elements."""
+
+    name: str
+    read: int  # its buffer's position among the arguments, which begin with the fusion's reads
+    dtype: str
+    offset: int
+    extents: tuple[int, ...]  # the contiguous axis, the other, and one or two counts of matrices
+    strides: tuple[int, ...]  # of all but the first
+
+
+class GlobalFunction(NamedTuple):
+    """A `__global__` function, and how to compile and launch it. It takes pointers, then maps."""
+
+    name: str
+    source: str  # which includes graphc's headers
+    blocks: int
+    threads: int
+    cluster: int  # in blocks
+    shared_bytes: int
+    is_cooperative: bool  # all its blocks wait for each other, and so must be resident at once
+    argument_count: int  # of pointers
+    tensor_maps: tuple[TensorMap, ...]
+    effort: int  # a guess at the time that it takes to compile, in no unit
+    has_user_code: bool
+
+
+class Queue(NamedTuple):
+    """One stream of one context."""
+
+    context: int
+    stream: int
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Work that follows the earlier steps of its queue, and the steps that it `waits` for."""
+
+    queue: Queue
+    waits: tuple[int, ...]
+    reads: tuple[Span, ...]
+    writes: tuple[Span, ...]
+
+
+class Boundary(Step):
+    """The start or the end of the call on a context. It stands for other calls' use of memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Step):
+    """A copy of `reads[0]`, on another context, to `writes[0]`."""
+
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Step):
+    """A send of each of `reads` to another rank, at once with a receive of each of `writes`."""
+
+    destinations: tuple[int, ...]
+    sources: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Step):
+    """A kernel launch."""
+
+    number: int  # among the launches, for tables that are kept beside the steps
+    function: str
+    arguments: tuple[Span, ...]
+
+
+class Unrolled(NamedTuple):
+    """The `steps` that make some `iterations` of a loop, and how many `times` they run."""
+
+    times: int
+    iterations: int
+    steps: tuple[Launch | Replay, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Replay(Step):
+    """A replayed loop. Before each run of a part, its next `positions` are copied to `window`."""
+
+    number: int  # among the replayed loops
+    copies: tuple[tuple[Span, Span], ...]  # to and from, for the first carries
+    positions: Span
+    window: Span
+    parts: tuple[Unrolled, ...]
+
+    @property
+    def first_iteration(self) -> tuple[Launch | Replay, ...]:
+        _, iterations, steps = self.parts[0]
+        return steps[: len(steps) // iterations]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Schedule(ABC):
+    """The steps and memory of a call: what an `Artifact` has in common with the plan it is from."""
+
+    contexts: tuple[ContextSpec, ...]
+    regions: tuple[Region, ...]
+    steps: tuple[Step, ...]
+    inputs: Mapping[str, Binding]
+    states: Mapping[str, Binding]
+    updated: tuple[str, ...]  # of the states
+    outputs: tuple[Binding, ...]
+    output_types: tuple[OutputType, ...]
+    constants: Mapping[int, np.ndarray]  # the bytes of those regions
+    faults: Mapping[int, str]  # the message for each code that the fault flag can take
+    flags: tuple[Binding, ...]  # with faults, its copies: one goes with the results, one is polled
+
+    @abstractmethod
+    def function(self, name: str) -> GlobalFunction:
+        """Return the function that a launch names."""
+
+    def functions_of(self, steps: Iterable[Step]) -> list[GlobalFunction]:
+        """Return the distinct functions that these steps launch."""
+        return list(map(self.function, dict.fromkeys(x.function for x in _launches_in(steps))))
+
+    @property
+    def launches(self) -> list[Launch]:
+        """The kernel launches. Those of a replayed loop come once."""
+        return list(_launches_in(self.steps))
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [step for step in self.steps if isinstance(step, Transfer)]
+
+    def source_of(self, transfer: Transfer) -> int:
+        """Return the context that a transfer copies from."""
+        return self.regions[transfer.reads[0].region].context
+
+    def nbytes(self, context: int | None = None, use: Use | None = None) -> int:
+        """Return the total size of the regions, or of those with this context and use."""
+        return sum(
+            region.nbytes
+            for region in self.regions
+            if context in (None, region.context) and use in (None, region.use)
+        )
+
+
+def _launches_in(steps: Iterable[Step]) -> Iterator[Launch]:
+    for step in steps:
+        if isinstance(step, Launch):
+            yield step
+        elif isinstance(step, Replay):
+            yield from _launches_in(step.first_iteration)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Artifact(Schedule):
+    """A schedule with the CUDA of its kernels, which is all that a GPU needs."""
+
+    functions: Mapping[str, GlobalFunction]
+
+    def function(self, name: str) -> GlobalFunction:
+        return self.functions[name]
+
+    def to_data(self) -> tuple[dict[str, Any], bytes]:
+        """Return the artifact as data that JSON can hold, and the bytes of its constants."""
+        body = {key: _encoded(value) for key, value in vars(self).items() if key != "constants"}
+        constants = b"".join(self.constants[number].data for number in sorted(self.constants))
+        return {"format": FORMAT, "checksum": _checksum(body, constants), "body": body}, constants
+
+    @staticmethod
+    def from_data(data: Any, constants: bytes) -> Artifact:
+        """Return the artifact that `to_data` described. This builds no class of another module."""
+        if not isinstance(data, dict) or "format" not in data:
+            raise Error("this is not an artifact of graphc's: it names no format")
+        if (found := data["format"]) != FORMAT:
+            raise Error(f"the artifact has format {found!r}, and this graphc reads format {FORMAT}")
+        try:
+            if data["checksum"] != _checksum(data["body"], constants):
+                raise Error("the artifact is damaged: it does not match its checksum")
+            body = {key: _decoded(value) for key, value in data["body"].items()}
+            sizes = {n: x.nbytes for n, x in enumerate(body["regions"]) if x.use is Use.CONSTANTS}
+            arrays = np.split(np.frombuffer(constants, np.uint8), np.cumsum([*sizes.values()])[:-1])
+            return Artifact(**body, constants=dict(zip(sizes, arrays, strict=False)))
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise Error(f"the artifact is damaged: {error!r}") from None
+
+
+_RECORDS = (
+    ContextSpec,
+    Region,
+    Span,
+    Binding,
+    OutputType,
+    TensorMap,
+    GlobalFunction,
+    Queue,
+    Unrolled,
+)
+_STEPS = Boundary, Transfer, Exchange, Launch, Replay
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
+
+
+def _encoded(value: Any) -> Any:
+    """Return `value` in JSON's types. A record becomes an object that names its `kind`."""
+    if isinstance(value, Use):
+        return {"kind": "Use", "value": value.value}
+    if isinstance(value, Mapping):
+        return {"kind": "Mapping", "items": _encoded(tuple(value.items()))}
+    if isinstance(value, _RECORDS + _STEPS):
+        named = vars(value) if isinstance(value, Step) else value._asdict()
+        return {"kind": type(value).__name__} | {key: _encoded(x) for key, x in named.items()}
+    if isinstance(value, tuple):
+        return list(map(_encoded, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _decoded(data: Any) -> Any:
+    if isinstance(data, dict):
+        named = {key: _decoded(value) for key, value in data.items() if key != "kind"}
+        return dict(named["items"]) if data["kind"] == "Mapping" else _KINDS[data["kind"]](**named)
+    return tuple(map(_decoded, data)) if isinstance(data, list) else data
+
+
+def _checksum(body: Any, constants: bytes) -> str:
+    checksum = hashlib.sha256(json.dumps(body, sort_keys=True).encode())
+    checksum.update(constants)
+    return checksum.hexdigest()

@@ -1,0 +1,137 @@
+"""Running a program in one process: finding the plan for a call's inputs, and loading it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from graphc.errors import Error
+from graphc.ir.sharding import REPLICATED, Sharding
+from graphc.ir.site import user_line
+from graphc.loops.rewrites import Repetition
+from graphc.model.call import LoadedPlan, ScratchPool
+from graphc.model.plans import LruCache, PlanCache
+from graphc.model.signature import Inputs, Signature
+from graphc.model.store import Store
+from graphc.passes.specialize import Setting
+from graphc.runtime import autotune
+from graphc.runtime.array import Array
+from graphc.runtime.context import Context
+from graphc.runtime.stacking import stacked
+from graphc.runtime.targets import target_of
+from graphc.schedule.cost import Target
+from graphc.schedule.plan import Plan
+
+Shardings = tuple[tuple[str, Sharding], ...]  # of the inputs that are spread already
+
+
+class Runner:
+    """Plans, loads and runs a program on the contexts of one process."""
+
+    _compiles_loops = True  # or else each step of `loop` is a call of its own
+
+    def __init__(
+        self, signature: Signature, setting: Setting, contexts: Sequence[Context], store: Store
+    ) -> None:
+        self.contexts, self._store = tuple(contexts), store
+        self._signature, self._setting = signature, setting
+        self._plans, self._loaded, self._scratch = (
+            PlanCache(),
+            LruCache[LoadedPlan](),
+            ScratchPool(),
+        )
+        self._is_closed = False
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(map(target_of, self.contexts))
+
+    def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
+        """Enqueue one call, which with a `repetition` is a whole loop."""
+        shapes = tuple([(name, data.shape) for name, data in inputs.items()])
+        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
+        with self._store.lock:
+            key = shapes, given, repetition
+            loaded = self._loaded.lookup(key, lambda: self._load(inputs, repetition))
+            return loaded.run(inputs, self._scratch)
+
+    def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
+        """Enqueue a loop, as one call if it can be. Returns the results, stacked."""
+        # Transfers between contexts cannot be part of a kernel or of a replayed graph.
+        if (self._compiles_loops and len(self.contexts) == 1) or repetition.steps == 0:
+            return self.run(inputs, repetition)
+        steps = [
+            {name: x[step] if name in repetition.stacked else x for name, x in inputs.items()}
+            for step in range(repetition.steps)
+        ]
+        with self._store.lock:
+            results = self._run_each(steps)
+        return list(map(stacked, zip(*results, strict=True)))
+
+    def plan(
+        self,
+        sizes: Mapping[str, int],
+        targets: Sequence[Target] | None = None,
+        given: Shardings = (),
+        repetition: Repetition | None = None,
+    ) -> Plan:
+        """Return the plan for these named sizes, by default on the runner's own targets."""
+        sizes, setting = self._signature.checked_sizes(sizes), self._setting
+        if repetition:
+            setting = Setting(sizes, setting.training, setting.precision, repetition=repetition)
+            targets = [target_of(self.contexts[0])]
+        else:
+            setting = self._setting_for(sizes, given)
+        with self._store.lock:
+            return self._plans.plan(self._signature.computation, setting, targets or self.targets)
+
+    def plan_of(self, inputs: Inputs, repetition: Repetition | None = None) -> Plan:
+        """Return the plan that `run` uses for these arguments."""
+        self._check_open()
+        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
+        stacks = repetition.stacked if repetition else ()
+        shapes = {name: x.shape[1:] if name in stacks else x.shape for name, x in inputs.items()}
+        return self.plan(self._signature.sizes_of(shapes), None, given, repetition)
+
+    def tune(self, sizes: Mapping[str, int]) -> None:
+        with self._store.lock:
+            self._autotune(self.plan(sizes))
+            self._plans.clear()
+            self._loaded.clear()
+
+    def close(self) -> None:
+        with self._store.lock:
+            self._is_closed = True
+            self._loaded.clear()
+            self._scratch.clear()
+            for context in self.contexts:
+                context.trim()
+
+    def _run_each(self, steps: Sequence[Inputs]) -> list[list[Array]]:
+        return list(map(self.run, steps))
+
+    def _load(self, inputs: Inputs, repetition: Repetition | None) -> LoadedPlan:
+        plan = self.plan_of(inputs, repetition)
+        return LoadedPlan(plan, self.contexts[: len(plan.contexts)], self._store)
+
+    def _autotune(self, plan: Plan) -> None:
+        autotune.tune(plan, self.contexts)
+
+    def _setting_for(self, sizes: Mapping[str, int], given: Shardings) -> Setting:
+        is_sharded = self._setting.is_sharded or bool(given)
+        return replace(self._setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
+
+    def _shardings(self, inputs: Inputs) -> Shardings:
+        """Return how inputs are spread over the contexts. They stay so, unless pins move them."""
+        return tuple(
+            (name, data.spread.split or REPLICATED)
+            for name, data in inputs.items()
+            if isinstance(data, Array)
+            and data.spread.contexts == self.contexts
+            and not self._setting.pins
+            and (data.spread.split or not self._setting.is_sharded)
+        )
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Error(f"{user_line()}: the program is closed")
