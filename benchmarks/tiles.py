@@ -5,9 +5,8 @@ from __future__ import annotations
 import graphc
 from benchmarks import models
 from benchmarks.measure import GPU
-from graphc.kernels.choose import equivalent_tiles
-from graphc.kernels.gemm.tiles import GemmProblem
-from graphc.runtime import autotune as tuning
+from graphc.kernels.registry import family_of
+from graphc.runtime import autotune
 
 PRODUCTS = [
     (4096, 4096, 4096, "bfloat16", None),
@@ -26,11 +25,10 @@ if __name__ == "__main__":
     (context,) = graphc.contexts(GPU)
     for arguments in PRODUCTS:
         kernels = models.product(context, *arguments).plan().kernels
-        (part,) = (body.fusion for each in kernels for body in each.bodies if body.fusion.anchor)
-        product = GemmProblem.of(part)
-        print(product, *filter(None, arguments[3:]))
-        measured = tuning.measure(part, equivalent_tiles(part, context.card), context, context.card)
-        for tile, seconds in measured.items():
-            predicted = tile.cycles(product, context.card) / context.card.hertz
+        (fusion,) = (body.fusion for each in kernels for body in each.bodies if body.fusion.anchor)
+        configs = list(family_of(fusion.leader).configs(fusion, context.card))
+        print(configs[0].problem, *filter(None, arguments[3:]))
+        for config, seconds in autotune.measure(fusion, configs, context).items():
+            predicted = config.tile.cycles(config.problem, context.card) / context.card.hertz
             times = f"predicted {predicted * 1e6:8.1f} us, measured {seconds * 1e6:8.1f} us"
-            print(f"  {tile!s:52} {times}")
+            print(f"  {config.tile!s:52} {times}")

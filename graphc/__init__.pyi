@@ -35,7 +35,7 @@ from .ops.reduce import (
 )
 from .ops.scan import scan
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
-from .ops.value import Value
+from .ops.core import Value
 from .autodiff.reverse import grad
 from .processes.spawn import spawn
 from .runtime.array import Array, array

@@ -17,8 +17,8 @@ from graphc.model.compiling import compile
 from graphc.model.graph import Graph
 from graphc.model.program import Program
 from graphc.ops import collective
+from graphc.ops.core import Value
 from graphc.ops.operation import located
-from graphc.ops.value import Value
 from graphc.runtime.array import Array, array, check_shards
 from graphc.runtime.context import Context
 

@@ -20,10 +20,11 @@ from graphc.ir.arguments import typed
 from graphc.ir.site import user_line
 from graphc.ir.types import as_count
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.custom import CustomGradient, CustomKernel, CustomMap, Definition, KernelDefinition
-from graphc.ops.operation import VOCABULARY, located, operation_named, values_in
-from graphc.ops.value import Value
+from graphc.ops.operation import located, operation_named, values_in
+from graphc.ops.vocabulary import VOCABULARY
 
 __all__ = ["elementwise", "gradient", "kernel"]
 

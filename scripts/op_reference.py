@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import graphc
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 
 TITLES = {
     "params": "Inputs and params",

@@ -7,7 +7,7 @@ from scipy import special
 
 import graphc
 from graphc import custom, nn, testing
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from graphc.runtime.cuda import nvcc
 from graphc.runtime.cuda.compiler import flags_for
 from tests.helpers import assert_close, declare, evaluate, normal, plan_of

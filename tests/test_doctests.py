@@ -15,7 +15,7 @@ import pytest
 
 import graphc
 from graphc import nn
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from tests.helpers import EXAMPLES, ROOT
 
 OPTIONAL_LIBRARIES = {"onnx": "onnx", "views/drawing": "pygraphviz", "training/plot": "matplotlib"}

@@ -34,7 +34,7 @@ def test_what_looks_up_ops_by_name_knows_them_all_without_other_imports(first):
     script = f"""
         import graphc
         graphc.{first}
-        from graphc.ops.operation import VOCABULARY
+        from graphc.ops.vocabulary import VOCABULARY
         known = set(VOCABULARY)
         from graphc import *
         print(VOCABULARY.keys() - known)

@@ -10,7 +10,7 @@ import pytest
 
 import graphc
 from graphc import collectives, estimators, nn, optim, testing
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from tests.helpers import EXAMPLES
 
 SURROGATE = "a\udc80"  # as `os.listdir` gives a name that is not UTF-8

@@ -13,10 +13,9 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Element, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import TensorType
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.tracking import Track
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,12 @@ from graphc.ir import dtypes
 from graphc.ir.op import Op
 from graphc.ir.site import Site, warn
 from graphc.ir.types import TupleType
+from graphc.ops.core import Value
 from graphc.ops.creation import Like, State, ones_like, zeros_like
 from graphc.ops.operation import located
 from graphc.ops.passing import Copy, where
 from graphc.ops.scan import Scan, ScanParts, finish_for_gradients
 from graphc.ops.tuples import GetTupleElement, element, producer_of
-from graphc.ops.value import Value
 
 
 class _Term(NamedTuple):

@@ -14,7 +14,7 @@ from enum import Flag, auto
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
 from graphc.ir.types import TupleType
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Constant, Full, Input, Iota, IsTraining, Like, is_training
 from graphc.ops.custom import CustomMap
 from graphc.ops.elementwise import isnan
@@ -28,7 +28,6 @@ from graphc.ops.reduce import Prod
 from graphc.ops.scan import ScanStep
 from graphc.ops.tracking import Track
 from graphc.ops.tuples import GetTupleElement
-from graphc.ops.value import Value
 
 _LOGS = frozenset("log log2 log10".split())
 # Each has a pole, an edge to its domain, or an overflow within reach.

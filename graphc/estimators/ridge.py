@@ -14,9 +14,9 @@ from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
+from graphc.ops.core import Value
 from graphc.ops.passing import where
 from graphc.ops.slicing import pad
-from graphc.ops.value import Value
 from graphc.optim.optimizer import checked_number
 
 

@@ -24,7 +24,7 @@ from graphc.frontends.declarations import (
 from graphc.frontends.document import MOST_DEPTH, Section, shown
 from graphc.frontends.scans import ScanDeclaration
 from graphc.ir.types import as_count
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 
 MOST_NODES = 100_000
 MOST_VALUES = 2_000_000

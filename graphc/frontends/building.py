@@ -23,8 +23,9 @@ from graphc.frontends.declarations import (
 from graphc.frontends.document import shown
 from graphc.frontends.scans import ScanDeclaration
 from graphc.model.graph import Graph
-from graphc.ops.operation import VOCABULARY, values_in
-from graphc.ops.value import Value
+from graphc.ops.core import Value
+from graphc.ops.operation import values_in
+from graphc.ops.vocabulary import VOCABULARY
 from graphc.trees import leaves
 
 LooseEnds: TypeAlias = dict[tuple[str, str], list[Value]]  # their results, by block and node

@@ -12,7 +12,7 @@ import graphc.nn  # noqa: F401 (its layers enter the vocabulary)
 from graphc.errors import Error, unknown
 from graphc.frontends.document import shown
 from graphc.ir.site import Site
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 
 SETTING_KEYS = ("context", "recompute")  # any node has these, and they are no arguments of its op
 TAKES_GRAPH = ("graph", "self")

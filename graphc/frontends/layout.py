@@ -13,7 +13,7 @@ from graphc.frontends.document import Section, shown
 from graphc.ir import dtypes
 from graphc.ir.site import user_line
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 
 @dataclass(frozen=True)

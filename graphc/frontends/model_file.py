@@ -20,7 +20,7 @@ from graphc.ir.op import Op
 from graphc.ir.site import warn
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.optim import rules
 from graphc.optim.optimizer import Optimizer
 from graphc.trees import leaves

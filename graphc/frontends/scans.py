@@ -11,9 +11,8 @@ from graphc.errors import Error, unknown
 from graphc.frontends.declarations import SETTING_KEYS, as_flag, as_list, source_of
 from graphc.frontends.document import shown
 from graphc.ir.host import as_numbers
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.scan import scan
-from graphc.ops.value import Value
 
 _KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", *SETTING_KEYS)
 

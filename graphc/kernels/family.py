@@ -16,7 +16,7 @@ from graphc.ir.op import Op
 from graphc.ir.types import TupleType
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.kernels.stages import StageBudget, StageOption
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from graphc.kernels.pointwise.family import PointwiseFamily
 from graphc.kernels.reduce.family import ReduceFamily
 from graphc.kernels.scatter.family import ScatterFamily
 from graphc.kernels.sort.family import SortFamily
-from graphc.ops.builder import Builder
-from graphc.ops.value import Value
+from graphc.ops.core import Builder, Value
 from graphc.passes.rewrite import CseBuilder, rewrite
 from graphc.passes.simplify import simplify
 

@@ -17,6 +17,7 @@ from graphc.ir.op import Kind
 from graphc.ir.types import product
 from graphc.loops.rewrites import prune_scans, rewrite_scans
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.creation import Full, Like
 from graphc.ops.indexing import Scatter, Take, scatter_checked, take_checked
 from graphc.ops.linalg import MatMul
@@ -25,7 +26,6 @@ from graphc.ops.reduce import Sum
 from graphc.ops.scan import ScanParts
 from graphc.ops.scatter_rows import Sort
 from graphc.ops.slicing import concat
-from graphc.ops.value import Value
 from graphc.passes.simplify import simplify
 
 _LARGEST_STACK = 2 << 30  # bytes. A scan may be there precisely to avoid such an array.

@@ -22,9 +22,9 @@ from graphc.loops.replay import Replayed
 from graphc.loops.rewrites import rewrite_scans
 from graphc.loops.staging import persistent_configs
 from graphc.loops.watchdog import in_stretches, is_too_long
+from graphc.ops.core import Value
 from graphc.ops.scan import ScanParts
 from graphc.ops.slicing import flip
-from graphc.ops.value import Value
 from graphc.schedule.cost import Target
 
 _MOST_STAGED_FUSIONS = 48  # beyond this, one kernel would take long to compile

@@ -12,11 +12,10 @@ import numpy as np
 
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.types import TensorType, TupleType
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
 from graphc.ops.tuples import TupleOp, elements
-from graphc.ops.value import Value
 
 _T = TypeVar("_T")
 STEP = "step"  # the body's input that tells it which slices are in hand

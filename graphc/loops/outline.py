@@ -10,13 +10,12 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
 from graphc.loops.op import FIRST, POSITIONS, STEP, Emit, LoopBody, Sliced
-from graphc.ops.builder import Builder
 from graphc.ops.collective import materialize
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.movement import Reshape
 from graphc.ops.scan import ScanParts, ScanSlice
 from graphc.ops.tuples import TupleOp
-from graphc.ops.value import Value
 from graphc.passes.results import separate_results
 from graphc.passes.rewrite import Draft, rewrite
 

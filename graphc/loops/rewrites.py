@@ -8,10 +8,9 @@ from typing import TypeAlias
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.scan import Scan, ScanParts
-from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, Replacement, compiler_site, rewrite, rewrite_nodes
 from graphc.passes.specialize import Repetition
 

@@ -13,8 +13,8 @@ from graphc.ir import dtypes
 from graphc.loops.op import FIRST, STEP, Sliced, apply_loop
 from graphc.loops.outline import Outlined
 from graphc.loops.persistent import PersistentConfig
+from graphc.ops.core import Value
 from graphc.ops.slicing import concat, narrow
-from graphc.ops.value import Value
 
 LONGEST_SECONDS = 0.2  # as predicted, which leaves room for a slower card
 

@@ -11,15 +11,14 @@ import numpy as np
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
 from graphc.ir.state import Role
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.formula import Elementwise
-from graphc.ops.operation import VOCABULARY
 from graphc.ops.passing import Cast
 from graphc.ops.random import Uniform
 from graphc.ops.scan import Carry, Scan, ScanParts, ScanSlice, ScanStep
 from graphc.ops.tuples import GetTupleElement, TupleOp, producer_of
-from graphc.ops.value import Value
+from graphc.ops.vocabulary import VOCABULARY
 
 _PARTS_OF_SCANS = (ScanSlice, Carry, GetTupleElement, Scan, ScanStep)
 

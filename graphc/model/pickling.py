@@ -14,12 +14,12 @@ from graphc.ir.dag import Dag
 from graphc.ir.op import Op
 from graphc.ir.site import Site
 from graphc.ops.custom import Definition
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 
 
 @dataclass(frozen=True)
 class _Named:
-    """Unpickles as the definition, whose functions are often lambdas."""
+    """A stand-in that unpickles as a custom op's definition, whose functions may be lambdas."""
 
     module: str
     name: str

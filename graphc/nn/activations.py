@@ -9,12 +9,12 @@ from typing import Any
 from graphc.errors import unknown
 from graphc.ir.types import Axes
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.elementwise import exp, expm1, isfinite, log, logaddexp, relu, sigmoid, tanh
 from graphc.ops.gelu import gelu
 from graphc.ops.operation import operation
 from graphc.ops.passing import identity, stop_gradient, where
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 @operation

@@ -12,6 +12,7 @@ from graphc.ir import dtypes
 from graphc.nn.layers import check_probability, dropout
 from graphc.ops import promotion
 from graphc.ops.attention import FORWARD, Attention
+from graphc.ops.core import Value
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import isinf, maximum, minimum
 from graphc.ops.indexing import checked_index
@@ -20,7 +21,6 @@ from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import where
 from graphc.ops.reduce import wide_float
 from graphc.ops.tuples import element
-from graphc.ops.value import Value
 
 
 @operation

@@ -12,10 +12,10 @@ from graphc.nn.activations import as_activation
 from graphc.nn.params import layer_name, layer_param
 from graphc.ops import reduce
 from graphc.ops.convolution import convolve, convolve_transposed
+from graphc.ops.core import Value
 from graphc.ops.operation import operation, operation_named
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.slicing import pad
-from graphc.ops.value import Value
 from graphc.ops.windows import window_counts, windows
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all the spatial axes, or one for each

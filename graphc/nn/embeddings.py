@@ -13,13 +13,13 @@ from graphc.ir.types import as_count, as_integer
 from graphc.nn.params import layer_name, layer_param
 from graphc.ops import reduce
 from graphc.ops.collective import shard
+from graphc.ops.core import Value
 from graphc.ops.elementwise import maximum
 from graphc.ops.indexing import checked_index, take_checked
 from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.promotion import as_value
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 @operation

@@ -8,13 +8,13 @@ from graphc.errors import Error
 from graphc.ir.types import as_count
 from graphc.nn.activations import as_activation
 from graphc.nn.params import layer_name, layer_param
+from graphc.ops.core import Value
 from graphc.ops.creation import is_training
 from graphc.ops.linalg import matmul
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.random import uniform
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 @operation

@@ -9,13 +9,13 @@ from graphc.ir import dtypes
 from graphc.ir.types import Shape, same_shape
 from graphc.nn.activations import log_softmax, softplus
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.elementwise import isfinite, isinf, nextafter, square
 from graphc.ops.indexing import checked_index
 from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.promotion import as_value
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 def _reduced(losses: Value, reduction: str, like: Value) -> Value:

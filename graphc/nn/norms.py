@@ -10,13 +10,13 @@ from graphc.errors import Error
 from graphc.ir.types import Shape, ShapeLike, as_count, as_shape, product
 from graphc.nn.params import layer_name, layer_param
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import maximum, rsqrt, square
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.tracking import track
-from graphc.ops.value import Value
 
 
 @operation

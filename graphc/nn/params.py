@@ -7,7 +7,7 @@ from typing import Any
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.types import Shape, TensorType
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 
 def layer_name(x: Value, kind: str, name: str | None) -> str:

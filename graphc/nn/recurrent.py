@@ -17,6 +17,7 @@ from graphc.ir import dtypes
 from graphc.ir.types import as_count
 from graphc.nn import layers
 from graphc.nn.params import layer_name, layer_param
+from graphc.ops.core import Value
 from graphc.ops.elementwise import relu, sigmoid, tanh
 from graphc.ops.indexing import checked_index
 from graphc.ops.movement import broadcast_to, swapaxes
@@ -25,7 +26,6 @@ from graphc.ops.passing import where
 from graphc.ops.promotion import as_value
 from graphc.ops.scan import scan
 from graphc.ops.slicing import concat, split, stack
-from graphc.ops.value import Value
 
 State = list[Value]  # the output, h, comes first
 

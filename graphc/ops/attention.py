@@ -13,6 +13,7 @@ from graphc.ir import dtypes
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, TupleType, same_shape
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.elementwise import exp, log
 from graphc.ops.movement import repeat, reshape
@@ -20,7 +21,6 @@ from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import wide_float
 from graphc.ops.tuples import GetTupleElement, TupleOp, element
-from graphc.ops.value import Value
 
 # The results of the three ops, by the names that a model file `gives`.
 FORWARD, DQ, DKV = ("output", "normalizer", "residual"), ("query",), ("key", "value")

@@ -16,12 +16,12 @@ from graphc.ir.dims import Size
 from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType, as_axis
 from graphc.ops import elementwise
+from graphc.ops.core import Value
 from graphc.ops.creation import Input, State
 from graphc.ops.movement import reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import Copy
 from graphc.ops.slicing import concat, narrow
-from graphc.ops.value import Value
 
 _ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
 

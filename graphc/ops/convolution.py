@@ -13,10 +13,10 @@ from graphc.ir.op import Kind
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType, as_count, as_shape, same_shape
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.linalg import checked_precision
 from graphc.ops.movement import moveaxis, permute_dims, reshape
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
 from graphc.ops.windows import Slide, Sliding, window_counts
 
 # The first and the last axis of each array: the batch, and the channels that go in or come out.

@@ -14,9 +14,9 @@ from graphc.ir import dtypes
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.types import TensorType, as_shape, same_shape
+from graphc.ops.core import Value
 from graphc.ops.formula import COSTLY, Map
 from graphc.ops.passing import Copy
-from graphc.ops.value import Value
 
 _serials = itertools.count()
 

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphc.ir import dtypes
+from graphc.ops.core import Value
 from graphc.ops.formula import COSTLY, MODERATE, Domain, Unary, binary, unary
 from graphc.ops.literals import literal
 from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
-from graphc.ops.value import Value
 
 ANY, NUMBERS, FLOATS = Domain.ANY, Domain.NUMBERS, Domain.FLOATS
 _Binary: TypeAlias = Callable[[Any, Any], Value]

@@ -19,8 +19,8 @@ from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import TensorType, same_shape
 from graphc.ops import identities, promotion
+from graphc.ops.core import Value
 from graphc.ops.operation import operation_named
-from graphc.ops.value import Value
 
 # Takes the result's gradient, the result and the operands; gives one operand's gradient.
 Derivative: TypeAlias = Callable[..., Any]

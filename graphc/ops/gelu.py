@@ -11,11 +11,11 @@ import numpy as np
 from graphc.errors import unknown
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.types import TensorType
+from graphc.ops.core import Value
 from graphc.ops.elementwise import exp, sigmoid
 from graphc.ops.formula import MODERATE, Map
 from graphc.ops.operation import operation
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 # The approximation of the distribution function is sigmoid(_LINEAR x + _CUBIC x³).
 _LINEAR = math.sqrt(8 / math.pi)

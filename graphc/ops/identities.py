@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from graphc.ops.operation import VOCABULARY
-from graphc.ops.value import Value
+from graphc.ops.core import Value
+from graphc.ops.vocabulary import VOCABULARY
 
 
 def simplified(name: str, operands: Sequence[Value]) -> Value | None:

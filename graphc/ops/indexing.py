@@ -17,13 +17,13 @@ from graphc.ir.scalar import Call, Element, Literal, Scalar
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.formula import Map
 from graphc.ops.movement import broadcast_to, reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.slicing import narrow, pad
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
 
 PRECISIONS = ("float32", "tf32", "fma", "bfloat16")
 

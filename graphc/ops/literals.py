@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
+from graphc.ops.core import Value
 from graphc.ops.creation import Full, Like
 from graphc.ops.movement import Broadcast, Reshape, Transpose
 from graphc.ops.passing import Cast
-from graphc.ops.value import Value
 
 _MOST_MOVES = 8  # which keeps a search from every link of a long chain linear
 

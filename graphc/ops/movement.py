@@ -30,8 +30,8 @@ from graphc.ir.types import (
     same_shape,
     with_axis,
 )
+from graphc.ops.core import Value
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

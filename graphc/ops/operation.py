@@ -10,7 +10,7 @@ from graphc.errors import Error
 from graphc.ir.arguments import SYMPTOMS, wrong_argument
 from graphc.ir.site import Site, user_line
 from graphc.ops.core import Builder, Value
-from graphc.ops.vocabulary import VOCABULARY as VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -12,9 +12,9 @@ from graphc.ir.dtypes import DType
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.types import TensorType
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.formula import Map
 from graphc.ops.operation import operation, values_in
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.sharding import PARTIAL, Partition, Split
 from graphc.ir.types import Axes, TensorType, as_axes, as_axis, product
 from graphc.ops import elementwise, movement, slicing
+from graphc.ops.core import Value
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,11 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.site import Site, user_line
 from graphc.ir.types import Shape, TensorType, TupleType, as_size, same_shape
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.indexing import scatter_checked
 from graphc.ops.promotion import as_value, result_type
 from graphc.ops.tuples import TupleOp, elements
-from graphc.ops.value import Value
 
 _DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
 

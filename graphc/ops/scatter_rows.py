@@ -19,9 +19,9 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Literal, Scalar
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, with_axis
+from graphc.ops.core import Value
 from graphc.ops.indexing import Take, take_checked
 from graphc.ops.slicing import narrow, pad
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

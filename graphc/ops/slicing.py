@@ -30,12 +30,12 @@ from graphc.ir.types import (
     with_axis,
 )
 from graphc.ops import promotion
+from graphc.ops.core import Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.elementwise import clip
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
-from graphc.ops.value import Value
 from graphc.ops.vocabulary import VOCABULARY
 
 _CONCAT_FAN_IN = 8  # every element tests each part, so long lists join as a tree

@@ -8,9 +8,9 @@ from numbers import Real
 from graphc.errors import Error
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
+from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

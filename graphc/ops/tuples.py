@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType, TupleType
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 
 class TupleOp(Op):

@@ -18,9 +18,9 @@ from graphc.ir.scalar import Call, Element, Holds, Literal, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import Shape, TensorType, as_count, as_integer, as_shape
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.movement import moveaxis, reshape
 from graphc.ops.operation import operation
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.ops import reduce
+from graphc.ops.core import Value
 from graphc.ops.elementwise import clip, minimum, sqrt, square
 from graphc.ops.operation import located
 from graphc.ops.reduce import like_float, wide_float
 from graphc.ops.slicing import stack
-from graphc.ops.value import Value
 
 
 @located

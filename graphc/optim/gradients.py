@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphc.ops.core import Value
 from graphc.ops.creation import Like
 from graphc.ops.indexing import Scatter
 from graphc.ops.scatter_rows import SortedIds
 from graphc.ops.slicing import concat
-from graphc.ops.value import Value
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.ir.state import Role
 from graphc.ir.types import TensorType
+from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.reduce import wide_float
-from graphc.ops.value import Value
 from graphc.optim.clipping import clip_grad_norm
 from graphc.optim.gradients import Gradient
 from graphc.public import Public

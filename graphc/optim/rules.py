@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.errors import Error
+from graphc.ops.core import Value
 from graphc.ops.elementwise import expm1, maximum, rsqrt, sqrt, square
 from graphc.ops.passing import where
-from graphc.ops.value import Value
 from graphc.optim.optimizer import Optimizer, Slots, checked_number
 
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
 from graphc.ops.random import STREAM, Uniform
 from graphc.ops.tracking import Track
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
 

@@ -12,12 +12,11 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.state import FAULT_FLAG, stable_key
 from graphc.ops import reduce
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.passing import where
 from graphc.ops.scan import Scan, ScanParts
-from graphc.ops.value import Value
 from graphc.passes.rewrite import compiler_site, rewrite, rewrite_nodes
 from graphc.passes.row_updates import as_scatter_rows, row_updates
 

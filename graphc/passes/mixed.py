@@ -12,9 +12,8 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ir.types import TupleType
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.passing import Cast
-from graphc.ops.value import Value
 from graphc.passes.positions import products_of_positions
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder

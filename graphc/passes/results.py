@@ -6,8 +6,8 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ir.site import Site
 from graphc.ops.collective import materialize
+from graphc.ops.core import Value
 from graphc.ops.creation import State
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 
 

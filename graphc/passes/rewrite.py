@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.tuples import GetTupleElement
-from graphc.ops.value import Value
 
 # What a rule puts in place of a node: a value, or for a tuple those of its elements that are used.
 # None keeps the node as it is.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from graphc.ir.dag import Computation, Dag
+from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.indexing import Scatter
 from graphc.ops.scatter_rows import ScatterRows, SortedIds
-from graphc.ops.value import Value
 
 
 def row_updates(computation: Computation) -> dict[str, int]:

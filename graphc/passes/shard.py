@@ -17,14 +17,13 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import TensorType
 from graphc.ops import collective
-from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard, beside, materialize
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, Like, State
 from graphc.ops.movement import reshape
 from graphc.ops.scan import Carry, Scan
 from graphc.ops.slicing import concat, narrow
 from graphc.ops.tuples import GetTupleElement
-from graphc.ops.value import Value
 from graphc.passes.rewrite import Draft, compiler_site
 from graphc.passes.shard_scans import ScanShardings, StartOver
 from graphc.passes.storage import Storage

@@ -12,9 +12,8 @@ import numpy as np
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType, TupleType
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Constant, Full, State
-from graphc.ops.value import Value
 from graphc.passes.rewrite import CseBuilder, Rule, rewrite
 
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.sharding import Sharding
-from graphc.ops.builder import Builder
 from graphc.ops.collective import Shard
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import IsTraining, Like
 from graphc.ops.random import Uniform
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.types import as_count
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.optim import Adam
 from graphc.optim.optimizer import Optimizer
 from graphc.runtime.context import Context

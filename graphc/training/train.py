@@ -14,7 +14,7 @@ from graphc.ir.arguments import typed
 from graphc.ir.site import warn
 from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.optim.optimizer import Optimizer
 from graphc.runtime.ranks import group
 from graphc.training.checkpointer import Checkpointer, Ranks

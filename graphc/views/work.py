@@ -6,7 +6,7 @@ from collections import Counter
 
 from graphc.kernels.family import Unit
 from graphc.kernels.registry import family_of
-from graphc.schedule.plan import Kernel
+from graphc.schedule.origins import Kernel
 
 
 def bytes_moved(kernel: Kernel) -> int:

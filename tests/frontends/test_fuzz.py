@@ -19,7 +19,7 @@ import graphc
 from graphc.frontends import model_file
 from graphc.frontends.document import parse_document
 from graphc.ir.dag import Computation
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from tests.frontends import test_blocks, test_model_file, test_scans
 
 searching = settings(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import graphc
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 from tests.fuzz import duals
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.scripts import SIZE_NAMES, Script

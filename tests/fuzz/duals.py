@@ -12,7 +12,7 @@ from scipy import special
 
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.formula import Elementwise
 from graphc.ops.passing import Cast, Copy

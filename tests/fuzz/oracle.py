@@ -5,7 +5,7 @@ import numpy as np
 from graphc.ir import dims, dtypes
 from graphc.ir.op import Kind
 from graphc.ops.attention import BIAS, LENGTHS, Attention
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.random import Uniform
 from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep

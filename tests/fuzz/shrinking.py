@@ -8,8 +8,7 @@ import ast
 import copy
 from dataclasses import replace
 
-from graphc.ops.builder import Builder
-from graphc.ops.value import Value
+from graphc.ops.core import Builder, Value
 from tests.fuzz.checking import check
 from tests.fuzz.scripts import Script
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import graphc
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 from tests.fuzz.scripts import SIZE_NAMES, Script, extents
 
 _SIZES = (2, 3, 4, 5, 8, 1, 2, 3, 4, 6, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 130, 260)

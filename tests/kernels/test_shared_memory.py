@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+from graphc.kernels.sort.config import SortConfig
 
 import graphc
 from graphc import nn
@@ -12,7 +13,6 @@ from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig
 from graphc.kernels.reduce.config import ReduceConfig
-from graphc.kernels.sort.config import SortConfig
 from tests.helpers import evaluate, normal
 from tests.kernels.forcing import forcing
 

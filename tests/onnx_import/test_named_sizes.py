@@ -8,7 +8,7 @@ import pytest
 import graphc
 from graphc.frontends.onnx import symbolic
 from graphc.ir import dims
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from tests.helpers import evaluate, normal
 from tests.onnx_import.models import assert_agrees, parse, saved
 

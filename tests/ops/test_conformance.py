@@ -5,7 +5,7 @@ import pytest
 
 import graphc
 from graphc.ir import dtypes
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.vocabulary import VOCABULARY
 from tests.helpers import assert_close, declare, evaluate, normal, to_numpy
 from tests.ops.examples import EXAMPLES
 from tests.ops.test_elementwise import FUNCTIONS, smooth_examples

@@ -19,7 +19,7 @@ from graphc.ir import dtypes
 from graphc.ir.dims import loosened
 from graphc.ir.host import as_host_array
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.passes.specialize import BATCH
 
 

@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto
 
 from graphc.errors import Error
 from graphc.frontends.onnx import tensors
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:

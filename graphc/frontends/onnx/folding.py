@@ -22,7 +22,7 @@ from graphc.ir.dag import Dag
 from graphc.ir.dims import Dim
 from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Constant, Full, Input, Iota, State
 from graphc.ops.formula import Elementwise
 from graphc.ops.indexing import CheckedIndex, Scatter, Take
@@ -30,7 +30,6 @@ from graphc.ops.passing import Cast, Where
 from graphc.ops.promotion import as_value
 from graphc.ops.random import Uniform
 from graphc.ops.reduce import Reduce
-from graphc.ops.value import Value
 
 
 class NotKnown(Exception):

@@ -18,7 +18,7 @@ from graphc.frontends.onnx.ops import TRANSLATIONS
 from graphc.frontends.onnx.source import Source, initializers_of
 from graphc.frontends.onnx.table import OnnxNode
 from graphc.ir.site import Site
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 from graphc.ops.operation import values_in
 
 _signature = functools.cache(inspect.signature)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from graphc.errors import unknown
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")

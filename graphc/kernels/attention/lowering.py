@@ -16,10 +16,9 @@ from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STRIP_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops.attention import DKV, FORWARD, KEY, QUERY, VALUE, Attention
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.movement import permute_dims
 from graphc.ops.tuples import elements
-from graphc.ops.value import Value
 from graphc.passes.simplify import simplify
 
 TIME_MAJOR = 0, 2, 1, 3

@@ -13,13 +13,12 @@ from dataclasses import replace
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ops import reduce
-from graphc.ops.builder import Builder
 from graphc.ops.collective import Materialize
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
 from graphc.ops.formula import Map
 from graphc.ops.movement import Reshape, Transpose, permute_dims, reshape
 from graphc.ops.slicing import Concat, Narrow, Overlay
-from graphc.ops.value import Value
 from graphc.ops.windows import Sliding
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify

@@ -12,13 +12,12 @@ from graphc.ir.op import Kind, Op
 from graphc.kernels.conv.channels_last import sink_transposes
 from graphc.kernels.family import Family, LoweringOptions
 from graphc.ops import reduce
-from graphc.ops.builder import Builder
 from graphc.ops.collective import materialize
 from graphc.ops.convolution import Convolution
+from graphc.ops.core import Builder, Value
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape, moveaxis, permute_dims, reshape
 from graphc.ops.slicing import pad
-from graphc.ops.value import Value
 from graphc.ops.windows import Sliding
 from graphc.passes.simplify import simplify
 

@@ -30,8 +30,8 @@ from graphc.kernels.stages import (
     StageOption,
     instructions,
 )
+from graphc.ops.core import Value
 from graphc.ops.linalg import MatMul
-from graphc.ops.value import Value
 from graphc.passes.simplify import simplify
 
 _MOST_GEMMS = 8  # in one stage of a persistent kernel

@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphc.ir.dag import Computation, Dag
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape, reshape
 from graphc.ops.slicing import Narrow, narrow
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite_nodes
 
 _MOST_SLICES = 8

@@ -28,10 +28,10 @@ from graphc.kernels.layouts import (
 )
 from graphc.ops import reduce
 from graphc.ops.collective import materialize
+from graphc.ops.core import Value
 from graphc.ops.creation import Input
 from graphc.ops.movement import expand_dims
 from graphc.ops.slicing import narrow, pad
-from graphc.ops.value import Value
 
 _LAUNCH_CYCLES = 6000
 _SPLIT_KS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)

@@ -14,15 +14,14 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ir.types import with_axis
 from graphc.kernels.gemm.rewrites import is_transposed, transposed
-from graphc.ops.builder import Builder
 from graphc.ops.collective import Materialize
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Full
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Broadcast, Reshape, reshape
 from graphc.ops.passing import where
 from graphc.ops.reduce import Reduce
 from graphc.ops.slicing import narrow, pad
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
 

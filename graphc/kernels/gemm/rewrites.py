@@ -10,12 +10,11 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ops import reduce
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Transpose, reshape
 from graphc.ops.passing import Cast
 from graphc.ops.slicing import Concat, narrow
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite, rewrite_nodes
 
 _MOST_PIECES = 4

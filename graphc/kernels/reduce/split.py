@@ -14,11 +14,10 @@ from graphc.card import Card
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import with_axis
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.movement import reshape
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import narrow, pad
-from graphc.ops.value import Value
 from graphc.passes.simplify import simplify
 
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches

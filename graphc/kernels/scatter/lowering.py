@@ -9,13 +9,12 @@ from dataclasses import replace
 
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.ops.builder import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.elementwise import maximum
 from graphc.ops.indexing import Scatter, take_checked
 from graphc.ops.movement import broadcast_to, reshape
 from graphc.ops.passing import where
 from graphc.ops.scatter_rows import ChunkSum, ScatterRows, Search, SegmentSum
-from graphc.ops.value import Value
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.row_updates import as_scatter_rows, row_updates, same_bytes
 from graphc.passes.simplify import SimplifyingBuilder, simplify

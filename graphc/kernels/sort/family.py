@@ -14,8 +14,8 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.kernels.family import Family, LoweringOptions
+from graphc.ops.core import Value
 from graphc.ops.scatter_rows import Sort
-from graphc.ops.value import Value
 
 _SORTED_BY_A_BLOCK = 1024  # keys
 _MOST_WAYS = 12  # of a merge, whose searches each thread runs side by side

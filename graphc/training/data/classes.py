@@ -8,7 +8,7 @@ import numpy as np
 
 from graphc.ir import dtypes
 from graphc.model.graph import Graph
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.training.data.encoding import Encoding
 
 

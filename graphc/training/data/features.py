@@ -14,7 +14,7 @@ from graphc.errors import Error
 from graphc.frontends.layout import TableLayout
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.training.data import cells, typed
 from graphc.training.data.delimited import read_delimited
 from graphc.training.data.encoding import Encoding

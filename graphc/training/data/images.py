@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.training.data.loaded import declared
 from graphc.training.data.names import listed
 

@@ -13,9 +13,9 @@ from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.host import as_numbers
 from graphc.ir.op import Kind
+from graphc.ops.core import Value
 from graphc.ops.indexing import CheckedIndex
 from graphc.ops.passing import Cast, Copy
-from graphc.ops.value import Value
 from graphc.training.data.sparse import Rows, SparseRows
 
 

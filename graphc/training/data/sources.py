@@ -15,7 +15,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.files import as_path
 from graphc.ir import dtypes
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 from graphc.training.data import formats
 from graphc.training.data.images import Images, entries, is_image
 from graphc.training.data.loaded import declared, shape_for

@@ -14,9 +14,9 @@ from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.nn import activations
 from graphc.ops import elementwise
-from graphc.ops.operation import VOCABULARY
+from graphc.ops.core import Value
 from graphc.ops.passing import where
-from graphc.ops.value import Value
+from graphc.ops.vocabulary import VOCABULARY
 
 _NAMESAKES = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater IsNaN

@@ -9,10 +9,10 @@ from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.nn import attention
+from graphc.ops.core import Value
 from graphc.ops.movement import swapaxes
 from graphc.ops.passing import where
 from graphc.ops.slicing import concat
-from graphc.ops.value import Value
 
 
 @translates("Attention")

@@ -11,11 +11,11 @@ from graphc.frontends.onnx.folding import NotKnown, extents, number, size
 from graphc.frontends.onnx.table import OnnxNode, Subgraph, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim, Size
+from graphc.ops.core import Value
 from graphc.ops.movement import moveaxis
 from graphc.ops.passing import where
 from graphc.ops.scan import scan
 from graphc.ops.slicing import flip, stack
-from graphc.ops.value import Value
 
 _MOST_UNROLLED = 1024
 _UNBOUNDED = 2**31 - 1  # from here on, a trip count is an exporter's way to write `while`

@@ -16,10 +16,10 @@ from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ops import random
+from graphc.ops.core import Value
 from graphc.ops.literals import literal
 from graphc.ops.passing import where
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 def _dtype_or(code: int | None, default: DType) -> DType:

@@ -11,8 +11,8 @@ from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis
 from graphc.ops import indexing, movement
+from graphc.ops.core import Value
 from graphc.ops.passing import where
-from graphc.ops.value import Value
 
 
 @translates("Gather")

@@ -12,9 +12,9 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.types import broadcast_shapes, product
 from graphc.ops import reduce, slicing
+from graphc.ops.core import Value
 from graphc.ops.linalg import matmul
 from graphc.ops.movement import broadcast_to, moveaxis
-from graphc.ops.value import Value
 
 _Label = str | int  # a letter, or the place of an axis in the ellipsis, from its end
 

@@ -13,11 +13,11 @@ from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir.types import Axes, as_axis
 from graphc.nn import activations
 from graphc.ops import reduce, slicing
+from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.elementwise import exp, log1p, rsqrt, sqrt, square
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 
 
 def _over_classes(function: Callable[[Value, int], Value]) -> Callable[..., Value]:

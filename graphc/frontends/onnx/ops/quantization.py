@@ -12,10 +12,10 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.types import as_axis
 from graphc.ops import elementwise, slicing
+from graphc.ops.core import Value
 from graphc.ops.linalg import matmul
 from graphc.ops.movement import repeat
 from graphc.ops.reduce import wide_float
-from graphc.ops.value import Value
 
 
 def _spread(setting: Value, x: Value, axis: int, block_size: int = 0) -> Value:

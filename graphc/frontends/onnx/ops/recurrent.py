@@ -14,11 +14,11 @@ from graphc.frontends.onnx.table import choice, translates
 from graphc.nn import elu, recurrent, softplus
 from graphc.nn.recurrent import State
 from graphc.ops import elementwise
+from graphc.ops.core import Value
 from graphc.ops.indexing import checked_index
 from graphc.ops.movement import moveaxis, swapaxes
 from graphc.ops.passing import where
 from graphc.ops.slicing import split, stack
-from graphc.ops.value import Value
 
 _Activation = Callable[[Value], Value]
 

@@ -14,12 +14,12 @@ from graphc.ir import dtypes
 from graphc.ir.types import as_axes, as_axis, product
 from graphc.nn.activations import logsumexp
 from graphc.ops import reduce, slicing
+from graphc.ops.core import Value
 from graphc.ops.elementwise import isnan, log, sqrt, square
 from graphc.ops.indexing import take_along_axis
 from graphc.ops.movement import moveaxis, squeeze
 from graphc.ops.passing import where
 from graphc.ops.scan import scan
-from graphc.ops.value import Value
 
 _Axes = tuple[int, ...]
 

@@ -19,11 +19,11 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.types import as_axes, product
 from graphc.ops import indexing, reduce
+from graphc.ops.core import Value
 from graphc.ops.elementwise import add, ceil, clip, floor, multiply, relu, round
 from graphc.ops.movement import moveaxis
 from graphc.ops.passing import where
 from graphc.ops.reduce import wide_float
-from graphc.ops.value import Value
 
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "round_prefer_floor": lambda x: ceil(x - 0.5),

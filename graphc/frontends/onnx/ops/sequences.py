@@ -11,7 +11,7 @@ from graphc.frontends.onnx.table import TRANSLATIONS, OnnxNode, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis
 from graphc.ops import slicing
-from graphc.ops.value import Value
+from graphc.ops.core import Value
 
 TRANSLATIONS.update(
     Optional=lambda content=None, type=None: content,

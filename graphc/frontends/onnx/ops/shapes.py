@@ -13,8 +13,8 @@ from graphc.ir import dims, dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ir.types import as_axes, as_axis, broadcast_shapes, product, with_axis
 from graphc.ops import movement, slicing
+from graphc.ops.core import Value
 from graphc.ops.passing import where
-from graphc.ops.value import Value
 
 _ENDLESS = 2**31 - 1  # exporters write an open bound as the extreme of int32 or int64
 

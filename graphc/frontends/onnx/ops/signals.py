@@ -11,9 +11,9 @@ from graphc.frontends.onnx.folding import extents, number
 from graphc.frontends.onnx.ops.shapes import pad_axis
 from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.ir.types import as_axis
+from graphc.ops.core import Value
 from graphc.ops.movement import moveaxis
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 from graphc.ops.windows import windows
 
 _LONGEST = 4096  # the matrix grows with the square of the length

@@ -15,10 +15,10 @@ from graphc.ir.dims import Size
 from graphc.ir.types import Shape, product
 from graphc.ops import reduce
 from graphc.ops.convolution import convolve, convolve_transposed
+from graphc.ops.core import Value
 from graphc.ops.indexing import scatter, scatter_add, take_checked
 from graphc.ops.passing import where
 from graphc.ops.reduce import like_float, wide_float
-from graphc.ops.value import Value
 from graphc.ops.windows import windows
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")

@@ -1,3 +1,0 @@
-"""`Builder`, which `core` defines."""
-
-from graphc.ops.core import Builder as Builder

@@ -1,3 +1,0 @@
-"""`Value`, which `core` defines."""
-
-from graphc.ops.core import Value as Value
