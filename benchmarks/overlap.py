@@ -13,7 +13,7 @@ import numpy as np
 import graphc
 from benchmarks import models
 from benchmarks.measure import GPU
-from graphc.runtime.cuda import nccl
+from graphc.runtime.ranks import nccl
 from graphc.runtime.targets import target_of
 
 CASES = {

@@ -199,7 +199,7 @@ def _through_scan(
 
 
 def _carries_reached(loop: ScanParts, results: Collection[int]) -> list[int]:
-    """List the carries that a gradient can flow into, in any number of steps, from these results."""
+    """List the carries that a gradient from these results can reach, in any number of steps."""
     body, made = set(loop.body()), loop.nexts + loop.ys
     reached = {number for number in results if number < len(loop.nexts)}
     pending, seen = [made[number] for number in results], set[Value]()

@@ -101,7 +101,7 @@ def sole_load(scalar: Scalar) -> Load | None:
 
 
 def _strides(load: Scalar, names: Sequence[str]) -> tuple[int, list[int]] | None:
-    """Return the offset and each variable's stride, if one of those is 1 and the rest are aligned."""
+    """Return the offset and each variable's stride, if one is 1 and the rest are aligned."""
     if not isinstance(load, Load) or load.guard:
         return None
     scales = {x.name: scale for x, scale in load.offset.terms if isinstance(x, Variable)}

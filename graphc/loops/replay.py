@@ -51,7 +51,7 @@ class Replayed(ReplayStrategy):
 
     @property
     def unrolled(self) -> int:
-        """The iterations in a graph: an even number, so alternating carries end where they began."""
+        """The iterations in a graph: an even number, so alternating carries end as they began."""
         is_nested = any(task.replays for task in self.tasks)
         return 2 if is_nested else max(_KERNELS_A_GRAPH // len(self.tasks) // 2 * 2, 2)
 

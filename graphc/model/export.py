@@ -58,7 +58,7 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
 
 
 def _internal_nodes(graph: Builder) -> set[int]:
-    """Find optimizers' state and ops outside the vocabulary, and all that depends on one of them."""
+    """Find optimizers' state and ops outside the vocabulary, and all that depends on them."""
     roots = [x for name, x in graph.states.items() if Role.of(name) is not Role.PARAM]
     unlisted = (x for x in graph.values if x.op.name not in VOCABULARY)
     roots += [x for x in unlisted if not isinstance(x.op, _PARTS_OF_SCANS)]

@@ -75,7 +75,7 @@ class Graph(Builder, Closing, Public):
         return checkpoint.restore(self.store, path, strict, cast, on)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
-        """Return the primitive ops and the params' present values, as `from_networkx` reads them."""
+        """Return the primitive ops and the params' present values, for `from_networkx`."""
         return export.to_networkx(self, self.params)
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 from graphc.ops.core import Value
 from graphc.ops.vocabulary import VOCABULARY
@@ -27,9 +28,9 @@ def simplified(name: str, operands: Sequence[Value]) -> Value | None:
         case "negative", _ if x.op.name == "negative":
             return x.operands[0]
         case "pow", [_, 2]:
-            return VOCABULARY["square"](x)
+            return cast(Value, VOCABULARY["square"](x))
         case "pow", [_, 0.5]:  # as in NumPy, where (-inf) ** 0.5 is therefore NaN
-            return VOCABULARY["sqrt"](x)
+            return cast(Value, VOCABULARY["sqrt"](x))
         case "divide", [_, float(divisor)] if _has_exact_inverse(divisor):
             return x * (1 / divisor)
     return None

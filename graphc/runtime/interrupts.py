@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
-
-from graphc.runtime.cuda import driver
+from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Any] = []  # each `driver.Current` that this thread is within
+
+
+entered = _Entered()
+
+
+def unwind(depth: int) -> None:
+    """Pop this thread's contexts, until `depth` are left."""
+    stack = entered.stack
+    while len(stack) > depth:
+        pycuda = stack[-1].pycuda
+        del stack[-1]
+        pycuda.Context.pop()
+    if stack:
+        stack[-1].narrow()
+
+
+atexit.register(unwind, 0)  # `unwind` itself may have been interrupted
 
 
 def entry_point(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -21,11 +43,11 @@ def entry_point(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(function)
     def unwinding(*arguments: _P.args, **options: _P.kwargs) -> _T:
-        depth = len(driver.entered.stack)
+        depth = len(entered.stack)
         try:
             return function(*arguments, **options)
         except BaseException:
-            driver.unwind(depth)
+            unwind(depth)
             raise
 
     return unwinding

@@ -84,7 +84,7 @@ class Timeline:
         return max((self._finish[each] for each in task.after), default=0)
 
     def _in_order(self, tasks: Sequence[Task], by_readiness: bool) -> Iterator[Task]:
-        """Yield the tasks in order. `by_readiness` lets them overtake one that awaits a transfer."""
+        """Yield the tasks in order. `by_readiness` lets them pass one that awaits a transfer."""
         waiting = {task: len(task.after) for task in tasks}
         followers = defaultdict(list)
         for number, task in enumerate(tasks):

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 
 import pytest
-from graphc.kernels.sort.config import SortConfig
 
 import graphc
 from graphc import nn
@@ -13,6 +12,7 @@ from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig
 from graphc.kernels.reduce.config import ReduceConfig
+from graphc.kernels.sort.family import SortConfig
 from tests.helpers import evaluate, normal
 from tests.kernels.forcing import forcing
 

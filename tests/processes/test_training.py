@@ -10,7 +10,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.runtime.cuda import nccl
+from graphc.runtime.ranks import nccl
 from graphc.runtime.targets import target_of
 from tests.helpers import normal
 from tests.processes import words

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 import graphc
-from graphc.runtime.cuda import driver
+from graphc.runtime.interrupts import entered
 from tests.schedule.ways import running_loops
 
 STEPS_A_LOOP = 3
@@ -76,7 +76,7 @@ class Counters:
         self.compiled()(self.feed)
 
     def check(self, most_steps, holds=True):
-        assert not driver.entered.stack, "a CUDA context is still pushed"
+        assert not entered.stack, "a CUDA context is still pushed"
         params = dict(self.graph.params)
         count = whole_count({name: each.numpy() for name, each in params.items()})
         assert self.count <= count <= self.count + most_steps

@@ -157,7 +157,8 @@ def test_planning_and_running_on_cpu_render_no_cuda():
 
 
 def edited(data, old, new):
-    assert old in (text := json.dumps(data))
+    text = json.dumps(data)
+    assert old in text
     return json.loads(text.replace(old, new, 1))
 
 

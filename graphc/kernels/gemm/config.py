@@ -71,7 +71,7 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
             if member in fusion.anchors:
                 name = sums_name(fusion.anchors.index(member))
                 sums = Given(problem.result, name, offset, is_vector=True)
-                # `deliver_strip` has rounded them.
+                # `warp_epilogue` has rounded them.
                 tracer.define(member, sums, is_rounded=not problem.engine.takes_views)
             else:
                 tracer.define_maps([member], offset)

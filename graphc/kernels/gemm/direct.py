@@ -30,7 +30,7 @@ class DirectOperand:
 
 @dataclass(frozen=True)
 class DirectConfig(GemmConfig[DirectTile]):
-    """The part may have several products of one shape, such as the gates of a recurrent cell."""
+    """The config of one or more GEMMs of one shape, such as the gates of a recurrent cell."""
 
     template, header = "gemm/direct.cu.j2", "gemm/direct.cuh"
     problems: tuple[GemmProblem, ...]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.runtime.cuda import machine, packages
+from graphc.runtime.interrupts import entered
 
 _WATCHDOG = "; a card that drives a display stops any kernel that runs for more than a few seconds"
 _NON_BLOCKING = 1  # a stream that does not wait for other libraries' default stream
@@ -62,28 +62,6 @@ def new_event() -> Any:
     return load().pycuda.Event(load().pycuda.event_flags.DISABLE_TIMING)
 
 
-class _Entered(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[Current] = []
-
-
-entered = _Entered()
-
-
-def unwind(depth: int) -> None:
-    """Pop this thread's contexts, until `depth` are left."""
-    stack = entered.stack
-    while len(stack) > depth:
-        pycuda = stack[-1]._pycuda
-        del stack[-1]
-        pycuda.Context.pop()
-    if stack:
-        stack[-1]._narrow()
-
-
-atexit.register(unwind, 0)  # `unwind` itself may have been interrupted
-
-
 class Current:
     """`with` makes a GPU's primary context current, or a green context within it.
 
@@ -94,29 +72,29 @@ class Current:
 
     def __init__(self, name: str, primary: Any, green: Any = None) -> None:
         self._name, self._primary, self._green = name, primary, green
-        self._pycuda, self._bindings = load().pycuda, load().bindings
+        self.pycuda, self._bindings = load().pycuda, load().bindings
 
     def __enter__(self) -> None:
         entered.stack += (self,)
         try:
             self._primary.push()
-        except self._pycuda.Error:
+        except self.pycuda.Error:
             del entered.stack[-1]
             raise
-        self._narrow()
+        self.narrow()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         stack = entered.stack
         del stack[-1]
-        self._pycuda.Context.pop()
+        self.pycuda.Context.pop()
         if stack:
-            stack[-1]._narrow()
-        if isinstance(error, self._pycuda.Error):
+            stack[-1].narrow()
+        if isinstance(error, self.pycuda.Error):
             raise Error(f"{self._name} failed: {_explained(error)}") from None
 
-    def _narrow(self) -> None:
+    def narrow(self) -> None:
         """Put the green context in the place of the primary one, which is all that PyCUDA knows."""
         if self._green is not None:
             checked(self._bindings.cuCtxSetCurrent(self._green))

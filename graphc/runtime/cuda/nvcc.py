@@ -111,7 +111,7 @@ def own_folders() -> list[Path]:
 
 
 def installed() -> list[Nvcc]:
-    """Return each nvcc on the PATH, in CUDA toolkits, from `graphc install`, and in NVIDIA's wheel."""
+    """Return each nvcc on the PATH, in toolkits, from `graphc install`, and in NVIDIA's wheel."""
     distinct: dict[Path, Nvcc] = {}
     for path in _candidates():
         if os.path.isfile(path) and os.access(path, os.X_OK):

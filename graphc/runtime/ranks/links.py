@@ -11,10 +11,10 @@ from typing import NamedTuple
 from graphc.artifact import Exchange
 from graphc.errors import Error
 from graphc.runtime.context import Buffer, Context, Event, buffer_at
-from graphc.runtime.cuda import nccl
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
 from graphc.runtime.host import HostContext, bytes_of
+from graphc.runtime.ranks import nccl
 from graphc.runtime.ranks.group import ProcessGroup
 
 _LARGEST_MESSAGE = 1 << 30  # before MPI 4, counts have 32 bits
