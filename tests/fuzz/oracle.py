@@ -10,7 +10,7 @@ from graphc.ops.creation import Input, IsTraining, Like, State
 from graphc.ops.random import Uniform
 from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep
 from graphc.ops.tracking import Track
-from graphc.ops.tuples import GetTupleElement
+from graphc.ops.tuples import GetTupleElement, TupleOp
 from tests.fuzz import balls
 from tests.fuzz.balls import Ball
 from tests.fuzz.scripts import extents
@@ -67,6 +67,8 @@ class _Evaluation(Walk):
         if isinstance(op, Scan):
             return self._scan(node, op)
         type_, operands = self._dag[node].type, [self._known[x] for x in self._dag.operands(node)]
+        if isinstance(op, Attention):
+            return _attention(op, operands, self._trial)
         if 0 in (shape := extents(type_.shape, self._trial.sizes)):
             return Ball.exactly(np.zeros(shape, type_.dtype))
         match op:
@@ -89,8 +91,6 @@ class _Evaluation(Walk):
                 return Ball(xs.value[step.value, ...], xs.radius[step.value, ...], xs.is_signed)
             case GetTupleElement():
                 return operands[0][op.number]
-            case Attention():
-                return _attention(op, operands, self._trial)
         if node in self._scores:
             return _of_scores(op, operands, self._trial)
         result = self._computed(op, operands)
@@ -106,7 +106,7 @@ class _Evaluation(Walk):
         if op.name in ("matmul", "convolution"):
             operands = [balls.perhaps_rounded(x, self._rounding) for x in operands]
         if op.is_composite:
-            return _expanded(op, operands, self._trial)
+            return _expanded(op, operands, self._trial)[0]
         result = balls.apply(op, operands)
         return result if op.kind is Kind.VIEW else balls.perhaps_rounded(result, self._rounding)
 
@@ -127,10 +127,13 @@ def _expanded(op, operands, trial, rounding=None):
     inputs = [graph.input(name, x.value.shape, x.value.dtype) for name, x in leaves.items()]
     if 0 in (x.value.size for x in operands):
         type_ = op.infer(*(x.type for x in inputs))
-        return Ball(np.zeros(type_.shape, type_.dtype), np.zeros(type_.shape), False)
-    result = op.expanded(*inputs)
+        types = type_.members if isinstance(op, TupleOp) else [type_]
+        return [Ball(np.zeros(x.shape, x.dtype), np.zeros(x.shape), False) for x in types]
+    results = op.expanded(*inputs) if isinstance(op, TupleOp) else [op.expanded(*inputs)]
     scores = graph.dag.needed_by(x.operands[0].node for x in graph.values if x.op.name == "exp")
-    return _Evaluation(graph.dag, leaves, trial, rounding, set(scores)).of([result.node])[0]
+    return _Evaluation(graph.dag, leaves, trial, rounding, set(scores)).of(
+        [x.node for x in results]
+    )
 
 
 def _of_scores(op, operands, trial):
@@ -144,7 +147,8 @@ def _of_scores(op, operands, trial):
 
 def _attention(op, operands, trial):
     """A kernel rounds the weights to the operands' type, and may skip what is masked."""
-    result = _expanded(op, operands, trial, operands[0].value.dtype)
+    results = _expanded(op, operands, trial, operands[0].value.dtype)
     skippable = [x for slot, x in enumerate(operands) if slot not in (BIAS, LENGTHS)]
     arrays = [x for x in skippable if x.value.ndim == 4]
-    return result.unknown_where(any((~np.isfinite(x.wide) | x.is_unknown).any() for x in arrays))
+    is_unknown = any((~np.isfinite(x.wide) | x.is_unknown).any() for x in arrays)
+    return [result.unknown_where(is_unknown) for result in results]

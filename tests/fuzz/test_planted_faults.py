@@ -13,12 +13,12 @@ from graphc.fusion import fuser as fuse
 from graphc.ir.scalar import subexpressions
 from graphc.kernels.conv import channels_last as convolutions
 from graphc.kernels.gemm import lowering as engines
-from graphc.kernels.scatter import lowering as scatters
-from graphc.ops import collective, elementwise
+from graphc.ops import collective, elementwise, identities
 from graphc.ops.attention import Attention
 from graphc.ops.reduce import Max
 from graphc.ops.scatter_rows import SortedIds
-from graphc.passes import simplify
+from graphc.ops.tuples import element, producer_of
+from graphc.passes import row_updates
 from tests.fuzz import edges, layers
 from tests.fuzz.campaign import run_batch
 from tests.fuzz.checking import assert_agrees, check
@@ -34,9 +34,9 @@ def wrapping(owner, name, faulty):
     return mock.patch.object(owner, name, lambda *arguments: faulty(real, *arguments))
 
 
-def zero_absorbs(real, name, operands, numbers):
-    is_absorbed = name == "multiply" and numbers[1] == 0
-    return operands[1] if is_absorbed else real(name, operands, numbers)
+def zero_absorbs(real, name, operands):
+    is_absorbed = name == "multiply" and operands[1].op.uniform_value == 0
+    return operands[1] if is_absorbed else real(name, operands)
 
 
 def loses_the_turn(real, *arguments):
@@ -48,7 +48,7 @@ def loses_the_turn(real, *arguments):
 FAULTS = {
     "a maximum starts from zero": mock.patch.object(Max, "identity", lambda *_: 0),
     "the first update wins": mock.patch.object(
-        scatters, "SortedIds", lambda ids, extent, axis, last_first: SortedIds(ids, extent, axis)
+        row_updates, "SortedIds", lambda ids, extent, axis, last_first: SortedIds(ids, extent, axis)
     ),
     "an update overwrites what others read": mock.patch.object(
         fuse._Fuser, "_try_in_place", lambda *_: True
@@ -87,7 +87,8 @@ def texts_of(sweep, scalars, level):
 def without_residual(real, op, slot, *arguments):
     if (term := real(op, slot, *arguments)) is NotImplemented or term is None:
         return term
-    return term.graph.apply(term.op, *term.operands[:-1], 0 * term.operands[-1])
+    *operands, residual = (results := producer_of(term)).operands
+    return element(term.graph.apply(results.op, *operands, 0 * residual), term.op.number)
 
 
 # Each with the move that is meant to find it, and the kind of failure.
@@ -152,7 +153,7 @@ v3 = v2[1:] + 1
 output(v1)
 output(v3)
 """
-    with wrapping(simplify, "_arithmetic", zero_absorbs):
+    with wrapping(identities, "simplified", zero_absorbs):
         (failure,) = check("cpu", Trial(lowered=("splits",)), {"g": text}).failures
         small = shrink("cpu", failure)
         with pytest.raises(AssertionError, match="output 0"):

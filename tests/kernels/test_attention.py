@@ -9,7 +9,8 @@ import graphc
 from graphc import nn
 from graphc.card import H100, Card
 from graphc.ir import dtypes
-from graphc.kernels.attention import config as layouts
+from graphc.kernels.attention import lowering
+from graphc.kernels.attention.config import AttentionConfig
 from graphc.kernels.gemm.ops import Engine
 from graphc.ops.attention import fused_attention
 from tests.helpers import assert_close, declare, evaluate, integers, normal, plan_of
@@ -53,14 +54,14 @@ def check(arrays, on, given=None, **options):
 @pytest.fixture(params=KINDS, ids=lambda kind: f"{kind[0]}-{kind[1].name}")
 def dtype(request):
     """A type, whose attention takes the tiles of one engine."""
-    (dtype, engine), choose = request.param, layouts.attention_tile
+    (dtype, engine), choose = request.param, lowering.choose_tile
 
-    def tile(op, q, v, card, may_use_wgmma):
-        chosen = choose(op, q, v, CARDS[engine], may_use_wgmma and engine is Engine.WGMMA)
+    def tile(op, q, v, card):
+        chosen = choose(op, q, v, CARDS[engine])
         assert chosen.engine is engine
         return chosen
 
-    with mock.patch.object(layouts, "attention_tile", tile):
+    with mock.patch.object(lowering, "choose_tile", tile):
         yield dtype
 
 
@@ -150,9 +151,9 @@ def test_unusual_sizes(queries, keys, size, device):
 
 
 def test_a_persistent_block_takes_pairs_of_shares(cuda_device):
-    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), layouts.AttentionConfig.choose
+    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), AttentionConfig.of
     with mock.patch.object(
-        layouts.AttentionConfig, "choose", lambda *x: choose(*x[:2], Card(H100.architecture, 2))
+        AttentionConfig, "of", lambda *x: choose(*x[:-1], Card(H100.architecture, 2))
     ):
         (kernel,) = plan_of(lambda *x: nn.attention(*x, is_causal=True), *arrays[:3]).kernels
         assert kernel.bodies[0].config.pairs

@@ -89,9 +89,7 @@ def test_mixed_precision_keeps_float32_weights_and_follows_float32(device):
     assert_same_training(step, convnet(dtype="float32"), 3e-2)
     assert {x.dtype.name for x in step.graph.params.values()} == {"float32"}
     parts = [body.fusion for kernel in step.plan(batch=7).kernels for body in kernel.bodies]
-    operands = [
-        x.dag[node] for x in parts for product in x.products for node in x.dag.operands(product)
-    ]
+    operands = [x.dag[node] for x in parts for gemm in x.anchors for node in x.dag.operands(gemm)]
     assert {node.type.dtype.name for node in operands} == {"bfloat16"}
 
 

@@ -60,7 +60,7 @@ def test_a_product_of_concatenations_is_cut_at_the_seams(cuda_device):
     with running_loops("grid"):
         ((stage,),) = persistent_in(plan_of(apply, h, xs, w))[0].stages
         actual = evaluate(apply, h, xs, w, on=cuda_device)
-    assert [product.k for product in stage.placed.config.products] == [12, 7]
+    assert [problem.k for problem in stage.placed.config.problems] == [12, 7]
     for x in xs.astype("float64"):
         h = np.concatenate([h, x], 1) @ w
     assert_close(actual, h)

@@ -1,10 +1,10 @@
-// attention_attention_gradient_k0: 132 blocks of 384 threads, with 229632 bytes of shared memory.
-//   q_in                     bfloat16[4, 16, 4096, 128]
-//   k_in                     bfloat16[4, 16, 4096, 128]
-//   v_in                     bfloat16[4, 16, 4096, 128]
-//   attention_out            bfloat16[4, 16, 4096, 128]
-//   attention_gradient_out   float32[4, 16, 4096]
-//   attention_gradient2_out  float32[4, 16, 4096]
+// attention_k0: 132 blocks of 384 threads, with 229632 bytes of shared memory.
+//   q_in            bfloat16[4, 16, 4096, 128]
+//   k_in            bfloat16[4, 16, 4096, 128]
+//   v_in            bfloat16[4, 16, 4096, 128]
+//   attention_out   bfloat16[4, 16, 4096, 128]
+//   attention2_out  float32[4, 16, 4096]
+//   attention3_out  float32[4, 16, 4096]
 
 #include "graphc.cuh"
 #include "attention/attention.cuh"
@@ -17,8 +17,8 @@ __device__ __forceinline__ void attention_k0_fusion0(
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
     gc::bfloat16* __restrict__ attention_out,
-    float* __restrict__ attention_gradient_out,
-    float* __restrict__ attention_gradient2_out,
+    float* __restrict__ attention2_out,
+    float* __restrict__ attention3_out,
     const gc::TensorMap& query_map,
     const gc::TensorMap& key_map,
     const gc::TensorMap& value_map) {
@@ -35,8 +35,8 @@ __device__ __forceinline__ void attention_k0_fusion0(
   return values;
   };
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
-  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention_gradient_out};
-  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention_gradient2_out};
+  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention2_out};
+  const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention3_out};
   const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
 
   const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
@@ -48,18 +48,18 @@ __device__ __forceinline__ void attention_k0_fusion0(
   Engine::run(scheduler, query_map, query_map, key_map, value_map, compute);
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attention_attention_gradient_k0(
+extern "C" __global__ void __launch_bounds__(384, 1) attention_k0(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
     gc::bfloat16* __restrict__ attention_out,
-    float* __restrict__ attention_gradient_out,
-    float* __restrict__ attention_gradient2_out,
+    float* __restrict__ attention2_out,
+    float* __restrict__ attention3_out,
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_k0_fusion0(blockIdx.x, q_in, k_in, v_in, attention_out, attention_gradient_out,
-      attention_gradient2_out, query_map, key_map, value_map);
+  attention_k0_fusion0(blockIdx.x, q_in, k_in, v_in, attention_out, attention2_out,
+      attention3_out, query_map, key_map, value_map);
 }
 
 // attention_gradient_k1: 8192 blocks of 256 threads, with 0 bytes of shared memory.
@@ -109,9 +109,9 @@ extern "C" __global__ void __launch_bounds__(256) attention_gradient_k1(
 //   q_in                    bfloat16[4, 16, 4096, 128]
 //   k_in                    bfloat16[4, 16, 4096, 128]
 //   v_in                    bfloat16[4, 16, 4096, 128]
-//   attention_gradient_in   float32[4, 16, 4096]
-//   attention_gradient2_in  float32[4, 16, 4096]
-//   attention_gradient3_in  float32[4, 16, 4096, 1]
+//   attention_in            float32[4, 16, 4096]
+//   attention2_in           float32[4, 16, 4096]
+//   attention_gradient_in   float32[4, 16, 4096, 1]
 //   attention_gradient_out  bfloat16[4, 16, 4096, 128]
 
 #include "graphc.cuh"
@@ -124,9 +124,9 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
+    const float* __restrict__ attention_in,
+    const float* __restrict__ attention2_in,
     const float* __restrict__ attention_gradient_in,
-    const float* __restrict__ attention_gradient2_in,
-    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     const gc::TensorMap& query_map,
     const gc::TensorMap& grad_map,
@@ -146,19 +146,19 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
   };
   const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
-    const float attention_gradient_0 = attention_gradient_in[batch * 65536 + head * 4096 + time];
-    values[0] = attention_gradient_0;
+    const float attention_0 = attention_in[batch * 65536 + head * 4096 + time];
+    values[0] = attention_0;
   return values;
   };
   const auto residual = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
-    const float attention_gradient_0 = attention_gradient2_in[batch * 65536 + head * 4096 + time];
-    values[0] = attention_gradient_0;
+    const float attention_0 = attention2_in[batch * 65536 + head * 4096 + time];
+    values[0] = attention_0;
   return values;
   };
   const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
-    const float attention_gradient_0 = attention_gradient3_in[batch * 65536 + head * 4096 + time];
+    const float attention_gradient_0 = attention_gradient_in[batch * 65536 + head * 4096 + time];
     values[0] = attention_gradient_0;
   return values;
   };
@@ -178,26 +178,25 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
+    const float* __restrict__ attention_in,
+    const float* __restrict__ attention2_in,
     const float* __restrict__ attention_gradient_in,
-    const float* __restrict__ attention_gradient2_in,
-    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_gradient_k2_fusion0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
-      attention_gradient2_in, attention_gradient3_in, attention_gradient_out, query_map,
-      grad_map, key_map, value_map);
+  attention_gradient_k2_fusion0(blockIdx.x, q_in, k_in, v_in, attention_in, attention2_in,
+      attention_gradient_in, attention_gradient_out, query_map, grad_map, key_map, value_map);
 }
 
 // attention_gradient_k3: 132 blocks of 384 threads, with 229632 bytes of shared memory.
 //   q_in                     bfloat16[4, 16, 4096, 128]
 //   k_in                     bfloat16[4, 16, 4096, 128]
 //   v_in                     bfloat16[4, 16, 4096, 128]
-//   attention_gradient_in    float32[4, 16, 4096]
-//   attention_gradient2_in   float32[4, 16, 4096]
-//   attention_gradient3_in   float32[4, 16, 4096, 1]
+//   attention_in             float32[4, 16, 4096]
+//   attention2_in            float32[4, 16, 4096]
+//   attention_gradient_in    float32[4, 16, 4096, 1]
 //   attention_gradient_out   bfloat16[4, 16, 4096, 128]
 //   attention_gradient2_out  bfloat16[4, 16, 4096, 128]
 
@@ -211,9 +210,9 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
+    const float* __restrict__ attention_in,
+    const float* __restrict__ attention2_in,
     const float* __restrict__ attention_gradient_in,
-    const float* __restrict__ attention_gradient2_in,
-    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     gc::bfloat16* __restrict__ attention_gradient2_out,
     const gc::TensorMap& query_map,
@@ -234,25 +233,25 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
   };
   const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
-    const auto attention_gradient_0 = gc::load<2>(&attention_gradient_in[batch * 65536 + head * 4096 + time]);
+    const auto attention_0 = gc::load<2>(&attention_in[batch * 65536 + head * 4096 + time]);
     #pragma unroll
     for (int64_t i = 0; i < 2; ++i) {
-      values[i] = attention_gradient_0[i];
+      values[i] = attention_0[i];
     }
   return values;
   };
   const auto residual = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
-    const auto attention_gradient_0 = gc::load<2>(&attention_gradient2_in[batch * 65536 + head * 4096 + time]);
+    const auto attention_0 = gc::load<2>(&attention2_in[batch * 65536 + head * 4096 + time]);
     #pragma unroll
     for (int64_t i = 0; i < 2; ++i) {
-      values[i] = attention_gradient_0[i];
+      values[i] = attention_0[i];
     }
   return values;
   };
   const auto delta = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
-    const auto attention_gradient_0 = gc::load<2>(&attention_gradient3_in[batch * 65536 + head * 4096 + time]);
+    const auto attention_gradient_0 = gc::load<2>(&attention_gradient_in[batch * 65536 + head * 4096 + time]);
     #pragma unroll
     for (int64_t i = 0; i < 2; ++i) {
       values[i] = attention_gradient_0[i];
@@ -276,16 +275,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ k_in,
     const gc::bfloat16* __restrict__ v_in,
+    const float* __restrict__ attention_in,
+    const float* __restrict__ attention2_in,
     const float* __restrict__ attention_gradient_in,
-    const float* __restrict__ attention_gradient2_in,
-    const float* __restrict__ attention_gradient3_in,
     gc::bfloat16* __restrict__ attention_gradient_out,
     gc::bfloat16* __restrict__ attention_gradient2_out,
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
-  attention_gradient_k3_fusion0(blockIdx.x, q_in, k_in, v_in, attention_gradient_in,
-      attention_gradient2_in, attention_gradient3_in, attention_gradient_out,
-      attention_gradient2_out, query_map, grad_map, key_map, value_map);
+  attention_gradient_k3_fusion0(blockIdx.x, q_in, k_in, v_in, attention_in, attention2_in,
+      attention_gradient_in, attention_gradient_out, attention_gradient2_out, query_map,
+      grad_map, key_map, value_map);
 }

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(256) conv2d_0_k0(
 #include "graphc.cuh"
 #include "gemm/wgmma.cuh"
 
-// Product 50176 x 1152 x 256, by wgmma in tiles of 128 x 128.
+// GEMM 50176 x 1152 x 256, by wgmma in tiles of 128 x 128.
 __device__ __forceinline__ void conv2d_0_k1_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ a_in,

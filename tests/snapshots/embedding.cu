@@ -183,7 +183,7 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion0(
   }
 }
 
-// 128 merged rows of 64, 4 to a thread.
+// 128 segment sums of 64, 4 to a thread.
 __device__ __forceinline__ void getitem_gradient_k1_fusion1(
     const int tile,
     const bool* __restrict__ dropout_in,
@@ -193,7 +193,7 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
   const int element = (tile * 256 + threadIdx.x) * 4;
   [[maybe_unused]] const int entry = element / 64;
   [[maybe_unused]] const int line = element % 64;
-  gc::Vector<float, 4> totals_0;
+  gc::Vector<float, 4> segment_sum_0;
   const auto row = [&](const int at) {
     gc::Vector<float, 4> values;
     const auto dropout_0 = gc::load<4>(&dropout_in[at * 64 + line]);
@@ -209,9 +209,9 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
   const auto sums = segments.sum(entry, row, row);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    totals_0[i] = sums[i];
+    segment_sum_0[i] = sums[i];
   }
-  gc::store(&getitem_gradient3_out[entry * 64 + line], totals_0);
+  gc::store(&getitem_gradient3_out[entry * 64 + line], segment_sum_0);
 }
 
 // Map of 2, 1 to a thread.

@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(256) lstm_k1(
 #include "graphc.cuh"
 #include "gemm/wgmma.cuh"
 
-// Product 8192 x 512 x 2048, by wgmma in tiles of 128 x 128.
+// GEMM 8192 x 512 x 2048, by wgmma in tiles of 128 x 128.
 __device__ __forceinline__ void lstm_k2_fusion0(
     const int tile,
     const gc::float16* __restrict__ lstm_weight_ih_l0_in,
@@ -165,7 +165,7 @@ __device__ __forceinline__ void lstm_k3_fusion0(
   [[maybe_unused]] bool is_first = true;
   [[maybe_unused]] int advance;  // from this step's slices to the next one's
 
-  // Product 32 x 512 x 512, by mma.sync from registers in tiles of 16 x 8, and 3 more beside it.
+  // GEMM 32 x 512 x 512, by mma.sync from registers in tiles of 16 x 8, and 3 more beside it.
   const auto lstm_stage = [&](
       const int tile,
       const int* __restrict__ step_now,

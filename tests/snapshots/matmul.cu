@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
 #include "graphc.cuh"
 #include "gemm/wgmma.cuh"
 
-// Product 4000 x 2056 x 4096, by 3 x TF32 wgmma in tiles of 128 x 128.
+// GEMM 4000 x 2056 x 4096, by 3xTF32 wgmma in tiles of 128 x 128.
 __device__ __forceinline__ void matmul_k2_fusion0(
     const int tile,
     const float* __restrict__ c_in,

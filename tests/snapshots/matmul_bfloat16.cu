@@ -8,7 +8,7 @@
 #include "graphc.cuh"
 #include "gemm/wgmma.cuh"
 
-// Product 4000 x 2056 x 4096, by wgmma in tiles of 128 x 256.
+// GEMM 4000 x 2056 x 4096, by wgmma in tiles of 128 x 256.
 __device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ a_in,

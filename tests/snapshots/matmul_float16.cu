@@ -6,7 +6,7 @@
 #include "graphc.cuh"
 #include "gemm/wgmma.cuh"
 
-// Product 2048 x 2048 x 2048, by wgmma in tiles of 128 x 256.
+// GEMM 2048 x 2048 x 2048, by wgmma in tiles of 128 x 256.
 __device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const gc::float16* __restrict__ a_in,

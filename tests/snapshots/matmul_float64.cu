@@ -6,7 +6,7 @@
 #include "graphc.cuh"
 #include "gemm/mma.cuh"
 
-// Product 3 of 1024 x 1024 x 1024, by mma.sync in tiles of 128 x 64.
+// GEMM 3 of 1024 x 1024 x 1024, by mma.sync in tiles of 128 x 64.
 __device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const double* __restrict__ a_in,

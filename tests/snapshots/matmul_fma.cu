@@ -8,7 +8,7 @@
 #include "graphc.cuh"
 #include "gemm/fma.cuh"
 
-// Product 4000 x 2056 x 4096, by FMA in tiles of 128 x 128.
+// GEMM 4000 x 2056 x 4096, by FMA in tiles of 128 x 128.
 __device__ __forceinline__ void matmul_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,

@@ -7,7 +7,7 @@
 #include "graphc.cuh"
 #include "gemm/direct.cuh"
 
-// Product 128 x 784 x 1024, by 3 x TF32 mma.sync from registers in tiles of 32 x 32.
+// GEMM 128 x 784 x 1024, by 3xTF32 mma.sync from registers in tiles of 32 x 32.
 __device__ __forceinline__ void hidden_k0_fusion0(
     const int tile,
     const float* __restrict__ x_in,
@@ -320,7 +320,7 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
   }
 }
 
-// Product 784 x 128 x 1024, by 3 x TF32 mma.sync from registers in tiles of 64 x 128.
+// GEMM 784 x 128 x 1024, by 3xTF32 mma.sync from registers in tiles of 64 x 128.
 __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     const int tile,
     const float* __restrict__ x_in,

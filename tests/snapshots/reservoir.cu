@@ -22,7 +22,7 @@ __device__ __forceinline__ void pool_k0_fusion0(
   }
 }
 
-// Product 2000 x 77 x 1000, by FMA in tiles of 128 x 128.
+// GEMM 2000 x 77 x 1000, by FMA in tiles of 128 x 128.
 __device__ __forceinline__ void pool_k0_fusion1(
     const int tile,
     const float* __restrict__ x_in,

@@ -4,7 +4,7 @@
 
 #include "graphc.cuh"
 
-// Running totals of 64 lines of 1024.
+// Cumulative sums of 64 lines of 1024.
 __device__ __forceinline__ void cumulative_sum_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,

@@ -304,7 +304,7 @@ __device__ __forceinline__ void table_weight_update_k3_fusion0(
   gc::store(&table_weight_update_out[at], astype_2);
 }
 
-// 512 chunks' totals of 64, 2 to a thread.
+// 512 chunk sums of 64, 2 to a thread.
 __device__ __forceinline__ void table_weight_update_k3_fusion1(
     const int tile,
     const float* __restrict__ table_in,
@@ -313,7 +313,7 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
   const int element = (tile * 256 + threadIdx.x) * 2;
   [[maybe_unused]] const int entry = element / 64;
   [[maybe_unused]] const int line = element % 64;
-  gc::Vector<float, 2> chunk_totals_0;
+  gc::Vector<float, 2> chunk_sum_0;
   const auto row = [&](const int at) {
     gc::Vector<float, 2> values;
     const auto table_0 = gc::load<2>(&table_in[at / 16 * 64 + line]);
@@ -327,9 +327,9 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
   const auto sums = segments.chunk_sum(entry, row);
   #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    chunk_totals_0[i] = sums[i];
+    chunk_sum_0[i] = sums[i];
   }
-  gc::store(&table_weight_update2_out[entry * 64 + line], chunk_totals_0);
+  gc::store(&table_weight_update2_out[entry * 64 + line], chunk_sum_0);
 }
 
 extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
@@ -357,7 +357,7 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
 #include "graphc.cuh"
 #include "scatter/segment_sum.cuh"
 
-// 65536 merged rows of 64, 4 to a thread.
+// 65536 segment sums of 64, 4 to a thread.
 __device__ __forceinline__ void table_weight_update_k4_fusion0(
     const int tile,
     const int* __restrict__ fault_flag_in,
@@ -380,7 +380,7 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
   const bool value_8 = bitwise_and_6 && gc::within(table_weight_update_7, 10000000);
   const int value_9 = gc::checked_index<int>(table_weight_update_7, int64_t(0), int64_t(10000000));
   const auto table_weight_10 = gc::load<4>(&table_weight_io[value_9 * 64 + line]);
-  gc::Vector<float, 4> put_11;
+  gc::Vector<float, 4> scatter_rows_11;
   const auto row = [&](const int at) {
     gc::Vector<float, 4> values;
     const auto table_0 = gc::load<4>(&table_in[at / 16 * 64 + line]);
@@ -403,10 +403,10 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
   const auto sums = segments.sum(entry, row, chunk);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    put_11[i] = table_weight_10[i] - 0.01f * sums[i];
+    scatter_rows_11[i] = table_weight_10[i] - 0.01f * sums[i];
   }
   if (value_8) {
-    gc::store(&table_weight_io[table_weight_update_7 * 64 + line], put_11);
+    gc::store(&table_weight_io[table_weight_update_7 * 64 + line], scatter_rows_11);
   }
 }
 

@@ -51,7 +51,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
   [[maybe_unused]] bool is_first = true;
   [[maybe_unused]] int advance;  // from this step's slices to the next one's
 
-  // Product 8 x 16 x 16, by 3 x TF32 mma.sync from registers in tiles of 16 x 32.
+  // GEMM 8 x 16 x 16, by 3xTF32 mma.sync from registers in tiles of 16 x 32.
   const auto matmul_stage = [&](
       const int tile,
       const int* __restrict__ step_now,
