@@ -18,7 +18,7 @@ from graphc.ops.formula import Elementwise
 from graphc.ops.passing import Cast, Copy
 from graphc.ops.random import Uniform
 from graphc.ops.scan import Carry, Scan, ScanSlice, ScanStep
-from graphc.ops.tuples import GetTupleElement
+from graphc.ops.tuples import GetTupleElement, TupleOp
 from tests.fuzz.scripts import extents
 from tests.fuzz.walking import Walk
 
@@ -125,6 +125,8 @@ class _Evaluation(Walk):
         if isinstance(op, Scan):
             return self._scan(node, op)
         operands = [self._known[x] for x in self._dag.operands(node)]
+        if op.name == "fused_attention":
+            return self._expanded(op, operands)
         if 0 in (shape := extents(type_.shape, self._trial.sizes)):
             self.is_wild = True
             return Dual(np.zeros(shape, _wide(type_.dtype)))
@@ -163,8 +165,8 @@ class _Evaluation(Walk):
                 return Dual(operands[0].value)
             case _ if op.name == "track" or isinstance(op, Copy):
                 return operands[0]
-            case _ if op.name in ("convolution", "fused_attention"):
-                return self._expanded(op, operands)
+            case _ if op.name == "convolution":
+                return self._expanded(op, operands)[0]
         value = np.asarray(op.reference(*(x.value for x in operands)))
         if dtype != dtypes.FLOAT64 or all(x.tangent is None for x in operands):
             return Dual(value)
@@ -177,16 +179,19 @@ class _Evaluation(Walk):
         """An op that mixes all its operands' elements keeps no zero apart from an infinity."""
         graph, leaves = Builder(), {f"x{n}": x.value for n, x in enumerate(operands)}
         inputs = [graph.input(name, x.shape, x.dtype) for name, x in leaves.items()]
+        is_tuple = isinstance(op, TupleOp)
         if 0 in (x.size for x in leaves.values()):
-            return Dual(np.zeros(op.infer(*(x.type for x in inputs)).shape))
+            type_ = op.infer(*(x.type for x in inputs))
+            return [Dual(np.zeros(x.shape)) for x in (type_.members if is_tuple else [type_])]
         pairs = zip(inputs, operands, strict=True)
         directions = {x.node: y.tangent for x, y in pairs if y.tangent is not None}
         inner = _Evaluation(graph.dag, leaves, self._trial, directions)
-        (result,) = inner.of([op.expanded(*inputs).node])
-        is_tame = all(np.isfinite(x).all() for x in (*directions.values(), result.value))
+        expanded = op.expanded(*inputs)
+        results = inner.of([x.node for x in (expanded if is_tuple else [expanded])])
+        is_tame = all(np.isfinite(x).all() for x in (*directions.values(), results[0].value))
         self.is_wild |= not is_tame or not all(np.isfinite(x.value).all() for x in operands[:3])
         self.largest = max(self.largest, inner.largest)
-        return result
+        return results
 
     def _scan(self, node, op):
         carries, ys = self._steps(node, op)
