@@ -9,7 +9,7 @@ from graphc.ir.scalar import Load, subexpressions
 
 
 class RegisterCache:
-    """Serves one sweep, whose loop over a tile has the extents `visits`, if they are known."""
+    """The registers that outlast a step, for a loop whose extents over a tile are `visits`."""
 
     def __init__(
         self,
@@ -18,17 +18,17 @@ class RegisterCache:
         visits: tuple[int, ...] | None,
         width: int,
     ) -> None:
-        self._part, self._registers, self._visits, self._width = fusion, registers, visits, width
+        self._fusion, self._registers, self._visits, self._width = fusion, registers, visits, width
         self._own: dict[int, str | None] = {}
 
     def fetch(self, load: Load, address: str, width: int, level: int) -> str | None:
         """The expression that stands for a load of `width` elements, made at a `writer.Level`."""
-        registers, fusion, node = self._registers, self._part, load.node
+        registers, fusion, node = self._registers, self._fusion, load.node
         is_indirect = next(subexpressions(load), None) is not None
         if registers is None or self._visits is None or load.guard or is_indirect:
             return None
         # In a reduction, one lane stores what all of them load.
-        is_own = node in fusion.overwrites.values() and fusion.group.lines is None
+        is_own = node in fusion.overwrites.values() and fusion.group.reduce_shape is None
         is_own &= width == self._width and node not in self._own
         if not (is_own or node in registers.fixed or node in registers.streamed):
             return None
@@ -49,5 +49,5 @@ class RegisterCache:
     def copy_of(self, member: int) -> str | None:
         """Where to keep a member's new value too, since the next step will not load it."""
         # If it has not been loaded by now it is never held, since no store would renew the copy.
-        name = self._own.setdefault(self._part.overwrites.get(member, -1), None)
+        name = self._own.setdefault(self._fusion.overwrites.get(member, -1), None)
         return None if name is None else f"{name}.elements"

@@ -88,7 +88,7 @@ class FusionTracer(Tracer):
 
 @dataclass
 class Kept:
-    """A value that one sweep leaves in registers for later ones."""
+    """A value that one loop leaves in registers for later ones."""
 
     text: Text
     words: int
@@ -97,9 +97,9 @@ class Kept:
 
 
 class Writer:
-    """Writes `roots`, and what they need, into one sweep or several.
+    """Writes `roots`, and what they need, into one loop or several.
 
-    With `steps`, the sweeps are unrolled loops of that many steps over the same elements, and
+    With `steps`, the loops are unrolled for that many steps over the same elements, and
     what one has computed stays in registers for the next.
     """
 
@@ -137,7 +137,7 @@ class Writer:
         return f"{spelling.identifier(label)}_{next(self._numbers)}"
 
     def peak_kept_words(self) -> int:
-        """The most registers that kept values take between two sweeps."""
+        """The most registers that kept values take between two loops."""
         return max(
             sum(kept.words for kept in self.kept.values() if kept.first <= number < kept.last)
             for number in range(len(self.loops))
@@ -155,7 +155,7 @@ class VectorLoop:
         visits: tuple[int, ...] | None,
     ) -> None:
         self.width = width
-        self._holder = RegisterCache(writer.fusion, writer.buffers.registers, visits, width)
+        self._cache = RegisterCache(writer.fusion, writer.buffers.registers, visits, width)
         self.early: list[Statement] | None = None
         self.setup: list[Statement] = []
         self.before: list[Statement] = []
@@ -191,7 +191,7 @@ class VectorLoop:
         """Stores follow all the loads of their vector, so they may overwrite what was loaded."""
         writer, value = self._writer, self.value(scalar)
         pointer = writer.buffers[node]
-        held = self._holder.copy_of(node)
+        held = self._cache.copy_of(node)
         if self.width == 1:
             self.after.append(Assign(f"{pointer}[{self.offset(offset)}]", value.code))
             self.after += [Assign(f"{held}[0]", value.code)] if held else []
@@ -304,7 +304,7 @@ class VectorLoop:
         address = self._address(self._writer.buffers[load.node], start, level)
         condition = self._guard(load.guard, level).code if load.guard else None
         name = self._writer.fresh_name(load.node)
-        if held := self._holder.fetch(load, address, self.width, level):
+        if held := self._cache.fetch(load, address, self.width, level):
             self._add(level, Let("auto", name, held), load)
         else:
             self._add(level, LoadVector(name, self.width, address, condition), load)
@@ -322,7 +322,7 @@ class VectorLoop:
             case Load():
                 offset = self._index(scalar.offset, level).code
                 text = Text(f"{self._writer.buffers[scalar.node]}[{offset}]")
-                if held := self._holder.fetch(scalar, f"&{text.code}", 1, level):
+                if held := self._cache.fetch(scalar, f"&{text.code}", 1, level):
                     return Text(f"{held}[0]")
                 text = call("float", text) if scalar.dtype in dtypes.HALVES else text
                 if not scalar.guard:

@@ -201,7 +201,7 @@ class _Fuser:
         dag = self.dag
         reads = [read for read in group.reads if read.source == state]
         if reads and dag[state].type.count != group.elements:
-            # All the threads of a line read its value, and a slow one may still be storing.
+            # All the threads of a row read its value, and a slow one may still be storing.
             full = (node for node in group.members if dag[node].type.count == group.elements)
             if any(map(self._is_written, full)):
                 return False

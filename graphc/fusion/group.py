@@ -33,19 +33,19 @@ class Read:
     def is_of_same_element(self, dag: Dag) -> bool:
         return dag[self.source].type.count == self.visits and self.offset == self.element
 
-    def is_of_own_line(self, dag: Dag, lines: ReduceShape | None) -> bool:
+    def is_of_own_row(self, dag: Dag, shape: ReduceShape | None) -> bool:
         count = dag[self.source].type.count
-        if lines is None or (count, self.visits) != (lines.count, lines.elements):
+        if shape is None or (count, self.visits) != (shape.count, shape.elements):
             return False
-        outer = self.element // (lines.length * lines.inner)
-        return self.offset == outer * lines.inner + self.element % lines.inner
+        outer = self.element // (shape.length * shape.inner)
+        return self.offset == outer * shape.inner + self.element % shape.inner
 
 
 @dataclass(frozen=True)
 class FusionGroup:
-    """A map over `elements`; or reductions of `lines`, with maps; or an anchor and its epilogue.
+    """A map over `elements`; or reductions of rows, with maps; or an anchor and its epilogue.
 
-    Every member has either all the elements, or one for each line. All visit them in row-major
+    Every member has either all the elements, or one for each row. All visit them in row-major
     order, so a member can take another's value from a register.
     """
 
@@ -53,7 +53,7 @@ class FusionGroup:
     leader: int  # the member whose kernel family computes the group
     reads: tuple[Read, ...]
     elements: int
-    lines: ReduceShape | None = None
+    reduce_shape: ReduceShape | None = None
     anchor: int | None = None
     pin: str | int | None = None
 
@@ -76,9 +76,9 @@ class FusionGroup:
         others = [x for x in behind if x not in loaded]
         others += dag.back_to(stored, operands[:-1]) if op.writes_in_place else ()
         reads += [Read(x, 0, None) for x in others if x in stored]
-        lines = op.lines(dag[node].type) if is_reduction else None
+        shape = op.reduce_shape(dag[node].type) if is_reduction else None
         anchor = root if op.kind is Kind.ANCHOR else None
-        return FusionGroup((root,), root, tuple(reads), count, lines, anchor, site.context)
+        return FusionGroup((root,), root, tuple(reads), count, shape, anchor, site.context)
 
     @property
     def sources(self) -> list[int]:
@@ -87,7 +87,7 @@ class FusionGroup:
 
     @property
     def is_map(self) -> bool:
-        return self.lines is None and self.anchor is None
+        return self.reduce_shape is None and self.anchor is None
 
     def is_epilogue_of(self, host: FusionGroup) -> bool:
         """Whether it is a map over the same elements as `host`."""
@@ -101,7 +101,7 @@ class FusionGroup:
         for reader, writer in ((self, other), (other, self)):
             for read in reader.reads:
                 if read.source in writer.members and not (
-                    read.is_of_same_element(dag) or read.is_of_own_line(dag, host.lines)
+                    read.is_of_same_element(dag) or read.is_of_own_row(dag, host.reduce_shape)
                 ):
                     return None
         members = tuple(sorted(self.members + other.members))

@@ -129,19 +129,19 @@ class Op:
         return None
 
     def shard(self, *slot_split_operands: Any, **_: Any) -> Partition | None:
-        """Say how to work on pieces when operand `slot` is `split`. None if it must be gathered."""
+        """Say how to work on shards when operand `slot` is `split`. None if it must be gathered."""
         return None
 
-    def shifted(self, *start_pieces: Any, **_: Any) -> Any:
-        """Build the result from a piece that begins at `start`, if the partition `is_shifted`."""
+    def shifted(self, *start_shards: Any, **_: Any) -> Any:
+        """Build the result from a shard that begins at `start`, if the partition `is_shifted`."""
         raise NotImplementedError
 
     def lower(self, at: Element) -> Scalar:
         """Return the expression for one element of a view or a map."""
         raise NotImplementedError
 
-    def lines(self, x: TensorType) -> ReduceShape:
-        """Return the lines of its operand along which a reduction or a cumulative sum runs."""
+    def reduce_shape(self, x: TensorType) -> ReduceShape:
+        """Return the operand's shape as a reduction or a cumulative sum sees it."""
         raise NotImplementedError
 
     def rereads(self, slot: int) -> bool:
@@ -161,7 +161,7 @@ class Op:
         return of_operands
 
     def resized(self, shape: Shape) -> Op:
-        """Return this op for a piece of the result that has `shape`."""
+        """Return this op for a shard of the result that has `shape`."""
         changes: dict[str, Any] = {"shape": shape} if "shape" in self.attributes else {}
         return dataclasses.replace(self, **changes) if changes else self
 

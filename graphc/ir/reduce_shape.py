@@ -11,7 +11,7 @@ from graphc.ir.types import TensorType
 
 @dataclass(frozen=True)
 class ReduceShape:
-    """An array seen as (outer, length, inner): outer * inner lines along the middle axis."""
+    """An array seen as (outer, length, inner): outer * inner rows along the middle axis."""
 
     outer: int
     length: int
@@ -30,7 +30,7 @@ class ReduceShape:
     def elements(self) -> int:
         return self.count * self.length
 
-    def offset(self, line: Index, along: Index) -> Index:
-        """Return the offset in the array of element `along` of a line."""
-        position = line // self.inner, along, line % self.inner
+    def offset(self, row: Index, along: Index) -> Index:
+        """Return the offset in the array of element `along` of a row."""
+        position = row // self.inner, along, row % self.inner
         return flatten(position, (self.outer, self.length, self.inner))

@@ -1,4 +1,4 @@
-"""How a value lies on several contexts, and how an op can work on such pieces."""
+"""How a value lies on several contexts, and how an op can work on such shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Split:
 
     @staticmethod
     def evenly(axis: int, extent: int, count: int) -> Split:
-        """Split `extent` into `count` pieces, as `np.array_split` does."""
+        """Split `extent` into `count` shards, as `np.array_split` does."""
         return Split(axis, tuple(extent // count + (i < extent % count) for i in range(count)))
 
     @property
@@ -32,11 +32,11 @@ class Split:
     def shape_of(self, shape: tuple[int, ...], index: int) -> tuple[int, ...]:
         return with_axis(shape, self.axis, self.sizes[index])
 
-    def whole_shape(self, piece: tuple[int, ...]) -> tuple[int, ...]:
-        return with_axis(piece, self.axis, sum(self.sizes))
+    def whole_shape(self, shard: tuple[int, ...]) -> tuple[int, ...]:
+        return with_axis(shard, self.axis, sum(self.sizes))
 
     def is_contiguous(self, shape: tuple[int, ...]) -> bool:
-        """Whether each piece is one stretch of the whole array's memory."""
+        """Whether each shard is one stretch of the whole array's memory."""
         return all(extent == 1 for extent in shape[: self.axis])
 
 
@@ -53,7 +53,7 @@ REPLICATED, PARTIAL = Unsplit.REPLICATED, Unsplit.PARTIAL
 
 @dataclass(frozen=True)
 class Partition:
-    """Shardings of an op's operands and result, under which each context works on its pieces."""
+    """Shardings of an op's operands and result, under which each context works on its shards."""
 
     operands: tuple[Sharding, ...]
     result: Sharding

@@ -1,1 +1,1 @@
-"""From a fused part to a layout, and from layouts to CUDA source. One module a family."""
+"""The kernel families, a folder each: from a fusion to its config, and from that to CUDA."""

@@ -18,7 +18,7 @@ from graphc.kernels.source import DeviceFunction
 from graphc.loops.op import FIRST, STEP, LoopBody, Sliced, operands_and_results
 from graphc.ops.creation import Input
 
-_MOST_PEELED_PARTS = 4  # a copy of the first step doubles the code
+_MOST_PEELED_FUSIONS = 4  # a copy of the first step doubles the code
 
 
 class Scope(Enum):
@@ -139,12 +139,12 @@ class PersistentConfig(KernelConfig):
         return 0 if self.scope is Scope.BLOCK else self.own_bytes
 
     @property
-    def parts_shared_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         return -(-max(each.config.shared_bytes for each in self.fusions) // 16) * 16
 
     @property
     def shared_bytes(self) -> int:
-        return self.parts_shared_bytes + self.own_bytes - self.workspace + sum(self.mailed.values())
+        return self.stage_bytes + self.own_bytes - self.workspace + sum(self.mailed.values())
 
     def has_user_code(self, fusion: Fusion) -> bool:
         return any(each.config.has_user_code(each.fusion) for each in self.fusions)
@@ -184,7 +184,7 @@ class _LoopWriter:
         carries = self._name_carries()
         self._name_the_rest()
         registers = Registers(self.body.given(Input), self.body.given(Sliced))
-        stages = [[self._part(each, registers) for each in stage] for stage in self.config.stages]
+        stages = [[self._fusion(each, registers) for each in stage] for stage in self.config.stages]
         return {
             "pointers": self.pointers,
             "mailboxes": list(self.mailboxes.values()),
@@ -192,7 +192,7 @@ class _LoopWriter:
             "stages": stages,
             "first_step": self.operands.get(FIRST),
             "peels": bool(registers.declarations)
-            and len(self.config.fusions) <= _MOST_PEELED_PARTS,
+            and len(self.config.fusions) <= _MOST_PEELED_FUSIONS,
             **carries,
         }
 
@@ -202,7 +202,7 @@ class _LoopWriter:
     def _own(self, key: Hashable, type_: TensorType) -> str:
         memory, offset = self.workspace, self.config.offsets[key]
         if self.config.scope is Scope.BLOCK:
-            memory, offset = "gc::shared<char>()", offset + self.config.parts_shared_bytes
+            memory, offset = "gc::shared<char>()", offset + self.config.stage_bytes
         return f"gc::place<{spelling.storage_type(type_.dtype)}>({memory}, {offset}, {type_.count})"
 
     def _declare(self, label: str, suffix: str, start: str, type_: TensorType, moves: bool) -> str:
@@ -244,7 +244,7 @@ class _LoopWriter:
             f"gc::Mailbox<{storage}, {type_.count}>",
             self._fresh(key, "next"),
             f"gc::place<uint64_t>({self.workspace}, {config.offsets[key, 1]})",
-            f"gc::place<{storage}>(gc::shared<char>(), {config.parts_shared_bytes + sum(earlier)})",
+            f"gc::place<{storage}>(gc::shared<char>(), {config.stage_bytes + sum(earlier)})",
             self.operands[key],
         )
         self.names |= {old: self._fresh(key, "now"), new: box.name}
@@ -278,7 +278,7 @@ class _LoopWriter:
                 label, type_ = label_of(dag, node), dag[node].type
                 self.names[node] = self._declare(label, "now", self._own(node, type_), type_, False)
 
-    def _part(self, staged: Staged, registers: Registers) -> dict[str, Any]:
+    def _fusion(self, staged: Staged, registers: Registers) -> dict[str, Any]:
         fusion, config = staged.placed.fusion, staged.placed.config
         buffers = Buffers(self.names, registers if staged.holds else None)
         loaded = {read.source for read in fusion.group.reads if read.visits}

@@ -48,5 +48,5 @@ def in_stretches(loop: Outlined, earlier: PersistentConfig, last: PersistentConf
         results = apply_loop(graph, strategy, [own[key] for key in keys])
         operands |= zip(strategy.body.returned, results, strict=False)
         stacks[first] = results[len(strategy.body.returned) :]
-    pieces = zip(*(stacks[first] for first in sorted(stacks)), strict=True)
-    return [*(operands[key] for key in body.returned), *(concat(each, 0) for each in pieces)]
+    stretches = zip(*(stacks[first] for first in sorted(stacks)), strict=True)
+    return [*(operands[key] for key in body.returned), *(concat(each, 0) for each in stretches)]

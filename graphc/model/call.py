@@ -20,7 +20,7 @@ from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Plan
 from graphc.schedule.ranks import rank_plan
 
-_UNUSED = -1  # a spare slot takes the pieces that nothing touches
+_UNUSED = -1  # a spare slot takes the shards that nothing touches
 
 
 class ScratchPool:
@@ -84,8 +84,8 @@ class LoadedPlan:
         self._outputs = []
         for binding, (dtype, shape) in zip(plan.outputs, plan.output_types, strict=True):
             numbers, spread = resolved(binding)
-            pieces = list(zip(numbers, binding.contexts, spread.shapes(shape), strict=True))
-            self._outputs.append((pieces, dtypes.as_dtype(dtype), spread.split))
+            shards = list(zip(numbers, binding.contexts, spread.shapes(shape), strict=True))
+            self._outputs.append((shards, dtypes.as_dtype(dtype), spread.split))
         self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in plan.flags]
         self._fresh, self._scratch = (
             [(n, contexts[x.context], x.nbytes) for n, x in enumerate(plan.regions) if x.use is use]
@@ -117,10 +117,10 @@ class LoadedPlan:
             check = store.faults.follow(flag, events[signal_on])
         return [
             joined(
-                [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in pieces],
+                [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards],
                 split,
             )
-            for pieces, dtype, split in self._outputs
+            for shards, dtype, split in self._outputs
         ]
 
     def _gather(self, inputs: Inputs, scratch: ScratchPool) -> list[Any]:

@@ -142,8 +142,8 @@ class DistributedRunner(Runner):
         """Return every rank's target. Its autotuning results come too: their files are local."""
         own = target_of(self.contexts[0], self._link.reserved_multiprocessors)
         name = f"rank {self._group.rank} ({own.name})"
-        tuned = None if own.winners is None else dict(own.winners)
-        return self._group.share("describes its context", replace(own, name=name, winners=tuned))
+        tuned = None if own.tuned is None else dict(own.tuned)
+        return self._group.share("describes its context", replace(own, name=name, tuned=tuned))
 
 
 def _checksum(inputs: Sequence[Array | np.ndarray]) -> int:

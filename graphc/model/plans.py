@@ -38,7 +38,7 @@ class PlanCache(LruCache[Plan]):
     """One program's plans. Autotuning clears it, so its results are no part of a key."""
 
     def plan(self, computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-        hardware = (replace(target, winners=None) for target in targets)
+        hardware = (replace(target, tuned=None) for target in targets)
         key = *hardware, *setting.sizes.values(), *setting.given.items(), setting.repetition
         return self.lookup(key, lambda: make_plan(computation, setting, targets))
 

@@ -1,4 +1,4 @@
-"""Keeping the ranks' copies and pieces of a graph's state in agreement. Rank 0's value counts."""
+"""Keeping the ranks' copies and shards of a graph's state in agreement. Rank 0's value counts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _Replicated(Protocol):
 
     def peek(self, name: str) -> np.ndarray: ...
 
-    def put(self, name: str, data: np.ndarray, piece: Split | None) -> None: ...
+    def put(self, name: str, data: np.ndarray, split: Split | None) -> None: ...
 
 
 class Replicas:
@@ -50,7 +50,7 @@ class Replicas:
         self._changed.update(name for name in names if name in self._splits)
 
     def takes_over(self, name: str, new_value: Callable[[], np.ndarray]) -> bool:
-        """Note an assignment. One to split state is kept here, since the store holds a piece."""
+        """Note an assignment. One to split state is kept here, since the store holds a shard."""
         if not self.is_split(name):
             self.note_changes([name])
         elif self.group.rank == 0:
@@ -92,9 +92,9 @@ class Replicas:
     def whole(self, name: str) -> np.ndarray:
         """Return the whole value of split state, which stays split. Collective."""
         self.reconcile(purpose := f"reads {name!r}, which is split among the ranks,")
-        piece, split = self._store.peek(name), self._splits[name]
+        shard, split = self._store.peek(name), self._splits[name]
         assert split is not None
-        return np.concatenate(self.group.share(purpose, piece), split.axis)
+        return np.concatenate(self.group.share(purpose, shard), split.axis)
 
     def export(self, names: Iterable[str], save: Callable[[Iterator[Any]], None]) -> None:
         """Have rank 0 save the state. Collective: no rank goes on before it has."""
@@ -113,10 +113,10 @@ class Replicas:
         """Return a state's whole value on rank 0, and None on the others. Collective."""
         if (split := self._splits.get(name)) is None:
             return None if self.group.rank else self._store.peek(name)
-        piece = self._store.peek(name)
+        shard = self._store.peek(name)
         with self.group.together(f"gathers {name!r}") as comm:
-            pieces = comm.gather(piece)
-        return None if self.group.rank else np.concatenate(pieces, split.axis)
+            shards = comm.gather(shard)
+        return None if self.group.rank else np.concatenate(shards, split.axis)
 
     def _hand_out(self, name: str, whole: np.ndarray | None, split: Split | None) -> None:
         rank = self.group.rank

@@ -19,9 +19,9 @@ def output_sharding(value: Value, sizes: Mapping[str, int], rows: Sequence[int])
     """Return a split along the first size that the ranks' rows add up to, such as 3 * batch."""
     for axis in batch_axes(value.shape):
         size = value.shape[axis]
-        pieces = tuple(dims.evaluate(size, {**sizes, BATCH: count}) for count in rows)
-        if sum(pieces) == dims.evaluate(size, sizes):
-            return Split(axis, pieces)
+        shards = tuple(dims.evaluate(size, {**sizes, BATCH: count}) for count in rows)
+        if sum(shards) == dims.evaluate(size, sizes):
+            return Split(axis, shards)
     return REPLICATED
 
 

@@ -180,9 +180,9 @@ class Store:
         """Return what this process holds of a piece of state, which may be a rank's shard."""
         return self._lend(name).numpy() if name in self._held else self._initial(name)
 
-    def put(self, name: str, data: np.ndarray, piece: Split | None) -> None:
+    def put(self, name: str, data: np.ndarray, split: Split | None) -> None:
         """Set what `peek` returns. The data stays on the host until a program needs it."""
-        self._hold(name, data, Spread((registry.one_context("cpu"),), piece))
+        self._hold(name, data, Spread((registry.one_context("cpu"),), split))
 
     def close(self) -> None:
         with self.lock:
@@ -252,8 +252,8 @@ class Store:
         earlier = [view() for view in lent] or [None] * len(buffers)
         views = [view or x.view(0, x.nbytes) for view, x in zip(earlier, buffers, strict=True)]
         lent[:] = list(map(weakref.ref, views))
-        pieces = zip(views, spread.shapes(type_.extents), strict=True)
-        shards = [Array(x, shape, type_.dtype, x.context.record()) for x, shape in pieces]
+        pairs = zip(views, spread.shapes(type_.extents), strict=True)
+        shards = [Array(x, shape, type_.dtype, x.context.record()) for x, shape in pairs]
         return joined(shards, spread.split)
 
 

@@ -37,7 +37,7 @@ class Reduce(Op):
     def identity(self, dtype: DType) -> Any:
         return getattr(np, self.combine).identity
 
-    def lines(self, x: TensorType) -> ReduceShape:
+    def reduce_shape(self, x: TensorType) -> ReduceShape:
         return ReduceShape.along(x, self.axis[0], self.axis[-1])
 
     def infer(self, x: TensorType) -> TensorType:
@@ -138,7 +138,7 @@ class AllTrue(Reduce):
 class CumulativeSum(slicing.AlongAxis):
     name, kind = "cumulative_sum", Kind.ANCHOR
 
-    def lines(self, x: TensorType) -> ReduceShape:
+    def reduce_shape(self, x: TensorType) -> ReduceShape:
         return ReduceShape.along(x, self.axis, self.axis)
 
     def infer(self, x: TensorType) -> TensorType:

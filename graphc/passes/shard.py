@@ -36,11 +36,11 @@ _RELUCTANCE = 1000  # to move a value away from a split that the user asked for
 
 @dataclass(frozen=True)
 class Sharded:
-    """A sharded computation, with a leaf or a result for each piece of the original's."""
+    """A sharded computation, with a leaf or a result for each shard of the original's."""
 
     computation: Computation
     storage: Storage
-    outputs: tuple[tuple[Sharding, int], ...]  # how each lies, and in how many pieces
+    outputs: tuple[tuple[Sharding, int], ...]  # how each lies, and in how many shards
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Optimized:
     sharded: Sharded | None
 
 
-def piece_key(name: str, number: int) -> str:
+def shard_key(name: str, number: int) -> str:
     return f"{name}[{number}]"
 
 
@@ -72,16 +72,16 @@ def shard(
     updates: dict[str, Value] = {}
     outputs, shardings = [], []
     for name, node in computation.updates.items():
-        pieces = sharder.deliver(node, storage.of_state(name))
-        updates |= {piece_key(name, number): piece for number, piece in enumerate(pieces)}
+        shards = sharder.deliver(node, storage.of_state(name))
+        updates |= {shard_key(name, number): x for number, x in enumerate(shards)}
     for position, node in enumerate(computation.outputs):
         is_flag = position >= len(computation.outputs) - flags
         sharding = sharder.natural[node] if delivered is None or is_flag else delivered[position]
         sharding = REPLICATED if sharding is PARTIAL else sharding
-        pieces = sharder.deliver(node, sharding)
-        pieces = pieces[:1] if is_flag and delivered is None else pieces
-        shardings.append((sharding, len(pieces)))
-        outputs += pieces
+        shards = sharder.deliver(node, sharding)
+        shards = shards[:1] if is_flag and delivered is None else shards
+        shardings.append((sharding, len(shards)))
+        outputs += shards
     return Sharded(Draft(sharder.graph, outputs, updates).finish(), storage, tuple(shardings))
 
 
@@ -104,7 +104,7 @@ class _Sharder:
         self.dag, self.count, self.storage = computation.dag, count, storage
         self.graph = Builder()
         self.natural: dict[int, Sharding] = {}  # how each node comes out
-        self._pieces: dict[tuple[int, Sharding], list[Value]] = {}
+        self._shards: dict[tuple[int, Sharding], list[Value]] = {}
         self._combine: dict[int, str] = {}  # of the partial nodes
         self._unreduced: dict[int, None] = {}
         self._asked_for: set[int] = set()
@@ -126,33 +126,33 @@ class _Sharder:
             self._apply(node, Partition((), self._scans.of_carry(op)))
         elif isinstance(op, Shard):
             wanted = self._hinted(op, operands[0])
-            self._record(node, wanted, self.pieces(operands[0], wanted), is_asked_for=op.is_firm)
+            self._record(node, wanted, self.shards(operands[0], wanted), is_asked_for=op.is_firm)
         elif self._keeps_partial(op, operands):
             for operand in operands:
                 self._unreduced.pop(operand, None)
             self._combine[node] = self._combine[operands[0]]
             self._apply(node, Partition((PARTIAL,) * len(operands), PARTIAL))
         elif isinstance(op, Like) and self.natural[operands[0]] is PARTIAL:
-            pieces = [self.graph.apply(op.as_full(type_)) for _ in self._contexts()]
-            self._record(node, REPLICATED, pieces)
+            shards = [self.graph.apply(op.as_full(type_)) for _ in self._contexts()]
+            self._record(node, REPLICATED, shards)
         else:
             self._combine[node] = op.combine
             self._partition(node)
 
-    def pieces(self, node: int, wanted: Sharding) -> list[Value]:
+    def shards(self, node: int, wanted: Sharding) -> list[Value]:
         """Return the node's value on each context, lying as `wanted`."""
-        if (node, wanted) not in self._pieces:
+        if (node, wanted) not in self._shards:
             if self.dag[node].loops and self.natural[node] is not REPLICATED:
                 self._scans.repeat_whole(self.dag[node].loops)
             if self.natural[node] is PARTIAL and wanted is REPLICATED:
                 self._all_reduce(self._bucket_of(node))
             else:
-                self._pieces[node, wanted] = self._convert(node, wanted)
-        return self._pieces[node, wanted]
+                self._shards[node, wanted] = self._convert(node, wanted)
+        return self._shards[node, wanted]
 
     def deliver(self, node: int, wanted: Sharding) -> list[Value]:
         with self.graph.building(self.dag[node].site):
-            return [materialize(piece) for _, piece in beside(self.pieces(node, wanted))]
+            return [materialize(x) for _, x in beside(self.shards(node, wanted))]
 
     def _contexts(self) -> Iterator[int]:
         for number in range(self.count):
@@ -160,9 +160,9 @@ class _Sharder:
                 yield number
 
     def _record(
-        self, node: int, sharding: Sharding, pieces: list[Value], is_asked_for: bool = False
+        self, node: int, sharding: Sharding, shards: list[Value], is_asked_for: bool = False
     ) -> None:
-        self.natural[node], self._pieces[node, sharding] = sharding, pieces
+        self.natural[node], self._shards[node, sharding] = sharding, shards
         if sharding is PARTIAL:
             if self.dag[node].loops:
                 self._scans.repeat_whole(self.dag[node].loops)
@@ -173,13 +173,13 @@ class _Sharder:
     def _add_leaf(self, node: int, op: Input | State) -> None:
         is_state = isinstance(op, State)
         sharding = self.storage.of_state(op.key) if is_state else self.storage.of_input(op.key)
-        pieces = [
+        shards = [
             self.graph.apply(
-                type(op)(piece_key(op.key, n), self._local(node, sharding, n).shape, op.dtype)
+                type(op)(shard_key(op.key, n), self._local(node, sharding, n).shape, op.dtype)
             )
             for n in self._contexts()
         ]
-        self._record(node, sharding, pieces, is_asked_for=is_state)
+        self._record(node, sharding, shards, is_asked_for=is_state)
 
     def _add_scan(self, node: int, op: Scan) -> None:
         operands = self.dag.operands(node)
@@ -243,13 +243,13 @@ class _Sharder:
         def bytes_moved(partition: Partition) -> int:
             moved = dag[node].type.nbytes if partition.result is PARTIAL else 0
             for operand, wanted in zip(operands, partition.operands, strict=True):
-                if not any((operand, each) in self._pieces for each in (wanted, REPLICATED)):
+                if not any((operand, each) in self._shards for each in (wanted, REPLICATED)):
                     weight = _RELUCTANCE if operand in self._asked_for else 1
                     moved += weight * dag[operand].type.nbytes
             return moved
 
         def is_possible(partition: Partition) -> bool:
-            """An op that takes a partial operand adds the pieces, so they must be a sum's."""
+            """An op that takes a partial operand adds the shards, so they must be a sum's."""
             pairs = zip(operands, partition.operands, strict=True)
             partial = (x for x, wanted in pairs if wanted is self.natural[x] is PARTIAL)
             return all(self._combine[x] == "add" for x in partial)
@@ -262,40 +262,40 @@ class _Sharder:
         # The rows of a split table go on to the contexts that have their indices.
         homes = [offer.result for offer in offers if isinstance(offer.result, Split)]
         if best.is_shifted and best.result is PARTIAL and homes:
-            self._record(node, homes[0], self.pieces(node, homes[0]))
+            self._record(node, homes[0], self.shards(node, homes[0]))
 
     def _apply(self, node: int, partition: Partition) -> None:
         op, operands = self.dag[node].op, self.dag.operands(node)
-        arguments = list(map(self.pieces, operands, partition.operands))
-        pieces = []
+        arguments = list(map(self.shards, operands, partition.operands))
+        shards = []
         for number in self._contexts():
             own = [each[number] for each in arguments]
             type_ = self._local(node, partition.result, number)
             if op.kind is Kind.REDUCTION and own[0].size == 0:
-                pieces.append(op.on_empty(type_, *own))
+                shards.append(op.on_empty(type_, *own))
             elif partition.is_shifted and isinstance(split := partition.operands[0], Split):
-                pieces.append(op.shifted(split.ranges[number].start, *own))
+                shards.append(op.shifted(split.ranges[number].start, *own))
             else:
-                pieces.append(self.graph.apply(op.resized(type_.shape), *own))
+                shards.append(self.graph.apply(op.resized(type_.shape), *own))
         follows = any(
             operand in self._asked_for and wanted == self.natural[operand]
             for operand, wanted in zip(operands, partition.operands, strict=True)
         )
-        self._record(node, partition.result, pieces, follows)
+        self._record(node, partition.result, shards, follows)
 
     def _convert(self, node: int, wanted: Sharding) -> list[Value]:
         natural = self.natural[node]
-        own = self._pieces[node, natural]
+        own = self._shards[node, natural]
         if wanted is PARTIAL:
-            first, type_ = self.pieces(node, REPLICATED)[0], self.dag[node].type
+            first, type_ = self.shards(node, REPLICATED)[0], self.dag[node].type
             return [
                 self.graph.zeros(type_.shape, type_.dtype) if n else first for n in self._contexts()
             ]
         if not isinstance(wanted, Split):
             assert isinstance(natural, Split)
             return collective.all_gather(own, natural.axis)
-        if (node, REPLICATED) in self._pieces:
-            return collective.split(self._pieces[node, REPLICATED], wanted)
+        if (node, REPLICATED) in self._shards:
+            return collective.split(self._shards[node, REPLICATED], wanted)
         if isinstance(natural, Split):
             return collective.resplit(own, natural, wanted)
         self._unreduced.pop(node, None)
@@ -319,13 +319,13 @@ class _Sharder:
         bucket.sort(key=lambda node: -(counts[node] & -counts[node]))  # keeps vectors aligned
         with self.graph.building(compiler_site("all-reduce")):
             packed = [
-                concat([reshape(self._pieces[node, PARTIAL][n], counts[node]) for node in bucket])
+                concat([reshape(self._shards[node, PARTIAL][n], counts[node]) for node in bucket])
                 for n in self._contexts()
             ]
             totals, start = collective.all_reduce(packed, self._combine[bucket[0]]), 0
             for node in bucket:
                 self._unreduced.pop(node, None)
-                self._pieces[node, REPLICATED] = [
+                self._shards[node, REPLICATED] = [
                     reshape(narrow(total, 0, start, counts[node]), self.dag[node].type.shape)
                     for _, total in beside(totals)
                 ]

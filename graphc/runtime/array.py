@@ -26,7 +26,7 @@ from graphc.runtime.keys import contiguous_window, is_integer, wrapped
 
 
 class Spread(NamedTuple):
-    """Where an array lies: in pieces, or whole on each context."""
+    """Where an array lies: in shards, or whole on each context."""
 
     contexts: tuple[Context, ...]
     split: Split | None = None
@@ -354,8 +354,8 @@ def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
     if isinstance(data, Array) and data.spread == spread:
         return data
     check = data.check if isinstance(data, Array) else None
-    pieces = zip(buffers_for(data, spread), spread.shapes(data.shape), strict=True)
-    shards = [Array(x, shape, data.dtype, x.context.record(), check) for x, shape in pieces]
+    pairs = zip(buffers_for(data, spread), spread.shapes(data.shape), strict=True)
+    shards = [Array(x, shape, data.dtype, x.context.record(), check) for x, shape in pairs]
     return joined(shards, spread.split)
 
 
@@ -373,8 +373,8 @@ def buffers_for(data: Array | np.ndarray, spread: Spread, copy: bool = False) ->
         data = data.numpy()
     if split is None:
         return [context.upload(data) for context in contexts]
-    pieces = np.split(data, [each.stop for each in split.ranges[:-1]], split.axis)
-    return [context.upload(piece) for context, piece in zip(contexts, pieces, strict=True)]
+    shards = np.split(data, [each.stop for each in split.ranges[:-1]], split.axis)
+    return [context.upload(shard) for context, shard in zip(contexts, shards, strict=True)]
 
 
 def duplicate(buffer: Buffer) -> Buffer:

@@ -60,7 +60,7 @@ def _evaluator(kernel: Kernel) -> Evaluator:
 class _Evaluation:
     def __init__(self, fusion: Fusion, kernel: Kernel) -> None:
         dag = fusion.dag
-        self._part = fusion
+        self._fusion = fusion
         self._buffers = {
             node: (kernel.spans[node], dag[node].type) for node in fusion.reads + fusion.writes
         }
@@ -89,23 +89,23 @@ class _Evaluation:
 
     def run(self, regions: Sequence[Buffer]) -> None:
         memory = {node: self._array(node, regions) for node in self._buffers}
-        values = {node: memory[node] for node in self._part.reads}
+        values = {node: memory[node] for node in self._fusion.reads}
         for node, evaluate, operands, finished in self._steps:
             values[node] = evaluate(*(values[operand] for operand in operands))
             for operand in finished:
                 del values[operand]
         # A result may be a view of state that another result is about to replace.
-        replaced = [memory[node] for node in self._part.overwrites]
+        replaced = [memory[node] for node in self._fusion.overwrites]
         for node in self._stored:
             if any(np.may_share_memory(values[node], state) for state in replaced):
                 values[node] = values[node].copy()
         for node in self._stored:
             memory[node][...] = values[node]
         for node, scatter in self._scatters:
-            scatter.write(memory[node], *(values[x] for x in self._part.dag.operands(node)[1:]))
+            scatter.write(memory[node], *(values[x] for x in self._fusion.dag.operands(node)[1:]))
 
     def _array(self, node: int, regions: Sequence[Buffer]) -> np.ndarray:
         (region, offset, _), type_ = self._buffers[node]
-        if node in self._part.stepped:
-            offset += int(self._array(self._part.dag.operands(node)[-1], regions)) * type_.nbytes
+        if node in self._fusion.stepped:
+            offset += int(self._array(self._fusion.dag.operands(node)[-1], regions)) * type_.nbytes
         return np.ndarray(type_.extents, type_.dtype, bytes_of(regions[region]), offset)

@@ -24,7 +24,7 @@ from graphc.fusion.fuser import FusedGraph
 from graphc.ir.sharding import REPLICATED, Sharding, Split
 from graphc.kernels.source import KernelCode, arguments_of, structure_of
 from graphc.passes.guard import FLAG_OUTPUTS
-from graphc.passes.shard import Optimized, piece_key
+from graphc.passes.shard import Optimized, shard_key
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.memory import MemoryMap
@@ -68,7 +68,7 @@ def assemble(
         updated = [
             name
             for name in sharded.storage.states
-            if any(piece_key(name, n) in computation.updates for n in range(count))
+            if any(shard_key(name, n) in computation.updates for n in range(count))
         ]
         states = _joined(states, sharded.storage.states, count)
     results, types = _outputs(list(_bindings(memory.regions, Use.OUTPUT).values()), optimized)
@@ -141,12 +141,12 @@ def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:
 
 
 def _joined(
-    pieces: Mapping[str, Binding], shardings: Mapping[str, Sharding], count: int
+    shards: Mapping[str, Binding], shardings: Mapping[str, Sharding], count: int
 ) -> dict[str, Binding]:
     """Return the bindings of whole arrays, whose shards the sharding pass made into leaves."""
     joined = {}
     for name, sharding in shardings.items():
-        own = [pieces.get(piece_key(name, number)) for number in range(count)]
+        own = [shards.get(shard_key(name, number)) for number in range(count)]
         if any(own):
             regions = tuple(each.regions[0] if each else None for each in own)
             joined[name] = Binding(regions, tuple(range(count)), _split_of(sharding))

@@ -24,7 +24,7 @@ class Target:
     speed: Speed
     memory: str  # contexts with equal names here copy to each other without crossing a bus
     memory_limit: int | None
-    winners: Mapping[str, str] | None = None  # of tuning
+    tuned: Mapping[str, str] | None = None  # each fusion's config that autotuning chose
 
 
 def fusion_seconds(fusion: Fusion, speed: Speed) -> float:

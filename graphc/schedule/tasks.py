@@ -108,7 +108,7 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
         if isinstance(strategy_of(fusion), ReplayStrategy):
             add(Task(context, [], reads, writes, seconds, replays=fusion))
         else:
-            body = DeviceFunction(fusion, choose_config(fusion, target.card, target.winners))
+            body = DeviceFunction(fusion, choose_config(fusion, target.card, target.tuned))
             add(Task(context, [body], reads, writes, seconds))
         origins |= dict.fromkeys(fusion.writes, context)
     return tasks

@@ -18,7 +18,7 @@ _LOWERED = {
     "recycling": {"fusion.fuser._RECYCLED_BYTES": 16, "fusion.order._NEGLIGIBLE_BYTES": 0},
     "splits": {
         "kernels.reduce.split._BLOCK_LIMIT": 32,
-        "kernels.reduce.split._LEAST_PIECE": 8,
+        "kernels.reduce.split._LEAST_SPLIT": 8,
         "kernels.reduce.split._SERIAL_STEPS": 1,
     },
     "merges": {

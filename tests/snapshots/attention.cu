@@ -77,14 +77,14 @@ __device__ __forceinline__ void attention_gradient_k1_fusion0(
     float* __restrict__ attention_gradient_out) {
   const gc::ThreadGroup</*Lanes=*/8, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index();
+  [[maybe_unused]] const int row = tile * 32 + group.index();
 
   float sum0 = 0.0f;
   #pragma unroll
   for (int step = 0; step < 2; ++step) {
     [[maybe_unused]] const int at = step * 64 + lane * 8;
-    const auto q_0 = gc::load<8>(&q_in[line * 128 + at]);
-    const auto attention_1 = gc::load<8>(&attention_in[line * 128 + at]);
+    const auto q_0 = gc::load<8>(&q_in[row * 128 + at]);
+    const auto attention_1 = gc::load<8>(&attention_in[row * 128 + at]);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
       sum0 = gc::add(sum0, q_0[i] * attention_1[i]);
@@ -94,7 +94,7 @@ __device__ __forceinline__ void attention_gradient_k1_fusion0(
   group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
-    attention_gradient_out[line] = sum0;
+    attention_gradient_out[row] = sum0;
   }
 }
 

@@ -11,13 +11,13 @@ __device__ __forceinline__ void var_k0_fusion0(
     float* __restrict__ var_out) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll 4
   for (int step = 0; step < 25; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
-    const auto a_0 = gc::load<4>(&a_in[line / 4 / 24 * 76800 + at * 96 + line / 4 % 24 * 4]);
+    const auto a_0 = gc::load<4>(&a_in[row / 4 / 24 * 76800 + at * 96 + row / 4 % 24 * 4]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sum0[i] = gc::add(sum0[i], a_0[i]);
@@ -32,7 +32,7 @@ __device__ __forceinline__ void var_k0_fusion0(
     for (int i = 0; i < 4; ++i) {
       sum_1[i] = sum0[i];
     }
-    gc::store(&var_out[line], sum_1);
+    gc::store(&var_out[row], sum_1);
   }
 }
 
@@ -55,14 +55,14 @@ __device__ __forceinline__ void var_k1_fusion0(
     float* __restrict__ var_out) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
     if (at < 125) {
-      const auto var_0 = gc::load<4>(&var_in[at * 96 + line]);
+      const auto var_0 = gc::load<4>(&var_in[at * 96 + row]);
       #pragma unroll
       for (int i = 0; i < 4; ++i) {
         sum0[i] = gc::add(sum0[i], var_0[i]);
@@ -78,7 +78,7 @@ __device__ __forceinline__ void var_k1_fusion0(
     for (int i = 0; i < 4; ++i) {
       divide_1[i] = sum0[i] / 100000.0f;
     }
-    gc::store(&var_out[line], divide_1);
+    gc::store(&var_out[row], divide_1);
   }
 }
 
@@ -103,14 +103,14 @@ __device__ __forceinline__ void var_k2_fusion0(
     float* __restrict__ var_out) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
-  const auto var_1 = gc::load<4>(&var_in[line / 4 % 24 * 4]);
+  const auto var_1 = gc::load<4>(&var_in[row / 4 % 24 * 4]);
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll 4
   for (int step = 0; step < 25; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
-    const auto a_0 = gc::load<4>(&a_in[line / 4 / 24 * 76800 + at * 96 + line / 4 % 24 * 4]);
+    const auto a_0 = gc::load<4>(&a_in[row / 4 / 24 * 76800 + at * 96 + row / 4 % 24 * 4]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sum0[i] = gc::add(sum0[i], gc::square(a_0[i] - var_1[i]));
@@ -125,7 +125,7 @@ __device__ __forceinline__ void var_k2_fusion0(
     for (int i = 0; i < 4; ++i) {
       sum_2[i] = sum0[i];
     }
-    gc::store(&var_out[line], sum_2);
+    gc::store(&var_out[row], sum_2);
   }
 }
 
@@ -149,14 +149,14 @@ __device__ __forceinline__ void var_k3_fusion0(
     float* __restrict__ var_out) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
     if (at < 125) {
-      const auto var_0 = gc::load<4>(&var_in[at * 96 + line]);
+      const auto var_0 = gc::load<4>(&var_in[at * 96 + row]);
       #pragma unroll
       for (int i = 0; i < 4; ++i) {
         sum0[i] = gc::add(sum0[i], var_0[i]);
@@ -172,7 +172,7 @@ __device__ __forceinline__ void var_k3_fusion0(
     for (int i = 0; i < 4; ++i) {
       divide_1[i] = sum0[i] / 100000.0f;
     }
-    gc::store(&var_out[line], divide_1);
+    gc::store(&var_out[row], divide_1);
   }
 }
 

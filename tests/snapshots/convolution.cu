@@ -52,10 +52,10 @@ __device__ __forceinline__ void conv2d_0_k1_fusion0(
     for (int next = tile; next < 784; next += 132) {
       const auto coord = gc::rasterize<392, 2>(next);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
-      const auto find_a = [&](const int line, const int k) {
-        const bool is_inside = gc::within(k / 8 / 48 + line / 28 % 28 - 1, 28) &&
-                               gc::within(k / 8 / 16 % 3 + line % 28 - 1, 28);
-        return gc::Im2colSource{&a_in[k / 8 / 48 * 3584 + line * 128 + k / 8 % 48 * 8 - 3712], is_inside};
+      const auto find_a = [&](const int mn, const int k) {
+        const bool is_inside = gc::within(k / 8 / 48 + mn / 28 % 28 - 1, 28) &&
+                               gc::within(k / 8 / 16 % 3 + mn % 28 - 1, 28);
+        return gc::Im2colSource{&a_in[k / 8 / 48 * 3584 + mn * 128 + k / 8 % 48 * 8 - 3712], is_inside};
       };
   #pragma unroll 1
       for (int step = 0; step < 18; ++step) {

@@ -31,7 +31,7 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
   // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
   const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
-  [[maybe_unused]] const int line = is_live ? wanted : 0;
+  [[maybe_unused]] const int row = is_live ? wanted : 0;
 
   bool any0 = false;
   #pragma unroll
@@ -75,7 +75,7 @@ __device__ __forceinline__ void dropout_k0_fusion1(
     float* __restrict__ mean_out) {
   const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 1 + group.index();
+  [[maybe_unused]] const int row = tile * 1 + group.index();
 
   const int64_t random_random_0_0 = random_random_0_in[0];
   const int64_t random_random_0_1 = random_random_0_in[1];
@@ -192,12 +192,12 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
     float* __restrict__ getitem_gradient3_out) {
   const int element = (tile * 256 + threadIdx.x) * 4;
   [[maybe_unused]] const int entry = element / 64;
-  [[maybe_unused]] const int line = element % 64;
+  [[maybe_unused]] const int column = element % 64;
   gc::Vector<float, 4> segment_sum_0;
   const auto row = [&](const int at) {
     gc::Vector<float, 4> values;
-    const auto dropout_0 = gc::load<4>(&dropout_in[at * 64 + line]);
-    const auto dropout_1 = gc::load<4>(&dropout2_in[at * 64 + line]);
+    const auto dropout_0 = gc::load<4>(&dropout_in[at * 64 + column]);
+    const auto dropout_1 = gc::load<4>(&dropout2_in[at * 64 + column]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float multiply_2 = (dropout_0[i] ? 0.00024414062f * dropout_1[i] : 0.0f) * 1.1111112f;
@@ -211,7 +211,7 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
   for (int i = 0; i < 4; ++i) {
     segment_sum_0[i] = sums[i];
   }
-  gc::store(&getitem_gradient3_out[entry * 64 + line], segment_sum_0);
+  gc::store(&getitem_gradient3_out[entry * 64 + column], segment_sum_0);
 }
 
 // Map of 2, 1 to a thread.

@@ -15,14 +15,14 @@ __device__ __forceinline__ void norm_k0_fusion0(
     gc::bfloat16* __restrict__ gelu_out) {
   const gc::ThreadGroup</*Lanes=*/128, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 2 + group.index();
+  [[maybe_unused]] const int row = tile * 2 + group.index();
 
   float x_0_kept[4][8];
   float sum0 = 0.0f;
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 8;
-    const auto x_0 = gc::load<8>(&x_in[line * 4096 + at]);
+    const auto x_0 = gc::load<8>(&x_in[row * 4096 + at]);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
       sum0 = gc::add(sum0, x_0[i]);
@@ -60,7 +60,7 @@ __device__ __forceinline__ void norm_k0_fusion0(
       const float add_6 = subtract_2_kept[step][i] * norm_3 * norm_weight_4[i] + norm_bias_5[i];
       astype_7[i] = gc::gelu(gc::cast<gc::bfloat16>(add_6));
     }
-    gc::store(&gelu_out[line * 4096 + at], astype_7);
+    gc::store(&gelu_out[row * 4096 + at], astype_7);
   }
 }
 

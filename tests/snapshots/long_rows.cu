@@ -13,14 +13,14 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
   gc::ClusterGroup</*Lanes=*/1024, /*Blocks=*/4> group;
   static_assert(group.shared_bytes == 528);
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile / 4;
+  [[maybe_unused]] const int row = tile / 4;
 
   float a_0_kept[8][4];
   float max0 = -gc::infinity;
   #pragma unroll
   for (int step = 0; step < 8; ++step) {
     [[maybe_unused]] const int at = step * 4096 + lane * 4;
-    const auto a_0 = gc::load<4>(&a_in[line * 32768 + at]);
+    const auto a_0 = gc::load<4>(&a_in[row * 32768 + at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       max0 = gc::maximum(max0, a_0[i]);
@@ -52,7 +52,7 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
     for (int i = 0; i < 4; ++i) {
       subtract_3[i] = subtract_1_kept[step][i] - log_2;
     }
-    gc::store(&log_softmax_out[line * 32768 + at], subtract_3);
+    gc::store(&log_softmax_out[row * 32768 + at], subtract_3);
   }
 }
 

@@ -90,7 +90,7 @@ __device__ __forceinline__ void out_k1_fusion0(
     float* __restrict__ hidden_gradient_out) {
   const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 1 + group.index();
+  [[maybe_unused]] const int row = tile * 1 + group.index();
 
   float out_weight_1_kept[1][4];
   float hidden_0_kept[1][4];
@@ -98,7 +98,7 @@ __device__ __forceinline__ void out_k1_fusion0(
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    const auto hidden_0 = gc::load<4>(&hidden_in[line * 1024 + at]);
+    const auto hidden_0 = gc::load<4>(&hidden_in[row * 1024 + at]);
     const auto out_weight_1 = gc::load<4>(&out_weight_in[at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -110,7 +110,7 @@ __device__ __forceinline__ void out_k1_fusion0(
   static_assert(group.shared_bytes<256, decltype(sum0)> <= 64);
   group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
-  const float target_2 = target_in[line];
+  const float target_2 = target_in[row];
   const float out_bias_3 = out_bias_in[0];
   const float out_4 = sum0 + out_bias_3;
   const bool bitwise_and_5 = gc::bitwise_and(gc::isinf(out_4), target_2 == gc::cast<float>(out_4 > 0.0f));
@@ -126,12 +126,12 @@ __device__ __forceinline__ void out_k1_fusion0(
       const float multiply_9 = add_8 * out_weight_1_kept[step][i] * (hidden_0_kept[step][i] * (1.0f - hidden_0_kept[step][i]));
       multiply_10[i] = multiply_9;
     }
-    gc::store(&hidden_gradient_out[line * 1024 + at], multiply_10);
+    gc::store(&hidden_gradient_out[row * 1024 + at], multiply_10);
   }
 
   if (lane == 0) {
-    binary_cross_entropy_with_logits_out[line] = nextafter_6;
-    binary_cross_entropy_with_logits_gradien_out[line] = add_8;
+    binary_cross_entropy_with_logits_out[row] = nextafter_6;
+    binary_cross_entropy_with_logits_gradien_out[row] = add_8;
   }
 }
 
@@ -179,7 +179,7 @@ __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_fusion0(
   // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
   const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
-  [[maybe_unused]] const int line = is_live ? wanted : 0;
+  [[maybe_unused]] const int row = is_live ? wanted : 0;
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -215,7 +215,7 @@ __device__ __forceinline__ void out_gradient_k2_fusion1(
   // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
   const int wanted = tile * 8 + group.index();
   const bool is_live = wanted < 1;
-  [[maybe_unused]] const int line = is_live ? wanted : 0;
+  [[maybe_unused]] const int row = is_live ? wanted : 0;
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -249,13 +249,13 @@ __device__ __forceinline__ void out_gradient_k2_fusion2(
     float* __restrict__ out_weight_momentum_io) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
-    const auto hidden_0 = gc::load<4>(&hidden_in[at * 1024 + line]);
+    const auto hidden_0 = gc::load<4>(&hidden_in[at * 1024 + row]);
     const float binary_cross_entropy_with_logits_gradien_1 = binary_cross_entropy_with_logits_gradien_in[at];
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -266,8 +266,8 @@ __device__ __forceinline__ void out_gradient_k2_fusion2(
   group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
-    const auto out_weight_momentum_2 = gc::load<4>(&out_weight_momentum_io[line]);
-    const auto out_weight_5 = gc::load<4>(&out_weight_io[line]);
+    const auto out_weight_momentum_2 = gc::load<4>(&out_weight_momentum_io[row]);
+    const auto out_weight_5 = gc::load<4>(&out_weight_io[row]);
     gc::Vector<float, 4> add_4;
     gc::Vector<float, 4> subtract_6;
     #pragma unroll
@@ -276,8 +276,8 @@ __device__ __forceinline__ void out_gradient_k2_fusion2(
       add_4[i] = add_3;
       subtract_6[i] = out_weight_5[i] - 0.01f * add_3;
     }
-    gc::store(&out_weight_momentum_io[line], add_4);
-    gc::store(&out_weight_io[line], subtract_6);
+    gc::store(&out_weight_momentum_io[row], add_4);
+    gc::store(&out_weight_io[row], subtract_6);
   }
 }
 
@@ -289,13 +289,13 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
     float* __restrict__ hidden_bias_momentum_io) {
   const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/8> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 32 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 32 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 32 + lane;
-    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[at * 1024 + line]);
+    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[at * 1024 + row]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sum0[i] = gc::add(sum0[i], hidden_gradient_0[i]);
@@ -305,8 +305,8 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
   group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
-    const auto hidden_bias_momentum_1 = gc::load<4>(&hidden_bias_momentum_io[line]);
-    const auto hidden_bias_4 = gc::load<4>(&hidden_bias_io[line]);
+    const auto hidden_bias_momentum_1 = gc::load<4>(&hidden_bias_momentum_io[row]);
+    const auto hidden_bias_4 = gc::load<4>(&hidden_bias_io[row]);
     gc::Vector<float, 4> add_3;
     gc::Vector<float, 4> subtract_5;
     #pragma unroll
@@ -315,8 +315,8 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
       add_3[i] = add_2;
       subtract_5[i] = hidden_bias_4[i] - 0.01f * add_2;
     }
-    gc::store(&hidden_bias_momentum_io[line], add_3);
-    gc::store(&hidden_bias_io[line], subtract_5);
+    gc::store(&hidden_bias_momentum_io[row], add_3);
+    gc::store(&hidden_bias_io[row], subtract_5);
   }
 }
 

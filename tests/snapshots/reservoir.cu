@@ -153,10 +153,10 @@ __device__ __forceinline__ void pool_k1_fusion0(
       float* __restrict__ pool_slice) GC_ALWAYS {
     const gc::ThreadGroup</*Lanes=*/32, /*Stride=*/1> group = {};
     const int lane = group.lane();
-    [[maybe_unused]] const int line = tile * 8 + group.index();
-    const float pool_2 = pool_now[line];
-    const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[line], advance * 1000)[0];
-    const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[line])[0];
+    [[maybe_unused]] const int row = tile * 8 + group.index();
+    const float pool_2 = pool_now[row];
+    const float pool_3_3 = pool_3_held1.ahead(is_first, &pool_3_slice[row], advance * 1000)[0];
+    const float pool_bias_4 = pool_bias_held2.once(is_first, &pool_bias_all[row])[0];
 
     float sum0 = 0.0f;
     #pragma unroll
@@ -166,7 +166,7 @@ __device__ __forceinline__ void pool_k1_fusion0(
         const auto pool_0 = gc::load<4>(&pool_now[at]);
         #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float pool_weight_1 = pool_weight_held0[step][i].once(is_first, &pool_weight_all[at * 1000 + i * 1000 + line])[0];
+          const float pool_weight_1 = pool_weight_held0[step][i].once(is_first, &pool_weight_all[at * 1000 + i * 1000 + row])[0];
           sum0 = gc::add(sum0, pool_0[i] * pool_weight_1);
         }
       }
@@ -176,8 +176,8 @@ __device__ __forceinline__ void pool_k1_fusion0(
 
     if (lane == 0) {
       const float pool_5 = 0.9f * pool_2 + 0.1f * gc::tanh(sum0 + (pool_3_3 + pool_bias_4));
-      pool_next[line] = pool_5;
-      pool_slice[line] = pool_5;
+      pool_next[row] = pool_5;
+      pool_slice[row] = pool_5;
     }
   };
 

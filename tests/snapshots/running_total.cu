@@ -4,24 +4,24 @@
 
 #include "graphc.cuh"
 
-// Cumulative sums of 64 lines of 1024.
+// Cumulative sums of 64 rows of 1024.
 __device__ __forceinline__ void cumulative_sum_k0_fusion0(
     const int tile,
     const float* __restrict__ a_in,
     float* __restrict__ cumulative_sum_out) {
-  const int line = tile * 8 + threadIdx.x / 32;
-  if (line >= 64) return;
+  const int row = tile * 8 + threadIdx.x / 32;
+  if (row >= 64) return;
   float carry = 0;
   #pragma unroll 4
   for (int first = 0; first < 1024; first += 32) {
     const int at = first + threadIdx.x % 32;
     float term = 0;
     if (at < 1024) {
-      const float a_0 = a_in[line * 1024 + at];
+      const float a_0 = a_in[row * 1024 + at];
       term = a_0;
   }
     const float total = gc::inclusive_scan<32>(term, carry);
-    if (at < 1024) cumulative_sum_out[line * 1024 + at] = total;
+    if (at < 1024) cumulative_sum_out[row * 1024 + at] = total;
   }
 }
 

@@ -11,14 +11,14 @@ __device__ __forceinline__ void softmax_k0_fusion0(
     gc::bfloat16* __restrict__ softmax_out) {
   const gc::ThreadGroup</*Lanes=*/128, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 2 + group.index();
+  [[maybe_unused]] const int row = tile * 2 + group.index();
 
   float x_0_kept[4][8];
   float max0 = -gc::infinity;
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 8;
-    const auto x_0 = gc::load<8>(&x_in[line * 4096 + at]);
+    const auto x_0 = gc::load<8>(&x_in[row * 4096 + at]);
     #pragma unroll
     for (int i = 0; i < 8; ++i) {
       max0 = gc::maximum(max0, x_0[i]);
@@ -52,7 +52,7 @@ __device__ __forceinline__ void softmax_k0_fusion0(
     for (int i = 0; i < 8; ++i) {
       astype_3[i] = exp_1_kept[step][i] * divide_2;
     }
-    gc::store(&softmax_out[line * 4096 + at], astype_3);
+    gc::store(&softmax_out[row * 4096 + at], astype_3);
   }
 }
 

@@ -15,13 +15,13 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
     bool* __restrict__ fault_flag_out) {
   const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 1 + group.index();
+  [[maybe_unused]] const int row = tile * 1 + group.index();
 
   bool any0 = false;
   #pragma unroll
   for (int step = 0; step < 8; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    const auto ids_0 = gc::load<4>(&ids_in[line * 8192 + at]);
+    const auto ids_0 = gc::load<4>(&ids_in[row * 8192 + at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       any0 = gc::logical_or(any0, gc::bitwise_or(ids_0[i] < 0, ids_0[i] >= 10000000));
@@ -31,7 +31,7 @@ __device__ __forceinline__ void fault_flag_k0_fusion0(
   group.all_reduce(any0, [](auto a, auto b) { return gc::logical_or(a, b); });
 
   if (lane == 0) {
-    fault_flag_out[line] = any0;
+    fault_flag_out[row] = any0;
   }
 }
 
@@ -43,15 +43,15 @@ __device__ __forceinline__ void table_k0_fusion1(
     float* __restrict__ table_out) {
   const gc::ThreadGroup</*Lanes=*/4, /*Stride=*/64> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 256 + group.index() * 4;
+  [[maybe_unused]] const int row = tile * 256 + group.index() * 4;
 
   auto sum0 = gc::Vector<float, 4>::of(0.0f);
   #pragma unroll
   for (int step = 0; step < 4; ++step) {
     [[maybe_unused]] const int at = step * 4 + lane;
-    const int ids_0 = ids_in[line / 4 / 16 * 16 + at];
+    const int ids_0 = ids_in[row / 4 / 16 * 16 + at];
     const int checked_index_1 = gc::checked_index<int>(ids_0, int64_t(0), int64_t(10000000));
-    const auto table_weight_2 = gc::load<4>(&table_weight_in[checked_index_1 * 64 + line / 4 % 16 * 4]);
+    const auto table_weight_2 = gc::load<4>(&table_weight_in[checked_index_1 * 64 + row / 4 % 16 * 4]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sum0[i] = gc::add(sum0[i], table_weight_2[i]);
@@ -66,7 +66,7 @@ __device__ __forceinline__ void table_k0_fusion1(
     for (int i = 0; i < 4; ++i) {
       table_3[i] = sum0[i];
     }
-    gc::store(&table_out[line], table_3);
+    gc::store(&table_out[row], table_3);
   }
 }
 
@@ -127,7 +127,7 @@ __device__ __forceinline__ void fault_flag_k1_fusion0(
   // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
   const int wanted = tile * 256 + group.index();
   const bool is_live = wanted < 1;
-  [[maybe_unused]] const int line = is_live ? wanted : 0;
+  [[maybe_unused]] const int row = is_live ? wanted : 0;
 
   const auto fault_flag_0 = gc::load<8>(&fault_flag_in[0]);
   bool any0 = false;
@@ -158,13 +158,13 @@ __device__ __forceinline__ void mean_k1_fusion1(
     float* __restrict__ mean_out) {
   const gc::ThreadGroup</*Lanes=*/256, /*Stride=*/1> group = {};
   const int lane = group.lane();
-  [[maybe_unused]] const int line = tile * 1 + group.index();
+  [[maybe_unused]] const int row = tile * 1 + group.index();
 
   float sum0 = 0.0f;
   #pragma unroll
   for (int step = 0; step < 8; ++step) {
     [[maybe_unused]] const int at = step * 1024 + lane * 4;
-    const auto table_0 = gc::load<4>(&table_in[line * 8192 + at]);
+    const auto table_0 = gc::load<4>(&table_in[row * 8192 + at]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       sum0 = gc::add(sum0, gc::square(table_0[i]));
@@ -174,7 +174,7 @@ __device__ __forceinline__ void mean_k1_fusion1(
   group.all_reduce(sum0, [](auto a, auto b) { return gc::add(a, b); });
 
   if (lane == 0) {
-    mean_out[line] = sum0;
+    mean_out[row] = sum0;
   }
 }
 
@@ -231,7 +231,7 @@ __device__ __forceinline__ void mean_k2_fusion0(
   // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
   const int wanted = tile * 32 + group.index();
   const bool is_live = wanted < 1;
-  [[maybe_unused]] const int line = is_live ? wanted : 0;
+  [[maybe_unused]] const int row = is_live ? wanted : 0;
 
   float sum0 = 0.0f;
   #pragma unroll
@@ -312,11 +312,11 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
     float* __restrict__ table_weight_update2_out) {
   const int element = (tile * 256 + threadIdx.x) * 2;
   [[maybe_unused]] const int entry = element / 64;
-  [[maybe_unused]] const int line = element % 64;
+  [[maybe_unused]] const int column = element % 64;
   gc::Vector<float, 2> chunk_sum_0;
   const auto row = [&](const int at) {
     gc::Vector<float, 2> values;
-    const auto table_0 = gc::load<2>(&table_in[at / 16 * 64 + line]);
+    const auto table_0 = gc::load<2>(&table_in[at / 16 * 64 + column]);
     #pragma unroll
     for (int i = 0; i < 2; ++i) {
       values[i] = 7.6293945e-06f * table_0[i];
@@ -329,7 +329,7 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
   for (int i = 0; i < 2; ++i) {
     chunk_sum_0[i] = sums[i];
   }
-  gc::store(&table_weight_update2_out[entry * 64 + line], chunk_sum_0);
+  gc::store(&table_weight_update2_out[entry * 64 + column], chunk_sum_0);
 }
 
 extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
@@ -368,7 +368,7 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
     const float* __restrict__ table_weight_update3_in) {
   const int element = (tile * 256 + threadIdx.x) * 4;
   [[maybe_unused]] const int entry = element / 64;
-  [[maybe_unused]] const int line = element % 64;
+  [[maybe_unused]] const int column = element % 64;
   const int fault_flag_4 = fault_flag_in[0];
   const bool equal_5 = fault_flag_4 == 0;
   const int64_t table_weight_update_0 = gc::within(entry - 1, 65536) ? table_weight_update_in[entry - 1] : int64_t(0);
@@ -379,11 +379,11 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
   const int table_weight_update_7 = table_weight_update2_in[entry];
   const bool value_8 = bitwise_and_6 && gc::within(table_weight_update_7, 10000000);
   const int value_9 = gc::checked_index<int>(table_weight_update_7, int64_t(0), int64_t(10000000));
-  const auto table_weight_10 = gc::load<4>(&table_weight_io[value_9 * 64 + line]);
+  const auto table_weight_10 = gc::load<4>(&table_weight_io[value_9 * 64 + column]);
   gc::Vector<float, 4> scatter_rows_11;
   const auto row = [&](const int at) {
     gc::Vector<float, 4> values;
-    const auto table_0 = gc::load<4>(&table_in[at / 16 * 64 + line]);
+    const auto table_0 = gc::load<4>(&table_in[at / 16 * 64 + column]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       values[i] = 7.6293945e-06f * table_0[i];
@@ -392,7 +392,7 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
   };
   const auto chunk = [&](const int at) {
     gc::Vector<float, 4> values;
-    const auto table_weight_update_0 = gc::load<4>(&table_weight_update3_in[at * 64 + line]);
+    const auto table_weight_update_0 = gc::load<4>(&table_weight_update3_in[at * 64 + column]);
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
       values[i] = table_weight_update_0[i];
@@ -406,7 +406,7 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
     scatter_rows_11[i] = table_weight_10[i] - 0.01f * sums[i];
   }
   if (value_8) {
-    gc::store(&table_weight_io[table_weight_update_7 * 64 + line], scatter_rows_11);
+    gc::store(&table_weight_io[table_weight_update_7 * 64 + column], scatter_rows_11);
   }
 }
 

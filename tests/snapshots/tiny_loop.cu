@@ -118,7 +118,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
     // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
     const int wanted = tile * 16 + group.index();
     const bool is_live = wanted < 1;
-    [[maybe_unused]] const int line = is_live ? wanted : 0;
+    [[maybe_unused]] const int row = is_live ? wanted : 0;
 
     float max0 = -gc::infinity;
     #pragma unroll
@@ -148,14 +148,14 @@ __device__ __forceinline__ void scan_k1_fusion0(
     // Threads past the end repeat the last row or column, since all must reach the barriers, and store nothing.
     const int wanted = tile * 32 + group.index();
     const bool is_live = wanted < 8;
-    [[maybe_unused]] const int line = is_live ? wanted : 7;
+    [[maybe_unused]] const int row = is_live ? wanted : 7;
 
     float add_0_kept[2];
     float max0 = -gc::infinity;
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
       [[maybe_unused]] const int at = step * 8 + lane;
-      const float add_0 = add_now[line * 16 + at];
+      const float add_0 = add_now[row * 16 + at];
       add_0_kept[step] = add_0;
       max0 = gc::maximum(max0, add_0);
     }
@@ -179,7 +179,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
     for (int step = 0; step < 2; ++step) {
       [[maybe_unused]] const int at = step * 8 + lane;
       if (is_live) {
-        getitem_now[line * 16 + at] = exp_1_kept[step] * divide_2;
+        getitem_now[row * 16 + at] = exp_1_kept[step] * divide_2;
       }
     }
   };

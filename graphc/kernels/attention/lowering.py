@@ -13,7 +13,7 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import TensorType, TupleType
 from graphc.kernels.gemm.ops import Engine
-from graphc.kernels.gemm.tiles import STRIP_BYTES
+from graphc.kernels.gemm.tiles import STAGING_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops.attention import DKV, FORWARD, KEY, QUERY, VALUE, Attention
 from graphc.ops.core import Builder, Value
@@ -44,10 +44,10 @@ class AttentionTile:
     @property
     def shared_bytes(self) -> int:
         rows = self.own_stages * self.owned * self.block_m + self.stages * self.block_n
-        strips = self.block_m // 16 * STRIP_BYTES
+        staging = self.block_m // 16 * STAGING_BYTES
         if self.engine is Engine.WGMMA:
-            return rows * self.head_dim * self.itemsize + strips + _BARRIER_BYTES
-        return max(rows * (self.head_dim * self.itemsize + VECTOR_BYTES), strips)
+            return rows * self.head_dim * self.itemsize + staging + _BARRIER_BYTES
+        return max(rows * (self.head_dim * self.itemsize + VECTOR_BYTES), staging)
 
 
 @dataclass(frozen=True)

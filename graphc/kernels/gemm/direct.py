@@ -23,8 +23,8 @@ class DirectOperand:
     name: str
     loader: Loader
     k: int
-    steps: int | None  # if a warp fetches all of them at once, into `patches`
-    patches: str
+    steps: int | None  # if a warp fetches all of them at once, into `fragments`
+    fragments: str
     is_held: bool
 
 
@@ -88,16 +88,16 @@ class DirectConfig(GemmConfig[DirectTile]):
         node: int,
         number: int,
     ) -> DirectOperand:
-        side, lines = "ab"[slot], self.tile.fragment_rows[slot]
+        side, rows = "ab"[slot], self.tile.fragment_rows[slot]
         name = f"{side}{number if number > 1 else ''}"
         steps = self.tile.steps(problem) if self.fetches_whole else None
         held, registers = None, buffers.registers
         if steps and registers and is_fixed(fusion, node, registers.fixed):
-            type_ = f"gc::Fragment<{spelling.storage_type(problem.dtype)}, {lines}>"
+            type_ = f"gc::Fragment<{spelling.storage_type(problem.dtype)}, {rows}>"
             held = registers.claim(
                 type_, name, 4 * self.tile.fragment_words(problem, slot), (steps,)
             )
-        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=lines)
+        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=rows)
         return DirectOperand(side, name, loader, problem.k, steps, held or f"of_{name}", bool(held))
 
     def __str__(self) -> str:

@@ -107,17 +107,17 @@ def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> 
     may_hold = config.tiles <= budget.blocks and config.fetches_whole
     cycles, words = float(budget.load_cycles + 2 * SHARING_CYCLES), 0
     for node, problem in zip(fusion.anchors, config.problems, strict=True):
-        steps, lines = tile.steps(problem), 0
+        steps, rows = tile.steps(problem), 0
         for slot, operand in enumerate(fusion.dag.operands(node)):
             needed = steps * tile.fragment_words(problem, slot)
             fits = may_hold and words + needed <= budget.spare_words
             if operand not in seen and fits and is_fixed(fusion, operand, budget.fixed):
                 words += needed
             elif operand not in seen:
-                lines += (tile.block_m, tile.block_n)[slot]
+                rows += (tile.block_m, tile.block_n)[slot]
             seen.add(operand)
         least = 0 if config.fetches_whole else budget.load_cycles
-        cycles += steps * max(tile.step_cycles(problem, budget.card, lines), least)
+        cycles += steps * max(tile.step_cycles(problem, budget.card, rows), least)
     visited = ceil_div(tile.block_m * tile.block_n, THREADS)
     work = instructions(fusion, fusion.group.elements) + 2 * tile.k_slices * len(fusion.anchors)
     finishing = work * (DEPENDENT_CYCLES + 2 * visited) + visited * len(fusion.writes) * 40

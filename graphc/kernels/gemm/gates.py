@@ -29,12 +29,12 @@ def cut_sliced_products(computation: Computation) -> Computation:
             return narrow(value, -1, start, size)
         with value.graph.building(value.site):
             if isinstance(op, MatMul):
-                piece = value.graph.apply(op, operands[0], narrow(operands[1], -1, start, size))
+                sliced = value.graph.apply(op, operands[0], narrow(operands[1], -1, start, size))
             else:
-                pieces = [cut(operand, start, size, depth + 1) for operand in operands]
-                piece = value.graph.apply(op.resized((*value.shape[:-1], size)), *pieces)
-        cuttable.add(piece)
-        return piece
+                slices = [cut(operand, start, size, depth + 1) for operand in operands]
+                sliced = value.graph.apply(op.resized((*value.shape[:-1], size)), *slices)
+        cuttable.add(sliced)
+        return sliced
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         op = dag[node].op

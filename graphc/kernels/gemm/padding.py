@@ -25,7 +25,7 @@ from graphc.ops.slicing import narrow, pad
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
 
-_VECTOR, _LINE = 8, 64  # elements. Long rows can afford whole cache lines.
+_VECTOR, _CACHE_LINE = 8, 64  # elements. Long rows can afford whole cache lines.
 _LEAST_ELEMENTS, _LEAST_LENGTH = 1 << 20, 256
 
 
@@ -94,7 +94,7 @@ def _gaining(dag: Dag, live: Sequence[int]) -> set[int]:
 def _padded(x: Value, axis: int = -1) -> Value:
     axis %= x.ndim
     op, length = x.op, x.type.extents[axis]
-    spare = -length % (_LINE if length >= _LINE**2 else _VECTOR)
+    spare = -length % (_CACHE_LINE if length >= _CACHE_LINE**2 else _VECTOR)
     if isinstance(op, Full) or (isinstance(op, Broadcast) and axis in op.repeated):
         shape = with_axis(x.shape, axis, x.shape[axis] + spare)
         return x.graph.apply(replace(op, shape=shape), *x.operands)

@@ -17,7 +17,7 @@ from graphc.ops.passing import Cast
 from graphc.ops.slicing import Concat, narrow
 from graphc.passes.rewrite import rewrite, rewrite_nodes
 
-_MOST_PIECES = 4
+_MOST_SLICES = 4
 
 
 def absorb_transposes(computation: Computation) -> Computation:
@@ -107,10 +107,10 @@ def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
     """
     seams = sorted({0, a.type.extents[-1], *_seams(a, a.ndim - 1), *_seams(b, b.ndim - 2)})
     would_round_each = a.dtype in dtypes.HALVES
-    if would_round_each or len(seams) > 1 + _MOST_PIECES:
+    if would_round_each or len(seams) > 1 + _MOST_SLICES:
         return [(a, b)]
-    pieces = ((start, end - start) for start, end in itertools.pairwise(seams))
-    return [(narrow(a, -1, *piece), narrow(b, -2, *piece)) for piece in pieces]
+    ranges = ((start, end - start) for start, end in itertools.pairwise(seams))
+    return [(narrow(a, -1, *each), narrow(b, -2, *each)) for each in ranges]
 
 
 def _seams(x: Value, axis: int) -> list[int]:

@@ -21,7 +21,7 @@ from graphc.kernels.gemm.config import (
     overlap_of,
     streamed_by_epilogue,
 )
-from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STRIP_BYTES, GemmProblem, MmaTile, WgmmaTile
+from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STAGING_BYTES, GemmProblem, MmaTile, WgmmaTile
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
     Im2colLayout,
@@ -66,9 +66,12 @@ def _operands(fusion: Fusion) -> Iterator[TensorCoreOperand]:
 
 def straddling(fusion: Fusion) -> tuple[bool, bool]:
     """Say for a and b whether the rows that TMA fetches cross cache lines."""
-    line = BLOCK_K_BYTES // GemmProblem.of(fusion).dtype.itemsize
+    cache_line = BLOCK_K_BYTES // GemmProblem.of(fusion).dtype.itemsize
     both = (each.layout for each in itertools.islice(_operands(fusion), 2))
-    a, b = (isinstance(x, StridedLayout) and bool(x.pitch % line and line % x.pitch) for x in both)
+    a, b = (
+        isinstance(x, StridedLayout) and bool(x.pitch % cache_line and cache_line % x.pitch)
+        for x in both
+    )
     return a, b
 
 
@@ -106,12 +109,12 @@ class _TensorCoreConfig(GemmConfig[_Tile]):
     def _gather(
         self, fusion: Fusion, buffers: Buffers, operand: TensorCoreOperand, node: int
     ) -> tuple[str, ...]:
-        """Spell the address of the vector at `line` and `k`, and when there is such a vector."""
+        """Spell the address of the vector at `mn` and `k`, and when there is such a vector."""
         problem: GemmProblem = self.problem
         unit = VECTOR_BYTES // problem.dtype.itemsize
         strides = (1, unit) if operand.layout.is_k_major else (unit, 1)
-        line, k = map(Index.variable, ("line", "k"), (operand.extent, problem.k), strides)
-        position: tuple[Index, Index] = (line, k) if operand.side == "a" else (k, line)
+        mn, k = map(Index.variable, ("mn", "k"), (operand.extent, problem.k), strides)
+        position: tuple[Index, Index] = (mn, k) if operand.side == "a" else (k, mn)
         tracer = FusionTracer(fusion)
         load = sole_load(tracer.read(node, (*matrix_of(fusion, node, problem.split_k), *position)))
         assert load is not None
@@ -123,7 +126,9 @@ class MmaConfig(_TensorCoreConfig[MmaTile]):
 
     @property
     def shared_bytes(self) -> int:
-        return max(self.stages * self.tile.stage_bytes(self.problem), THREADS // WARP * STRIP_BYTES)
+        return max(
+            self.stages * self.tile.stage_bytes(self.problem), THREADS // WARP * STAGING_BYTES
+        )
 
 
 class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
@@ -157,8 +162,8 @@ class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
         for each in self.operands:
             if not isinstance(layout := each.layout, StridedLayout):
                 continue
-            length, lines = (problem.k, each.extent)[:: 1 if layout.is_k_major else -1]
-            extents = length, lines, problem.batch if layout.batch_stride else 1
+            length, rows = (problem.k, each.extent)[:: 1 if layout.is_k_major else -1]
+            extents = length, rows, problem.batch if layout.batch_stride else 1
             strides = layout.pitch, layout.batch_stride or layout.pitch
             maps.append(
                 TensorMap(

@@ -19,7 +19,7 @@ from graphc.ir.types import TensorType
 from graphc.kernels.gemm.ops import Engine, Gemm
 
 BLOCK_K_BYTES = 128  # in one stage of a tensor-core pipeline: a cache line, and TMA's swizzle
-STRIP_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
+STAGING_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 
@@ -191,8 +191,8 @@ class WgmmaTile(Tile):
 
     @property
     def spare_bytes(self) -> int:
-        """The shared memory beside the stages: a strip for each consumer warp, and barriers."""
-        return self.block_m // 16 * STRIP_BYTES + 256
+        """The shared memory beside the stages: each consumer warp's staging, and barriers."""
+        return self.block_m // 16 * STAGING_BYTES + 256
 
     def stages(self, problem: GemmProblem, card: Card) -> int:
         return min((card.shared_bytes - self.spare_bytes) // self.stage_bytes(problem), 8)

@@ -19,7 +19,7 @@ _LEAST_EXTENT = 16
 class TransposeConfig(KernelConfig):
     """Neighbouring rows are adjacent in what is read, and neighbouring columns in what is written.
 
-    So a warp takes a patch of both, and all its accesses use whole sectors.
+    So a warp takes a square of both, and all its accesses use whole sectors.
     """
 
     template = "pointwise/transpose.cu.j2"

@@ -1,7 +1,7 @@
-"""Chains of maps and reductions over the same lines: softmax, layer norm, a bias's gradient.
+"""Chains of maps and reductions over the same rows: softmax, layer norm, a bias's gradient.
 
-Several threads, the lanes, share a line. They sweep it once for each reduction that needs an
-earlier one's result, and keep it in registers between sweeps if it fits.
+Several threads, the lanes, share a row. They make a pass over it for each reduction that needs an
+earlier one's result, and keep it in registers between passes if it fits.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ from graphc.ops.reduce import Reduce
 _ELEMENTS_PER_LANE = 32  # what stays in registers
 _MOST_THREADS = 1024
 _THREADS_TO_FILL = 1024  # for each multiprocessor
-_COLUMNS_ABREAST = 8  # vectors: one 128-byte cache line
-_LEAST_ABREAST = 2  # one 32-byte sector of it
+_CACHE_LINE_VECTORS = 8  # of 128 bytes
+_SECTOR_VECTORS = 2  # of 32 bytes
 _FEW_STEPS = 4  # whose loads are all in flight at once
 _WIDEST_ACCUMULATOR = 8  # bytes
 # The registers that kept values may take, by the size of the block.
@@ -55,61 +55,61 @@ class Pass:
 
 @dataclass(frozen=True)
 class ReduceConfig(KernelConfig):
-    """Rows have their vectors along the line. Columns have them across `width` lines."""
+    """A row reduction's vectors lie along a row. A column reduction's span `width` columns."""
 
     template = "reduce/reduce.cu.j2"
-    lines: ReduceShape
+    shape: ReduceShape
     width: int
-    lanes: int  # threads that share a line
-    abreast: int  # neighbouring threads that take neighbouring columns
+    lanes: int  # threads that share a row
+    lane_stride: int  # neighbouring threads that take neighbouring columns
     blocks: int = 1  # a cluster, whose registers hold a row that is too long for one block's
 
     @staticmethod
-    def choose(fusion: Fusion, lines: ReduceShape, card: Card) -> ReduceConfig:
-        is_rows, widest = lines.inner == 1, widest_vector(fusion)
-        width = dividing(widest, lines.length if is_rows else lines.inner)
-        teams = lines.count if is_rows else lines.count // width
-        to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, teams))
+    def choose(fusion: Fusion, shape: ReduceShape, card: Card) -> ReduceConfig:
+        is_rows, widest = shape.inner == 1, widest_vector(fusion)
+        width = dividing(widest, shape.length if is_rows else shape.inner)
+        groups = shape.count if is_rows else shape.count // width
+        to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, groups))
         if is_rows:
-            to_hold = power_of_two_above(ceil_div(lines.length, _ELEMENTS_PER_LANE))
-            if _sweeps_again(fusion, lines):
+            to_hold = power_of_two_above(ceil_div(shape.length, _ELEMENTS_PER_LANE))
+            if _needs_second_pass(fusion, shape):
                 # A cluster's blocks wait for each other, so its lanes hold up to twice as much.
                 lanes = max(to_hold // 2, _MOST_THREADS)
                 blocks = min(lanes // THREADS, card.largest_cluster)
                 if _MOST_THREADS <= to_hold <= blocks * _MOST_THREADS:
-                    return ReduceConfig(lines, width, lanes, 1, blocks)
+                    return ReduceConfig(shape, width, lanes, 1, blocks)
             elif to_hold == 2 * THREADS:
                 to_hold = THREADS  # a block of the usual size can share a launch
             # A thread with only a few bytes in flight would leave the memory idle.
-            to_coalesce = min(power_of_two_above(lines.length // widest), _COLUMNS_ABREAST)
+            to_coalesce = min(power_of_two_above(shape.length // widest), _CACHE_LINE_VECTORS)
             wanted = max(to_hold, min(to_fill, THREADS), to_coalesce)
-            lanes = min(wanted, power_of_two_above(lines.length // width), _MOST_THREADS)
-            return ReduceConfig(lines, width, lanes, 1)
-        abreast = min(power_of_two_above(lines.inner // width), _COLUMNS_ABREAST)
-        # A few long columns wait for memory at every step. Narrower strips make more blocks.
+            lanes = min(wanted, power_of_two_above(shape.length // width), _MOST_THREADS)
+            return ReduceConfig(shape, width, lanes, 1)
+        lane_stride = min(power_of_two_above(shape.inner // width), _CACHE_LINE_VECTORS)
+        # A few long columns wait for memory at every step. Narrower tiles make more blocks.
         while (
-            abreast * width > _LEAST_ABREAST * widest
-            and ceil_div(teams, abreast) < card.multiprocessors
-            and lines.length > _FEW_STEPS * THREADS // abreast
+            lane_stride * width > _SECTOR_VECTORS * widest
+            and ceil_div(groups, lane_stride) < card.multiprocessors
+            and shape.length > _FEW_STEPS * THREADS // lane_stride
         ):
-            abreast //= 2
-        lanes = min(to_fill, power_of_two_above(lines.length), THREADS // abreast)
+            lane_stride //= 2
+        lanes = min(to_fill, power_of_two_above(shape.length), THREADS // lane_stride)
         return ReduceConfig(
-            lines, width, lanes, abreast if lanes * abreast < WARP else THREADS // lanes
+            shape, width, lanes, lane_stride if lanes * lane_stride < WARP else THREADS // lanes
         )
 
     @property
     def is_rows(self) -> bool:
-        return self.lines.inner == 1
+        return self.shape.inner == 1
 
     @property
-    def line_width(self) -> int:
-        """The lines that one thread works on at once."""
+    def row_width(self) -> int:
+        """The rows that one thread works on at once."""
         return 1 if self.is_rows else self.width
 
     @property
     def along_width(self) -> int:
-        return self.width // self.line_width
+        return self.width // self.row_width
 
     @property
     def threads(self) -> int:
@@ -121,21 +121,21 @@ class ReduceConfig(KernelConfig):
 
     @property
     def unrolling(self) -> int:
-        """Of sweeps that keep nothing. Unrolled whole, they would be made to keep by nvcc."""
+        """The unroll factor of passes that keep no values. Unrolled whole, nvcc would keep them."""
         in_flight = max(4, 16 // self.width)
         return in_flight if self.steps > in_flight else ceil_div(self.steps, 2)
 
     @property
-    def lines_per_tile(self) -> int:
-        return self.threads * self.blocks // self.lanes * self.line_width
+    def rows_per_tile(self) -> int:
+        return self.threads * self.blocks // self.lanes * self.row_width
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.lines.count, self.lines_per_tile) * self.blocks
+        return ceil_div(self.shape.count, self.rows_per_tile) * self.blocks
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.lines.length, self.lanes * self.along_width)
+        return ceil_div(self.shape.length, self.lanes * self.along_width)
 
     @property
     def headers(self) -> list[str]:
@@ -145,10 +145,10 @@ class ReduceConfig(KernelConfig):
     def shared_bytes(self) -> int:
         if self.blocks > 1:
             return 2 * (1 + self.lanes // WARP) * _WIDEST_ACCUMULATOR  # two inboxes
-        if self.lanes == 1 or self.lanes * self.abreast <= WARP:
+        if self.lanes == 1 or self.lanes * self.lane_stride <= WARP:
             return 0
-        slots = self.threads // WARP * min(self.abreast, WARP)
-        return slots * self.line_width * _WIDEST_ACCUMULATOR
+        slots = self.threads // WARP * min(self.lane_stride, WARP)
+        return slots * self.row_width * _WIDEST_ACCUMULATOR
 
     @property
     def _spare_words(self) -> int:
@@ -168,16 +168,16 @@ class ReduceConfig(KernelConfig):
     def _write(
         self, fusion: Fusion, buffers: Buffers, steps: int | None
     ) -> tuple[Writer, dict[str, Any]]:
-        dag, lines = fusion.dag, self.lines
-        line = vector_index("line", lines.count, self.line_width)
-        element = lines.offset(line, vector_index("at", lines.length, self.along_width))
-        tracer, terms = self._trace(fusion, line, element)
+        dag, shape = fusion.dag, self.shape
+        row = vector_index("row", shape.count, self.row_width)
+        element = shape.offset(row, vector_index("at", shape.length, self.along_width))
+        tracer, terms = self._trace(fusion, row, element)
         stores = {node: tracer.to_store[node] for node in fusion.writes}
-        full = [node for node in stores if dag[node].type.count == lines.elements]
+        full = [node for node in stores if dag[node].type.count == shape.elements]
         roots = [*(term for _, term in terms.values()), *stores.values()]
         writer = Writer(fusion, tracer, buffers, roots, steps)
 
-        # A sweep can begin once the totals that it needs are known.
+        # A pass can begin once the totals that it needs are known.
         depths: dict[Scalar, int] = {}
 
         def depth(*scalars: Scalar) -> int:
@@ -185,7 +185,7 @@ class ReduceConfig(KernelConfig):
 
         for total, (_, term) in terms.items():
             depths[total] = depth(term)
-        # Stores wait for the last sweep, since they may overwrite what the others read.
+        # Stores wait for the last pass, since they may overwrite what the others read.
         last = max(*depths.values(), depth(*(stores[node] for node in full)))
         passes = [Pass(writer.vector_loop(self.width, "at"), []) for _ in range(last + 1)]
         for total in sorted(terms, key=depths.__getitem__):
@@ -198,16 +198,16 @@ class ReduceConfig(KernelConfig):
             current.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
         for node in full:
             passes[-1].vector_loop.store(node, element, stores.pop(node))
-        per_line = writer.vector_loop(self.line_width, is_once=True) if stores else None
-        if per_line and buffers.registers:
-            per_line.load_early()
+        per_row = writer.vector_loop(self.row_width, is_once=True) if stores else None
+        if per_row and buffers.registers:
+            per_row.load_early()
         for node, value in stores.items():
-            assert per_line is not None
-            per_line.store(node, line, value)
-        return writer, {"passes": passes, "per_line": per_line, "is_unrolled": steps is not None}
+            assert per_row is not None
+            per_row.store(node, row, value)
+        return writer, {"passes": passes, "per_row": per_row, "is_unrolled": steps is not None}
 
     def _trace(
-        self, fusion: Fusion, line: Index, element: Index
+        self, fusion: Fusion, row: Index, element: Index
     ) -> tuple[FusionTracer, dict[Given, tuple[Reduce, Scalar]]]:
         """The members' expressions, and for each reduction's total the term that it takes in."""
         dag, tracer = fusion.dag, FusionTracer(fusion)
@@ -215,23 +215,21 @@ class ReduceConfig(KernelConfig):
         for member in fusion.group.members:
             op, type_ = dag[member].op, dag[member].type
             if isinstance(op, Reduce):
-                total = Given(type_.dtype, f"{op.name}{len(terms)}", line, self.line_width > 1)
+                total = Given(type_.dtype, f"{op.name}{len(terms)}", row, self.row_width > 1)
                 terms[total] = op, tracer.read_at(dag.operands(member)[0], element)
                 tracer.define(member, total)
             else:
-                tracer.define_maps(
-                    [member], element if type_.count == self.lines.elements else line
-                )
+                tracer.define_maps([member], element if type_.count == self.shape.elements else row)
         return tracer, terms
 
     def __str__(self) -> str:
         kind = "rows" if self.is_rows else "columns"
-        return f"{self.lines.count} {kind} of {self.lines.length}, {self.lanes} threads to each"
+        return f"{self.shape.count} {kind} of {self.shape.length}, {self.lanes} threads to each"
 
 
-def _sweeps_again(fusion: Fusion, lines: ReduceShape) -> bool:
-    """Whether a line's elements are needed again once one of its totals is known."""
+def _needs_second_pass(fusion: Fusion, shape: ReduceShape) -> bool:
+    """Whether a row's elements are needed again once one of its totals is known."""
     group = fusion.group
     return any(
-        x.source in group.members and x.is_of_own_line(fusion.dag, lines) for x in group.reads
+        x.source in group.members and x.is_of_own_row(fusion.dag, shape) for x in group.reads
     )

@@ -17,22 +17,22 @@ from graphc.kernels.config import THREADS, WARP, KernelConfig, ceil_div
 @dataclass(frozen=True)
 class CumsumConfig(KernelConfig):
     template = "reduce/cumsum.cu.j2"
-    lines: ReduceShape
+    shape: ReduceShape
     lanes: int
 
     @staticmethod
     def choose(fusion: Fusion) -> CumsumConfig:
-        lines = fusion.leader.lines(fusion.dag[fusion.group.leader].type)
-        return CumsumConfig(lines, WARP if lines.inner == 1 and lines.length > 8 else 1)
+        shape = fusion.leader.reduce_shape(fusion.dag[fusion.group.leader].type)
+        return CumsumConfig(shape, WARP if shape.inner == 1 and shape.length > 8 else 1)
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.lines.count, THREADS // self.lanes)
+        return ceil_div(self.shape.count, THREADS // self.lanes)
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        (result,), lines, tracer = fusion.group.members, self.lines, FusionTracer(fusion)
-        offset = lines.offset(
-            Index.variable("line", lines.count), Index.variable("at", lines.length)
+        (result,), shape, tracer = fusion.group.members, self.shape, FusionTracer(fusion)
+        offset = shape.offset(
+            Index.variable("row", shape.count), Index.variable("at", shape.length)
         )
         term = tracer.read_at(fusion.dag.operands(result)[0], offset)
         loop = Writer(fusion, tracer, buffers, [term]).vector_loop(1, "at")
@@ -44,4 +44,4 @@ class CumsumConfig(KernelConfig):
         }
 
     def __str__(self) -> str:
-        return f"cumulative sums of {self.lines.count} lines of {self.lines.length}"
+        return f"cumulative sums of {self.shape.count} rows of {self.shape.length}"

@@ -28,7 +28,7 @@ _SHUFFLE_CYCLES = 30
 
 
 class ReduceFamily(Family):
-    """A reduction takes in others over the same lines, and maps of their elements or totals."""
+    """A reduction takes in others over the same rows, and maps of their elements or totals."""
 
     ops = Reduce, CumulativeSum
 
@@ -36,44 +36,44 @@ class ReduceFamily(Family):
         return computation if options.is_staged else split_long_sums(computation, options.card)
 
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        if (lines := host.lines) is None:
+        if (shape := host.reduce_shape) is None:
             return False
         return (
-            guest.elements in (lines.elements, lines.count)
+            guest.elements in (shape.elements, shape.count)
             if guest.is_map
-            else guest.lines == lines
+            else guest.reduce_shape == shape
         )
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
-        lines = fusion.group.lines
+        shape = fusion.group.reduce_shape
         yield (
             CumsumConfig.choose(fusion)
-            if lines is None
-            else ReduceConfig.choose(fusion, lines, card)
+            if shape is None
+            else ReduceConfig.choose(fusion, shape, card)
         )
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
-        if (lines := fusion.group.lines) is None:
+        if (shape := fusion.group.reduce_shape) is None:
             return super().stage_options(fusion, budget)
-        return (_stage_option(fusion, each, budget) for each in _stage_configs(fusion, lines))
+        return (_stage_option(fusion, each, budget) for each in _stage_configs(fusion, shape))
 
 
-def _stage_configs(fusion: Fusion, lines: ReduceShape) -> Iterator[ReduceConfig]:
-    widest = dividing(widest_vector(fusion), lines.length if lines.inner == 1 else lines.inner)
+def _stage_configs(fusion: Fusion, shape: ReduceShape) -> Iterator[ReduceConfig]:
+    widest = dividing(widest_vector(fusion), shape.length if shape.inner == 1 else shape.inner)
     for width in dict.fromkeys((widest, 1)):
         for lanes in (1 << power for power in range(9)):
-            abreast = 1 if lines.inner == 1 else THREADS // lanes
-            if lanes < 2 * lines.length:
-                yield ReduceConfig(lines, width, lanes, abreast)
+            lane_stride = 1 if shape.inner == 1 else THREADS // lanes
+            if lanes < 2 * shape.length:
+                yield ReduceConfig(shape, width, lanes, lane_stride)
 
 
 def _stage_option(fusion: Fusion, config: ReduceConfig, budget: StageBudget) -> StageOption:
-    visited, span = config.steps * config.width, config.lanes * config.abreast
-    shuffles = max(min(span, WARP) // config.abreast, 1).bit_length() - 1
+    visited, span = config.steps * config.width, config.lanes * config.lane_stride
+    shuffles = max(min(span, WARP) // config.lane_stride, 1).bit_length() - 1
     combining = shuffles * _SHUFFLE_CYCLES + SHARING_CYCLES * bool(config.shared_bytes)
     count = sum(isinstance(fusion.dag[node].op, Reduce) for node in fusion.group.members)
-    per_line = instructions(fusion, config.lines.count) * config.line_width
+    per_row = instructions(fusion, config.shape.count) * config.row_width
     # Lanes that read far apart take a cache line each.
-    is_scattered = config.is_rows and config.lanes * config.width < min(8, config.lines.length // 4)
-    chain = count * combining + (visited * (1 + 2 * is_scattered) + per_line) * DEPENDENT_CYCLES
+    is_scattered = config.is_rows and config.lanes * config.width < min(8, config.shape.length // 4)
+    chain = count * combining + (visited * (1 + 2 * is_scattered) + per_row) * DEPENDENT_CYCLES
     return vector_loop_option(fusion, config, visited, budget, chain)

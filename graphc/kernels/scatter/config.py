@@ -19,21 +19,21 @@ from graphc.ops.scatter_rows import ChunkSum, ScatterRows, SegmentSum
 
 @dataclass(frozen=True)
 class ScatterConfig(KernelConfig):
-    """A kernel with a thread for each vector of each entry's row. Entries run along `lines`."""
+    """A thread for each vector of each entry's row. Entries are the middle axis of `shape`."""
 
     template, header = "scatter/scatter.cu.j2", "scatter/segment_sum.cuh"
 
-    lines: ReduceShape
+    shape: ReduceShape
     width: int
-    totals: SegmentSum | None
+    segment_sum: SegmentSum | None
 
     @property
     def is_of_chunks(self) -> bool:
-        return isinstance(self.totals, ChunkSum)
+        return isinstance(self.segment_sum, ChunkSum)
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.lines.elements // self.width, THREADS)
+        return ceil_div(self.shape.elements // self.width, THREADS)
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         buffers = Buffers(buffers)  # no register may stand in for a table that others write to
@@ -42,8 +42,8 @@ class ScatterConfig(KernelConfig):
             FusionTracer(fusion),
             [x for x in fusion.anchors if fusion.dag[x].op.writes_in_place],
         )
-        entry = Index.variable("entry", self.lines.length)
-        element = self.lines.offset(self._line, entry)
+        entry = Index.variable("entry", self.shape.length)
+        element = self.shape.offset(self._column, entry)
         for member in (node for node in fusion.group.members if node not in writes):
             if member == fusion.group.anchor:
                 tracer.define(member, Given(dag[member].type.dtype, "sums", element, True))
@@ -53,43 +53,44 @@ class ScatterConfig(KernelConfig):
         plain, condition = len(stores), []
         if writes:  # they agree in their ids, and in which of those are live
             table, *ids_live, _ = dag.operands(writes[0])
-            extent = dag[table].type.count // self.lines.count
+            extent = dag[table].type.count // self.shape.count
             id_, is_live = (tracer.read_at(node, entry) for node in ids_live)
             is_inside = Call(dtypes.BOOL, "within", (id_, Literal(id_.dtype, extent)))
             condition = [Call(dtypes.BOOL, "&&", (is_live, is_inside))]
-            whole = ReduceShape(self.lines.outer, extent, self.lines.inner)
-            target = whole.offset(self._line, Index.of(Lookup(id_, extent - 1)))
+            whole = ReduceShape(self.shape.outer, extent, self.shape.inner)
+            target = whole.offset(self._column, Index.of(Lookup(id_, extent - 1)))
             stores += [(x, target, tracer.read_at(dag.operands(x)[-1], element)) for x in writes]
         writer = Writer(fusion, tracer, buffers, [*condition, *(value for *_, value in stores)])
-        loop = writer.vector_loop(self.width, "line", "entry")
+        loop = writer.vector_loop(self.width, "column", "entry")
         tests = [loop.value(each).code for each in condition]
         for store in stores:
             loop.store(*store)
         return {"vectors": loop, "plain": plain, "tests": tests, **self._totals(fusion, buffers)}
 
     @property
-    def _line(self) -> Index:
-        return vector_index("line", self.lines.count, self.width)
+    def _column(self) -> Index:
+        return vector_index("column", self.shape.count, self.width)
 
     def _totals(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        if self.totals is None or fusion.group.anchor is None:
+        if self.segment_sum is None or fusion.group.anchor is None:
             return {}
         keys, *terms = fusion.dag.operands(fusion.group.anchor)
         readers = {}
         for name, node in zip(("row", "chunk"), terms, strict=False):
-            lines = ReduceShape.along(fusion.dag[node].type, self.totals.axis, self.totals.axis)
-            offset = lines.offset(self._line, Index.variable("at", lines.length))
+            axis = self.segment_sum.axis
+            shape = ReduceShape.along(fusion.dag[node].type, axis, axis)
+            offset = shape.offset(self._column, Index.variable("at", shape.length))
             readers[name] = reader_of(fusion, buffers, node, offset, self.width, "at")
         count, dtype = fusion.dag[keys].type.count, fusion.dag[terms[0]].type.dtype
         return {"keys": buffers[keys], "count": count, "dtype": dtype, "readers": readers}
 
     def __str__(self) -> str:
-        what = "chunk sums" if self.is_of_chunks else "segment sums" if self.totals else "rows"
-        return f"{self.lines.length} {what} of {self.lines.count}, {self.width} to a thread"
+        what = "chunk sums" if self.is_of_chunks else "segment sums" if self.segment_sum else "rows"
+        return f"{self.shape.length} {what} of {self.shape.count}, {self.width} to a thread"
 
 
 def rows_of(dag: Dag, node: int) -> ReduceShape:
-    """Return the rows that an op on sorted ids works on, with the ids along the lines."""
+    """Return the rows that an op on sorted ids works on, with the ids as the middle axis."""
     op = dag[node].op
     assert isinstance(op, SegmentSum | ScatterRows)
     rows = dag.operands(node)[-1] if op.writes_in_place else node

@@ -54,6 +54,6 @@ class ScatterFamily(Family):
         return dag[new].op.writes_in_place or None  # lowering leaves only those that are safe
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
-        op, lines = fusion.leader, rows_of(fusion.dag, fusion.group.leader)
-        width = dividing(widest_vector(fusion), lines.inner)
-        yield ScatterConfig(lines, width, op if isinstance(op, SegmentSum) else None)
+        op, shape = fusion.leader, rows_of(fusion.dag, fusion.group.leader)
+        width = dividing(widest_vector(fusion), shape.inner)
+        yield ScatterConfig(shape, width, op if isinstance(op, SegmentSum) else None)
