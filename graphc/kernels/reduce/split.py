@@ -1,7 +1,7 @@
 """Splitting long sums, so that they fill the card.
 
-A few long rows would keep a few blocks busy. Each is split, and a second, ordinary node combines the
-partial results in a fixed order: no atomics, so the same bits on every run.
+A few long rows would keep a few blocks busy. Each is split, and a second, ordinary node combines
+the partial results in a fixed order: no atomics, so the same bits on every run.
 """
 
 from __future__ import annotations
