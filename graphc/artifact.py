@@ -259,17 +259,8 @@ class Artifact(Schedule):
             raise Error(f"the artifact is damaged: {error!r}") from None
 
 
-_RECORDS = (
-    ContextSpec,
-    Region,
-    Span,
-    Binding,
-    OutputType,
-    TensorMap,
-    GlobalFunction,
-    Queue,
-    Unrolled,
-)
+_MEMORY = Region, Span, Binding, OutputType
+_RECORDS = *_MEMORY, ContextSpec, TensorMap, GlobalFunction, Queue, Unrolled
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
 

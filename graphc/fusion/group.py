@@ -107,6 +107,5 @@ class FusionGroup:
         members = tuple(sorted(self.members + other.members))
         pin = pins.pop() if pins else None
         both = replace(host, members=members, reads=self.reads + other.reads, pin=pin)
-        return (
-            both if len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES else None
-        )
+        is_small = len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES
+        return both if is_small else None

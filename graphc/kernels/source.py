@@ -46,14 +46,8 @@ def arguments_of(bodies: Sequence[DeviceFunction]) -> list[int]:
 def structure_of(bodies: Sequence[DeviceFunction]) -> Hashable:
     """Return a key that is equal for kernels that one source can serve."""
     slots = {node: slot for slot, node in enumerate(arguments_of(bodies))}
-    return tuple(
-        (
-            body.fusion.structure,
-            body.config,
-            tuple(slots[node] for node in _buffer_nodes(body.fusion)),
-        )
-        for body in bodies
-    )
+    buffers = tuple(slots[node] for body in bodies for node in _buffer_nodes(body.fusion))
+    return buffers, *((body.fusion.structure, body.config) for body in bodies)
 
 
 def _buffer_nodes(fusion: Fusion) -> list[int]:

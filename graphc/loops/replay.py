@@ -6,6 +6,7 @@ replays. So the graph is as large for a million steps as for a hundred.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -70,11 +71,8 @@ class Replayed(ReplayStrategy):
             spare = in_workspace((key, 1), type_.nbytes) if key in self.alternating else home
             places[key] = body.in_turn(home, spare)
 
-        common = {
-            node: in_workspace(node, dag[node].type.nbytes)
-            for node in self.offsets
-            if isinstance(node, int)
-        }
+        nodes = (name for name in self.offsets if isinstance(name, int))
+        common = {node: in_workspace(node, dag[node].type.nbytes) for node in nodes}
         common |= {node: spans[operands[key]] for key, node in body.leaves.items() if key != STEP}
         stacks = results[len(body.returned) :]
         common |= dict(zip(body.computation.outputs, map(spans.__getitem__, stacks), strict=True))
@@ -90,23 +88,12 @@ class Replayed(ReplayStrategy):
 
         iterations = [steps_of(iteration) for iteration in range(min(self.unrolled, body.steps))]
         whole, rest = divmod(body.steps, len(iterations))
-        parts = tuple(
-            Unrolled(
-                times,
-                length,
-                tuple(step for iteration in iterations[:length] for step in iteration),
-            )
-            for times, length in ((whole, len(iterations)), (1, rest))
-            if length
-        )
+        runs = [(whole, iterations), *[(1, iterations[:rest])] * bool(rest)]
+        parts = tuple(Unrolled(times, len(x), tuple(itertools.chain(*x))) for times, x in runs)
         pairs = ((pair[0], spans[operands[key]]) for key, pair in places.items())
         copies = tuple((to, source) for to, source in pairs if to != source)
-        return (
-            copies,
-            spans[operands[POSITIONS]],
-            in_workspace(STEP, len(iterations) * POSITION_BYTES),
-            parts,
-        )
+        window = in_workspace(STEP, len(iterations) * POSITION_BYTES)
+        return copies, spans[operands[POSITIONS]], window, parts
 
     def __str__(self) -> str:
         return f"loop of {self.body.steps} steps, replayed as a CUDA graph of {self.unrolled}"

@@ -19,12 +19,7 @@ from graphc.loops.op import LoopBody
 from graphc.loops.persistent import PersistentConfig, Scope, Staged, mailbox_pitch
 from graphc.ops.creation import Input
 
-_BARRIER_CYCLES = {
-    Scope.BLOCK: 40,
-    Scope.CLUSTER: 750,
-    Scope.GRID: 1300,
-    Scope.MAIL: 900,
-}
+_BARRIER_CYCLES = {Scope.BLOCK: 40, Scope.CLUSTER: 750, Scope.GRID: 1300, Scope.MAIL: 900}
 _MOST_MAILED = 2048  # elements, all of which every block polls
 _SHARED_LOAD_CYCLES = 50
 
@@ -33,11 +28,7 @@ _Level = list[tuple[Fusion, StageOption]]  # fusions that need nothing of each o
 
 def persistent_configs(body: LoopBody, fused: FusedGraph, card: Card) -> Iterator[PersistentConfig]:
     """Yield a persistent kernel for each scope that the body fits."""
-    limits = {
-        Scope.BLOCK: 1,
-        Scope.CLUSTER: card.largest_cluster,
-        Scope.GRID: card.multiprocessors,
-    }
+    limits = {Scope.BLOCK: 1, Scope.CLUSTER: card.largest_cluster, Scope.GRID: card.multiprocessors}
     limits |= {Scope.MAIL: card.multiprocessors} if _can_mail(body, fused) else {}
     for scope, limit in limits.items():
         if scope is not Scope.CLUSTER or 1 < limit <= card.multiprocessors:
@@ -50,15 +41,9 @@ def _can_mail(body: LoopBody, fused: FusedGraph) -> bool:
     """Whether threads need only small alternating carries of each other, as in one fusion."""
     types = [body.carries[key] for key in fused.alternating]
     is_small = 0 < sum(x.count for x in types) <= _MOST_MAILED
-    is_plain = all(
-        fusion.anchor is None or fusion.anchor.is_contraction for fusion in fused.fusions
-    )
-    return (
-        len(fused.fusions) == 1
-        and is_plain
-        and is_small
-        and all(x.dtype.itemsize == 4 for x in types)
-    )
+    is_plain = all(x.anchor is None or x.anchor.is_contraction for x in fused.fusions)
+    is_of_words = all(x.dtype.itemsize == 4 for x in types)
+    return len(fused.fusions) == 1 and is_plain and is_small and is_of_words
 
 
 def _plan(
@@ -83,17 +68,9 @@ def _plan(
     cycles = sum(length + _BARRIER_CYCLES[scope] * has_barriers for _, length in stages)
     cycles += sum(body.carries[key].count for key in fused.alternating) / 2 * (scope is Scope.MAIL)
     offsets, nbytes = _place_buffers(body, fused, scope)
-    dealt = tuple(stage for stage, _ in stages)
+    dealt, seconds = tuple(stage for stage, _ in stages), cycles / card.hertz
     return PersistentConfig(
-        body,
-        scope,
-        blocks,
-        dealt,
-        has_barriers,
-        fused.alternating,
-        offsets,
-        nbytes,
-        cycles / card.hertz,
+        body, scope, blocks, dealt, has_barriers, fused.alternating, offsets, nbytes, seconds
     )
 
 

@@ -115,13 +115,11 @@ class LoadedPlan:
             (verdict, verdict_on), (_, signal_on) = self._flags
             flag = Array(regions[verdict], (), dtypes.INT32, events[verdict_on])
             check = store.faults.follow(flag, events[signal_on])
-        return [
-            joined(
-                [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards],
-                split,
-            )
-            for shards, dtype, split in self._outputs
-        ]
+        results = []
+        for shards, dtype, split in self._outputs:
+            arrays = [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards]
+            results.append(joined(arrays, split))
+        return results
 
     def _gather(self, inputs: Inputs, scratch: ScratchPool) -> list[Any]:
         """Return all the regions before any kernel starts, so that a lack changes no state."""

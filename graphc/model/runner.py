@@ -34,12 +34,8 @@ class Runner:
     ) -> None:
         self.contexts, self._store = tuple(contexts), store
         self._signature, self._setting = signature, setting
-        self._plans, self._loaded, self._scratch = (
-            PlanCache(),
-            LruCache[LoadedPlan](),
-            ScratchPool(),
-        )
-        self._is_closed = False
+        self._plans, self._loaded = PlanCache(), LruCache[LoadedPlan]()
+        self._scratch, self._is_closed = ScratchPool(), False
 
     @property
     def targets(self) -> list[Target]:

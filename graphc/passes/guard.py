@@ -40,11 +40,9 @@ def guard_updates(computation: Computation) -> tuple[Computation, dict[int, str]
                 has_failed = reduce.any((index < op.lowest) | (index >= op.size))
             checks.append((graph.apply(op, index), has_failed))
             return checks[-1][0]
-        return (
-            _report_from(ScanParts.of(graph, op, operands), checks)
-            if isinstance(op, Scan)
-            else None
-        )
+        if isinstance(op, Scan):
+            return _report_from(ScanParts.of(graph, op, operands), checks)
+        return None
 
     site = compiler_site("fault flag")
     draft = rewrite(computation, rule)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -72,20 +73,11 @@ class _Evaluation:
         arrays = (node for node in fusion.writes if not isinstance(dag[node].type, TupleType))
         self._stored = [node for node in arrays if node not in scatters]
         last_user = {x: node for node in (*fusion.nodes, *scatters) for x in dag.operands(node)}
-        self._steps = [
-            (
-                node,
-                dag[node].op.evaluate,
-                operands := dag.operands(node),
-                {
-                    each
-                    for each in operands
-                    if last_user[each] == node and each not in fusion.writes
-                },
-            )
-            for node in fusion.nodes
-            if node not in scatters
-        ]
+        finished: dict[int, list[int]] = defaultdict(list)
+        for operand in last_user.keys() - fusion.writes:
+            finished[last_user[operand]].append(operand)
+        nodes = (node for node in fusion.nodes if node not in scatters)
+        self._steps = [(x, dag[x].op.evaluate, dag.operands(x), finished[x]) for x in nodes]
 
     def run(self, regions: Sequence[Buffer]) -> None:
         memory = {node: self._array(node, regions) for node in self._buffers}

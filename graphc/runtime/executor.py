@@ -99,22 +99,11 @@ def load(
     """
     launchers: dict[int, Launcher] = {}
     for number, context in enumerate(contexts):
-        own = [
-            submission
-            for submission in submissions
-            if submission[min(submission)].queue.context == number
-        ]
-        plain = [
-            submission
-            for submission in own
-            if any(isinstance(x, Launch) for x in submission.values())
-        ]
+        own = [each for each in submissions if each[min(each)].queue.context == number]
+        plain = [each for each in own if any(isinstance(x, Launch) for x in each.values())]
         steps = [each for submission in own for each in submission.items()]
         loops = {n: _LoadedLoop(step, context) for n, step in steps if isinstance(step, Replay)}
-        everything = [
-            *plain,
-            *(submission for loop in loops.values() for submission in loop.submissions),
-        ]
+        everything = [*plain, *(each for loop in loops.values() for each in loop.submissions)]
         loaded = iter(context.load(everything, schedule) if everything else ())
         launchers |= {min(submission): next(loaded) for submission in plain}
         launchers |= {n: loop.take(loaded) for n, loop in loops.items()}

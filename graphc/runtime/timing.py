@@ -109,10 +109,8 @@ class _Timer:
         awaited, events, stamps = {x for step in steps for x in step.waits}, dict[int, Event](), {}
         with self._held():
             for step in steps:
-                context, clock = (
-                    self._contexts[step.queue.context],
-                    self._clocks[step.queue.context],
-                )
+                context = self._contexts[step.queue.context]
+                clock = self._clocks[step.queue.context]
                 stream = step.queue.stream if overlaps else MAIN_STREAM
                 for number in events.keys() & step.waits:  # earlier stretches have finished
                     context.wait_for(events[number], stream)

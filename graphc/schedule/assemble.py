@@ -50,10 +50,8 @@ def assemble(
     }
     # An empty output has no kernel.
     pins = (computation.dag[node].site.context for node in computation.outputs)
-    outputs = [
-        made_on.get(node, int(pin or 0))
-        for node, pin in zip(computation.outputs, pins, strict=True)
-    ]
+    pinned = zip(computation.outputs, pins, strict=True)
+    outputs = [made_on.get(node, int(pin or 0)) for node, pin in pinned]
     touched = {copy.context for task in tasks for copy in task.reads + task.writes}
     used = range(len(targets)) if sharded else sorted(touched.union(outputs)) or [0]
     timeline = Timeline(tasks, targets, used, overlaps)

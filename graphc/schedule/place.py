@@ -75,11 +75,7 @@ class _Placer:
             if isinstance(op := self.dag[node].op, State):
                 self.state_bytes[op.key] = self.dag[node].type.nbytes
                 pins[op.key] = self.dag[node].site.context
-        pins |= {
-            name: fusion.group.pin
-            for name, fusion in self.writer.items()
-            if fusion.group.pin is not None
-        }
+        pins |= {name: x.group.pin for name, x in self.writer.items() if x.group.pin is not None}
         for name, pin in pins.items():
             if isinstance(pin, int):
                 self._settle(self._homeless([name]), pin)
@@ -113,14 +109,8 @@ class _Placer:
         together = (
             self.updated[self.writer[name]] if name in self.writer else [name] for name in names
         )
-        return list(
-            {
-                name: None
-                for group in together
-                for name in group
-                if name not in self.placement.states
-            }
-        )
+        wanted = dict.fromkeys(name for group in together for name in group)
+        return [name for name in wanted if name not in self.placement.states]
 
     def _settle(self, names: Sequence[str], context: int) -> None:
         self.placement.states |= dict.fromkeys(names, context)

@@ -34,11 +34,9 @@ class ConvFamily(Family):
         def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
             return _ImplicitGemm(op).result(*operands) if isinstance(op, Convolution) else None
 
-        return (
-            simplify(sink_transposes(computation), rule)
-            if computation.has(Sliding)
-            else computation
-        )
+        if not computation.has(Sliding):
+            return computation
+        return simplify(sink_transposes(computation), rule)
 
 
 class _ImplicitGemm:
@@ -46,11 +44,8 @@ class _ImplicitGemm:
         self.op, self.groups = op, op.groups
 
     def result(self, a: Value, b: Value) -> Value:
-        shape, taps, groups = (
-            self.op.infer(a.type, b.type).shape,
-            math.prod(self.op.taps),
-            self.groups,
-        )
+        shape = self.op.infer(a.type, b.type).shape
+        taps, groups = math.prod(self.op.taps), self.groups
         if self.op.gives == "weight":
             patches = self._patches(a, b.shape[1:-1])
             rows = reshape(b, (-1, groups, b.shape[-1] // groups))

@@ -165,14 +165,6 @@ class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
             length, rows = (problem.k, each.extent)[:: 1 if layout.is_k_major else -1]
             extents = length, rows, problem.batch if layout.batch_stride else 1
             strides = layout.pitch, layout.batch_stride or layout.pitch
-            maps.append(
-                TensorMap(
-                    f"{each.name}_map",
-                    each.read,
-                    problem.dtype.name,
-                    layout.offset,
-                    extents,
-                    strides,
-                )
-            )
+            name, dtype = f"{each.name}_map", problem.dtype.name
+            maps.append(TensorMap(name, each.read, dtype, layout.offset, extents, strides))
         return maps

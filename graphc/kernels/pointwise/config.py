@@ -23,9 +23,7 @@ class MapConfig(KernelConfig):
         """Vectors pay only if there are more elements than `threads`."""
         elements = fusion.group.elements
         width = widest_vector(fusion) if elements > threads else 1
-        is_sliced = any(
-            node in fusion.stepped for node in fusion.writes
-        )  # each slice must be aligned
+        is_sliced = any(x in fusion.stepped for x in fusion.writes)  # each slice must be aligned
         return MapConfig(elements, dividing(width, elements) if is_sliced else width)
 
     @property

@@ -38,19 +38,13 @@ class ReduceFamily(Family):
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
         if (shape := host.reduce_shape) is None:
             return False
-        return (
-            guest.elements in (shape.elements, shape.count)
-            if guest.is_map
-            else guest.reduce_shape == shape
-        )
+        if guest.is_map:
+            return guest.elements in (shape.elements, shape.count)
+        return guest.reduce_shape == shape
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         shape = fusion.group.reduce_shape
-        yield (
-            CumsumConfig.choose(fusion)
-            if shape is None
-            else ReduceConfig.choose(fusion, shape, card)
-        )
+        yield ReduceConfig.choose(fusion, shape, card) if shape else CumsumConfig.choose(fusion)
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         if (shape := fusion.group.reduce_shape) is None:

@@ -37,11 +37,8 @@ class ScatterConfig(KernelConfig):
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         buffers = Buffers(buffers)  # no register may stand in for a table that others write to
-        dag, tracer, writes = (
-            fusion.dag,
-            FusionTracer(fusion),
-            [x for x in fusion.anchors if fusion.dag[x].op.writes_in_place],
-        )
+        dag, tracer = fusion.dag, FusionTracer(fusion)
+        writes = [node for node in fusion.anchors if dag[node].op.writes_in_place]
         entry = Index.variable("entry", self.shape.length)
         element = self.shape.offset(self._column, entry)
         for member in (node for node in fusion.group.members if node not in writes):

@@ -81,11 +81,8 @@ def argument_bytes(spec: GlobalFunction) -> int:
 class TensorMapArgument:
     def __init__(self, described: TensorMap) -> None:
         bindings = self._bindings = driver.load().bindings
-        size, u32, u64 = (
-            as_dtype(described.dtype).itemsize,
-            bindings.cuuint32_t,
-            bindings.cuuint64_t,
-        )
+        size = as_dtype(described.dtype).itemsize
+        u32, u64 = bindings.cuuint32_t, bindings.cuuint64_t
         name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype]}"
         self.read, self._offset = described.read, described.offset * size
         self._type = getattr(bindings.CUtensorMapDataType, name)
