@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ir.site import Site
 from graphc.ops.collective import materialize
-from graphc.ops.core import Value
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
-from graphc.passes.rewrite import rewrite
+from graphc.passes.rewrite import Draft, rewrite_nodes
 
 
 def separate_results(computation: Computation) -> Computation:
     """Give each result a node. It keeps its bytes but not its shape, which memory ignores."""
-    draft = rewrite(computation)
+    draft = _separate_stored_views(computation)
     taken: set[Value] = set()
     leaves = {op.key: x.site for x in draft.graph.values if isinstance(op := x.op, State)}
 
@@ -33,3 +35,22 @@ def separate_results(computation: Computation) -> Computation:
         draft.updates[name] = own(value, leaves[name] if is_pinned else value.site)
     draft.outputs = [own(value, value.site) for value in draft.outputs]
     return draft.finish()
+
+
+def _separate_stored_views(computation: Computation) -> Draft:
+    """Copy a view that one op needs in memory, if another's tiles address what lies behind it."""
+    dag, addressed = computation.dag, set[int]()
+    for node in reversed(computation.live_nodes()):
+        for slot, operand in enumerate(dag.operands(node)):
+            if dag[operand].op.kind is Kind.VIEW and (
+                node in addressed or dag[node].op.rereads(slot)
+            ):
+                addressed.add(operand)
+
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        if not ((op := dag[node].op).takes_buffers or op.writes_in_place):
+            return None
+        pairs = zip(dag.operands(node), operands, strict=True)
+        return graph.apply(op, *(materialize(x) if old in addressed else x for old, x in pairs))
+
+    return rewrite_nodes(computation, rule)

@@ -211,3 +211,22 @@ def test_lines_that_straddle_those_of_the_cache_get_wider_tiles_unless_they_are_
     assert (straddling(aligned.fusion), straddling(odd.fusion)) == ((False, False), (True, True))
     assert aligned.config.tile.block_n < odd.config.tile.block_n
     assert straddling(last_part(5000, "float32").fusion) == (False, False)
+
+
+def test_a_view_that_a_scan_needs_in_memory_can_be_an_operand_too(cuda_device):
+    x, w = normal(64, 128, dtype="bfloat16"), normal(64, 64, dtype="bfloat16")
+
+    def apply(x, w):
+        view = x[:, :64].T
+        heads = view.T.reshape(1, 64, 2, 32).transpose(0, 2, 1, 3)
+        peaks = (
+            graphc.scan(lambda a, b: (graphc.maximum(a, b), None), y[0], y)[0]
+            for y in (view, heads)
+        )
+        return [*peaks, view @ w, nn.attention(heads, heads, heads)]
+
+    with forcing(Engine.WGMMA):
+        results = evaluate(apply, x, w, on=cuda_device)
+    expected = evaluate(apply, x.astype("float64"), w.astype("float64"))
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual, wanted, 8e-3)
