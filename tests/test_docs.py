@@ -7,6 +7,12 @@ import numpy as np
 import pytest
 
 import graphc
+from graphc.card import H100
+from graphc.ir.dag import Computation
+from graphc.kernels.family import LoweringOptions
+from graphc.kernels.registry import lower
+from graphc.passes.specialize import Setting
+from graphc.pipeline import optimize
 from tests.helpers import EXAMPLES, ROOT, normal, run_python
 from tests.onnx_import.models import parse, saved
 
@@ -49,8 +55,28 @@ def test_the_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    prose = re.sub("```.*?```", "", PAGES[page].read_text(), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         text = (PAGES[page].parent / (file or page)).read_text()
         headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
         assert anchor in ("", *anchors), f"{file}#{anchor}"
+
+
+def test_the_architectures_walk_shows_what_the_compiler_makes():
+    (code,), names = blocks_of("architecture.md", "python"), {}
+    exec(code, names)
+    built = Computation(names["g"].dag, tuple(value.node for value in names["outputs"]), {})
+    optimized = optimize(built, Setting({"batch": 4096}), 1).computation
+    lowered = lower(optimized, LoweringOptions(H100, "float32"))
+    stages = built, optimized, lowered, names["plan"], names["plan"].kernels[0].source
+    for shown, stage in zip(blocks_of("architecture.md", "text"), stages, strict=True):
+        assert shown.rstrip() in str(stage)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_source_file_that_is_named_exists(page):
+    folders = "|".join(path.name for path in (ROOT / "graphc").iterdir() if path.is_dir())
+    pattern = rf"`((?:{folders}|graphc|templates|tests)/[\w/.]+)`"
+    for name in re.findall(pattern, PAGES[page].read_text()):
+        assert (ROOT / name).exists() or (ROOT / "graphc" / name).exists(), name
