@@ -84,3 +84,10 @@ def run_python(*arguments, script=None, **options):
     arguments = ["-c", textwrap.dedent(script), *arguments] if script else arguments
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def row_writes_of(plan):
+    """For each fusion that writes rows in place, how many arrays it writes so."""
+    fusions = (body.fusion for kernel in plan.kernels for body in kernel.bodies)
+    counts = (sum(x.dag[node].op.writes_in_place for node in x.anchors) for x in fusions)
+    return list(filter(None, counts))

@@ -103,7 +103,7 @@ def test_nor_is_it_in_a_loop(card, is_split):
         ("sm_75", "GTX 1660", "float16", "FMA"),
         ("sm_89", "", "float64", "FMA"),
         ("sm_100", "", "float64", "mma.sync"),
-        ("sm_100", "", "float32", "3 x TF32 mma.sync"),
+        ("sm_100", "", "float32", "3xTF32 mma.sync"),
     ],
 )
 def test_a_product_takes_the_tensor_cores_that_the_card_has(arch, model, dtype, engine):

@@ -10,7 +10,15 @@ import graphc
 from benchmarks import models
 from examples import gpt2, resnet
 from graphc import nn
-from tests.helpers import EXAMPLES, assert_close, integers, normal, run_python, to_numpy
+from tests.helpers import (
+    EXAMPLES,
+    assert_close,
+    integers,
+    normal,
+    row_writes_of,
+    run_python,
+    to_numpy,
+)
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 TINY = gpt2.GPT2(vocab_size=101, n_positions=32, n_embd=32, n_layer=2, n_head=2)
@@ -191,10 +199,7 @@ def test_generating_with_a_cache_compiles_twice_and_changes_nothing(device):
     assert tokens[6:] == likeliest[5:-1].tolist()
     assert len(set(tokens[6:])) > 4
     assert len(sampler._runner._loaded) == 2
-    assert (
-        sum(len(x.fusion.puts) for kernel in sampler.plan(count=1).kernels for x in kernel.bodies)
-        == 4
-    )
+    assert sum(row_writes_of(sampler.plan(count=1))) == 4
 
 
 @SLOW

@@ -31,7 +31,7 @@ _DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
 
 
 @dataclass(frozen=True)
-class _Variable(Op):
+class _ScanVariable(Op):
     kind = Kind.STORED
     loop: str
 
@@ -39,7 +39,7 @@ class _Variable(Op):
         return frozenset([self.loop])
 
 
-class ScanStep(_Variable):
+class ScanStep(_ScanVariable):
     """A step's position in the xs. In a reverse scan it counts down."""
 
     name = "step"
@@ -49,7 +49,7 @@ class ScanStep(_Variable):
 
 
 @dataclass(frozen=True)
-class Carry(_Variable):
+class Carry(_ScanVariable):
     name = "carry"
     number: int
     shape: Shape

@@ -13,12 +13,14 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Dag
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
+from graphc.kernels.gemm.ops import Gemm
 from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.loops.op import Loop, Strategy, operands_and_results
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
+from graphc.ops.tuples import GetTupleElement
 from graphc.schedule.plan import Plan
 from graphc.views.wording import listed, short_places
 
@@ -200,7 +202,7 @@ def _body_fusions(strategy: Strategy) -> list[Fusion]:
 
 
 def _is_work(op: Op) -> bool:
-    return op.kind is not Kind.VIEW and not isinstance(op, Copy)
+    return op.kind is not Kind.VIEW and not isinstance(op, Copy | GetTupleElement)
 
 
 def _box(fusion: Fusion, step: int, context: int) -> Box:
@@ -210,8 +212,8 @@ def _box(fusion: Fusion, step: int, context: int) -> Box:
     sites = [dag[node].site for node in working or fusion.group.members]
     sites = [x for x in sites if x.label in own or x.name] or [dag[fusion.writes[0]].site]
     ops = [
-        f"matmul {GemmProblem.of(fusion, node)}" if node in fusion.anchors else dag[node].op.name
-        for node in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)
+        f"matmul {GemmProblem.of(fusion, x)}" if isinstance(dag[x].op, Gemm) else dag[x].op.name
+        for x in sorted(working, key=lambda node: dag[node].op.kind is Kind.MAP)
     ]
     results = listed((str(dag[node].type) for node in fusion.writes), 2)
     places = [site.place for site in sites]

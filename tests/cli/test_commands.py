@@ -94,7 +94,7 @@ def test_explain(graphc_json, capsys):
     assert "hidden.weight update" in training["kernels"][-1]["nodes"]
     assert "persistent loop" in training["loops"][0]
     assert main(["explain", str(MNIST), "--inference", "--size", "batch=7"]) == 0
-    assert "product 7 x 784 x 1024" in capsys.readouterr().out
+    assert "GEMM 7 x 784 x 1024" in capsys.readouterr().out
 
 
 def test_output_survives_an_ascii_locale():

@@ -99,5 +99,5 @@ def test_a_residual_block_is_one_kernel_for_each_convolution():
         if body.fusion.group.elements >= x.size // 4
     ]
     kinds = [str(body.config).split()[0] for body in large]
-    assert kinds == ["transposing", "product", "3211264", "product", "product", "4096"]
+    assert kinds == ["transposing", "GEMM", "3211264", "GEMM", "GEMM", "4096"]
     assert plan.scratch_bytes < 2.5 * x.nbytes, "no window is stored"

@@ -193,7 +193,7 @@ def test_precision_selects_the_engine():
         a = normal(1024, 1024)
         return str(plan_of(functools.partial(graphc.matmul, precision=own), a, a, **options))
 
-    assert "by 3 x TF32 wgmma" in plan()
+    assert "by 3xTF32 wgmma" in plan()
     assert "by wgmma" in plan("tf32") == plan(precision="tf32")
     assert "by FMA" in plan("fma", precision="tf32")
     for mistake in ({"own": "tf23"}, {"precision": "tf23"}):

@@ -239,10 +239,10 @@ def test_sharding_changes_nothing(model, count, several):
 
 def test_products_that_need_no_carry_leave_the_loop():
     plan = str(plan_of(with_gradients(cell, graphc.scan), *arrays_of(cell, "float32")))
-    inside = [line for line in plan.splitlines() if "product" in line and "stage" in line]
+    inside = [line for line in plan.splitlines() if "GEMM" in line and "stage" in line]
     assert [line.count("20 x 24 x 24") for line in inside] == [1, 1]
     for outside in ("100 x 7 x 24", "7 x 100 x 24", "24 x 100 x 24", "100 x 24 x 7"):
-        assert f"product {outside}" in plan
+        assert f"GEMM {outside}" in plan
 
 
 @pytest.mark.parametrize(

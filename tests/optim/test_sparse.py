@@ -6,7 +6,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.ops.scatter_rows import ScatterRows
-from tests.helpers import assert_close, integers, normal
+from tests.helpers import assert_close, integers, normal, row_writes_of
 
 ROWS, WIDTH = 50, 8
 RULES = {
@@ -46,17 +46,13 @@ def assert_same_training(actual, expected, tolerance=1e-12):
         assert_close(a, b, tolerance)
 
 
-def puts_of(plan):
-    return [len(x.fusion.puts) for kernel in plan.kernels for x in kernel.bodies if x.fusion.puts]
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("rule", RULES)
 def test_every_optimizer_keeps_its_dense_meaning(rule, dtype, device):
     sparse = step_of(lambda ids: looked_up(ids, dtype), RULES[rule](), device)
     dense = step_of(lambda ids: by_product(ids, dtype), RULES[rule]())
     assert_same_training(trained(sparse), trained(dense), 1e-5 if dtype == "float32" else 1e-12)
-    assert bool(puts_of(sparse.plan(batch=7))) == (rule in ("sgd", "clipped", "adagrad"))
+    assert bool(row_writes_of(sparse.plan(batch=7))) == (rule in ("sgd", "clipped", "adagrad"))
 
 
 @pytest.mark.parametrize("rule", ["momentum", "adam", "adamw"])
@@ -69,7 +65,7 @@ def test_a_lazy_optimizer_touches_only_the_rows_seen(rule, device):
     np.testing.assert_array_equal(table[5:], first[5:])
     # Momentum would move those rows on.
     np.testing.assert_array_equal(trained(lazy, [always + 5])[1][:5], table[:5])
-    assert len(puts_of(lazy.plan(batch=7))) == 1, "the table and its state are one kernel's"
+    assert len(row_writes_of(lazy.plan(batch=7))) == 1, "the table and its state are one kernel's"
 
 
 IDS = {
@@ -128,7 +124,7 @@ def test_tables_whose_gradients_read_each_other(device):
 
     sparse = step_of(model(looked_up), optim.SGD(1), device)
     assert_same_training(trained(sparse), trained(step_of(model(by_product), optim.SGD(1))))
-    assert sum(puts_of(sparse.plan(batch=7))) == 2
+    assert sum(row_writes_of(sparse.plan(batch=7))) == 2
 
 
 def test_a_loop_of_sparse_steps(looping):
@@ -201,7 +197,7 @@ def test_a_cache_is_written_in_place_and_read_afterwards(device):
     with pytest.raises(graphc.Error, match="out of range"):
         program(position=6, row=row).sync()
     np.testing.assert_array_equal(g.params["cache"], expected)
-    assert puts_of(program.plan()) == [1]
+    assert row_writes_of(program.plan()) == [1]
 
 
 def test_a_scatter_whose_old_and_new_values_meet_is_not_in_place(device):

@@ -106,7 +106,7 @@ def test_gradients_are_exchanged_in_buckets_while_the_backward_pass_goes_on(monk
     bucketed = plan()
     own = [step for step in bucketed.steps if step.queue.context == 0]
     bodies = {x: bucketed.origins.kernels[x.number].bodies for x in own if isinstance(x, Launch)}
-    products = [x for x in bodies if any("product" in str(body.config) for body in bodies[x])]
+    products = [x for x in bodies if any("GEMM" in str(body.config) for body in bodies[x])]
     first = next(x for x in own if x in bucketed.transfers and x.reads[0].nbytes > 4)
     assert own.index(first) < own.index(products[-1])
     assert first.queue != products[-1].queue
