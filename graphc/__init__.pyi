@@ -36,7 +36,9 @@ from .ops.reduce import (
 from .ops.scan import scan
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from .ops.core import Value
+from .autodiff.forward import jvp
 from .autodiff.reverse import grad
+from .autodiff.vmap import vmap
 from .processes.spawn import spawn
 from .runtime.array import Array, array
 from .runtime.context import Context
@@ -58,15 +60,15 @@ __all__ = [
     "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "draw", "elu", "equal", "erf",
     "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
     "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot",
-    "identity", "is_training", "isfinite", "isinf", "isnan", "leaky_relu", "less", "less_equal",
-    "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max",
-    "maximum", "mean", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn",
-    "not_equal", "ones_like", "optim", "pad", "permute_dims", "positive", "pow", "prod", "profile",
-    "random", "rank", "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll",
-    "round", "rsqrt", "scan", "scatter", "scatter_add", "shard", "sigmoid", "sign", "signbit",
-    "silu", "sin", "sinh", "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "where",
-    "world_size", "zeros_like",
+    "identity", "is_training", "isfinite", "isinf", "isnan", "jvp", "leaky_relu", "less",
+    "less_equal", "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply",
+    "negative", "nextafter", "nn", "not_equal", "ones_like", "optim", "pad", "permute_dims",
+    "positive", "pow", "prod", "profile", "random", "rank", "reciprocal", "relu", "remainder",
+    "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scan", "scatter", "scatter_add",
+    "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "spawn",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train", "transpose", "tril",
+    "triu", "trunc", "unstack", "var", "vmap", "where", "world_size", "zeros_like",
 ]

@@ -68,6 +68,11 @@ CALLS = {
         graphc.train,
         {"graph": g, "data": {"x": X}, "minimize": y, "optimizer": optim.SGD(), "epochs": 1},
     ),
+    "vmap": lambda g, x, y: (
+        lambda function, in_axes, out_axes, x: graphc.vmap(function, in_axes, out_axes)(x),
+        {"function": graphc.tanh, "in_axes": 0, "out_axes": 0, "x": x},
+    ),
+    "jvp": lambda g, x, y: (graphc.jvp, {"outputs": [y], "values": [x], "tangents": [X]}),
     "Adam": lambda g, x, y: (optim.Adam, {}),
     "minimize": lambda g, x, y: (optim.SGD().minimize, {"loss": y}),
     "apply_gradients": lambda g, x, y: (optim.SGD().apply_gradients, {}),

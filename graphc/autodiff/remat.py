@@ -50,15 +50,16 @@ def region_of(value: Value) -> range | None:
     return regions[number] if number < len(regions) and value.node in regions[number] else None
 
 
+def is_in_scan(value: Value) -> bool:
+    """Whether it changes with a scan's steps. The examples of a vmap being traced do not count."""
+    return bool(value.loops.difference(*(position.loops for _, position in value.graph.maps)))
+
+
 def rematerialized(graph: Builder, nodes: range) -> dict[Value, Value]:
     """Make a twin of each of the nodes, and of what they read. Unused ones cost nothing."""
     twins: dict[Value, Value] = {}
     for value in (graph.values[node] for node in nodes):
-        if (
-            value.loops
-            or isinstance(value.op, Input | State)
-            or any(x.loops for x in value.operands)
-        ):
+        if isinstance(value.op, Input | State) or any(map(is_in_scan, (value, *value.operands))):
             continue  # a scan's gradient repeats its steps anyway
         with graph.building(value.site):
             for x in value.operands:

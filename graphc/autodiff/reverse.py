@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphc.autodiff.remat import RematBarrier, region_of, rematerialized, with_twins
+from graphc.autodiff.remat import RematBarrier, is_in_scan, region_of, rematerialized, with_twins
 from graphc.autodiff.zeros import DENSE, KnownZeros, Zeros, flat_at_zero, is_steep_at_zero
 from graphc.errors import Error
 from graphc.ir import dtypes
@@ -87,7 +87,7 @@ def _backpropagate(
         return value.node in affected and value.dtype in dtypes.FLOATS
 
     def through(out: Value, total: _Term) -> _Terms:
-        nodes = None if out.loops else region_of(out)
+        nodes = None if is_in_scan(out) else region_of(out)
         twins = {} if nodes is None else again(nodes)
         producer = producer_of(out)
         seen = [twins.get(x, x) for x in (out, *producer.operands)]
@@ -95,7 +95,7 @@ def _backpropagate(
             if not is_wanted(x):
                 continue
             if slot == 0 and x in flat and is_steep_at_zero(out):
-                term = _through_norm(total.value, *seen)
+                term = through_norm(total.value, *seen)
             else:
                 term = _through_op(known, producer.op, slot, total, *seen)
             if term is not None:
@@ -139,7 +139,14 @@ def _through_op(
     )
 
 
-def _through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
+def transposed(
+    known: KnownZeros, result: Value, source: Value, grad: Value, stops: Container[int]
+) -> Value | None:
+    """Apply to `grad` the transpose of the linear function that makes `result` from `source`."""
+    return _backpropagate(known, [(result, _Term(grad))], [source], stops).get(source)
+
+
+def through_norm(grad: Value, out: Value, x: Value, *rest: Value) -> Value:
     """The VJP of a norm's root or log: zero where x is, and with a finite gradient of its own."""
     is_zero = x == 0
     slope = out.op.vjp(0, grad, where(is_zero, 1, out), where(is_zero, 1, x), *rest)
@@ -216,11 +223,15 @@ def _carries_reached(loop: ScanParts, results: Collection[int]) -> list[int]:
     return sorted(reached)
 
 
-def _warn_of_strays(loss: Value, values: Sequence[Value]) -> None:
-    """Warn of values that the loss does not depend on. Only a param is likely to be meant so."""
+def strays_of(outputs: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """List the values that no output depends on, but for params, which are likely to be meant."""
     others = [value for value in values if not isinstance(value.op, State)]
-    needed = set(loss.graph.dag.needed_by([loss.node])) if others else set()
-    if strays := [x for x in others if needed.isdisjoint(y.node for y in with_twins(x))]:
+    needed = set(outputs[0].graph.dag.needed_by(y.node for y in outputs)) if others else set()
+    return [x for x in others if needed.isdisjoint(y.node for y in with_twins(x))]
+
+
+def _warn_of_strays(loss: Value, values: Sequence[Value]) -> None:
+    if strays := strays_of([loss], values):
         warn(
             f"the loss does not depend on {', '.join(map(repr, strays))}, so that"
             " gradient is zero. Writing an expression such as x[:, 0] again makes a new value:"
@@ -235,8 +246,12 @@ def _gradient_site(site: Site) -> Site:
 def _check(loss: Value, values: Sequence[Value]) -> None:
     if not isinstance(loss, Value) or loss.size != 1 or loss.dtype not in dtypes.FLOATS:
         raise Error("the loss must be a single float: take its sum or its mean")
+    check_floats(values, "values to differentiate by")
+
+
+def check_floats(values: Sequence[Value], what: str) -> None:
     if not isinstance(values, list | tuple) or not all(isinstance(x, Value) for x in values):
-        raise Error("expected a list of values to differentiate by")
+        raise Error(f"expected a list of {what}")
     for value in values:
         if value.dtype not in dtypes.FLOATS:
             raise Error(f"{value.site.label} is {value.dtype}, and only floats have gradients")

@@ -43,6 +43,7 @@ class Op:
     is_composite: ClassVar[bool] = False  # a pass replaces it, so it has no reference of its own
     is_elementwise: ClassVar[bool] = False  # each element comes from its operands' same elements
     is_contraction: ClassVar[bool] = False  # it sums products, as mixed precision may narrow
+    is_linear: ClassVar[bool] = False  # in its floats together, as views are without saying so
     is_broadcast: ClassVar[bool] = False  # it repeats one number, or a smaller operand
     is_permutation: ClassVar[bool] = False  # it moves each element of one operand exactly once
     is_slice: ClassVar[bool] = False  # it is a view of a part of one operand
@@ -127,6 +128,13 @@ class Op:
     def batch(self, length: Size) -> Op | None:
         """Return this op for operands and a result with a new first axis, or None."""
         return None
+
+    def vmap(self, *operands: Any, **_: Any) -> Any:
+        """Build the batched result, or a list of them, from `Examples` of which some may be shared.
+
+        NotImplemented stands for `batch` on stacked operands, or for the `expanded` form.
+        """
+        return NotImplemented
 
     def shard(self, *slot_split_operands: Any, **_: Any) -> Partition | None:
         """Say how to work on shards when operand `slot` is `split`. None if it must be gathered."""

@@ -60,7 +60,7 @@ def compile(
         raise site.error("the values belong to different graphs")
     if escaped := [value for value in values if value.loops]:
         raise escaped[0].site.error(
-            "this value exists only inside its scan's step: return it as a y"
+            "this value exists only inside its scan's step or its vmap's function: return it"
         )
     with graph.building(site):
         precision = checked_precision(precision) or "float32"

@@ -13,6 +13,7 @@ from graphc.ir import dtypes
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, TupleType, same_shape
 from graphc.ops import reduce
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.elementwise import exp, log
@@ -20,7 +21,7 @@ from graphc.ops.movement import repeat, reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import wide_float
-from graphc.ops.tuples import GetTupleElement, TupleOp, element
+from graphc.ops.tuples import GetTupleElement, TupleOp, element, elements
 
 # The results of the three ops, by the names that a model file `gives`.
 FORWARD, DQ, DKV = ("output", "normalizer", "residual"), ("query",), ("key", "value")
@@ -114,6 +115,10 @@ class Attention(TupleOp):
         op = replace(self, results=DQ if slot == QUERY else DKV)
         rows = map(stop_gradient, (lse, delta, residual))
         return element(out.graph.apply(op, *operands, grad, *rows), int(slot == VALUE))
+
+    def vmap(self, q: Examples, *rest: Examples) -> list[Value]:
+        results = q.value.graph.apply(self, *(x.merged(0) for x in (q, *rest)))
+        return [q.unmerged(result, 0) for result in elements(results)]
 
     def shard(self, slot: int, split: Split, *operands: TensorType) -> Partition | None:
         if split.axis == 0:

@@ -11,10 +11,11 @@ from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
-from graphc.ir.types import TensorType, as_count, as_shape, same_shape
+from graphc.ir.types import TensorType, as_count, as_shape, product, same_shape
 from graphc.ops import promotion
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
-from graphc.ops.linalg import checked_precision
+from graphc.ops.linalg import checked_precision, matmul
 from graphc.ops.movement import moveaxis, permute_dims, reshape
 from graphc.ops.operation import operation
 from graphc.ops.windows import Slide, Sliding, window_counts
@@ -63,6 +64,12 @@ class Convolution(Sliding):
         op = replace(self, gives=self.takes[slot], extents=operands[slot].shape[1:-1])
         return grad.graph.apply(op, *map(arrays.__getitem__, op.takes))
 
+    def vmap(self, a: Examples, b: Examples) -> Any:
+        """With a shared weight, the examples join the batch. Otherwise: im2col, a batched GEMM."""
+        if self.gives == "weight" or b.is_batched:
+            return NotImplemented
+        return a.unmerged(b.value.graph.apply(self, a.merged(0), b.value), 0)
+
     def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
         ends = 0, self.rank + 1
         label = dict(zip(ends, _AXES[self.takes[slot]], strict=True)).get(split.axis)
@@ -89,14 +96,16 @@ class Convolution(Sliding):
     def expanded(self, a: Value, b: Value) -> Value:
         shape, taps, groups = self.infer(a.type, b.type).shape, math.prod(self.taps), self.groups
         slide = self.slide(b.shape[1:-1] if self.gives == "weight" else self.extents)
-        windows = reshape(a.graph.apply(slide, a), (-1, taps, groups, a.shape[-1] // groups))
-        rows = reshape(moveaxis(windows, 2, 0), (groups, windows.shape[0], -1))
+        places, channels = product((a.shape[0], *slide.extents)), a.shape[-1] // groups
+        windows = reshape(a.graph.apply(slide, a), (places, taps, groups, channels))
+        rows = reshape(moveaxis(windows, 2, 0), (groups, places, taps * channels))
         if self.gives == "weight":
-            outputs = permute_dims(reshape(b, (rows.shape[1], groups, -1)), (1, 2, 0))
-            return reshape(outputs @ rows, shape)
+            outputs = permute_dims(reshape(b, (places, groups, shape[0] // groups)), (1, 2, 0))
+            return reshape(matmul(outputs, rows, precision=self.precision), shape)
         order = (0, 2, 1, 3) if self.gives == "input" else (0, 2, 3, 1)
         weights = permute_dims(reshape(b, (groups, -1, taps, b.shape[-1])), order)
-        return reshape(moveaxis(rows @ reshape(weights, (groups, rows.shape[2], -1)), 0, 1), shape)
+        columns = reshape(weights, (groups, taps * channels, -1))
+        return reshape(moveaxis(matmul(rows, columns, precision=self.precision), 0, 1), shape)
 
 
 @operation

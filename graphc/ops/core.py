@@ -254,6 +254,7 @@ class Builder:
         self.stored_axes: dict[str, int | None] = {}  # what `shard` asked of inputs and params
         self.site: Site | None = None
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
+        self.maps: list[tuple[Size, Value]] = []  # the vmaps whose functions are being traced
         self.recomputed: list[range] = []  # of nodes
         self.twins: dict[Value, list[Value]] = {}  # that gradients have made of those
         self.cautions = Cautions()
@@ -378,6 +379,15 @@ class Builder:
             yield
         finally:
             self.scans.pop()
+
+    @contextmanager
+    def mapping(self, count: Size, position: Value) -> Iterator[None]:
+        """Mark a `with` block as a vmap's function, whose random nodes draw for each example."""
+        self.maps.append((count, position))
+        try:
+            yield
+        finally:
+            self.maps.pop()
 
     def next_name(self, kind: str) -> str:
         """Return `dense_0`, `dense_1` and so on, for what the user left unnamed."""

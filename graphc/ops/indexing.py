@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from graphc.ir.scalar import Call, Element, Literal, Scalar
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import Shape, TensorType, as_axis, as_size, broadcast_shapes, with_axis
 from graphc.ops import promotion
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.formula import Map
-from graphc.ops.movement import broadcast_to, reshape
+from graphc.ops.movement import broadcast_to, moveaxis, reshape
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.slicing import narrow, pad
@@ -73,6 +74,7 @@ class Take(Op):
     """A gather of slices along an axis, whose indices are in range already."""
 
     name, kind, cost = "take", Kind.MAP, 6
+    is_linear = True
     axis: int
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
@@ -93,6 +95,14 @@ class Take(Op):
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value, indices: Value) -> Value:
         return scatter_checked(zeros_like(x), indices, grad, self.axis, adds=True)
+
+    def vmap(self, x: Examples, indices: Examples) -> Value:
+        apply, axis = x.value.graph.apply, self.axis
+        if not indices.is_batched:
+            return apply(replace(self, axis=axis + 1), x.value, indices.value)
+        if not x.is_batched:
+            return moveaxis(apply(self, x.value, indices.value), axis, 0)
+        return moveaxis(apply(self, x.merged(axis), _into_merged(indices, x.shape[axis])), axis, 0)
 
     def shard(
         self, slot: int, split: Split, x: TensorType, indices: TensorType
@@ -125,7 +135,7 @@ class Take(Op):
 class Scatter(Op):
     """x with updates added or set at a vector of in-range indices."""
 
-    kind = Kind.ANCHOR
+    kind, is_linear = Kind.ANCHOR, True
     axis: int
     adds: bool
 
@@ -145,6 +155,14 @@ class Scatter(Op):
 
     def leaves_out(self, slot: int) -> bool:
         return not self.adds
+
+    def vmap(self, x: Examples, indices: Examples, updates: Examples) -> Value:
+        apply, axis = x.value.graph.apply, self.axis
+        if not indices.is_batched:
+            op = replace(self, axis=axis + 1)
+            return apply(op, x.stacked(), indices.value, updates.stacked())
+        flat = reshape(_into_merged(indices, x.shape[axis]), indices.value.size)
+        return x.unmerged(apply(self, x.merged(axis), flat, updates.merged(axis)), axis)
 
     def shard(
         self, slot: int, split: Split, x: TensorType, indices: TensorType, updates: TensorType
@@ -228,6 +246,13 @@ def scatter_checked(x: Value, indices: Value, updates: Any, axis: int, adds: boo
 def _among(indices: Value, extent: Size, otherwise: Size) -> tuple[Value, Value]:
     is_inside = (indices >= 0) & (indices < extent)
     return is_inside, where(is_inside, indices, otherwise)
+
+
+def _into_merged(indices: Examples, extent: Size) -> Value:
+    """Turn each example's indices into an axis of `extent` into those of the merged examples."""
+    example = indices.value.graph.arange(indices.count)
+    example = reshape(example, (indices.count, *[1] * len(indices.shape)))
+    return flat_index([example, indices.value], (indices.count, extent))
 
 
 def flat_index(indices: list[Value], sizes: Shape) -> Value:

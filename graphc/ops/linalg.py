@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Split
 from graphc.ir.types import TensorType, broadcast_shapes, product, same_shape
 from graphc.ops import promotion
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, squeeze
 from graphc.ops.operation import operation
@@ -58,6 +59,15 @@ class MatMul(Op):
 
     def batch(self, length: Size) -> Op:
         return self
+
+    def vmap(self, a: Examples, b: Examples) -> Any:
+        """Beside a shared matrix, the examples become rows of one tall GEMM."""
+        if a.is_batched and b.is_batched:
+            return NotImplemented
+        if b.is_batched:
+            return self.vmap(*(replace(x, value=x.value.mT) for x in (b, a))).mT
+        rows = len(a.shape) - 2
+        return a.unmerged(b.value.graph.apply(self, a.merged(rows), b.value), rows)
 
     def shard(self, slot: int, split: Split, a: TensorType, b: TensorType) -> Partition:
         rows, columns = len(a.shape) - 2, len(a.shape) - 1

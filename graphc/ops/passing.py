@@ -19,7 +19,7 @@ from graphc.ops.operation import operation, values_in
 
 @dataclass(frozen=True)
 class Where(Map):
-    name = "where"
+    name, is_linear = "where", True
 
     def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
         self.check_shapes(condition, x1, x2)
@@ -42,7 +42,7 @@ class Where(Map):
 
 @dataclass(frozen=True)
 class Cast(Map):
-    name = "astype"
+    name, is_linear = "astype", True
     dtype: DType
 
     def infer(self, x: TensorType) -> TensorType:

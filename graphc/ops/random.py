@@ -28,6 +28,7 @@ from graphc.ops import elementwise
 from graphc.ops.core import Builder, Value
 from graphc.ops.operation import operation
 from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.scan import ScanSlice
 
 STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
 
@@ -135,8 +136,11 @@ def uniform(
     for length, step, reverse in graph.scans:
         own = (length - 1 - step if reverse else step).astype(dtypes.INT64)
         draws, turn = draws * length, [turn[0] * length + own if turn else own]
+    sizes = *(count for count, _ in graph.maps), *sizes
     unit = graph.apply(Uniform(sizes, dtype, stream, name is not None, draws), *turn)
     graph.on_first_name[unit.node] = _name_stream
+    for count, position in graph.maps:  # each example takes its own part of one draw
+        unit = graph.apply(ScanSlice(count), unit, position)
     is_unit = all(type(x) in (int, float) for x in (low, high)) and (low, high) == (0, 1)
     return unit if is_unit else unit * (high - low) + low
 

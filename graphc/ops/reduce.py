@@ -67,6 +67,7 @@ class Reduce(Op):
 
 class Sum(Reduce):
     name, combine = "sum", "add"
+    is_linear = True
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         return movement.broadcast_to(grad, x.shape)
@@ -137,6 +138,7 @@ class AllTrue(Reduce):
 @dataclass(frozen=True)
 class CumulativeSum(slicing.AlongAxis):
     name, kind = "cumulative_sum", Kind.ANCHOR
+    is_linear = True
 
     def reduce_shape(self, x: TensorType) -> ReduceShape:
         return ReduceShape.along(x, self.axis, self.axis)

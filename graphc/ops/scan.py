@@ -225,9 +225,9 @@ def scan(
             raise Error(f"the step must be a function, not {type(step).__name__}")
         if len(graph.scans) >= _DEEPEST:
             raise Error(f"scans can be nested at most {_DEEPEST} deep")
-        sequences = [_as_value(leaf, values) for leaf in trees.leaves(xs)]
+        sequences = [leaf_as_value(leaf, values) for leaf in trees.leaves(xs)]
         loop = ScanParts(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
-        carries = [loop.carry(_as_value(leaf, values)) for leaf in trees.leaves(init)]
+        carries = [loop.carry(leaf_as_value(leaf, values)) for leaf in trees.leaves(init)]
         slices = list(map(loop.slice_of, sequences))
         position = loop.step()
 
@@ -241,7 +241,7 @@ def scan(
         if (nexts := trees.leaves_like(init, returned[0])) is None:
             raise Error("the step must return a carry with the structure of init")
         loop.nexts = [_next(new, old) for new, old in zip(nexts, carries, strict=True)]
-        loop.ys = [_as_value(y, values) for y in trees.leaves(returned[1])]
+        loop.ys = [leaf_as_value(y, values) for y in trees.leaves(returned[1])]
         results = iter(finish_for_gradients(loop, carries))
     return trees.like(init, results), trees.like(returned[1], results)
 
@@ -252,7 +252,7 @@ def finish_for_gradients(loop: ScanParts, carries: list[Value]) -> list[Value]:
     return loop.finish()
 
 
-def _as_value(leaf: Any, values: list[Value]) -> Value:
+def leaf_as_value(leaf: Any, values: list[Value]) -> Value:
     """Make a value of a leaf. As everywhere, nothing becomes float64 unasked."""
     if isinstance(leaf, Value | Dim) or as_numbers(leaf).dtype != dtypes.FLOAT64:
         return as_value(leaf, values[0])

@@ -8,6 +8,7 @@ from numbers import Real
 from graphc.errors import Error
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.operation import operation
@@ -28,6 +29,11 @@ class Track(Op):
 
     def vjp(self, slot: int, grad: Value, *_: Value) -> Value | None:
         return None if slot else grad
+
+    def vmap(self, x: Examples, average: Examples, observed: Examples) -> Value:
+        """The examples share the average, which follows the mean of what they observe."""
+        mean = observed.value.mean(0) if observed.is_batched else observed.value
+        return mean.graph.apply(self, x.stacked(), average.value, mean)
 
 
 @operation

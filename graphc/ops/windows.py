@@ -18,6 +18,7 @@ from graphc.ir.scalar import Call, Element, Holds, Literal, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import Shape, TensorType, as_count, as_integer, as_shape
 from graphc.ops import reduce
+from graphc.ops.batching import Examples
 from graphc.ops.core import Value
 from graphc.ops.movement import moveaxis, reshape
 from graphc.ops.operation import operation
@@ -102,6 +103,9 @@ class Slide(Sliding):
             self, extents=x.shape[1 : 1 + self.rank], is_reversed=not self.is_reversed
         )
         return reduce.sum(x.graph.apply(adjoint, grad), range(x.ndim - 1, out.ndim - 1))
+
+    def vmap(self, x: Examples) -> Value:
+        return x.unmerged(x.value.graph.apply(self, x.merged(0)), 0)
 
     def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
         axis = {0: 0, len(x.shape) - 1: 2 * self.rank + 1}.get(split.axis)
