@@ -115,8 +115,9 @@ def _compare(trial, tag, text, outputs, state):
     oracle = Oracle(script.graph, script.outputs, script.updates, trial)
     pairs, counts = {}, Counter(graphs=1)
     leaves = {name: x.value for name, x in oracle.state.items()} | script.inputs(trial.sizes, 0)
-    for number, asked in enumerate(script.gradients):
-        verdict = duals.judge(*asked, leaves, trial)
+    verdicts = [duals.judge(*asked, leaves, trial) for asked in script.gradients]
+    verdicts += [duals.judge_jvp(*asked, leaves, trial) for asked in script.jvps]
+    for number, verdict in enumerate(verdicts):
         counts.update(gradients=1, judged=not verdict.is_open)
         if verdict.problem:
             details = f"gradient {number} {verdict.problem}"

@@ -112,6 +112,24 @@ def judge(loss, found, wanted, leaves, trial):
     return Verdict(f"gives the derivative {actual}, not {expected} ± {tolerance:.2g}")
 
 
+def judge_jvp(output, found, values, tangents, leaves, trial):
+    """`found` is graphc's derivative of `output`, as the `values` move along the `tangents`."""
+    dag = output.graph.dag
+    with np.errstate(all="ignore"):
+        plain = _Evaluation(dag, leaves, trial, {})
+        actual, *given = (x.value for x in plain.of([x.node for x in (found, *tangents)]))
+        directions = {x.node: tangent for x, tangent in zip(values, given, strict=True)}
+        forward = _Evaluation(dag, leaves, trial, directions)
+        expected = forward.of([output.node])[0].moved
+        if forward.is_wild or not np.isfinite(expected).all():
+            return Verdict(is_open=True)
+        error = np.abs(actual - expected).sum()
+    size, largest = np.abs(expected).sum(), forward.largest + plain.largest
+    if error <= (tolerance := 4 * forward.epsilon * size + 1e-10 * expected.size * (1 + largest)):
+        return Verdict()
+    return Verdict(f"is off by {error} in all, and not by at most {tolerance:.2g}")
+
+
 class _Evaluation(Walk):
     def __init__(self, dag, leaves, trial, directions):
         super().__init__(dag)

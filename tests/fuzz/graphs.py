@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 import hypothesis
 from hypothesis import strategies as st
 
+from graphc.ir.types import with_axis
 from tests.fuzz import moves
 from tests.fuzz.edges import EDGES
 from tests.fuzz.layers import LAYER_MOVES, attention_at_extremes, embedding
@@ -133,6 +134,46 @@ def scan_of_params(w):
     w.say(f"update({dict(zip(params, lasts, strict=True))})")
 
 
+def mapped(w):
+    """Gradients are taken within it. Through the plain script's loop they would know more zeros."""
+    if w.depth > 1:
+        raise Misfit
+    first = w.pick(lambda x: x.ndim and w.extent(x, 0) < 7, shape=(3, *w.shape(w.one_of(2, 1, 0))))
+    axes = [w.rng.choice([n for n in range(first.ndim) if w.extent(first, n) < 7] or [0])]
+    xs, count = [first], first.shape[axes[0]]
+    for _ in range(w.one_of(0, 1, 1, 2)):
+        shape = w.one_of(with_axis(first.shape, axes[0]), w.shape(w.one_of(2, 1, 0)))
+        axes.append(w.rng.randint(0, len(shape)))
+        xs.append(w.leaf((*shape[: axes[-1]], count, *shape[axes[-1] :]), first.dtype))
+    pairs = zip(xs, axes, strict=True)
+    variables = {w.name("s"): (with_axis(x.shape, axis), x.dtype) for x, axis in pairs}
+    with w.step(variables) as body:
+        if w.chance(30):
+            _make(w, _indexed_by_example)
+        _play(w, w.one_of(_EXAMPLE, _EXAMPLE, _NETWORK, MIXES), w.rng.randint(1, 4))
+        for move in w.one_of((), (gradient,), (gradient,), (tangent,)):
+            _make(w, move)
+        y = w.terms[-1]
+    function, result, out_axis = w.name("example"), w.name("v"), w.rng.randint(-1, y.ndim)
+    w.say(
+        f"def {function}({', '.join(variables)}):",
+        *(f"    {line}" for line in [*body, f"return {y}"]),
+        f"{result} = graphc.stop_gradient(vmap({function}, {axes}, {out_axis})(*{xs}))",
+    )
+    w.adopt(result)
+
+
+def _indexed_by_example(w):
+    """Other moves mostly index by new leaves, which the examples would share."""
+    source, x = w.terms[-1], w.array()
+    if not (extent := w.extent(x, axis := w.axis(x))):
+        raise Misfit
+    at = w.let(f"{source}.reshape({source.value.size})[:3].astype('int32') % {extent}")
+    rows = w.let(f"graphc.take({x}, {at}, {axis})")
+    if w.chance(50):
+        w.let(f"graphc.{w.one_of('scatter', 'scatter_add')}({x}, {at}[::-1], {rows}, {axis})")
+
+
 def _listed(names):
     return f"[{', '.join(names)}]"
 
@@ -161,6 +202,14 @@ def gradient(w):
     w.say(f"{_listed(names)} = graphc.grad({loss}, {chosen})")
     for name in names:
         w.adopt(name)
+
+
+def tangent(w):
+    y = w.pick(lambda x: x.is_float and x.value.operands, dtype="float32")
+    if not (found := _reaching(w, y, list(dict.fromkeys(w.terms + w.params)))):
+        raise Misfit
+    chosen = w.rng.sample(found, min(len(found), w.one_of(1, 2, 3)))
+    w.let(f"jvp({y}, {chosen}, {[w.leaf(x.shape, x.dtype, 'halves') for x in chosen]})")
 
 
 def train(w):
@@ -217,7 +266,8 @@ def more(w):
 
 
 _NETWORK = LAYER_MOVES | {moves.unary: 4, moves.binary: 5, moves.product: 2, moves.gather: 2}
-_STEP = ARRAY_MOVES | {moves.product: 14, scan: 2, gradient: 1}
+_STEP = ARRAY_MOVES | {moves.product: 14, scan: 2, gradient: 1, mapped: 1}
+_EXAMPLE = _STEP | {moves.gather: 10, moves.scatter: 10, scan: 8, mapped: 4, recomputed: 2}
 _STYLES = (
     ARRAY_MOVES,
     ARRAY_MOVES | {recomputed: 3},
@@ -230,6 +280,7 @@ _STYLES = (
     {lookups: 5, embedding: 3, moves.binary: 3, moves.hint: 1, moves.reduction: 1, scan: 1},
     ARRAY_MOVES | LAYER_MOVES,
     EDGES | {attention_at_extremes: 3},
+    {mapped: 3, moves.binary: 1, moves.hint: 1},
 )
 _ENDINGS = (
     (),
@@ -243,4 +294,6 @@ _ENDINGS = (
     (gradient, more),
     (gradient, gradient),
     (gradient, update),
+    (tangent,),
+    (gradient, tangent),
 )

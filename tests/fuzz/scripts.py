@@ -13,6 +13,7 @@ import graphc
 from graphc.autodiff import reverse as gradient
 from graphc.autodiff.reverse import gradients
 from graphc.ir import dims, dtypes
+from graphc.ops.scan import ScanParts
 from graphc.optim import optimizer
 
 SIZE_NAMES = "batch", "n"
@@ -21,19 +22,22 @@ SIZE_NAMES = "batch", "n"
 class Script:
     """Adds nodes to `graph`. Several scripts share one, so `$` in a name stands for a `tag`.
 
-    A `plain` one ignores pins, layouts and `recompute`, none of which may change a result.
+    A `plain` one ignores pins, layouts and `recompute`, none of which may change a result. And its
+    `vmap` computes one example after another.
     """
 
     def __init__(self, graph, tag="", plain=False):
         self.graph, self.tag = graph, tag
         self.outputs, self.updates, self.fillings = [], {}, {}
         self.gradients = []  # outside scans: each loss, what was found, and what was wanted
+        self.jvps = []  # outside scans: each output, what was found, the values and their tangents
         self.names = {name: dims.Dim.named(name) for name in SIZE_NAMES}
         self.names |= {"g": graph, "graphc": graphc, "nn": graphc.nn, "optim": graphc.optim}
         self.names |= {"inf": np.inf, "nan": np.nan, "given": self._given, "param": self._param}
         self.names |= {"constant": self._constant, "filled": _initializer, "chain": _chain}
         self.names |= {"output": self.outputs.append, "update": self.updates.update}
         self.names["max"] = lambda size, _: dims.positive_part(size)  # as a named size spells it
+        self.names |= {"vmap": _one_by_one if plain else graphc.vmap, "jvp": self._jvp}
         hints = {"shard": graphc.shard, "replicate": graphc.replicate}
         blocks = {"context": graph.context, "recompute": graph.recompute}
         self.names |= dict.fromkeys(hints, lambda x, *_: graphc.here(x)) if plain else hints
@@ -50,8 +54,17 @@ class Script:
 
     def _gradients(self, loss, values):
         found = gradients(loss, values)
-        self.gradients += [] if self.graph.scans else [(loss, found, values)]
+        self.gradients += [] if self._is_in_step else [(loss, found, values)]
         return found
+
+    def _jvp(self, output, values, tangents):
+        (found,) = graphc.jvp([output], values, tangents)
+        self.jvps += [] if self._is_in_step else [(output, found, values, tangents)]
+        return found
+
+    @property
+    def _is_in_step(self):
+        return self.graph.scans or self.graph.maps
 
     def inputs(self, sizes, call):
         declared = ((name, self.graph.inputs[name]) for name in self.fillings)
@@ -73,6 +86,20 @@ class Script:
 
 def extents(shape, sizes):
     return tuple(dims.evaluate(size, sizes) for size in shape)
+
+
+def _one_by_one(function, in_axes, out_axis):
+    """A loop, which the oracle steps through. Unlike Python's, it can have a named length."""
+
+    def mapped(*arguments):
+        graph = arguments[0].graph
+        stacks = [graphc.moveaxis(x, axis, 0) for x, axis in zip(arguments, in_axes, strict=True)]
+        loop = ScanParts(graph, graph.next_name("scan"), stacks[0].shape[0], reverse=False)
+        with graph.mapping(loop.length, loop.step()):
+            loop.ys = [function(*map(loop.slice_of, stacks))]
+        return graphc.moveaxis(loop.finish()[0], 0, out_axis)
+
+    return mapped
 
 
 def _chain(link, x, count):

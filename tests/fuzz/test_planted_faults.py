@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from graphc.autodiff import forward
 from graphc.autodiff import reverse as gradient
 from graphc.autodiff.zeros import DENSE, KnownZeros
 from graphc.codegen.writer import VectorLoop
@@ -13,13 +14,13 @@ from graphc.fusion import fuser as fuse
 from graphc.ir.scalar import subexpressions
 from graphc.kernels.conv import channels_last as convolutions
 from graphc.kernels.gemm import lowering as engines
-from graphc.ops import collective, elementwise, identities
+from graphc.ops import collective, elementwise, identities, indexing
 from graphc.ops.attention import Attention
 from graphc.ops.reduce import Max
 from graphc.ops.scatter_rows import SortedIds
 from graphc.ops.tuples import element, producer_of
 from graphc.passes import row_updates
-from tests.fuzz import edges, layers
+from tests.fuzz import edges, graphs, layers
 from tests.fuzz.campaign import run_batch
 from tests.fuzz.checking import assert_agrees, check
 from tests.fuzz.graphs import written
@@ -141,6 +142,28 @@ def test_a_fault_at_an_edge_is_found(fault):
         failure = next(x for text in texts for x in check(device, trial, {"g": text}).failures)
     assert failure.kind.startswith(kind)
     assert not check(device, trial, failure.texts).failures
+
+
+IN_TRANSFORMS = {
+    "every example reads the first": (
+        mock.patch.object(indexing, "_into_merged", lambda indices, _: indices.value),
+        [graphs.mapped],
+    ),
+    "a tangent meets a norm's slope at zero": (
+        mock.patch.object(forward, "through_norm", lambda tangent, *_: tangent),
+        [edges.norm_at_zero, graphs.tangent],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", IN_TRANSFORMS)
+def test_a_fault_in_a_transform_is_found(fault):
+    (planted, recipe), trial = IN_TRANSFORMS[fault], Trial()
+    texts = (written(Writer(random.Random(seed), trial), recipe) for seed in range(200))
+    with planted:
+        failure = next(x for text in texts for x in check("cpu", trial, {"g": text}).failures)
+    assert not check("cpu", trial, failure.texts).failures
 
 
 def test_a_failure_shrinks_to_a_test_that_fails():
