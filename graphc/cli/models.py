@@ -29,9 +29,10 @@ PLACEMENT = (
     option("--parallel", help="share each batch among contexts or processes", choices=["data"]),
 )
 WEIGHTS = (
-    option("--weights", "W", "a safetensors file, or the index or folder of its shards"),
+    repeatable("--weights", "W", "a safetensors file, or its shards' index or folder; may repeat"),
     option("--partial", help="take those of the weights that match, and list the rest"),
     option("--cast", help="round weights to the params' types, where those are narrower"),
+    option("--ema", help="take the averages that the weights' optimizer has kept"),
 )
 DEBUG = option("--debug", help="stop at a NaN, and name the node that made it")
 DATA_HELP = (
@@ -47,12 +48,19 @@ def loaded(model: str, arg: Sequence[str], size: Sequence[str]) -> graphc.Graph:
 
 
 def restore(
-    graph: graphc.Graph, weights: str, partial: bool, cast: bool, on: Context | None
+    graph: graphc.Graph,
+    weights: Sequence[str],
+    partial: bool,
+    cast: bool,
+    ema: bool,
+    on: Context | None,
 ) -> None:
     """Load `--weights` straight onto the context `on`, so the host need not hold them all."""
-    unmatched = checkpoint.restore(graph.store, weights, not partial, cast, on)
+    unmatched = checkpoint.restore(graph.store, weights, not partial, cast, on, ema=ema)
     if unmatched and graph.params.keys() - unmatched:  # that nothing matched has been said
-        warnings.warn(f"not loaded from {weights}: {listed(unmatched)}", stacklevel=1)
+        warnings.warn(
+            f"not loaded from {' with '.join(weights)}: {listed(unmatched)}", stacklevel=1
+        )
 
 
 def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:

@@ -39,9 +39,10 @@ def run(
     model: str,
     arg: Sequence[str],
     size: Sequence[str],
-    weights: str | None,
+    weights: Sequence[str],
     partial: bool,
     cast: bool,
+    ema: bool,
     data: Sequence[str],
     batch: int | None,
     out: str | None,
@@ -56,15 +57,15 @@ def run(
     if out is not None:
         models.check_apart(out, [model, files, weights])
         writing.check_writable(out, len(graph.outputs))
-    if weights is not None:
-        models.restore(graph, weights, partial, cast, program.contexts[0])
+    if weights:
+        models.restore(graph, weights, partial, cast, ema, program.contexts[0])
     elif not is_onnx(model) and any(each.trainable for each in graph.variables.values()):
         warnings.warn(
             f"{model} runs with its initial, untrained weights: pass those that"
             " `graphc train --out W` saves as --weights W",
             stacklevel=1,
         )
-    reader = DataReader(graph, learns=weights is None)
+    reader = DataReader(graph, learns=not weights)
     loaded = reader.read(files, program.input_names)
     if batch is None:  # all the rows go in one call, since an output may depend on all of them
         outputs = _read(program(reader.arrays(loaded)))

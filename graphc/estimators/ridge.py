@@ -17,7 +17,7 @@ from graphc.model.graph import Graph
 from graphc.ops.core import Value
 from graphc.ops.passing import where
 from graphc.ops.slicing import pad
-from graphc.optim.optimizer import checked_number
+from graphc.optim.settings import checked_number
 
 
 class Ridge:

@@ -12,17 +12,18 @@ from typing import Any
 from graphc.errors import Error, unknown
 from graphc.frontends.blocks import BlockDefinition, Expander
 from graphc.frontends.building import LooseEnds, build
-from graphc.frontends.declarations import Declaration, as_list, check_keys, declarations_in
+from graphc.frontends.declarations import Declaration, as_list, declarations_in
 from graphc.frontends.document import Section, read_document, shown
 from graphc.frontends.layout import TableLayout, checked_input
+from graphc.frontends.optimizers import optimizer_of
 from graphc.ir.arguments import typed
 from graphc.ir.op import Op
 from graphc.ir.site import warn
 from graphc.ir.types import as_integer
 from graphc.model.graph import Graph
 from graphc.ops.core import Value
-from graphc.optim import rules
-from graphc.optim.optimizer import Optimizer
+from graphc.ops.params import selected_params
+from graphc.optim.settings import checked_number
 from graphc.trees import leaves
 
 FORMAT = 1
@@ -163,14 +164,23 @@ def _train_options(
             return {checked_input(name, graph): path(each) for name, each in given.items()}
         return list(map(path, given)) if isinstance(given, list) else path(given)
 
+    def value_name(name: Any) -> str:
+        (checked,) = _named_values(graph, str(name))
+        return checked
+
     readers: dict[str, Any] = {
         "data": lambda given: given if isinstance(given, Section) else files(given),
         "holdout": lambda given: given if isinstance(given, int | float) else files(given),
         "minimize": lambda name: graph[str(name)],
         "report": lambda names: _named_values(graph, names),
-        "optimizer": lambda spec: _optimizer(graph, spec),
+        "optimizer": lambda spec: optimizer_of(graph, spec),
         "batch": lambda count: as_integer(count, "it"),
         "epochs": lambda count: as_integer(count, "it"),
+        "monitor": value_name,
+        "mode": str,
+        "patience": lambda count: as_integer(count, "it"),
+        "min_delta": lambda number: checked_number("it", number),
+        "save_params": lambda names: selected_params(graph, names),
     }
     train.check_known(readers)
     options = {}
@@ -182,14 +192,3 @@ def _train_options(
         with data.at("file") as given:
             options |= {} if given is None else {"data": files(given)}
     return options
-
-
-def _optimizer(graph: Graph, spec: Any) -> Optimizer:
-    options = dict(spec) if isinstance(spec, Section) else {"op": spec}
-    name = str(options.pop("op", None)).lower()
-    if name not in rules.BY_NAME:
-        raise unknown("optimizer", name, rules.BY_NAME)
-    check_keys(rules.BY_NAME[name], options)
-    if isinstance(options.get("lr"), str):
-        options["lr"] = graph[options["lr"]]
-    return rules.BY_NAME[name](**options)

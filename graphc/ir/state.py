@@ -29,6 +29,8 @@ class Role(Enum):
 # Zero until an index is out of range; then the number of the check that failed.
 FAULT_FLAG = Role.FAULT.value + "flag"
 
+EMA, EMA_STEPS = "ema", "ema_steps"  # the slots of a param's average, and of its steps so far
+
 
 @dataclass(frozen=True)
 class StateSpec:
@@ -37,6 +39,18 @@ class StateSpec:
     type: TensorType
     initial: Callable[[], np.ndarray]
     trainable: bool = False
+    persistent: bool = True  # whether checkpoints hold it
+
+
+def slot_name(param: str, slot: str) -> str:
+    """Return the name of a piece of a param's optimizer state."""
+    return f"{Role.OPTIMIZER.value}{param}/{slot}"
+
+
+def owner_of(name: str) -> str:
+    """Return the param that optimizer state belongs to. Any other state is its own owner."""
+    is_slot = Role.of(name) is Role.OPTIMIZER
+    return name.removeprefix(Role.OPTIMIZER.value).rpartition("/")[0] if is_slot else name
 
 
 def check_storable(name: str) -> None:

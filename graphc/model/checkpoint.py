@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from graphc.errors import Error
 from graphc.files import as_path, replacing
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.state import Role
+from graphc.ir.state import EMA, EMA_STEPS, Role, owner_of, slot_name
 from graphc.ir.types import TensorType
 from graphc.model import tensor_file, weights
 from graphc.model.store import Store
@@ -38,8 +38,12 @@ def save(
     path: Any,
     notes: Mapping[str, str] | None = None,
     check: Callable[[str, np.ndarray], None] | None = None,
+    names: Iterable[str] | None = None,
 ) -> None:
-    """Write a checkpoint. `check` sees every chunk, and may raise to leave the file as it is."""
+    """Write a checkpoint, by default of all the `saved_types`.
+
+    `check` sees every chunk, and may raise to leave the file as it is.
+    """
 
     def checked(name: str, value: Array | np.ndarray) -> Iterator[np.ndarray]:
         for chunk in weights.chunks_of(value):
@@ -53,7 +57,10 @@ def save(
             tensor_file.write(file, types, map(checked, types, values), own)
 
     path = as_path(path, "a checkpoint is saved to a path")
-    types = dict(sorted(_saved_types(store).items(), key=lambda item: _file_order(*item)))
+    chosen = (
+        (x, store.variables[x].type) for x in (saved_types(store) if names is None else names)
+    )
+    types = dict(sorted(chosen, key=lambda item: _file_order(*item)))
     for name in types:
         if name == tensor_file.METADATA or name != name.encode(errors="replace").decode():
             raise Error(f"cannot write {path}: safetensors cannot have a param named {name!r}")
@@ -61,14 +68,24 @@ def save(
 
 
 def restore(
-    store: Store, source: Any, strict: bool, cast: bool, on: Context | None = None
+    store: Store,
+    source: Any,
+    strict: bool,
+    cast: bool,
+    on: Context | None = None,
+    params: Collection[str] | None = None,
+    ema: bool = False,
 ) -> list[str]:
     """Load a checkpoint, and return the names that did not match. An error changes nothing.
 
     State that no program has used yet goes to `on`, if there is room for all of it.
+    With `params`, other params are passed over, in the file and in the graph.
     """
     with weights.opened(source) as found:
-        types = _saved_types(store)
+        found, types = _with_ema(found) if ema else found, saved_types(store, params)
+        strays = found.tensors.keys() - store.variables.keys() if params is None else set()
+        wanted = {name: x for name, x in found.tensors.items() if name in types or name in strays}
+        found = found._replace(tensors=wanted)
         problems = dict(_mismatches(types, found, cast))
         if problems and strict:
             raise Error(_listing(f"{found.name} does not fit this graph:", problems))
@@ -81,7 +98,8 @@ def restore(
         has_room = free is None or sum(types[name].nbytes for name in fitting) <= free
         notes = store.notes
         if found.notes is not None and not problems:
-            notes = {key: note for key, note in found.notes.items() if key == ENCODING}
+            own = {key: note for key, note in found.notes.items() if key == ENCODING}
+            notes = own if params is None else notes | own
         # A strict restore resets the rest: momentum from before would not belong to these weights.
         new = {name: fitting.get(name) for name in (types if strict else fitting)}
         _replace_state(store, new, notes, on if has_room else None)
@@ -93,8 +111,27 @@ def read_notes(path: Any) -> dict[str, str]:
         return found.notes or {}
 
 
-def _saved_types(store: Store) -> dict[str, TensorType]:
-    return {name: x.type for name, x in store.variables.items() if Role.of(name) is not Role.FAULT}
+def saved_types(store: Store, params: Collection[str] | None = None) -> dict[str, TensorType]:
+    """List a checkpoint's tensors: persistent params, their optimizer state, and random state."""
+    owners = {
+        x for x in (store.variables if params is None else params) if Role.of(x) is Role.PARAM
+    }
+    kept = {name for name in owners if store.variables[name].persistent}
+    return {
+        name: spec.type
+        for name, spec in store.variables.items()
+        if owner_of(name) in kept or Role.of(name) is Role.RANDOM
+    }
+
+
+def _with_ema(found: Weights) -> Weights:
+    """Put the averages in the params' places. One that has had no step yet is left out."""
+    tensors = found.tensors
+    names = [x for x in tensors if {slot_name(x, EMA), slot_name(x, EMA_STEPS)} <= tensors.keys()]
+    if not names:
+        raise Error(f"{found.name} has no averages: an optimizer with `ema_decay` keeps them")
+    begun = (x for x in names if any(map(np.any, tensors[slot_name(x, EMA_STEPS)].chunks())))
+    return found._replace(tensors={**tensors, **{x: tensors[slot_name(x, EMA)] for x in begun}})
 
 
 def _file_order(name: str, type_: TensorType) -> tuple[int, bool, str]:

@@ -142,6 +142,7 @@ def _attributes(value: Value, params: Any) -> dict[str, Any]:
     if isinstance(op, State) and op.key in params:
         attributes["value"] = params[op.key].numpy()
         attributes["trainable"] = value.graph.variables[op.key].trainable
+        attributes |= {} if value.graph.variables[op.key].persistent else {"persistent": False}
     elif isinstance(op, State):
         attributes["value"] = value.graph.variables[op.key].initial()
     return {key: _plain(key, item) for key, item in attributes.items()} | _pin(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import networkx as nx
@@ -12,8 +12,11 @@ import networkx as nx
 from graphc.model import checkpoint, export, pickling  # noqa: F401 (which enters itself in copyreg)
 from graphc.model.store import Params, Store
 from graphc.ops.core import Builder, Value
+from graphc.ops.params import selected_params
 from graphc.public import Public
 from graphc.runtime.context import Closing, Context
+
+_Weights = str | os.PathLike[str] | Mapping[str, Any]
 
 
 class _Compiled(Protocol):
@@ -45,23 +48,29 @@ class Graph(Builder, Closing, Public):
         self.train_options: dict[str, Any] = {}  # a model file's defaults for `graphc.train`
         self.programs: weakref.WeakSet[_Compiled] = weakref.WeakSet()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, params: Any = None) -> None:
         """Write the params, the optimizer state and the random state, as safetensors.
 
         `restore` reads the file back. An earlier file is replaced only once the new one is whole.
+        `params` chooses some params, with their optimizer state: by name, or as in "*.lora_*".
         """
-        checkpoint.save(self.store, path)
+        names = checkpoint.saved_types(self.store, selected_params(self, params))
+        checkpoint.save(self.store, path, names=names)
 
     def restore(
         self,
-        path: str | os.PathLike[str] | Mapping[str, Any],
+        path: _Weights | Sequence[_Weights],
         *,
         strict: bool = True,
         cast: bool = False,
+        params: Any = None,
+        ema: bool = False,
     ) -> list[str]:
         """Load state from a safetensors file, a sharded checkpoint's index or folder, or a dict.
 
         With `strict=False`, load what matches and return the rest. `cast` allows narrowing.
+        Of several sources, the last that has a tensor gives it. `params` chooses some params, as
+        for `save`. With `ema`, the params take their saved averages.
 
         >>> g = graphc.Graph()
         >>> w = g.param("w", shape=(2,))
@@ -72,7 +81,8 @@ class Graph(Builder, Closing, Public):
         """
         firsts = {program.contexts[0] for program in list(self.programs)}
         on = firsts.pop() if len(firsts) == 1 else None
-        return checkpoint.restore(self.store, path, strict, cast, on)
+        chosen = None if params is None else selected_params(self, params)
+        return checkpoint.restore(self.store, path, strict, cast, on, chosen, ema)
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """Return the primitive ops and the params' present values, for `from_networkx`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,10 @@ def opened(source: Any) -> Iterator[Weights]:
         tensors = {name: _in_memory(name, value) for name, value in source.items()}
         yield Weights("the mapping", tensors, None)
         return
+    if isinstance(source, list | tuple) and source:
+        with ExitStack() as stack:
+            yield _merged([stack.enter_context(opened(each)) for each in source])
+        return
     path = as_path(source, "weights come from a path, or a mapping of names to arrays")
     path = _in_folder(path) if os.path.isdir(path) else path
     with ExitStack() as stack:
@@ -60,6 +64,14 @@ def chunks_of(value: Array | np.ndarray) -> Iterator[np.ndarray]:
     flat, step = value.reshape(-1), CHUNK_BYTES // value.dtype.itemsize
     for start in range(0, value.size, step):
         yield np.asarray(flat[start : start + step])
+
+
+def _merged(parts: Sequence[Weights]) -> Weights:
+    """Lay each of several sets of weights over those before, such as adapters over a base."""
+    tensors = {name: x for part in parts for name, x in part.tensors.items()}
+    notes = {key: note for part in parts for key, note in (part.notes or {}).items()}
+    has_file = any(part.notes is not None for part in parts)
+    return Weights(" with ".join(part.name for part in parts), tensors, notes if has_file else None)
 
 
 def _in_memory(name: Any, value: Any) -> StoredTensor:

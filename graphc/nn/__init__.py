@@ -21,6 +21,7 @@ from graphc.nn.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
     half_squared_distance,
+    huber_loss,
     mse_loss,
     one_hot,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "group_norm",
     "gru",
     "half_squared_distance",
+    "huber_loss",
     "layer_norm",
     "leaky_relu",
     "log_softmax",

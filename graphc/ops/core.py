@@ -256,6 +256,7 @@ class Builder:
         self.scans: list[tuple[Size, Value, bool]] = []  # those whose steps are being built
         self.recomputed: list[range] = []  # of nodes
         self.twins: dict[Value, list[Value]] = {}  # that gradients have made of those
+        self.divisors: dict[Value, Value] = {}  # of the mean losses that do not count every row
         self.cautions = Cautions()
         self.on_first_name: dict[int, Callable[[Value, str], None]] = {}  # callbacks, by node
         self._pin: str | int | None = None
@@ -278,6 +279,7 @@ class Builder:
         init: Any = None,
         dtype: Any = None,
         trainable: bool = True,
+        persistent: bool = True,
     ) -> Value:
         """An array that lives between calls, from a `value`, or from a `shape` and an `init`.
 
@@ -286,9 +288,8 @@ class Builder:
         >>> g.params["w"].numpy().tolist()
         [1.0, 1.0]
         """
-        return _OPS["param"](
-            self, name, value, shape=shape, init=init, dtype=dtype, trainable=trainable
-        )
+        flags = {"trainable": trainable, "persistent": persistent}
+        return _OPS["param"](self, name, value, shape=shape, init=init, dtype=dtype, **flags)
 
     def state(self, name: str, type_: TensorType, init: Any, trainable: bool = False) -> Value:
         """Return the state called `name`, declared now if it is new."""

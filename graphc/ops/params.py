@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
-from graphc.errors import Error
+from graphc.errors import Error, unknown
 from graphc.initializers import as_initializer, is_initializer
 from graphc.ir import dtypes
 from graphc.ir.host import as_host_array
@@ -38,6 +40,7 @@ def param(
     init: Any = None,
     dtype: Any = None,
     trainable: bool = True,
+    persistent: bool = True,
 ) -> Value:
     """An array that lives between calls, from a `value`, or from a `shape` and an `init`."""
     graph.check_name(name)
@@ -52,7 +55,33 @@ def param(
         init = as_host_array(value, dtype)
         dtype, shape = init.dtype, init.shape if shape is None else shape
     type_ = TensorType(as_shape(shape), dtypes.FLOAT32 if dtype is None else dtype)
-    return graph.state(name, type_, "zeros" if init is None else init, trainable).named(name)
+    declared = graph.state(name, type_, "zeros" if init is None else init, trainable)
+    graph.variables[name] = replace(graph.variables[name], persistent=bool(persistent))
+    return declared.named(name)
+
+
+def selected_params(graph: Builder, selection: Any) -> list[str]:
+    """Return the names of params, given as values, names or patterns such as "*.bias".
+
+    None selects them all. A name or a pattern that fits no param is an error.
+    """
+    names = {name: x for name, x in graph.states.items() if Role.of(name) is Role.PARAM}
+    if selection is None:
+        return list(names)
+    is_single = isinstance(selection, Value | str) or not isinstance(selection, Iterable)
+    found: list[str] = []
+    for each in [selection] if is_single else selection:
+        if isinstance(each, str) and (each in names or each in graph):
+            each = names[each] if each in names else graph[each]
+        if isinstance(each, str):
+            if not (matches := [name for name in names if fnmatchcase(name, each)]):
+                raise unknown("param", each, names)
+            found += matches
+        elif isinstance(each, Value) and isinstance(op := each.op, State) and each.graph is graph:
+            found.append(op.key)
+        else:
+            raise Error(f"{each!r} is not a param of this graph")
+    return list(dict.fromkeys(found))
 
 
 @method

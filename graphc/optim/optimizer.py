@@ -1,75 +1,75 @@
-"""What all optimizers share: finding the params, their gradients and their state."""
+"""What all optimizers share: finding the params, their gradients and their settings."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from numbers import Real
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, TypeAlias
 
 from graphc.autodiff.reverse import gradients
-from graphc.errors import Error
+from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
-from graphc.ir.state import Role
-from graphc.ir.types import TensorType
-from graphc.ops.core import Value
-from graphc.ops.creation import State
+from graphc.ir.types import as_count
+from graphc.ops.core import Builder, Value
+from graphc.ops.params import selected_params
+from graphc.ops.passing import where
+from graphc.ops.promotion import as_value
 from graphc.ops.reduce import wide_float
+from graphc.optim.accumulation import Accumulator
 from graphc.optim.clipping import clip_grad_norm
+from graphc.optim.ema import update_ema
 from graphc.optim.gradients import Gradient
+from graphc.optim.settings import checked_number
+from graphc.optim.slots import Slots, name_of
 from graphc.public import Public
 
+Rate: TypeAlias = float | Value | Callable[[Value], Any]
 
-class Slots:
-    """One param's optimizer state. It is keyed by param and slot, whichever optimizer asks."""
-
-    def __init__(self, param: Value, name: str, gradient: Gradient) -> None:
-        self._gradient = gradient
-        self.updates: dict[Value, Value] = {}
-        self._graph, self._prefix = param.graph, f"{Role.OPTIMIZER.value}{name}/"
-        self._type = TensorType(param.shape, dtypes.widened(param.dtype))
-
-    def __getitem__(self, slot: str) -> Value:
-        """Return a slot's value before this step: an array like the param, which starts at zero."""
-        return self._gradient.read(self._state(slot))
-
-    def update(self, slot: str, new: Value) -> Value:
-        self.updates[self._state(slot)] = self._gradient.write(self._state(slot), new)
-        return new
-
-    def step(self) -> Value:
-        """Count this step, and return its number, from 1."""
-        count = self._graph.state(self._prefix + "step", TensorType((), dtypes.INT64), 0)
-        self.updates[count] = count + 1
-        return self.updates[count]
-
-    def _state(self, slot: str) -> Value:
-        return self._graph.state(self._prefix + slot, self._type, 0)
+_OF_ALL_GROUPS = "max_grad_norm param_groups accumulation_steps ema_decay master_weights".split()
 
 
+@dataclass(eq=False)
 class Optimizer(ABC, Public):
     """The base class of optimizers, which build the `updates` that `graphc.compile` takes.
 
-    `lr` is a number, or a scalar value such as an input, so a schedule costs no recompile.
+    `lr` is a number, a scalar value such as an input, or a schedule: a function of the step.
     With `max_grad_norm`, the gradients are first clipped by their joint norm. With `lazy`, a table
     whose gradient comes from lookups alone changes only in the rows that were looked up.
+    Each of `param_groups` gives its "params" other settings, or another "optimizer".
+    One update takes the mean gradient of `accumulation_steps` calls. `ema_decay` keeps an average
+    of the weights, for `ema_weights`. `master_weights` keeps 16-bit params in float32 too.
     """
 
     _public = "apply_gradients minimize"
 
-    def __init__(
-        self, lr: float | Value, max_grad_norm: float | None = None, lazy: bool = False
-    ) -> None:
-        self.lazy = bool(lazy)
-        if isinstance(lr, Value) and lr.shape != ():
-            raise Error(f"{user_line()}: lr must be a scalar, not {lr.type}")
-        self.lr = lr if isinstance(lr, Value) else checked_number("lr", lr)
-        self.max_grad_norm = (
-            None if max_grad_norm is None else checked_number("max_grad_norm", max_grad_norm)
-        )
+    lr: Rate = 1e-3
+    _: KW_ONLY
+    max_grad_norm: float | None = None
+    lazy: bool = False
+    param_groups: Sequence[Mapping[str, Any]] = ()
+    accumulation_steps: int = 1
+    ema_decay: float | None = None
+    master_weights: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lr, Value) and self.lr.shape != ():
+            raise Error(f"{user_line()}: lr must be a scalar, not {self.lr.type}")
+        if not isinstance(self.lr, Value) and not callable(self.lr):
+            self._check("lr")
+        if self.max_grad_norm is not None:
+            self._check("max_grad_norm")
+        if self.ema_decay is not None:
+            self._check("ema_decay", below=1)
+        self.accumulation_steps = as_count(self.accumulation_steps, "accumulation_steps")
+        if not isinstance(self.param_groups, list | tuple):
+            raise Error(f"param_groups must be a list of mappings, not {self.param_groups!r}")
+        self.param_groups = tuple(self.param_groups)
+        for group in self.param_groups:
+            self._rule_of(group)
 
     @property
     def rests_at_zero(self) -> bool:
@@ -90,49 +90,99 @@ class Optimizer(ABC, Public):
             raise site.error(f"the loss must be a value of a graph, not {type(loss).__name__}")
         graph = loss.graph
         with graph.building(site, [loss]):
-            if params is None:
-                params = [x for name, x in graph.states.items() if graph.variables[name].trainable]
-            params = [params] if isinstance(params, Value | str) else params
-            chosen = [graph[param] if isinstance(param, str) else param for param in params]
-            found = gradients(loss, [x for x in chosen if graph.variables[_name_of(x)].trainable])
-            if not found:
+            names, grouped = selected_params(graph, params), self._grouped(graph)
+            trained = (x for x in names if graph.variables[x].trainable and grouped.get(x, self))
+            if not (found := gradients(loss, [graph.states[name] for name in trained])):
                 raise Error("the loss depends on no trainable param")
-        return self.apply_gradients(found)
+        return self._updates(found, graph.divisors.get(loss, 1))
 
     @typed
     def apply_gradients(self, gradients: Mapping[Value, Value]) -> dict[Value, Value]:
         """Return the updates of one step, given a mapping from params to their gradients."""
-        sites, found = {}, []
-        for param, dense in gradients.items():
-            name = _name_of(param)
-            sites[param] = Site(f"{name} update", user_line(), context=param.site.context)
-            with param.graph.building(sites[param], [param, dense]):
+        return self._updates(gradients, 1)
+
+    def _updates(self, gradients: Mapping[Value, Value], weight: Value | int) -> dict[Value, Value]:
+        """Build one call's updates. Among accumulated gradients, these count as `weight`."""
+        names = {param: name_of(param) for param in gradients}
+        grouped = self._grouped(next(iter(names)).graph) if names else {}
+        rules = {param: rule for param in names if (rule := grouped.get(names[param], self))}
+        sites, found, accumulators = {}, [], {}
+        for param, rule in rules.items():
+            sites[param] = Site(f"{names[param]} update", user_line(), context=param.site.context)
+            with param.graph.building(sites[param], [param, dense := gradients[param]]):
                 if dense.shape != param.shape:
                     raise Error("the gradient's shape differs from the param's")
-                is_lazy = self.lazy or self.rests_at_zero
-                found.append(Gradient.by_rows(dense) if is_lazy else Gradient(dense))
+                is_lazy = rule.lazy or rule.rests_at_zero
+                gradient = Gradient.by_rows(dense) if is_lazy else Gradient(dense)
+                if self.accumulation_steps > 1:
+                    if gradient.rows is not None and not rule.rests_at_zero:
+                        raise Error("accumulated gradients are dense, so `lazy` cannot be used")
+                    accumulators[param] = Accumulator(param, dense, weight, self.accumulation_steps)
+                    gradient = Gradient(accumulators[param].mean)
+                found.append(gradient)
         clipped = [gradient.values for gradient in found]
         if self.max_grad_norm is not None and clipped:
             clipped = clip_grad_norm(clipped, self.max_grad_norm)
         updates: dict[Value, Value] = {}
-        for param, gradient, values in zip(gradients, found, clipped, strict=True):
+        for param, gradient, values in zip(rules, found, clipped, strict=True):
             with param.graph.building(sites[param], [param, values]):
-                wide = wide_float(gradient.read(param))
-                slots = Slots(param, _name_of(param), gradient)
-                lr = self.lr.astype(wide.dtype) if isinstance(self.lr, Value) else self.lr
-                new = self.step(wide, values.astype(wide.dtype), lr, slots)
-                updates |= {param: gradient.write(param, new), **slots.updates}
+                own = self._updates_of(param, replace(gradient, values=values), rules[param])
+                updates |= accumulators[param].when_due(own) if accumulators else own
         return updates
 
+    def _updates_of(self, param: Value, gradient: Gradient, rule: Optimizer) -> dict[Value, Value]:
+        """Return the updates of one param and its state, when `rule` takes a step."""
+        slots, rows = Slots(param, gradient), gradient.read(param)
+        has_master = self.master_weights and param.dtype in dtypes.HALVES
+        wide = _refined(rows, slots["master"]) if has_master else wide_float(rows)
+        lr = rule._rate(slots, wide)
+        new = rule.step(wide, gradient.values.astype(wide.dtype), lr, slots)
+        stored = gradient.write(param, new)
+        if has_master:
+            slots.update("master", new)
+        if self.ema_decay is not None:
+            master = slots.updates[slots.array("master")] if has_master else None
+            weights = wide_float(stored) if master is None else _refined(stored, master)
+            update_ema(slots, weights, self.ema_decay)
+        return {param: stored, **slots.updates}
 
-def checked_number(name: str, number: Any, below: float = math.inf) -> float:
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < below:
-        limit = "" if below == math.inf else f" and below {below}"
-        raise Error(f"{name} must be a number, at least 0{limit}, not {number!r}")
-    return float(number)
+    def _rate(self, slots: Slots, like: Value) -> Any:
+        if isinstance(self.lr, Value):
+            return self.lr.astype(like.dtype)
+        if not callable(self.lr):
+            return self.lr
+        rate = as_value(self.lr((slots.step() - 1).astype(like.dtype)), like, like.dtype)
+        if rate.shape != ():
+            raise Error(f"the schedule must give a scalar, not {rate.type}")
+        return rate
+
+    def _rule_of(self, group: Any) -> Optimizer | None:
+        """Return the optimizer of a group's params, or None if they are not trained."""
+        if not isinstance(group, Mapping) or group.get("params") is None:
+            raise Error(f"each of param_groups must be a mapping with 'params', not {group!r}")
+        settings = {key: x for key, x in group.items() if key != "params"}
+        is_trained, rule = settings.pop("trainable", True), settings.pop("optimizer", self)
+        if not isinstance(rule, Optimizer):
+            raise Error(f"a group's optimizer must be one such as Adam(), not {rule!r}")
+        for key in _OF_ALL_GROUPS:
+            is_set = rule is not self and getattr(rule, key) != getattr(Optimizer, key)
+            if is_set or key in settings:
+                raise Error(f"{key} holds for all the params, so a group cannot have its own")
+        known = [field.name for field in fields(rule) if field.name not in _OF_ALL_GROUPS]
+        if strays := [key for key in settings if key not in known]:
+            raise unknown("setting", strays[0], [*known, "optimizer", "trainable"])
+        return replace(rule, param_groups=(), **settings) if is_trained else None
+
+    def _grouped(self, graph: Builder) -> dict[str, Optimizer | None]:
+        """Map the params that are in groups to the optimizer of the first."""
+        groups = ((each["params"], self._rule_of(each)) for each in reversed(self.param_groups))
+        return {name: rule for params, rule in groups for name in selected_params(graph, params)}
+
+    def _check(self, *settings: str, below: float = math.inf) -> None:
+        for name in settings:
+            setattr(self, name, checked_number(name, getattr(self, name), below))
 
 
-def _name_of(param: Any) -> str:
-    if not isinstance(param, Value) or not isinstance(op := param.op, State):
-        raise Error(f"{param!r} is not a param")
-    return op.key
+def _refined(param: Value, master: Value) -> Value:
+    """Return the master weights where they round to the param, which else is new or was set."""
+    return where(master.astype(param.dtype) == param, master, wide_float(param))

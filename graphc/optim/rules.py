@@ -1,18 +1,25 @@
-"""The optimizers: SGD, Adagrad, Adam and AdamW."""
+"""The optimizers: SGD, Adagrad, RMSprop, Adam, AdamW and Muon."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
-from graphc.errors import Error
+from graphc.errors import Error, unknown
+from graphc.ir.types import as_count
+from graphc.ops import reduce
 from graphc.ops.core import Value
 from graphc.ops.elementwise import expm1, maximum, rsqrt, sqrt, square
 from graphc.ops.passing import where
-from graphc.optim.optimizer import Optimizer, Slots, checked_number
+from graphc.optim.optimizer import Optimizer, Rate
+from graphc.optim.settings import checked_number
+from graphc.optim.slots import Slots
 
 
+@dataclass(eq=False)
 class SGD(Optimizer):
     """Stochastic gradient descent, with momentum if asked.
 
@@ -22,23 +29,15 @@ class SGD(Optimizer):
     [16.0, 4.0, 1.0]
     """
 
-    def __init__(
-        self,
-        lr: float | Value = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(lr, max_grad_norm, lazy)
-        self.momentum = checked_number("momentum", momentum)
-        self.dampening = checked_number("dampening", dampening)
-        self.weight_decay = checked_number("weight_decay", weight_decay)
-        self.nesterov = nesterov
-        if nesterov and (not momentum or dampening):
+    momentum: float = 0
+    dampening: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("momentum", "dampening", "weight_decay")
+        if self.nesterov and (not self.momentum or self.dampening):
             raise Error("nesterov needs momentum, and no dampening")
 
     @property
@@ -57,27 +56,19 @@ class SGD(Optimizer):
         return param - lr * (gradient + self.momentum * velocity if self.nesterov else velocity)
 
 
+@dataclass(eq=False)
 class Adagrad(Optimizer):
     """The Adagrad optimizer (Duchi, Hazan and Singer, 2011). It is used as `SGD` is."""
 
-    def __init__(
-        self,
-        lr: float | Value = 1e-2,
-        lr_decay: float = 0,
-        weight_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        eps: float = 1e-10,
-        *,
-        max_grad_norm: float | None = None,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(lr, max_grad_norm, lazy)
-        self.lr_decay = checked_number("lr_decay", lr_decay)
-        self.weight_decay = checked_number("weight_decay", weight_decay)
-        self.initial_accumulator_value = checked_number(
-            "initial_accumulator_value", initial_accumulator_value
-        )
-        self.eps = checked_number("eps", eps)
+    lr: Rate = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
 
     @property
     def rests_at_zero(self) -> bool:
@@ -92,6 +83,37 @@ class Adagrad(Optimizer):
         return param - lr * gradient / (sqrt(squares + self.initial_accumulator_value) + self.eps)
 
 
+@dataclass(eq=False)
+class RMSprop(Optimizer):
+    """The RMSprop optimizer (Tieleman and Hinton, 2012). It is used as `SGD` is."""
+
+    lr: Rate = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("eps", "weight_decay", "momentum")
+        self._check("alpha", below=1)
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        if self.weight_decay:
+            gradient = gradient + self.weight_decay * param
+        kept, share = self.alpha, 1 - self.alpha
+        power = slots.update("power", kept * slots["power"] + share * square(gradient))
+        if self.centered:
+            mean = slots.update("mean", kept * slots["mean"] + share * gradient)
+            power = maximum(power - square(mean), 0)  # a steady gradient may round it below zero
+        change = gradient / (sqrt(power) + self.eps)
+        if self.momentum:
+            change = slots.update("momentum", self.momentum * slots["momentum"] + change)
+        return param - lr * change
+
+
+@dataclass(eq=False)
 class Adam(Optimizer):
     """The Adam optimizer (Kingma and Ba, 2015). Weight decay is added to the gradient.
 
@@ -101,24 +123,17 @@ class Adam(Optimizer):
     [16.0, 9.0]
     """
 
-    def __init__(
-        self,
-        lr: float | Value = 1e-3,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(lr, max_grad_norm, lazy)
-        if not isinstance(betas, list | tuple) or len(betas) != 2:
-            raise Error(f"betas must be two numbers, not {betas!r}")
-        self.betas = tuple(checked_number("each of betas", beta, below=1) for beta in betas)
-        self.eps = checked_number("eps", eps)
-        self.weight_decay = checked_number("weight_decay", weight_decay)
-        self.amsgrad = amsgrad
+    betas: Sequence[float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    amsgrad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.betas, list | tuple) or len(self.betas) != 2:
+            raise Error(f"betas must be two numbers, not {self.betas!r}")
+        self.betas = tuple(checked_number("each of betas", beta, below=1) for beta in self.betas)
+        self._check("eps", "weight_decay")
 
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
         if self.weight_decay:
@@ -137,26 +152,78 @@ class Adam(Optimizer):
         return lr / debias[0] * mean / (sqrt(power) * rsqrt(debias[1]) + self.eps)
 
 
+@dataclass(eq=False)
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019). It is used as `Adam` is."""
 
-    def __init__(
-        self,
-        lr: float | Value = 1e-3,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(
-            lr, betas, eps, weight_decay, amsgrad, max_grad_norm=max_grad_norm, lazy=lazy
-        )
+    weight_decay: float = 1e-2
 
     def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
         return param * (1 - lr * self.weight_decay) - self._change(gradient, lr, slots)
 
 
-BY_NAME: dict[str, type[Optimizer]] = {"sgd": SGD, "adagrad": Adagrad, "adam": Adam, "adamw": AdamW}
+# What Muon multiplies the rate by, for a matrix's rows and columns.
+_LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / max(columns, 1))),
+    "transposed": lambda rows, columns: math.sqrt(max(1, columns / max(rows, 1))),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+@dataclass(eq=False)
+class Muon(Optimizer):
+    """The Muon optimizer (Jordan and others, 2024): orthogonalized momentum, for matrices alone.
+
+    `adjust_lr_fn="original"` takes the rows for the outputs, as in PyTorch's layers.
+    "transposed" takes the columns, as in `nn.dense`.
+    """
+
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315)
+    eps: float = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("weight_decay", "momentum", "eps")
+        given = self.ns_coefficients
+        if (
+            not isinstance(given, list | tuple)
+            or [isinstance(x, Real) for x in given] != [True] * 3
+        ):
+            raise Error(f"ns_coefficients must be three numbers, not {given!r}")
+        if as_count(self.ns_steps, "ns_steps", least=0) >= 100:
+            raise Error(f"ns_steps must be below 100, not {self.ns_steps}")
+        if self.adjust_lr_fn not in (None, *_LR_ADJUSTMENTS):
+            raise unknown("adjust_lr_fn", self.adjust_lr_fn, _LR_ADJUSTMENTS)
+        if self.lazy:
+            raise Error("Muon mixes all the rows of a matrix, so it cannot be lazy")
+
+    def step(self, param: Value, gradient: Value, lr: Any, slots: Slots) -> Any:
+        if param.ndim != 2:
+            raise Error("Muon takes only matrices: give the rest another optimizer in param_groups")
+        fresh = (1 - self.momentum) * gradient
+        mean = slots.update("mean", self.momentum * slots["mean"] + fresh)
+        direction = self._orthogonalized(self.momentum * mean + fresh if self.nesterov else mean)
+        scale = _LR_ADJUSTMENTS[self.adjust_lr_fn or "original"](*param.type.extents)
+        return param * (1 - lr * self.weight_decay) - lr * scale * direction
+
+    def _orthogonalized(self, x: Value) -> Value:
+        """Bring the singular values near 1, by Newton-Schulz iteration on the shorter side."""
+        rows, columns = x.type.extents
+        if rows > columns:
+            return self._orthogonalized(x.T).T
+        a, b, c = self.ns_coefficients
+        x = x / maximum(sqrt(reduce.sum(square(x))), self.eps)
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        return x
+
+
+BY_NAME: dict[str, type[Optimizer]] = {
+    rule.__name__.lower(): rule for rule in (SGD, Adagrad, RMSprop, Adam, AdamW, Muon)
+}

@@ -12,12 +12,14 @@ from graphc.errors import Error
 from graphc.ir.types import as_count
 from graphc.model.graph import Graph
 from graphc.ops.core import Value
+from graphc.ops.params import selected_params
 from graphc.optim import Adam
 from graphc.optim.optimizer import Optimizer
 from graphc.runtime.context import Context
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.reading import DataReader
+from graphc.training.monitor import Monitor
 
 DEFAULT_BATCH = 128
 
@@ -40,13 +42,27 @@ class Job:
     report: dict[str, Value]
     batch: int
     epochs: int
+    monitor: Monitor | None
+    save_params: list[str] | None
 
     @staticmethod
     def of(graph: Graph, given: Mapping[str, Any]) -> Job:
         def value(named: Any) -> Value:
             return named if isinstance(named, Value) else graph[named]
 
-        options = graph.train_options | {key: x for key, x in given.items() if x is not None}
+        def monitored(named: Any) -> str:
+            """Return the name under which a value is reported, which it now is."""
+            each = reported[named] if isinstance(named, str) and named in reported else value(named)
+            own = named if isinstance(named, str) else each.site.name or each.site.label
+            name = next((x for x in (own, *reported) if reported.get(x) is each), own)
+            if reported.setdefault(name, each) is not each:
+                raise Error(f"the value to monitor is called {name!r}, as is another in `report`")
+            return name
+
+        given, options = {key: x for key, x in given.items() if x is not None}, graph.train_options
+        if "monitor" in given and str(given["monitor"]) != options.get("monitor"):
+            options = {key: x for key, x in options.items() if key != "mode"}  # of another value
+        options = options | given
         for key in ("data", "minimize"):
             if key not in options:
                 raise Error(
@@ -57,6 +73,10 @@ class Job:
         if not isinstance(report, Mapping):
             report = {each if isinstance(each, str) else each.site.label: each for each in report}
         reported = {name: value(each) for name, each in report.items()}
+        monitor = None
+        if options.keys() & {"monitor", "patience", "best"}:
+            name = monitored(options.get("monitor", loss))
+            monitor = Monitor.of(name, reported[name] is loss, options)
         for name, each in reported.items():
             if each.size != 1:
                 raise each.site.error(
@@ -65,6 +85,10 @@ class Job:
         holdout = options.get("holdout", 0)
         if isinstance(holdout, int | float) and not 0 <= holdout < 1:
             raise Error(f"holdout must be a share from 0 up to 1, or a file, not {holdout}")
+        if monitor and isinstance(holdout, int | float) and not holdout:
+            raise Error(
+                "`patience`, `best` and `monitor` judge the epochs on a `holdout`: give one"
+            )
         return Job(
             graph,
             options["data"],
@@ -75,6 +99,8 @@ class Job:
             reported,
             as_count(options.get("batch", DEFAULT_BATCH), "batch"),
             as_count(options.get("epochs", 1), "epochs", least=0),
+            monitor,
+            selected_params(graph, options["save_params"]) if "save_params" in options else None,
         )
 
     def read(self, trained: Sequence[str], evaluated: Sequence[str], context: Context) -> Data:

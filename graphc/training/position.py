@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphc.errors import Error
+from graphc.training.means import ratio
+from graphc.training.monitor import Best
 
 _POINTS = 50  # of an epoch's loss curve
 
@@ -21,7 +23,9 @@ class Position:
     batch: int
     losses: list[float] = field(default_factory=list)  # of the epochs that are done
     step: int = 0  # within the next
-    totals: list[float] = field(default_factory=list)  # of its rows' losses, for each point
+    totals: list[float] = field(default_factory=list)  # of its weighted losses, for each point
+    weights: list[float] = field(default_factory=list)  # and of their weights
+    best: Best | None = None
 
     @property
     def epoch(self) -> int:
@@ -39,21 +43,28 @@ class Position:
     @property
     def mean_loss(self) -> float:
         """The mean loss of the current epoch so far."""
-        return math.fsum(self.totals) / min(self.step * self.batch, self.rows)
+        return ratio(self.totals, self.weights)
 
-    def advance(self, rows: int, losses: np.ndarray) -> None:
+    def advance(self, losses: np.ndarray, weights: np.ndarray) -> None:
         points = self._points(self.step + np.arange(len(losses)))
-        totals = np.pad(self.totals, (0, points[-1] + 1 - len(self.totals)))
-        # One step after another, so that no bit depends on how they were divided among calls.
-        np.add.at(totals, points, rows * losses)
-        self.totals, self.step = totals.tolist(), self.step + len(losses)
+
+        def added(sums: list[float], terms: np.ndarray) -> list[float]:
+            padded = np.pad(sums, (0, points[-1] + 1 - len(sums)))
+            # One step after another, so that no bit depends on how they were divided among calls.
+            np.add.at(padded, points, terms)
+            return padded.tolist()
+
+        self.totals, self.weights = (
+            added(self.totals, weights * losses),
+            added(self.weights, weights),
+        )
+        self.step += len(losses)
 
     def finish_epoch(self) -> list[float]:
         """Close the epoch, and return its loss curve: the means of nearly equal runs of steps."""
-        rows = np.bincount(self._points(np.arange(self.rows) // self.batch))
-        curve = (self.totals / rows).tolist()
+        curve = [ratio([x], [weight]) for x, weight in zip(self.totals, self.weights, strict=True)]
         self.losses.append(self.mean_loss)
-        self.step, self.totals = 0, []
+        self.step, self.totals, self.weights = 0, [], []
         return curve
 
     def notes(self) -> dict[str, str]:
@@ -70,9 +81,15 @@ class Position:
             if not changes:
                 self.step = int(saved.get("step", 0))
                 self.totals = list(map(float, saved.get("totals", [])))
-            points = self._points(np.array(self.step - 1)) + 1 if self.step else 0
-            if not 0 <= self.step < self.steps or len(self.totals) != points:
+            if not 0 <= self.step < self.steps:
                 raise ValueError
+            rows = np.bincount(self._points(np.arange(self.step * self.batch) // self.batch))
+            self.weights = list(map(float, saved.get("weights", rows))) if self.step else []
+            if not len(self.totals) == len(self.weights) == len(rows):
+                raise ValueError
+            if saved.get("best") is not None:
+                monitor, mode, epoch, value = saved["best"]
+                self.best = Best(monitor, mode, int(epoch), float(value))
         except (ValueError, TypeError, OverflowError):
             raise Error("the checkpoint's notes on how far training came are damaged") from None
         return changes

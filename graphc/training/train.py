@@ -21,6 +21,7 @@ from graphc.training.checkpointer import Checkpointer, Ranks
 from graphc.training.data.encoding import Encoding
 from graphc.training.display import Display
 from graphc.training.job import Job
+from graphc.training.means import with_divisor
 from graphc.training.metrics import Log, Record
 from graphc.training.plot import check_plottable, plot_logs
 from graphc.training.position import Position
@@ -50,11 +51,19 @@ def train(
     plot: _Path | None = None,
     progress: bool = True,
     debug: bool = False,
+    monitor: Value | str | None = None,
+    mode: str | None = None,
+    patience: int | None = None,
+    min_delta: float | None = None,
+    best: _Path | None = None,
+    save_params: Any = None,
 ) -> dict[str, Any]:
     """Train `graph` on `data`: a file, a list of them, or a mapping from inputs to arrays.
 
     `holdout` is a share of the rows, or more data. What is left out comes from the model file's
     `train` section. Returns each epoch's mean loss, and the reported values on the holdout.
+    The weights of the epoch that is best by `monitor` go to the file `best`, and training stops
+    after `patience` epochs that are no better. `save_params` limits the files to those params.
 
     >>> g, x = graphc.Graph(), np.linspace(-1, 1, 64)[:, None]
     >>> loss = nn.mse_loss(nn.dense(g.input("x", ("batch", 1)), 1), g.input("y", ("batch", 1)))
@@ -64,17 +73,22 @@ def train(
     """
     given = {"data": data, "minimize": minimize, "optimizer": optimizer, "report": report}
     given |= {"holdout": holdout, "layout": layout, "batch": batch, "epochs": epochs}
-    job = Job.of(graph, given)
+    given |= {"monitor": monitor, "mode": mode, "patience": patience, "min_delta": min_delta}
+    job = Job.of(graph, given | {"best": best, "save_params": save_params})
     if resume and out is None:
         raise Error("to resume, name the checkpoint with --out")
     started, ranks = time.perf_counter(), ranks_for(parallel)
     with ExitStack() as stack:
-        ranks.on_first("checks the files to write", lambda: _prepare_files(out, log, plot, stack))
+        paths = out, best, log, plot
+        ranks.on_first("checks the files to write", lambda: _prepare_files(*paths, stack))
         options: dict[str, Any] = {"parallel": parallel, "precision": precision, "debug": debug}
-        step = compile(job.loss, updates=job.optimizer.minimize(job.loss), on=on, **options)
-        evaluate = compile(job.report, on=step.contexts if on is None else on, **options)
+        updates = job.optimizer.minimize(job.loss)
+        step = compile(with_divisor(job.loss), updates=updates, on=on, **options)
+        outputs = {name: with_divisor(value) for name, value in job.report.items()}
+        evaluate = compile(outputs, on=step.contexts if on is None else on, **options)
         display = stack.enter_context(Display(progress and ranks.rank == 0))
-        checkpointer = Checkpointer(graph, out, ranks)
+        checkpointer = Checkpointer(job, out, best, ranks)
+        checkpointer.check_complete(job.loss, updates)
         notes = checkpointer.restore() if resume else None
         with display.busy_with("reading the data"):
             read = job.read(step.input_names, evaluate.input_names, step.contexts[0])
@@ -83,6 +97,12 @@ def train(
         if notes is not None:
             if (changes := position.resume(notes)) and ranks.rank == 0:
                 warn(f"{out} is from another run: {', '.join(changes)}")
+            if position.best and not (job.monitor and job.monitor.judges_like(position.best)):
+                position.best = None
+            if position.best and best is not None and ranks.rank == 0 and not os.path.exists(best):
+                warn(
+                    f"there is no {best} until an epoch is better than epoch {position.best.epoch}"
+                )
             checkpointer.note_kept(position)
         history = Log(log if ranks.rank == 0 else None, position.losses)
 
@@ -101,6 +121,8 @@ def train(
         "epochs": position.epoch,
         "losses": position.losses,
         "holdout": reported,
+        "best": position.best and position.best._asdict(),
+        "stopped_early": trainer.has_stopped_early,
         "classes": {name: x for name in graph.inputs if (x := encoding.classes_of(name))},
         "seconds": time.perf_counter() - started,
     }
@@ -112,21 +134,24 @@ def ranks_for(parallel: str | None) -> Ranks:
 
 
 def _prepare_files(
-    out: _Path | None, log: _Path | None, plot: _Path | None, stack: ExitStack
+    out: _Path | None, best: _Path | None, log: _Path | None, plot: _Path | None, stack: ExitStack
 ) -> None:
-    """Check the output paths before any work is done, and claim `out` until `stack` closes."""
+    """Check the paths before any work is done, and claim the checkpoints until `stack` closes."""
     paths = [
-        files.as_path(path, "`out`, `log` and `plot` are paths")
-        for path in (out, log, plot)
+        files.as_path(path, "`out`, `best`, `log` and `plot` are paths")
+        for path in (out, best, log, plot)
         if path is not None
     ]
     if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise Error("the checkpoint, the log and the plot each need a file of their own")
+        raise Error("the checkpoints, the log and the plot each need a file of their own")
     if plot is not None:
         check_plottable(plot)
-    if out is not None:
-        refusal = f"another trainer is writing {out}: wait for it to end, or name another --out"
-        stack.enter_context(files.claiming(out, refusal))
+    for flag, path in (("--out", out), ("--best", best)):
+        if path is not None:
+            refusal = (
+                f"another trainer is writing {path}: wait for it to end, or name another {flag}"
+            )
+            stack.enter_context(files.claiming(path, refusal))
     for path in paths:
         files.check_replaceable(path)
         files.remove_leftovers(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,14 +14,17 @@ import numpy as np
 from graphc.ir.state import Role
 from graphc.model.debug import NanFound
 from graphc.model.program import Program
+from graphc.optim import ema_weights
 from graphc.runtime.array import Array
 from graphc.training import interrupts
 from graphc.training.checkpointer import Checkpointer, Ranks
-from graphc.training.data.dataset import Feed
+from graphc.training.data.dataset import Dataset, Feed
 from graphc.training.display import Display
 from graphc.training.epoch import collected, feeds_for, launch
 from graphc.training.job import Data, Job
+from graphc.training.means import ratio, weighed
 from graphc.training.metrics import Record
+from graphc.training.monitor import Best, Monitor
 from graphc.training.position import Position
 
 
@@ -42,7 +46,7 @@ class Trainer:
         # Ranks get a signal at different moments, so they cannot stop together to save.
         saves_at_signals = checkpointer.path is not None and self.ranks.size == 1
         self.display.begin(position.steps_done, position.steps * self.job.epochs)
-        while position.epoch < self.job.epochs:
+        while position.epoch < self.job.epochs and not self.has_stopped_early:
             with interrupts.deferred(saves_at_signals) as signals:
                 self._take_steps(signals)
                 if is_finished := position.step == position.steps:
@@ -53,19 +57,42 @@ class Trainer:
                     self.display.say(f"interrupted; {checkpointer}")
         checkpointer.save(position)
 
-    def holdout(self) -> dict[str, float]:
-        """Evaluate each reported value on the holdout, averaged over the batches by their rows."""
+    @property
+    def has_stopped_early(self) -> bool:
+        monitor, epoch = self.job.monitor, self.position.epoch
+        return bool(
+            monitor and epoch < self.job.epochs and monitor.stops(epoch, self.position.best)
+        )
+
+    def holdout(self, is_judged: bool = False) -> dict[str, float]:
+        """Evaluate the reported values, with the weights' averages if the optimizer keeps them."""
         if (held := self.data.held) is None:
             return {}
+        has_ema = self.job.optimizer.ema_decay is not None
+        with ema_weights(self.job.graph) if has_ema else nullcontext():
+            means = self._means_over(held)
+            if is_judged and self.job.monitor:
+                self._judge(self.job.monitor, means)
+        return means
+
+    def _judge(self, monitor: Monitor, means: Mapping[str, float]) -> None:
+        position = self.position
+        value = self.ranks.on_first("judges the epoch", lambda: means[monitor.name])
+        if monitor.improves(value, position.best):
+            position.best = Best(monitor.name, monitor.mode, position.epoch, value)
+            self.checkpointer.save_best(position)
+
+    def _means_over(self, held: Dataset) -> dict[str, float]:
         store = self.job.graph.store
         # Evaluating must not change the random numbers that training goes on with.
         streams = {x: store.read(x).numpy() for x in store.variables if Role.of(x) is Role.RANDOM}
         feeds = held.feeds(self.job.batch, share=self._share)
         results = [(feed.rows, self._launch(self.evaluate, feed, "the report")) for feed in feeds]
-        means = {
-            name: sum(rows * float(values[name]) for rows, values in results) / held.rows
-            for name in self.job.report
-        }
+        means = {}
+        for name, value in self.job.report.items():
+            batches = [weighed(value, rows, outputs[name].numpy()) for rows, outputs in results]
+            values, weights = np.concatenate(batches, axis=1).tolist()
+            means[name] = ratio(map(operator.mul, values, weights), weights)
         for name, state in streams.items():
             store.write(name, state)
         return means
@@ -96,19 +123,21 @@ class Trainer:
                 if signals or self.checkpointer.is_due(after_an_epoch=False):
                     return
 
-        for rows, losses in collected(calls()):
+        for rows, outputs in collected(calls()):
+            losses, weights = weighed(job.loss, rows, outputs)
             if not (is_finite := np.isfinite(losses)).all():
                 step = position.step + int(is_finite.argmin())
                 members = shuffled.members[step * job.batch :][: job.batch]
                 problem = f"the loss is {losses[~is_finite][0]} in step {step + 1}"
                 cause = self._cause_in_data(members)
                 raise self.checkpointer.stopped(f"{problem} of epoch {position.epoch + 1}", cause)
-            position.advance(rows, losses)
+            position.advance(losses, weights)
             self._show(position.epoch + 1, {"loss": position.mean_loss})
 
     def _finish_epoch(self, log: Callable[[Record], None] | None) -> None:
         position = self.position
-        curve, holdout = position.finish_epoch(), self.holdout() if log else {}
+        curve = position.finish_epoch()
+        holdout = self.holdout(is_judged=True) if log or self.job.monitor else {}
         loss = {"loss": position.losses[-1]}
         if log:
             done = {"epoch": position.epoch, "step": position.steps_done}

@@ -331,6 +331,20 @@ add(
     assigned(MATRIX, (0, 0), 0),
     special.expit(floats(4, 6, seed=1)),
 )
+add(
+    "cross_entropy",
+    lambda x, i: nn.cross_entropy(x, i, ignore_index=5, weight=np.arange(1.0, 7)),
+    lambda x, i: np.average(-log_p(x)[range(4), i], weights=(i + 1) * (i != 5)),
+    MATRIX,
+    LABELS,
+)
+add(
+    "huber_loss",
+    lambda a, b: nn.huber_loss(a, b, delta=0.75),
+    lambda a, b: special.huber(0.75, a - b).mean(),
+    MATRIX,
+    MATRIX[::-1],
+)
 add("mse_loss", nn.mse_loss, lambda a, b: ((a - b) ** 2).mean(), MATRIX, MATRIX[::-1])
 add(
     "half_squared_distance",
