@@ -13,7 +13,7 @@ from graphc.model.graph import Graph
 from graphc.ops.params import selected_params
 from graphc.optim import rules
 from graphc.optim.optimizer import Optimizer
-from graphc.optim.schedules import SCHEDULES, Schedule
+from graphc.optim.schedules import SCHEDULES, RateSchedule
 
 _T = TypeVar("_T")
 
@@ -46,7 +46,7 @@ def _with_rate(graph: Graph, options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options)
 
 
-def _schedule(spec: Any) -> Schedule:
+def _schedule(spec: Any) -> RateSchedule:
     make, options = _looked_up("schedule", SCHEDULES, spec)
     if "schedules" in options:
         options["schedules"] = list(map(_schedule, as_list(options["schedules"])))

@@ -8,7 +8,7 @@ from graphc.optim.gradients import Gradient
 from graphc.optim.slots import Slots
 
 
-class Accumulator:
+class GradientAccumulator:
     """One param's mean gradient over `steps` calls, in which this call counts as `weight`."""
 
     def __init__(self, param: Value, gradient: Value, weight: Value | int, steps: int) -> None:

@@ -19,7 +19,7 @@ from graphc.ops.params import selected_params
 from graphc.ops.passing import where
 from graphc.ops.promotion import as_value
 from graphc.ops.reduce import wide_float
-from graphc.optim.accumulation import Accumulator
+from graphc.optim.accumulation import GradientAccumulator
 from graphc.optim.clipping import clip_grad_norm
 from graphc.optim.ema import update_ema
 from graphc.optim.gradients import Gradient
@@ -114,10 +114,10 @@ class Optimizer(ABC, Public):
                     raise Error("the gradient's shape differs from the param's")
                 is_lazy = rule.lazy or rule.rests_at_zero
                 gradient = Gradient.by_rows(dense) if is_lazy else Gradient(dense)
-                if self.accumulation_steps > 1:
+                if (steps := self.accumulation_steps) > 1:
                     if gradient.rows is not None and not rule.rests_at_zero:
                         raise Error("accumulated gradients are dense, so `lazy` cannot be used")
-                    accumulators[param] = Accumulator(param, dense, weight, self.accumulation_steps)
+                    accumulators[param] = GradientAccumulator(param, dense, weight, steps)
                     gradient = Gradient(accumulators[param].mean)
                 found.append(gradient)
         clipped = [gradient.values for gradient in found]

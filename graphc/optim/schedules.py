@@ -21,7 +21,7 @@ from graphc.optim.settings import checked_number
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateSchedule:
     """A function from the step to a rate: of a value in a graph, or for a look, of numbers."""
 
     formula: Callable[..., Value]  # no closure, so that it can be pickled
@@ -35,7 +35,7 @@ class Schedule:
 
 def linear_schedule(
     init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
-) -> Schedule:
+) -> RateSchedule:
     """Go from one rate to another in a straight line, and stay there. From 0, it is a warm-up.
 
     >>> graphc.optim.linear_schedule(0, 1, 4)([0, 1, 4, 9]).tolist()
@@ -43,13 +43,13 @@ def linear_schedule(
     """
     rates = checked_number("init_value", init_value), checked_number("end_value", end_value)
     steps = as_count(transition_steps, "transition_steps")
-    return Schedule(_linear, (*rates, steps, as_count(transition_begin, "transition_begin", 0)))
+    return RateSchedule(_linear, (*rates, steps, as_count(transition_begin, "transition_begin", 0)))
 
 
-def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.0) -> Schedule:
+def cosine_decay_schedule(init_value: float, decay_steps: int, alpha: float = 0.0) -> RateSchedule:
     """Fall along half a cosine to `alpha` times the rate, and stay there."""
     start, share = checked_number("init_value", init_value), checked_number("alpha", alpha)
-    return Schedule(_cosine, (start, share * start, as_count(decay_steps, "decay_steps")))
+    return RateSchedule(_cosine, (start, share * start, as_count(decay_steps, "decay_steps")))
 
 
 def warmup_cosine_decay_schedule(
@@ -58,7 +58,7 @@ def warmup_cosine_decay_schedule(
     warmup_steps: int,
     decay_steps: int,
     end_value: float = 0.0,
-) -> Schedule:
+) -> RateSchedule:
     """Rise in a straight line, then fall along half a cosine. `decay_steps` counts both parts.
 
     >>> graphc.optim.warmup_cosine_decay_schedule(0, 1, 2, 6)([1, 2, 4, 6]).tolist()
@@ -68,22 +68,22 @@ def warmup_cosine_decay_schedule(
     warmup = as_count(warmup_steps, "warmup_steps", least=0)
     steps = as_count(decay_steps, "decay_steps, which includes the warm-up,", least=warmup + 1)
     rise = linear_schedule(init_value, peak_value, max(warmup, 1))
-    return join_schedules([rise, Schedule(_cosine, (*rates, steps - warmup))], [warmup])
+    return join_schedules([rise, RateSchedule(_cosine, (*rates, steps - warmup))], [warmup])
 
 
 def exponential_decay(
     init_value: float, transition_steps: int, decay_rate: float, *, staircase: bool = False
-) -> Schedule:
+) -> RateSchedule:
     """Multiply the rate by `decay_rate` every `transition_steps`: smoothly, or as a `staircase`."""
     start, rate = checked_number("init_value", init_value), checked_number("decay_rate", decay_rate)
     steps = as_count(transition_steps, "transition_steps")
-    return Schedule(_exponential, (start, rate, steps, bool(staircase)))
+    return RateSchedule(_exponential, (start, rate, steps, bool(staircase)))
 
 
 @typed
 def piecewise_constant_schedule(
     init_value: float, boundaries_and_scales: Mapping[int, float]
-) -> Schedule:
+) -> RateSchedule:
     """Multiply the rate by each scale, from the step that is its key on.
 
     >>> graphc.optim.piecewise_constant_schedule(8, {2: 0.5, 3: 0.25})([1, 2, 3]).tolist()
@@ -99,14 +99,14 @@ def piecewise_constant_schedule(
 @typed
 def join_schedules(
     schedules: Sequence[Callable[[Value], Any]], boundaries: Sequence[int]
-) -> Schedule:
+) -> RateSchedule:
     """Follow one schedule after another. Each starts from its own step 0, at its boundary."""
     starts = [as_count(step, "a boundary", least=0) for step in boundaries]
     if len(schedules) != len(starts) + 1 or not all(map(callable, schedules)):
         raise Error(f"{len(starts)} boundaries need {len(starts) + 1} schedules")
     if starts != sorted(starts):
         raise Error(f"the boundaries must be in order, not {starts}")
-    return Schedule(_joined, (tuple(schedules), tuple(starts)))
+    return RateSchedule(_joined, (tuple(schedules), tuple(starts)))
 
 
 def _linear(step: Value, start: float, end: float, steps: int, begin: int) -> Value:
@@ -128,7 +128,7 @@ def _joined(step: Value, schedules: Sequence[Any], starts: Sequence[int]) -> Val
     return rate
 
 
-SCHEDULES: dict[str, Callable[..., Schedule]] = {
+SCHEDULES: dict[str, Callable[..., RateSchedule]] = {
     "linear_schedule": linear_schedule,
     "cosine_decay_schedule": cosine_decay_schedule,
     "warmup_cosine_decay_schedule": warmup_cosine_decay_schedule,

@@ -50,15 +50,6 @@ class Job:
         def value(named: Any) -> Value:
             return named if isinstance(named, Value) else graph[named]
 
-        def monitored(named: Any) -> str:
-            """Return the name under which a value is reported, which it now is."""
-            each = reported[named] if isinstance(named, str) and named in reported else value(named)
-            own = named if isinstance(named, str) else each.site.name or each.site.label
-            name = next((x for x in (own, *reported) if reported.get(x) is each), own)
-            if reported.setdefault(name, each) is not each:
-                raise Error(f"the value to monitor is called {name!r}, as is another in `report`")
-            return name
-
         given, options = {key: x for key, x in given.items() if x is not None}, graph.train_options
         if "monitor" in given and str(given["monitor"]) != options.get("monitor"):
             options = {key: x for key, x in options.items() if key != "mode"}  # of another value
@@ -75,7 +66,7 @@ class Job:
         reported = {name: value(each) for name, each in report.items()}
         monitor = None
         if options.keys() & {"monitor", "patience", "best"}:
-            name = monitored(options.get("monitor", loss))
+            name = _reported_as(options.get("monitor", loss), reported, graph)
             monitor = Monitor.of(name, reported[name] is loss, options)
         for name, each in reported.items():
             if each.size != 1:
@@ -124,3 +115,15 @@ class Job:
                 raise Error("the holdout has no rows")
         reader.encoding.keep_with(graph)
         return Data(everything.part(rows), held, loaded)
+
+
+def _reported_as(named: Any, reported: dict[str, Value], graph: Graph) -> str:
+    """Return the name under which a value is reported, and add it to the report if it is not."""
+    if isinstance(named, str) and named in reported:
+        return named
+    value = named if isinstance(named, Value) else graph[named]
+    own = named if isinstance(named, str) else value.site.name or value.site.label
+    name = next((name for name, each in reported.items() if each is value), own)
+    if reported.setdefault(name, value) is not value:
+        raise Error(f"the value to monitor is called {name!r}, as is another in `report`")
+    return name

@@ -64,7 +64,8 @@ def test_a_param_that_is_not_persistent_is_neither_saved_nor_restored(tmp_path):
     g, step = adapted()
     for each in (g, pickle.loads(pickle.dumps(g)), graphc.from_networkx(g.to_networkx())):
         each.save(tmp_path / "weights")
-        assert "cache" not in (saved := safetensors.numpy.load_file(tmp_path / "weights"))
+        saved = safetensors.numpy.load_file(tmp_path / "weights")
+        assert "cache" not in saved
     last = step(x=X[0]).numpy()
     g.restore(tmp_path / "weights")
     g.restore(saved | {"cache": X})

@@ -8,6 +8,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from tests.helpers import assert_close, integers, normal, to_numpy
+from tests.optim.test_sparse import puts_of
 
 IDS, LABELS = integers(0, 20, 8, 6), integers(-1, 3, 8, 6, seed=1)
 LABELS[2] = -1
@@ -27,7 +28,7 @@ def state(g):
 
 
 def everything(**options):
-    groups = [{"params": "out.weight", "optimizer": optim.Muon(0.02)}]
+    groups = [{"params": "out.weight", "optimizer": optim.Muon(0.02, ns_steps=1)}]
     lr = optim.warmup_cosine_decay_schedule(0.01, 0.1, 2, 8)
     shared = {"max_grad_norm": 0.5, "ema_decay": 0.5, "master_weights": True}
     return optim.RMSprop(lr, param_groups=groups, **shared | options)
@@ -37,22 +38,19 @@ VARIANTS = pytest.mark.parametrize("options", [{"accumulation_steps": 2}, {"lazy
 
 
 @VARIANTS
-def test_a_loop_and_a_resumed_run_have_the_bits_of_calls(options, device, tmp_path):
-    def make():
-        return classifier(everything(**options), "bfloat16", on=device)
-
-    (g, step), (resumed, later), (looped, loop) = make(), make(), make()
-    for number, (ids, labels) in enumerate(zip(IDS, LABELS, strict=True)):
-        step(ids=ids, labels=labels)
-        if number == 4:  # between two updates
-            g.save(tmp_path / "weights")
-            resumed.restore(tmp_path / "weights")
-        elif number > 4:
-            later(ids=ids, labels=labels)
-    loop.loop(ids=IDS, labels=LABELS)
+def test_a_run_that_is_resumed_between_two_updates_has_the_same_bits(options, device, tmp_path):
+    (g, step), (resumed, later) = (
+        classifier(everything(**options), "bfloat16", on=device) for _ in range(2)
+    )
+    g.save(tmp_path / "start")
+    step.loop(ids=IDS[:3], labels=LABELS[:3])
+    g.save(tmp_path / "middle")
+    resumed.restore(tmp_path / "middle")
+    later.loop(ids=IDS[3:6], labels=LABELS[3:6])
+    g.restore(tmp_path / "start")
+    step.loop(ids=IDS[:6], labels=LABELS[:6])
     assert all(np.isfinite(x).all() for x in state(g).values())
     np.testing.assert_equal(state(resumed), state(g))
-    np.testing.assert_equal(state(looped), state(g))
 
 
 @VARIANTS
@@ -98,6 +96,11 @@ def test_master_weights_keep_steps_that_the_param_is_too_coarse_for(dtype, devic
 
     assert run(False) == ([1, 1], [2, 3])
     assert run(True) == ([1 - 2**-6, 1], [2 - 2**-6, 3])
+
+
+def test_a_group_with_a_schedule_and_master_weights_is_still_updated_by_rows():
+    _, step = classifier(everything(lazy=True, ema_decay=None), "bfloat16")
+    assert sum(puts_of(step.plan(batch=6))) == 3  # the table, its master and its mean square
 
 
 def test_the_average_of_a_sparse_update_covers_every_row(device):

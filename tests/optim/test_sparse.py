@@ -47,7 +47,9 @@ def assert_same_training(actual, expected, tolerance=1e-12):
 
 
 def puts_of(plan):
-    return [len(x.fusion.puts) for kernel in plan.kernels for x in kernel.bodies if x.fusion.puts]
+    fusions = (body.fusion for kernel in plan.kernels for body in kernel.bodies)
+    counts = (sum(x.dag[node].op.name == "scatter_rows" for node in x.anchors) for x in fusions)
+    return [count for count in counts if count]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
