@@ -56,7 +56,7 @@ class FaultWatch:
         self._wait = self._store.sync  # in case the call is interrupted before `follow`
         return self._signal
 
-    def follow(self, verdict: Array, signalled: Event) -> Callable[[], None]:
+    def follow(self, verdict: Array, signalled: Event) -> Callable[..., None]:
         """Note a call that leaves the flag in `verdict`. Its results run the returned check."""
         self._wait = signalled.wait
         return functools.partial(self._check_result, verdict, self.clearings)
@@ -83,10 +83,10 @@ class FaultWatch:
         failure = self.failed_updates.pop()
         raise Error(f"{failure}. That call's updates are incomplete, and no later one was applied.")
 
-    def _check_result(self, verdict: Array, clearings: int) -> None:
+    def _check_result(self, verdict: Array, clearings: int, clear: bool = True) -> None:
         if code := int(verdict):
             with self._store.lock:
-                if clearings == self.clearings:
+                if clear and clearings == self.clearings:
                     self._clear()
             raise self._error(code)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +22,8 @@ from graphc.runtime.cuda import interop
 from graphc.runtime.foreign import NO_STREAM, ExportError
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import contiguous_window, is_integer, wrapped
+from graphc.runtime.numpy_like import NumpyLike
+from graphc.runtime.printing import values_text
 
 
 class Spread(NamedTuple):
@@ -36,29 +37,23 @@ class Spread(NamedTuple):
         return [shape if split is None else split.shape_of(shape, number) for number in numbers]
 
 
-def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Array, other: Any) -> Any:
-        try:
-            return compare(self.numpy(), other)
-        except ValueError as error:
-            raise Error(f"cannot compare {self!r}: {error}") from None
-
-    return method
-
-
-class Array(Public):
+class Array(NumpyLike, Public):
     """Data on one context or several, as programs return it. Its content never changes.
 
-    Reading it waits for the work that makes it, and no other.
+    Reading it waits for the work that makes it, and no other. Operators, and methods such as
+    `mean`, give NumPy's results, on the host.
 
     >>> a = graphc.array(np.float32([[1, 2], [3, 4]]), on="cpu")
     >>> a
-    Array(float32[2, 2] on cpu)
+    Array([[1., 2.],
+           [3., 4.]], float32[2, 2] on cpu)
     >>> a[1].numpy()
     array([3., 4.], dtype=float32)
     """
 
-    _public = "context dtype from_shards item ndim numpy ready reshape shape shards size sync to"
+    _public = """T all any argmax argmin argsort astype clip context copy cumsum dtype flatten
+        from_shards item max mean min nbytes ndim nonzero numpy prod ravel ready reshape round shape
+        shards size squeeze std sum sync to tolist transpose var"""
     __slots__ = ("__weakref__", "_loan", "buffer", "check", "dtype", "event", "shape")
 
     def __init__(
@@ -67,7 +62,7 @@ class Array(Public):
         shape: tuple[int, ...],
         dtype: DType,
         event: Event,
-        check: Callable[[], None] | None = None,
+        check: Callable[..., None] | None = None,
     ) -> None:
         self.buffer = buffer
         self.shape = shape
@@ -105,6 +100,11 @@ class Array(Public):
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The number of bytes that the elements take."""
+        return self.size * self.dtype.itemsize
 
     @entry_point
     def ready(self) -> bool:
@@ -172,11 +172,6 @@ class Array(Public):
     def __iter__(self) -> Iterator[Array]:
         return (self[row] for row in range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("reading an Array always copies it")
-        return np.asarray(self.numpy(), dtype)
-
     def __dlpack_device__(self) -> dlpack.Device:
         return foreign.device_of(self.context)
 
@@ -193,14 +188,16 @@ class Array(Public):
         own, lent = foreign.device_of(self.context), self
         device = own if dl_device is None else (int(dl_device[0]), dl_device[1])
         if device not in (own, dlpack.HOST):
-            raise ExportError(f"{self!r} cannot go to the device {device}: move it with .to(...)")
+            raise ExportError(
+                f"{self.label} cannot go to the device {device}: move it with .to(...)"
+            )
         if stream is not None and (not is_integer(stream) or stream < NO_STREAM):
             raise ExportError(
                 f"a stream must be None, -1 or a CUDA stream's handle, not {stream!r}"
             )
         if is_copy := bool(copy) or device != own or self.spread.split is not None:
             if copy is False:
-                raise ExportError(f"{self!r} cannot be handed over without a copy")
+                raise ExportError(f"{self.label} cannot be handed over without a copy")
             if device == dlpack.HOST:
                 host = self.numpy()
                 tensor = dlpack.Tensor.of(host.__array_interface__, host, host.dtype)
@@ -224,7 +221,7 @@ class Array(Public):
         # This protocol's consumers hold the array itself, so the loan ends with it.
         if not hasattr(self, "_loan"):
             if foreign.device_of(self.context) == dlpack.HOST or self.spread.split is not None:
-                raise AttributeError(f"{self!r} does not lie whole on a GPU")
+                raise AttributeError(f"{self.label} does not lie whole on a GPU")
             if self.dtype == dtypes.BFLOAT16:
                 raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
             tensor = foreign.lend(self.sync().buffer, self.shape, self.dtype)
@@ -239,17 +236,14 @@ class Array(Public):
 
     def __index__(self) -> int:
         if self.shape or self.dtype not in dtypes.INTEGERS:
-            raise TypeError(f"only an integer scalar is an index, and this is {self!r}")
+            raise TypeError(f"only an integer scalar is an index, and this is {self.label}")
         return int(self)
 
     def __bool__(self) -> bool:
         return bool(self.item())
 
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
-    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
-    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-    __contains__ = _comparison(operator.contains)
-    __hash__ = object.__hash__  # so a key is found without waiting for its content
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.numpy(), self.spread)
@@ -258,12 +252,28 @@ class Array(Public):
         return format(self.item(), spec) if spec else str(self)
 
     def __str__(self) -> str:
-        return str(self.numpy())
+        return values_text(self) if self.shape else str(self.numpy())
 
+    @entry_point
     def __repr__(self) -> str:
+        try:
+            if self.check is not None:
+                self.check(clear=False)  # a debugger's look must not keep a fault from being raised
+            values = values_text(self, separator=", ", prefix="Array(")
+        except Exception as error:
+            values = f"<unreadable: {error}>"
+        return f"Array({values}, {self._description})"
+
+    @property
+    def label(self) -> str:
+        """The array as errors name it: without its values, which would have to be waited for."""
+        return f"Array({self._description})"
+
+    @property
+    def _description(self) -> str:
         contexts, split = self.spread
         how = "" if split is None else f", split along axis {split.axis}"
-        return f"Array({self.dtype}{list(self.shape)} on {', '.join(map(str, contexts))}{how})"
+        return f"{self.dtype}{list(self.shape)} on {', '.join(map(str, contexts))}{how}"
 
 
 class _Distributed(Array):
@@ -345,7 +355,7 @@ def check_shards(shards: Sequence[Array], axis: int | None) -> int | None:
     for shard in shards:
         a, b = (x.shape if axis is None else with_axis(x.shape, axis) for x in (first, shard))
         if (a, first.ndim, first.dtype) != (b, shard.ndim, shard.dtype):
-            raise Error(f"the parts do not match: {first!r} and {shard!r}")
+            raise Error(f"the parts do not match: {first.label} and {shard.label}")
     return axis
 
 
@@ -390,7 +400,7 @@ def _usable(buffer: Buffer, copy: bool) -> Buffer:
 def _byte_ranges(data: Array, spread: Spread) -> list[range]:
     """Return the range of the whole array's bytes that each context has."""
     if spread.split is None:
-        return [range(data.size * data.dtype.itemsize)] * len(spread.contexts)
+        return [range(data.nbytes)] * len(spread.contexts)
     stride = math.prod(data.shape[spread.split.axis + 1 :]) * data.dtype.itemsize
     return [range(each.start * stride, each.stop * stride) for each in spread.split.ranges]
 

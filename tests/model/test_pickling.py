@@ -142,7 +142,7 @@ def test_what_was_on_a_device_that_is_absent_goes_to_cpu():
         b"emulator#7", b"cuda:99999"
     )
     with pytest.warns(UserWarning, match="pickled on cuda:99999 goes to cpu"):
-        assert repr(pickle.loads(stored)) == "Array(int64[2] on cpu)"
+        assert repr(pickle.loads(stored)) == "Array([1, 2], int64[2] on cpu)"
 
 
 def test_a_closed_graph_is_refused():
