@@ -11,6 +11,7 @@ from graphc.ir.arguments import typed
 from graphc.ir.site import Site, user_line
 from graphc.model.graph import Graph
 from graphc.model.program import Program
+from graphc.model.signature import check_not_escaped
 from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.linalg import checked_precision
@@ -58,10 +59,7 @@ def compile(
         raise site.error("there is nothing to compute")
     if any(value.graph is not graph for value in values):
         raise site.error("the values belong to different graphs")
-    if escaped := [value for value in values if value.loops]:
-        raise escaped[0].site.error(
-            "this value exists only inside its scan's step or its vmap's function: return it"
-        )
+    check_not_escaped(values)
     with graph.building(site):
         precision = checked_precision(precision) or "float32"
         checked = dict(_checked_update(graph, param, new) for param, new in updates.items())

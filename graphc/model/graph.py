@@ -9,10 +9,14 @@ from typing import Any, Protocol
 
 import networkx as nx
 
+from graphc.errors import byte_count
 from graphc.model import checkpoint, export, pickling  # noqa: F401 (which enters itself in copyreg)
+from graphc.model.evaluation import evaluate
 from graphc.model.store import Params, Store
+from graphc.model.summary import summary
 from graphc.ops.core import Builder, Value
 from graphc.public import Public
+from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 
 
@@ -78,6 +82,9 @@ class Graph(Builder, Closing, Public):
         """Return the primitive ops and the params' present values, for `from_networkx`."""
         return export.to_networkx(self, self.params)
 
+    def evaluate(self, value: Value, inputs: Mapping[str, Any]) -> Array:
+        return evaluate(value, inputs, self.store)
+
     def close(self) -> None:
         """Free the params and the programs. Arrays that are still held stay valid."""
         for program in list(self.programs):
@@ -91,6 +98,12 @@ class Graph(Builder, Closing, Public):
         vars(self).update(state, programs=weakref.WeakSet(), variables=state["store"].variables)
 
     def __repr__(self) -> str:
-        return (
-            f"Graph({len(self.dag)} nodes, inputs {list(self.inputs)}, params {list(self.params)})"
+        params = {name: self.states[name] for name in self.params}
+        count = sum(x.type.count for x in params.values())
+        size = byte_count(sum(x.type.nbytes for x in params.values()))
+        return summary(
+            f"Graph({len(self.dag):,} nodes, {count:,} parameters in {size})",
+            inputs=self.inputs.items(),
+            params=params.items(),
+            outputs=self.outputs.items(),
         )

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from graphc.ir.dag import Computation
 from graphc.ir.site import user_line, warn
-from graphc.model.graph import Graph
 from graphc.model.signature import Signature
 from graphc.ops.collective import Shard
+from graphc.ops.core import Builder
 from graphc.passes.specialize import BATCH, Setting
 from graphc.pipeline import make_plan
 from graphc.schedule.cost import Target
@@ -44,7 +44,7 @@ class PlanCache(LruCache[Plan]):
 
 
 def for_several_contexts(
-    setting: Setting, graph: Graph, signature: Signature, pins: Mapping[str, int]
+    setting: Setting, graph: Builder, signature: Signature, pins: Mapping[str, int]
 ) -> Setting:
     """Return a setting that shards the program if anything asks for it, and else places it."""
     live = signature.computation.live_nodes()

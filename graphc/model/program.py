@@ -18,12 +18,14 @@ from graphc.model.graph import Graph
 from graphc.model.plans import for_several_contexts
 from graphc.model.runner import Runner
 from graphc.model.signature import Inputs, Signature
+from graphc.model.summary import summary
 from graphc.ops.core import Value
 from graphc.passes.specialize import Repetition, Setting
 from graphc.public import Public
 from graphc.runtime import registry
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
+from graphc.runtime.keys import is_integer
 from graphc.runtime.ranks import group
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
@@ -83,19 +85,26 @@ class Program(Closing, Public):
         return self._rebuild(iter(self._runner.run(self._accept(mapping, inputs))))
 
     @entry_point
-    def loop(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
+    def loop(self, mapping: Mapping[str, Any] | int | None = None, /, **inputs: Any) -> Any:
         """Run once for each index of the inputs' extra first axis, and return the results stacked.
 
-        An input without that axis is the same in every step.
+        An input without that axis is the same in every step. In place of the mapping may stand
+        the number of steps, and then no input needs that axis.
 
         >>> g = graphc.Graph()
         >>> total = g.param("total", np.float32(0))
         >>> new = total + g.input("x", ())
         >>> print(graphc.compile(new, updates={total: new}, on="cpu").loop(x=[1, 2, 3]))
         [1. 3. 6.]
+        >>> print(graphc.compile(total, updates={total: 2 * total}, on="cpu").loop(3))
+        [ 6. 12. 24.]
         """
+        count = None
+        if is_integer(mapping):
+            count, mapping = as_integer(mapping, "the number of steps"), None
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
-        repetition = self._signature.repetition_of({name: x.shape for name, x in accepted.items()})
+        shapes = {name: x.shape for name, x in accepted.items()}
+        repetition = self._signature.repetition_of(shapes, count)
         return self._rebuild(iter(self._runner.loop(accepted, repetition)))
 
     def plan(self, /, **sizes: int) -> Plan:
@@ -143,6 +152,27 @@ class Program(Closing, Public):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the program as a copy of the graph, which makes its own plans."""
         return Program, self._arguments
+
+    def __repr__(self) -> str:
+        graph, outputs, updates, _, setting, debug = self._arguments
+        options = [
+            f"on {', '.join(map(str, self.contexts))}",
+            "training" if setting.training else "inference",
+            f"precision {setting.precision}",
+            *["data parallel"] * setting.splits_batch,
+            *["debug"] * debug,
+        ]
+        branches = outputs.items() if isinstance(outputs, Mapping) else [(None, outputs)]
+        return summary(
+            f"Program({', '.join(options)})",
+            inputs=[(name, graph.inputs[name]) for name in self.input_names],
+            outputs=[
+                (x.site.label if key is None else key, x)
+                for key, branch in branches
+                for x in trees.leaves(branch)
+            ],
+            updates=[(name, x) for name, x in updates.items() if name in graph.params],
+        )
 
     def _accept(self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False) -> Inputs:
         if mapping is not None and not isinstance(mapping, Mapping):

@@ -13,12 +13,19 @@ from graphc.ir.dag import Computation
 from graphc.ir.dims import Dim
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
-from graphc.ops.core import Builder
+from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input
 from graphc.passes.specialize import Repetition
 from graphc.runtime.array import Array, accepted
 
 Inputs = Mapping[str, Array | np.ndarray]  # of a call, once they are accepted
+
+
+def check_not_escaped(values: Sequence[Value]) -> None:
+    if escaped := [value for value in values if value.loops]:
+        raise escaped[0].site.error(
+            "this value exists only inside its scan's step or its vmap's function: return it"
+        )
 
 
 class Signature:
@@ -60,15 +67,25 @@ class Signature:
         """Return the inputs that have an axis more than they declare, and its size."""
         return {name: x[0] for name, x in shapes.items() if len(x) == self._declared[name].ndim + 1}
 
-    def repetition_of(self, shapes: Mapping[str, Sequence[int]]) -> Repetition:
-        if not (steps := self.steps_in(shapes)):
+    def repetition_of(
+        self, shapes: Mapping[str, Sequence[int]], count: int | None = None
+    ) -> Repetition:
+        """Return the steps of a loop, on which these inputs and the caller's `count` must agree."""
+        stacked = self.steps_in(shapes)
+        counts = {repr(name): steps for name, steps in stacked.items()}
+        if count is not None:
+            if count < 0:
+                raise Error(f"{user_line()}: the number of steps cannot be {count}")
+            counts["the call"] = count
+        if not counts:
             raise Error(
-                f"{user_line()}: loop needs an input with an extra first axis, for the steps"
+                f"{user_line()}: loop needs an input with an extra first axis, for the steps,"
+                " or their number, as in loop(100)"
             )
-        if len(set(steps.values())) > 1:
-            found = ", ".join(f"{name!r} has {count}" for name, count in steps.items())
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{source} has {steps}" for source, steps in counts.items())
             raise Error(f"{user_line()}: the numbers of steps differ: {found}")
-        return Repetition(next(iter(steps.values())), frozenset(steps))
+        return Repetition(next(iter(counts.values())), frozenset(stacked))
 
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         sizes: dict[str, int] = {}

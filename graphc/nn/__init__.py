@@ -1,5 +1,7 @@
 """Layers, activations and losses. All are compositions of ops, which fusion makes fast."""
 
+from typing import TYPE_CHECKING
+
 from graphc.nn.activations import elu, leaky_relu, log_softmax, silu, softmax, softplus
 from graphc.nn.attention import attention
 from graphc.nn.convolutions import (
@@ -28,6 +30,7 @@ from graphc.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from graphc.nn.recurrent import gru, lstm, reservoir, rnn
 from graphc.ops.elementwise import relu, sigmoid, tanh
 from graphc.ops.gelu import gelu
+from graphc.spellings import no_attribute
 
 __all__ = [
     "accuracy",
@@ -70,3 +73,8 @@ __all__ = [
     "softplus",
     "tanh",
 ]
+
+if not TYPE_CHECKING:  # which would take any attribute for granted
+
+    def __getattr__(name: str) -> object:
+        raise no_attribute("module 'graphc.nn'", name, __all__)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from graphc import trees
 from graphc.errors import Error, unknown
@@ -26,6 +26,7 @@ from graphc.ir.types import Shape, ShapeLike, TensorType, as_integer
 from graphc.ops.cautions import Cautions
 from graphc.ops.vocabulary import METHODS, VOCABULARY
 from graphc.public import Public
+from graphc.spellings import no_attribute
 
 _OPS: Mapping[str, Callable[..., Value]] = VOCABULARY
 _METHODS: Mapping[str, Callable[..., Value]] = METHODS
@@ -53,7 +54,8 @@ class Value(Public):
     [3.0, 5.0]
     """
 
-    _public = "T astype at dtype graph mT max mean min named ndim reshape shape size sum transpose"
+    _public = """T astype at dtype eval graph mT max mean min named ndim reshape shape size sum
+        transpose"""
     __slots__ = ("graph", "node", "type")
     __array_ufunc__ = None  # so that `array + value` is ours to compute
 
@@ -129,6 +131,17 @@ class Value(Public):
         self.graph.name_value(self, name)
         return self
 
+    def eval(self, /, **inputs: Any) -> Any:
+        """Compute this value as an `Array`, for a look: with the present params, not in training.
+
+        No state changes, not even a random stream. Each call compiles anew.
+
+        >>> x = graphc.Graph().input("x", ("n",))
+        >>> (2 * x).eval(x=[1, 2])  # doctest: +ELLIPSIS
+        Array([2., 4.], float32[2] on ...)
+        """
+        return self.graph.evaluate(self, inputs)
+
     def astype(self, dtype: Any) -> Value:
         """This value, rounded to another type."""
         return _OPS["astype"](self, dtype)
@@ -190,12 +203,17 @@ class Value(Public):
         raise Error(f"{self!r} is neither true nor false until it is computed: use graphc.where")
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise Error(f"{self!r} holds no data: compile it and call the program")
+        raise Error(f"{self!r} holds no data: compile it and call the program, or use .eval(...)")
 
     __float__ = __int__ = __array__
 
     def __repr__(self) -> str:
         return f"Value({self.site.label}: {self.type})"
+
+    if not TYPE_CHECKING:  # which would take any attribute for granted
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_attribute("a Value", name, dir(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -331,6 +349,10 @@ class Builder:
         while len(self.values) <= node:  # an interrupt may have left an earlier node without one
             self.values.append(Value(self, len(self.values)))
         return self.values[node]
+
+    def evaluate(self, value: Value, inputs: Mapping[str, Any]) -> Any:
+        """Compute `value`, which takes the other half of `graphc.Graph`."""
+        raise Error(f"{value!r} belongs to a graph that has no params and no device")
 
     def building(self, site: Site, operands: Sequence[Value] = ()) -> _Building:
         """Attribute to `site` the nodes that a `with` block adds and the errors that it raises."""

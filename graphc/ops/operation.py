@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from graphc.ir.arguments import SYMPTOMS, wrong_argument
 from graphc.ir.site import Site, user_line
 from graphc.ops.core import Builder, Value
 from graphc.ops.vocabulary import VOCABULARY
+from graphc.spellings import keyword_hint
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -51,7 +53,9 @@ def located(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 raise Error("the operands belong to different graphs")
             try:
                 result = function(*args, **kwargs)
-            except SYMPTOMS:
+            except SYMPTOMS as symptom:
+                if hint := keyword_hint(kwargs, inspect.signature(function).parameters):
+                    raise TypeError(f"{symptom}: {hint}") from None
                 if problem := wrong_argument(function, args, kwargs):
                     raise Error(problem) from None
                 raise

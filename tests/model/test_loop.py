@@ -68,6 +68,38 @@ def test_an_input_that_is_not_needed_can_count_the_steps(device):
     assert program.loop(tick=np.zeros(4)).numpy().tolist() == [1, 2, 4, 8]
 
 
+def counter(on):
+    g = graphc.Graph()
+    total = g.param("total", 0.0)
+    new = total + 1 + graphc.random.uniform(g, ())
+    return graphc.compile(new, updates={total: new}, on=on)
+
+
+def assert_counts_as_calls_do(program):
+    reference = counter("cpu")
+    looped = np.concatenate([program.loop(count) for count in (3, 0, np.int64(3))])
+    assert_close(looped, np.float32([reference() for _ in range(6)]), 1e-6)
+
+
+def test_a_program_with_no_inputs(device):
+    assert_counts_as_calls_do(counter(device))
+
+
+def test_a_program_with_no_inputs_on_several_contexts():
+    assert_counts_as_calls_do(counter("cpu/2"))
+
+
+def test_a_number_of_steps_beside_inputs():
+    g = graphc.Graph()
+    total = g.param("total", 0.0)
+    program = graphc.compile(total, updates={total: total + g.input("steps", ())}, on="cpu")
+    assert program.loop(3, steps=10).tolist() == [0, 10, 20]
+    assert program.loop(2, steps=[1, 2]).tolist() == [30, 31]
+    for count, message in [(3, "'steps' has 2, the call has 3"), (-1, "be -1"), (True, "by name")]:
+        with pytest.raises(graphc.Error, match=message):
+            program.loop(count, steps=[1, 2])
+
+
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
