@@ -24,7 +24,7 @@ from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.custom import CustomGradient, CustomKernel, CustomMap, Definition, KernelDefinition
 from graphc.ops.operation import located, operation_named, values_in
-from graphc.ops.vocabulary import VOCABULARY
+from graphc.ops.vocabulary import UNRESERVED, VOCABULARY
 
 __all__ = ["elementwise", "gradient", "kernel"]
 
@@ -175,6 +175,10 @@ def _like(apply: Callable[..., Value], definition: Definition) -> Callable[..., 
 def _published(apply: Callable[..., Value], definition: Definition) -> Callable[..., Value]:
     """Register a custom op, so that networkx graphs and model files in this process can use it."""
     known = VOCABULARY.get(definition.name)
-    if known is not None and known.__module__.startswith("graphc."):
+    if (
+        known is not None
+        and known.__module__.startswith("graphc.")
+        and known.__name__ not in UNRESERVED
+    ):
         raise Error(f"{user_line()}: graphc has an op named {definition.name!r} already")
     return operation_named(definition.name)(_like(apply, definition))

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import sys
 from collections.abc import Collection, Iterable
+from typing import NoReturn, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
 
 
 def _by_spelling(table: dict[str, str]) -> dict[str, str]:
@@ -84,6 +88,10 @@ _ELSEWHERE = _by_spelling(
         "value.eval(...)": "item numpy tolist",
     }
 )
+_METHODS = """abs all any argmax argmin backward chunk clamp clip cumprod cumsum detach dim dot double
+    exp expand expand_as flatten flip float gather half item log long masked_fill matmul norm numel
+    numpy permute pow prod ravel repeat round sigmoid softmax split sqrt squeeze std swapaxes tanh
+    to tolist unbind unsqueeze var view view_as""".split()
 _KEYWORDS = {
     "a": "x",
     "a_max": "max",
@@ -108,6 +116,17 @@ def no_attribute(owner: str, name: str, known: Collection[str]) -> AttributeErro
     hint = f"; did you mean {meant}?" if meant else ""
     # Given `name` alone, Python adds no guess of its own.
     return AttributeError(f"{owner} has no attribute {name!r}{hint}", name=name)
+
+
+def with_method_hints(kind: _Class) -> _Class:
+    """Give a class errors for arrays' usual methods. `__getattr__` would slow every attribute."""
+
+    def refuse(name: str, instance: object) -> NoReturn:
+        raise no_attribute(f"a {kind.__name__}", name, dir(instance))
+
+    for name in _METHODS:
+        setattr(kind, name, vars(kind).get(name) or property(functools.partial(refuse, name)))
+    return kind
 
 
 def _meant(name: str, known: Collection[str]) -> str | None:

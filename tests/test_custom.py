@@ -7,10 +7,10 @@ from scipy import special
 
 import graphc
 from graphc import custom, nn, testing
-from graphc.ops.vocabulary import VOCABULARY
+from graphc.ops.vocabulary import UNRESERVED, VOCABULARY
 from graphc.runtime.cuda import nvcc
 from graphc.runtime.cuda.compiler import flags_for
-from tests.helpers import assert_close, declare, evaluate, normal, plan_of
+from tests.helpers import ROOT, assert_close, declare, evaluate, normal, plan_of
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +154,23 @@ def test_mistakes_in_gradients():
             graphc.grad(custom.elementwise("x", gradient=rule)(lambda x: x)(x).sum(), [x])
     with pytest.raises(graphc.Error, match=r"'layer.weight' would get no gradient"):
         custom.gradient(lambda g, y, x: g)(lambda x: nn.dense(x, 3, bias=False, name="layer"))(x)
+
+
+def test_every_op_of_the_first_release_remains_and_no_later_one_takes_a_name_from_users(tmp_path):
+    released = set((ROOT / "tests" / "fixtures" / "released_ops.txt").read_text().split())
+    own = {name for name, x in VOCABULARY.items() if x.__module__.startswith("graphc.")}
+    assert own == released | UNRESERVED
+    assert not released & UNRESERVED
+
+    with mock.patch.dict(VOCABULARY):
+
+        @custom.elementwise("2 * x")
+        def huber_loss(x):
+            return 2 * x
+
+        text = "graphc: 1\ninputs: {x: {shape: []}}\nnodes: {y: {op: huber_loss, in: [x]}}"
+        (tmp_path / "model.yaml").write_text(text)
+        assert graphc.load(tmp_path / "model.yaml")["y"].eval(x=3) == 6
 
 
 def test_graphcs_own_names_are_taken():

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from graphc import trees
 from graphc.errors import Error, unknown
@@ -26,7 +26,7 @@ from graphc.ir.types import Shape, ShapeLike, TensorType, as_integer
 from graphc.ops.cautions import Cautions
 from graphc.ops.vocabulary import METHODS, VOCABULARY
 from graphc.public import Public
-from graphc.spellings import no_attribute
+from graphc.spellings import with_method_hints
 
 _OPS: Mapping[str, Callable[..., Value]] = VOCABULARY
 _METHODS: Mapping[str, Callable[..., Value]] = METHODS
@@ -46,6 +46,7 @@ def _both_ways(name: str) -> tuple[_Binary, _Binary]:
     return _binary(name), lambda x, other: _OPS[name](other, x)
 
 
+@with_method_hints
 class Value(Public):
     """The output of one node of a graph. It holds no data: compile it and call the program.
 
@@ -209,11 +210,6 @@ class Value(Public):
 
     def __repr__(self) -> str:
         return f"Value({self.site.label}: {self.type})"
-
-    if not TYPE_CHECKING:  # which would take any attribute for granted
-
-        def __getattr__(self, name: str) -> NoReturn:
-            raise no_attribute("a Value", name, dir(self))
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 VOCABULARY: dict[str, Callable[..., Any]] = {}  # by the name that a model file uses
 METHODS: dict[str, Callable[..., Any]] = {}  # behind `x[key]` and the like, which no file can name
 
+# Ops that are newer than the first release. Programs may already have custom ops of these names.
+UNRESERVED = frozenset(["huber_loss"])
+
 
 def method(function: _F) -> _F:
     """Enter `function` in `METHODS`, for a method of `Value` or `Builder` to call."""
