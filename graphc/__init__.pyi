@@ -13,6 +13,7 @@ from .model.program import Program
 from .nn.activations import elu, leaky_relu, log_softmax, logsumexp, silu, softmax, softplus
 from .ops.collective import here, replicate, shard
 from .ops.creation import full_like, is_training, ones_like, zeros_like
+from .ops.einsum import einsum, outer, tensordot, vecdot
 from .ops.elementwise import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
     bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, copysign, cos,
@@ -23,7 +24,9 @@ from .ops.elementwise import (
     sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )
 from .ops.passing import astype, identity, stop_gradient, where
+from .ops.gamma import lgamma
 from .ops.gelu import gelu
+from .ops.grids import broadcast_arrays, meshgrid
 from .ops.indexing import scatter, scatter_add, take, take_along_axis
 from .ops.linalg import matmul
 from .ops.movement import (
@@ -31,9 +34,12 @@ from .ops.movement import (
     squeeze, swapaxes, tile, transpose,
 )
 from .ops.reduce import (
-    all, any, argmax, argmin, cumulative_sum, max, mean, min, prod, std, sum, var,
+    all, any, argmax, argmin, count_nonzero, cumulative_sum, max, mean, min, prod, std, sum, var,
+    vector_norm,
 )
+from .ops.running import cumulative_prod, diff
 from .ops.scan import scan
+from .ops.searching import searchsorted
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from .ops.core import Value
 from .autodiff.forward import jvp
@@ -56,19 +62,21 @@ __all__ = [
     "Array", "Context", "Error", "Graph", "Plan", "Program", "Value", "abs", "acos", "acosh", "add",
     "all", "any", "argmax", "argmin", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "broadcast_to", "ceil", "clip", "collectives", "compile", "concat", "contexts",
-    "copysign", "cos", "cosh", "cumulative_sum", "custom", "divide", "draw", "elu", "equal", "erf",
+    "bitwise_xor", "broadcast_arrays", "broadcast_to", "ceil", "clip", "collectives", "compile",
+    "concat", "contexts", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod",
+    "cumulative_sum", "custom", "diff", "divide", "draw", "einsum", "elu", "equal", "erf",
     "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor", "floor_divide",
     "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal", "here", "hypot",
     "identity", "is_training", "isfinite", "isinf", "isnan", "jvp", "leaky_relu", "less",
-    "less_equal", "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "min", "minimum", "moveaxis", "multiply",
-    "negative", "nextafter", "nn", "not_equal", "ones_like", "optim", "pad", "permute_dims",
-    "positive", "pow", "prod", "profile", "random", "rank", "reciprocal", "relu", "remainder",
-    "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scan", "scatter", "scatter_add",
-    "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "spawn",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tile", "train", "transpose", "tril",
-    "triu", "trunc", "unstack", "var", "vmap", "where", "world_size", "zeros_like",
+    "less_equal", "lgamma", "load", "load_data", "log", "log10", "log1p", "log2", "log_softmax",
+    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis",
+    "multiply", "negative", "nextafter", "nn", "not_equal", "ones_like", "optim", "outer", "pad",
+    "permute_dims", "positive", "pow", "prod", "profile", "random", "rank", "reciprocal", "relu",
+    "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt", "scan", "scatter",
+    "scatter_add", "searchsorted", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
+    "softmax", "softplus", "spawn", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "vecdot",
+    "vector_norm", "vmap", "where", "world_size", "zeros_like",
 ]

@@ -15,6 +15,7 @@ TITLES = {
     "elementwise": "Elementwise",
     "passing": "Choices and casts",
     "movement": "Shapes",
+    "grids": "Grids",
     "slicing": "Cutting and joining",
     "indexing": "Gather and scatter",
     "reduce": "Reductions",
@@ -32,7 +33,11 @@ TITLES = {
 }
 SHARED_SECTIONS = {
     "convolution": "convolutions",
+    "einsum": "linalg",
     "gelu": "activations",
+    "resizing": "convolutions",
+    "running": "reduce",
+    "searching": "indexing",
     "tracking": "norms",
     "windows": "convolutions",
 }

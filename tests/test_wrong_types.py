@@ -93,7 +93,8 @@ def test_every_argument_of_every_op():
     def call_of(op):
         g, function = graphc.Graph(), VOCABULARY[op]
         is_sequential = "1d" in op or op in ("rnn", "gru", "lstm", "reservoir")
-        x = g.input("x", (2,) * (4 if "2d" in op or op == "attention" else 2 + is_sequential))
+        is_image = "2d" in op or op in ("attention", "interpolate")
+        x = g.input("x", (2,) * (5 if "3d" in op else 4 if is_image else 2 + is_sequential))
         usual = {"graph": g, "self": g, "arrays": [x, x], "name": "y", "shape": x.shape}
         usual |= dict.fromkeys(["ids", "indices", "labels"], g.input("i", (2,), "int32"))
         return function, {

@@ -153,8 +153,12 @@ def _call(scope: _Namespace, declared: Declaration, operands: list[Any]) -> Any:
         operands = [graph, *operands]
     elif operands and not values_in(operands):
         operands = [graph.constant(operands[0]), *operands[1:]]
+    if first == "subscripts":  # a key in a file, where a string under `in` would name a node
+        operands = [options.pop(first, None), *operands]
+    elif first == "arrays" and signature.parameters[first].kind != inspect.Parameter.VAR_POSITIONAL:
+        operands = [operands]
     try:
-        call = signature.bind(*[operands] if first == "arrays" else operands, **options)
+        call = signature.bind(*operands, **options)
     except TypeError as error:
         takes = ", ".join(name for name in signature.parameters if name not in TAKES_GRAPH)
         raise Error(f"{error}; {declared.op} takes {takes}") from None

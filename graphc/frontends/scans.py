@@ -14,7 +14,7 @@ from graphc.ir.host import as_numbers
 from graphc.ops.core import Builder, Value
 from graphc.ops.scan import scan
 
-_KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", *SETTING_KEYS)
+_KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", "axis", *SETTING_KEYS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class ScanDeclaration:
     ys: Sequence[str]
     length: Any
     reverse: bool
+    axis: Any
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> ScanDeclaration:
@@ -52,7 +53,8 @@ class ScanDeclaration:
                 f"{clash!r} would name both the last carry and a y: emit an `identity` of it"
             )
         reverse = as_flag(options.get("reverse", False), "reverse")
-        return ScanDeclaration(carry, xs, nodes, nexts, ys, options.get("length"), reverse)
+        length, axis = options.get("length"), options.get("axis", 0)
+        return ScanDeclaration(carry, xs, nodes, nexts, ys, length, reverse, axis)
 
     def outside_names(self, in_body: Iterator[str]) -> Iterator[str]:
         """Yield the names that the scan needs from outside, given all that its nodes mention."""
@@ -82,7 +84,7 @@ class ScanDeclaration:
         init, xs = ({name: value(x) for name, x in each.items()} for each in (self.carry, self.xs))
         if not init and not xs:
             raise Error("a scan needs a `carry` or `xs`")
-        last, ys = scan(step, init, xs, length=self.length, reverse=self.reverse)
+        last, ys = scan(step, init, xs, length=self.length, reverse=self.reverse, axis=self.axis)
         return {**last, **ys}
 
 

@@ -205,6 +205,11 @@ def is_positive(size: Size) -> Size:
     return _Factor.of(_IS_POSITIVE, (low > 0, high > 0), size)
 
 
+def most_bits(size: Size) -> int:
+    """Return the bit length of a size, or for a named one, of any that fits in memory."""
+    return max(size, 0).bit_length() if isinstance(size, int) else 40
+
+
 def smaller(a: Size, b: Size) -> Size:
     return a - positive_part(a - b)
 

@@ -34,8 +34,8 @@ class Graph(Builder, Closing, Public):
     (['x'], ['w'])
     """
 
-    _public = """arange close constant context eye full input inputs ones outputs param params
-        recompute restore save seed to_networkx zeros"""
+    _public = """arange close constant context eye full input inputs linspace ones outputs param
+        params recompute restore save seed to_networkx zeros"""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__(seed)

@@ -5,14 +5,18 @@ from graphc.nn.attention import attention
 from graphc.nn.convolutions import (
     avg_pool1d,
     avg_pool2d,
+    avg_pool3d,
     conv1d,
     conv2d,
+    conv3d,
     conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
     global_avg_pool,
     global_max_pool,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from graphc.nn.embeddings import embedding, embedding_bag
 from graphc.nn.layers import dense, dropout
@@ -26,6 +30,7 @@ from graphc.nn.losses import (
 )
 from graphc.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from graphc.nn.recurrent import gru, lstm, reservoir, rnn
+from graphc.nn.resizing import interpolate
 from graphc.ops.elementwise import relu, sigmoid, tanh
 from graphc.ops.gelu import gelu
 
@@ -34,12 +39,15 @@ __all__ = [
     "attention",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cross_entropy",
     "dense",
     "dropout",
@@ -52,12 +60,14 @@ __all__ = [
     "group_norm",
     "gru",
     "half_squared_distance",
+    "interpolate",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
     "lstm",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "mse_loss",
     "one_hot",
     "relu",

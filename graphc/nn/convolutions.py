@@ -1,4 +1,4 @@
-"""Convolutions and pools, on (batch, channels, length) or (batch, channels, height, width)."""
+"""Convolutions and pools, on a batch, channels, and one to three spatial axes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from graphc.ops.windows import window_counts, windows
 
 Sizes: TypeAlias = int | Sequence[int]  # one for all the spatial axes, or one for each
 _Pairs: TypeAlias = list[tuple[int, int]]
+
+_SPACES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 def _convolution(rank: int) -> Callable[..., Value]:
@@ -144,10 +146,10 @@ def _average_pool(rank: int) -> Callable[..., Value]:
     return layer
 
 
-conv1d, conv2d = _convolution(1), _convolution(2)
-conv_transpose1d, conv_transpose2d = _transposed_convolution(1), _transposed_convolution(2)
-max_pool1d, max_pool2d = _max_pool(1), _max_pool(2)
-avg_pool1d, avg_pool2d = _average_pool(1), _average_pool(2)
+conv1d, conv2d, conv3d = map(_convolution, _SPACES)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, _SPACES)
+max_pool1d, max_pool2d, max_pool3d = map(_max_pool, _SPACES)
+avg_pool1d, avg_pool2d, avg_pool3d = map(_average_pool, _SPACES)
 
 
 @operation
@@ -179,9 +181,7 @@ def _geometry(
     x: Value, rank: int, kernel_size: Any, stride: Any, dilation: Any
 ) -> tuple[list[int], list[int], list[int]]:
     if x.ndim != rank + 2:
-        raise Error(
-            f"the input must be (batch, channels, {'length' if rank == 1 else 'height, width'})"
-        )
+        raise Error(f"the input must be (batch, channels, {_SPACES[rank]})")
     taps = _each(kernel_size, rank, "kernel_size")
     return taps, _each(stride, rank, "stride"), _each(dilation, rank, "dilation")
 

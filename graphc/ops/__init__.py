@@ -4,7 +4,10 @@
 from graphc.ops import (  # noqa: F401
     collective,
     creation,
+    einsum,
     elementwise,
+    gamma,
+    grids,
     indexing,
     linalg,
     movement,
@@ -12,6 +15,8 @@ from graphc.ops import (  # noqa: F401
     passing,
     random,
     reduce,
+    running,
+    searching,
     slicing,
     subscript,
 )

@@ -319,6 +319,16 @@ class Builder:
         """Evenly spaced numbers from `start` up to `stop`; with one argument, from 0."""
         return _OPS["arange"](graph, start, stop, step, dtype)
 
+    def linspace(
+        graph, start: Any, stop: Any, num: Any = 50, *, dtype: Any = None, endpoint: bool = True
+    ) -> Value:
+        """`num` evenly spaced numbers from `start` to `stop`. Those may be arrays, or values.
+
+        >>> graphc.compile(graphc.Graph().linspace(0, 1, 3), on="cpu")().numpy().tolist()
+        [0.0, 0.5, 1.0]
+        """
+        return _OPS["linspace"](graph, start, stop, num, dtype=dtype, endpoint=endpoint)
+
     def eye(graph, n_rows: Any, n_cols: Any = None, k: int = 0, dtype: Any = "float32") -> Value:
         """Ones on the k-th diagonal, zeros elsewhere."""
         return _OPS["eye"](graph, n_rows, n_cols, k, dtype)

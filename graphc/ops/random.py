@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import ml_dtypes
@@ -17,20 +18,24 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
-from graphc.ir.dims import Size
+from graphc.ir.dims import Dim, Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Coordinate, Element, Scalar
 from graphc.ir.state import Role, StateSpec, check_storable, stable_key
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape
-from graphc.ops import elementwise
+from graphc.ops import elementwise, promotion
 from graphc.ops.core import Builder, Value
+from graphc.ops.movement import broadcast_to
 from graphc.ops.operation import operation
-from graphc.ops.reduce import like_float, wide_float
+from graphc.ops.passing import where
+from graphc.ops.reduce import argmax, like_float, peak, wide_float
 from graphc.ops.scan import ScanSlice
+from graphc.ops.slicing import unstack
 
 STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
+_DIGIT_BITS = 24  # the random bits in a float32 of `uniform`
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,84 @@ def bernoulli(p: Value, *, name: str | None = None) -> Value:
     """1 with probability p, else 0, in the shape and type of p, fresh on every call."""
     wide = wide_float(p)
     return like_float(uniform(p.graph, p.shape, dtype=wide.dtype, name=name) < wide, p)
+
+
+@operation
+def randint(
+    graph: Builder,
+    shape: ShapeLike,
+    low: Any,
+    high: Any,
+    *,
+    dtype: Any = "int64",
+    name: str | None = None,
+) -> Value:
+    """Integers spread evenly from `low` up to `high`, which is excluded, fresh on every call.
+
+    The bounds may be named sizes or values. Where those leave no choice, the result is `low`.
+
+    >>> dice = graphc.random.randint(graphc.Graph(), 100, 1, 7)
+    >>> np.unique(graphc.compile(dice, on="cpu")().numpy()).tolist()
+    [1, 2, 3, 4, 5, 6]
+    """
+    sizes, dtype = as_shape(shape), dtypes.as_dtype(dtype)
+    if dtype not in dtypes.INTEGERS:
+        raise Error(f"the dtype must be an integer type, not {dtype}")
+    if isinstance(low, Integral) and isinstance(high, Integral):
+        least, most = dtypes.extremes(dtype)
+        if int(low) >= int(high):
+            raise Error(f"low must be less than high, which is excluded: {low} against {high}")
+        if int(low) < least or int(high) > most + 1:
+            raise Error(f"the numbers from {low} up to {high} do not fit {dtype}")
+    units = uniform(graph, (*sizes, 4), name=name)
+    # The last number is found first, since `high` itself may be beyond int64.
+    first = _as_bound(low, units)
+    last = (
+        _as_bound(int(high) - 1, units)
+        if isinstance(high, Integral)
+        else _as_bound(high, units) - 1
+    )
+    digits = (units * 2**_DIGIT_BITS).astype(dtypes.INT64)
+    offset = _scaled_fraction(digits, broadcast_to(where(last < first, 0, last - first), sizes))
+    return (first + offset).astype(dtype)
+
+
+def _as_bound(bound: Any, like: Value) -> Value:
+    value = promotion.as_value(Dim.named(bound) if isinstance(bound, str) else bound, like)
+    if value.dtype not in dtypes.INTEGERS:
+        raise Error(f"low and high must be integers, not {value.dtype}")
+    return value.astype(dtypes.INT64)
+
+
+def _scaled_fraction(digits: Value, top: Value) -> Value:
+    """Return floor(u * (top + 1)), where the fraction u has these `digits` on the last axis.
+
+    It is long multiplication, in which int64 stands for an unsigned type. With 96 bits in u, no
+    result's probability is off by more than one part in 2³².
+    """
+
+    def split(x: Value) -> tuple[Value, Value]:
+        return (x >> _DIGIT_BITS) & (2 ** (64 - _DIGIT_BITS) - 1), x & (2**_DIGIT_BITS - 1)
+
+    (upper, lower), carry = split(top), top.graph.zeros((), dtypes.INT64)
+    for digit in unstack(digits, -1):
+        carry_upper, carry_lower = split(carry)
+        carry = digit * upper + carry_upper + ((digit * (lower + 1) + carry_lower) >> _DIGIT_BITS)
+    return carry
+
+
+@operation
+def categorical(logits: Value, *, name: str | None = None) -> Value:
+    """A class for each row, drawn from the softmax over the last axis, fresh on every call.
+
+    >>> logits = graphc.Graph().constant([[0, -np.inf], [-np.inf, 0]])
+    >>> graphc.compile(graphc.random.categorical(logits), on="cpu")().numpy().tolist()
+    [0, 1]
+    """
+    if not logits.ndim or logits.shape[-1] == 0:
+        raise Error("the logits need a last axis with at least one class")
+    wide = wide_float(logits)
+    unit = uniform(wide.graph, wide.shape, dtype=wide.dtype, name=name)
+    # The Gumbel-max trick. The noise stays finite, so that a class at -inf is never drawn.
+    unit = elementwise.maximum(unit, float(np.finfo(wide.dtype).epsneg) / 2)
+    return argmax(wide - peak(wide, -1) - elementwise.log(-elementwise.log1p(-unit)), -1)

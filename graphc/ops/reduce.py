@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -229,6 +231,12 @@ def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
 
 
 @operation
+def count_nonzero(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """How many elements are not zero."""
+    return sum(x.astype(dtypes.BOOL), axis, keepdims=keepdims)
+
+
+@operation
 def mean(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
     """The arithmetic mean."""
     return like_float(sum(wide_float(x), axis, keepdims=keepdims) / _count(x, axis), x)
@@ -248,6 +256,42 @@ def std(x: Value, axis: Axes = None, *, correction: float = 0, keepdims: bool = 
     """The square root of `var`. Where that is zero, so is the gradient."""
     variance = var(wide_float(x), axis, correction=correction, keepdims=keepdims)
     return like_float(elementwise.sqrt(variance), x)
+
+
+@operation
+def vector_norm(x: Value, axis: Axes = None, *, ord: float = 2, keepdims: bool = False) -> Value:
+    """sum(abs(x) ** ord) ** (1 / ord), or its limit for an infinite `ord`. 0 counts the nonzeros.
+
+    Its gradient at zero is zero.
+
+    >>> x = graphc.Graph().constant([3, -4])
+    >>> float(graphc.compile(graphc.vector_norm(x), on="cpu")())
+    5.0
+    """
+    if math.isnan(ord):
+        raise Error("ord cannot be NaN")
+    norm = like_float(_norm(wide_float(x), axis, ord), x)
+    return norm if keepdims else movement.squeeze(norm, as_axes(axis, x.ndim))
+
+
+def _norm(x: Value, axis: Axes, ord: float) -> Value:
+    match ord:
+        case 0:
+            return count_nonzero(x, axis, keepdims=True)
+        case 1:
+            return sum(abs(x), axis, keepdims=True)
+        case 2:
+            return elementwise.sqrt(sum(elementwise.square(x), axis, keepdims=True))
+        case math.inf:
+            return elementwise.relu(peak(abs(x), axis))  # 0 for an empty axis
+    if ord == -math.inf:
+        return min(abs(x), axis, keepdims=True)
+    return _flat_power(sum(_flat_power(abs(x), ord), axis, keepdims=True), 1 / ord)
+
+
+def _flat_power(x: Value, exponent: float) -> Value:
+    """Return x ** exponent, with a gradient of zero at zero."""
+    return where(x == 0, 0 if exponent > 0 else math.inf, where(x == 0, 1, x) ** exponent)
 
 
 def _first_extreme(op: type[Reduce], x: Value, axis: int | None, keepdims: bool) -> Value:
@@ -281,10 +325,26 @@ def cumulative_sum(
     x: Value, axis: int | None = None, *, dtype: Any = None, include_initial: bool = False
 ) -> Value:
     """Running totals along an axis, which only a vector may leave out."""
+
+    def totals(terms: Value, axis: int) -> Value:
+        return terms.graph.apply(CumulativeSum(axis), terms)
+
+    return accumulated(totals, 0, x, axis, dtype, include_initial)
+
+
+def accumulated(
+    running: Callable[[Value, int], Value],
+    identity: int,
+    x: Value,
+    axis: int | None,
+    dtype: Any,
+    include_initial: bool,
+) -> Value:
+    """Apply a cumulative sum or product with the array API's options, in at least 32 bits."""
     if axis is None and x.ndim > 1:
         raise Error("an array of several dimensions needs an axis")
     x = _summable(x if x.ndim else movement.reshape(x, 1), dtype)
     axis = as_axis(axis or 0, x.ndim)
-    totals = x.graph.apply(CumulativeSum(axis), x.astype(dtypes.widened(x.dtype))).astype(x.dtype)
+    totals = running(x.astype(dtypes.widened(x.dtype)), axis).astype(x.dtype)
     widths = [(int(include_initial and each == axis), 0) for each in range(x.ndim)]
-    return slicing.pad(totals, widths)
+    return slicing.pad(totals, widths, constant_values=identity)

@@ -20,10 +20,11 @@ from graphc.ir.host import as_numbers
 from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import REPLICATED, Partition, Split
 from graphc.ir.site import Site, user_line
-from graphc.ir.types import Shape, TensorType, TupleType, as_size, same_shape
+from graphc.ir.types import Shape, TensorType, TupleType, as_integer, as_size, same_shape
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import zeros_like
 from graphc.ops.indexing import scatter_checked
+from graphc.ops.movement import moveaxis
 from graphc.ops.promotion import as_value, result_type
 from graphc.ops.tuples import TupleOp, elements
 
@@ -201,8 +202,9 @@ def scan(
     *,
     length: Any = None,
     reverse: bool = False,
+    axis: int = 0,
 ) -> tuple[Any, Any]:
-    """Applies `step(carry, x) -> (carry, y)` along the first axis of `xs`.
+    """Applies `step(carry, x) -> (carry, y)` along an axis of `xs`, on which it stacks the ys.
 
     Returns the last carry and the stacked ys. Each of them may be a value, None, or a tuple, list
     or dict. Without `xs`, give a `length`. With `reverse`, the steps begin at the end, and each y
@@ -226,6 +228,8 @@ def scan(
         if len(graph.scans) >= _DEEPEST:
             raise Error(f"scans can be nested at most {_DEEPEST} deep")
         sequences = [leaf_as_value(leaf, values) for leaf in trees.leaves(xs)]
+        axis = as_integer(axis, "the axis")
+        sequences = [moveaxis(x, axis, 0) if x.ndim else x for x in sequences]
         loop = ScanParts(graph, graph.next_name("scan"), _length(sequences, length), bool(reverse))
         carries = [loop.carry(leaf_as_value(leaf, values)) for leaf in trees.leaves(init)]
         slices = list(map(loop.slice_of, sequences))
@@ -243,7 +247,8 @@ def scan(
         loop.nexts = [_next(new, old) for new, old in zip(nexts, carries, strict=True)]
         loop.ys = [leaf_as_value(y, values) for y in trees.leaves(returned[1])]
         results = iter(finish_for_gradients(loop, carries))
-    return trees.like(init, results), trees.like(returned[1], results)
+        last = trees.like(init, results)
+        return last, trees.like(returned[1], (moveaxis(ys, 0, axis) for ys in results))
 
 
 def finish_for_gradients(loop: ScanParts, carries: list[Value]) -> list[Value]:

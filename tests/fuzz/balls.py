@@ -22,7 +22,7 @@ from graphc.ops.scatter_rows import ScatterRows, SegmentSum
 
 _ULPS = 8  # between two libraries' versions of a function such as tanh
 _INEXACT = """acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 hypot log log10 log1p
-    log2 logaddexp pow rsqrt sigmoid sin sinh tan tanh""".split()
+    lgamma log2 logaddexp pow rsqrt sigmoid sin sinh tan tanh""".split()
 _READS_SIGNS = "atan2 copysign divide floor_divide pow reciprocal rsqrt signbit".split()
 _LOSES_SIGNS = "maximum minimum relu".split()  # of zeros
 _TF32_STEPS = 1 << 11
@@ -221,6 +221,8 @@ def _jumps(name, operands, corners):
             return np.ptp([np.floor_divide(*each) for each in corners], 0) * is_inexact > 0
         case "pow":
             return (a.wide <= a.radius) & (b.radius > 0)
+        case "lgamma":  # it has poles below zero, and between them no bound in ulps
+            return is_inexact | (a.wide < 0)
         case "nextafter":
             return is_inexact
     return False

@@ -46,6 +46,7 @@ _SLOPES = {
     "exp": lambda y, x: [y],
     "expm1": lambda y, x: [y + 1],
     "hypot": lambda y, a, b: [np.where(y == 0, 0, x / y) for x in (a, b)],
+    "lgamma": lambda y, x: [special.digamma(x)],
     "log": lambda y, x: [1 / x],
     "log10": lambda y, x: [np.log10(np.e) / x],
     "log1p": lambda y, x: [np.exp(-y)],

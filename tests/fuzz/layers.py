@@ -13,10 +13,10 @@ def _batch(w):
 
 
 def _image(w):
-    space = [w.one_of(4, 5, 6, 8, 3, 1) for _ in range(w.one_of(2, 2, 1))]
+    space = [w.one_of(4, 5, 6, 8, 3, 1) for _ in range(w.one_of(2, 2, 2, 1, 1, 3))]
     shape = _batch(w), w.one_of(2, 4, 3, 1, 8, 16), *space
     return w.pick(
-        lambda x: x.is_float and x.ndim in (3, 4) and w.count(x.shape),
+        lambda x: x.is_float and x.ndim in (3, 4, 5) and w.count(x.shape),
         shape=shape,
         dtype=w.float_type(),
     )
@@ -69,6 +69,13 @@ def pool(w):
         f"stride={_sizes(w, x, 2, 1, 3)}, padding={_sizes(w, x, 0, 1)}, ceil_mode={w.chance(30)}"
     )
     w.let(f"nn.{w.one_of('max', 'avg')}_pool{x.ndim - 2}d({x}, {_sizes(w, x, 2, 3)}, {options})")
+    _afterwards(w)
+
+
+def resize(w):
+    x = _image(w)
+    to = w.one_of(f"size={_sizes(w, x, 1, 4, 7)}", f"scale_factor={_sizes(w, x, 2, 1, 1.5)}")
+    w.let(f"nn.interpolate({x}, {to}, mode={w.one_of('nearest', 'linear')!r})")
     _afterwards(w)
 
 
@@ -156,6 +163,7 @@ def classification(w):
 LAYER_MOVES = {
     convolution: 6,
     pool: 3,
+    resize: 1,
     norm: 4,
     dense: 3,
     attention: 3,

@@ -8,7 +8,7 @@ _EXACT_UNARY = "abs negative relu square sign floor round positive".split()
 _SMOOTH_UNARY = "tanh sigmoid sin exp gelu silu softplus leaky_relu elu".split()
 _OTHER_UNARY = """acos acosh asin asinh atan atanh bitwise_invert ceil cos cosh erf expm1 isfinite
     isinf isnan log log10 log1p log2 logical_not reciprocal rsqrt signbit sinh sqrt tan trunc
-    stop_gradient zeros_like ones_like here""".split()
+    stop_gradient zeros_like ones_like here lgamma""".split()
 _COMMON_BINARY = "add add subtract multiply multiply maximum minimum divide".split()
 _OTHER_BINARY = """atan2 copysign equal floor_divide greater greater_equal hypot less less_equal
     logaddexp logical_and logical_or logical_xor nextafter not_equal pow remainder""".split()
@@ -65,6 +65,8 @@ def creation(w):
         f"g.arange({size}, dtype={dtype!r})",
         f"g.arange({size}) % 3",
         f"g.full({x.shape}, {w.rng.choice(_NUMBERS)}, {dtype!r})",
+        f"g.linspace(-1, 2, {size}, dtype={w.float_type()!r})",
+        f"graphc.random.randint(g, {x.shape}, -2, 5, name='${w.name('r')}')",
         f"g.eye({x.shape[-2:][0]}, {size}, {w.one_of(0, 1, -1)}, {dtype!r})",
         f"graphc.random.uniform(g, {x.shape}, dtype={w.float_type()!r}, name='${w.name('r')}')",
         f"graphc.random.normal(g, {x.shape[-1:]}, name='${w.name('r')}')",
@@ -180,6 +182,38 @@ def product(w):
         w.let(f"{x} @ {other}" if is_left else f"{other} @ {x}")
 
 
+def contraction(w):
+    x = w.array()
+    axis, labels = w.axis(x), "abcdefghijklmnop"[: x.ndim]
+    matrix = w.like((w.size(), x.shape[axis]), x.dtype)
+    output = "".join(w.rng.sample(labels + "z", w.rng.randint(0, x.ndim)))
+    call = w.one_of(
+        f"einsum('{labels},z{labels[axis]}->{output}', {x}, {matrix})",
+        f"einsum('...{labels[axis:]},z{labels[axis]},zy', {x}, {matrix}, {matrix})",
+        f"tensordot({x}, {matrix}, ({axis}, 1))",
+        f"vecdot({x}, {x}, axis={axis})",
+        f"outer({matrix}[:2], {matrix}[:, :2])",
+    )
+    w.let(f"graphc.{call}")
+
+
+def composition(w):
+    x = w.array()
+    axis = w.axis(x)
+    table = f"g.arange({x.shape[axis]}) - 2"
+    call = w.one_of(
+        f"cumulative_prod({x}, {axis})",
+        f"diff({x}, {w.one_of(1, 2)}, {axis})",
+        f"count_nonzero({x}, {axis})",
+        f"vector_norm({x}, {axis}, ord={w.one_of(2, 2, 1, 3, 'inf')})",
+        f"searchsorted({table}, {x}, side={w.one_of('left', 'right')!r})",
+        f"meshgrid({table}, g.arange(3))[0]",
+        f"broadcast_arrays({x}, g.zeros({(2, *[1] * x.ndim)}))[0]",
+        f"random.categorical({x}, name='${w.name('r')}')",
+    )
+    w.let(f"graphc.{call}")
+
+
 def indices(w, x, axis, shape=None):
     """In range for an axis of x: given, or computed from another value."""
     if not (extent := w.extent(x, axis)):
@@ -231,4 +265,4 @@ VIEWS = {reshape: 4, transpose: 4, subscript: 4, rearrange: 3, join: 2, overlay:
 MAPS = {binary: 10, unary: 6, choice: 2, cast: 2, creation: 1}
 ARRAY_MOVES = (
     MAPS | VIEWS | {reduction: 7, along_axis: 2, product: 5, gather: 3, scatter: 3, hint: 2}
-)
+) | {contraction: 2, composition: 3}

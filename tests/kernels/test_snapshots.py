@@ -173,7 +173,7 @@ def every_function(a, b):
     names = (
         "acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor log log10 log1p log2"
     )
-    names += " round rsqrt sin sinh sqrt tan tanh trunc sigmoid gelu"
+    names += " round rsqrt sin sinh sqrt tan tanh trunc sigmoid gelu lgamma"
     pairs = "atan2 copysign remainder hypot logaddexp pow"
     results = [getattr(graphc, name)(x) for name in names.split() for x in (a, b)]
     results += [getattr(graphc, name)(x, x + 1) for name in pairs.split() for x in (a, b)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import special, stats
@@ -41,6 +42,10 @@ def like_numpy(op, array, *arguments, **options):
         return lambda x: getattr(module, op)(x, *arguments, **options)
 
     add(op, call(gc), call(np), array)
+
+
+def both_ways(op, *arrays, **options):
+    add(op, partial(getattr(gc, op), **options), partial(getattr(np, op), **options), *arrays)
 
 
 def assigned(x, key, new):
@@ -83,6 +88,26 @@ for name in ("argmax", "argmin"):
 like_numpy("cumulative_sum", floats(40))
 like_numpy("cumulative_sum", CUBE, axis=1, include_initial=True)
 like_numpy("cumulative_sum", integers(-9, 9, 3, 70), axis=1)
+
+like_numpy("cumulative_prod", assigned(MATRIX, ([0, 1, 1], [0, 2, 3]), 0), axis=1)
+like_numpy("cumulative_prod", MATRIX, axis=0, include_initial=True)
+like_numpy("cumulative_prod", integers(-3, 4, 9, dtype="int8"))
+like_numpy("diff", MATRIX, 2, prepend=0.5)
+like_numpy("diff", MATRIX > 0, axis=0)
+like_numpy("count_nonzero", np.maximum(CUBE, 0), axis=(0, 2))
+for order in (2, 1, 0, 3, 0.5, -1, np.inf, -np.inf):
+    add(
+        "vector_norm",
+        partial(gc.vector_norm, axis=1, ord=order),
+        partial(np.linalg.vector_norm, axis=1, ord=order),
+        MATRIX,
+    )
+for side in ("left", "right"):
+    both_ways("searchsorted", np.sort(VECTOR).round(), MATRIX.round(), side=side)
+both_ways("meshgrid", VECTOR, floats(2), LABELS)
+both_ways("meshgrid", VECTOR, floats(2), indexing="ij")
+both_ways("broadcast_arrays", floats(3, 1), LABELS)
+add("linspace", lambda a, b: a.graph.linspace(a, b, 5), partial(np.linspace, num=5), VECTOR, MATRIX)
 
 like_numpy("reshape", CUBE, (6, -1))
 like_numpy("expand_dims", MATRIX, axis=(0, -1))
@@ -178,6 +203,18 @@ add(
     integers(-99, 99, 5, 3, dtype="int8"),
 )
 add("matmul", gc.matmul, np.matmul, MATRIX > 1, floats(6, 3) > 0)
+for subscripts, *shapes in [
+    ("bij,bkj->kbi", (2, 3, 4), (2, 5, 4)),
+    ("...i,...i", (2, 1, 4), (3, 4)),
+    ("iji->j", (3, 2, 3)),
+    ("ij,jk,kl", (2, 3), (3, 4), (4, 5)),
+]:
+    arrays = (floats(*shape) for shape in shapes)
+    add("einsum", partial(gc.einsum, subscripts), partial(np.einsum, subscripts), *arrays)
+both_ways("tensordot", CUBE, floats(5, 2, 3), axes=([2, 0], [0, 2]))
+both_ways("tensordot", MATRIX, VECTOR, axes=1)
+both_ways("vecdot", MATRIX, VECTOR)
+both_ways("outer", VECTOR, floats(2, 2))
 
 add("constant", lambda x: x + x.graph.constant(VECTOR), lambda x: x + VECTOR, MATRIX)
 add("full", lambda x: x * x.graph.full(6, 2.5), lambda x: x * 2.5, MATRIX)
@@ -282,6 +319,33 @@ add(
     lambda x: nn.avg_pool2d(x, 3, stride=2, padding=1, ceil_mode=True, count_include_pad=False),
     lambda x: pooled(np.nanmean, x, 3, 2, [(1, 1), (1, 2)], np.nan),
     IMAGES,
+)
+VOLUMES = floats(1, 2, 3, 4, 3)
+convolution_example("conv3d", convolved, VOLUMES, 2, floats(2, 2, 2, 3, 2), stride=2, padding=1)
+convolution_example("conv_transpose3d", spread, VOLUMES, 1, floats(2, 1, 2, 1, 2), stride=(2, 1, 1))
+add(
+    "max_pool3d",
+    lambda x: nn.max_pool3d(x, 2, padding=1),
+    lambda x: pooled(np.max, x, 2, 2, [(1, 1)] * 3, -np.inf),
+    VOLUMES,
+)
+add(
+    "avg_pool3d",
+    lambda x: nn.avg_pool3d(x, 2, stride=1),
+    lambda x: pooled(np.mean, x, 2, 1, [(0, 0)] * 3, 0),
+    VOLUMES,
+)
+add(
+    "interpolate",
+    lambda x: nn.interpolate(x, (6, 3, 6)),
+    lambda x: x.repeat(2, 2)[:, :, :, :3].repeat(2, 4),
+    VOLUMES,
+)
+add(
+    "interpolate",
+    lambda x: nn.interpolate(x, 10, mode="linear", align_corners=True),
+    lambda x: np.apply_along_axis(partial(np.interp, np.linspace(0, 6, 10), range(7)), 2, x),
+    SIGNALS,
 )
 add("global_avg_pool", nn.global_avg_pool, lambda x: x.mean((2, 3)), IMAGES)
 add("global_max_pool", nn.global_max_pool, lambda x: x.max(2), SIGNALS)

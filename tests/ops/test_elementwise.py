@@ -1,6 +1,7 @@
 """The elementwise functions in every type, on ordinary values and at every edge."""
 
 import itertools
+import math
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,7 @@ from tests.ops.examples import Example
 
 FLOAT_UNARY = """acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log1p log2 log10
     reciprocal rsqrt sigmoid sin sinh sqrt tan tanh isfinite isinf isnan
-    signbit""".split()
+    signbit lgamma""".split()
 FLOAT_BINARY = "atan2 copysign divide hypot logaddexp nextafter".split()
 NUMBER_UNARY = "ceil floor negative positive relu round sign square trunc".split()
 NUMBER_BINARY = ["floor_divide", "pow", "remainder", "subtract"]
@@ -26,8 +27,17 @@ SHIFTS = ["bitwise_left_shift", "bitwise_right_shift"]
 UNARY = [*FLOAT_UNARY, *NUMBER_UNARY, *ANY_UNARY, "bitwise_invert"]
 FUNCTIONS = [*UNARY, *FLOAT_BINARY, *NUMBER_BINARY, *ANY_BINARY, *BIT_BINARY, *SHIFTS]
 
+
+def log_gamma(x):
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # at a pole, or beyond float64
+        return math.inf
+
+
 REFERENCES = {
     "erf": special.erf,
+    "lgamma": np.vectorize(log_gamma, otypes=["float64"]),
     "sigmoid": special.expit,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "nextafter": lambda a, b: np.where(a == b, b, np.nextafter(a, b)),

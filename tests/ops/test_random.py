@@ -103,3 +103,43 @@ def test_dropouts_that_share_a_name_do_not_share_a_mask():
     both = [nn.dropout(x, name="same") for _ in range(2)]
     first, second = to_numpy(graphc.compile(both, on="cpu", training=True)(x=np.ones(64)))
     assert (first != second).any()
+
+
+@pytest.mark.parametrize(
+    ("low", "high"), [(-3, 4), (5, 6), (0, 2**24 + 1), (-(2**62), 2**63 - 5), (-(2**63), 2**63)]
+)
+def test_randint_scales_96_random_bits_exactly(low, high, device):
+    draws = (
+        graphc.random.randint(graphc.Graph(), 200, low, high),
+        graphc.random.uniform(graphc.Graph(), (200, 4)),
+    )
+    numbers, units = (graphc.compile(x, on=device)().numpy().tolist() for x in draws)
+    fractions = (sum(int(u * 2**24) << 24 * n for n, u in enumerate(row)) for row in units)
+    assert numbers == [low + (fraction * (high - low) >> 96) for fraction in fractions]
+
+
+def test_randint_between_values_and_named_sizes():
+    g = graphc.Graph()
+    low = g.input("low", ("n",), "int32")
+    drawn = graphc.random.randint(g, (200, "n"), low, "n", dtype="int8")
+    numbers = graphc.compile(drawn, on="cpu")(low=[-1, 2, 9]).numpy()
+    assert numbers.dtype == "int8"
+    assert [set(column) for column in numbers.T] == [{-1, 0, 1, 2}, {2}, {9}]
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [("float32", 1e7), ("bfloat16", 0)])
+def test_categorical_follows_the_softmax(dtype, shift, device):
+    logits = np.array([-np.inf, 0, 2, 1, -np.inf])
+    rows = graphc.broadcast_to(graphc.Graph().constant(logits + shift, dtype), (4000, 5))
+    classes = graphc.compile(graphc.random.categorical(rows), on=device)().numpy()
+    assert set(classes) == {1, 2, 3}
+    expected = 4000 * np.exp(logits[1:4]) / np.exp(logits).sum()
+    assert stats.chisquare(np.bincount(classes)[1:], expected).pvalue > 1e-3
+
+
+def test_each_example_of_a_vmap_draws_its_own_integers():
+    def draw(logits):
+        return graphc.random.categorical(logits), graphc.random.randint(logits.graph, (), 0, 3)
+
+    drawn = graphc.compile(graphc.vmap(draw)(graphc.Graph().zeros((60, 3))), on="cpu")()
+    assert [set(x.numpy()) for x in drawn] == [{0, 1, 2}] * 2
