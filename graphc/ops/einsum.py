@@ -202,8 +202,10 @@ def _cheapest_path(
         rest = [term for number, term in enumerate(terms) if number not in (i, j)]
         return [*rest, (terms[i] | terms[j]) & output.union(*rest)]
 
-    def growth(pair: tuple[int, int]) -> int:
-        return volume(after(*pair)[-1]) - sum(volume(terms[number]) for number in pair)
+    def growth(pair: tuple[int, int]) -> tuple[int, int]:
+        """Return by how much a contraction grows the terms, and to break ties, its own size."""
+        size = volume(after(*pair)[-1])
+        return size - sum(volume(terms[number]) for number in pair), size
 
     def beginning_with(i: int, j: int) -> tuple[int, _Path]:
         cost, path = _cheapest_path(rest := after(i, j), output, sizes)

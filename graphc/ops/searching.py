@@ -8,8 +8,8 @@ from graphc.errors import Error, unknown
 from graphc.ir import dims, dtypes
 from graphc.ops import promotion
 from graphc.ops.core import Value
-from graphc.ops.creation import zeros_like
-from graphc.ops.elementwise import isnan, relu
+from graphc.ops.creation import full_like
+from graphc.ops.elementwise import isnan, minimum
 from graphc.ops.indexing import take, take_checked
 from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import where
@@ -35,15 +35,15 @@ def searchsorted(x1: Any, x2: Any, *, side: str = "left", sorter: Operand = None
         table = take(table, sorter)
         if table.ndim != 1 or not dims.may_equal(table.shape[0], extent):
             raise Error(f"the sorter must be a vector of {extent} indices")
-    # The answer lies from `low` to `low + extent`, and each round halves that extent. Once a named
+    # The answer lies from `high - span` to `high`, and each round halves the span. Once a named
     # one has come to 0, the remaining rounds choose between equals, and are simplified away.
-    low = zeros_like(keys, dtypes.INT64)
+    high, span = full_like(keys, extent, dtypes.INT64), extent
     for _ in range(dims.most_bits(extent)):
-        middle = low + (extent + 1) // 2
-        found = take_checked(table, relu(middle - 1), 0)
+        middle = high - (span + 1) // 2
+        found = take_checked(table, minimum(middle, extent - 1), 0)
         is_beyond = _precedes(found, keys) if side == "left" else ~_precedes(keys, found)
-        low, extent = where(is_beyond, middle, low), extent // 2
-    return low
+        high, span = where(is_beyond, high, middle), span // 2
+    return high
 
 
 def _precedes(a: Value, b: Value) -> Value:
