@@ -16,6 +16,7 @@ from graphc.ops.elementwise import floor, maximum, minimum, relu
 from graphc.ops.indexing import take_checked
 from graphc.ops.movement import repeat
 from graphc.ops.operation import operation
+from graphc.ops.passing import where
 from graphc.ops.reduce import like_float, wide_float
 
 _NEAREST = {
@@ -85,8 +86,8 @@ def _scaled(size: Size, factor: Any) -> Size:
 
 def _spacing(x: Value, old: Size, new: Size, factor: float | None, dtype: dtypes.DType) -> Value:
     """Return the distance between new elements, in old ones. It is rounded as in PyTorch."""
-    if factor is not None:
-        return x.graph.constant(1 / factor, dtype)
+    if factor is not None:  # an axis that keeps its size is copied, whatever the factor
+        return where(x.graph.constant(new) == old, 1, x.graph.constant(1 / factor, dtype))
     return x.graph.constant(old, dtype) / maximum(x.graph.constant(new, dtype), 1)
 
 

@@ -31,7 +31,7 @@ _MOST_SEARCHED = 5  # terms of which every path is tried. More are contracted gr
 
 
 @dataclass(frozen=True)
-class _Term:
+class _Labelled:
     """An operand of an einsum, with a label for each of its axes."""
 
     x: Value
@@ -48,27 +48,27 @@ class _Term:
         sizes = iter(x.shape)
         return reshape(x, [next(sizes) if each in self.labels else 1 for each in labels])
 
-    def diagonal(self) -> _Term:
+    def diagonal(self) -> _Labelled:
         """Take the diagonal over each repeated label, which leaves one axis for each."""
         x, labels = self.x, self.labels
         for label in self.labels:
             if len(axes := [axis for axis, each in enumerate(labels) if each == label]) > 1:
                 x = _diagonal(moveaxis(x, axes, range(len(axes))), len(axes), label)
                 labels = [label, *(each for each in labels if each != label)]
-        return _Term(x, labels)
+        return _Labelled(x, labels)
 
-    def fitted(self, sizes: Mapping[_Label, Size]) -> _Term:
+    def fitted(self, sizes: Mapping[_Label, Size]) -> _Labelled:
         """Drop the axes that broadcast, and hold the others to their labels' sizes."""
         pairs = zip(self.labels, self.x.shape, strict=True)
         labels = [label for label, size in pairs if size != 1 or sizes[label] == 1]
         x = reshape(self.x, self.sizes(labels))
-        return _Term(broadcast_to(x, [sizes[each] for each in labels]), labels)
+        return _Labelled(broadcast_to(x, [sizes[each] for each in labels]), labels)
 
-    def keeping(self, kept: Collection[_Label]) -> _Term:
+    def keeping(self, kept: Collection[_Label]) -> _Labelled:
         """Sum over all labels but those `kept`."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         total = reduce.sum(self.x, axes).astype(self.x.dtype) if axes else self.x
-        return _Term(total, [label for label in self.labels if label in kept])
+        return _Labelled(total, [label for label in self.labels if label in kept])
 
 
 @operation
@@ -110,7 +110,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2, *, precision: str | None = None) 
     if not same_shape(summed, other := tuple(b.shape[axis] for axis in right)):
         raise Error(f"the summed axes differ in size: {summed} against {other}")
     labels = [left[right.index(axis)] if axis in right else ~axis for axis in range(b.ndim)]
-    terms = _Term(a, range(a.ndim)), _Term(b, labels)
+    terms = _Labelled(a, range(a.ndim)), _Labelled(b, labels)
     sizes = _label_sizes(terms)
     first, second = (term.fitted(sizes) for term in terms)
     return _contract(first, second, sizes.keys() - left, checked_precision(precision)).x
@@ -132,7 +132,7 @@ def outer(x1: Any, x2: Any) -> Value:
     return reshape(a, (a.size, 1)) * reshape(b, b.size)
 
 
-def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], list[_Label]]:
+def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Labelled], list[_Label]]:
     """Return the labelled operands, and the labels of the output."""
     left, arrow, right = subscripts.replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(operands):
@@ -142,7 +142,7 @@ def _parse(subscripts: str, operands: Sequence[Value]) -> tuple[list[_Term], lis
         labels = _labels(text, x.ndim - len(text.replace("...", "")))
         if len(labels) != x.ndim:
             raise Error(f"the subscripts {text!r} do not fit an operand of {x.ndim} dimensions")
-        terms.append(_Term(x, labels))
+        terms.append(_Labelled(x, labels))
     counts = Counter(label for term in terms for label in term.labels)
     letters = sorted(label for label in counts if isinstance(label, str))
     implicit = "..." + "".join(letter for letter in letters if counts[letter] == 1)
@@ -162,7 +162,7 @@ def _labels(text: str, elided: int) -> list[_Label]:
     return [*before, *range(-elided if ellipsis else 0, 0), *after]
 
 
-def _label_sizes(terms: Sequence[_Term]) -> dict[_Label, Size]:
+def _label_sizes(terms: Sequence[_Labelled]) -> dict[_Label, Size]:
     sizes: dict[_Label, Size] = {}
     for term in terms:
         for label, size in zip(term.labels, term.x.shape, strict=True):
@@ -216,7 +216,7 @@ def _cheapest_path(
     return min(itertools.starmap(beginning_with, tried), default=(0, []))
 
 
-def _contract(a: _Term, b: _Term, kept: set[_Label], precision: str | None) -> _Term:
+def _contract(a: _Labelled, b: _Labelled, kept: set[_Label], precision: str | None) -> _Labelled:
     """Multiply two terms, and sum over all labels but those `kept`."""
     a, b = a.keeping(kept.union(b.labels)), b.keeping(kept.union(a.labels))
     shared = [label for label in a.labels if label in b.labels]
@@ -225,14 +225,14 @@ def _contract(a: _Term, b: _Term, kept: set[_Label], precision: str | None) -> _
     labels = batch + rows + columns
     if not inner or not (rows or columns):  # these fuse, and as GEMMs would waste their tiles
         factors = a.arranged(labels + inner), b.arranged(labels + inner)
-        return _Term(_sum_of_products(*factors, range(-len(inner), 0)), labels)
+        return _Labelled(_sum_of_products(*factors, range(-len(inner), 0)), labels)
 
-    def matrices(term: _Term, *sides: list[_Label]) -> Value:
+    def matrices(term: _Labelled, *sides: list[_Label]) -> Value:
         shape = *term.sizes(batch), *(product(term.sizes(side)) for side in sides)
         return reshape(term.arranged(sum(sides, batch)), shape)
 
     result = matmul(matrices(a, rows, inner), matrices(b, inner, columns), precision=precision)
-    return _Term(reshape(result, a.sizes(batch + rows) + b.sizes(columns)), labels)
+    return _Labelled(reshape(result, a.sizes(batch + rows) + b.sizes(columns)), labels)
 
 
 def _sum_of_products(a: Value, b: Value, axes: Sequence[int]) -> Value:

@@ -129,6 +129,13 @@ def test_interpolate_agrees_with_pytorch(mode, space):
             assert_close(actual, expected.numpy(), label=str(case))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("length", [7, "n"])
+def test_interpolate_copies_an_axis_that_keeps_its_size(mode, length):
+    y = nn.interpolate(graphc.Graph().input("x", (1, 2, length)), scale_factor=1.1, mode=mode)
+    np.testing.assert_array_equal(graphc.compile(y, on="cpu")(x=(x := normal(1, 2, 7))).numpy(), x)
+
+
 def test_interpolate_keeps_types():
     def both(x):
         return nn.interpolate(x, 3), nn.interpolate(x.astype("bfloat16"), 4, mode="linear")
