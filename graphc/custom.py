@@ -174,11 +174,7 @@ def _like(apply: Callable[..., Value], definition: Definition) -> Callable[..., 
 
 def _published(apply: Callable[..., Value], definition: Definition) -> Callable[..., Value]:
     """Register a custom op, so that networkx graphs and model files in this process can use it."""
-    known = VOCABULARY.get(definition.name)
-    if (
-        known is not None
-        and known.__module__.startswith("graphc.")
-        and known.__name__ not in UNRESERVED
-    ):
+    known = None if definition.name in UNRESERVED else VOCABULARY.get(definition.name)
+    if known is not None and known.__module__.startswith("graphc."):
         raise Error(f"{user_line()}: graphc has an op named {definition.name!r} already")
     return operation_named(definition.name)(_like(apply, definition))

@@ -88,10 +88,10 @@ _ELSEWHERE = _by_spelling(
         "value.eval(...)": "item numpy tolist",
     }
 )
-_METHODS = """abs all any argmax argmin backward chunk clamp clip cumprod cumsum detach dim dot double
-    exp expand expand_as flatten flip float gather half item log long masked_fill matmul norm numel
-    numpy permute pow prod ravel repeat round sigmoid softmax split sqrt squeeze std swapaxes tanh
-    to tolist unbind unsqueeze var view view_as""".split()
+_METHODS = """abs all any argmax argmin backward chunk clamp clip cumprod cumsum detach dim dot
+    double exp expand expand_as flatten flip float gather half item log long masked_fill matmul
+    norm numel numpy permute pow prod ravel repeat round sigmoid softmax split sqrt squeeze std
+    swapaxes tanh to tolist unbind unsqueeze var view view_as""".split()
 _KEYWORDS = {
     "a": "x",
     "a_max": "max",

@@ -11,7 +11,11 @@ VOCABULARY: dict[str, Callable[..., Any]] = {}  # by the name that a model file 
 METHODS: dict[str, Callable[..., Any]] = {}  # behind `x[key]` and the like, which no file can name
 
 # Ops that are newer than the first release. Programs may already have custom ops of these names.
-UNRESERVED = frozenset(["huber_loss"])
+UNRESERVED = frozenset(
+    """avg_pool3d broadcast_arrays categorical conv3d conv_transpose3d count_nonzero
+    cumulative_prod diff einsum huber_loss interpolate lgamma linspace max_pool3d meshgrid outer
+    randint searchsorted tensordot vecdot vector_norm""".split()
+)
 
 
 def method(function: _F) -> _F:
