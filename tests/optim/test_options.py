@@ -7,8 +7,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from tests.helpers import assert_close, integers, normal, to_numpy
-from tests.optim.test_sparse import puts_of
+from tests.helpers import assert_close, integers, normal, row_writes_of, to_numpy
 
 IDS, LABELS = integers(0, 20, 8, 6), integers(-1, 3, 8, 6, seed=1)
 LABELS[2] = -1
@@ -100,7 +99,7 @@ def test_master_weights_keep_steps_that_the_param_is_too_coarse_for(dtype, devic
 
 def test_a_group_with_a_schedule_and_master_weights_is_still_updated_by_rows():
     _, step = classifier(everything(lazy=True, ema_decay=None), "bfloat16")
-    assert sum(puts_of(step.plan(batch=6))) == 3  # the table, its master and its mean square
+    assert sum(row_writes_of(step.plan(batch=6))) == 3  # the table, its master and its mean square
 
 
 def test_the_average_of_a_sparse_update_covers_every_row(device):
