@@ -5,6 +5,7 @@
 
 import lazy_loader as _lazy_loader
 
+from graphc.runtime import revision as _revision  # noqa: F401 (it notes the time)
 from graphc.runtime.ranks import job as _job
 from graphc.spellings import no_attribute as _no_attribute
 

@@ -28,12 +28,16 @@ def as_path(given: Any, expectation: str) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path to write, which becomes `path` if the block succeeds."""
+def replacing(path: str | os.PathLike[str], is_durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path to write, which becomes `path` if the block succeeds.
+
+    A file that is not durable is quicker to write, but a power failure can damage it.
+    """
     with _scratch_for(path) as (scratch, target):
         yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
+        if is_durable:
+            with scratch.open("rb") as written:
+                os.fsync(written.fileno())
         with suppress(OSError):
             shutil.copymode(target, scratch)
         scratch.replace(target)

@@ -19,10 +19,14 @@ def pytest_addoption(parser):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps the tests' kernels out of the user's cache, unless a cache is named."""
+    """Keeps the tests' kernels out of the user's cache, unless a cache is named.
+
+    Plans are not cached, since tests patch the compiler, which no plan's key can show.
+    """
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     os.environ.setdefault("GRAPHC_CACHE_DIR", str(shared / "kernels"))
+    os.environ["GRAPHC_CACHE_PLANS"] = "0"
 
 
 @pytest.fixture(scope="session", autouse=True)

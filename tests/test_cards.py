@@ -127,7 +127,8 @@ def posing(monkeypatch):
             cache_dir=False,
             target="ptx",
         )
-        return [(codes, cache.remember([source, arch, templates.digest()], build))]
+        ptx = cache.remember([source, arch, templates.digest()], build)
+        return [(ptx, [(code, code.name) for code in codes])]
 
     def pose(device, card):
         (context,) = graphc.contexts(device)

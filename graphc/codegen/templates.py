@@ -14,9 +14,9 @@ from graphc.errors import Error
 if TYPE_CHECKING:
     import jinja2
 
+PACKAGE = Path(__file__).parent.parent
 # Inside the package once it is installed, and beside it in a checkout.
-_PACKAGE = Path(__file__).parent.parent
-DIRECTORY = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
+DIRECTORY = (PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent) / "templates"
 INCLUDE_PATH = DIRECTORY / "include", DIRECTORY  # for "graphc.cuh", and for "gemm/fma.cuh"
 EMULATOR = DIRECTORY / "emulator"
 

@@ -186,6 +186,10 @@ class Op:
         changes = _map_sizes(self.attributes, lambda size: dims.evaluate(size, sizes))
         return dataclasses.replace(self, **changes)
 
+    def fingerprint(self, sizes: Mapping[str, int], *operands: TensorType) -> str | None:
+        """Return all that a plan takes from the op, alike in every process. None if not known."""
+        return f"{type(self).__name__} {self.text}"
+
     @cached_property
     def text(self) -> str:
         return str(self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphc.artifact import Binding, Schedule, Use
@@ -41,10 +41,10 @@ class ScratchPool:
         self._blocks.clear()
 
 
-def explained(lack: NoRoom, plan: Schedule, contexts: Sequence[Context]) -> Error:
+def explained(lack: NoRoom, plan: Plan, contexts: Sequence[Context]) -> Error:
     """Return `lack` with what the plan wants the memory for, and free its traceback's buffers."""
     traceback.clear_frames(lack.__traceback__)
-    if lack.context not in contexts or not isinstance(plan, Plan):
+    if lack.context not in contexts:
         return lack
     number = contexts.index(lack.context)
     buffers = "".join(f"\n  {line}" for line in plan.largest_buffers(number))
@@ -61,16 +61,24 @@ def _split_of(binding: Binding) -> Split | None:
 
 
 class LoadedPlan:
-    """A plan or an artifact, compiled for its contexts and bound to a graph's state."""
+    """A plan or an artifact, compiled for its contexts and bound to a graph's state.
+
+    An artifact does not name its buffers, so a lack of memory is explained from `replan()`.
+    """
 
     def __init__(
-        self, plan: Schedule, contexts: Sequence[Context], store: Store, link: Link | None = None
+        self,
+        plan: Schedule,
+        contexts: Sequence[Context],
+        store: Store,
+        replan: Callable[[], Plan],
+        link: Link | None = None,
     ) -> None:
         def resolved(binding: Binding) -> tuple[list[int], Spread]:
             numbers = [_UNUSED if number is None else number for number in binding.regions]
             return numbers, spread_of(binding, contexts)
 
-        self._plan, self._contexts, self._store = plan, contexts, store
+        self._plan, self._replan, self._contexts, self._store = plan, replan, contexts, store
         compiles = any(context.runs_cuda for context in contexts) and link is None
         store.draw_ahead(plan.states if compiles else ())
         self._executable = Worker("loading").shielded(lambda: Executable(plan, contexts, link))
@@ -105,7 +113,7 @@ class LoadedPlan:
             regions = self._gather(inputs, scratch)
         except NoRoom as lack:
             scratch.clear()
-            raise explained(lack, self._plan, self._contexts) from None
+            raise explained(lack, self._replan(), self._contexts) from None
         if executable.is_one_launch:
             events = executable.run(regions)
         else:
@@ -151,8 +159,11 @@ class LoadedPlan:
 class LoadedRankPlan(LoadedPlan):
     """This rank's steps of a plan for all the ranks, loaded."""
 
-    def __init__(self, plan: Plan, context: Context, store: Store, link: Link) -> None:
-        super().__init__(rank_plan(plan, link.rank), [context], store, link)
+    def __init__(
+        self, plan: Schedule, context: Context, store: Store, replan: Callable[[], Plan], link: Link
+    ) -> None:
+        own = rank_plan(plan, link.rank)
+        super().__init__(own, [context], store, lambda: rank_plan(replan(), link.rank), link)
         self._splits = {name: _split_of(binding) for name, binding in plan.states.items()}
 
     def _prepare(self) -> None:

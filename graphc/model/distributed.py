@@ -127,8 +127,10 @@ class DistributedRunner(Runner):
 
     def _load_for_rank(self, call: CallSizes) -> LoadedPlan:
         setting = self._with_rows(dict(call.sizes), call.rows)
-        plan = make_plan(self._signature.computation, setting, self._targets)
-        loaded = LoadedRankPlan(plan, self.contexts[0], self._store, self._link)
+        make = functools.partial(make_plan, self._signature.computation)
+        plan = self._schedule(setting, self._targets, make)
+        replan = functools.partial(make, setting, self._targets)
+        loaded = LoadedRankPlan(plan, self.contexts[0], self._store, replan, self._link)
         (digests,) = self._group.meet("plans a call", zlib.crc32(b"%a" % ranks.messages(plan)))
         if len(set(digests)) > 1:
             raise Error("the ranks made different plans: do all have one version of graphc?")
@@ -142,8 +144,7 @@ class DistributedRunner(Runner):
         """Return every rank's target. Its autotuning results come too: their files are local."""
         own = target_of(self.contexts[0], self._link.reserved_multiprocessors)
         name = f"rank {self._group.rank} ({own.name})"
-        tuned = None if own.tuned is None else dict(own.tuned)
-        return self._group.share("describes its context", replace(own, name=name, tuned=tuned))
+        return self._group.share("describes its context", replace(own, name=name))
 
 
 def _checksum(inputs: Sequence[Array | np.ndarray]) -> int:

@@ -35,10 +35,10 @@ class LruCache(OrderedDict[Hashable, _T]):
 
 
 class PlanCache(LruCache[Plan]):
-    """One program's plans. Autotuning clears it, so its results are no part of a key."""
+    """One program's plans, in memory."""
 
     def plan(self, computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-        hardware = (replace(target, tuned=None) for target in targets)
+        hardware = ((replace(x, tuned=None), *(x.tuned or {}).items()) for x in targets)
         key = *hardware, *setting.sizes.values(), *setting.given.items(), setting.repetition
         return self.lookup(key, lambda: make_plan(computation, setting, targets))
 

@@ -134,6 +134,10 @@ class Program(Closing, Public):
         names, speed = (target.name for target in self._runner.targets), Speed.of_gpu(card)
         return self._runner.plan(sizes, [Target(name, card, speed, name, None) for name in names])
 
+    def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
+        """Return the time that the cost model predicts for a call at these named sizes."""
+        return self._runner.predicted_seconds(sizes)
+
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """Return the named sizes that inputs of these shapes give."""
         return self._signature.sizes_of(shapes)

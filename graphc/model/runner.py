@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from graphc.artifact import Schedule
 from graphc.errors import Error
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line
 from graphc.model.call import LoadedPlan, ScratchPool
+from graphc.model.plan_cache import StoredPlan
 from graphc.model.plans import LruCache, PlanCache
 from graphc.model.signature import Inputs, Signature
 from graphc.model.store import Store
 from graphc.passes.specialize import Repetition, Setting
+from graphc.pipeline import make_plan
 from graphc.runtime import autotune
 from graphc.runtime.array import Array
 from graphc.runtime.context import Context
@@ -22,6 +26,7 @@ from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
 
 Shardings = tuple[tuple[str, Sharding], ...]  # of the inputs that are spread already
+_Planner = Callable[[Setting, Sequence[Target]], Plan]
 
 
 class Runner:
@@ -67,26 +72,21 @@ class Runner:
         self,
         sizes: Mapping[str, int],
         targets: Sequence[Target] | None = None,
-        given: Shardings = (),
         repetition: Repetition | None = None,
     ) -> Plan:
         """Return the plan for these named sizes, by default on the runner's own targets."""
-        sizes, setting = self._signature.checked_sizes(sizes), self._setting
-        if repetition:
-            setting = Setting(sizes, setting.training, setting.precision, repetition=repetition)
-            targets = [target_of(self.contexts[0])]
-        else:
-            setting = self._setting_for(sizes, given)
-        with self._store.lock:
-            return self._plans.plan(self._signature.computation, setting, targets or self.targets)
+        setting = self._setting_of(sizes, (), repetition)
+        return self._plan(setting, targets or self._targets_of(setting))
 
     def plan_of(self, inputs: Inputs, repetition: Repetition | None = None) -> Plan:
         """Return the plan that `run` uses for these arguments."""
-        self._check_open()
-        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
-        stacks = repetition.stacked if repetition else ()
-        shapes = {name: x.shape[1:] if name in stacks else x.shape for name, x in inputs.items()}
-        return self.plan(self._signature.sizes_of(shapes), None, given, repetition)
+        setting = self._setting_of_call(inputs, repetition)
+        return self._plan(setting, self._targets_of(setting))
+
+    def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
+        """Return the `predicted_seconds` of a plan, without making it if the cache knows them."""
+        setting, targets = self._setting_of(sizes, (), None), self.targets
+        return self._stored(setting, targets, self._plan).predicted_seconds()
 
     def tune(self, sizes: Mapping[str, int]) -> None:
         with self._store.lock:
@@ -106,8 +106,43 @@ class Runner:
         return list(map(self.run, steps))
 
     def _load(self, inputs: Inputs, repetition: Repetition | None) -> LoadedPlan:
-        plan = self.plan_of(inputs, repetition)
-        return LoadedPlan(plan, self.contexts[: len(plan.contexts)], self._store)
+        setting = self._setting_of_call(inputs, repetition)
+        targets = self._targets_of(setting)
+        schedule = self._schedule(setting, targets, self._plan)
+        replan = functools.partial(make_plan, self._signature.computation, setting, targets)
+        return LoadedPlan(schedule, self.contexts[: len(targets)], self._store, replan)
+
+    def _schedule(self, setting: Setting, targets: Sequence[Target], make: _Planner) -> Schedule:
+        """Return the artifact, from the cache if it is there. `cpu` needs the plan itself."""
+        if all(context.runs_cuda for context in self.contexts[: len(targets)]):
+            return self._stored(setting, targets, make).artifact()
+        return make(setting, targets)
+
+    def _stored(self, setting: Setting, targets: Sequence[Target], make: _Planner) -> StoredPlan:
+        computation = self._signature.computation
+        return StoredPlan(computation, setting, targets, lambda: make(setting, targets))
+
+    def _plan(self, setting: Setting, targets: Sequence[Target]) -> Plan:
+        with self._store.lock:
+            return self._plans.plan(self._signature.computation, setting, targets)
+
+    def _targets_of(self, setting: Setting) -> list[Target]:
+        return [target_of(self.contexts[0])] if setting.repetition else self.targets
+
+    def _setting_of_call(self, inputs: Inputs, repetition: Repetition | None) -> Setting:
+        self._check_open()
+        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
+        stacks = repetition.stacked if repetition else ()
+        shapes = {name: x.shape[1:] if name in stacks else x.shape for name, x in inputs.items()}
+        return self._setting_of(self._signature.sizes_of(shapes), given, repetition)
+
+    def _setting_of(
+        self, sizes: Mapping[str, int], given: Shardings, repetition: Repetition | None
+    ) -> Setting:
+        sizes, own = self._signature.checked_sizes(sizes), self._setting
+        if repetition:
+            return Setting(sizes, own.training, own.precision, repetition=repetition)
+        return self._setting_for(sizes, given)
 
     def _autotune(self, plan: Plan) -> None:
         autotune.tune(plan, self.contexts)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphc.errors import Error
-from graphc.ir import dtypes
+from graphc.ir import dims, dtypes
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.types import TensorType, as_shape, same_shape
@@ -72,6 +72,10 @@ class CustomOp(Op):
     def vjp(self, slot: int, grad: Value, out: Value, *operands: Value) -> Any:
         return self.definition.vjp(slot, grad, out, *operands, **self.arguments)
 
+    def fingerprint(self, sizes: Mapping[str, int], *operands: TensorType) -> str | None:
+        own = self.definition
+        return repr((type(self).__name__, own.name, own.operands, own.source))
+
 
 @dataclass(eq=False, repr=False)
 class CustomCall(Call):
@@ -89,6 +93,9 @@ class CustomMap(CustomOp, Map):
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         return self.definition.evaluate(TensorType(operands[0].shape, operands[0].dtype), *operands)
+
+    def can_fold(self, *constants: np.ndarray) -> bool:
+        return False  # or a cached plan would outlive a change to the Python function
 
     def lower(self, at: Element) -> Scalar:
         operands = tuple(at.read(slot, at.position) for slot in range(len(at.operands)))
@@ -124,6 +131,30 @@ class CustomKernel(CustomOp):
     def reference(self, *operands: np.ndarray) -> np.ndarray:
         type_ = self.infer(*(TensorType(x.shape, x.dtype) for x in operands))
         return self.definition.evaluate(type_, *operands, **self.arguments)
+
+    def can_fold(self, *constants: np.ndarray) -> bool:
+        return False  # as for a `CustomMap`
+
+    def fingerprint(self, sizes: Mapping[str, int], *operands: TensorType) -> str | None:
+        """The user's functions cannot be hashed, so what they return here stands for them."""
+        if not _is_literal(self.options):
+            return None
+        own = self.definition
+        try:
+            shapes = (tuple(dims.evaluate(size, sizes) for size in x.shape) for x in operands)
+            types = [TensorType(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)]
+            launch = [each(*types, **self.arguments) for each in (own.blocks, own.shared_bytes)]
+            result = str(self.infer(*types))
+        except Exception:  # planning reports it with the node, unless it drops the node
+            return None
+        return repr((super().fingerprint(sizes), self.options, own.threads, launch, result))
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether `repr` shows all that a template can find in `value`."""
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_literal, value.items() if isinstance(value, dict) else value))
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
 
 
 class CustomGradient(CustomOp, Copy):  # type: ignore[override]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from graphc.runtime import cache
 
 
 @dataclass(frozen=True)
-class AutotuneCache(Mapping[str, str]):
+class AutotuneCache:
     """Each GEMM's fastest tile, in a file. One that is damaged names no tile, and is ignored."""
 
     card: Card
@@ -21,17 +21,13 @@ class AutotuneCache(Mapping[str, str]):
     def _directory(self) -> Path:
         return cache.directory() / f"tuned-{self.card.arch}-{self.card.multiprocessors}"
 
-    def __getitem__(self, fingerprint: str) -> str:
-        try:
-            return (self._directory / fingerprint).read_text(errors="replace")
-        except OSError:
-            raise KeyError(fingerprint) from None
-
-    def __iter__(self) -> Iterator[str]:
-        return (path.name for path in self._directory.glob("*"))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    def snapshot(self) -> dict[str, str]:
+        """Return the tile for each fingerprint, as of now. Other processes may be tuning."""
+        tiles = {}
+        for path in sorted(self._directory.glob("[!.]*")):
+            with suppress(OSError):
+                tiles[path.name] = path.read_text(errors="replace")
+        return tiles
 
     def remember(self, fingerprint: str, tile: str) -> None:
         with replacing(self._directory / fingerprint) as scratch:

@@ -18,5 +18,5 @@ def target_of(context: Context, reserved: int = 0) -> Target:
         raise Error(f"the memory_limit of {context} must be a number of bytes, not {limit!r}")
     card = replace(context.card, multiprocessors=context.card.multiprocessors - reserved)
     speed = Speed.of_gpu(card) if context.runs_cuda else HOST_SPEED
-    tuned = AutotuneCache(card) if context.runs_cuda else None
+    tuned = AutotuneCache(card).snapshot() if context.runs_cuda else None
     return Target(context.name, card, speed, context.memory, context.memory_limit, tuned)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from graphc.artifact import (
     MAIN_STREAM,
@@ -18,6 +19,7 @@ from graphc.artifact import (
     Exchange,
     Queue,
     Region,
+    Schedule,
     Step,
     Transfer,
     Use,
@@ -29,9 +31,10 @@ from graphc.schedule.streams import VectorClocks
 _LARGE_BYTES = 1 << 20  # from one rank to all. Fewer take about as long as starting a round.
 _MAIN, _ASIDE = Queue(0, MAIN_STREAM), Queue(0, TRANSFER_STREAM)
 _ELSEWHERE = Region(Use.INPUT, "another rank's", 0, 0)  # keeps the numbers; no call supplies it
+_S = TypeVar("_S", bound=Schedule)
 
 
-def rank_plan(plan: Plan, rank: int) -> Plan:
+def rank_plan(plan: _S, rank: int) -> _S:
     """Return what one rank does of a plan, as a plan for one context."""
 
     def local(binding: Binding) -> Binding:
@@ -41,7 +44,6 @@ def rank_plan(plan: Plan, rank: int) -> Plan:
     result = replace(
         plan,
         contexts=(plan.contexts[rank],),
-        targets=(plan.targets[rank],),
         steps=tuple(_on_streams(list(_steps_of(plan, rank)))),
         regions=tuple(
             x._replace(context=0) if x.context == rank else _ELSEWHERE for x in plan.regions
@@ -53,12 +55,14 @@ def rank_plan(plan: Plan, rank: int) -> Plan:
         flags=tuple(map(local, plan.flags)),
         constants={n: x for n, x in plan.constants.items() if plan.regions[n].context == rank},
     )
+    if isinstance(result, Plan):
+        result = replace(result, targets=(result.targets[rank],))
     race = find_race(result)
     assert race is None, race
     return result
 
 
-def messages(plan: Plan) -> list[tuple[int, int, int, int]]:
+def messages(plan: Schedule) -> list[tuple[int, int, int, int]]:
     """Return each transfer's round, source, destination and size, which all ranks must agree on."""
     return [
         (round_, plan.source_of(step), step.queue.context, step.reads[0].nbytes)
@@ -67,7 +71,7 @@ def messages(plan: Plan) -> list[tuple[int, int, int, int]]:
     ]
 
 
-def _with_rounds(plan: Plan) -> Iterator[tuple[int, Step]]:
+def _with_rounds(plan: Schedule) -> Iterator[tuple[int, Step]]:
     """Yield each transfer with its round, and each other step with the last round before it.
 
     A small transfer takes the earliest round that it can, so that there are few. A large one joins
@@ -84,7 +88,7 @@ def _with_rounds(plan: Plan) -> Iterator[tuple[int, Step]]:
         if not isinstance(step, Transfer):
             rank = step.queue.context
             round_ = reached[rank] = max(reached[rank], round_)
-        elif step.reads[0].nbytes * len(plan.targets) < _LARGE_BYTES:
+        elif step.reads[0].nbytes * len(plan.contexts) < _LARGE_BYTES:
             round_ += 1
         else:
             rank = plan.source_of(step)
@@ -97,7 +101,7 @@ def _with_rounds(plan: Plan) -> Iterator[tuple[int, Step]]:
         yield round_, step
 
 
-def _steps_of(plan: Plan, rank: int) -> Iterator[Step]:
+def _steps_of(plan: Schedule, rank: int) -> Iterator[Step]:
     rounds: dict[int, list[Step]] = defaultdict(list)
     for round_, step in _with_rounds(plan):
         rounds[round_].append(step)

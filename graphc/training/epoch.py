@@ -58,6 +58,6 @@ def collected(calls: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, np.ndar
 def _steps_a_call(step: Program, data: Dataset, batch: int) -> int:
     shapes = {name: (min(batch, data.rows), *x.shape[1:]) for name, x in data.columns.items()}
     shapes |= {name: x.shape for name, x in data.fixed.items()}
-    seconds = step.plan(**step.sizes_of(shapes)).predicted_seconds
+    seconds = step.predicted_seconds(step.sizes_of(shapes))
     nbytes = data.row_bytes * batch
     return max(int(min(_SECONDS_A_CALL / max(seconds, 1e-6), _BYTES_A_CALL / max(nbytes, 1))), 1)

@@ -1,6 +1,8 @@
 """The ways in which a batch of scripts is compiled and run."""
 
+import os
 import random
+import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from unittest import mock
@@ -9,6 +11,7 @@ from graphc.card import Card
 from graphc.kernels.gemm import lowering as engines
 from graphc.kernels.gemm.ops import Engine
 from graphc.loops import watchdog
+from graphc.model import plan_cache
 from graphc.runtime.host import HostContext
 from tests.schedule.ways import WAYS, running_loops
 
@@ -93,12 +96,30 @@ class Trial:
                 for constant, value in _LOWERED[name].items():
                     stack.enter_context(mock.patch(f"graphc.{constant}", value))
             stack.enter_context(running_loops(self.way))
+            stack.enter_context(_through_the_plan_cache())
             if self.card:
                 stack.enter_context(mock.patch.object(HostContext, "card", _CARDS[self.card]))
                 stack.enter_context(mock.patch.object(watchdog, "LONGEST_SECONDS", 2.5e-9))
             if self.engine:
                 stack.enter_context(_preferring(Engine[self.engine]))
             yield
+
+
+@contextmanager
+def _through_the_plan_cache():
+    """Every artifact is stored, and read back. Its key is new, since the compiler is patched."""
+
+    def twice(stored):
+        once(stored)
+        return once(stored)
+
+    once = plan_cache.StoredPlan.artifact
+    with (
+        mock.patch.dict(os.environ, {plan_cache.SWITCH: "1"}),
+        mock.patch.object(plan_cache, "_VERSIONS", uuid.uuid4().hex),
+        mock.patch.object(plan_cache.StoredPlan, "artifact", twice),
+    ):
+        yield
 
 
 def _preferring(engine):

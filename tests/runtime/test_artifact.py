@@ -127,7 +127,7 @@ def test_an_artifact_updates_a_graph_and_reports_its_faults():
     (program, inputs), (twin, _) = training_step(), training_step()
     artifact, store = Artifact.from_data(*stored(twin, inputs)), twin.graph.store
     assert FAULT_FLAG in artifact.updated
-    loaded, scratch = LoadedPlan(artifact, twin.contexts, store), ScratchPool()
+    loaded, scratch = LoadedPlan(artifact, twin.contexts, store, twin.plan), ScratchPool()
     for _ in range(2):
         with store.lock:
             _, y = loaded.run(inputs, scratch)
@@ -140,7 +140,7 @@ def test_cpu_refuses_an_artifact():
     program, inputs = training_step("cpu")
     artifact = Artifact.from_data(*stored(program, inputs))
     with pytest.raises(graphc.Error, match="an artifact has only their CUDA"):
-        LoadedPlan(artifact, program.contexts, program.graph.store)
+        LoadedPlan(artifact, program.contexts, program.graph.store, program.plan)
 
 
 def test_planning_and_running_on_cpu_render_no_cuda():

@@ -90,7 +90,21 @@ def test_the_limit_evicts_what_was_used_longest_ago_and_nothing_foreign(folder, 
     (abandoned := folder / ".0123abcd.ef.partial").touch()
     assert [key for key in "abcadacb" if is_built(key)] == list("abcdb")
     assert (foreign.exists(), abandoned.exists()) == (True, False)
-    assert dict(AutotuneCache(H100)) == {"product": "tile"}
+    assert AutotuneCache(H100).snapshot() == {"product": "tile"}
+
+
+def test_an_entry_too_large_for_the_cache_evicts_nothing(folder, monkeypatch):
+    monkeypatch.setenv("GRAPHC_CACHE_MIB", "1")
+    cache.remember(["small"], lambda: b"old")
+    assert cache.remember(["large"], lambda: bytes(2 << 20)) == bytes(2 << 20)
+    assert cache.remember(["small"], lambda: b"new") == b"old"
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_small_entries_cannot_make_the_folder_long(folder, monkeypatch):
+    monkeypatch.setenv("GRAPHC_CACHE_MIB", "1")
+    cache.write({cache.name_of([str(number)]): b"." for number in range(40)})
+    assert len(list(folder.iterdir())) == 16
 
 
 def test_a_limit_must_be_a_number(monkeypatch):

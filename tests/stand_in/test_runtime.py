@@ -1,6 +1,7 @@
 """runtime/cuda, with the real PyCUDA and cuda-bindings on a stand-in driver. No kernel runs."""
 
 import gc
+import re
 import threading
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import graphc
 from benchmarks import models
 from graphc import nn
-from graphc.runtime.cuda import interop
+from graphc.runtime.cuda import compiler, interop
 from tests.helpers import normal
 from tests.schedule.test_loops import invented_cell, persistent_in
 
@@ -270,3 +271,30 @@ def test_a_host_without_pinned_memory_is_an_error_that_passes(driver):
     with pytest.raises(graphc.Error, match="cuMemHostAlloc failed"):
         graphc.array(normal(8), on="cuda:0")
     np.testing.assert_array_equal(graphc.array(normal(8), on="cuda:0"), normal(8))
+
+
+@machine("12.4", "a100")
+def test_a_program_compiles_only_the_kernels_that_no_other_has(driver, tmp_path, monkeypatch):
+    def counting(source, *arguments):
+        compiled.extend(re.findall(r"__global__ .* (\w+)\(", source))
+        return real(source, *arguments)
+
+    def run(*functions):
+        g = graphc.Graph()
+        outputs = [f(g.input(f.__name__, (1024, 2048 + len(f.__name__)))) for f in functions]
+        program, before = graphc.compile(outputs, on="cuda:0"), len(driver.calls())
+        compiled.clear()
+        program(zeros_for(program))[0].sync()
+        launches = [call for call in driver.calls()[before:] if call.name == "kernel"]
+        return sorted(compiled), sorted(call.arguments[0] for call in launches)
+
+    real, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", counting)
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    assert run(graphc.tanh, graphc.exp) == (["exp_k1", "tanh_k0"],) * 2
+    assert run(graphc.exp, graphc.floor) == (["floor_k1"], ["exp_k1", "floor_k1"])
+    assert run(graphc.floor, graphc.tanh, graphc.exp) == ([], ["exp_k1", "floor_k1", "tanh_k0"])
+    for path in tmp_path.iterdir():
+        if path.read_bytes()[32:36] == b"\x7fELF":
+            path.unlink()  # as if evicted before the entries that point to it
+    assert run(graphc.exp) == (["exp_k0"],) * 2

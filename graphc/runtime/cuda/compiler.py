@@ -1,13 +1,19 @@
-"""Compiling kernels with PyCUDA: a few modules, in parallel, through the disk cache."""
+"""Compiling kernels with PyCUDA: those that the cache lacks, as a few modules in parallel.
+
+The cache has an entry for each module's cubin, and one for each kernel that says where it lies.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from graphc.artifact import GlobalFunction
 from graphc.codegen import templates
@@ -15,36 +21,79 @@ from graphc.errors import Error
 from graphc.runtime import cache
 from graphc.runtime.cuda import driver, machine, nvcc
 
-# Starting nvcc costs as much as a kernel or two. The count is fixed, so that a cache made on one
-# machine serves another.
-_MOST_MODULES = 16
+_MOST_MODULES = 16  # since starting nvcc costs as much as a kernel or two
 
 
-def compile_modules(
-    functions: Sequence[GlobalFunction], arch: str
-) -> list[tuple[Sequence[GlobalFunction], bytes]]:
-    """Return cubins, each with the functions that it holds."""
-    modules = _balanced(functions)
+class Module(NamedTuple):
+    """A cubin, and the functions to take from it, each with its symbol there."""
+
+    cubin: bytes
+    functions: Sequence[tuple[GlobalFunction, str]]
+
+
+class _Location(NamedTuple):
+    cubin: bytes
+    symbol: str  # which has the kernel's number in the plan that it was compiled for
+
+
+def compile_modules(functions: Sequence[GlobalFunction], arch: str) -> list[Module]:
+    """Return modules that hold all these functions."""
     compiler = nvcc.choose(arch, machine.driver_release())
     if any(function.tensor_maps for function in functions) and (
         slow := nvcc.slowness(compiler, arch)
     ):
         warnings.warn(str(slow), stacklevel=1)
     key = [arch, templates.digest(), compiler.version]
-
-    def cubin(module: Sequence[GlobalFunction]) -> bytes:
-        source, flags = "\n".join(function.source for function in module), flags_for(module)
-        build = functools.partial(_compile, source, compiler.path, flags, arch)
-        return cache.remember([source, *flags, *key], build)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(zip(modules, pool.map(cubin, modules), strict=True))
+    names = {x: cache.name_of([_unnumbered(x), *flags_for([x]), *key]) for x in functions}
+    locations = dict(_cached(list(names.values())))
+    missing = {name: function for function, name in names.items() if name not in locations}
+    locations |= _compiled(missing, compiler.path, arch)
+    modules = defaultdict(list)
+    for function, name in names.items():
+        modules[locations[name].cubin].append((function, locations[name].symbol))
+    return [Module(*each) for each in modules.items()]
 
 
 def flags_for(functions: Sequence[GlobalFunction]) -> list[str]:
     """Return nvcc's flags. Only a user's CUDA may need anything in cuda_runtime.h."""
     has_user_code = any(function.has_user_code for function in functions)
     return [*nvcc.FLAGS, *[nvcc.WITHOUT_RUNTIME_HEADER] * (not has_user_code)]
+
+
+def _unnumbered(function: GlobalFunction) -> str:
+    """Return the source without the kernel's number, which differs from plan to plan."""
+    number = function.name.rpartition("_k")[2]
+    return re.sub(rf"_k{number}(?=\b|_fusion\d+\()", "_k#", function.source)
+
+
+def _cached(names: Sequence[str]) -> Iterator[tuple[str, _Location]]:
+    """Yield each of these kernels that the cache has."""
+    read_cubin = functools.cache(cache.read)
+    for name in names:
+        if entry := cache.read(name):
+            module, symbol = entry.decode().split()
+            if cubin := read_cubin(module):
+                yield name, _Location(cubin, symbol)
+
+
+def _compiled(
+    functions: Mapping[str, GlobalFunction], compiler: str, arch: str
+) -> dict[str, _Location]:
+    """Compile these kernels, and cache each under its key."""
+    names = {function: name for name, function in functions.items()}
+
+    def build(module: Sequence[GlobalFunction]) -> dict[str, _Location]:
+        source = "\n".join(function.source for function in module)
+        cubin = _compile(source, compiler, flags_for(module), arch)
+        own = cache.name_of([source, *map(names.__getitem__, module)])
+        cache.write({own: cubin} | {names[x]: f"{own} {x.name}".encode() for x in module})
+        return {names[function]: _Location(cubin, function.name) for function in module}
+
+    # Apart, so that a user's macro cannot reach a kernel that other programs will share.
+    groups = ([x for x in names if x.has_user_code == each] for each in (True, False))
+    modules = [module for group in groups for module in _balanced(group)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return {name: x for built in pool.map(build, modules) for name, x in built.items()}
 
 
 def _balanced(functions: Sequence[GlobalFunction]) -> list[list[GlobalFunction]]:

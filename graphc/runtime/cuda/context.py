@@ -151,12 +151,12 @@ class CudaContext(Context):
 
     def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
         steps = (step for submission in submissions for step in submission.values())
-        cubins = compile_modules(schedule.functions_of(steps), self.card.arch)
+        modules = compile_modules(schedule.functions_of(steps), self.card.arch)
         if self.free_bytes() < _ROOM_FOR_KERNELS:
             self._trim_the_card()
         with self._lock, self._current:
             self._destroy_retired()
-            functions = load_functions(cubins)
+            functions = load_functions(modules)
             graphs = [
                 Lease(CudaGraph(submission, functions), self._retired) for submission in submissions
             ]

@@ -10,6 +10,7 @@ import numpy as np
 from graphc.artifact import GlobalFunction, TensorMap
 from graphc.ir.dtypes import as_dtype
 from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.compiler import Module
 from graphc.runtime.cuda.driver import checked
 
 _BOX_ROWS, _ROW_BYTES = 64, 128  # see templates/include/hopper.cuh
@@ -19,11 +20,11 @@ _DATA_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "TFLOAT3
 
 
 class LoadedFunction:
-    def __init__(self, spec: GlobalFunction, module: Any) -> None:
+    def __init__(self, spec: GlobalFunction, module: Any, symbol: str) -> None:
         nbytes = argument_bytes(spec)
         self.spec, self._blank = spec, bytes(nbytes)
         self._module = module  # PyCUDA's own hold on it does not survive the interpreter's exit
-        self._function = module.get_function(spec.name).prepare(f"{nbytes}s")
+        self._function = module.get_function(symbol).prepare(f"{nbytes}s")
         attribute = driver.load().pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
         self._function.set_attribute(attribute, spec.shared_bytes)
         self._handle = self._find_handle() if spec.is_cooperative else None
@@ -58,14 +59,12 @@ class LoadedFunction:
         )
 
 
-def load_functions(
-    cubins: Sequence[tuple[Sequence[GlobalFunction], bytes]],
-) -> dict[str, LoadedFunction]:
+def load_functions(modules: Sequence[Module]) -> dict[str, LoadedFunction]:
     functions = {}
-    for specs, cubin in cubins:
+    for cubin, wanted in modules:
         module = driver.load().pycuda.module_from_buffer(cubin)
-        for spec in specs:
-            functions[spec.name] = LoadedFunction(spec, module)
+        for spec, symbol in wanted:
+            functions[spec.name] = LoadedFunction(spec, module, symbol)
     return functions
 
 
