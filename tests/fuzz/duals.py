@@ -119,7 +119,9 @@ def judge_jvp(output, found, values, tangents, leaves, trial):
     with np.errstate(all="ignore"):
         plain = _Evaluation(dag, leaves, trial, {})
         actual, *given = (x.value for x in plain.of([x.node for x in (found, *tangents)]))
-        directions = {x.node: tangent for x, tangent in zip(values, given, strict=True)}
+        directions = {}
+        for x, tangent in zip(values, given, strict=True):  # a value may be listed twice
+            directions[x.node] = directions.get(x.node, 0) + tangent
         forward = _Evaluation(dag, leaves, trial, directions)
         expected = forward.of([output.node])[0].moved
         if forward.is_wild or not np.isfinite(expected).all():

@@ -5,6 +5,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from tests.fuzz.checking import assert_agrees
+from tests.fuzz.trials import Trial
 from tests.helpers import assert_close, evaluate
 
 
@@ -65,3 +67,8 @@ def test_a_split_scatter_adds_to_a_whole_minimum():
 
     arrays = np.float32([[5, 2], [3, 4]]), np.int32([0, 1, 1, 0, 1]), np.ones(5, "float32")
     np.testing.assert_array_equal(evaluate(apply, *arrays, on="cpu/2"), [5, 5])
+
+
+def test_the_oracle_adds_the_tangents_of_a_value_that_is_listed_twice():
+    leaves = "".join(f"{name} = given('${name}', (4,), 'float32', 'halves')\n" for name in "xst")
+    assert_agrees("cpu", Trial(), g=f"{leaves}output(jvp(x * x, [x, x], [s, t]))")
