@@ -24,6 +24,7 @@ from graphc.model.graph import Graph
 from graphc.ops.core import Value
 from graphc.ops.params import selected_params
 from graphc.optim.settings import checked_number
+from graphc.runtime.progress import shown_as
 from graphc.trees import leaves
 
 FORMAT = 1
@@ -42,6 +43,7 @@ class _BoundedGraph(Graph):
         return super().apply(op, *operands)
 
 
+@shown_as("reading the model")
 @typed
 def load(
     path: str | os.PathLike[str],

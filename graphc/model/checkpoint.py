@@ -5,7 +5,6 @@ Params keep their names in the safetensors file, so other tools can read it.
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ from graphc.errors import Error
 from graphc.files import as_path, replacing
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.ir.site import warn
 from graphc.ir.state import EMA, EMA_STEPS, Role, owner_of, slot_name
 from graphc.ir.types import TensorType
 from graphc.model import tensor_file, weights
@@ -200,10 +200,10 @@ def _warn_of_what_is_left(
             f"nothing in {found.name} matches the graph, so its params are as they were."
             " Give the tensors the params' names, shapes and types:"
         )
-        warnings.warn(_listing(title, problems), stacklevel=4)
+        warn(_listing(title, problems))
     elif foreign:
         title = f"not loaded from {found.name}; convert these to a type that graphc has:"
-        warnings.warn(_listing(title, foreign), stacklevel=4)
+        warn(_listing(title, foreign))
 
 
 def _listing(title: str, problems: Mapping[str, str]) -> str:

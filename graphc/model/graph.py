@@ -19,6 +19,7 @@ from graphc.ops.params import selected_params
 from graphc.public import Public
 from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
+from graphc.runtime.progress import shown_as
 
 _Weights = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -52,6 +53,7 @@ class Graph(Builder, Closing, Public):
         self.train_options: dict[str, Any] = {}  # a model file's defaults for `graphc.train`
         self.programs: weakref.WeakSet[_Compiled] = weakref.WeakSet()
 
+    @shown_as("saving")
     def save(self, path: str | os.PathLike[str], *, params: Any = None) -> None:
         """Write the params, the optimizer state and the random state, as safetensors.
 
@@ -61,6 +63,7 @@ class Graph(Builder, Closing, Public):
         names = checkpoint.saved_types(self.store, selected_params(self, params))
         checkpoint.save(self.store, path, names=names)
 
+    @shown_as("restoring")
     def restore(
         self,
         path: _Weights | Sequence[_Weights],

@@ -20,6 +20,7 @@ from graphc.pipeline import make_plan
 from graphc.runtime import autotune
 from graphc.runtime.array import Array
 from graphc.runtime.context import Context
+from graphc.runtime.progress import shown_as
 from graphc.runtime.stacking import stacked
 from graphc.runtime.targets import target_of
 from graphc.schedule.cost import Target
@@ -88,6 +89,7 @@ class Runner:
         setting, targets = self._setting_of(sizes, (), None), self.targets
         return self._stored(setting, targets, self._plan).predicted_seconds()
 
+    @shown_as("tuning")
     def tune(self, sizes: Mapping[str, int]) -> None:
         with self._store.lock:
             self._autotune(self.plan(sizes))
@@ -105,6 +107,7 @@ class Runner:
     def _run_each(self, steps: Sequence[Inputs]) -> list[list[Array]]:
         return list(map(self.run, steps))
 
+    @shown_as("compiling")
     def _load(self, inputs: Inputs, repetition: Repetition | None) -> LoadedPlan:
         setting = self._setting_of_call(inputs, repetition)
         targets = self._targets_of(setting)
@@ -122,6 +125,7 @@ class Runner:
         computation = self._signature.computation
         return StoredPlan(computation, setting, targets, lambda: make(setting, targets))
 
+    @shown_as("planning")
     def _plan(self, setting: Setting, targets: Sequence[Target]) -> Plan:
         with self._store.lock:
             return self._plans.plan(self._signature.computation, setting, targets)

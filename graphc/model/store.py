@@ -23,6 +23,7 @@ from graphc.runtime import forks, registry
 from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
 from graphc.runtime.interrupts import entry_point
+from graphc.runtime.progress import shown_as
 from graphc.runtime.worker import Future, Worker
 
 _BINDINGS_KEPT = 16
@@ -82,7 +83,7 @@ class Store:
     def bind(self, needs: StateNeeds) -> list[Buffer]:
         """Return the state's buffers for one call, in the order of `needs`."""
         if needs not in self._bound:
-            buffers = [buffer for need in needs.items for buffer in self._bind(*need)]
+            buffers = self._bind_all(needs)
             if len(self._bound) == _BINDINGS_KEPT:
                 self._bound.clear()
             self._bound[needs] = buffers
@@ -94,6 +95,10 @@ class Store:
         for name in names:
             if name not in self._held and name not in self._drawn:
                 self._drawn[name] = worker.submit(self.variables[name].initial)
+
+    @shown_as("setting up the params")
+    def _bind_all(self, needs: StateNeeds) -> list[Buffer]:
+        return [buffer for need in needs.items for buffer in self._bind(*need)]
 
     def _bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
         held = self._held.get(name) or self._hold(name, self._initial(name), spread)

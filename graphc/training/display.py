@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from graphc.runtime import progress
 from graphc.runtime.context import Closing
 
 _SECONDS_A_FRAME = 0.2
@@ -38,6 +39,7 @@ class Display(Closing):
         self._lock, self._is_closed = threading.RLock(), threading.Event()
         self._clock = threading.Thread(target=self._tick, daemon=True)
         self._clock.start()
+        progress.other_displays.add(self)
 
     @contextmanager
     def busy_with(self, activity: str) -> Iterator[None]:
@@ -67,6 +69,7 @@ class Display(Closing):
         self._write(f"{text}\n")
 
     def close(self) -> None:
+        progress.other_displays.discard(self)
         self._is_closed.set()
         self._clock.join()
         if self._is_terminal:

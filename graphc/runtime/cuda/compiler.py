@@ -12,13 +12,13 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple
 
 from graphc.artifact import GlobalFunction
 from graphc.codegen import templates
 from graphc.errors import Error
-from graphc.runtime import cache
+from graphc.runtime import cache, progress
 from graphc.runtime.cuda import driver, machine, nvcc
 
 _MOST_MODULES = 16  # since starting nvcc costs as much as a kernel or two
@@ -92,8 +92,12 @@ def _compiled(
     # Apart, so that a user's macro cannot reach a kernel that other programs will share.
     groups = ([x for x in names if x.has_user_code == each] for each in (True, False))
     modules = [module for group in groups for module in _balanced(group)]
+    locations: dict[str, _Location] = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return {name: x for built in pool.map(build, modules) for name, x in built.items()}
+        for future in as_completed([pool.submit(build, module) for module in modules]):
+            locations |= future.result()
+            progress.report(f"compiled {len(locations)} of {len(functions)} kernels")
+    return locations
 
 
 def _balanced(functions: Sequence[GlobalFunction]) -> list[list[GlobalFunction]]:
