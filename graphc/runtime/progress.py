@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _QUIET_SECONDS = 2.0
 _SECONDS_A_FRAME = 0.2
 _ERASE_LINE = "\r\x1b[K"
