@@ -1,34 +1,22 @@
-"""python -m benchmarks [NAME...] [--other-sizes] [--json FILE]"""
+"""python -m benchmarks [NAME...] [--other-sizes] [--jobs N] [--json FILE]"""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 import json
-import pkgutil
 import subprocess
 import sys
 import traceback
+from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import graphc
 from benchmarks.measure import GPU, Comparison
+from benchmarks.running import outcomes
 from benchmarks.workloads import WORKLOADS
-
-
-def run(name: str, other_sizes: bool) -> list[Comparison]:
-    workload, cases = WORKLOADS[name], []
-    compare = pkgutil.resolve_name(f"benchmarks.{workload.function}")
-    for sizes in workload.other_cases if other_sizes else workload.cases:
-        cases.append(case := compare(*sizes))
-        times = f"{case.ours * 1e6:12.2f} us {case.peers[case.fastest_peer] * 1e6:12.2f} us"
-        print(
-            f"{name:17} {case.case:32} {case.ratio:5.2f}x {times}  {case.fastest_peer}", flush=True
-        )
-        graphc.contexts(GPU)[0].close()
-    return cases
 
 
 def commit() -> str | None:
@@ -50,6 +38,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(WORKLOADS))
     parser.add_argument("--other-sizes", action="store_true", help="odd ones among them")
+    parser.add_argument("--jobs", type=int, default=1, help="cases that compile at once")
     parser.add_argument("--json", type=Path, metavar="FILE")
     options = parser.parse_args()
     if strays := [name for name in options.names if name not in WORKLOADS]:
@@ -61,13 +50,12 @@ def main() -> int:
         parser.error(f"the benchmarks need a GPU, PyTorch and JAX: {error}")
     print(f"{device}; the ratio is the fastest peer's time over ours")
     setting = {"device": device, "commit": commit(), "versions": versions}
-    results, failed = {}, []
-    for name in options.names or WORKLOADS:
-        try:
-            if cases := run(name, options.other_sizes):
-                results[name] = cases
-        except Exception:  # the other workloads' figures are still worth having
-            traceback.print_exc()
+    results, failed = defaultdict(list), []
+    for name, outcome in outcomes(options.names or WORKLOADS, options.other_sizes, options.jobs):
+        if (error := outcome.exception()) is None:
+            results[name].append(outcome.result())
+        else:  # the other workloads' figures are still worth having
+            traceback.print_exception(error)
             failed.append(name)
         if options.json:  # as it grows, so that an interrupted run leaves its figures
             report = setting | figures(results) | {"failed": failed}

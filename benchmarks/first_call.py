@@ -17,11 +17,13 @@ import numpy as np
 import graphc
 from benchmarks import models
 from benchmarks.measure import GPU, Comparison
+from benchmarks.turns import take_turn
 
 _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def first_call(model: str) -> Comparison:
+    take_turn()
     ours, theirs = (_in_fresh_process(f"{side}_{model}") for side in ("our", "torch"))
     return Comparison(model, ours, {"torch.compile": theirs})
 

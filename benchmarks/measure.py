@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+import graphc
+from benchmarks.turns import take_turn
 
 GPU = "cuda:0"
 _ROUNDS = 6  # the first is a warm-up
@@ -38,6 +41,7 @@ def seconds(
 ) -> float:
     """The median wall time of one step, where a call makes `steps` of them."""
     wait(call())
+    take_turn()
     times = []
     for _ in range(_ROUNDS):
         start = time.perf_counter()
@@ -50,6 +54,10 @@ def seconds(
 
 def our_seconds(call: Callable[[], Any], calls: int = 20, steps: int = 1) -> float:
     return seconds(call, lambda result: result.sync(), calls, steps)
+
+
+def on_gpu(data: Mapping[str, np.ndarray]) -> dict[str, graphc.Array]:
+    return {name: graphc.array(x, on=GPU) for name, x in data.items()}
 
 
 def check(case: str, actual: Any, expected: Any, tolerance: float) -> None:

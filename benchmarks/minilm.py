@@ -90,6 +90,9 @@ def minilm(batch: int, tokens: int) -> Comparison:
     case, theirs = f"batch {batch}, {tokens} tokens", [x.cuda() for x in sentences(batch, tokens)]
     ours = {name: graphc.array(x.cpu(), on=GPU) for name, x in zip(INPUTS, theirs, strict=True)}
     check(case, program(ours), peers.to_numpy(reference(*theirs)), 1e-5)
+    replay = peers.frozen(encoder, *theirs)
+    times = peers.torch_modes(lambda: encoder(*theirs)) | {
+        peers.FROZEN: peers.torch_seconds(replay)
+    }
     our_time = our_seconds(lambda: program(ours))
-    times = peers.torch_modes(lambda: encoder(*theirs))
     return Comparison(case, our_time, times, program.plan(batch=batch, tokens=tokens).peak_bytes)

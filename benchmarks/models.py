@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import graphc
+from benchmarks.networks import Data, inputs_like, normal
 from examples.gpt2 import GPT2
 from examples.resnet import with_weights
 from graphc import nn, optim
@@ -69,6 +70,36 @@ def reservoir(on: Any, steps: int, inputs: int, units: int) -> graphc.Program:
 def lstm(on: Any, batch: int, steps: int, units: int) -> graphc.Program:
     x = graphc.Graph().input("x", (batch, steps, units), "float16")
     return graphc.compile(nn.lstm(x, hidden_size=units, name="lstm"), on=on)
+
+
+def lstm_step(on: Any, batch: int, steps: int, units: int) -> graphc.Program:
+    x = graphc.Graph().input("x", (batch, steps, units), "float16")
+    y, _ = nn.lstm(x, hidden_size=units, num_layers=2, name="lstm")
+    loss = graphc.mean(y.astype("float32") ** 2)
+    return graphc.compile(loss, updates=optim.SGD(0.1).minimize(loss), on=on)
+
+
+def selective_scan_data(steps: int, batch: int, channels: int, states: int) -> Data:
+    (u, dt), (b, c) = normal(2, steps, batch, channels), normal(2, steps, batch, states, seed=1)
+    return {"u": u, "dt": abs(dt) / 10, "a": -abs(normal(channels, states, seed=2)), "b": b, "c": c}
+
+
+def selective_scan_loss(exp: Any, scan: Any, start: Any, **x: Any) -> Any:
+    """Run Mamba's recurrence with the `exp` and `scan` of either side."""
+
+    def step(h: Any, slices: Any) -> Any:
+        u, dt, b, c = slices
+        h = exp(dt[..., None] * x["a"]) * h + (dt * u)[..., None] * b[:, None]
+        return h, (h * c[:, None]).sum(-1)
+
+    return (scan(step, start, (x["u"], x["dt"], x["b"], x["c"]))[1] ** 2).mean()
+
+
+def selective_scan_gradients(on: Any, data: Data) -> graphc.Program:
+    x = inputs_like(g := graphc.Graph(), data)
+    start = g.zeros((*data["u"].shape[1:], data["a"].shape[1]))
+    loss = selective_scan_loss(graphc.exp, graphc.scan, start, **x)
+    return graphc.compile(graphc.grad(loss, list(x.values())), on=on)
 
 
 def embedding_step(

@@ -10,10 +10,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from torch._inductor import config as inductor
 
 from benchmarks.measure import seconds
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card is shared with PyTorch and us
+
+FROZEN = "torch.compile, frozen, in a CUDA graph"
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -21,6 +24,15 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()
+
+
+def to_torch(array: np.ndarray, device: str) -> torch.Tensor:
+    """Return a copy as a tensor. Indices become int64, which PyTorch's losses insist on."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.tensor(array.view(np.int16), device=device).view(torch.bfloat16)
+    return torch.tensor(
+        array, device=device, dtype=torch.int64 if array.dtype == np.int32 else None
+    )
 
 
 def torch_seconds(call: Callable[[], Any], calls: int = 20, steps: int = 1) -> float:
@@ -39,13 +51,22 @@ def in_cuda_graph(call: Callable[[], Any]) -> Callable[[], None]:
     return graph.replay
 
 
+def frozen(model: torch.nn.Module, *inputs: torch.Tensor) -> Callable[[], None]:
+    """Return inference with the weights as constants, which Inductor folds and lays out anew."""
+    torch.compiler.reset()
+    with inductor.patch(freezing=True), torch.no_grad():
+        compiled = torch.compile(model, dynamic=False)
+        return in_cuda_graph(lambda: compiled(*inputs))
+
+
 def torch_modes(call: Callable[[], Any], calls: int = 20) -> dict[str, float]:
     torch.compiler.reset()  # or many sizes of one function would meet its limit on recompiling
     compiled = torch.compile(call, dynamic=False)
+    replay = in_cuda_graph(compiled)
     return {
         "torch eager": torch_seconds(call, calls),
         "torch.compile": torch_seconds(compiled, calls),
-        "torch.compile in a CUDA graph": torch_seconds(in_cuda_graph(compiled), calls),
+        "torch.compile in a CUDA graph": torch_seconds(replay, calls),
     }
 
 

@@ -21,8 +21,9 @@ def resnet(batch: int, size: int) -> Comparison:
     expected = peers.to_numpy(model.double()(images[-1:].double()))
     check("resnet50", program(images=ours)[-1:], expected, 2e-2)
     model.to(torch.bfloat16)
+    replay = peers.frozen(model, images)
+    theirs = peers.torch_modes(lambda: model(images)) | {peers.FROZEN: peers.torch_seconds(replay)}
     our_time = our_seconds(lambda: program(images=ours))
-    theirs = peers.torch_modes(lambda: model(images))
     return Comparison(
         f"batch {batch}, {size} x {size}", our_time, theirs, program.plan().peak_bytes
     )

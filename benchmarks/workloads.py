@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from benchmarks.networks import Bert, GraphSage, Llama, Network, ResNet, UNet
+
 Case = tuple[Any, ...]
 
 
@@ -22,6 +24,14 @@ def _products(kind: str, shapes: list[Case], others: list[Case]) -> Workload:
 def _attention(with_gradients: bool) -> Workload:
     shapes = [(8, 12, 1024, 64), (4, 16, 4096, 128)], [(8, 12, 777, 64), (3, 10, 2500, 96)]
     return Workload("attention.attention", *([(x, with_gradients) for x in s] for s in shapes))
+
+
+def _training(network: Network, other: Network) -> Workload:
+    return Workload("training.training", [(network,)], [(other,)])
+
+
+def _image_model(name: str, other: str) -> Workload:
+    return Workload("imported.image_model", [(name, 64)], [(other, 50)])
 
 
 WORKLOADS = {
@@ -66,4 +76,21 @@ WORKLOADS = {
     "data_parallel": Workload(
         "scaling.data_parallel", [(2048, 16384)], [(1000, 10000), (3000, 7777)]
     ),
+    "onnx_convnext": _image_model("convnext_tiny", "convnext_nano"),
+    "onnx_mobilenetv3": _image_model("mobilenetv3_large_100", "efficientnet_b0"),
+    "onnx_vit": _image_model("vit_base_patch16_224", "deit_small_distilled_patch16_224"),
+    "onnx_bert": Workload("imported.text_model", [("bert", 16, 512)], [("electra", 50, 333)]),
+    "onnx_resnet50": _image_model("resnet50", "resnext50_32x4d"),
+    "bert_train": _training(Bert(), Bert(50, 333, 4, 512, 8)),
+    "resnet50_train": _training(ResNet(), ResNet(100, 160, (2, 2, 2, 2))),
+    "unet_train": _training(UNet(), UNet(30, 96, (64, 128, 192))),
+    "llama_train": _training(Llama(), Llama(5, 777, 4, 1536, 12, 2, 4000)),
+    "gnn_train": _training(GraphSage(), GraphSage(50_000, 2_000_000, (100, 100, 100, 7))),
+    "lstm_train": Workload("recurrent.lstm_train", [(32, 256, 512)], [(20, 100, 200)]),
+    "selective_scan_train": Workload(
+        "recurrent.selective_scan_train", [(1024, 8, 1024, 16)], [(777, 5, 1500, 8)]
+    ),
+    "llama_decode_1": Workload("decoding.decoding", [(1,)], []),
+    "llama_decode_16": Workload("decoding.decoding", [(16,)], [(5,)]),
+    "call_overhead": Workload("overhead.call_overhead", [(1024,)], []),
 }
