@@ -21,6 +21,7 @@ from graphc.ops.operation import located
 from graphc.ops.passing import Copy, where
 from graphc.ops.scan import Scan, ScanParts, finish_for_gradients
 from graphc.ops.tuples import GetTupleElement, element, producer_of
+from graphc.patterns.recognize import recognized, replaced_nodes
 
 
 class _Term(NamedTuple):
@@ -72,7 +73,8 @@ def _backpropagate(
         return {}
     graph, dag = values[0].graph, values[0].graph.dag
     ancestors = dag.back_to(stops, (x.node for x in terms))
-    affected = {value.node for value in values}
+    asked = {value.node for value in values}
+    affected = set(asked)
     for node in ancestors:
         if not affected.isdisjoint(dag.operands(node)):
             affected.add(node)
@@ -86,9 +88,26 @@ def _backpropagate(
     def is_wanted(value: Value) -> bool:
         return value.node in affected and value.dtype in dtypes.FLOATS
 
+    def through_pattern(out: Value, twins: Mapping[Value, Value], total: _Term) -> _Terms | None:
+        """Differentiate a composition's faster form, unless a gradient inside it is asked for."""
+        if (faster := recognized(twin := twins.get(out, out))) is None:
+            return None
+        originals = {each.node: x for x, each in twins.items()}
+        inside, sources = replaced_nodes(twin, faster)
+        inside = {originals[x].node if x in originals else x for x in inside} - {out.node}
+        if any(node in asked or node in stops for node in inside):
+            return None
+        pairs = ((graph.values[node], originals.get(node, graph.values[node])) for node in sources)
+        wanted = {seen: x for seen, x in pairs if is_wanted(x)}
+        found = _backpropagate(known, [(faster, total)], list(wanted), set(sources))
+        return [(wanted[seen], _Term(term, total.zeros)) for seen, term in found.items()]
+
     def through(out: Value, total: _Term) -> _Terms:
         nodes = None if is_in_scan(out) else region_of(out)
         twins = {} if nodes is None else again(nodes)
+        if (parts := through_pattern(out, twins, total)) is not None:
+            yield from parts
+            return
         producer = producer_of(out)
         seen = [twins.get(x, x) for x in (out, *producer.operands)]
         for slot, x in enumerate(producer.operands):

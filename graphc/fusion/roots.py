@@ -58,12 +58,14 @@ def choose_roots(computation: Computation) -> list[int]:
     take_buffers = (node for node in live if dag[node].op.takes_buffers)
     whole = {x for node in take_buffers for x in dag.operands(node)}
     written = {x for node in live if dag[node].op.writes_in_place for x in dag.operands(node)[1:]}
+    regenerated = _regenerated(dag, live)
     expressions: dict[int, _Expression] = {}
     roots = []
     for node in live:
         op = dag[node].op
         expression = _Expression.of(dag, node, [expressions[x] for x in set(dag.operands(node))])
         repeats = reads[node], len(destinations[node])
+        is_map = op.kind is Kind.MAP and node not in regenerated
         is_root = (
             node in results
             or node in crossing
@@ -71,7 +73,7 @@ def choose_roots(computation: Computation) -> list[int]:
             or (node in written and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
             or expression.size > _LARGEST_EXPRESSION
-            or (op.kind is Kind.MAP and not _can_repeat(computation, node, expression, *repeats))
+            or (is_map and not _can_repeat(computation, node, expression, *repeats))
         )
         if is_root and dag[node].type.count:
             roots.append(node)
@@ -117,6 +119,17 @@ def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set
             is_spread = op.kind is not Kind.ANCHOR and count > dag[operand].type.count
             if len(found[operand]) <= _MOST_DESTINATIONS:
                 found[operand] |= many if is_spread else own
+    return found
+
+
+def _regenerated(dag: Dag, live: list[int]) -> set[int]:
+    """Find the operands that their readers compute, and the maps of that size behind them."""
+    found: set[int] = set()
+    for node in reversed(live):
+        op, type_, operands = dag[node].op, dag[node].type, dag.operands(node)
+        found.update(op.regenerated(operands))
+        if node in found and op.kind in (Kind.MAP, Kind.VIEW):
+            found.update(x for x in operands if dag[x].type.count >= type_.count)
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -155,6 +155,10 @@ class Op:
     def rereads(self, slot: int) -> bool:
         """Whether tile after tile reads this operand, which must therefore be in memory."""
         return False
+
+    def regenerated(self, operands: Sequence[int]) -> Sequence[int]:
+        """Return the operands that are too large to store, and so are computed by each reader."""
+        return ()
 
     def is_free(self, *operands: Any, **_: Any) -> bool:
         """Whether, on these types, it is always better repeated in its readers than stored."""

@@ -9,18 +9,16 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
-from graphc.nn.layers import check_probability, dropout
+from graphc.nn.layers import check_probability
 from graphc.ops import promotion
-from graphc.ops.attention import FORWARD, Attention
+from graphc.ops.attention import FORWARD, ZEROS, Attention, attend
 from graphc.ops.core import Value
 from graphc.ops.creation import is_training
 from graphc.ops.elementwise import isinf, maximum, minimum
 from graphc.ops.indexing import checked_index
-from graphc.ops.movement import broadcast_to, repeat
 from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import where
-from graphc.ops.reduce import wide_float
-from graphc.ops.tuples import element
+from graphc.ops.random import uniform
 
 
 @operation
@@ -52,33 +50,32 @@ def attention(
     scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise Error(f"the scale must be a number, not {scale!r}")
-    masks = _bias(attn_mask, q, k), _lengths(lengths, q, k)
-    op = Attention(FORWARD, float(scale), bool(is_causal))
-    y = element(q.graph.apply(op, q, k, v, *masks), 0)
+    op = Attention(FORWARD, float(scale), bool(is_causal), ZEROS)
+    masks = _bias(attn_mask, q), _lengths(lengths, q, k)
     if not dropout_p:
-        return y
+        return attend(op, (q, k, v), *masks)
     check_probability(dropout_p, "dropout_p")
-    k, v = (repeat(wide_float(x), q.shape[1] // k.shape[1], 1) for x in (k, v))
-    dropped = dropout(op.weights(wide_float(q), k, *masks)[0], dropout_p) @ v
-    return where(is_training(q.graph), dropped.astype(y.dtype), y)
+    training, draws = is_training(q.graph), uniform(q.graph, (*q.shape[:3], k.shape[2]))
+    gain = q.graph.full((), 1 / (1 - dropout_p) if dropout_p < 1 else 0, dtypes.widened(q.dtype))
+    keep = where(training, draws >= dropout_p, True)
+    return attend(op, (q, k, v), *masks, keep=keep, gain=where(training, gain, 1))
 
 
-def _bias(mask: Operand, q: Value, k: Value) -> Value:
-    shape, wide = (*q.shape[:3], k.shape[2]), dtypes.widened(q.dtype)
+def _bias(mask: Operand, q: Value) -> Value | float:
     if mask is None:
-        return q.graph.zeros(shape, wide)
+        return 0.0
+    wide = dtypes.widened(q.dtype)
     if (mask := promotion.as_value(mask, q)).dtype in dtypes.INTEGERS:
         raise Error(f"the mask must be bool, or floats to be added, not {mask.dtype}")
     if mask.dtype == dtypes.BOOL:
-        mask = where(mask, q.graph.zeros((), wide), -math.inf)
-    elif mask.dtype.itemsize > wide.itemsize:  # what is finite must stay so, or it would hide a key
+        return where(mask, q.graph.zeros((), wide), -math.inf)
+    if mask.dtype.itemsize > wide.itemsize:  # what is finite must stay so, or it would hide a key
         largest = float(np.finfo(wide).max)
-        mask = where(isinf(mask), mask, maximum(minimum(mask, largest), -largest))
-    return broadcast_to(mask.astype(wide), shape)
+        return where(isinf(mask), mask, maximum(minimum(mask, largest), -largest))
+    return mask
 
 
-def _lengths(lengths: Operand, q: Value, k: Value) -> Value:
+def _lengths(lengths: Operand, q: Value, k: Value) -> Value | None:
     if lengths is None:
-        return q.graph.full(q.shape[:1], k.shape[2], dtypes.INT32)
-    counts = checked_index(promotion.as_value(lengths, q), k.shape[2] + 1, wraps=False)
-    return broadcast_to(counts.astype(dtypes.INT32), q.shape[:1])
+        return None
+    return checked_index(promotion.as_value(lengths, q), k.shape[2] + 1, wraps=False)

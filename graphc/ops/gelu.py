@@ -17,9 +17,9 @@ from graphc.ops.formula import MODERATE, Map
 from graphc.ops.operation import operation
 from graphc.ops.reduce import like_float, wide_float
 
-# The approximation of the distribution function is sigmoid(_LINEAR x + _CUBIC x³).
-_LINEAR = math.sqrt(8 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
+# The approximation of the distribution function is sigmoid(LINEAR x + CUBIC x³).
+LINEAR = math.sqrt(8 / math.pi)
+CUBIC = 0.044715 * LINEAR
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
@@ -47,7 +47,7 @@ class Gelu(Map):
 
     def _distribution(self, x: np.ndarray) -> Any:
         if self.approximate == "tanh":
-            return 1 / (1 + np.exp(-x * (_LINEAR + _CUBIC * x * x)))
+            return 1 / (1 + np.exp(-x * (LINEAR + CUBIC * x * x)))
         from scipy import special  # slow to import, and seldom needed
 
         return special.ndtr(x)
@@ -59,14 +59,14 @@ class GeluSlope(Gelu):
     def reference(self, x: np.ndarray) -> np.ndarray:
         share = self._distribution(x)
         if self.approximate == "tanh":
-            return np.asarray(share + x * (share * (1 - share)) * (_LINEAR + 3 * _CUBIC * x * x))
+            return np.asarray(share + x * (share * (1 - share)) * (LINEAR + 3 * CUBIC * x * x))
         return np.asarray(share + x * _PEAK_DENSITY * np.exp(-0.5 * x * x))
 
     def vjp(self, slot: int, grad: Value, out: Value, x: Value) -> Value:
         if self.approximate == "none":
             return grad * (_PEAK_DENSITY * exp(-0.5 * x * x) * (2 - x * x))
-        share, rate = sigmoid(x * (_LINEAR + _CUBIC * x * x)), _LINEAR + 3 * _CUBIC * x * x
-        bend = 2 * rate + x * ((1 - 2 * share) * rate * rate + 6 * _CUBIC * x)
+        share, rate = sigmoid(x * (LINEAR + CUBIC * x * x)), LINEAR + 3 * CUBIC * x * x
+        bend = 2 * rate + x * ((1 - 2 * share) * rate * rate + 6 * CUBIC * x)
         return grad * (share * (1 - share) * bend)
 
 

@@ -23,6 +23,10 @@ def simplified(name: str, operands: Sequence[Value]) -> Value | None:
             return operands[1]
         case "subtract", [_, 0 as zero] if math.copysign(1, zero) > 0:
             return x
+        case "logical_and", [_, True]:
+            return x
+        case "logical_and", [True, _]:
+            return operands[1]
         case "bitwise_xor", [_, 0]:
             return x
         case "negative", _ if x.op.name == "negative":

@@ -14,6 +14,7 @@ from graphc.ops.creation import IsTraining, Like
 from graphc.ops.random import Uniform
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
+from graphc.patterns.recognize import recognized
 
 BATCH = "batch"  # the size that parallel="data" splits
 
@@ -43,7 +44,10 @@ class Setting:
 
 
 def specialize(computation: Computation, setting: Setting) -> Computation:
-    """Bind named sizes and `training`. Types are inferred afresh, to catch sizes that misfit."""
+    """Bind named sizes and `training`. Types are inferred afresh, to catch sizes that misfit.
+
+    Compositions are recognized here, since they are still as their gradients saw them.
+    """
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         if isinstance(op, IsTraining):
@@ -52,7 +56,8 @@ def specialize(computation: Computation, setting: Setting) -> Computation:
         # Other values take their split from the inputs, and random ones have none to follow.
         if setting.splits_batch and isinstance(op, Uniform) and BATCH in op.shape:
             return graph.apply(Shard(op.shape.index(BATCH), is_firm=False), value)
-        return value
+        faster = recognized(value)
+        return value if faster is None else faster
 
     return rewrite(computation, rule, pins=setting.pins).finish()
 

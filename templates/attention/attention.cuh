@@ -19,6 +19,8 @@ enum class Owns { Queries, Keys };
 GC_INLINE int fragment_row(int n) { return threadIdx.x % 32 / 4 + n / 2 % 2 * 8; }
 GC_INLINE int fragment_column(int n) { return n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2; }
 
+template <typename Vector> constexpr int mask_width = sizeof(Vector) / sizeof(Vector{}[0]);
+
 GC_INLINE bool any_lane(bool vote) { return __ballot_sync(~0u, vote); }
 
 // The rows that a block owns, and its steps through the streamed ones. With grouped-query attention,
@@ -27,14 +29,22 @@ template <int Batch, int HeadsQ, int HeadsK, int SeqlenQ, int SeqlenK, bool Caus
 struct WorkTile {
   static constexpr int seqlen_q = SeqlenQ, seqlen_k = SeqlenK, group = HeadsQ / HeadsK;
   static constexpr bool owns_keys = Own == Owns::Keys;
+  static constexpr bool is_ragged_q = SeqlenQ % (owns_keys ? BlockN : BlockM), is_ragged_k = SeqlenK % (owns_keys ? BlockM : BlockN);
+  static constexpr int64_t scores = int64_t(Batch) * HeadsQ * SeqlenQ * SeqlenK;
   int batch, head, first, length;
   int begin, steps_per_head;
 
   GC_INLINE int steps() const { return steps_per_head * (owns_keys ? group : 1); }
   GC_INLINE int stream_head(int step) const { return owns_keys ? head * group + head_in_group(step) : head / group; }
   GC_INLINE int stream_first(int step) const { return begin + (step - head_in_group(step) * steps_per_head) * BlockN; }
+  static GC_INLINE int query(int first_row, int first, int n) { return owns_keys ? first + fragment_column(n) : first_row + fragment_row(n); }
+  static GC_INLINE int key(int first_row, int first, int n) { return owns_keys ? first_row + fragment_row(n) : first + fragment_column(n); }
+  template <typename Index>
+  GC_INLINE Index offset_of_score(int step, int query, int key) const {
+    return ((Index(batch) * HeadsQ + (owns_keys ? stream_head(step) : head)) * SeqlenQ + query) * SeqlenK + key;
+  }
   GC_INLINE bool is_masked(int query, int key) const {
-    return key >= length || (Causal && key > query) || (owns_keys && SeqlenQ % BlockN && query >= SeqlenQ);
+    return key >= length || (Causal && key > query) || (owns_keys && is_ragged_q && query >= SeqlenQ);
   }
 
   // The tile scheduler: visits a block's work tiles, the longest first. With `Pairs`, each is followed
@@ -58,36 +68,60 @@ struct WorkTile {
   GC_INLINE int head_in_group(int step) const { return owns_keys && group > 1 ? step / steps_per_head : 0; }
 };
 
+// Visits a lane's vectors of `mask(batch, head, query, key)`: `visit(n, element)`, for each accumulator.
+template <int Count, typename WorkTile, typename Mask, typename Visit>
+GC_INLINE void for_each_of_mask(const WorkTile& work, int first_row, int step, Mask mask, Visit visit) {
+  constexpr int width = mask_width<decltype(mask(0, 0, 0, 0))>;
+  const int first = work.stream_first(step), head = WorkTile::owns_keys ? work.stream_head(step) : work.head;
+  unrolled<Count / width>([&](int x) {
+    const int query = work.query(first_row, first, x * width), key = work.key(first_row, first, x * width);
+    const auto vector = mask(work.batch, head, WorkTile::is_ragged_q ? minimum(query, WorkTile::seqlen_q - 1) : query,
+                             WorkTile::is_ragged_k ? minimum(key, WorkTile::seqlen_k - width) : key);
+    unrolled<width>([&](int i) { visit(x * width + i, vector[i]); });
+  });
+}
+
+// What a row gives if it sees no key. `Guarded` is zeros, and for a row of NaN too.
+enum class MaskedRows { Zeros, Nan, Guarded };
+
 // Turns Q K^T into P. With `FoldsScale` there is no bias, and the scale waits for the exponent's FMA.
-template <typename T, bool FoldsScale, typename Bias>
+// Where `select` is false, a score is its bias alone.
+template <typename T, bool FoldsScale, MaskedRows Policy, typename Bias, typename Select>
 struct Softmax {
   using Acc = Wide<T>;
-  static constexpr bool folds_scale = FoldsScale;
+  static constexpr bool is_guarded = Policy == MaskedRows::Guarded, fuses_shift = is_half<T>;
   static constexpr Acc log2_e = 1.4426950408889634074, lowest = -infinity;
   Acc scale;
   Bias bias;
+  Select select;
+
+  template <typename WorkTile, int Count>
+  GC_INLINE void zero_unselected(Acc (&acc)[Count], const WorkTile& work, int first_row, int step) const {
+    for_each_of_mask<Count>(work, first_row, step, select, [&](int n, bool is_selected) { acc[n] = is_selected ? acc[n] : 0; });
+  }
 
   template <typename WorkTile, int Count>
   GC_INLINE void bias_and_mask(Acc (&scores)[Count], const WorkTile& work, int first_row, int step) const {
-    const int first = work.stream_first(step), head = WorkTile::owns_keys ? work.stream_head(step) : work.head;
-    const auto query = [&](int n) { return WorkTile::owns_keys ? first + fragment_column(n) : first_row + fragment_row(n); };
-    const auto key = [&](int n) { return WorkTile::owns_keys ? first_row + fragment_row(n) : first + fragment_column(n); };
     if constexpr (!FoldsScale) {
-      unrolled<Count>([&](int n) {
-        const Acc term = bias(work.batch, head, minimum(query(n), WorkTile::seqlen_q - 1), minimum(key(n), WorkTile::seqlen_k - 1))[0];
+      zero_unselected(scores, work, first_row, step);
+      for_each_of_mask<Count>(work, first_row, step, bias, [&](int n, Acc term) {
         scores[n] = term == lowest ? lowest : multiply_add(scores[n], scale, term);
       });
     }
-    const int last = first + 2 * Count - 1;
+    const int first = work.stream_first(step), last = first + 2 * Count - 1;
     const bool is_at_edge = WorkTile::owns_keys ? work.is_masked(first, first_row + 15) || work.is_masked(last, 0)
                                                 : work.is_masked(first_row, last);
-    if (is_at_edge) unrolled<Count>([&](int n) { scores[n] = work.is_masked(query(n), key(n)) ? lowest : scores[n]; });
+    if (!is_at_edge) return;
+    unrolled<Count>([&](int n) {
+      scores[n] = work.is_masked(work.query(first_row, first, n), work.key(first_row, first, n)) ? lowest : scores[n];
+    });
   }
 
+  static GC_INLINE bool gives_zeros(Acc row_sum) { return is_guarded ? !(row_sum > 0) : Policy == MaskedRows::Zeros && row_sum == 0; }
   GC_INLINE Acc logit(Acc score) const { return FoldsScale ? score * scale : score; }
   static GC_INLINE Acc exponential(Acc x) { return power_of_two(x * log2_e); }
   GC_INLINE Acc probability(Acc score, Acc shift) const {
-    if constexpr (FoldsScale) return power_of_two(multiply_add(score, scale * log2_e, -log2_e * shift));
+    if constexpr (fuses_shift) return power_of_two(multiply_add(score, logit(log2_e), -log2_e * shift));
     else return exponential(score - shift);
   }
 
@@ -103,6 +137,16 @@ struct Softmax {
   static constexpr Acc rescale_threshold = is_half<T> ? 8 : 0, largest_p = 2900;
 };
 
+// dropout.cuh has the other case.
+template <typename Gains>
+struct NoDropout {
+  Gains gains;
+
+  GC_INLINE auto gain(int batch) const { return gains(batch)[0]; }
+  template <int BlockN, typename... Anything>
+  GC_INLINE auto draw(const Anything&...) const { return [](int) { return true; }; }
+};
+
 template <typename T, int Width, int Seqlen, int HeadDim, int64_t BatchStride, int64_t HeadStride, int64_t TimeStride>
 struct AttentionOutput {
   T* memory;
@@ -110,6 +154,16 @@ struct AttentionOutput {
   template <typename WorkTile>
   GC_INLINE void set(const WorkTile& work, int time, int at, const Vector<Wide<T>, Width>& values) const {
     if (time < Seqlen && at < HeadDim) store(memory + work.batch * BatchStride + work.head * HeadStride + time * TimeStride + at, values);
+  }
+
+  // For a result with an element for each score. A lane's pairs are stored as they lie.
+  template <typename WorkTile, int Count>
+  GC_INLINE void set_scores(const WorkTile& work, int first_row, int step, const Wide<T> (&acc)[Count]) const {
+    unrolled<Count / Width>([&](int x) {
+      Vector<Wide<T>, Width> values;
+      unrolled<Width>([&](int i) { values[i] = acc[x * Width + i]; });
+      set(work, first_row + fragment_row(x * Width), step * 2 * Count + fragment_column(x * Width), values);
+    });
   }
 
   template <typename Engine, typename WorkTile, int Count>
@@ -123,6 +177,7 @@ struct AttentionOutput {
 
 struct NoOutput {
   template <typename... Anything> GC_INLINE void set(const Anything&...) const {}
+  template <typename... Anything> GC_INLINE void set_scores(const Anything&...) const {}
   template <typename... Anything> GC_INLINE void run_epilogue(const Anything&...) const {}
 };
 
@@ -134,8 +189,8 @@ struct NoOutput {
 //
 // The backward pass gets lse = m + log(l), and its residual, which is what rounding takes from that
 // sum: beside an m of -1e9, the whole logarithm.
-template <typename Engine, typename WorkTile, typename Softmax, typename Output, typename Lse, typename Residual>
-GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Softmax& softmax,
+template <typename Engine, typename WorkTile, typename Softmax, typename Dropout, typename Output, typename Lse, typename Residual>
+GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout,
                                  Output output, Lse lse, Residual residual) {
   using Acc = typename Engine::Acc;
   const int first_row = work.first + 16 * engine.warp();
@@ -147,6 +202,7 @@ GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Sof
     Acc s[Engine::block_n / 2];
     const int k_stage = engine.template wait_for_tile<0>(work, step);
     engine.template start_gemm_ss<0>(s, k_stage);
+    const auto is_kept = dropout.template draw<Engine::block_n>(work, first_row, step);
     engine.template wait_for_gemms<0>(s);
     engine.release(k_stage);
     softmax.bias_and_mask(s, work, first_row, step);
@@ -158,6 +214,7 @@ GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Sof
       Acc p[Engine::block_n / 2];
       step_sum[0] = step_sum[1] = 0;
       unrolled<Engine::block_n / 2>([&](int n) { step_sum[n / 2 % 2] += p[n] = softmax.probability(s[n], shifts[n / 2 % 2]); });
+      unrolled<Engine::block_n / 2>([&](int n) { p[n] = is_kept(n) ? p[n] : 0; });
       p_fragment = engine.to_fragment(p);
     };
     if (is_settled) {
@@ -176,7 +233,7 @@ GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Sof
         shifts[y] = new_max == softmax.lowest ? 0 : new_max;
         rescale[y] = softmax.exponential(row_max[y] - shifts[y]);
         row_max[y] = new_max, row_sum[y] *= rescale[y];
-        centers[y] = softmax.folds_scale && softmax.needs_centering(shifts[y]);
+        centers[y] = softmax.fuses_shift && softmax.needs_centering(shifts[y]);
       });
       unrolled<Engine::head_dim / 2>([&](int n) { o[n] *= rescale[n / 2 % 2]; });
       if (centers[0] || centers[1]) {
@@ -196,25 +253,28 @@ GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Sof
     engine.release(v_stage);
   }
   engine.end_work();
+  bool is_void[2];
   unrolled<2>([&](int y) {
     ThreadGroup<4, 1>::all_reduce(row_sum[y], [](Acc a, Acc b) { return a + b; });
+    is_void[y] = softmax.gives_zeros(row_sum[y]);
     if (const int query = first_row + fragment_row(2 * y); threadIdx.x % 4 == 0) {
       const Acc logarithm = log(row_sum[y]), rounded = row_max[y] + logarithm;
-      lse.set(work, query, 0, Vector<Acc, 1>::of(row_sum[y] == 0 ? Acc(infinity) : rounded));
-      residual.set(work, query, 0, Vector<Acc, 1>::of(row_sum[y] == 0 ? 0 : row_max[y] - rounded + logarithm));
+      lse.set(work, query, 0, Vector<Acc, 1>::of(is_void[y] ? Acc(infinity) : rounded));
+      residual.set(work, query, 0, Vector<Acc, 1>::of(is_void[y] ? 0 : row_max[y] - rounded + logarithm));
     }
-    row_sum[y] = row_sum[y] == 0 ? 0 : 1 / row_sum[y];
+    row_sum[y] = is_void[y] ? 0 : dropout.gain(work.batch) / row_sum[y];
   });
-  unrolled<Engine::head_dim / 2>([&](int n) { o[n] *= row_sum[n / 2 % 2]; });
+  unrolled<Engine::head_dim / 2>([&](int n) { o[n] = softmax.is_guarded && is_void[n / 2 % 2] ? 0 : o[n] * row_sum[n / 2 % 2]; });
   output.run_epilogue(engine, work, o);
 }
 
 // The backward pass for dQ = scale dS K. It recomputes P = exp(S - lse), and dP = dO V^T. The softmax's
 // VJP is dS = P * (dP - delta), where delta = rowsum(P * dP). As O = P V, that is also rowsum(dO * O),
-// which an earlier kernel computes.
-template <typename Engine, typename WorkTile, typename Softmax, typename Lse, typename Residual, typename Delta, typename Output>
-GC_INLINE void attention_backward_dq(Engine& engine, const WorkTile& work, const Softmax& softmax,
-                                     Lse lse, Residual residual, Delta delta, Output dq_output) {
+// which an earlier kernel computes. dS is also the bias's gradient, which is stored in place of dQ if that is wanted.
+template <typename Engine, typename WorkTile, typename Softmax, typename Dropout, typename Lse, typename Residual, typename Delta,
+          typename Output, typename BiasOutput>
+GC_INLINE void attention_backward_dq(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout,
+                                     Lse lse, Residual residual, Delta delta, Output dq_output, BiasOutput dbias_output) {
   using Acc = typename Engine::Acc;
   const int first_row = work.first + 16 * engine.warp();
   Acc dq[Engine::head_dim / 2] = {}, row_lse[2], row_delta[2];
@@ -222,6 +282,7 @@ GC_INLINE void attention_backward_dq(Engine& engine, const WorkTile& work, const
     unrolled<2>([&](int y) { into[y] = statistic(work.batch, work.head, minimum(first_row + fragment_row(2 * y), WorkTile::seqlen_q - 1))[0]; });
   };
   fetch(row_lse, lse), fetch(row_delta, delta);
+  const Acc gain = dropout.gain(work.batch);
   const bool centers = any_lane(softmax.needs_centering(row_lse[0]) || softmax.needs_centering(row_lse[1]));
   if (centers) row_lse[0] = row_lse[1] = 0;
   engine.begin_work(work);
@@ -232,6 +293,7 @@ GC_INLINE void attention_backward_dq(Engine& engine, const WorkTile& work, const
     engine.template start_gemm_ss<0>(s, k_stage);
     const int v_stage = engine.template wait_for_tile<1>(work, step);
     engine.template start_gemm_ss<1>(dp, v_stage);
+    const auto is_kept = dropout.template draw<Engine::block_n>(work, first_row, step);
     engine.template wait_for_gemms<1>(s);
     engine.begin_turn(s);
     softmax.bias_and_mask(s, work, first_row, step);
@@ -243,27 +305,38 @@ GC_INLINE void attention_backward_dq(Engine& engine, const WorkTile& work, const
     unrolled<Engine::block_n / 2>([&](int n) { s[n] = softmax.probability(s[n], row_lse[n / 2 % 2]); });  // now P
     engine.template wait_for_gemms<0>(dp);
     engine.release(v_stage);
-    unrolled<Engine::block_n / 2>([&](int n) { s[n] *= dp[n] - row_delta[n / 2 % 2]; });  // now dS
-    auto ds_fragment = engine.to_fragment(s);
-    engine.end_turn(ds_fragment.words);
-    engine.start_gemm_rs(dq, ds_fragment, k_stage);
-    engine.template wait_for_gemms<0>(dq, ds_fragment.words);
+    unrolled<Engine::block_n / 2>([&](int n) { s[n] *= multiply_add(is_kept(n) ? dp[n] : 0, gain, -row_delta[n / 2 % 2]); });  // now dS
+    if constexpr (is_same<BiasOutput, NoOutput>) {
+      softmax.zero_unselected(s, work, first_row, step);
+      auto ds_fragment = engine.to_fragment(s);
+      engine.end_turn(ds_fragment.words);
+      engine.start_gemm_rs(dq, ds_fragment, k_stage);
+      engine.template wait_for_gemms<0>(dq, ds_fragment.words);
+    } else {
+      engine.end_turn(s);
+      dbias_output.set_scores(work, first_row, step, s);
+    }
     engine.release(k_stage);
   }
   engine.end_work();
+  for (int step = work.steps(); !is_same<BiasOutput, NoOutput> && step * Engine::block_n < WorkTile::seqlen_k; ++step) {
+    const Acc zeros[Engine::block_n / 2] = {};  // for the masked keys, which the loop skipped
+    dbias_output.set_scores(work, first_row, step, zeros);
+  }
   unrolled<Engine::head_dim / 2>([&](int n) { dq[n] *= softmax.scale; });
   dq_output.run_epilogue(engine, work, dq);
 }
 
 // The backward pass for dK = scale dS^T Q and dV = P^T dO. It computes S and dP transposed: the rows
 // are keys, and lse and delta belong to the columns.
-template <typename Engine, typename WorkTile, typename Softmax, typename Lse, typename Residual, typename Delta,
+template <typename Engine, typename WorkTile, typename Softmax, typename Dropout, typename Lse, typename Residual, typename Delta,
           typename KeyOutput, typename ValueOutput>
-GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, const Softmax& softmax,
+GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout,
                                        Lse lse, Residual residual, Delta delta, KeyOutput dk_output, ValueOutput dv_output) {
   using Acc = typename Engine::Acc;
   const int first_row = work.first + 16 * engine.warp();
   Acc dk[Engine::head_dim / 2] = {}, dv[Engine::head_dim / 2] = {};
+  const Acc gain = dropout.gain(work.batch);
   constexpr int width = sizeof(lse(0, 0, 0)) / sizeof(Acc);
   const auto read = [&](const auto& statistic, int step, int column) {
     const int query = work.stream_first(step) + column;
@@ -299,6 +372,7 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
     engine.template start_gemm_ss<0>(s, q_stage);
     const int do_stage = engine.template wait_for_tile<1>(work, step);
     engine.template start_gemm_ss<1>(dp, do_stage);
+    const auto is_kept = dropout.template draw<Engine::block_n>(work, first_row, step);
     engine.template wait_for_gemms<1>(s);
     engine.begin_turn(s);
     softmax.bias_and_mask(s, work, first_row, step);
@@ -313,7 +387,11 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
     unrolled<Engine::block_n / 2>([&](int n) { s[n] = softmax.probability(s[n], columns[n / 4 * 2 + n % 2]); });  // now P
     fetch(columns, delta);
     engine.template wait_for_gemms<0>(dp);
-    unrolled<Engine::block_n / 2>([&](int n) { dp[n] = s[n] * (dp[n] - columns[n / 4 * 2 + n % 2]); });  // now dS
+    unrolled<Engine::block_n / 2>([&](int n) {
+      dp[n] = s[n] * multiply_add(is_kept(n) ? dp[n] : 0, gain, -columns[n / 4 * 2 + n % 2]);  // now dS
+      s[n] = is_kept(n) ? s[n] : 0;
+    });
+    softmax.zero_unselected(dp, work, first_row, step);
     auto p_fragment = engine.to_fragment(s), ds_fragment = engine.to_fragment(dp);
     engine.end_turn(p_fragment.words, ds_fragment.words);
     engine.start_gemm_rs(dk, ds_fragment, q_stage);
@@ -323,7 +401,7 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
     engine.release(do_stage);
   }
   engine.end_work();
-  unrolled<Engine::head_dim / 2>([&](int n) { dk[n] *= softmax.scale; });
+  unrolled<Engine::head_dim / 2>([&](int n) { dk[n] *= softmax.scale, dv[n] *= gain; });
   dk_output.run_epilogue(engine, work, dk);
   dv_output.run_epilogue(engine, work, dv);
 }

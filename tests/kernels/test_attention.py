@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy import special
 
 import graphc
 from graphc import nn
@@ -207,6 +208,34 @@ def test_attention_in_a_scan(device):
         evaluate(apply, *arrays, on=device), evaluate(unrolled, *arrays), strict=True
     ):
         assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 136), (21, 75)])
+def test_dropout_draws_the_mask_of_a_dropout_layer(queries, keys, dtype, cuda_device):
+    def written_out(q, k, v, grad):
+        p = graphc.exp(nn.log_softmax(q @ k.mT / 4))
+        y = nn.dropout(p, 0.4) @ v
+        return y, *graphc.grad(graphc.sum(y * grad), [q, k, v])
+
+    arrays = arrays_of(dtype, 1, 2, 1, queries, keys, 16)
+    expected = evaluate(written_out, *(x.astype("float64") for x in arrays), training=True)
+    inputs, feed = declare(*arrays)
+    program = graphc.compile(with_gradients(dropout_p=0.4)(*inputs), on=cuda_device, training=True)
+    for name, actual, wanted in zip("yqkv", program(feed), expected, strict=True):
+        assert_close(actual, wanted, TOLERANCES[dtype], name)
+
+
+def test_the_gradient_of_a_bias(dtype, cuda_device):
+    def apply(q, k, v, grad, bias):
+        y = nn.attention(q, k, v, bias, is_causal=True)
+        return graphc.grad(graphc.sum(y * grad, dtype="float64"), [bias])[0]
+
+    arrays = *arrays_of(dtype, 2, 1, 1, 20, 150, 16), normal(20, 150, dtype=dtype)
+    q, k, v, grad, bias = (x.astype("float64") for x in arrays)
+    p = special.softmax(np.where(np.tri(20, 150), q @ k.mT / 4 + bias, -np.inf), -1)
+    dp = grad @ v.mT
+    expected = (p * (dp - (p * dp).sum(-1, keepdims=True))).sum((0, 1))
+    assert_close(evaluate(apply, *arrays, on=cuda_device), expected, TOLERANCES[dtype])
 
 
 def test_dropout_applies_only_in_training():

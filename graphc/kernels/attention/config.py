@@ -10,21 +10,24 @@ from graphc.artifact import TensorMap
 from graphc.card import Card
 from graphc.codegen import spelling
 from graphc.codegen.buffers import Buffers
-from graphc.codegen.writer import VectorLoop, reader_of, vector_index
+from graphc.codegen.writer import FusionTracer, VectorLoop, reader_of, vector_index
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
+from graphc.ir.scalar import loads_in
 from graphc.kernels.attention.lowering import TIME_MAJOR, AttentionTile, FlashAttention
 from graphc.kernels.config import WARP, KernelConfig, ceil_div, dividing
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops import attention as slots
-from graphc.ops.attention import DKV, FORWARD
+from graphc.ops.attention import DBIAS, DKV, FORWARD
 
 _ARRAYS = {"query": slots.QUERY, "grad": slots.GRAD, "key": slots.KEY, "value": slots.VALUE}
 _STATISTICS = {"lse": slots.LSE, "residual": slots.RESIDUAL, "delta": slots.DELTA}
 _AXES = "batch", "head", "time", "at"
+_SCORE_AXES = "batch", "head", "query", "key"
+_DRAWS = 4  # that one block of Philox gives
 _PRODUCERS = 128  # threads
 
 
@@ -47,6 +50,7 @@ class AttentionConfig(KernelConfig):
     value: tuple[int, ...]
     maps: tuple[TensorMap, ...]
     multiprocessors: int
+    has_dropout: bool
 
     @staticmethod
     def of(fusion: Fusion, card: Card) -> AttentionConfig:
@@ -56,9 +60,10 @@ class AttentionConfig(KernelConfig):
         q, v = (fusion.dag[operands[slot]].type for slot in (slots.QUERY, slots.VALUE))
         arrays = _ARRAYS.items() if op.tile.engine is Engine.WGMMA else ()
         maps = tuple(
-            _tensor_map(fusion, name, operands[n]) for name, n in arrays if n < len(operands)
+            _tensor_map(fusion, name, operands[slot]) for name, slot in arrays if op.rereads(slot)
         )
-        return AttentionConfig(op, q.dtype, q.extents, v.extents, maps, card.multiprocessors)
+        drops = fusion.dag[operands[slots.KEEP]].op.uniform_value is not True
+        return AttentionConfig(op, q.dtype, q.extents, v.extents, maps, card.multiprocessors, drops)
 
     @property
     def tile(self) -> AttentionTile:
@@ -66,10 +71,8 @@ class AttentionConfig(KernelConfig):
 
     @property
     def headers(self) -> list[str]:
-        return [
-            "attention/attention.cuh",
-            "attention/wgmma.cuh" if self.maps else "attention/block.cuh",
-        ]
+        names = "attention", "wgmma" if self.maps else "block", *["dropout"] * self.has_dropout
+        return [f"attention/{name}.cuh" for name in names]
 
     @property
     def tensor_maps(self) -> list[TensorMap]:
@@ -123,11 +126,12 @@ class AttentionConfig(KernelConfig):
                 fusion, buffers, operands[slot], flatten(position, extents), width, *names
             )
 
-        arrays = {name: slot for name, slot in _ARRAYS.items() if slot < len(operands)}
+        arrays = {name: slot for name, slot in _ARRAYS.items() if self.op.rereads(slot)}
         widest = VECTOR_BYTES // self.dtype.itemsize
         statistics = _STATISTICS if "grad" in arrays else {}
         written = dict(_result(fusion, buffers, node) for node in fusion.writes)
-        is_unbiased = dag[operands[slots.BIAS]].op.uniform_value == 0
+        masks = [dag[operands[slot]].op.uniform_value for slot in (slots.BIAS, slots.SELECT)]
+        is_unbiased, pairs = masks == [0, True], 1 if self.owns_keys else 2
         return {
             "arrays": {}
             if self.maps
@@ -135,7 +139,10 @@ class AttentionConfig(KernelConfig):
             "statistics": {
                 name: reader(x, _AXES[:3], 1 + self.owns_keys) for name, x in statistics.items()
             },
-            "bias": reader(slots.BIAS, ("batch", "head", "query", "key")),
+            "bias": reader(slots.BIAS, _SCORE_AXES, pairs),
+            "select": reader(slots.SELECT, _SCORE_AXES, pairs),
+            "keep": self.has_dropout and _flat_reader(fusion, buffers, operands[slots.KEEP]),
+            "gain": reader(slots.GAIN, ("batch",)),
             "length": reader(slots.LENGTHS, ("batch",)),
             "scale": spelling.literal(self.op.scale, self.dtype).code,
             "folds_scale": is_unbiased and self.op.scale > 0 and self.dtype in dtypes.HALVES,
@@ -147,11 +154,20 @@ class AttentionConfig(KernelConfig):
     def __str__(self) -> str:
         batch, heads, queries, size = self.query
         what = "attention" if self.op.results == FORWARD else "attention's gradient"
+        what += " with dropout" * self.has_dropout
         return (
             f"{'causal ' * self.op.is_causal}{what}, {batch} x {heads} heads of {size},"
             f" {queries} queries and {self.value[2]} keys, by {self.tile.engine.value}"
             f" in tiles of {self.tile.block_m} {'keys' if self.owns_keys else 'queries'}"
         )
+
+
+def _flat_reader(fusion: Fusion, buffers: Buffers, node: int) -> VectorLoop:
+    """Read a mask by offsets. The last vector may overhang, unless the mask is in memory."""
+    count = fusion.dag[node].type.count
+    loads = loads_in(FusionTracer(fusion).read_at(node, Index.variable("at", count)))
+    width = dividing(_DRAWS, count) if any(load.variables for load in loads) else _DRAWS
+    return reader_of(fusion, buffers, node, vector_index("at", count, width), width, "at")
 
 
 def _tensor_map(fusion: Fusion, name: str, node: int) -> TensorMap:
@@ -170,5 +186,6 @@ def _result(fusion: Fusion, buffers: Buffers, node: int) -> tuple[str, Attention
     order = TIME_MAJOR if op.time_major[number] else range(len(type_.shape))
     extents = tuple(type_.extents[axis] for axis in order)
     strides = tuple(math.prod(type_.extents[axis + 1 :]) for axis in order)
-    width = dividing(VECTOR_BYTES // type_.dtype.itemsize, extents[3]) if extents[3:] else 1
+    widest = 2 if op.results == DBIAS else VECTOR_BYTES // type_.dtype.itemsize
+    width = dividing(widest, extents[3]) if extents[3:] else 1
     return op.results[number], AttentionOutput(buffers[node], extents, strides, width)

@@ -14,11 +14,11 @@ from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import find_strides
-from graphc.ops.attention import DKV, DQ, FORWARD, Attention
+from graphc.ops.attention import DBIAS, DKV, DQ, FORWARD, Attention
 from graphc.ops.collective import materialize
 from graphc.ops.core import Value
 
-_GEMMS = {FORWARD: 2, DQ: 3, DKV: 4}  # of the scores' size. Both gradients compute those again.
+_GEMMS = {FORWARD: 2, DQ: 3, DKV: 4, DBIAS: 2}  # of the scores' size, which each computes again
 _EFFICIENCY = 0.45  # the part of the tensor cores' peak that it reaches
 
 

@@ -12,10 +12,20 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import TensorType, TupleType
+from graphc.kernels.attention.masks import MaskSimplifier
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STAGING_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
-from graphc.ops.attention import DKV, FORWARD, KEY, QUERY, VALUE, Attention
+from graphc.ops.attention import (
+    DKV,
+    FEWEST_QUERIES,
+    FORWARD,
+    KEY,
+    LARGEST_HEAD,
+    QUERY,
+    VALUE,
+    Attention,
+)
 from graphc.ops.core import Builder, Value
 from graphc.ops.movement import permute_dims
 from graphc.ops.tuples import elements
@@ -23,8 +33,6 @@ from graphc.passes.simplify import simplify
 
 TIME_MAJOR = 0, 2, 1, 3
 _LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
-_FEWEST_QUERIES = 5  # fewer would leave nearly all of a tile empty, and their scores are few
-_LARGEST_SIZE = 256  # of a head, whose sums must fit the registers
 _BARRIER_BYTES = 256
 
 
@@ -82,23 +90,26 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
         engine = Engine.MMA if is_half and card.mma_rate(q.dtype) else Engine.FMA
         step = 64 if engine is Engine.MMA and size <= 64 else 32
         shapes = (64, step), (32, 16), (16, 8 if engine is Engine.FMA else 16)
-        tiles = [AttentionTile(engine, *x, size, *common) for x in shapes if size <= _LARGEST_SIZE]
+        tiles = [AttentionTile(engine, *x, size, *common) for x in shapes if size <= LARGEST_HEAD]
     return next((tile for tile in tiles if tile.shared_bytes <= card.shared_bytes), None)
 
 
 def tile_attention(computation: Computation, card: Card) -> Computation:
     """Give each attention its tile, or where none would serve, expand it into ordinary ops."""
+    masks = MaskSimplifier()
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if type(op) is not Attention:
             return None
         q, v = operands[QUERY], operands[VALUE]
         tile = choose_tile(op, q.type, v.type, card)
-        if tile is None or q.type.extents[2] < _FEWEST_QUERIES or q.size == 0:
+        if tile is None or q.type.extents[2] < FEWEST_QUERIES or q.size == 0:
             return op.expanded(*operands)
         # A result lies like its operand, which is how the layers around it will want it.
         turned = tuple(x in _LIKE and _is_time_major(operands[_LIKE[x]]) for x in op.results)
-        tiled = FlashAttention(op.results, op.scale, op.is_causal, tile, turned)
+        operands, is_causal = masks.simplified(operands)
+        options = op.scale, op.is_causal or is_causal, op.masked_rows
+        tiled = FlashAttention(op.results, *options, tile, turned)
         pairs = zip(elements(graph.apply(tiled, *operands)), turned, strict=True)
         return [permute_dims(x, TIME_MAJOR) if is_turned else x for x, is_turned in pairs]
 

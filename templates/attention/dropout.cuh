@@ -1,0 +1,59 @@
+// Dropout of attention's weights. Each kernel draws its tile of the mask again, so none is stored.
+//
+// Philox gives the draws of four neighbouring keys at once, and no lane holds four such. So each lane
+// draws a run of keys as bits, and shuffles hand those to the lanes that need them.
+#pragma once
+
+#include "attention/attention.cuh"
+
+namespace gc {
+
+// `keep(offset)` gives an aligned vector of the flat mask, and `gains(batch)` the factor of what is kept.
+template <typename Index, typename Keep, typename Gains>
+struct Dropout {
+  Keep keep;
+  Gains gains;
+
+  GC_INLINE auto gain(int batch) const { return gains(batch)[0]; }
+
+  // Returns the function that tells whether accumulator `n` of this step is kept.
+  template <int BlockN, typename WorkTile>
+  GC_INLINE auto draw(const WorkTile& work, int first_row, int step) const {
+    const int lane = threadIdx.x % 32, first = work.stream_first(step);
+    if constexpr (WorkTile::owns_keys) {
+      // A lane draws the warp's 16 keys for two queries.
+      const int query = first + 2 * lane % BlockN;
+      const uint32_t drawn = run<16>(work, step, query, first_row) | run<16>(work, step, query + 1, first_row) << 16;
+      Vector<uint32_t, BlockN / 8> words;
+      unrolled<BlockN / 8>([&](int x) { words[x] = shuffle(drawn, 4 * x + lane % 4) >> lane / 4; });
+      return [=](int n) -> bool { return words[n / 4] >> (n % 2 * 16 + n / 2 % 2 * 8) & 1; };
+    } else {
+      // The four lanes that share two queries each draw a part of the keys.
+      constexpr int keys = BlockN < 32 ? 8 : BlockN / 4, parts = BlockN / keys;
+      Vector<uint32_t, 2 * parts> words;
+      unrolled<2>([&](int y) {
+        const uint32_t drawn = run<keys>(work, step, first_row + fragment_row(2 * y), first + lane % parts * keys);
+        unrolled<parts>([&](int x) { words[2 * x + y] = shuffle(drawn, lane / 4 * 4 + x) >> lane % 4 * 2; });
+      });
+      return [=](int n) -> bool { return words[n / 4 * 8 / keys * 2 + n / 2 % 2] >> (n / 4 * 8 % keys + n % 2) & 1; };
+    }
+  }
+
+ private:
+  // A bit for each of `Count` keys. Those beyond the sequence are arbitrary.
+  template <int Count, typename WorkTile>
+  GC_INLINE uint32_t run(const WorkTile& work, int step, int query, int key) const {
+    constexpr int width = mask_width<decltype(keep(0))>;
+    constexpr bool is_aligned = WorkTile::seqlen_k % width == 0, is_ragged = WorkTile::is_ragged_q || WorkTile::is_ragged_k;
+    constexpr Index last = (WorkTile::scores - 1) / width * width;
+    const Index offset = work.template offset_of_score<Index>(step, query, key), first = offset & -width;
+    uint64_t bits = 0;
+    unrolled<Count / width + !is_aligned>([&](int x) {
+      const auto vector = keep(is_ragged ? minimum(first + x * width, last) : first + x * width);
+      unrolled<width>([&](int i) { bits |= uint64_t(vector[i]) << (x * width + i); });
+    });
+    return (is_aligned ? bits : bits >> (offset - first)) & ((1ull << Count) - 1);
+  }
+};
+
+}  // namespace gc
