@@ -18,7 +18,7 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 1  # raise it with any change to the classes here, or to what they mean
+FORMAT = 2  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -76,6 +76,14 @@ class OutputType(NamedTuple):
     shape: tuple[int, ...]  # of the whole array
 
 
+class Im2colBox(NamedTuple):
+    """Where an image's windows begin, for TMA's im2col mode. Each pair is for width and height."""
+
+    lower: tuple[int, ...]  # the first window's corner
+    upper: tuple[int, ...]  # the last one's, from the image's last pixel
+    strides: tuple[int, ...]
+
+
 class TensorMap(NamedTuple):
     """A stack of matrices, as TMA is told of it. All counts are of elements."""
 
@@ -85,6 +93,7 @@ class TensorMap(NamedTuple):
     offset: int
     extents: tuple[int, ...]  # the contiguous axis, the other, and one or two counts of matrices
     strides: tuple[int, ...]  # of all but the first
+    im2col: Im2colBox | None = None  # then the extents are channels, width, height and batch
 
 
 class GlobalFunction(NamedTuple):
@@ -260,7 +269,7 @@ class Artifact(Schedule):
 
 
 _MEMORY = Region, Span, Binding, OutputType
-_RECORDS = *_MEMORY, ContextSpec, TensorMap, GlobalFunction, Queue, Unrolled
+_RECORDS = *_MEMORY, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Unrolled
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
 

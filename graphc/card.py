@@ -56,6 +56,11 @@ class Card:
         return self.architecture.has_wgmma
 
     @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one before it has ended."""
+        return self.capability >= 90
+
+    @property
     def largest_cluster(self) -> int:
         """The most blocks that can run together and reach each other's shared memory."""
         return self.architecture.largest_cluster

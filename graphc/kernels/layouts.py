@@ -12,6 +12,9 @@ from graphc.ir.index import Index, Variable, unflatten
 from graphc.ir.op import Kind
 from graphc.ir.scalar import Call, Holds, Literal, Load, Scalar
 from graphc.ir.trace import Tracer
+from graphc.ops.collective import materialize
+from graphc.ops.core import Value
+from graphc.ops.movement import Reshape
 from graphc.ops.windows import Slide
 
 VECTOR_BYTES = 16
@@ -36,6 +39,14 @@ class Im2colLayout:
 
 
 OperandLayout: TypeAlias = StridedLayout | Im2colLayout
+
+
+def in_memory(x: Value) -> Value:
+    """Return x, or a copy, as a reshape of what will be stored."""
+    source = x
+    while isinstance(source.op, Reshape):
+        (source,) = source.operands
+    return materialize(x) if source.op.kind is Kind.VIEW else x
 
 
 def views_behind(dag: Dag, node: int) -> list[int] | None:

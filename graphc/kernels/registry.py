@@ -12,6 +12,7 @@ from graphc.kernels.attention.family import AttentionFamily
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.conv.family import ConvFamily
 from graphc.kernels.custom.family import CustomFamily
+from graphc.kernels.depthwise.family import DepthwiseFamily
 from graphc.kernels.family import Family, LoweringOptions
 from graphc.kernels.gemm.family import GemmFamily
 from graphc.kernels.pointwise.family import PointwiseFamily
@@ -27,6 +28,7 @@ FAMILIES: list[Family] = [
     ScatterFamily(),
     SortFamily(),
     ConvFamily(),
+    DepthwiseFamily(),
     AttentionFamily(),
     GemmFamily(),
     ReduceFamily(),

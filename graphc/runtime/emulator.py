@@ -107,6 +107,7 @@ def _emulated(tensor_map: TensorMap, address: int) -> ctypes.Array[ctypes.c_int6
     size = as_dtype(tensor_map.dtype).itemsize
     extents, strides = (*tensor_map.extents, 1)[:4], (*tensor_map.strides, 0)[:3]
     fields = address + tensor_map.offset * size, size, *extents, *(x * size for x in strides)
+    fields += sum(tensor_map.im2col or [(0,) * 6], ())
     return (ctypes.c_int64 * len(fields))(*fields)
 
 

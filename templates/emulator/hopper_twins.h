@@ -16,6 +16,7 @@ namespace gc {
 struct TensorMap {
   const char* address;
   int64_t itemsize, length, rows, matrices, stacks, pitch, matrix_stride, stack_stride;
+  int64_t lower[2], upper[2], steps[2];  // in im2col mode
 };
 
 struct Mbarrier {
@@ -54,23 +55,48 @@ inline void mbarrier_wait(Mbarrier* barrier, int phase) {
   while (barrier->phases % 2 == phase) emulator::wait_for_change(&barrier->phases);
 }
 
-template <int Multicast>
-void tma_load(void* to, const TensorMap& map, int box_x, int box_y, int matrix, Mbarrier* barrier) {
-  expect_aligned(map.address + (map.pitch | map.matrix_stride) % 16, 16);
+// Fills a box. `row(y)` gives the start of each of its rows in memory, or null.
+template <int Multicast, typename Row>
+void fill_box(void* to, const TensorMap& map, int box_x, Mbarrier* barrier, Row row) {
+  expect_aligned(map.address + (map.pitch | map.matrix_stride | map.stack_stride) % 16, 16);
   if (shared_address(to) % 1024) emulator::fail("a box is misaligned");
   for (int rank = 0; rank < Multicast; ++rank) {
     unsigned char* const memory = Multicast > 1 ? emulator::shared_of(rank) : shared<unsigned char>();
-    for (int byte = 0; byte < 64 * 128; byte += map.itemsize) {
-      const int64_t x = box_x + byte % 128 / map.itemsize, y = box_y + byte / 128;
-      const char* const from = map.address + matrix * map.matrix_stride + y * map.pitch + x * map.itemsize;
-      uint32_t bits = 0;
-      if (x < map.length && y < map.rows && matrix < map.matrices) __builtin_memcpy(&bits, from, map.itemsize);
-      const bool rounds = map.itemsize == 4 && (bits & 0x7fffffff) < 0x7f800000;
-      if (rounds) bits = (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
-      __builtin_memcpy(memory + emulator::swizzled(shared_address(to) + byte), &bits, map.itemsize);
+    for (int y = 0; y < 64; ++y) {
+      const char* const from = row(y);
+      for (int byte = 0; byte < 128; byte += map.itemsize) {
+        const int64_t x = box_x + byte / map.itemsize;
+        uint32_t bits = 0;
+        if (from && x < map.length) __builtin_memcpy(&bits, from + x * map.itemsize, map.itemsize);
+        const bool rounds = map.itemsize == 4 && (bits & 0x7fffffff) < 0x7f800000;
+        if (rounds) bits = (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+        __builtin_memcpy(memory + emulator::swizzled(shared_address(to) + y * 128 + byte), &bits, map.itemsize);
+      }
     }
     reinterpret_cast<Mbarrier*>(memory + shared_address(barrier))->change(0, -64 * 128);
   }
+}
+
+template <int Multicast>
+void tma_load(void* to, const TensorMap& map, int box_x, int box_y, int matrix, Mbarrier* barrier) {
+  fill_box<Multicast>(to, map, box_x, barrier, [&](int y) {
+    const bool is_inside = box_y + y < map.rows && matrix < map.matrices;
+    return is_inside ? map.address + matrix * map.matrix_stride + (box_y + y) * map.pitch : nullptr;
+  });
+}
+
+template <int Multicast>
+void tma_load_im2col(void* to, const TensorMap& map, int channel, int x, int y, int image, int tap_x, int tap_y, Mbarrier* barrier) {
+  const int64_t across = (map.rows - 1 + map.upper[0] - map.lower[0]) / map.steps[0] + 1;
+  const int64_t down = (map.matrices - 1 + map.upper[1] - map.lower[1]) / map.steps[1] + 1;
+  const int64_t first = (image * down + (y - map.lower[1]) / map.steps[1]) * across + (x - map.lower[0]) / map.steps[0];
+  fill_box<Multicast>(to, map, channel, barrier, [&](int n) {
+    const int64_t window = first + n, stack = window / across / down;
+    const int64_t column = map.lower[0] + window % across * map.steps[0] + tap_x;
+    const int64_t row = map.lower[1] + window / across % down * map.steps[1] + tap_y;
+    const bool is_inside = column >= 0 && column < map.rows && row >= 0 && row < map.matrices && stack < map.stacks;
+    return is_inside ? map.address + stack * map.stack_stride + row * map.matrix_stride + column * map.pitch : nullptr;
+  });
 }
 
 inline void tma_load(void* to, TensorMap map, int box_x, int box_y, int matrix, int stack, Mbarrier* barrier) {

@@ -14,6 +14,8 @@ inline uint32_t shared_address(const void* pointer) {
 
 inline void sync_cluster() { emulator::wait_for_cluster(); }
 
+inline bool wait_for_previous_kernel() { return true; }
+
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }
 inline uint64_t load_relaxed(const uint64_t* word) { return *word; }

@@ -13,11 +13,41 @@ namespace gc {
 // Ping-pong ones take whole tiles in turn, so that one's mainloop runs during the other's epilogue.
 enum class Schedule { Cooperative, Pingpong };
 
+// A matrix that TMA finds by its coordinates.
+struct TiledOperand {
+  const TensorMap& map;
+  int matrix;
+
+  template <int Multicast>
+  GC_INLINE void load(void* to, int x, int y, Mbarrier* barrier) const { tma_load<Multicast>(to, map, x, y, matrix, barrier); }
+};
+
+// Along one axis, tap t of window w lies at Lower + w * Stride + t * Dilation.
+template <int Windows, int Taps, int Lower, int Stride, int Dilation>
+struct WindowAxis {
+  static constexpr unsigned windows = Windows, taps = Taps;
+  static GC_INLINE int corner(unsigned window) { return Lower + int(window) * Stride; }
+  static GC_INLINE int offset(unsigned tap) { return tap * Dilation; }
+};
+
+// The im2col matrix of an image, which has a row for each window, and a column for each tap and channel.
+template <unsigned Channels, typename X, typename Y>
+struct Im2colOperand {
+  const TensorMap& map;
+
+  template <int Multicast>
+  GC_INLINE void load(void* to, unsigned column, unsigned window, Mbarrier* barrier) const {
+    const unsigned tap = minimum(column / Channels, X::taps * Y::taps - 1), line = window / X::windows;  // past the end are zeros
+    tma_load_im2col<Multicast>(to, map, column - tap * Channels, X::corner(window % X::windows), Y::corner(line % Y::windows),
+                               line / Y::windows, X::offset(tap % X::taps), Y::offset(tap / X::taps), barrier);
+  }
+};
+
 // With two `Planes`, the operands are the high and low parts of 3xTF32 (tf32.cuh). A cluster's `ClusterM`
 // blocks lie along m, so they need the same tile of B: each loads its share, and multicasts it. With
-// `Im2col`, all the producer's threads copy vectors of a convolution's operand, by cp.async.
+// `Gathers`, all the producer's threads copy vectors of windows that TMA cannot address, by cp.async.
 template <typename T, int BlockM, int BlockN, Major MajorA, Major MajorB, int Planes,
-          int Stages, int ClusterM, bool Im2col, Schedule Warpgroups>
+          int Stages, int ClusterM, bool Gathers, Schedule Warpgroups>
 class WgmmaGemm {
   // A box holds one step's worth of 64 rows of A, or of 64 columns of B.
   static constexpr int plane_bytes = (BlockM + BlockN) / 64 * box_bytes;
@@ -41,7 +71,7 @@ class WgmmaGemm {
 
   static GC_INLINE void init_pipeline() {
     if (threadIdx.x < Stages) {
-      mbarrier_init(full(threadIdx.x), Im2col ? 1 + 128 : 1);
+      mbarrier_init(full(threadIdx.x), Gathers ? 1 + 128 : 1);
       mbarrier_init(empty(threadIdx.x), consumer_warps / m_boxes * ClusterM);
       if (is_pingpong && threadIdx.x < 2) mbarrier_init(turn(threadIdx.x), 4);
       fence_barrier_init();
@@ -55,21 +85,23 @@ class WgmmaGemm {
   class Producer : PipelineState<Stages> {
    public:
     GC_INLINE Producer() {
-      if constexpr (reallocates_registers) warpgroup_reg_dealloc<Im2col ? 56 : 24>();
+      if constexpr (reallocates_registers) warpgroup_reg_dealloc<Gathers ? 56 : 24>();
     }
 
     // Waits for the next stage to be empty, and tells its full mbarrier how many bytes TMA will bring.
     GC_INLINE void acquire(int bytes) {
       wait_for_empty();
-      if (!Im2col || threadIdx.x == 0) mbarrier_arrive_expect_tx(full(this->stage), bytes);
+      if (!Gathers || threadIdx.x == 0) mbarrier_arrive_expect_tx(full(this->stage), bytes);
     }
 
-    GC_INLINE void tma_load_a(int plane, const TensorMap& map, int first_row, int k, int matrix) {
-      load_boxes<BlockM, MajorA, 1>(a(this->stage, plane), map, first_row, k, matrix);
+    template <typename Operand>
+    GC_INLINE void tma_load_a(int plane, Operand operand, int first_row, int k) {
+      load_boxes<BlockM, MajorA, 1>(a(this->stage, plane), operand, first_row, k);
     }
 
-    GC_INLINE void tma_load_b(int plane, const TensorMap& map, int first_column, int k, int matrix) {
-      load_boxes<BlockN, MajorB, ClusterM>(b(this->stage, plane), map, first_column, k, matrix);
+    template <typename Operand>
+    GC_INLINE void tma_load_b(int plane, Operand operand, int first_column, int k) {
+      load_boxes<BlockN, MajorB, ClusterM>(b(this->stage, plane), operand, first_column, k);
     }
 
     // `find(mn, k)` gives the `Im2colSource` of each vector.
@@ -87,7 +119,7 @@ class WgmmaGemm {
 
     // A block must not end while its copies, or another block, may still arrive at its mbarriers.
     GC_INLINE void tail() {
-      for (int stage = 0; (ClusterM > 1 || Im2col) && stage < Stages; ++stage) wait_for_empty();
+      for (int stage = 0; (ClusterM > 1 || Gathers) && stage < Stages; ++stage) wait_for_empty();
     }
 
    private:
@@ -96,15 +128,14 @@ class WgmmaGemm {
       mbarrier_wait(empty(this->stage), this->phase ^ 1);
     }
 
-    template <int BlockMN, Major Order, int Multicast>
-    GC_INLINE void load_boxes(char* to, const TensorMap& map, int first_mn, int k, int matrix) {
-      if (Im2col && threadIdx.x != 0) return;
+    template <int BlockMN, Major Order, int Multicast, typename Operand>
+    GC_INLINE void load_boxes(char* to, Operand operand, int first_mn, int k) {
+      if (Gathers && threadIdx.x != 0) return;
 #pragma unroll
       for (int n = 0; n < BlockMN / 64; n += Multicast) {
         const int box = n + blockIdx.x % Multicast, mn = first_mn + 64 * box;
         if (box >= BlockMN / 64) break;
-        tma_load<Multicast>(to + box * box_bytes, map, Order == Major::K ? k : mn,
-                            Order == Major::K ? mn : k, matrix, full(this->stage));
+        operand.template load<Multicast>(to + box * box_bytes, Order == Major::K ? k : mn, Order == Major::K ? mn : k, full(this->stage));
       }
     }
 
@@ -126,7 +157,7 @@ class WgmmaGemm {
 
    public:
     GC_INLINE Consumer() : warp_(uniform_warp() - 4) {
-      if constexpr (reallocates_registers) warpgroup_reg_alloc<Im2col ? 224 : 240>();
+      if constexpr (reallocates_registers) warpgroup_reg_alloc<Gathers ? 224 : 240>();
     }
 
     // Ping-pong: whether the next tile is this consumer's. If so, it waits until the other has its last stage.
@@ -147,7 +178,7 @@ class WgmmaGemm {
         const int last_stage = this->stage;
         this->advance();
         mbarrier_wait(full(this->stage), this->phase);
-        if constexpr (Im2col) fence_proxy_async();
+        if constexpr (Gathers) fence_proxy_async();
         wgmma_fence();
         if constexpr (Planes == 1) {
 #pragma unroll

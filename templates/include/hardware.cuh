@@ -30,6 +30,19 @@ constexpr int64_t timeout_cycles = 1ll << 34;  // about ten seconds
 template <typename = void>
 GC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Programmatic dependent launch: a kernel may start before the one before it has ended, and waits here.
+// The compiler is free to move read-only loads above the wait, but not above a branch that follows it.
+// So the caller returns unless this gives true, which it always does.
+GC_INLINE bool wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  int64_t now;
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
+  return now != -1;
+#else
+  return true;
+#endif
+}
+
 GC_INLINE unsigned load_acquire(const unsigned* word) {
   unsigned value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");

@@ -100,6 +100,20 @@ GC_INLINE void tma_load(void* to, const TensorMap& map, int x, int y, int matrix
                   "r"(shared_address(barrier)) : "memory");
 }
 
+// Starts to load one tap of 64 successive windows, of which the first has its corner at (x, y) of an image.
+template <int Multicast>
+GC_INLINE void tma_load_im2col(void* to, const TensorMap& map, int channel, int x, int y, int image, int tap_x, int tap_y, Mbarrier* barrier) {
+#define GC_TMA_LOAD(modifier, mask)                                                                          \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" modifier \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}" mask ";"                                      \
+               :: "r"(shared_address(to)), "l"(&map), "r"(channel), "r"(x), "r"(y), "r"(image),              \
+                  "r"(shared_address(barrier)), "h"(uint16_t(tap_x)), "h"(uint16_t(tap_y)),                  \
+                  "h"(uint16_t((1 << Multicast) - 1)) : "memory")
+  if constexpr (Multicast > 1) GC_TMA_LOAD(".multicast::cluster", ", %9");
+  else GC_TMA_LOAD("", "");
+#undef GC_TMA_LOAD
+}
+
 template <int Count>
 GC_INLINE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Count)); }
 

@@ -40,3 +40,12 @@ def forcing(engine, tile=None, piece=None):
             yield
         finally:
             tiles.best_tile.cache_clear()
+
+
+@contextmanager
+def forcing_depthwise(tile):
+    with (
+        mock.patch("graphc.kernels.depthwise.lowering.ranked_tiles", return_value=[tile]),
+        mock.patch("graphc.kernels.depthwise.family.ranked_tiles", return_value=[tile]),
+    ):
+        yield

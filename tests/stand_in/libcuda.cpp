@@ -236,6 +236,7 @@ IN_CONTEXT(cuFuncSetAttribute, (Function* function, int, int bytes),
   function->shared_bytes = bytes)
 IN_CONTEXT(cuFuncSetBlockShape, (Function*, int, int, int))
 IN_CONTEXT(cuTensorMapEncodeTiled, (char** map, int, unsigned, char* address), if (owner(*map = address) != current()) return invalid_value)
+IN_CONTEXT(cuTensorMapEncodeIm2col, (char** map, int, unsigned, char* address), if (owner(*map = address) != current()) return invalid_value)
 IN_CONTEXT(cuLaunchKernel, (Function* f, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned shared, Stream* s, void** arguments, void** extra),
   return launch(f, blocks, threads, shared, s, arguments, extra))
 IN_CONTEXT(cuLaunchCooperativeKernel, (Function* f, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned shared, Stream* s, void** arguments),
@@ -248,6 +249,8 @@ IN_CONTEXT(cuStreamGetCaptureInfo_v2, (Stream* stream, int* status, uint64_t*, G
 IN_CONTEXT(cuStreamGetCaptureInfo_v3, (Stream* stream, int* status, uint64_t*, Graph** graph, Node*** newest, const void** edges, size_t* count),
   static const char plain_edge[8] = {};
   *status = 1, *graph = stream->capture, *newest = &stream->newest, *edges = plain_edge, *count = 1)
+IN_CONTEXT(cuStreamUpdateCaptureDependencies_v2, (Stream* stream, Node** nodes, const char* edges, size_t count, unsigned replaces),
+  if (RELEASE < 12030 || count != 1 || *nodes != stream->newest || edges[0] != 1 || edges[2] != 1 || !replaces) return invalid_value)
 IN_CONTEXT(cuGraphDestroy, (Graph*))
 IN_CONTEXT(cuGraphKernelNodeGetParams_v2, (Node* node, NodeParameters* found),
   *found = {node->function, {node->blocks, 1, 1}, {node->threads, 1, 1}, node->shared_bytes})

@@ -21,6 +21,8 @@ from graphc.kernels.gemm.config import (
     overlap_of,
     streamed_by_epilogue,
 )
+from graphc.kernels.gemm.im2col import TmaWindows, tma_windows
+from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STAGING_BYTES, GemmProblem, MmaTile, WgmmaTile
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
@@ -44,6 +46,7 @@ class TensorCoreOperand:
     read: int  # its buffer's position among those that the fusion reads
     extent: int  # its size across k
     layout: OperandLayout
+    windows: TmaWindows | None  # if TMA loads an im2col layout
 
     @property
     def name(self) -> str:
@@ -51,7 +54,7 @@ class TensorCoreOperand:
 
     @property
     def is_gathered(self) -> bool:
-        return isinstance(self.layout, Im2colLayout)
+        return isinstance(self.layout, Im2colLayout) and self.windows is None
 
 
 def _operands(fusion: Fusion) -> Iterator[TensorCoreOperand]:
@@ -61,7 +64,9 @@ def _operands(fusion: Fusion) -> Iterator[TensorCoreOperand]:
         found = operand_layout(fusion.dag, node, slot)
         assert found is not None, "lowering prepares every operand"
         read, extent = fusion.reads.index(found[0]), (problem.m, problem.n)[slot]
-        yield TensorCoreOperand("ab"[slot], plane, read, extent, found[1])
+        windows = tma_windows(fusion.dag, node) if problem.engine is Engine.WGMMA else None
+        windows = windows if isinstance(found[1], Im2colLayout) else None
+        yield TensorCoreOperand("ab"[slot], plane, read, extent, found[1], windows)
 
 
 def straddling(fusion: Fusion) -> tuple[bool, bool]:
@@ -160,11 +165,13 @@ class WgmmaConfig(_TensorCoreConfig[WgmmaTile]):
     def tensor_maps(self) -> list[TensorMap]:
         problem, maps = self.problem, []
         for each in self.operands:
+            name, dtype = f"{each.name}_map", problem.dtype.name
+            if each.windows:
+                maps.append(each.windows.tensor_map(name, each.read, dtype))
             if not isinstance(layout := each.layout, StridedLayout):
                 continue
             length, rows = (problem.k, each.extent)[:: 1 if layout.is_k_major else -1]
             extents = length, rows, problem.batch if layout.batch_stride else 1
             strides = layout.pitch, layout.batch_stride or layout.pitch
-            name, dtype = f"{each.name}_map", problem.dtype.name
             maps.append(TensorMap(name, each.read, dtype, layout.offset, extents, strides))
         return maps

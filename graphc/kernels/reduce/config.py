@@ -34,6 +34,7 @@ _THREADS_TO_FILL = 1024  # for each multiprocessor
 _CACHE_LINE_VECTORS = 8  # of 128 bytes
 _SECTOR_VECTORS = 2  # of 32 bytes
 _FEW_STEPS = 4  # whose loads are all in flight at once
+_WINDOW = 9  # steps, as of a pool, whose indices are constants once they are unrolled
 _WIDEST_ACCUMULATOR = 8  # bytes
 # The registers that kept values may take, by the size of the block.
 _KEPT_WORDS = {256: 128, 512: 64, 1024: 32}
@@ -122,6 +123,8 @@ class ReduceConfig(KernelConfig):
     @property
     def unrolling(self) -> int:
         """The unroll factor of passes that keep no values. Unrolled whole, nvcc would keep them."""
+        if self.lanes == 1 and self.steps <= _WINDOW:
+            return self.steps
         in_flight = max(4, 16 // self.width)
         return in_flight if self.steps > in_flight else ceil_div(self.steps, 2)
 

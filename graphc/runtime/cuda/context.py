@@ -17,7 +17,7 @@ import numpy as np
 from graphc.artifact import MAIN_STREAM, STREAM_COUNT, Schedule
 from graphc.errors import Error, byte_count
 from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
-from graphc.runtime.cuda import driver
+from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.compiler import compile_modules
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
@@ -27,6 +27,7 @@ from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker
 
+_GRAPH_EDGES = machine.Release(12, 3)  # from which a CUDA graph can hold a dependent launch
 _ROOM_FOR_KERNELS = 256 << 20  # which the driver takes itself, and cannot get from our pools
 
 
@@ -157,9 +158,8 @@ class CudaContext(Context):
         with self._lock, self._current:
             self._destroy_retired()
             functions = load_functions(modules)
-            graphs = [
-                Lease(CudaGraph(submission, functions), self._retired) for submission in submissions
-            ]
+            overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
+            graphs = [Lease(CudaGraph(x, functions, overlaps), self._retired) for x in submissions]
         return [functools.partial(self._launch, graph) for graph in graphs]
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:

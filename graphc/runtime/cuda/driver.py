@@ -119,3 +119,16 @@ def newest_node(stream: Any) -> Any:
     bindings = load().bindings
     checked(capture := bindings.cuStreamGetCaptureInfo(stream.handle))
     return bindings.CUgraphNode(int(capture[4][0]))
+
+
+def depend_programmatically(stream: Any, node: Any) -> None:
+    """Let the next kernel of a captured stream start as soon as its newest `node` allows."""
+    bindings = load().bindings
+    edge = bindings.CUgraphEdgeData()
+    edge.from_port = bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    edge.type = int(bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+    replace = int(
+        bindings.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    )
+    name = "cuStreamUpdateCaptureDependencies" + "_v2" * (packages.bindings_release().major < 13)
+    checked(getattr(bindings, name)(stream.handle, [node], [edge], 1, replace))

@@ -79,18 +79,24 @@ def argument_bytes(spec: GlobalFunction) -> int:
 
 class TensorMapArgument:
     def __init__(self, described: TensorMap) -> None:
-        bindings = self._bindings = driver.load().bindings
+        bindings = driver.load().bindings
         size = as_dtype(described.dtype).itemsize
         u32, u64 = bindings.cuuint32_t, bindings.cuuint64_t
         name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype]}"
         self.read, self._offset = described.read, described.offset * size
         self._type = getattr(bindings.CUtensorMapDataType, name)
         self._rank = len(described.extents)
+        if box := described.im2col:
+            self._encode, steps = bindings.cuTensorMapEncodeIm2col, (1, *box.strides, 1)
+            shape = [list(box.lower), list(box.upper), _ROW_BYTES // size, _BOX_ROWS]
+        else:
+            self._encode, steps = bindings.cuTensorMapEncodeTiled, (1,) * self._rank
+            shape = [[u32(_ROW_BYTES // size), u32(_BOX_ROWS), *[u32(1)] * (self._rank - 2)]]
         self._layout = (
             list(map(u64, described.extents)),
             [u64(stride * size) for stride in described.strides],
-            [u32(_ROW_BYTES // size), u32(_BOX_ROWS), *[u32(1)] * (self._rank - 2)],
-            [u32(1)] * self._rank,
+            *shape,
+            list(map(u32, steps)),
             bindings.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             bindings.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             bindings.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -102,9 +108,8 @@ class TensorMapArgument:
     def encoded(self, address: int) -> int:
         """Return where the host has the encoded map of the buffer at `address`."""
         if address != self._address:
-            encode = self._bindings.cuTensorMapEncodeTiled
             self._map = checked(
-                encode(self._type, self._rank, address + self._offset, *self._layout)
+                self._encode(self._type, self._rank, address + self._offset, *self._layout)
             )
             self._address = address
         return int(self._map.getPtr())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphc.artifact import GlobalFunction, Launch
+from graphc.artifact import GlobalFunction, Launch, Queue
 from graphc.runtime.context import Buffer, Submission
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.driver import checked
@@ -53,9 +53,12 @@ class CudaGraph:
     of the graph to themselves, which needs no patching. The caller makes the context current.
     """
 
-    def __init__(self, submission: Submission, functions: Mapping[str, LoadedFunction]) -> None:
+    def __init__(
+        self, submission: Submission, functions: Mapping[str, LoadedFunction], overlaps: bool
+    ) -> None:
+        """With `overlaps`, a kernel starts while the one before it on its stream still runs."""
         self._bindings, self._functions = driver.load().bindings, functions
-        self._graph, handles = self._capture(submission)
+        self._graph, handles = self._capture(submission, overlaps)
         self._regions = list({span.region for launch in handles for span in launch.arguments})
         slots = {region: slot for slot, region in enumerate(self._regions)}
         self._users: list[set[_KernelNode]] = [set() for _ in slots]
@@ -104,7 +107,7 @@ class CudaGraph:
             node.update(instance, addresses)
         return instance
 
-    def _capture(self, submission: Submission) -> tuple[Any, dict[Launch, Any]]:
+    def _capture(self, submission: Submission, overlaps: bool) -> tuple[Any, dict[Launch, Any]]:
         """Return the graph, with null pointers for arguments, and each launch's node."""
         streams = {
             queue: driver.new_stream() for queue in {step.queue for step in submission.values()}
@@ -113,15 +116,20 @@ class CudaGraph:
             number for step in submission.values() for number in step.waits if number in submission
         }
         events = {number: driver.new_event() for number in awaited}
-        handles = {}
+        handles, previous = {}, dict[Queue, Any]()
         with driver.capturing(streams[submission[min(submission)].queue]) as captured:
             for number, step in submission.items():
                 stream = streams[step.queue]
+                function = self._functions[step.function] if isinstance(step, Launch) else None
+                may_overlap = overlaps and function is not None and not function.spec.is_cooperative
+                if (node := previous.pop(step.queue, None)) is not None and may_overlap:
+                    driver.depend_programmatically(stream, node)
                 for earlier in awaited.intersection(step.waits):
                     stream.wait_for_event(events[earlier])
-                if isinstance(step, Launch):
-                    self._functions[step.function].launch_blank(stream)
+                if function is not None and isinstance(step, Launch):
+                    function.launch_blank(stream)
                     handles[step] = driver.newest_node(stream)
+                    previous |= {step.queue: handles[step]} if may_overlap else {}
                 if number in events:
                     events[number].record(stream)
         return captured[0], handles

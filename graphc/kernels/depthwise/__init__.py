@@ -1,0 +1,1 @@
+"""Depthwise convolutions, and those of other narrow groups, by FMA from registers."""
