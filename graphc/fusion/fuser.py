@@ -93,7 +93,9 @@ class _Fuser:
         for producer in producers:
             self._try_join(producer, root)
         for read in group.reads:
-            if read.visits > 1 and read.is_of_same_element(dag):
+            padding = read.visits - dag[read.source].type.count
+            is_padded = group.reduce_shape is not None and 0 < 8 * padding < read.visits
+            if read.visits > 1 and (is_padded or read.is_of_same_element(dag)):
                 for sibling in self.readers[read.source][-_SIBLINGS_TRIED - 1 : -1]:
                     a, b = (self.groups[self.group_of[node]] for node in (sibling, root))
                     if a.anchor is None and b.anchor is None:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.types import TensorType
 from graphc.ops.creation import State
 
 _REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
-_LARGEST_EXPRESSION = 48  # nodes
-# A large array's trip to memory and back takes as long as this many instructions for each element.
-_LARGE, _COST_OF_STORING = 1 << 20, 64
+_LARGEST_EXPRESSION = 80  # nodes
+# Storing a large array takes as long as so many instructions for each element, and so does each load.
+_LARGE, _COST_OF_A_TRIP = 1 << 20, 22
 _MOST_DESTINATIONS = 4
 
 
@@ -24,6 +25,7 @@ class _Expression:
 
     terms: Mapping[int, tuple[int, int]]  # costs and sizes, by node: what maps share counts once
     sources: frozenset[int]
+    has_moves: bool = False  # of elements, whose indices a reshape then has to divide
 
     @property
     def cost(self) -> int:
@@ -36,13 +38,14 @@ class _Expression:
     @staticmethod
     def of(dag: Dag, node: int, inner: Sequence[_Expression]) -> _Expression:
         op, sources = dag[node].op, frozenset[int]().union(*(each.sources for each in inner))
-        if op.is_elementwise:
+        has_moves = any(each.has_moves for each in inner)
+        if op.is_elementwise or (op.keeps_bytes and not has_moves):
             terms = {key: term for each in inner for key, term in each.terms.items()}
-            return _Expression({**terms, node: (op.cost, 1)}, sources)
+            size = op.is_elementwise  # such a reshape leaves the offset as it is
+            return _Expression({**terms, node: (op.cost, size)}, sources, has_moves)
         cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
-        return _Expression(
-            {node: (op.cost + cost, op.expression_size(*_types(dag, node)) + size)}, sources
-        )
+        own = op.cost + cost, op.expression_size(*_types(dag, node)) + size
+        return _Expression({node: own}, sources, has_moves or not op.is_broadcast)
 
 
 def choose_roots(computation: Computation) -> list[int]:
@@ -99,7 +102,7 @@ def _can_repeat(
     is_cheap = expression.cost <= _REPEATABLE_COST or (
         is_large
         and destinations <= _MOST_DESTINATIONS
-        and expression.cost * (destinations - 1) <= _COST_OF_STORING
+        and expression.cost * (destinations - 1) <= _COST_OF_A_TRIP * (1 + destinations)
     )
     return reads < math.inf and is_cheap and reads_no_more
 
@@ -108,11 +111,13 @@ def _destinations(dag: Dag, live: list[int], results: set[int]) -> dict[int, set
     """Find the nearest sure roots that each node goes into: too many if it is reread."""
     many = set(range(-_MOST_DESTINATIONS - 1, 0))
     found: dict[int, set[int]] = {node: {node} if node in results else set() for node in live}
-    reread: set[int] = set()
+    reread, alike = set[int](), dict[ReduceShape, int]()
     for user in reversed(live):
         op, count = dag[user].op, dag[user].type.count
         is_sure = user in results or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
         own = {user} if is_sure or (user in reread and op.kind is Kind.MAP) else found[user]
+        if op.kind is Kind.REDUCTION:  # those of one shape that share an operand share a kernel
+            own = {alike.setdefault(op.reduce_shape(*_types(dag, user)), user)}
         for slot, operand in enumerate(dag.operands(user)):
             if op.rereads(slot) or (user in reread and op.kind is Kind.VIEW):
                 reread.add(operand)

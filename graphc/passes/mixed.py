@@ -13,7 +13,7 @@ from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.ir.types import TupleType
 from graphc.ops.core import Builder, Value
-from graphc.ops.passing import Cast
+from graphc.ops.passing import Cast, Where
 from graphc.passes.positions import products_of_positions
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
@@ -71,7 +71,17 @@ def _to_round(dag: Dag, live: Sequence[int], narrowed: set[int], products: set[i
         if dag[node].op.rereads(slot)
     ]
     rounded = biased.union(coarse.intersection(operands)) - products
+    rounded |= {node for node in coarse if _is_gradient_of(dag, node, rounded, products)}
     return {node for node in rounded if dag[node].type.dtype == dtypes.FLOAT32}
+
+
+def _is_gradient_of(dag: Dag, node: int, rounded: set[int], products: set[int]) -> bool:
+    """Whether it is a sum of gradients that the VJP of a rounded ReLU has masked."""
+    if not isinstance(dag[node].op, Where):
+        return False
+    mask, gradient, _ = dag.operands(node)
+    is_relus = any(dag[x].op.name == "relu" and x in rounded for x in dag.operands(mask))
+    return is_relus and _behind_views(dag, gradient) not in products
 
 
 def _is_passed_through(dag: Dag, node: int) -> bool:

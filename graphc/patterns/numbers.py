@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import TypeAlias
 
 import ml_dtypes
@@ -14,8 +15,10 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Dim
 from graphc.ir.op import Kind
 from graphc.ops.core import Value
-from graphc.ops.creation import Full, Like
+from graphc.ops.creation import Constant, Full, Like
+from graphc.ops.indexing import Take
 from graphc.ops.passing import Cast
+from graphc.ops.slicing import Concat, Narrow
 
 Polynomial: TypeAlias = Mapping[tuple[int, ...], float]  # coefficients, by each variable's power
 _DEEPEST = 8
@@ -29,6 +32,9 @@ def number(x: Value, depth: int = 3 * _DEEPEST) -> float | None:
         return None if isinstance(op.fill_value, Dim) else float(op.fill_value)
     if not depth or not x.operands:
         return None
+    if isinstance(op, Narrow | Take) and x.size == 1 and x.operands[0].ndim == 1:
+        index = op.start if isinstance(op, Narrow) else number(x.operands[1], depth - 1)
+        return _entry(x.operands[0], int(index), depth - 1) if isinstance(index, Real) else None
     if op.kind is Kind.VIEW and len(x.operands) == 1 and not op.pads:
         return number(x.operands[0], depth - 1)
     if not op.is_elementwise or op.is_step_slice:
@@ -40,6 +46,21 @@ def number(x: Value, depth: int = 3 * _DEEPEST) -> float | None:
         arrays.append(np.array([found]).astype(operand.dtype))
     with np.errstate(all="ignore"):
         return float(op.evaluate(*arrays)[0]) if op.can_fold(*arrays) else None
+
+
+def _entry(vector: Value, index: int, depth: int) -> float | None:
+    """Return one element of a vector, as when an exporter picks a size from a shape."""
+    if isinstance(op := vector.op, Constant):
+        return float(op.value[index])
+    if not isinstance(op, Concat):
+        return number(vector, depth)
+    for part in vector.operands:
+        if not isinstance(size := part.size, int) or not depth:
+            return None
+        if index < size:
+            return _entry(part, index, depth - 1)
+        index -= size
+    return None
 
 
 def is_widened(x: Value) -> bool:

@@ -30,22 +30,26 @@ struct ConvAxis {
 };
 
 // Elements as memory has them. They are widened only when they are used, so that nothing waits for the load.
-template <typename T, int N>
+template <typename T, int N, bool IsHalf = is_half<T>>
 struct Packed {
-  template <bool IsPairs, typename = void> struct Words { using Type = Vector<T, N>; };
-  template <typename Void> struct Words<true, Void> { using Type = Vector<uint32_t, N / 2>; };
-  using Storage = typename Words<is_half<T> && N % 2 == 0>::Type;
-  Storage words;
+  Vector<T, N> elements;
+
+  GC_INLINE void load_if(bool is_inside, const T* from) { elements = gc::load_if<N>(is_inside, from); }
+  GC_INLINE T operator[](int i) const { return elements[i]; }
+};
+
+template <typename T, int N>
+struct Packed<T, N, true> {
+  using Pairs = Vector<uint32_t, (N + 1) / 2>;
+  Pairs pairs;
 
   GC_INLINE void load_if(bool is_inside, const T* from) {
-    expect_aligned(from, alignof(Storage));
-    words = is_inside ? *reinterpret_cast<const Storage*>(from) : Storage{};
+    expect_aligned(from, N * sizeof(T));
+    if constexpr (N == 1) pairs[0] = is_inside ? from->bits : 0;
+    else pairs = is_inside ? *reinterpret_cast<const Pairs*>(from) : Pairs{};
   }
 
-  GC_INLINE Wide<T> operator[](int i) const {
-    if constexpr (is_half<T> && N % 2 == 0) return i % 2 ? T::high(words[i / 2]) : T::low(words[i / 2]);
-    else return Wide<T>(words[i]);
-  }
+  GC_INLINE float operator[](int i) const { return i % 2 ? T::high(pairs[i / 2]) : T::low(pairs[i / 2]); }
 };
 
 // Each group takes `Inputs` channels to `Outputs`. A thread has `Width` channels of the output.
@@ -58,8 +62,20 @@ class DepthwiseConv {
   static constexpr int row_weights = Across::taps * Inputs;
 
   // The rows of the image that one step takes in.
+  static constexpr int step_rows = Down::stride < Down::taps ? Down::stride : Down::taps;
   struct Rows {
-    Packed<T, LoadWidth> pixels[Down::stride][Across::span][loads];
+    Packed<T, LoadWidth> pixels[step_rows][Across::span][loads];
+  };
+
+  struct WideRows {
+    Wide<T> pixels[step_rows][Across::span][loads * LoadWidth];
+
+    GC_INLINE explicit WideRows(const Rows& rows) {
+      unrolled<step_rows * Across::span * loads * LoadWidth>([&](int n) {
+        const int channel = n % (loads * LoadWidth), x = n / (loads * LoadWidth) % Across::span, y = n / (loads * LoadWidth) / Across::span;
+        pixels[y][x][channel] = rows.pixels[y][x][channel / LoadWidth][channel % LoadWidth];
+      });
+    }
   };
 
   struct Strip {
@@ -79,7 +95,7 @@ class DepthwiseConv {
     GC_INLINE bool has_input_row(int row) const { return row < Down::span && unsigned(down.input(row)) < Down::inputs; }
 
     GC_INLINE void load(Rows& rows, int step) const {
-      unrolled<Down::stride < Down::taps ? Down::stride : Down::taps>([&](int y) {
+      unrolled<step_rows>([&](int y) {
         const int row = step * Down::stride + y;
         const T* const from = corner + Index(row) * Down::dilation * Across::inputs * (Groups * Inputs);
         const bool is_inside = has_input_row(row);
@@ -93,13 +109,13 @@ class DepthwiseConv {
 
   // Visits each product of a step that goes to one open row, `age` steps old: `visit(column, weight, i, input)`.
   template <typename Visit>
-  static GC_INLINE void for_each_product(const Rows& rows, int age, Visit visit) {
+  static GC_INLINE void for_each_product(const WideRows& rows, int age, Visit visit) {
     unrolled<Down::stride * row_weights>([&](int n) {
       const int y = n / row_weights, tap = n % row_weights / Inputs, weight = age * Down::stride * row_weights + n;
       if (age * Down::stride + y >= Down::taps) return;
       unrolled<Across::tile * Width>([&](int m) {
         const int column = m / Width, i = m % Width, channel = is_depthwise ? i : n % Inputs;
-        visit(column, weight, i, rows.pixels[y][column * Across::stride + tap][channel / LoadWidth][channel % LoadWidth]);
+        visit(column, weight, i, rows.pixels[y][column * Across::stride + tap][channel]);
       });
     });
   }
@@ -123,7 +139,7 @@ class DepthwiseConv {
     });
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const Rows rows = next;
+      const WideRows rows(next);
       strip.load(next, step + 1);
       const auto grow_older = [&](int age) { unrolled<Across::tile>([&](int x) { open[age][x] = age ? open[age - 1][x] : Acc{}; }); };
       // Under a tall window, rows of padding would be much of the work.
@@ -167,7 +183,7 @@ class DepthwiseConv {
       Acc open[open_rows][Across::tile] = {};
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        const Rows rows = next;
+        const WideRows rows(next);
         unrolled<open_rows * Across::tile * Width>([&](int n) {
           const int age = open_rows - 1 - n / Width / Across::tile, x = n / Width % Across::tile, i = n % Width;
           open[age][x][i] = age ? open[age - 1][x][i] : next_grads[x][i];

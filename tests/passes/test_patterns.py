@@ -54,6 +54,13 @@ def zeroed_by_its_mask(q, k, v, b):
     return where(mask, nn.softmax(where(mask, q @ k.mT, -np.inf)), 0) @ v
 
 
+def scaled_by_its_shape(q, k, v, b):
+    """As PyTorch exports it: both operands by the fourth root of a size that it looks up."""
+    shape = graphc.concat([q.graph.constant([B]), q.graph.constant([H, T, D])])
+    root = graphc.sqrt(1 / graphc.sqrt(shape[3:].astype(q.dtype)))
+    return nn.softmax((q * root) @ (k.mT * root)) @ v
+
+
 def by_einsum(q, k, v, b):
     p = nn.softmax(graphc.einsum("bhtd,bhsd->bhts", q, k) * D**-0.5)
     return graphc.einsum("bhts,bhsd->bhtd", p, v)
@@ -155,6 +162,10 @@ def test_casts_around_the_softmax_leave_the_operands_narrow():
 
     (kernel,) = plan_of(apply, *arrays_of("bfloat16")).kernels
     assert "by wgmma" in str(kernel.bodies[0].config)
+
+
+def test_a_scale_costs_no_copy():
+    assert len(plan_of(scaled_by_its_shape, *arrays_of("float16")).kernels) == 1
 
 
 def test_a_constant_triangle_becomes_the_causal_kernel():

@@ -17,7 +17,7 @@ from graphc.ops.collective import Materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
 from graphc.ops.formula import Map
-from graphc.ops.movement import Reshape, Transpose, permute_dims, reshape
+from graphc.ops.movement import Broadcast, Reshape, Transpose, broadcast_to, permute_dims, reshape
 from graphc.ops.slicing import Concat, Narrow, Overlay
 from graphc.ops.windows import Sliding
 from graphc.passes.rewrite import rewrite
@@ -57,7 +57,7 @@ def _sunk(op: Op, leader: Value, operands: Sequence[Value]) -> tuple[Value, Sequ
     assert isinstance(turn, Transpose)
 
     def applied(op: Op) -> tuple[Value, Sequence[int]]:
-        unturned = (stored if x is leader else permute_dims(x, turn.inverse) for x in operands)
+        unturned = (stored if x is leader else _permuted(x, turn.inverse) for x in operands)
         return leader.graph.apply(op, *unturned), turn.axes
 
     match op:
@@ -72,6 +72,19 @@ def _sunk(op: Op, leader: Value, operands: Sequence[Value]) -> tuple[Value, Sequ
         case Reshape():
             return _reshaped(stored, turn.axes, op.infer(leader.type).extents)
     return None
+
+
+def _permuted(x: Value, axes: Sequence[int]) -> Value:
+    """Transpose x. A broadcast stays one, since its operand is small and often needs no moving."""
+    source = x
+    while isinstance(source.op, Broadcast):
+        (source,) = source.operands
+    if source is x:
+        return permute_dims(x, axes)
+    moved = [axis for axis in axes if source.shape[axis] != 1]
+    small = permute_dims(source, axes)
+    small = reshape(source, small.shape) if moved == sorted(moved) else small
+    return broadcast_to(small, [x.shape[axis] for axis in axes])
 
 
 def _reshaped(

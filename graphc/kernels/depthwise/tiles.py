@@ -122,9 +122,10 @@ class DepthwiseTile:
     def words(self, problem: DepthwiseProblem) -> int:
         """Count the registers of its weights, its open rows, and two steps' inputs."""
         wide = self.width * (problem.weights + problem.open_rows * self.columns)
-        pixel = ceil_div(self.loaded(problem) * problem.dtype.itemsize, 4)
-        inputs = problem.down.stride * problem.across.span(self.columns) * pixel
-        return wide * dtypes.widened(problem.dtype).itemsize // 4 + 2 * inputs
+        pixels = problem.down.stride * problem.across.span(self.columns)
+        wide += pixels * self.loaded(problem)
+        packed = pixels * ceil_div(self.loaded(problem) * problem.dtype.itemsize, 4)
+        return wide * dtypes.widened(problem.dtype).itemsize // 4 + packed
 
     def resident_blocks(self, problem: DepthwiseProblem) -> int:
         return min(_REGISTERS // THREADS // (self.words(problem) + _OTHER_WORDS), 8)

@@ -14,6 +14,7 @@ from graphc.kernels.family import Family, LoweringOptions
 from graphc.kernels.reduce.config import ReduceConfig
 from graphc.kernels.reduce.cumsum import CumsumConfig
 from graphc.kernels.reduce.split import split_long_sums
+from graphc.kernels.reduce.statistics import share_passes
 from graphc.kernels.stages import (
     DEPENDENT_CYCLES,
     SHARING_CYCLES,
@@ -33,7 +34,9 @@ class ReduceFamily(Family):
     ops = Reduce, CumulativeSum
 
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
-        return computation if options.is_staged else split_long_sums(computation, options.card)
+        if options.is_staged:
+            return computation
+        return split_long_sums(share_passes(computation, options.card), options.card)
 
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
         if (shape := host.reduce_shape) is None:

@@ -24,6 +24,7 @@ _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time o
 _LEAST_SPLIT = 1 << 13  # elements
 _SERIAL_STEPS = 64  # of a cumulative sum, for one thread or warp
 _WARP = 32
+_COLUMNS = 64  # of 16 bits, which a block takes
 _ALIGNMENT = 8  # splits start where vector loads can
 
 
@@ -39,15 +40,20 @@ def split_long_sums(computation: Computation, card: Card) -> Computation:
     return simplify(computation, rule)
 
 
-def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
-    shape = op.reduce_shape(x.type)
-    blocks = shape.outer * math.ceil(shape.inner / _WARP)
-    per_block = shape.length * min(shape.inner, _WARP)
+def splits_of(shape: ReduceShape, card: Card) -> int:
+    """Return about how many ways to split each row."""
+    columns = min(shape.inner, _COLUMNS)
+    blocks, per_block = shape.outer * math.ceil(shape.inner / columns), shape.length * columns
     # The splits of a lone row, such as a loss or a check, can hide in the launches of other work.
     limit = _BLOCK_LIMIT // 2 if shape.count == 1 else _BLOCK_LIMIT
     if per_block <= limit or blocks >= 2 * card.multiprocessors:
+        return 1
+    return min(math.ceil(4 * card.multiprocessors / blocks), per_block // _LEAST_SPLIT)
+
+
+def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
+    if (splits := splits_of(shape := op.reduce_shape(x.type), card)) == 1:
         return None
-    splits = min(math.ceil(4 * card.multiprocessors / blocks), per_block // _LEAST_SPLIT)
     whole = reshape(x, (shape.outer, shape.length, shape.inner))
     partial = x.graph.apply(type(op)((2,)), _cut(whole, 1, splits, op.identity(x.dtype)))
     return reshape(x.graph.apply(type(op)((1,)), partial), op.infer(x.type).shape)
@@ -71,9 +77,10 @@ def _split_cumsum(x: Value, axis: int, card: Card) -> Value:
 def _cut(x: Value, axis: int, splits: int, filler: Any) -> Value:
     """Cut one axis about `splits` ways. An exact division is best: it needs no padding."""
     extent = x.type.extents[axis]
-    nearby = range(splits, max(splits * 2 // 3, 1), -1)
-    splits = next((count for count in nearby if extent % (count * _ALIGNMENT) == 0), splits)
-    length = math.ceil(extent / (splits * _ALIGNMENT)) * _ALIGNMENT
+    nearby = *range(splits, max(splits * 2 // 3, 1), -1), *range(splits, splits * 3 // 2 + 1)
+    least = _ALIGNMENT if x.shape[axis + 1] == 1 else 1  # a column's vectors lie across it
+    exact = (n for unit in (_WARP, _ALIGNMENT, least) for n in nearby if extent % (n * unit) == 0)
+    length = math.ceil(extent / (next(exact, splits) * least)) * least
     splits = math.ceil(extent / length)
     widths = with_axis([(0, 0)] * x.ndim, axis, (0, splits * length - extent))
     return reshape(pad(x, widths, constant_values=filler), with_axis(x.shape, axis, splits, length))
