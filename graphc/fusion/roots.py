@@ -14,7 +14,7 @@ from graphc.ops.creation import State
 
 _REPEATABLE_COST = 8  # instructions that are cheaper to repeat than to store and load
 _LARGEST_EXPRESSION = 80  # nodes
-# Storing a large array takes as long as so many instructions for each element, and so does each load.
+# Storing a large array costs so many instructions for each element, and so does each load of it.
 _LARGE, _COST_OF_A_TRIP = 1 << 20, 22
 _MOST_DESTINATIONS = 4
 

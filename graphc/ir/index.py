@@ -183,9 +183,22 @@ def within(index: Index, extent: int) -> Guard:
     return (Within(index, extent),)
 
 
-@lru_cache(_OFFSETS_KEPT)
+class _Unflattened(tuple[Index, ...]):
+    """A position that remembers its offset, which its digits would not always add up to again."""
+
+    offset: Index
+    extents: tuple[int, ...]
+
+
 def flatten(position: tuple[Index, ...], extents: tuple[int, ...]) -> Index:
     """Return the row-major offset of a position."""
+    if isinstance(position, _Unflattened) and position.extents == extents:
+        return position.offset
+    return _sum_of_digits(position, extents)
+
+
+@lru_cache(_OFFSETS_KEPT)
+def _sum_of_digits(position: tuple[Index, ...], extents: tuple[int, ...]) -> Index:
     terms, start, stride = list[tuple[Atom, int]](), 0, 1
     for index, extent in zip(reversed(position), reversed(extents), strict=True):
         terms += [(atom, scale * stride) for atom, scale in index.terms]
@@ -206,7 +219,9 @@ def unflatten(offset: Index, extents: tuple[int, ...]) -> tuple[Index, ...]:
         stride //= extent
         index = offset // stride
         position.append(Index() if extent == 1 else index if is_leading else index % extent)
-    return tuple(position)
+    result = _Unflattened(position)
+    result.offset, result.extents = offset if total > 1 else Index(), extents
+    return result
 
 
 def _collect(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:

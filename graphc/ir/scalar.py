@@ -118,7 +118,7 @@ class Element:
 
     def read(self, slot: int, position: Iterable[Index], guard: Guard = ()) -> Scalar:
         """An operand's element. Where `guard` fails it is arbitrary, and touches no memory."""
-        return self.reader(slot, tuple(position), guard)
+        return self.reader(slot, position if isinstance(position, tuple) else (*position,), guard)
 
 
 def subexpressions(scalar: Scalar) -> Iterator[Scalar]:

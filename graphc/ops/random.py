@@ -83,7 +83,19 @@ class Uniform(Op):
             draws = Call(dtypes.INT64, "add", (draws, at.read(1, ())))
         block = Coordinate(dtypes.INT64, offset // self.per_block)
         word = Coordinate(dtypes.INT32, offset % self.per_block)
-        return Call(self.dtype, "uniform", (key, draws, block, word), takes_type=True)
+        return Call(at.type.dtype, "uniform", (key, draws, block, word), takes_type=True)
+
+
+class UniformDigits(Uniform):
+    """The same float32 numbers times `scale`, as integers, which compare with no conversion."""
+
+    name, scale = "uniform_digits", 2**_DIGIT_BITS
+
+    def infer(self, *stream: TensorType) -> TensorType:
+        return TensorType(super().infer().shape, dtypes.INT32)
+
+    def reference(self, stream: np.ndarray, turn: Any = 0) -> Any:
+        return (super().reference(stream, turn) * self.scale).astype(dtypes.INT32)
 
 
 def philox(key: Any, low: np.ndarray, high: Any) -> np.ndarray:

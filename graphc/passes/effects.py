@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphc.errors import Error
+from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
+from graphc.ops.collective import Shard
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
-from graphc.ops.random import STREAM, Uniform
+from graphc.ops.random import STREAM, Uniform, UniformDigits
 from graphc.ops.tracking import Track
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
+
+_THRESHOLDS = "less", "greater_equal"
 
 
 def attach_streams(computation: Computation) -> Computation:
@@ -21,16 +27,33 @@ def attach_streams(computation: Computation) -> Computation:
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if not isinstance(op, Uniform):
-            return None
+            return _compared_as_integers(op, *operands) if op.name in _THRESHOLDS else None
         stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
         advanced[op.stream] = stream + graph.arange(2) * op.draws  # the key stays
-        return graph.apply(op, stream, *operands)
+        return graph.apply(
+            replace(op, stream=""), stream, *operands
+        )  # so that layers share kernels
 
     if not computation.has(Uniform):
         return computation
     draft = rewrite(computation, rule)
     draft.updates |= advanced
     return draft.finish()
+
+
+def _compared_as_integers(op: Op, x: Value, threshold: Value) -> Value | None:
+    """Compare a draw's digits with a constant, as dropout does."""
+    hints = [x.op] if isinstance(x.op, Shard) else []
+    draw, number = x.operands[0] if hints else x, threshold.op.uniform_value
+    if type(draw.op) is not Uniform or x.dtype != dtypes.FLOAT32:
+        return None
+    if number is None or not 0 <= number <= 1:
+        return None
+    digits = x.graph.apply(UniformDigits(**draw.op.attributes), *draw.operands)
+    for hint in hints:
+        digits = x.graph.apply(hint, digits)
+    least = math.ceil(number * UniformDigits.scale)
+    return x.graph.apply(op, digits, x.graph.full(x.shape, least, digits.dtype))
 
 
 def attach_averages(computation: Computation) -> Computation:

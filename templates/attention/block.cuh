@@ -1,9 +1,11 @@
 // The engine of attention for any card, type and view. The whole block loads each tile, and then
 // multiplies it by mma.sync, or else by FMA. Nothing is asynchronous, so its waits and turns are empty.
+// For mma.sync, a float32 tile is stored as the two planes of 3xTF32 (tf32.cuh).
 #pragma once
 
 #include "ampere.cuh"
 #include "attention/attention.cuh"
+#include "tf32.cuh"
 
 namespace gc {
 
@@ -23,6 +25,8 @@ GC_INLINE PaddedReader<Seqlen, HeadDim, Read> padded(Read read) { return {read};
 template <typename T, int BlockM, int BlockN, int HeadDim, int Owned, bool UsesMma>
 class BlockAttention {
   static constexpr int vector = 16 / sizeof(T), pitch = HeadDim + vector;  // the padding spreads rows over the banks
+  static constexpr bool is_split = UsesMma && !is_half<T>;
+  static constexpr int plane = (Owned * BlockM + 2 * BlockN) * pitch;
 
   template <typename Own0, typename Own1, typename Stream0, typename Stream1>
   struct Engine {
@@ -72,7 +76,7 @@ class BlockAttention {
     }
 
     static GC_INLINE auto to_fragment(const Acc (&acc)[BlockN / 2]) {
-      if constexpr (UsesMma) {
+      if constexpr (UsesMma && !is_split) {
         return PackedFragment<T, BlockN / 2>(acc);
       } else {
         WideFragment wide;
@@ -88,7 +92,7 @@ class BlockAttention {
   };
 
  public:
-  static constexpr int shared_bytes = with_staging<(Owned * BlockM + 2 * BlockN) * pitch * sizeof(T), BlockM / 16>;
+  static constexpr int shared_bytes = with_staging<(1 + is_split) * plane * sizeof(T), BlockM / 16>;
 
   template <typename Scheduler, typename Own0, typename Own1, typename Stream0, typename Stream1, typename Compute>
   static GC_INLINE void run(Scheduler scheduler, Own0 own0, Own1 own1, Stream0 stream0, Stream1 stream1, Compute compute) {
@@ -106,12 +110,34 @@ class BlockAttention {
 #pragma unroll 4
     for (int start = 0; start < Rows * HeadDim; start += 2 * BlockM * width) {
       const int n = start + threadIdx.x * width;
-      if (n < Rows * HeadDim) store(to + n / HeadDim * pitch + n % HeadDim, read(batch, head, first + n / HeadDim, n % HeadDim));
+      if (n >= Rows * HeadDim) break;
+      auto values = read(batch, head, first + n / HeadDim, n % HeadDim), lows = values;
+      T* const at = to + n / HeadDim * pitch + n % HeadDim;
+      if constexpr (is_split) {
+        unrolled<width>([&](int i) { values[i] = tf32_high(lows[i]), lows[i] = tf32_low(lows[i], values[i]); });
+        store(at + plane, lows);
+      }
+      store(at, values);
     }
   }
 
   static GC_INLINE void gemm_ss(Wide<T> (&acc)[BlockN / 2], const T* a, const T* b) {
-    if constexpr (UsesMma) {
+    if constexpr (is_split) {
+      const int offset = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 4;
+      float corrections[BlockN / 2] = {};
+      unrolled<HeadDim / 8>([&](int k) {
+        uint32_t a_high[4], a_low[4], b_high[4], b_low[4];
+        ldmatrix<false>(a_high, a + offset + 8 * k), ldmatrix<false>(a_low, a + plane + offset + 8 * k);
+        unrolled<BlockN / 16>([&](int x) {
+          const T* const rows = b + 16 * x * pitch + offset + 8 * k;
+          ldmatrix<false>(b_high, rows), ldmatrix<false>(b_low, rows + plane);
+          mma_16x16<T>(corrections + 8 * x, a_high, b_low);
+          mma_16x16<T>(acc + 8 * x, a_high, b_high);
+          mma_16x16<T>(corrections + 8 * x, a_low, b_high);
+        });
+      });
+      unrolled<BlockN / 2>([&](int n) { acc[n] = add_correction(acc[n], corrections[n]); });
+    } else if constexpr (UsesMma) {
       const int offset = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 8;
       unrolled<HeadDim / 16>([&](int k) {
         uint32_t a_fragment[4], b_fragment[4];
@@ -137,7 +163,26 @@ class BlockAttention {
   template <typename Element>
   static GC_INLINE void gemm_rs(Wide<T> (&acc)[HeadDim / 2], const Element* a, const T* b) {
     const int lane = threadIdx.x % 32;
-    if constexpr (UsesMma) {
+    if constexpr (is_split) {
+      // A lane's two neighbouring columns of A serve as an MMA's k and k + 4.
+      uint32_t a_high[BlockN / 8][4], a_low[BlockN / 8][4];
+      unrolled<BlockN / 2>([&](int n) {
+        const float high = tf32_high(a[n]);
+        const int word = n % 2 * 2 + n / 2 % 2;
+        a_high[n / 4][word] = __float_as_uint(high), a_low[n / 4][word] = __float_as_uint(tf32_low(a[n], high));
+      });
+      const uint32_t* const own = reinterpret_cast<const uint32_t*>(b) + lane % 4 * 2 * pitch + lane / 4;
+      unrolled<HeadDim / 8>([&](int x) {
+        float highs[4] = {}, corrections[4] = {};
+        unrolled<BlockN / 8>([&](int k) {
+          const uint32_t* const at = own + 8 * k * pitch + 8 * x;
+          mma_sync<T>(corrections, a_high[k], at[plane], at[plane + pitch]);
+          mma_sync<T>(highs, a_high[k], at[0], at[pitch]);
+          mma_sync<T>(corrections, a_low[k], at[0], at[pitch]);
+        });
+        unrolled<4>([&](int i) { acc[4 * x + i] += add_correction(highs[i], corrections[i]); });
+      });
+    } else if constexpr (UsesMma) {
       unrolled<BlockN / 16 * (HeadDim / 16)>([&](int n) {
         const int k = n / (HeadDim / 16), x = n % (HeadDim / 16);
         const uint32_t a_fragment[4] = {a[4 * k], a[4 * k + 1], a[4 * k + 2], a[4 * k + 3]};

@@ -21,6 +21,7 @@ struct ConvAxis {
   GC_INLINE explicit ConvAxis(unsigned number) : first(number % Dilation + number / Dilation * Tile * Dilation) {}
   GC_INLINE int output(int n) const { return first + n * Dilation; }
   GC_INLINE int input(int n) const { return first * Stride + n * Dilation - Before; }
+  GC_INLINE int inputs_before(int pixel) const { return (maximum(pixel - input(0), 0) + Dilation - 1) / Dilation; }
 
   // The constant tests spare most columns any test at all.
   GC_INLINE bool has_output(int n) const { return last_first + n * Dilation < Outputs || output(n) < Outputs; }
@@ -94,11 +95,12 @@ class DepthwiseConv {
     GC_INLINE bool has_row(int row) const { return unsigned(row) < Down::tile && down.output(row) < Down::outputs; }
     GC_INLINE bool has_input_row(int row) const { return row < Down::span && unsigned(down.input(row)) < Down::inputs; }
 
+    template <bool IsInside>
     GC_INLINE void load(Rows& rows, int step) const {
       unrolled<step_rows>([&](int y) {
         const int row = step * Down::stride + y;
         const T* const from = corner + Index(row) * Down::dilation * Across::inputs * (Groups * Inputs);
-        const bool is_inside = has_input_row(row);
+        const bool is_inside = IsInside || has_input_row(row);
         unrolled<Across::span * loads>([&](int n) {
           const int x = n / loads, part = n % loads;
           rows.pixels[y][x][part].load_if(is_inside && across.has_input(x), from + x * Across::dilation * (Groups * Inputs) + part * LoadWidth);
@@ -129,34 +131,50 @@ class DepthwiseConv {
   template <typename Weight, typename Epilogue>
   static GC_INLINE void output(Index number, Index channel, const T* images, Weight weight, Epilogue epilogue) {
     const Strip strip(number, channel, images);
+    // With a stride of 1, the steps skip the rows of padding. Under a tall window those are much of the work.
+    constexpr bool skips = Down::stride == 1;
+    const int first = skips ? minimum(strip.down.inputs_before(0), steps) : 0;
+    const int end = skips ? minimum(strip.down.inputs_before(Down::inputs), steps) : steps;
     Rows next;
-    strip.load(next, 0);
+    if (first < end) strip.template load<skips>(next, first);
     Acc weights[Down::taps * row_weights], open[open_rows][Across::tile] = {};
     Wide<T> of_padding = 0;  // or NaN, if a weight is not finite
     unrolled<Down::taps * row_weights>([&](int n) {
       weights[n] = weight(n);
       unrolled<Width>([&](int i) { of_padding = multiply_add(weights[n][i], Wide<T>(0), of_padding); });
     });
+    const auto grow_older = [&](int age) { unrolled<Across::tile>([&](int x) { open[age][x] = age ? open[age - 1][x] : Acc{}; }); };
+    const auto finish = [&](int step) {
+      const int row = step - (open_rows - 1);
+      if (!strip.has_row(row)) return;
+      Acc (&sums)[Across::tile] = open[open_rows - 1];
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+      for (int n = 0; skips && of_padding != 0 && n < Down::taps * row_weights; ++n) {
+        if (strip.has_input_row(row + n / row_weights)) continue;
+        const Acc skipped = weight(n);
+        unrolled<Across::tile * Width>([&](int m) { sums[m / Width][m % Width] += 0 * skipped[m % Width]; });
+      }
+      unrolled<Across::tile>([&](int x) {
+        if (strip.across.has_output(x)) epilogue(strip.pixel(row, x), sums[x]);
+      });
+    };
+#pragma unroll 1
+    for (int step = first; step < end; ++step) {
       const WideRows rows(next);
-      strip.load(next, step + 1);
-      const auto grow_older = [&](int age) { unrolled<Across::tile>([&](int x) { open[age][x] = age ? open[age - 1][x] : Acc{}; }); };
-      // Under a tall window, rows of padding would be much of the work.
-      if (open_rows > 3 && Down::stride == 1 && of_padding == 0 && !strip.has_input_row(step)) {
-        unrolled<open_rows>([&](int n) { grow_older(open_rows - 1 - n); });
-      } else {
-        unrolled<open_rows>([&](int n) {
-          const int age = open_rows - 1 - n;
-          grow_older(age);
-          for_each_product(rows, age, [&](int x, int w, int i, Wide<T> input) { open[age][x][i] = multiply_add(input, weights[w][i], open[age][x][i]); });
-        });
-      }
-      if (const int row = step - (open_rows - 1); strip.has_row(row)) {
-        unrolled<Across::tile>([&](int x) {
-          if (strip.across.has_output(x)) epilogue(strip.pixel(row, x), open[open_rows - 1][x]);
-        });
-      }
+      strip.template load<skips>(next, skips ? minimum(step + 1, end - 1) : step + 1);
+      unrolled<open_rows>([&](int n) {
+        const int age = open_rows - 1 - n;
+        grow_older(age);
+        for_each_product(rows, age, [&](int x, int w, int i, Wide<T> input) { open[age][x][i] = multiply_add(input, weights[w][i], open[age][x][i]); });
+      });
+      finish(step);
+    }
+    // The rows that end in padding, and then any that lie wholly in the padding above.
+#pragma unroll 1
+    for (int n = end; skips && n < steps + maximum(first - (open_rows - 1), 0); ++n) {
+      unrolled<open_rows>([&](int m) { grow_older(open_rows - 1 - m); });
+      if (n >= steps) unrolled<Across::tile>([&](int x) { open[open_rows - 1][x] = {}; });
+      finish(n < steps ? n : n - steps + open_rows - 1);
     }
   }
 
@@ -174,7 +192,7 @@ class DepthwiseConv {
       Rows next;
       Packed<T, Width> next_grads[Across::tile];
       const auto load = [&](int step) {
-        strip.load(next, step);
+        strip.template load<false>(next, step);
         unrolled<Across::tile>([&](int x) {
           next_grads[x].load_if(strip.has_row(step) && strip.across.has_output(x), grad + strip.pixel(step, x) * (Groups * Outputs) + vector * Width);
         });

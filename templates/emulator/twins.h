@@ -36,6 +36,7 @@ inline void* inner_buffer(void* address, int64_t nbytes) { return emulator::inne
 inline float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline float near_reciprocal(float x) { return 1 / x; }
+inline uint32_t add_once(uint32_t a, uint32_t b) { return a + b; }
 inline void prefetch(const void*) {}
 
 inline float from_float16(uint16_t bits) {

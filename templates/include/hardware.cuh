@@ -36,7 +36,7 @@ GC_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cl
 GC_INLINE bool wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   int64_t now;
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
+  asm volatile("griddepcontrol.wait; mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
   return now != -1;
 #else
   return true;
@@ -94,6 +94,12 @@ GC_INLINE float power_of_two(float x) {
 GC_INLINE float near_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// a + b, kept in its register. ptxas would repeat a plain addition at each of its many uses.
+GC_INLINE uint32_t add_once(uint32_t a, uint32_t b) {
+  asm("vadd.u32.u32.u32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 GC_INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" :: "l"(address)); }

@@ -11,6 +11,7 @@ from graphc.kernels.gemm.ops import Engine
 ENGINES = {
     tiles.FmaTile: Engine.FMA,
     tiles.DirectTile: Engine.DIRECT,
+    tiles.TallTile: Engine.TALL,
     tiles.MmaTile: Engine.MMA,
     tiles.WgmmaTile: Engine.WGMMA,
 }
@@ -21,10 +22,16 @@ def forcing(engine, tile=None, piece=None):
     def ways(plain, precision, card, has_wgmma):
         if engine is Engine.DIRECT and plain.dtype != "float64":
             return [replace(plain, engine=engine)]
+        tall = replace(plain, engine=Engine.TALL)
+        is_half = plain.batch == 1 and plain.dtype.name in ("float16", "bfloat16")
+        if engine is Engine.TALL and is_half and candidates(tall, card):
+            return [tall]
         offered = engines_of(plain, precision, card, has_wgmma and engine is Engine.WGMMA)
         return [plain] if engine.takes_views else list(offered)[1:2]
 
     def splits(whole):
+        if whole.engine is Engine.TALL:
+            return [whole]
         return [replace(whole, k_per_split=min(piece or whole.k, whole.k))]
 
     def only(product, card):

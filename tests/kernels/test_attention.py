@@ -26,6 +26,7 @@ CARDS = {
     Engine.FMA: Card.typical("sm_75", "GTX 1660"),
 }
 KINDS = [("bfloat16", Engine.WGMMA), ("float16", Engine.WGMMA), ("bfloat16", Engine.MMA)]
+KINDS += [("float32", Engine.MMA)]
 KINDS += [("float16", Engine.FMA), ("float32", Engine.FMA), ("float64", Engine.FMA)]
 
 

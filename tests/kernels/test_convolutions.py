@@ -56,6 +56,7 @@ def check(image, weight, *geometry, dtype, on, tolerance=None, **options):
     [
         (Engine.WGMMA, "bfloat16"),
         (Engine.WGMMA, "float32"),
+        (Engine.TALL, "float16"),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [

@@ -18,6 +18,7 @@ from tests.kernels.forcing import ENGINES, forcing
 KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "tf32": "tf32"}
 TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
 LACKS = {Engine.WGMMA: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
+LACKS[Engine.TALL] = ["float32", "float64", "tf32"]
 each_engine = pytest.mark.parametrize("engine", Engine, ids=lambda engine: engine.name)
 
 
@@ -230,3 +231,23 @@ def test_a_view_that_a_scan_needs_in_memory_can_be_an_operand_too(cuda_device):
     expected = evaluate(apply, x.astype("float64"), w.astype("float64"))
     for actual, wanted in zip(results, expected, strict=True):
         assert_close(actual, wanted, 8e-3)
+
+
+@pytest.mark.parametrize("tile", tiles._TALL_TILES[::3], ids=str)
+@pytest.mark.parametrize(("m", "k", "n"), [(300, 24, 72), (256, 64, 32), (131, 19, 3)])
+def test_a_tall_product_with_a_prologue_and_an_epilogue(m, k, n, tile, cuda_device):
+    def apply(a, b, c):
+        return graphc.relu((a * 2) @ b + c)
+
+    a, b, c = (normal(*shape, dtype="float16") for shape in ((m, k), (k, n), (m, n)))
+    with forcing(Engine.TALL, tile):
+        assert len(plan_of(apply, a, b, c).kernels) == 1
+        result = evaluate(apply, a, b, c, on=cuda_device)
+    assert_close(result, np.maximum(2 * a.astype(float) @ b + c, 0))
+
+
+def test_a_narrow_layer_takes_the_tall_engine():
+    (kernel,) = plan_of(
+        graphc.matmul, *(np.zeros(x, "float16") for x in ((1 << 18, 24), (24, 72)))
+    ).kernels
+    assert kernel.bodies[0].config.problem.engine is Engine.TALL

@@ -10,6 +10,7 @@ from graphc.kernels.attention.config import AttentionConfig
 from graphc.kernels.gemm.direct import DirectConfig
 from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.ops import Engine
+from graphc.kernels.gemm.tall import TallConfig
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig
 from graphc.kernels.reduce.config import ReduceConfig
 from graphc.kernels.sort.family import SortConfig
@@ -33,6 +34,7 @@ def scatter(x):
 CASES = {
     "fma": (FmaConfig, Engine.FMA, gemm, (64, 64), "float32"),
     "direct": (DirectConfig, Engine.DIRECT, gemm, (64, 64), "float16"),
+    "tall": (TallConfig, Engine.TALL, gemm, (64, 64), "float16"),
     "mma": (MmaConfig, Engine.MMA, gemm, (64, 64), "float16"),
     "wgmma": (WgmmaConfig, Engine.WGMMA, gemm, (64, 64), "float16"),
     "block attention": (AttentionConfig, None, attention, (1, 1, 64, 64), "float32"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from graphc.card import Card, Speed
 from graphc.fusion.fusion import Fusion
@@ -26,7 +27,12 @@ class AttentionFamily(Family):
     ops, needs_launch = (Attention,), "one of its kernels needs a launch of its own"
 
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
-        return tile_attention(computation, options.card)
+        card = options.card
+        if options.precision == "fma":
+            card = replace(
+                card, architecture=card.architecture._replace(mma_sync16=0, has_wgmma=False)
+            )
+        return tile_attention(computation, card)
 
     def lower(
         self, op: FlashAttention, operands: Sequence[Value], options: LoweringOptions
@@ -54,7 +60,8 @@ class AttentionFamily(Family):
 
     def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
         op = fusion.leader
-        assert isinstance(op, Attention)
+        assert isinstance(op, FlashAttention)
         q, k = (fusion.dag[node].type for node in fusion.dag.operands(fusion.group.leader)[:2])
         count = _GEMMS[op.results] * q.count * k.extents[2] // (1 + op.is_causal)
-        yield Unit.TENSOR_16 if q.dtype in dtypes.HALVES else Unit.fma(q.dtype), count
+        on_cores = Unit.TENSOR_16 if q.dtype in dtypes.HALVES else Unit.TENSOR_SPLIT
+        yield Unit.fma(q.dtype) if op.tile.engine is Engine.FMA else on_cores, count

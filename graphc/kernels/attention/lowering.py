@@ -33,6 +33,7 @@ from graphc.passes.simplify import simplify
 
 TIME_MAJOR = 0, 2, 1, 3
 _LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
+_BLOCK_M = 64
 _BARRIER_BYTES = 256
 
 
@@ -55,7 +56,8 @@ class AttentionTile:
         staging = self.block_m // 16 * STAGING_BYTES
         if self.engine is Engine.WGMMA:
             return rows * self.head_dim * self.itemsize + staging + _BARRIER_BYTES
-        return max(rows * (self.head_dim * self.itemsize + VECTOR_BYTES), staging)
+        planes = 2 if self.engine is Engine.MMA and self.itemsize == 4 else 1
+        return max(planes * rows * (self.head_dim * self.itemsize + VECTOR_BYTES), staging)
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,13 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
         tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in pipelines]
     else:
         size = -(-max(sizes) // 16) * 16
-        engine = Engine.MMA if is_half and card.mma_rate(q.dtype) else Engine.FMA
-        step = 64 if engine is Engine.MMA and size <= 64 else 32
-        shapes = (64, step), (32, 16), (16, 8 if engine is Engine.FMA else 16)
-        tiles = [AttentionTile(engine, *x, size, *common) for x in shapes if size <= LARGEST_HEAD]
+        has_cores = (
+            card.mma_rate(q.dtype) if is_half else q.dtype == dtypes.FLOAT32 and card.splits_float32
+        )
+        step = 64 if has_cores and is_half and size <= 64 else 32
+        shapes = [(Engine.MMA, *x) for x in ((_BLOCK_M, step), (32, 16), (16, 16)) if has_cores]
+        shapes += [(Engine.FMA, *x) for x in ((64, 32), (32, 16), (16, 8))]
+        tiles = [AttentionTile(*x, size, *common) for x in shapes if size <= LARGEST_HEAD]
     return next((tile for tile in tiles if tile.shared_bytes <= card.shared_bytes), None)
 
 

@@ -138,7 +138,9 @@ class DepthwiseTile:
         fma = self.columns * self.width * problem.weights * 128 / card.fma_rate(problem.dtype)
         loading = pixels * (2 * loaded / self.load_width(problem) + loaded * (size < 4))
         # Rows of padding cost the output little, and the weight's gradient skips rows of nothing.
-        is_whole = problem.down.tiles(self.rows) == problem.down.dilation and problem.open_rows > 3
+        is_whole = (
+            problem.down.tiles(self.rows) == problem.down.dilation and problem.down.stride == 1
+        )
         multiplied = self.rows if is_whole or problem.gives_weight else steps
         finishing = self.columns * (
             4 + self.width * (problem.open_rows if problem.gives_weight else 4)

@@ -16,6 +16,7 @@ from graphc.kernels.gemm.tiles import GemmProblem, Tile
 
 _Tile = TypeVar("_Tile", bound=Tile)
 VECTOR = 4  # elements that a loader fetches
+_AXES = ("row", "k"), ("k", "column")
 _EARLY_WORDS = 64  # of a thread's registers
 
 
@@ -116,7 +117,7 @@ def loader_of(
     split_k: int,
     widest_across: int = VECTOR,
 ) -> Loader:
-    names = ("row", "k") if slot == 0 else ("k", "column")
+    names = _AXES[slot]
     leading = matrix_of(fusion, node, split_k)
     axes = dict(zip(names, fusion.dag[node].type.extents[-2:], strict=True))
 
@@ -127,10 +128,16 @@ def loader_of(
     contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
     along = names[0] if contiguous & set(names) == {names[0]} else names[1]
     width = dividing(VECTOR if along == "k" else widest_across, axes[along])
+    return loader_along(fusion, buffers, node, slot, along, width, split_k)
 
-    tracer = FusionTracer(fusion)
-    position = [vector_index(name, axes[name], width if name == along else 1) for name in names]
-    value = tracer.read(node, (*leading, *position))
+
+def loader_along(
+    fusion: Fusion, buffers: Buffers, node: int, slot: int, along: str, width: int, split_k: int = 1
+) -> Loader:
+    names, tracer = _AXES[slot], FusionTracer(fusion)
+    axes = zip(names, fusion.dag[node].type.extents[-2:], strict=True)
+    position = [vector_index(name, extent, width if name == along else 1) for name, extent in axes]
+    value = tracer.read(node, (*matrix_of(fusion, node, split_k), *position))
     loop = Writer(fusion, tracer, buffers, [value]).vector_loop(width, *names)
     loop.assign(loop.element_of("values"), loop.value(value))
     return Loader(loop, along == "k")

@@ -21,6 +21,7 @@ from graphc.kernels.gemm.gates import cut_sliced_products
 from graphc.kernels.gemm.ops import Engine, Gemm
 from graphc.kernels.gemm.padding import pad_odd_rows
 from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
+from graphc.kernels.gemm.tall import TallConfig
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig, straddling
 from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
 from graphc.kernels.stages import (
@@ -38,6 +39,7 @@ _MOST_GEMMS = 8  # in one stage of a persistent kernel
 _CONFIGS: dict[Engine, Any] = {
     Engine.FMA: FmaConfig,
     Engine.DIRECT: DirectConfig,
+    Engine.TALL: TallConfig,
     Engine.MMA: MmaConfig,
     Engine.WGMMA: WgmmaConfig,
 }

@@ -17,7 +17,7 @@ from graphc.ir.op import Kind
 from graphc.ir.types import with_axis
 from graphc.kernels.gemm.ops import Engine, Gemm, HighPart, LowPart
 from graphc.kernels.gemm.rewrites import as_thin_product, cut_at_seams, is_transposed, transposed
-from graphc.kernels.gemm.tiles import GemmProblem, best_tile
+from graphc.kernels.gemm.tiles import GemmProblem, best_tile, candidates
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
     Im2colLayout,
@@ -38,6 +38,7 @@ _SPLIT_KS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _SPLIT_UNIT = 64  # so that no warp's step along k straddles two splits
 _LEAST_SPLIT, _LEAST_K_TO_SPLIT = 256, 1024
 _DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
+_LEAST_TALL = 4096  # rows
 _CACHE_LINE_BYTES = 128
 _LONG_BYTES = 16 * _CACHE_LINE_BYTES  # a copy's rows can then afford to be whole cache lines
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
@@ -107,6 +108,10 @@ def _engines(
         yield replace(plain, engine=Engine.WGMMA if has_wgmma else Engine.MMA, planes=planes)
         if planes == 2:
             yield replace(plain, engine=Engine.DIRECT)
+        tall = replace(plain, engine=Engine.TALL)
+        is_tall = plain.batch == 1 and plain.m >= _LEAST_TALL and plain.dtype in dtypes.HALVES
+        if is_tall and candidates(tall, card):
+            yield tall
 
 
 def _has_cores(card: Card, dtype: dtypes.DType, is_3xtf32: bool) -> bool:
@@ -117,7 +122,9 @@ def _has_cores(card: Card, dtype: dtypes.DType, is_3xtf32: bool) -> bool:
 def _splits(whole: GemmProblem) -> Iterator[GemmProblem]:
     """Yield the choices of split-K, without which a few tiles of a long k leave the card idle."""
     yield whole
-    for count in _SPLIT_KS if whole.k >= _LEAST_K_TO_SPLIT else ():
+    for count in (
+        _SPLIT_KS if whole.k >= _LEAST_K_TO_SPLIT and whole.engine is not Engine.TALL else ()
+    ):
         if (length := math.ceil(whole.k / count / _SPLIT_UNIT) * _SPLIT_UNIT) >= _LEAST_SPLIT:
             yield replace(whole, k_per_split=length)
 

@@ -22,11 +22,12 @@ class Engine(Enum):
     MMA = "mma.sync"
     WGMMA = "wgmma"
     DIRECT = "mma.sync from registers"
+    TALL = "mma.sync with b resident"
 
     @property
     def takes_views(self) -> bool:
         """Whether it reads any view. The others need operands in memory, at aligned strides."""
-        return self in (Engine.FMA, Engine.DIRECT)
+        return self in (Engine.FMA, Engine.DIRECT, Engine.TALL)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Gemm(MatMul):
         whole, split_k = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
         shape = (*whole.shape[:-2], split_k, *whole.shape[-2:])
         return whole if split_k == 1 else TensorType(shape, dtypes.widened(whole.dtype))
+
+    def rereads(self, slot: int) -> bool:
+        return (self.engine, slot) != (Engine.TALL, 0)
 
     def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
         if lows:

@@ -22,6 +22,7 @@ BLOCK_K_BYTES = 128  # in one stage of a tensor-core pipeline: a cache line, and
 STAGING_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
+_OF_OVERHANGING_BOXES = 3.5  # times those cycles
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,9 @@ class WgmmaTile(Tile):
         rate = _WGMMA_EFFICIENCY * peak * self.block_n / (self.block_n + 12)
         for_a, for_b = (problem.planes * _TMA_CYCLES[each] for each in problem.straddles)
         copying = self.block_m * for_a + self.block_n * for_b
+        # TMA is slow to fill a box beyond a narrow matrix.
+        is_narrow = problem.n < 64 or (problem.k_per_split < 4 * 64 and problem.k_per_split % 64)
+        copying *= _OF_OVERHANGING_BOXES if is_narrow and problem.dtype in dtypes.HALVES else 1
         rows = self.block_m + self.block_n / self.cluster
         step = self._tensor_step(problem, card, rate, rows, copying)
         finishing = self.block_m * self.block_n * problem.result.itemsize / 24
@@ -259,6 +263,56 @@ class DirectTile(Tile):
         return self.steps(problem) * step + 1200 + self.block_m * self.block_n / 6
 
 
+@dataclass(frozen=True)
+class TallTile(Tile):
+    """Each of eight warps has its own rows, and takes all the columns, `block_n` at a time."""
+
+    depth: int  # of one step along k
+
+    @property
+    def slabs(self) -> int:
+        """A warp's rows, in sixteens."""
+        return self.block_m // 128
+
+    @property
+    def order(self) -> object:
+        return self.depth
+
+    def block_k(self, problem: GemmProblem) -> int:
+        return self.depth
+
+    def shared_bytes(self, problem: GemmProblem) -> int:
+        columns = math.ceil(problem.n / self.block_n) * self.block_n
+        return self.steps(problem) * self.depth * columns * problem.dtype.itemsize
+
+    def words(self, problem: GemmProblem) -> int:
+        """Count the registers of its rows of a, and of its sums."""
+        return self.slabs * (self.steps(problem) * self.depth // 4 + self.block_n // 2)
+
+    def resident_blocks(self, problem: GemmProblem, card: Card) -> int:
+        by_registers = 256 // (self.words(problem) + 24 * self.slabs + 16)
+        return min(by_registers, card.shared_bytes // (self.shared_bytes(problem) + 1024), 4)
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        return self.resident_blocks(problem, card) >= 2
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        padded = self.shared_bytes(problem) / problem.dtype.itemsize
+        multiplying = (
+            self.block_m * padded * (1 / card.mma_rate(problem.dtype) + 1 / 1024 / self.slabs)
+        )
+        # A row's runs of under 64 bytes use the memory less well.
+        runs = problem.k * (1 + 2 / self.depth) + problem.n * (1 + 2 / self.block_n)
+        moving = self.block_m * runs * problem.dtype.itemsize / card.memory_rate
+        waiting = 2 * LOAD_CYCLES / self.resident_blocks(problem, card)
+        return math.hypot(multiplying, moving, waiting)
+
+    def cycles(self, problem: GemmProblem, card: Card) -> float:
+        staging = 2000 + self.shared_bytes(problem) / 8
+        waves = math.ceil(self.tiles_m(problem) / card.multiprocessors)
+        return staging + waves * self.own_cycles(problem, card)
+
+
 _FMA_TILES = {
     4: [
         FmaTile(128, 128, 16, 8, 8),
@@ -294,6 +348,7 @@ _DIRECT_TILES = [
     *(DirectTile(*shape, *shape) for shape in ((16, 32), (32, 16), (16, 16), (32, 8), (16, 8))),
     *(DirectTile(*shape, 16, 8) for shape in ((16, 32), (16, 64), (32, 32))),
 ]
+_TALL_TILES = [TallTile(m, n, depth) for m in (256, 128) for n in (32, 16) for depth in (32, 16)]
 
 
 def candidates(problem: GemmProblem, card: Card) -> list[Tile]:
@@ -301,6 +356,7 @@ def candidates(problem: GemmProblem, card: Card) -> list[Tile]:
         Engine.FMA: _FMA_TILES[max(problem.dtype.itemsize, 4)],
         Engine.MMA: _MMA_TILES,
         Engine.DIRECT: _DIRECT_TILES,
+        Engine.TALL: _TALL_TILES,
         Engine.WGMMA: _WGMMA_TILES,
     }
     return [tile for tile in tiles[problem.engine] if tile.fits(problem, card)]

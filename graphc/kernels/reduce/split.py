@@ -13,6 +13,7 @@ from typing import Any
 from graphc.card import Card
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
+from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.types import with_axis
 from graphc.ops.core import Builder, Value
 from graphc.ops.movement import reshape

@@ -59,13 +59,15 @@ def share_passes(computation: Computation, card: Card) -> Computation:
         x = copies[nested.terms]
         shape = ReduceShape.along(x.type, axes[0], axes[-1])
         kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        return reduce.sum(reshape(_Rows(shape, statistics).sum(x), kept), nested.axes, keepdims=True)
+        return reduce.sum(
+            reshape(_Rows(shape, statistics).sum(x), kept), nested.axes, keepdims=True
+        )
 
     return rewrite_nodes(computation, rule, into=SimplifyingBuilder()).finish()
 
 
 class _NestedSum(NamedTuple):
-    """A sum of `terms` that takes several kernels, and the runs of axes that the first could take."""
+    """A sum of `terms` that takes several kernels, and the shapes that the first could have."""
 
     terms: int
     axes: tuple[int, ...]
@@ -210,7 +212,7 @@ class _Rows:
         return terms if len(terms) <= _MOST_TERMS and any(x.constants for x in terms) else whole
 
     def _is_scaled(self, term: _Term) -> bool:
-        """Whether a statistic multiplies an array. One that only centres it must stay, for accuracy."""
+        """Whether a statistic multiplies an array. One that centres it stays, for accuracy."""
         return bool(term.arrays) and any(x in self._statistics for x in term.constants)
 
     def _constant(self, x: Value) -> Value | None:
@@ -221,7 +223,9 @@ class _Rows:
         views = views_behind(dag, x.node) or []
         if not (spreading := [each for each in views if isinstance(dag[each].op, Broadcast)]):
             return None
-        offset = shape.offset(Index.variable("row", shape.count), Index.variable("at", shape.length))
+        offset = shape.offset(
+            Index.variable("row", shape.count), Index.variable("at", shape.length)
+        )
         element = Tracer(dag, dag.operands(spreading[-1])).read_at(x.node, offset)
         return None if "at" in element.variables else narrow(self._rows(x), 1, 0, 1)
 
