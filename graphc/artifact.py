@@ -37,6 +37,7 @@ class ContextSpec(NamedTuple):
 class Use(Enum):
     INPUT = "inputs"
     STATE = "state"
+    TRANSFORMED = "transformed params"
     OUTPUT = "outputs"
     CONSTANTS = "constants"
     SCRATCH = "scratch"
@@ -196,6 +197,9 @@ class Schedule(ABC):
     constants: Mapping[int, np.ndarray]  # the bytes of those regions
     faults: Mapping[int, str]  # the message for each code that the fault flag can take
     flags: tuple[Binding, ...]  # with faults, its copies: one goes with the results, one is polled
+    # The work on params alone, which runs once they have changed, and its outputs' regions.
+    transform: Schedule | None
+    transformed: tuple[int, ...]
 
     @abstractmethod
     def function(self, name: str) -> GlobalFunction:
@@ -209,6 +213,11 @@ class Schedule(ABC):
     def launches(self) -> list[Launch]:
         """The kernel launches. Those of a replayed loop come once."""
         return list(_launches_in(self.steps))
+
+    @property
+    def state_names(self) -> list[str]:
+        """The state that a call reads, itself or through its transform."""
+        return list({**(self.transform.states if self.transform else {}), **self.states})
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -246,9 +255,27 @@ class Artifact(Schedule):
 
     def to_data(self) -> tuple[dict[str, Any], bytes]:
         """Return the artifact as data that JSON can hold, and the bytes of its constants."""
-        body = {key: _encoded(value) for key, value in vars(self).items() if key != "constants"}
-        constants = b"".join(self.constants[number].data for number in sorted(self.constants))
+        body, constants = self._packed()
         return {"format": FORMAT, "checksum": _checksum(body, constants), "body": body}, constants
+
+    def _packed(self) -> tuple[dict[str, Any], bytes]:
+        fields = vars(self) | {"constants": None, "transform": None}
+        body = {key: _encoded(value) for key, value in fields.items()}
+        constants = b"".join(self.constants[number].data for number in sorted(self.constants))
+        if isinstance(self.transform, Artifact):
+            body["transform"], more = self.transform._packed()
+            constants += more
+        return body, constants
+
+    @staticmethod
+    def _unpacked(body: Any, constants: np.ndarray) -> Artifact:
+        fields = {key: _decoded(value) for key, value in body.items() if key != "transform"}
+        sizes = {n: x.nbytes for n, x in enumerate(fields["regions"]) if x.use is Use.CONSTANTS}
+        *arrays, rest = np.split(constants, np.cumsum([*sizes.values()], dtype=int))
+        fields["constants"] = dict(zip(sizes, arrays, strict=True))
+        return Artifact(
+            **fields, transform=body["transform"] and Artifact._unpacked(body["transform"], rest)
+        )
 
     @staticmethod
     def from_data(data: Any, constants: bytes) -> Artifact:
@@ -260,10 +287,7 @@ class Artifact(Schedule):
         try:
             if data["checksum"] != _checksum(data["body"], constants):
                 raise Error("the artifact is damaged: it does not match its checksum")
-            body = {key: _decoded(value) for key, value in data["body"].items()}
-            sizes = {n: x.nbytes for n, x in enumerate(body["regions"]) if x.use is Use.CONSTANTS}
-            arrays = np.split(np.frombuffer(constants, np.uint8), np.cumsum([*sizes.values()])[:-1])
-            return Artifact(**body, constants=dict(zip(sizes, arrays, strict=False)))
+            return Artifact._unpacked(data["body"], np.frombuffer(constants, np.uint8))
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise Error(f"the artifact is damaged: {error!r}") from None
 

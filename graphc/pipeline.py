@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
+from graphc.artifact import Use
 from graphc.card import Card
 from graphc.fusion.fuser import fuse
+from graphc.fusion.roots import choose_roots
 from graphc.ir.dag import Computation
 from graphc.kernels.family import LoweringOptions
 from graphc.kernels.registry import family_of, lower
@@ -17,6 +21,7 @@ from graphc.loops.rewrites import prune_scans, repeat
 from graphc.ops.scan import Scan
 from graphc.passes.effects import attach_averages, attach_streams
 from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
+from graphc.passes.lift import lift_params
 from graphc.passes.mixed import mix_precision
 from graphc.passes.results import separate_results
 from graphc.passes.shard import Optimized, shard
@@ -25,7 +30,7 @@ from graphc.passes.specialize import Setting, drop_hints, specialize
 from graphc.passes.storage import choose_storage
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
-from graphc.schedule.planner import schedule
+from graphc.schedule.planner import DoesNotFit, schedule
 
 
 @contextmanager
@@ -46,10 +51,37 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
     computation = optimized.computation
     if computation.has(Scan):
         computation = lower_scans(computation, targets, setting.precision)
-    card = Card.common([target.card for target in targets])
-    computation = separate_results(lower(computation, LoweringOptions(card, setting.precision)))
+    options = LoweringOptions(Card.common([target.card for target in targets]), setting.precision)
+    if len(targets) == 1 and not setting.is_sharded:
+        # Transformed params stay in memory between calls, so they must leave room for others.
+        with suppress(DoesNotFit):
+            plan = _with_transform(optimized, computation, options, targets[0])
+            if not plan.transform or plan.peak_bytes <= (targets[0].memory_limit or math.inf) / 2:
+                return plan
+    return _scheduled(optimized, lower(computation, options), targets)
+
+
+def _with_transform(
+    optimized: Optimized, computation: Computation, options: LoweringOptions, target: Target
+) -> Plan:
+    computation = lower(computation, replace(options, lifts_params=True))
+    if (parts := lift_params(computation, choose_roots)) is None:
+        return _scheduled(optimized, computation, [target])
+    rest, transform, keys = parts
+    plan = _scheduled(optimized, rest, [target])
+    once = _scheduled(Optimized(transform, {}, None), transform, [target], len(plan.codes))
+    regions = {
+        region.key: n for n, region in enumerate(plan.regions) if region.use is Use.TRANSFORMED
+    }
+    return replace(plan, transform=once, transformed=tuple(regions[key] for key in keys))
+
+
+def _scheduled(
+    optimized: Optimized, lowered: Computation, targets: Sequence[Target], first_number: int = 0
+) -> Plan:
+    computation = separate_results(lowered)
     computation.verify()
-    return schedule(optimized, fuse(computation, family_of), targets)
+    return schedule(optimized, fuse(computation, family_of), targets, first_number)
 
 
 def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:

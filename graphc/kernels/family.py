@@ -24,6 +24,7 @@ class LoweringOptions:
     card: Card
     precision: str  # of the products that name none
     is_staged: bool = False  # for the stages of a persistent kernel, and not for launches
+    lifts_params: bool = False  # work on params alone will be done only once
 
 
 class Unit(Enum):

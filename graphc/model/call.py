@@ -73,6 +73,7 @@ class LoadedPlan:
         store: Store,
         replan: Callable[[], Plan],
         link: Link | None = None,
+        executable: Executable | None = None,
     ) -> None:
         def resolved(binding: Binding) -> tuple[list[int], Spread]:
             numbers = [_UNUSED if number is None else number for number in binding.regions]
@@ -80,8 +81,18 @@ class LoadedPlan:
 
         self._plan, self._replan, self._contexts, self._store = plan, replan, contexts, store
         compiles = any(context.runs_cuda for context in contexts) and link is None
-        store.draw_ahead(plan.states if compiles else ())
-        self._executable = Worker("loading").shielded(lambda: Executable(plan, contexts, link))
+        store.draw_ahead(plan.state_names if compiles else ())
+        transform, self._transform = plan.transform, None
+        # Both wait for nvcc, so they are loaded side by side.
+        other = transform and Worker("loading").submit(lambda: Executable(transform, contexts))
+        self._executable = executable or Worker("loading").shielded(
+            lambda: Executable(plan, contexts, link)
+        )
+        if transform and other:
+            self._transform = LoadedPlan(transform, contexts, store, replan, None, other.result())
+        self._slots = [
+            store.transformed.slot(contexts[0], plan.regions[n].key) for n in plan.transformed
+        ]
         # Unguarded updates may not start until the earlier calls are known to be sound.
         self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
@@ -114,6 +125,7 @@ class LoadedPlan:
         except NoRoom as lack:
             scratch.clear()
             raise explained(lack, self._replan(), self._contexts) from None
+        store.transformed.forget(self._plan.updated)
         if executable.is_one_launch:
             events = executable.run(regions)
         else:
@@ -132,6 +144,9 @@ class LoadedPlan:
     def _gather(self, inputs: Inputs, scratch: ScratchPool) -> list[Any]:
         """Return all the regions before any kernel starts, so that a lack changes no state."""
         store, regions = self._store, self._regions.copy()
+        if self._transform:
+            for number, buffer in zip(self._plan.transformed, self._transformed(), strict=True):
+                regions[number] = buffer
         for name, numbers, spread in self._inputs:
             for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
                 regions[number] = buffer
@@ -147,6 +162,13 @@ class LoadedPlan:
                 regions[number] = buffer
             store.home = self._contexts
         return regions
+
+    def _transformed(self) -> list[Buffer | None]:
+        """Return the transform's outputs, after running it if a param has changed."""
+        if self._transform and None in [slot.buffer for slot in self._slots]:
+            buffers = [each.buffer for each in self._transform.run({}, ScratchPool())]
+            self._store.transformed.fill(self._slots, buffers, self._transform._plan.states)
+        return [slot.buffer for slot in self._slots]
 
     def _prepare(self) -> None:
         store = self._store

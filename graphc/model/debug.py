@@ -41,7 +41,7 @@ class DebugRunner(Runner):
                 return results
             for name, data in before.items():
                 store.write(name, data)
-            problem = self._first_nan(inputs, plan.states) or (
+            problem = self._first_nan(inputs, plan.state_names) or (
                 f"{spoiled[0]} has a NaN, but none when NumPy computes it node by node."
                 " A value may lie at the edge of an overflow, or of a function's domain."
             )

@@ -30,7 +30,7 @@ def evaluate(value: Value, given: Mapping[str, Any], store: Store) -> Array:
     ):
         plan = runner.plan_of(inputs)
         with store.lock:
-            for name in (name for name in plan.states if name != FAULT_FLAG):
+            for name in (name for name in plan.state_names if name != FAULT_FLAG):
                 state = store.read(name).to(context)
                 if name in plan.updated:
                     own.write(name, state)

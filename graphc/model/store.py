@@ -19,6 +19,7 @@ from graphc.ir.state import FAULT_FLAG, Role, StateSpec
 from graphc.ir.types import TensorType
 from graphc.model.faults import FaultWatch
 from graphc.model.replicas import Replicas
+from graphc.model.transformed import TransformedParams
 from graphc.runtime import forks, registry
 from graphc.runtime.array import Array, Spread, accepted, array, buffers_for, duplicate, joined
 from graphc.runtime.context import Buffer, Context
@@ -60,6 +61,7 @@ class Store:
         self._held: dict[str, _Held] = {}
         self._bound: dict[StateNeeds, list[Buffer]] = {}  # good until a buffer is replaced or lent
         self._drawn: dict[str, Future[np.ndarray]] = {}
+        self.transformed = TransformedParams()
         self.faults = FaultWatch(self)
         self.replicas: Replicas | None = None  # once a program spans several ranks
         forks.guard(self)
@@ -135,6 +137,7 @@ class Store:
             raise Error(f"cannot set {name!r}, which is {type_}: {error}") from None
         with self.lock:
             self._check_open()
+            self.transformed.forget([name])
             if self.replicas and self.replicas.takes_over(name, lambda: np.array(data)):
                 return
             if name in self._held and self.home:
@@ -151,6 +154,7 @@ class Store:
         """Set state to an array that nothing else holds, with no copy. Unused state goes `on`."""
         with self.lock:
             self._check_open()
+            self.transformed.forget([name])
             if self.replicas and self.replicas.takes_over(name, data.numpy):
                 return
             if name in self._held and self.home:
@@ -173,11 +177,13 @@ class Store:
 
     def reset(self, name: str) -> None:
         """Set a piece of state back to its initial value."""
+        self.transformed.forget([name])
         if not (self.replicas and self.replicas.takes_over(name, lambda: self._initial(name))):
             self.drop(name)
 
     def drop(self, name: str) -> None:
         """Let go of what this process holds of a piece of state."""
+        self.transformed.forget([name])
         self._bound.clear()
         self._held.pop(name, None)
 
@@ -187,6 +193,7 @@ class Store:
 
     def put(self, name: str, data: np.ndarray, split: Split | None) -> None:
         """Set what `peek` returns. The data stays on the host until a program needs it."""
+        self.transformed.forget([name])
         self._hold(name, data, Spread((registry.one_context("cpu"),), split))
 
     def close(self) -> None:
@@ -225,6 +232,7 @@ class Store:
 
     def _empty(self, refusal: str) -> None:
         self._refusal = refusal
+        self.transformed.forget()
         for each in (self._bound, self._held, self._drawn):
             each.clear()
 

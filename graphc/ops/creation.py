@@ -44,6 +44,12 @@ class State(_Supplied):
     name = "param"
 
 
+class Transformed(_Supplied):
+    """A value that params alone decide, which is kept between calls. Its key is a digest of how."""
+
+    name = "transformed"
+
+
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
     name, kind = "constant", Kind.STORED

@@ -6,6 +6,7 @@ stands for its row: it takes the run's sum, and is the only one that writes.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +104,34 @@ class ChunkSum(SegmentSum):
         sums = self._sums(keys, rows, starts)[np.searchsorted(starts, chunks)]
         sums[(chunks == 0) | (ids[chunks] != ids[chunks - 1])] = 0
         return sums.astype(rows.dtype).swapaxes(0, self.axis)
+
+
+class RowSum(SegmentSum):
+    """A `SegmentSum` with a result for each row of the table, as in a CSR matrix product.
+
+    Its last operand has the first key of each row's run, and after those the number of keys.
+    """
+
+    name = "row_sum"
+
+    def infer(self, keys: TensorType, rows: TensorType, *rest: TensorType) -> TensorType:
+        return TensorType(with_axis(rows.shape, self.axis, rest[-1].count - 1), rows.dtype)
+
+    def reference(self, keys: np.ndarray, rows: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+        found = np.flatnonzero(np.diff(bounds := rest[-1]))
+        totals = np.zeros(with_axis(rows.shape, self.axis, bounds.size - 1), rows.dtype)
+        if found.size:
+            totals.swapaxes(0, self.axis)[found] = self._sums(
+                keys[: bounds[-1]], rows, bounds[found]
+            )
+        return totals
+
+    def simplified(self, type_: TensorType, keys: Value, rows: Value, *_: Value) -> None:
+        return None
+
+    def regenerated(self, operands: Sequence[int]) -> Sequence[int]:
+        """Each of the rows is read here or by the `ChunkSum`, and never by both."""
+        return operands[1:2]
 
 
 class GatherRows(Take):

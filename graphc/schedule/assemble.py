@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
@@ -38,8 +39,9 @@ from graphc.schedule.tasks import Task, make_tasks, strategy_of
 def assemble(
     optimized: Optimized,
     fused: FusedGraph,
-    placement: Placement,
     targets: Sequence[Target],
+    first_number: int,
+    placement: Placement,
     overlaps: bool = True,
 ) -> Plan:
     """Return the plan of a placed graph. Without `overlaps`, each context uses one stream."""
@@ -56,7 +58,7 @@ def assemble(
     used = range(len(targets)) if sharded else sorted(touched.union(outputs)) or [0]
     timeline = Timeline(tasks, targets, used, overlaps)
     memory = MemoryMap(computation, timeline, placement.states, outputs)
-    builder = _StepBuilder(fused, memory, targets)
+    builder = _StepBuilder(fused, memory, targets, first_number)
     steps = tuple(map(builder.step, timeline.slots))
     inputs, states = (_bindings(memory.regions, use) for use in (Use.INPUT, Use.STATE))
     updated = list(computation.updates)
@@ -83,6 +85,8 @@ def assemble(
         constants=memory.constants,
         faults=optimized.faults,
         flags=tuple(results[first_flag:]),
+        transform=None,
+        transformed=(),
         targets=tuple(targets),
         origins=builder.origins,
         predicted_seconds=timeline.seconds,
@@ -92,10 +96,12 @@ def assemble(
 class _StepBuilder:
     """Turns slots into steps, and notes the origins of those."""
 
-    def __init__(self, fused: FusedGraph, memory: MemoryMap, targets: Sequence[Target]) -> None:
+    def __init__(
+        self, fused: FusedGraph, memory: MemoryMap, targets: Sequence[Target], first_number: int
+    ) -> None:
         self._dag, self._memory, self._targets = fused.computation.dag, memory, targets
         self._codes: dict[Hashable, KernelCode] = {}  # by structure
-        self.origins = Origins()
+        self._numbers, self.origins = itertools.count(first_number), Origins()
 
     def step(self, slot: Slot) -> Step:
         task, queue, memory = slot.task, slot.queue, self._memory
@@ -120,7 +126,7 @@ class _StepBuilder:
             loops.append(fusion)
             return Replay(queue, waits, reads, writes, len(loops) - 1, *parts)
         if (code := self._codes.get(structure := structure_of(task.bodies))) is None:
-            code = self._codes[structure] = KernelCode(task.bodies, len(self._codes))
+            code = self._codes[structure] = KernelCode(task.bodies, next(self._numbers))
             self.origins.codes[code.name] = code
         kernels.append(Kernel(self._targets[queue.context].name, code, tuple(task.bodies), spans))
         arguments = tuple(spans[node] for node in arguments_of(task.bodies))

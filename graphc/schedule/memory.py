@@ -9,7 +9,7 @@ import numpy as np
 
 from graphc.artifact import Region, Span, Use
 from graphc.ir.dag import Computation
-from graphc.ops.creation import Constant, Input, State
+from graphc.ops.creation import Constant, Input, State, Transformed
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
 from graphc.schedule.scratch import Allocation, ScratchAllocator
@@ -43,6 +43,8 @@ class MemoryMap:
             op = dag[copy.node].op
             if isinstance(op, Input) and pinned_input(dag[copy.node]) in (None, copy.context):
                 self._add_region(Use.INPUT, op.key, [copy])
+            elif isinstance(op, Transformed):
+                self._add_region(Use.TRANSFORMED, op.key, [copy])
             elif isinstance(op, State) and state_contexts[op.key] == copy.context:
                 states[op.key].append(copy)
         for key, node in computation.updates.items():

@@ -23,6 +23,7 @@ class Plan(Schedule, Public):
     """
 
     _public = "kernels peak_bytes scratch_bytes"
+    transform: Plan | None
     targets: tuple[Target, ...]
     origins: Origins
     predicted_seconds: float
@@ -34,13 +35,16 @@ class Plan(Schedule, Public):
 
     @property
     def codes(self) -> list[KernelCode]:
-        """The distinct functions that the kernels launch."""
-        return list(dict.fromkeys(kernel.code for kernel in self.kernels))
+        """The distinct functions that the kernels launch, and then those of the transform."""
+        own = dict.fromkeys(kernel.code for kernel in self.kernels)
+        return [*own, *(self.transform.codes if self.transform else ())]
 
     @property
     def peak_bytes(self) -> int:
         """The memory that one call needs on all its contexts, with inputs, params and outputs."""
-        return self.nbytes()
+        regions = self.transform.regions if self.transform else ()
+        others = (x for x in regions if x.use is Use.STATE and x.key not in self.states)
+        return self.nbytes() + sum(region.nbytes for region in others)
 
     @property
     def scratch_bytes(self) -> int:
@@ -53,6 +57,7 @@ class Plan(Schedule, Public):
     def to_artifact(self) -> Artifact:
         """Return the plan as plain data. This renders its CUDA."""
         schedule = {each.name: getattr(self, each.name) for each in fields(Schedule)}
+        schedule["transform"] = self.transform and self.transform.to_artifact()
         return Artifact(**schedule, functions={x.name: x for x in self.functions_of(self.steps)})
 
     def largest_buffers(self, context: int) -> list[str]:
@@ -64,7 +69,12 @@ class Plan(Schedule, Public):
         return text.describe_loops(self, self.origins)
 
     def __str__(self) -> str:
-        return text.describe(self, self.origins, self.targets, self.predicted_seconds)
+        own = text.describe(self, self.origins, self.targets, self.predicted_seconds)
+        return (
+            f"{own}\n\nOnce, and again when a param changes: {self.transform}"
+            if self.transform
+            else own
+        )
 
     def __repr__(self) -> str:
         return f"Plan({text.summary(self)} on {', '.join(each.name for each in self.contexts)})"

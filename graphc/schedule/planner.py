@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphc.errors import Error, byte_count
 from graphc.fusion.fuser import FusedGraph
@@ -18,14 +19,19 @@ _WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and sp
 _ATTEMPTS = 8
 
 
-def schedule(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target]) -> Plan:
-    """Place the fusions and assemble their plan. Raise `Error` if no placement fits in memory."""
-    plan = _spread(optimized, fused, targets)
+class DoesNotFit(Error):
+    """No placement fits the contexts' memory."""
+
+
+def schedule(
+    optimized: Optimized, fused: FusedGraph, targets: Sequence[Target], first_number: int = 0
+) -> Plan:
+    """Place the fusions and assemble their plan. Its kernels' names count from `first_number`."""
+    assembled = functools.partial(assemble, optimized, fused, targets, first_number)
+    plan = _spread(assembled, fused, targets, bool(optimized.sharded))
     if len(targets) > 1 and not optimized.sharded:
         fastest = max(range(len(targets)), key=lambda each: targets[each].speed.multiply_adds)
-        together = assemble(
-            optimized, fused, place(fused, targets, only_on(fastest, len(targets))), targets
-        )
+        together = assembled(place(fused, targets, only_on(fastest, len(targets))))
         is_worth_it = plan.predicted_seconds < _WORTH_SPREADING * together.predicted_seconds
         if not any(_excess(together)) and (any(_excess(plan)) or not is_worth_it):
             plan = together
@@ -36,14 +42,16 @@ def schedule(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target])
     return plan
 
 
-def _spread(optimized: Optimized, fused: FusedGraph, targets: Sequence[Target]) -> Plan:
+def _spread(
+    assembled: Callable[..., Plan], fused: FusedGraph, targets: Sequence[Target], is_sharded: bool
+) -> Plan:
     """Use all the contexts. Placement only estimates memory, so one that overflows gets less."""
     budgets = [math.inf if each.memory_limit is None else each.memory_limit for each in targets]
     attempts: list[Plan] = []
-    for _ in range(_ATTEMPTS if len(targets) > 1 and not optimized.sharded else 1):
+    for _ in range(_ATTEMPTS if len(targets) > 1 and not is_sharded else 1):
         placement = place(fused, targets, budgets)
         for overlaps in (True, False):  # streams that overlap cannot share memory
-            attempts.append(assemble(optimized, fused, placement, targets, overlaps))
+            attempts.append(assembled(placement, overlaps))
             if not any(excess := _excess(attempts[-1])):
                 return attempts[-1]
         for context, nbytes in enumerate(excess):
@@ -66,7 +74,7 @@ def _too_large(plan: Plan, context: int) -> Error:
     needed, limit = byte_count(plan.nbytes(context)), byte_count(target.memory_limit or 0)
     spread = f"even spread over {len(plan.targets)} contexts, " if len(plan.targets) > 1 else ""
     buffers = "".join(f"\n  {line}" for line in plan.largest_buffers(context))
-    return Error(
+    return DoesNotFit(
         f"{spread}the program needs {needed} on {target.name}, whose memory limit is {limit}."
         f" Its largest buffers are:{buffers}"
     )

@@ -105,5 +105,7 @@ def _buffer(plan: Schedule, span: Span, node: Node, with_offset: bool = True) ->
     region = plan.regions[span.region]
     if region.use in (Use.INPUT, Use.STATE):
         return f"{region.key} {node.type}"
+    if region.use is Use.TRANSFORMED:
+        return f"{node.site.label} {node.type}, transformed"
     where = f"output {region.key}" if region.use is Use.OUTPUT else f"{region.key}+{span.offset}"
     return f"{node.site.label} {node.type}" + f" at {where}" * with_offset

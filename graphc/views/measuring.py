@@ -16,6 +16,7 @@ from graphc.model.signature import Inputs
 from graphc.model.store import Store
 from graphc.runtime.array import buffers_for
 from graphc.runtime.context import Buffer, Context, NoRoom
+from graphc.runtime.executor import Executable
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.timing import time_plan
 from graphc.runtime.worker import Worker
@@ -59,6 +60,11 @@ def _own_regions(
                 spread = spread_of(binding, contexts)
                 buffers = buffers_for(arrays[name], spread, copy=name in plan.updated)
                 supplied |= zip(binding.regions, buffers, strict=True)
+    if transform := plan.transform:
+        regions = _own_regions(transform, contexts, {}, store)
+        Executable(transform, contexts).run(regions)
+        outputs = (regions[each.regions[0] or 0] for each in transform.outputs)
+        supplied |= zip(plan.transformed, outputs, strict=True)
     for number, data in plan.constants.items():
         supplied[number] = contexts[plan.regions[number].context].upload(data)
     return [

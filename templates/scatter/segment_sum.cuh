@@ -26,6 +26,16 @@ struct SegmentSum {
     return sums;
   }
 
+  // The same sum, of a segment whose entries are known. It may have none.
+  template <typename Index, typename Row, typename ChunkSum>
+  GC_INLINE auto sum_between(Index first, Index end, Row row, ChunkSum chunk) const {
+    auto sums = decltype(row(first))::of(-0.0);  // which changes no term, not even a zero
+    const Index next = first / Index(Chunk) + 1;
+    add_up(sums, first, minimum(end, Index(next * Chunk)), [&](Index n) { return row(position(n)); });
+    add_up(sums, next, Index((end - 1) / Chunk + 1), chunk);
+    return sums;
+  }
+
   // The sum of the chunk's share of a segment that began earlier, or zero if none did.
   template <typename Index, typename Row>
   GC_INLINE auto chunk_sum(Index chunk, Row row) const {

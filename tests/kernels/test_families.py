@@ -150,3 +150,23 @@ def test_transposing_maps(dtype, cuda_device):
 
     assert str(plan_of(apply, *arrays)).count("transposing") == len(shapes)
     np.testing.assert_equal(evaluate(apply, *arrays, on=cuda_device), apply(*arrays))
+
+
+@pytest.mark.parametrize(("edges", "hub"), [(40, 0), (700, 500)])
+def test_message_passing_stores_nothing_for_an_edge(edges, hub, device):
+    def apply(x, sources, targets):
+        y = graphc.scatter_add(x, targets, x[sources] * 2) / 3
+        return y, graphc.grad(graphc.sum(y * y), [x])[0]
+
+    x, (sources, targets) = normal(30, 64), integers(1, 29, 2, edges)
+    targets[:hub] = 7
+    counts = np.zeros((30, 30))
+    np.add.at(counts, (targets, sources), 2)
+    matrix = (counts + np.eye(30)) / 3
+    y, grad = evaluate(apply, x, sources, targets, on=device)
+    assert_close(y, matrix @ x)
+    assert_close(grad, 2 * matrix.T @ matrix @ x)
+    fusions = [
+        body.fusion for k in plan_of(apply, x, sources, targets).kernels for body in k.bodies
+    ]
+    assert max(f.dag[node].type.count for f in fusions for node in f.writes) < edges * 64

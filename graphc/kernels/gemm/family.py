@@ -18,6 +18,7 @@ from graphc.kernels.gemm import lowering, tiles
 from graphc.kernels.gemm.direct import DirectConfig, is_fixed
 from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.gates import cut_sliced_products
+from graphc.kernels.gemm.merging import merge_products
 from graphc.kernels.gemm.ops import Engine, Gemm
 from graphc.kernels.gemm.padding import pad_odd_rows
 from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
@@ -56,6 +57,8 @@ class GemmFamily(Family):
         computation = absorb_transposes(computation)
         if options.is_staged:
             return simplify(cut_sliced_products(computation))
+        if options.lifts_params:
+            computation = merge_products(computation, options.precision, options.card)
         return pad_odd_rows(expand_thin_products(computation))
 
     def lower(self, op: MatMul, operands: Sequence[Value], options: LoweringOptions) -> Value:

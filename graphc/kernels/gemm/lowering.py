@@ -14,7 +14,7 @@ from dataclasses import replace
 from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.ir.op import Kind
-from graphc.ir.types import with_axis
+from graphc.ir.types import TensorType, with_axis
 from graphc.kernels.gemm.ops import Engine, Gemm, HighPart, LowPart
 from graphc.kernels.gemm.rewrites import as_thin_product, cut_at_seams, is_transposed, transposed
 from graphc.kernels.gemm.tiles import GemmProblem, best_tile, candidates
@@ -63,6 +63,12 @@ def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> V
     if problem.split_k > 1:
         result = reduce.sum(result, -3, dtype=result.dtype).astype(plain.dtype)
     return result
+
+
+def launch_cycles(a: TensorType, b: TensorType, precision: str, card: Card) -> float:
+    """Predict the cycles of a product and its launch, if its operands lie as they should."""
+    engines = _engines(GemmProblem.plain(a, b), precision, card, card.has_wgmma)
+    return _LAUNCH_CYCLES + min(_cycles(x, 0, card) for each in engines for x in _splits(each))
 
 
 def lower_for_stage(operands: Sequence[Value], precision: str, card: Card) -> Value:

@@ -14,7 +14,7 @@ from graphc.ir.index import Index, Lookup
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Call, Given, Literal
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
-from graphc.ops.scatter_rows import ChunkSum, ScatterRows, SegmentSum
+from graphc.ops.scatter_rows import ChunkSum, RowSum, ScatterRows, SegmentSum
 
 
 @dataclass(frozen=True)
@@ -72,14 +72,20 @@ class ScatterConfig(KernelConfig):
         if self.segment_sum is None or fusion.group.anchor is None:
             return {}
         keys, *terms = fusion.dag.operands(fusion.group.anchor)
-        readers = {}
+        readers, bounds = {}, buffers[terms.pop()] if isinstance(self.segment_sum, RowSum) else None
         for name, node in zip(("row", "chunk"), terms, strict=False):
             axis = self.segment_sum.axis
             shape = ReduceShape.along(fusion.dag[node].type, axis, axis)
             offset = shape.offset(self._column, Index.variable("at", shape.length))
             readers[name] = reader_of(fusion, buffers, node, offset, self.width, "at")
         count, dtype = fusion.dag[keys].type.count, fusion.dag[terms[0]].type.dtype
-        return {"keys": buffers[keys], "count": count, "dtype": dtype, "readers": readers}
+        return {
+            "keys": buffers[keys],
+            "count": count,
+            "dtype": dtype,
+            "readers": readers,
+            "bounds": bounds,
+        }
 
     def __str__(self) -> str:
         what = "chunk sums" if self.is_of_chunks else "segment sums" if self.segment_sum else "rows"
