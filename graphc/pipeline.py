@@ -87,11 +87,10 @@ def _scheduled(
 def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
     """Run the passes that know nothing of the hardware."""
     computation = specialize(computation, setting)
-    computation = attach_averages(simplify(computation))
+    computation = attach_streams(attach_averages(simplify(computation)))
     if computation.has(Scan):
         computation = hoist(computation, setting.splits_batch)
     computation = mix_precision(computation, setting.precision)
-    computation = attach_streams(computation)
     computation, faults = guard_updates(computation)
     flags, sharded = FLAG_OUTPUTS if faults else 0, None
     if setting.repetition:

@@ -6,7 +6,7 @@ import pytest
 
 import graphc
 from graphc.runtime.cuda import compiler
-from tests.schedule.ways import WAYS, running_loops
+from tests.schedule.ways import BY_ROWS, WAYS, running_loops
 
 _EFFORT_A_MODULE = 300_000
 _LONGEST = "test_sanitizer test_examples test_networks test_real_models test_cards".split()
@@ -75,8 +75,8 @@ def cuda_device(request):
 
 
 _WAYS = [("cpu", None), ("cpu", "replayed")]
-_WAYS += [("emulator", way) for way in WAYS]
-_WAYS += [pytest.param(("cuda:0", way), marks=pytest.mark.gpu) for way in WAYS]
+_WAYS += [("emulator", way) for way in (*WAYS, BY_ROWS)]
+_WAYS += [pytest.param(("cuda:0", way), marks=pytest.mark.gpu) for way in (*WAYS, BY_ROWS)]
 
 
 @pytest.fixture(params=_WAYS, ids=lambda pair: f"{pair[0]}-{pair[1]}")

@@ -33,6 +33,7 @@ from graphc.ir.scalar import (
     Literal,
     Load,
     Scalar,
+    Shuffle,
     subexpressions,
     walk,
 )
@@ -255,7 +256,7 @@ class VectorLoop:
             writer.uses[scalar] <= 1
             and (level == user_level or (self.width == 1 and level != Level.ONCE))
             and len(text.code) <= _LONGEST_INLINED
-            and not isinstance(scalar, Load)
+            and not isinstance(scalar, Load | Shuffle)
         )
         if is_inlined:
             return text

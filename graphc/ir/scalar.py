@@ -81,6 +81,10 @@ class Call(Scalar):
         return self.operands
 
 
+class Shuffle(Call):
+    """A call that all the lanes of a warp make together, and so never under a condition."""
+
+
 @dataclass(eq=False, repr=False)
 class Load(Scalar):
     """An element of a node that is in memory; zero, and no access, where the guard fails."""

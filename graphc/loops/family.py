@@ -12,6 +12,7 @@ from graphc.kernels.family import Family, Unit
 from graphc.kernels.registry import family_of
 from graphc.loops.op import Loop, Strategy
 from graphc.loops.persistent import PersistentConfig
+from graphc.loops.row_loop import RowLoopConfig
 
 _HOST_SLOWNESS = 300  # on a loop's body, against a GPU
 
@@ -25,13 +26,16 @@ class LoopFamily(Family):
         loop = dag[node].op
         assert isinstance(loop, Loop)
         body = loop.strategy.body
+        carries = body.returned[number : number + 1]
+        if isinstance(rows := loop.strategy, RowLoopConfig) and any(map(rows.is_shared, carries)):
+            carries = ()
         fed = zip(body.keys, dag.operands(node), strict=True)
-        return all(key in body.returned[number : number + 1] for key, x in fed if x == state)
+        return all(key in carries for key, x in fed if x == state)
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
-        persistent = _strategy(fusion)
-        assert isinstance(persistent, PersistentConfig)
-        yield persistent
+        config = _strategy(fusion)
+        assert isinstance(config, KernelConfig)
+        yield config
 
     def seconds(self, fusion: Fusion, speed: Speed) -> float:
         strategy = _strategy(fusion)

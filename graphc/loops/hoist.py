@@ -15,7 +15,8 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind
 from graphc.ir.types import product
-from graphc.loops.rewrites import prune_scans, rewrite_scans
+from graphc.loops.independent import has_independent_rows
+from graphc.loops.rewrites import prune_scans, pruned, rewrite_scans
 from graphc.ops import reduce
 from graphc.ops.core import Value
 from graphc.ops.creation import Full, Like
@@ -32,10 +33,21 @@ _LARGEST_STACK = 2 << 30  # bytes. A scan may be there precisely to avoid such a
 
 
 def hoist(computation: Computation, splits_batch: bool) -> Computation:
-    def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+    independent: set[str] = set()
+
+    def take_out(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+        # Where rows run in registers, a reduction costs less there than the stack of its operand.
+        products = _ProductHoister(loop, splits_batch)
+        results = products.results()
+        if has_independent_rows(pruned(products.shorter, products.needed(used))[0]):
+            independent.add(loop.loop)
+            return results
         return _Hoister(loop, splits_batch).results()
 
-    for each in (rule, _emit_next_carries):
+    def emit_early(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+        return _emit_next_carries(loop, only_repeats=loop.loop in independent)
+
+    for each in (take_out, emit_early):
         computation = rewrite_scans(simplify(prune_scans(computation)), each)
     return simplify(prune_scans(computation))
 
@@ -45,9 +57,15 @@ def hoist_indices(computation: Computation) -> Computation:
     return rewrite_scans(computation, lambda loop, _: _IndexHoister(loop, False).results())
 
 
-def _emit_next_carries(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
-    """Store a carry that is also a y in the step that makes it. A later copy would cost a stage."""
+def _emit_next_carries(loop: ScanParts, only_repeats: bool) -> Mapping[int, Value]:
+    """Store a carry that is also a y in the step that makes it. A later copy would cost a stage.
+
+    With `only_repeats`, that is done only where the next carry is a y already.
+    """
     numbers = list(map(loop.number_of, loop.ys))
+    if only_repeats:
+        emitted = set(loop.ys)
+        numbers = [n if n is not None and loop.nexts[n] in emitted else None for n in numbers]
     loop.ys = [y if n is None else loop.nexts[n] for y, n in zip(loop.ys, numbers, strict=True)]
     first = {y: position for position, y in reversed(list(enumerate(loop.ys, len(loop.inits))))}
     results = loop.finish()
@@ -62,7 +80,8 @@ def _emit_next_carries(loop: ScanParts, used: Collection[int]) -> Mapping[int, V
 class _Hoister:
     def __init__(self, loop: ScanParts, splits_batch: bool) -> None:
         self.loop, self.graph, self.splits_batch = loop, loop.graph, splits_batch
-        self.body = dict.fromkeys(loop.body())
+        self.body, self.shorter = dict.fromkeys(loop.body()), loop.emptied()
+        self.replaced: set[int] = set()  # the results that no longer come from the loop
         self.uses = Counter([*loop.nexts, *loop.ys, *(x for y in self.body for x in y.operands)])
         self.stacks: dict[Value, Value] = {}  # for all the steps, of what does not need the loop
         self._stack_all(self.body, self.stacks)
@@ -76,7 +95,7 @@ class _Hoister:
         needs += [x for value in tail for x in value.operands if x in self.body and x not in tail]
         saved = [x for x in dict.fromkeys(needs) if x not in self.stacks]
 
-        shorter = loop.emptied()
+        shorter = self.shorter
         copies = loop.copy(loop.nexts + loop.ys + saved, self._from_outside)
         shorter.inits = loop.inits
         shorter.nexts, shorter.ys = (
@@ -89,9 +108,19 @@ class _Hoister:
         for number, terms in sums.items():
             totals = (self._total(term, stacks) for term in terms)
             results[number] = functools.reduce(operator.add, totals, loop.inits[number])
-        for number, y in enumerate(loop.ys, count):
-            results[number] = stacks.get(y, results[number])
-        return dict(enumerate(results))
+        ys = enumerate(loop.ys, count)
+        outside = {number: stacks[y] for number, y in ys if y in stacks and self._may_leave(y)}
+        self.replaced = {*sums, *outside}
+        return dict(enumerate(results)) | outside
+
+    def _may_leave(self, y: Value) -> bool:
+        return True
+
+    def needed(self, used: Collection[int]) -> set[int]:
+        """Return which results of the `shorter` loop are used, given those of the original."""
+        count = len(self.loop.inits)
+        saved = range(count + len(self.loop.ys), count + len(self.shorter.ys))
+        return {*used, *saved} - self.replaced
 
     def _from_outside(self, value: Value) -> Value | None:
         is_hoisted = value in self.stacks and self._is_worth_storing(value)
@@ -236,6 +265,17 @@ class _Hoister:
                 return reshape(reduce.sum(first, [0, *(x + 1 for x in op.axis)]), term.shape)
             zeros = self.graph.zeros(term.shape, term.dtype)
             return scatter_checked(zeros, self._rows(first), self._rows(rest[0]), 0, adds=True)
+
+
+class _ProductHoister(_Hoister):
+    """A hoister that leaves reductions in the loop."""
+
+    def _is_worth_storing(self, value: Value) -> bool:
+        return value.op.kind is Kind.ANCHOR
+
+    def _may_leave(self, y: Value) -> bool:
+        kinds = {value.op.kind for value in self.loop.body([y])}
+        return Kind.ANCHOR in kinds or Kind.REDUCTION not in kinds
 
 
 class _IndexHoister(_Hoister):

@@ -1,4 +1,4 @@
-"""Choosing how each scan runs: as one persistent kernel, or as a CUDA graph that is replayed.
+"""Choosing how each scan runs: by rows, as one persistent kernel, or as a replayed CUDA graph.
 
 The choice rests on one step alone, so a loop's bits do not depend on its length.
 """
@@ -14,7 +14,9 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.kernels.family import LoweringOptions
 from graphc.kernels.registry import family_of, lower, register
+from graphc.loops.checkpoint import recompute_states
 from graphc.loops.family import LoopFamily
+from graphc.loops.independent import ByRows, by_rows
 from graphc.loops.op import POSITIONS, apply_loop
 from graphc.loops.outline import Outlined, outline
 from graphc.loops.persistent import PersistentConfig
@@ -44,7 +46,12 @@ def lower_scans(computation: Computation, targets: Sequence[Target], precision: 
         replayed = Replayed.of(launched.body, fused, target)
         staged, best, reason = _best_persistent(whole, replayed, card, precision)
         numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
-        if best is None or best.step_seconds >= replayed.step_seconds:
+        rival = min(each.step_seconds for each in (replayed, best) if each)
+        found = by_rows(loop, used, target.speed)
+        rows = min(found, key=lambda each: each.config.step_seconds, default=None)
+        if rows and rows.config.step_seconds < rival:
+            results = _apply_rows(rows, rival, card)
+        elif best is None or best.step_seconds >= replayed.step_seconds:
             body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
             positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
             operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
@@ -59,7 +66,20 @@ def lower_scans(computation: Computation, targets: Sequence[Target], precision: 
             results = apply_loop(loop.graph, replace(best, reason=reason), staged.in_memory())
         return dict(zip(numbers, results, strict=True))
 
-    return rewrite_scans(computation, rule)
+    return recompute_states(rewrite_scans(computation, rule))
+
+
+def _apply_rows(rows: ByRows, rival_seconds: float, card: Card) -> list[Value]:
+    times = _microseconds(rows.config.step_seconds), _microseconds(rival_seconds)
+    reason = "no row needs another, and a step takes {} against {}".format(*times)
+    config = replace(rows.config, reason=reason)
+    if card.has_watchdog and is_too_long(config):
+        handing_on = replace(config.body, returned=tuple(config.body.carries))
+        results = in_stretches(rows.outlined, replace(config, body=handing_on), config)
+    else:
+        results = apply_loop(rows.outlined.graph, config, rows.outlined.in_memory())
+    carries = len(config.body.returned)
+    return results[:carries] + rows.stacked_ys(results[carries:])
 
 
 def _lowered(loop: Outlined, options: LoweringOptions) -> tuple[Outlined, FusedGraph]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from graphc.ir.dag import Computation, Dag
-from graphc.ir.types import TensorType, TupleType
+from graphc.ir.op import Kind, Op
+from graphc.ir.types import TensorType, TupleType, with_axis
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
@@ -21,6 +22,7 @@ _T = TypeVar("_T")
 STEP = "step"  # the body's input that tells it which slices are in hand
 POSITIONS = "positions"  # the operand of a replayed loop that lists the steps in their order
 FIRST = "first step"  # the operand of a stretch of a longer loop that says where it begins
+FORWARD = "forward loop: "  # begins the keys of a forward loop's operands
 
 
 class Sliced(Input):
@@ -50,11 +52,31 @@ class Emit(Copy):
 
 
 @dataclass(frozen=True)
+class PartialSum(Op):
+    """The sums of each run of `size` elements along an axis. The last run may be shorter."""
+
+    name, kind = "partial_sum", Kind.ANCHOR
+    axis: int
+    size: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        runs = -(-x.extents[self.axis] // self.size)
+        return TensorType(with_axis(x.shape, self.axis, runs), x.dtype)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        starts = np.arange(0, x.shape[self.axis], self.size)
+        return np.add.reduceat(x, starts, self.axis, x.dtype)
+
+
+@dataclass(frozen=True)
 class LoopBody:
     """A program of one step: the carries are its state, and the ys its outputs.
 
     `keys` names the leaf that each of the loop's operands feeds. The results are the carries that
     are `returned`, and then the outputs, stacked.
+
+    The slices in `recomputed` have no operand. Each is a carry of the `forward` loop, as it enters
+    the step at that position, and that loop's operands are among this one's.
     """
 
     computation: Computation
@@ -63,6 +85,8 @@ class LoopBody:
     returned: tuple[str, ...]
     steps: int
     reverse: bool
+    forward: LoopBody | None = None
+    recomputed: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def leaves(self) -> dict[str, int]:
@@ -72,6 +96,10 @@ class LoopBody:
     def in_turn(self, home: _T, spare: _T) -> list[_T]:
         """Return what the first step reads and writes of a carry, so the last writes `home`."""
         return [spare, home] if self.steps % 2 else [home, spare]
+
+    def forward_part(self, operands: Mapping[str, _T]) -> dict[str, _T]:
+        """Return the `forward` loop's operands, by its own keys."""
+        return {key: operands[FORWARD + key] for key in (self.forward.keys if self.forward else ())}
 
     def given(self, kind: type[Input]) -> set[int]:
         """Return the leaves of a kind: `Input` for the invariant ones, `Sliced` for slices."""
@@ -113,24 +141,12 @@ class Loop(TupleOp):
 
     def reference(self, *operands: np.ndarray) -> Any:
         body = self.strategy.body
-        computation, given = body.computation, dict(zip(body.keys, operands, strict=True))
-        dag, nodes = computation.dag, computation.live_nodes()
-        types = [dag[node].type for node in computation.outputs]
-        stacks = [np.empty((body.steps, *each.extents), each.dtype) for each in types]
-        for step in range(body.steps)[:: -1 if body.reverse else 1]:
-            given[STEP] = np.array(step + given.get(FIRST, 0), np.int32)
-            values: dict[int, Any] = {}
-            for node in nodes:
-                op, shape = dag[node].op, dag[node].type.extents
-                if isinstance(op, Sliced):
-                    values[node] = given[op.key].reshape(body.steps, *shape)[step, ...]
-                elif isinstance(op, Input | State):
-                    values[node] = given[op.key].reshape(shape)
-                else:
-                    values[node] = op.evaluate(*map(values.__getitem__, dag.operands(node)))
-            for stack, node in zip(stacks, computation.outputs, strict=True):
-                stack[step] = values[node]
-            given |= {key: values[node] for key, node in computation.updates.items()}
+        given = dict(zip(body.keys, operands, strict=True))
+        if body.forward:
+            carries = [body.forward.leaves[key] for key in body.recomputed.values()]
+            states = _run(body.forward, body.forward_part(given), carries)
+            given |= zip(body.recomputed, states, strict=True)
+        stacks = _run(body, given, body.computation.outputs)
         # The last carry may be a view of an operand that another result is about to replace.
         carries = (given[key].reshape(body.carries[key].extents).copy() for key in body.returned)
         return *carries, *stacks
@@ -139,10 +155,32 @@ class Loop(TupleOp):
     def _text(self) -> str:
         body = self.strategy.body
         text = f"{body.computation} {body.keys} {body.returned} {body.steps} {body.reverse}"
+        text += f"{body.forward.computation} {body.recomputed}" if body.forward else ""
         return f"loop[{hashlib.sha256(text.encode()).hexdigest()[:32]}]"
 
     def __str__(self) -> str:
         return self._text
+
+
+def _run(body: LoopBody, given: dict[str, np.ndarray], ys: Sequence[int]) -> list[np.ndarray]:
+    """Run a loop with NumPy, and stack the nodes `ys`. The carries in `given` become the last."""
+    dag, nodes = body.computation.dag, body.computation.live_nodes()
+    stacks = [np.empty((body.steps, *dag[y].type.extents), dag[y].type.dtype) for y in ys]
+    for step in range(body.steps)[:: -1 if body.reverse else 1]:
+        given[STEP] = np.array(step + given.get(FIRST, 0), np.int32)
+        values: dict[int, Any] = {}
+        for node in nodes:
+            op, shape = dag[node].op, dag[node].type.extents
+            if isinstance(op, Sliced):
+                values[node] = given[op.key].reshape(body.steps, *shape)[step, ...]
+            elif isinstance(op, Input | State):
+                values[node] = given[op.key].reshape(shape)
+            else:
+                values[node] = op.evaluate(*map(values.__getitem__, dag.operands(node)))
+        for stack, node in zip(stacks, ys, strict=True):
+            stack[step] = values[node]
+        given |= {key: values[node] for key, node in body.computation.updates.items()}
+    return stacks
 
 
 def apply_loop(graph: Builder, strategy: Strategy, operands: Sequence[Value]) -> list[Value]:

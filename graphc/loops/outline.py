@@ -9,7 +9,7 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
-from graphc.loops.op import FIRST, POSITIONS, STEP, Emit, LoopBody, Sliced
+from graphc.loops.op import FIRST, FORWARD, POSITIONS, STEP, Emit, LoopBody, Sliced
 from graphc.ops.collective import materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
@@ -113,7 +113,7 @@ def _is_inside(loop: ScanParts, value: Value) -> bool:
 def _key(value: Value, operands: dict[str, Value]) -> str:
     """Enter `value` under a key that people can read, and that no other has."""
     label = op.key if isinstance(op := value.op, Input | State) else value.site.label
-    key = label = label.removeprefix(Role.OPTIMIZER.value)
+    key = label = label.removeprefix(Role.OPTIMIZER.value).replace(FORWARD, "forward ")
     while key in operands or key in (STEP, POSITIONS, FIRST):
         key = f"{label} {len(operands)}" if key == label else f"{key}'"
     operands[key] = value

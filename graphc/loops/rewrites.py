@@ -40,6 +40,12 @@ def prune_scans(computation: Computation) -> Computation:
 
 
 def _prune(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+    shorter, numbers = pruned(loop, used)
+    return dict(enumerate(loop.inits)) | dict(zip(numbers, shorter.finish(), strict=True))
+
+
+def pruned(loop: ScanParts, used: Collection[int]) -> tuple[ScanParts, list[int]]:
+    """Return a scan without what the `used` results do not need, and its results' old numbers."""
     count = len(loop.inits)
     ys = {number: y for number, y in enumerate(loop.ys, count) if number in used}
     needed, found = None, {number for number in used if number < count}
@@ -48,13 +54,13 @@ def _prune(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
         roots = [*ys.values(), *(loop.nexts[number] for number in needed)]
         found = needed | {n for x in loop.body(roots) if (n := loop.number_of(x)) is not None}
 
-    pruned = loop.emptied()
+    shorter = loop.emptied()
     changing = [n for n in sorted(found) if loop.number_of(loop.nexts[n]) != n]
-    carries = dict(enumerate(loop.inits)) | {n: pruned.carry(loop.inits[n]) for n in changing}
+    carries = dict(enumerate(loop.inits)) | {n: shorter.carry(loop.inits[n]) for n in changing}
     copies = loop.copy(roots, lambda x: None if (n := loop.number_of(x)) is None else carries[n])
-    pruned.nexts = [copies[loop.nexts[number]] for number in changing]
-    pruned.ys = [copies[y] for y in ys.values()]
-    return dict(enumerate(loop.inits)) | dict(zip([*changing, *ys], pruned.finish(), strict=True))
+    shorter.nexts = [copies[loop.nexts[number]] for number in changing]
+    shorter.ys = [copies[y] for y in ys.values()]
+    return shorter, [*changing, *ys]
 
 
 def repeat(computation: Computation, repetition: Repetition, unstacked: int) -> Computation:

@@ -1,6 +1,6 @@
-"""Cutting a long persistent loop into several launches, on a card that drives a display.
+"""Cutting a long loop's kernel into several launches, on a card that drives a display.
 
-Such a card kills a kernel after about two seconds. Every stretch runs the stages of the whole loop,
+Such a card kills a kernel after about two seconds. Every stretch runs the code of the whole loop,
 so the results have the same bits.
 """
 
@@ -8,22 +8,26 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from typing import TypeAlias
 
 from graphc.ir import dtypes
 from graphc.loops.op import FIRST, STEP, Sliced, apply_loop
 from graphc.loops.outline import Outlined
 from graphc.loops.persistent import PersistentConfig
+from graphc.loops.row_loop import RowLoopConfig
 from graphc.ops.core import Value
 from graphc.ops.slicing import concat, narrow
 
 LONGEST_SECONDS = 0.2  # as predicted, which leaves room for a slower card
 
+OneKernel: TypeAlias = PersistentConfig | RowLoopConfig
 
-def is_too_long(config: PersistentConfig) -> bool:
+
+def is_too_long(config: OneKernel) -> bool:
     return config.body.steps * config.step_seconds > LONGEST_SECONDS
 
 
-def in_stretches(loop: Outlined, earlier: PersistentConfig, last: PersistentConfig) -> list[Value]:
+def in_stretches(loop: Outlined, earlier: OneKernel, last: OneKernel) -> list[Value]:
     """Run a loop in stretches: the final one as `last`, and the others as `earlier`.
 
     `earlier` returns every carry, for the next stretch to start from.
@@ -34,7 +38,7 @@ def in_stretches(loop: Outlined, earlier: PersistentConfig, last: PersistentConf
     keys = (*body.keys, FIRST) if STEP in body.leaves else body.keys
 
     @functools.cache  # so that equal stretches share a kernel
-    def shortened(strategy: PersistentConfig, steps: int) -> PersistentConfig:
+    def shortened(strategy: OneKernel, steps: int) -> OneKernel:
         return replace(strategy, body=replace(strategy.body, keys=keys, steps=steps))
 
     length = max(int(LONGEST_SECONDS / last.step_seconds), 1)

@@ -18,6 +18,7 @@ from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.loops.op import Loop, Strategy, operands_and_results
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
+from graphc.loops.row_loop import RowLoopConfig
 from graphc.ops.creation import Input, State
 from graphc.ops.passing import Copy
 from graphc.ops.tuples import GetTupleElement
@@ -193,6 +194,8 @@ def _in_order(fusions: Sequence[Fusion]) -> list[Fusion]:
 def _body_fusions(strategy: Strategy) -> list[Fusion]:
     if isinstance(strategy, PersistentConfig):
         return [each.fusion for each in strategy.fusions]
+    if isinstance(strategy, RowLoopConfig):
+        return [strategy.fusion]
     assert isinstance(strategy, Replayed)
     own = (
         [task.replays] if task.replays else [x.fusion for x in task.bodies]

@@ -10,6 +10,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.site import Site
 from graphc.loops.op import Loop
 from graphc.loops.persistent import PersistentConfig
+from graphc.loops.row_loop import RowLoopConfig
 
 _NUMBER = re.compile(r"([0-9]+)")
 
@@ -20,11 +21,13 @@ def printable(text: str) -> str:
 
 
 def sites_of(fusion: Fusion) -> Iterator[Site]:
-    """Yield the source sites of a fusion's nodes, and of a persistent loop's body too."""
+    """Yield the source sites of a fusion's nodes, and of a loop's body that it holds."""
     yield from (fusion.dag[node].site for node in fusion.group.members)
     if isinstance(fusion.anchor, Loop) and isinstance(fusion.anchor.strategy, PersistentConfig):
         for stage in fusion.anchor.strategy.fusions:
             yield from sites_of(stage.fusion)
+    if isinstance(fusion.anchor, Loop) and isinstance(fusion.anchor.strategy, RowLoopConfig):
+        yield from sites_of(fusion.anchor.strategy.fusion)
 
 
 def short_places(places: Iterable[str]) -> str:

@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 #define GC_INLINE __device__ __forceinline__
+// For lambdas: one that stayed a function would force the registers that it captures into memory.
+#define GC_ALWAYS __attribute__((always_inline))
 
 #ifdef GRAPHC_EMULATOR
 #include "twins.h"

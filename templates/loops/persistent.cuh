@@ -3,9 +3,6 @@
 
 #include "vector.cuh"
 
-// A lambda that stayed a function would force the held registers into memory.
-#define GC_ALWAYS __attribute__((always_inline))
-
 namespace gc {
 
 // The barriers of a block, a cluster and a grid. What any thread stored before `sync`, all see after it.

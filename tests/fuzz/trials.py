@@ -13,7 +13,7 @@ from graphc.kernels.gemm.ops import Engine
 from graphc.loops import watchdog
 from graphc.model import plan_cache
 from graphc.runtime.host import HostContext
-from tests.schedule.ways import WAYS, running_loops
+from tests.schedule.ways import BY_ROWS, WAYS, running_loops
 
 # Rules that only large arrays would meet, and the thresholds at which small ones do.
 _LOWERED = {
@@ -30,6 +30,7 @@ _LOWERED = {
         "kernels.scatter.lowering._LONGEST_SERIAL_SUM": 4,
     },
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
+    "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},
 }
@@ -68,7 +69,7 @@ class Trial:
             precision=rng.choice([None] * 12 + ["bfloat16", "bfloat16", "tf32", "fma"]),
             calls=rng.choice([2, 2, 3]),
             loops=rng.random() < 0.3,
-            way=rng.choice([*WAYS, None, None]),
+            way=rng.choice([*WAYS, BY_ROWS, BY_ROWS, None, None]),
             engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
         )

@@ -5,8 +5,10 @@ from dataclasses import replace
 from unittest import mock
 
 from graphc.loops import lowering as loops
+from graphc.loops.row_loop import RowLoopConfig
 
 WAYS = ("block", "cluster", "grid", "mail", "replayed")
+BY_ROWS = "rows"  # which only some loops can run in
 
 
 def running_loops(way):
@@ -15,4 +17,9 @@ def running_loops(way):
         return [replace(each, step_seconds=1e-9) for each in found]
 
     ways = loops.persistent_configs
-    return mock.patch.object(loops, "persistent_configs", only) if way else nullcontext()
+    if way == BY_ROWS:
+        seconds = property(lambda config: 1e-6 * modelled.fget(config))
+        modelled = RowLoopConfig.step_seconds
+        return mock.patch.object(RowLoopConfig, "step_seconds", seconds)
+    patches = {"persistent_configs": only, "by_rows": lambda *_: []}
+    return mock.patch.multiple(loops, **patches) if way else nullcontext()
