@@ -183,6 +183,10 @@ def within(index: Index, extent: int) -> Guard:
     return (Within(index, extent),)
 
 
+def never_holds(guard: Guard) -> bool:
+    return any(each.index.high < 0 or each.index.low >= each.extent for each in guard)
+
+
 class _Unflattened(tuple[Index, ...]):
     """A position that remembers its offset, which its digits would not always add up to again."""
 

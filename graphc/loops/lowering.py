@@ -5,8 +5,10 @@ The choice rests on one step alone, so a loop's bits do not depend on its length
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from graphc.card import Card, Speed
 from graphc.fusion.fuser import FusedGraph, fuse
@@ -22,6 +24,7 @@ from graphc.loops.outline import Outlined, outline
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
 from graphc.loops.rewrites import rewrite_scans
+from graphc.loops.rotate import rotate
 from graphc.loops.staging import persistent_configs
 from graphc.loops.watchdog import in_stretches, is_too_long
 from graphc.ops.core import Value
@@ -35,38 +38,67 @@ _LONGEST_STAGED_SECONDS = 200e-6  # of a step, beside which launches are not wor
 register(LoopFamily())
 
 
+class _Persistent(NamedTuple):
+    """The fastest persistent kernel, if there can be one, and why it or a replayed graph wins."""
+
+    staged: Outlined
+    config: PersistentConfig | None
+    reason: str
+
+    @property
+    def step_seconds(self) -> float:
+        return self.config.step_seconds if self.config else math.inf
+
+
 def lower_scans(computation: Computation, targets: Sequence[Target], precision: str) -> Computation:
     """Replace each scan with a `Loop` that holds its body and the strategy that runs it."""
     card = Card.common([target.card for target in targets])
     target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
 
     def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
-        whole = outline(loop, used)
-        launched, fused = _lowered(whole, LoweringOptions(card, precision))
-        replayed = Replayed.of(launched.body, fused, target)
-        staged, best, reason = _best_persistent(whole, replayed, card, precision)
         numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
-        rival = min(each.step_seconds for each in (replayed, best) if each)
-        found = by_rows(loop, used, target.speed)
-        rows = min(found, key=lambda each: each.config.step_seconds, default=None)
-        if rows and rows.config.step_seconds < rival:
-            results = _apply_rows(rows, rival, card)
-        elif best is None or best.step_seconds >= replayed.step_seconds:
-            body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
-            positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
-            operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
-            results = apply_loop(loop.graph, replace(replayed, body=body, reason=reason), operands)
-        elif card.has_watchdog and is_too_long(best):
-            handing_on = outline(loop, range(len(loop.inits)))
-            _, earlier, _ = _best_persistent(handing_on, replayed, card, precision)
-            assert earlier is not None
-            strategies = replace(earlier, reason=reason), replace(best, reason=reason)
-            results = in_stretches(staged, *strategies)
-        else:
-            results = apply_loop(loop.graph, replace(best, reason=reason), staged.in_memory())
-        return dict(zip(numbers, results, strict=True))
+        return dict(zip(numbers, _lower_scan(loop, used, target, precision), strict=True))
 
     return recompute_states(rewrite_scans(computation, rule))
+
+
+def _lower_scan(
+    loop: ScanParts, used: Collection[int], target: Target, precision: str
+) -> list[Value]:
+    """Return the `used` carries and the ys, as the fastest strategy computes them."""
+    card, whole = target.card, outline(loop, used)
+    launched, fused = _lowered(whole, LoweringOptions(card, precision))
+    replayed = Replayed.of(launched.body, fused, target)
+
+    def persistent(loop: ScanParts, used: Collection[int]) -> _Persistent:
+        return _best_persistent(outline(loop, used), replayed, card, precision)
+
+    def apply_persistent(loop: ScanParts, plan: _Persistent) -> list[Value]:
+        assert plan.config is not None
+        config = replace(plan.config, reason=plan.reason)
+        if not (card.has_watchdog and is_too_long(config)):
+            return apply_loop(loop.graph, config, plan.staged.in_memory())
+        earlier = persistent(loop, range(len(loop.inits))).config
+        assert earlier is not None
+        return in_stretches(plan.staged, replace(earlier, reason=plan.reason), config)
+
+    plain = _best_persistent(whole, replayed, card, precision)
+    best = min(plain.step_seconds, replayed.step_seconds)
+    found = by_rows(loop, used, target.speed)
+    rows = min(found, key=lambda each: each.config.step_seconds, default=None)
+    if rows and rows.config.step_seconds < best:
+        return _apply_rows(rows, best, card)
+    if plain.config and (rotated := rotate(loop)):
+        turned = persistent(rotated.loop, rotated.needed(used))
+        is_shorter = turned.config and len(turned.config.stages) < len(plain.config.stages)
+        if is_shorter and turned.step_seconds <= best:
+            return rotated.results(used, apply_persistent(rotated.loop, turned))
+    if plain.step_seconds < replayed.step_seconds:
+        return apply_persistent(loop, plain)
+    body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
+    positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
+    operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
+    return apply_loop(loop.graph, replace(replayed, body=body, reason=plain.reason), operands)
 
 
 def _apply_rows(rows: ByRows, rival_seconds: float, card: Card) -> list[Value]:
@@ -89,23 +121,26 @@ def _lowered(loop: Outlined, options: LoweringOptions) -> tuple[Outlined, FusedG
 
 def _best_persistent(
     whole: Outlined, replayed: Replayed, card: Card, precision: str
-) -> tuple[Outlined, PersistentConfig | None, str]:
-    """Return the fastest persistent kernel if there can be one, and why it or `replayed` wins."""
+) -> _Persistent:
     fusions = [body.fusion for task in replayed.tasks for body in task.bodies]
     fusions += [task.replays for task in replayed.tasks if task.replays]
     if reason := max(filter(None, (family_of(x.leader).needs_launch for x in fusions)), default=""):
-        return whole, None, reason
+        return _Persistent(whole, None, reason)
     if len(fusions) > _MOST_STAGED_FUSIONS:
-        return whole, None, f"the body has {len(fusions)} fusions, too many for one kernel"
+        return _Persistent(
+            whole, None, f"the body has {len(fusions)} fusions, too many for one kernel"
+        )
     if replayed.step_seconds > _LONGEST_STAGED_SECONDS:
         length = _microseconds(replayed.step_seconds)
-        return whole, None, f"a step takes {length}, and launches matter little"
+        return _Persistent(whole, None, f"a step takes {length}, and launches matter little")
     staged, fused = _lowered(whole, LoweringOptions(card, precision, is_staged=True))
     strategies = persistent_configs(staged.body, fused, card)
     if (best := min(strategies, key=lambda strategy: strategy.step_seconds, default=None)) is None:
-        return whole, None, "the body needs more shared memory than a block has"
+        return _Persistent(whole, None, "the body needs more shared memory than a block has")
     times = _microseconds(best.step_seconds), _microseconds(replayed.step_seconds)
-    return staged, best, "a step takes {} in one kernel, and {} replayed".format(*times)
+    return _Persistent(
+        staged, best, "a step takes {} in one kernel, and {} replayed".format(*times)
+    )
 
 
 def _microseconds(seconds: float) -> str:

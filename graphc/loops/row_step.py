@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from graphc.codegen import spelling
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.index import Guard, Index, Within, flatten
+from graphc.ir.index import Guard, Index, flatten
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import (
     Call,
     Coordinate,
     Given,
-    Holds,
     Literal,
     Load,
     Scalar,
@@ -162,8 +161,6 @@ class _RowTracer(Tracer):
 
     def read(self, node: int, position: Position, guard: Guard = ()) -> Scalar:
         type_ = self.dag[node].type
-        if _never_holds(guard):
-            return Literal(type_.dtype, 0)
         if node in self.registers:
             if (register := self.registers[node].get(flatten(position, type_.extents))) is None:
                 raise _DoesNotSplit
@@ -203,7 +200,7 @@ class _RowTracer(Tracer):
         elif isinstance(op, MatMul):
             scalar = self._multiply(node, position, guard)
         else:
-            scalar = _decided(super()._compute(node, position, guard))
+            scalar = super()._compute(node, position, guard)
         self.depth -= 1
         return scalar
 
@@ -282,25 +279,6 @@ class _RowTracer(Tracer):
     def _of(self, node: int, scalar: Scalar) -> Scalar:
         self.origins.setdefault(scalar, node)
         return scalar
-
-
-def _never_holds(guard: Guard) -> bool:
-    def is_outside(each: Within) -> bool:
-        return each.index.high < 0 or each.index.low >= each.extent
-
-    return any(map(is_outside, guard))
-
-
-def _decided(scalar: Scalar) -> Scalar:
-    """Make the choices between a concatenation's parts, where the position is a constant."""
-    while isinstance(scalar, Call) and scalar.function == "?":
-        condition, yes, no = scalar.operands
-        if not isinstance(condition, Holds) or (
-            condition.guard and not _never_holds(condition.guard)
-        ):
-            break
-        scalar = no if condition.guard else yes
-    return scalar
 
 
 def _rounded(value: Scalar, dtype: DType) -> Scalar:

@@ -14,9 +14,9 @@ from graphc.errors import Error, unknown
 from graphc.ir import dims
 from graphc.ir.dims import Dim, Size
 from graphc.ir.dtypes import BOOL
-from graphc.ir.index import within
+from graphc.ir.index import never_holds, within
 from graphc.ir.op import Kind, Op
-from graphc.ir.scalar import Call, Element, Holds, Scalar
+from graphc.ir.scalar import Call, Element, Holds, Literal, Scalar
 from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import (
     Axes,
@@ -144,7 +144,11 @@ class Overlay(_Strided):
         distance = (at.position[self.axis] - int(self.start)) * (self.step // stride)
         index = distance // stride
         guard = within(index, at.operands[1].extents[self.axis]) + within(distance % stride, 1)
+        if never_holds(guard):
+            return at.read(0, at.position)
         part = at.read(1, with_axis(at.position, self.axis, index), guard)
+        if not guard:
+            return part
         return Call(at.type.dtype, "?", (Holds(BOOL, guard), part, at.read(0, at.position)))
 
 
@@ -175,12 +179,12 @@ class Concat(AlongAxis):
         index = at.position[self.axis]
         for slot, part in enumerate(at.operands):
             guard = within(index, part.extents[self.axis])
-            element = at.read(slot, with_axis(at.position, self.axis, index), guard)
-            choice = None if result is None else (Holds(BOOL, guard), element, result)
-            result = element if choice is None else Call(at.type.dtype, "?", choice)
+            if not never_holds(guard):
+                element = at.read(slot, with_axis(at.position, self.axis, index), guard)
+                choice = None if result is None else (Holds(BOOL, guard), element, result)
+                result = element if choice is None else Call(at.type.dtype, "?", choice)
             index -= part.extents[self.axis]
-        assert result is not None
-        return result
+        return result or Literal(at.type.dtype, 0)
 
 
 @operation

@@ -2,6 +2,7 @@
 
 from graphc.ir.dims import Dim
 from tests.fuzz import moves
+from tests.fuzz.writer import Misfit
 
 
 def _batch(w):
@@ -14,7 +15,7 @@ def _batch(w):
 
 def _image(w):
     space = [w.one_of(4, 5, 6, 8, 3, 1) for _ in range(w.one_of(2, 2, 2, 1, 1, 3))]
-    shape = _batch(w), w.one_of(2, 4, 3, 1, 8, 16), *space
+    shape = _batch(w), w.one_of(2, 4, 3, 1, 8, 16, 64), *space
     return w.pick(
         lambda x: x.is_float and x.ndim in (3, 4, 5) and w.count(x.shape),
         shape=shape,
@@ -58,7 +59,8 @@ def convolution(w):
     options = f"stride={_sizes(w, x, 1, 1, 2, 3)}, padding={_sizes(w, x, 1, 0, 2)}"
     options += f", dilation={_sizes(w, x, 1, 1, 2)}, groups={groups}, bias={w.chance(50)}"
     options += ", init=filled('halves'), bias_init=filled('halves')"
-    channels, taps = groups * w.one_of(2, 1, 3, 8), _sizes(w, x, 3, 1, 2)
+    channels = groups * w.one_of(2, 1, 3, 8) if groups < 64 else groups
+    taps = _sizes(w, x, 3, 1, 2, 3, 5)
     _layer(w, f"{kind}{x.ndim - 2}d({x}, {channels}, {taps}, {options}")
     _afterwards(w)
 
@@ -116,7 +118,50 @@ def attention(w):
         options += f", attn_mask={w.leaf(shape, w.one_of('bool', dtype))}"
     if w.chance(25):
         options += f", lengths={w.leaf((batch,), 'int32', range(keys + 1))}"
+    if w.chance(20) and not w.depth:
+        options += ", dropout_p=0.5"
     w.let(f"nn.attention({q}, {k}, {v}, {options})")
+
+
+def written_out(w):
+    """Attention, GELU or a norm from plain ops, spelled as users and exporters do."""
+    dtype, size = w.float_type(), w.one_of(8, 16, 4, 3)
+    batch, queries, keys = _batch(w), w.one_of(5, 8, 17), w.one_of(5, 8, 33)
+    q, k, v = (w.like((batch, 2, time, size), dtype) for time in (queries, keys, keys))
+    shape = w.one_of((queries, keys), (batch, 1, 1, keys), (1, 2, queries, keys))
+    scores = w.one_of(f"{q} @ {k}.mT / 4", f"({q} * 0.5) @ ({k}.mT * 0.5)", f"{q} @ {k}.mT")
+    scores = w.one_of(
+        lambda: scores,
+        lambda: f"{scores} + {w.leaf(shape, dtype, w.one_of('masks', 'halves'))}",
+        lambda: f"graphc.where({w.leaf(shape, 'bool')}, {scores}, {w.one_of('-np.inf', -1e4)})",
+    )()
+    weights = f"graphc.softmax({scores})"
+    guarded = f"(lambda p: graphc.where(graphc.isnan(p), 0, p))({weights})"
+    centred = f"({q} - {q}.mean(-1, keepdims=True))"
+    w.let(
+        w.one_of(
+            *[f"{weights} @ {v}", f"{guarded} @ {v}"] * 2,
+            f"{q} * 0.5 * (1 + graphc.erf({q} / 2**0.5))",
+            f"0.5 * {q} * (1 + graphc.tanh((2 / np.pi) ** 0.5 * ({q} + 0.044715 * {q} ** 3)))",
+            f"{centred} / graphc.sqrt(({centred} ** 2).mean(-1, keepdims=True) + 1e-5)",
+            f"{q} * graphc.rsqrt(({q} * {q}).mean(-1, keepdims=True) + 1e-6)",
+        )
+    )
+
+
+def independent_rows(w):
+    """A state-space scan, whose gradient sums across the rows."""
+    if w.depth:
+        raise Misfit
+    dtype, steps, rows, states = w.float_type(), w.one_of(3, 1, 6), w.one_of(70, 5), w.one_of(8, 3)
+    batch = _batch(w)
+    u, b = (w.like((steps, batch, size), dtype) for size in (rows, states))
+    decay = w.leaf((rows, states), dtype, "halves")
+    new = f"{decay} * h + x[0][..., None] * x[1][:, None]"
+    step = f"lambda h, x: (lambda h: (h, (h * x[1][:, None]).sum(-1)))({new})"
+    start = w.like((batch, rows, states), dtype)
+    y = w.let(f"graphc.scan({step}, {start}, ({u}, {b}), reverse={w.chance(30)})[1]")
+    w.say(f"output(graphc.grad(graphc.sum({y}), [{w.one_of(u, b, b, decay, start)}])[0])")
 
 
 def attention_at_extremes(w):
@@ -167,6 +212,8 @@ LAYER_MOVES = {
     norm: 4,
     dense: 3,
     attention: 3,
+    written_out: 3,
+    independent_rows: 1,
     embedding: 4,
     classification: 1,
     recurrent: 1,

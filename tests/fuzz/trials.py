@@ -31,6 +31,8 @@ _LOWERED = {
     },
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
     "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
+    "statistics": {"kernels.reduce.statistics.LEAST_ELEMENTS": 8},
+    "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},
 }
@@ -70,7 +72,7 @@ class Trial:
             calls=rng.choice([2, 2, 3]),
             loops=rng.random() < 0.3,
             way=rng.choice([*WAYS, BY_ROWS, BY_ROWS, None, None]),
-            engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT"]),
+            engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT", "TALL"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
         )
         needs_hopper = trial.engine == "WGMMA" or trial.way == "cluster"

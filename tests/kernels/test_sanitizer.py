@@ -24,6 +24,11 @@ SAMPLES = {
     "convolutions": ("kernels/test_convolutions.py", "WARP and bfloat16 and padded"),
     "attention": ("kernels/test_attention.py", "ragged and (bfloat16 or float32)"),
     "loops": ("ops/test_scan.py", "values_and_gradients and cell and not replayed"),
+    "row loops": ("schedule/test_row_loops.py", "values_and_gradients and backwards and True"),
+    "rotated loops": ("schedule/test_loops.py", "rotated and True and float16"),
+    "depthwise": ("kernels/test_convolutions.py", "narrow_groups and bfloat16 or large_tiles"),
+    "tall products": ("kernels/test_products.py", "a_tall_product"),
+    "dropout": ("kernels/test_attention.py", "(dropout_draws or of_a_bias) and bfloat16"),
 }
 
 

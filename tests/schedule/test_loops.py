@@ -14,6 +14,7 @@ from graphc.loops import lowering as loops
 from graphc.loops import watchdog
 from graphc.loops.persistent import PersistentConfig
 from tests.helpers import ROOT, assert_close, declare, evaluate, normal, plan_of, run_python
+from tests.schedule.test_row_loops import row_loops_in
 from tests.schedule.ways import WAYS, running_loops
 
 
@@ -66,6 +67,37 @@ def test_a_product_of_concatenations_is_cut_at_the_seams(cuda_device):
     assert_close(actual, h)
 
 
+@pytest.mark.parametrize("has_lengths", [False, True])
+@pytest.mark.parametrize("layer", [nn.rnn, nn.gru, nn.lstm])
+def test_a_cells_backward_step_has_one_barrier(layer, has_lengths):
+    g = graphc.Graph()
+    x, lengths = g.input("x", (32, 50, 256), "float16"), g.input("lengths", (32,), "int32")
+    outputs = layer(x, 256, lengths=lengths if has_lengths else None)[0]
+    plan = graphc.compile(graphc.grad(outputs.sum(), [x]), on="cpu").plan()
+    assert [len(loop.stages) for loop in persistent_in(plan)] == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_rotated_loop_begins_and_ends_like_the_original(reverse, dtype, cuda_device):
+    def apply(h, xs, w):
+        def step(h, x):
+            gate, new = graphc.split(h @ w, 2, 1)
+            return (graphc.sigmoid(gate) * h + graphc.tanh(new + x),) * 2
+
+        last, ys = graphc.scan(step, h, xs, reverse=reverse)
+        return graphc.grad((last * last).sum() + graphc.sin(ys).sum(), [h, xs, w])
+
+    arrays = [x.astype(dtype) for x in (normal(20, 24), normal(3, 20, 24), normal(24, 48) / 5)]
+    with running_loops("grid"):
+        assert [len(x.stages) for x in persistent_in(plan_of(apply, *arrays))] == [1, 1]
+        actual = evaluate(apply, *arrays, on=cuda_device)
+    with running_loops("replayed"):
+        expected = evaluate(apply, *(x.astype("float64") for x in arrays))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_close(ours, theirs)
+
+
 def test_the_scope_grows_with_the_body():
     sizes = [(1, 16, "float32"), (1, 200, "float16"), (1, 1000, "float32"), (32, 500, "float32")]
     scopes = [persistent_in(invented_cell(*each).plan())[0].scope.name for each in sizes]
@@ -80,7 +112,7 @@ def test_a_carry_is_mailed_when_the_weights_leave_few_registers_for_loading_it()
 @pytest.mark.parametrize("sizes", [(1, 5, 3), (8, 30, 20), (64, 200, 300)], ids=str)
 def test_a_small_training_step_is_one_kernel_for_all_the_steps(sizes):
     plan = models.mlp_step("cpu", *sizes).loop_plan(1000)
-    assert len(plan.kernels) == len(persistent_in(plan)) == 1
+    assert len(plan.kernels) == len(persistent_in(plan) or row_loops_in(plan)) == 1
 
 
 def test_a_large_body_is_replayed_and_the_plan_says_why():

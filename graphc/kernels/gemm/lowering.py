@@ -78,17 +78,18 @@ def lower_for_stage(operands: Sequence[Value], precision: str, card: Card) -> Va
     has_cores = precision != "fma" and plain.dtype in _DIRECT_TYPES
     has_cores = has_cores and _has_cores(card, plain.dtype, plain.dtype == dtypes.FLOAT32)
     if has_cores and min(plain.m, plain.k, plain.n) >= _LEAST_DIRECT:
-        gemms = (
-            a.graph.apply(Gemm(precision, Engine.DIRECT, x.type.extents[-1], True), x, y)
-            for x, y in cut_at_seams(a, b)
+        pairs = cut_at_seams(a, b)
+        gemm = Gemm(precision, Engine.DIRECT, is_staged=True, is_term=len(pairs) > 1)
+        terms = (
+            a.graph.apply(replace(gemm, k_per_split=x.type.extents[-1]), x, y) for x, y in pairs
         )
-        return functools.reduce(operator.add, gemms)
+        return functools.reduce(operator.add, terms).astype(plain.dtype)
     matrix = a if plain.n == 1 else b
     if not _is_fixed(matrix) and (thin := as_thin_product(a, b)) is not None:
         return thin  # which reads the matrix in the order of its memory
     wide = dtypes.widened(plain.dtype)
-    terms = expand_dims(a.astype(wide), -2) * expand_dims(transposed(b).astype(wide), -3)
-    return reduce.sum(terms, -1, dtype=wide).astype(plain.dtype)
+    products = expand_dims(a.astype(wide), -2) * expand_dims(transposed(b).astype(wide), -3)
+    return reduce.sum(products, -1, dtype=wide).astype(plain.dtype)
 
 
 def _is_fixed(x: Value) -> bool:

@@ -40,11 +40,16 @@ class Gemm(MatMul):
     engine: Engine = Engine.FMA
     k_per_split: int = 0
     is_staged: bool = False  # in a persistent kernel, where it may share a fusion with its like
+    is_term: bool = False  # of a longer product, so that its sums stay unrounded
 
     def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
         whole, split_k = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
-        shape = (*whole.shape[:-2], split_k, *whole.shape[-2:])
-        return whole if split_k == 1 else TensorType(shape, dtypes.widened(whole.dtype))
+        shape = (*whole.shape[:-2], *[split_k] * (split_k > 1), *whole.shape[-2:])
+        return (
+            whole
+            if split_k == 1 and not self.is_term
+            else TensorType(shape, dtypes.widened(whole.dtype))
+        )
 
     def rereads(self, slot: int) -> bool:
         return (self.engine, slot) != (Engine.TALL, 0)
@@ -52,9 +57,12 @@ class Gemm(MatMul):
     def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
         if lows:
             a, b = (high + low / _LOW_SCALE for high, low in zip((a, b), lows, strict=True))
-        if a.shape[-1] <= self.k_per_split:
+        is_whole = a.shape[-1] <= self.k_per_split
+        if is_whole and not self.is_term:
             return super().reference(a, b)
         a, b = (x.astype(dtypes.widened(x.dtype), copy=False) for x in (a, b))
+        if is_whole:
+            return a @ b
         split_k = (slice(k, k + self.k_per_split) for k in range(0, a.shape[-1], self.k_per_split))
         return np.stack([a[..., split] @ b[..., split, :] for split in split_k], -3)
 

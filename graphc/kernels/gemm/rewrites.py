@@ -106,8 +106,7 @@ def cut_at_seams(a: Value, b: Value) -> list[tuple[Value, Value]]:
     A load that chooses between two arrays is waited for at once, and so cannot run ahead.
     """
     seams = sorted({0, a.type.extents[-1], *_seams(a, a.ndim - 1), *_seams(b, b.ndim - 2)})
-    would_round_each = a.dtype in dtypes.HALVES
-    if would_round_each or len(seams) > 1 + _MOST_SLICES:
+    if len(seams) > 1 + _MOST_SLICES:
         return [(a, b)]
     ranges = ((start, end - start) for start, end in itertools.pairwise(seams))
     return [(narrow(a, -1, *each), narrow(b, -2, *each)) for each in ranges]
