@@ -129,6 +129,9 @@ class RowSum(SegmentSum):
     def simplified(self, type_: TensorType, keys: Value, rows: Value, *_: Value) -> None:
         return None
 
+    def rereads(self, slot: int) -> bool:
+        return slot == (3 if self.chunk else 2)
+
     def regenerated(self, operands: Sequence[int]) -> Sequence[int]:
         """Each of the rows is read here or by the `ChunkSum`, and never by both."""
         return operands[1:2]

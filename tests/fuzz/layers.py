@@ -127,13 +127,15 @@ def written_out(w):
     """Attention, GELU or a norm from plain ops, spelled as users and exporters do."""
     dtype, size = w.float_type(), w.one_of(8, 16, 4, 3)
     batch, queries, keys = _batch(w), w.one_of(5, 8, 17), w.one_of(5, 8, 33)
-    q, k, v = (w.like((batch, 2, time, size), dtype) for time in (queries, keys, keys))
+    q, k = (w.like((batch, 2, time, size), dtype) for time in (queries, keys))
+    v = w.leaf(k.shape, dtype, "normal")  # docs/numerics.md says what extreme values may do
     shape = w.one_of((queries, keys), (batch, 1, 1, keys), (1, 2, queries, keys))
     scores = w.one_of(f"{q} @ {k}.mT / 4", f"({q} * 0.5) @ ({k}.mT * 0.5)", f"{q} @ {k}.mT")
+    hidden = w.one_of("-float('inf')", -1e4)
     scores = w.one_of(
         lambda: scores,
         lambda: f"{scores} + {w.leaf(shape, dtype, w.one_of('masks', 'halves'))}",
-        lambda: f"graphc.where({w.leaf(shape, 'bool')}, {scores}, {w.one_of('-np.inf', -1e4)})",
+        lambda: f"graphc.where({w.leaf(shape, 'bool')}, {scores}, {hidden})",
     )()
     weights = f"graphc.softmax({scores})"
     guarded = f"(lambda p: graphc.where(graphc.isnan(p), 0, p))({weights})"
@@ -142,7 +144,7 @@ def written_out(w):
         w.one_of(
             *[f"{weights} @ {v}", f"{guarded} @ {v}"] * 2,
             f"{q} * 0.5 * (1 + graphc.erf({q} / 2**0.5))",
-            f"0.5 * {q} * (1 + graphc.tanh((2 / np.pi) ** 0.5 * ({q} + 0.044715 * {q} ** 3)))",
+            f"0.5 * {q} * (1 + graphc.tanh(0.7978845608028654 * ({q} + 0.044715 * {q} ** 3)))",
             f"{centred} / graphc.sqrt(({centred} ** 2).mean(-1, keepdims=True) + 1e-5)",
             f"{q} * graphc.rsqrt(({q} * {q}).mean(-1, keepdims=True) + 1e-6)",
         )

@@ -72,3 +72,11 @@ def test_a_split_scatter_adds_to_a_whole_minimum():
 def test_the_oracle_adds_the_tangents_of_a_value_that_is_listed_twice():
     leaves = "".join(f"{name} = given('${name}', (4,), 'float32', 'halves')\n" for name in "xst")
     assert_agrees("cpu", Trial(), g=f"{leaves}output(jvp(x * x, [x, x], [s, t]))")
+
+
+def test_more_updates_than_rows_at_constant_ids(device):
+    def apply(x, rows):
+        return graphc.scatter_add(x, np.zeros(6, "int64"), rows, 0)
+
+    x, rows = np.ones((1, 14), "float32"), np.ones((6, 14), "float32")
+    np.testing.assert_array_equal(evaluate(apply, x, rows, on=device), 7 * x)
