@@ -14,16 +14,9 @@ def aligned(nbytes: int) -> int:
 class Arena:
     """A best-fit allocator of offsets, which grows at the end when nothing fits."""
 
-    def __init__(self, origin: int = 0) -> None:
-        self._origin = self._end = origin
+    def __init__(self) -> None:
+        self.size = 0
         self._gaps: list[tuple[int, int]] = []  # start and end, in order
-
-    @property
-    def size(self) -> int:
-        return self._end - self._origin
-
-    def has_gap(self, nbytes: int) -> bool:
-        return any(end - start >= nbytes for start, end in self._gaps)
 
     def allocate(self, nbytes: int) -> int:
         needed = aligned(nbytes)
@@ -32,9 +25,9 @@ class Arena:
             at = self._gaps.index(gap)
             self._gaps[at : at + 1] = [(start + needed, end)] if start + needed < end else []
             return start
-        ends_in_gap = self._gaps and self._gaps[-1][1] == self._end
-        start = self._gaps.pop()[0] if ends_in_gap else self._end
-        self._end = start + needed
+        ends_in_gap = self._gaps and self._gaps[-1][1] == self.size
+        start = self._gaps.pop()[0] if ends_in_gap else self.size
+        self.size = start + needed
         return start
 
     def release(self, start: int, nbytes: int) -> None:

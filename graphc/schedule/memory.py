@@ -12,7 +12,7 @@ from graphc.ir.dag import Computation
 from graphc.ops.creation import Constant, Input, State, Transformed
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
-from graphc.schedule.scratch import Allocation, ScratchAllocator
+from graphc.schedule.scratch import Buffer, pack
 from graphc.schedule.streams import Timeline
 from graphc.schedule.tasks import PlacedNode
 
@@ -80,13 +80,9 @@ class MemoryMap:
             self.regions.append(Region(Use.CONSTANTS, "constants", context, arena.size))
 
     def _share_scratch(self, timeline: Timeline) -> None:
-        scratches: dict[int, ScratchAllocator] = defaultdict(
-            lambda: ScratchAllocator(timeline.clocks)
-        )
-        blocks: dict[PlacedNode, Allocation] = {}
-        dying: dict[int, list[PlacedNode]] = defaultdict(list)
-        for number, slot in enumerate(timeline.slots):
-            scratch = scratches[slot.queue.context]
+        buffers: dict[int, list[Buffer]] = defaultdict(list)
+        numbers: dict[PlacedNode, int] = {}
+        for slot in timeline.slots:
             bodies = slot.task.bodies if slot.task else ()
             overwrites = {
                 x: source for each in bodies for x, source in each.fusion.overwrites.items()
@@ -94,18 +90,15 @@ class MemoryMap:
             for copy in slot.task.writes if slot.task else ():
                 if copy in self.spans:
                     continue
+                own = buffers[copy.context]
                 if copy.node in overwrites:
-                    dying[number].remove(source := PlacedNode(overwrites[copy.node], copy.context))
-                    blocks[copy] = blocks[source]
+                    numbers[copy] = numbers[PlacedNode(overwrites[copy.node], copy.context)]
+                    own[numbers[copy]].users.extend(self._users[copy])
                 else:
-                    blocks[copy] = scratch.allocate(self._nbytes(copy), slot.queue.stream, number)
-                dying[self._users[copy][-1]].append(copy)
-            for copy in dying.pop(number, ()):
-                scratches[copy.context].retire(blocks[copy], self._users[copy])
-        regions = {}
-        for context in sorted({copy.context for copy in blocks}):
-            regions[context] = len(self.regions)
-            self.regions.append(Region(Use.SCRATCH, "scratch", context, scratches[context].size))
-        for copy, block in blocks.items():
-            offset = scratches[copy.context].offset(block)
-            self.spans[copy] = Span(regions[copy.context], offset, self._nbytes(copy))
+                    numbers[copy] = len(own)
+                    own.append(Buffer(self._nbytes(copy), list(self._users[copy])))
+        for context in sorted({copy.context for copy in numbers}):
+            region, (offsets, size) = len(self.regions), pack(buffers[context], timeline.clocks)
+            self.regions.append(Region(Use.SCRATCH, "scratch", context, size))
+            for copy in (copy for copy in numbers if copy.context == context):
+                self.spans[copy] = Span(region, offsets[numbers[copy]], self._nbytes(copy))

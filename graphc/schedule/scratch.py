@@ -2,62 +2,38 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphc.artifact import STREAM_COUNT
-from graphc.schedule.arena import Arena
+import numpy as np
+
+from graphc.schedule.arena import aligned
 from graphc.schedule.streams import VectorClocks
 
-_APART = 1 << 60  # where the streams' arenas lie until their sizes are known
 
-
-class Allocation(NamedTuple):
-    address: int
+class Buffer(NamedTuple):
     nbytes: int
-    stream: int  # which takes it back
+    users: list[int]  # steps, of which the first writes it
 
 
-class ScratchAllocator:
-    """An arena for each stream, which takes a block back once it knows that its users are done."""
+def pack(buffers: Sequence[Buffer], clocks: VectorClocks) -> tuple[list[int], int]:
+    """Return an offset for each buffer, and the size that they need in all.
 
-    def __init__(self, clocks: VectorClocks) -> None:
-        self._clocks = clocks
-        self._arenas = [Arena(stream * _APART) for stream in range(STREAM_COUNT)]
-        self._retired: dict[int, dict[Allocation, Sequence[int]]] = defaultdict(dict)
-        self._last_release: dict[int, int] = {}
-
-    @property
-    def size(self) -> int:
-        return sum(arena.size for arena in self._arenas)
-
-    def offset(self, block: Allocation) -> int:
-        arena, within = divmod(block.address, _APART)
-        return within + sum(each.size for each in self._arenas[:arena])
-
-    def retire(self, block: Allocation, users: Sequence[int]) -> None:
-        self._retired[block.stream][block] = users
-
-    def allocate(self, nbytes: int, stream: int, slot: int) -> Allocation:
-        self._take_back(stream, stream, slot)
-        return Allocation(self._arena_for(nbytes, stream, slot).allocate(nbytes), nbytes, stream)
-
-    def _arena_for(self, nbytes: int, stream: int, slot: int) -> Arena:
-        """Choose an arena. Before growing, a stream takes what it knows that another has left."""
-        own = self._arenas[stream]
-        if own.has_gap(nbytes):
-            return own
-        for other, released in self._last_release.items():
-            if self._clocks.precedes(released, slot) and self._arenas[other].has_gap(nbytes):
-                return self._arenas[other]
-        for other in self._retired.keys() - {stream}:
-            self._take_back(other, stream, slot)
-        return own
-
-    def _take_back(self, owner: int, stream: int, slot: int) -> None:
-        for block, users in list(self._retired[owner].items()):
-            if all(self._clocks.precedes(user, slot) for user in users):
-                del self._retired[owner][block]
-                self._arenas[stream].release(block.address, block.nbytes)
-                self._last_release[stream] = slot
+    Two buffers may overlap if the clocks order all the users of one before the other's first. The
+    largest are placed first, each in the lowest gap that fits it.
+    """
+    order = sorted(range(len(buffers)), key=lambda number: -buffers[number].nbytes)
+    last_uses, known = clocks.compared([buffers[number].users for number in order])
+    starts, ends = np.zeros((2, len(buffers)), np.int64)
+    for n, number in enumerate(order):
+        is_over = (last_uses[:, :n] <= known[:, n, None]).all(0)
+        is_to_come = (last_uses[:, n, None] <= known[:, :n]).all(0)
+        others = np.flatnonzero(~(is_over | is_to_come))
+        others = others[starts[others].argsort()]
+        gaps, nbytes = (
+            np.maximum.accumulate(np.append(0, ends[others])),
+            aligned(buffers[number].nbytes),
+        )
+        starts[n] = gaps[np.append(starts[others] - gaps[:-1] >= nbytes, True).argmax()]
+        ends[n] = starts[n] + nbytes
+    return starts[np.argsort(order)].tolist(), int(ends.max(initial=0))

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphc.artifact import MAIN_STREAM, STREAM_COUNT, TRANSFER_STREAM, Queue
 from graphc.schedule.cost import Target
 from graphc.schedule.tasks import Task
@@ -40,6 +42,20 @@ class VectorClocks:
 
     def precedes(self, early: int, late: int) -> bool:
         return early != late and self._clocks[late].get(self._queues[early], -1) >= early
+
+    def compared(self, groups: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """Return two tables of steps, with a row for each queue and a column for each group.
+
+        One has the group's last step, and the other the last that precedes the group's first.
+        """
+        queues = {queue: n for n, queue in enumerate({self._queues[x] for y in groups for x in y})}
+        last, known = np.full((2, len(queues), len(groups)), -1, np.int32)
+        for number, steps in enumerate(groups):
+            clock = self._clocks[first := steps[0]]
+            known[:, number] = [min(clock.get(queue, -1), first - 1) for queue in queues]
+            for step in sorted(steps):
+                last[queues[self._queues[step]], number] = step
+        return last, known
 
 
 @dataclass(frozen=True)

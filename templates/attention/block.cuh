@@ -1,5 +1,5 @@
 // The engine of attention for any card, type and view. The whole block loads each tile, and then
-// multiplies it by mma.sync, or else by FMA. Nothing is asynchronous, so its waits and turns are empty.
+// multiplies it by mma.sync, or else by FMA. Meanwhile the next tiles travel to its registers.
 // For mma.sync, a float32 tile is stored as the two planes of 3xTF32 (tf32.cuh).
 #pragma once
 
@@ -28,6 +28,44 @@ class BlockAttention {
   static constexpr bool is_split = UsesMma && !is_half<T>;
   static constexpr int plane = (Owned * BlockM + 2 * BlockN) * pitch;
 
+  static constexpr int threads = 2 * BlockM;
+  static constexpr bool loads_ahead = BlockN * HeadDim * sizeof(Wide<T>) <= 64 * threads;  // in 32 registers
+
+  // Stores a vector at offset `n` of a tile.
+  template <typename Values>
+  static GC_INLINE void put(T* to, int n, Values values) {
+    T* const at = to + n / HeadDim * pitch + n % HeadDim;
+    if constexpr (is_split) {
+      Values lows = values;
+      unrolled<sizeof values / 4>([&](int i) { values[i] = truncated_high(lows[i]), lows[i] = rounded_low(lows[i], values[i]); });
+      gc::store(at + plane, lows);
+    }
+    gc::store(at, values);
+  }
+
+  // A thread's vectors of a tile.
+  template <int Rows, typename Read>
+  struct Share {
+    using Values = decltype((*static_cast<Read*>(nullptr))(0, 0, 0, 0));
+    static constexpr int width = sizeof(Values) / sizeof(Wide<T>), count = (Rows * HeadDim + threads * width - 1) / (threads * width);
+    Values vectors[loads_ahead ? count : 1];
+
+    template <typename Visit>
+    static GC_INLINE void for_each(Visit visit) {
+      unrolled<loads_ahead ? count : 0>([&](int x) {
+        if (const int n = (x * threads + threadIdx.x) * width; n < Rows * HeadDim) visit(x, n);
+      });
+    }
+
+    GC_INLINE void load(const Read& read, int batch, int head, int first) {
+      for_each([&](int x, int n) { vectors[x] = read(batch, head, first + n / HeadDim, n % HeadDim); });
+    }
+
+    GC_INLINE void store(T* to) const {
+      for_each([&](int x, int n) { put(to, n, vectors[x]); });
+    }
+  };
+
   template <typename Own0, typename Own1, typename Stream0, typename Stream1>
   struct Engine {
     using Acc = Wide<T>;
@@ -36,6 +74,8 @@ class BlockAttention {
     Own1 own1;
     Stream0 stream0;
     Stream1 stream1;
+    Share<BlockN, Stream0> next0;
+    Share<BlockN, Stream1> next1;
 
     struct WideFragment {
       Acc words[BlockN / 2];
@@ -45,20 +85,32 @@ class BlockAttention {
     static GC_INLINE void* staging() { return shared<char>() + warp() * staging_bytes; }
 
     template <typename WorkTile>
-    GC_INLINE void begin_work(const WorkTile& work) const {
+    GC_INLINE void begin_work(const WorkTile& work) {
+      if (loads_ahead && work.steps() > 0) load_tiles(work, 0);
       fill<BlockM>(own(0), own0, work.batch, work.head, work.first);
       if constexpr (Owned > 1) fill<BlockM>(own(1), own1, work.batch, work.head, work.first);
+    }
+
+    template <typename WorkTile>
+    GC_INLINE void load_tiles(const WorkTile& work, int step) {
+      next0.load(stream0, work.batch, work.stream_head(step), work.stream_first(step));
+      next1.load(stream1, work.batch, work.stream_head(step), work.stream_first(step));
     }
 
     static GC_INLINE void end_work() { __syncthreads(); }  // the staging buffers take the place of the tiles
 
     // Both of a step's tiles are loaded at once.
     template <int Array, typename WorkTile>
-    GC_INLINE int wait_for_tile(const WorkTile& work, int step) const {
+    GC_INLINE int wait_for_tile(const WorkTile& work, int step) {
       if constexpr (Array == 0) {
         __syncthreads();
-        fill<BlockN>(tile(0), stream0, work.batch, work.stream_head(step), work.stream_first(step));
-        fill<BlockN>(tile(1), stream1, work.batch, work.stream_head(step), work.stream_first(step));
+        if constexpr (loads_ahead) {
+          next0.store(tile(0)), next1.store(tile(1));
+          if (step + 1 < work.steps()) load_tiles(work, step + 1);
+        } else {
+          fill<BlockN>(tile(0), stream0, work.batch, work.stream_head(step), work.stream_first(step));
+          fill<BlockN>(tile(1), stream1, work.batch, work.stream_head(step), work.stream_first(step));
+        }
         __syncthreads();
       }
       return Array;
@@ -108,43 +160,44 @@ class BlockAttention {
   static GC_INLINE void fill(T* to, Read read, int batch, int head, int first) {
     constexpr int width = sizeof(read(0, 0, 0, 0)) / sizeof(Wide<T>);
 #pragma unroll 4
-    for (int start = 0; start < Rows * HeadDim; start += 2 * BlockM * width) {
+    for (int start = 0; start < Rows * HeadDim; start += threads * width) {
       const int n = start + threadIdx.x * width;
       if (n >= Rows * HeadDim) break;
-      auto values = read(batch, head, first + n / HeadDim, n % HeadDim), lows = values;
-      T* const at = to + n / HeadDim * pitch + n % HeadDim;
-      if constexpr (is_split) {
-        unrolled<width>([&](int i) { values[i] = tf32_high(lows[i]), lows[i] = tf32_low(lows[i], values[i]); });
-        store(at + plane, lows);
-      }
-      store(at, values);
+      put(to, n, read(batch, head, first + n / HeadDim, n % HeadDim));
     }
   }
 
+  // Two MMAs side by side, each with a neighbouring pair of b's registers.
+  static GC_INLINE void mma_pair(float* acc, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    mma_sync<T>(acc, a, b[0], b[1]);
+    mma_sync<T>(acc + 4, a, b[2], b[3]);
+  }
+
   static GC_INLINE void gemm_ss(Wide<T> (&acc)[BlockN / 2], const T* a, const T* b) {
+    // The lanes' rows for ldmatrix, in the order in which each operand's registers must lie.
+    const int lane = threadIdx.x % 32;
+    const int a_offset = lane % 16 * pitch + lane / 16 * vector, b_offset = (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * vector;
     if constexpr (is_split) {
-      const int offset = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 4;
       float corrections[BlockN / 2] = {};
       unrolled<HeadDim / 8>([&](int k) {
         uint32_t a_high[4], a_low[4], b_high[4], b_low[4];
-        ldmatrix<false>(a_high, a + offset + 8 * k), ldmatrix<false>(a_low, a + plane + offset + 8 * k);
+        ldmatrix<false>(a_high, a + a_offset + 8 * k), ldmatrix<false>(a_low, a + plane + a_offset + 8 * k);
         unrolled<BlockN / 16>([&](int x) {
-          const T* const rows = b + 16 * x * pitch + offset + 8 * k;
+          const T* const rows = b + 16 * x * pitch + b_offset + 8 * k;
           ldmatrix<false>(b_high, rows), ldmatrix<false>(b_low, rows + plane);
-          mma_16x16<T>(corrections + 8 * x, a_high, b_low);
-          mma_16x16<T>(acc + 8 * x, a_high, b_high);
-          mma_16x16<T>(corrections + 8 * x, a_low, b_high);
+          mma_pair(corrections + 8 * x, a_high, b_low);
+          mma_pair(acc + 8 * x, a_high, b_high);
+          mma_pair(corrections + 8 * x, a_low, b_high);
         });
       });
       unrolled<BlockN / 2>([&](int n) { acc[n] = add_correction(acc[n], corrections[n]); });
     } else if constexpr (UsesMma) {
-      const int offset = threadIdx.x % 16 * pitch + threadIdx.x % 32 / 16 * 8;
       unrolled<HeadDim / 16>([&](int k) {
         uint32_t a_fragment[4], b_fragment[4];
-        ldmatrix<false>(a_fragment, a + offset + 16 * k);
+        ldmatrix<false>(a_fragment, a + a_offset + 16 * k);
         unrolled<BlockN / 16>([&](int x) {
-          ldmatrix<false>(b_fragment, b + 16 * x * pitch + offset + 16 * k);
-          mma_16x16<T>(acc + 8 * x, a_fragment, b_fragment);
+          ldmatrix<false>(b_fragment, b + 16 * x * pitch + b_offset + 16 * k);
+          mma_pair(acc + 8 * x, a_fragment, b_fragment);
         });
       });
     } else {
@@ -167,9 +220,9 @@ class BlockAttention {
       // A lane's two neighbouring columns of A serve as an MMA's k and k + 4.
       uint32_t a_high[BlockN / 8][4], a_low[BlockN / 8][4];
       unrolled<BlockN / 2>([&](int n) {
-        const float high = tf32_high(a[n]);
+        const float high = truncated_high(a[n]);
         const int word = n % 2 * 2 + n / 2 % 2;
-        a_high[n / 4][word] = __float_as_uint(high), a_low[n / 4][word] = __float_as_uint(tf32_low(a[n], high));
+        a_high[n / 4][word] = __float_as_uint(high), a_low[n / 4][word] = __float_as_uint(rounded_low(a[n], high));
       });
       const uint32_t* const own = reinterpret_cast<const uint32_t*>(b) + lane % 4 * 2 * pitch + lane / 4;
       unrolled<HeadDim / 8>([&](int x) {
@@ -187,8 +240,8 @@ class BlockAttention {
         const int k = n / (HeadDim / 16), x = n % (HeadDim / 16);
         const uint32_t a_fragment[4] = {a[4 * k], a[4 * k + 1], a[4 * k + 2], a[4 * k + 3]};
         uint32_t b_fragment[4];
-        ldmatrix<true>(b_fragment, b + (16 * k + lane / 16 * 8 + lane % 8) * pitch + 16 * x + lane / 8 % 2 * 8);
-        mma_16x16<T>(acc + 8 * x, a_fragment, b_fragment);
+        ldmatrix<true>(b_fragment, b + (16 * k + lane % 16) * pitch + 16 * x + lane / 16 * 8);
+        mma_pair(acc + 8 * x, a_fragment, b_fragment);
       });
     } else {
       // A row of A is spread over four lanes, which take turns to show their elements.

@@ -1,4 +1,4 @@
-// Dropout of attention's weights. Each kernel draws its tile of the mask again, so none is stored.
+// Dropout of attention's weights. A kernel draws its tile of the mask, or loads it as bits.
 //
 // Philox gives the draws of four neighbouring keys at once, and no lane holds four such. So each lane
 // draws a run of keys as bits, and shuffles hand those to the lanes that need them.
@@ -8,7 +8,8 @@
 
 namespace gc {
 
-// `keep(offset)` gives an aligned vector of the flat mask, and `gains(batch)` the factor of what is kept.
+// `keep(offset)` gives an aligned vector of the flat mask, or one of its words of 32 bits.
+// `gains(batch)` gives the factor of what is kept.
 template <typename Index, typename Keep, typename Gains>
 struct Dropout {
   Keep keep;
@@ -43,16 +44,22 @@ struct Dropout {
   // A bit for each of `Count` keys. Those beyond the sequence are arbitrary.
   template <int Count, typename WorkTile>
   GC_INLINE uint32_t run(const WorkTile& work, int step, int query, int key) const {
-    constexpr int width = mask_width<decltype(keep(0))>;
-    constexpr bool is_aligned = WorkTile::seqlen_k % width == 0, is_ragged = WorkTile::is_ragged_q || WorkTile::is_ragged_k;
+    constexpr bool is_packed = is_same<decltype(keep(0)), Vector<int, 1>>;
+    constexpr int width = is_packed ? 32 : mask_width<decltype(keep(0))>;
+    constexpr bool is_aligned = WorkTile::seqlen_k % (width < Count ? width : Count) == 0, is_ragged = WorkTile::is_ragged_q || WorkTile::is_ragged_k;
     constexpr Index last = (WorkTile::scores - 1) / width * width;
     const Index offset = work.template offset_of_score<Index>(step, query, key), first = offset & -width;
     uint64_t bits = 0;
-    unrolled<Count / width + !is_aligned>([&](int x) {
-      const auto vector = keep(is_ragged ? minimum(first + x * width, last) : first + x * width);
-      unrolled<width>([&](int i) { bits |= uint64_t(vector[i]) << (x * width + i); });
+    unrolled<(Count + width - 1) / width + !is_aligned>([&](int x) {
+      const Index at = is_ragged || !is_aligned ? minimum(first + x * width, last) : first + x * width;
+      if constexpr (is_packed) {
+        bits |= uint64_t(uint32_t(keep(at >> 5)[0])) << x * width;
+      } else {
+        const auto vector = keep(at);
+        unrolled<width>([&](int i) { bits |= uint64_t(vector[i]) << (x * width + i); });
+      }
     });
-    return (is_aligned ? bits : bits >> (offset - first)) & ((1ull << Count) - 1);
+    return (is_aligned && width <= Count ? bits : bits >> (offset - first)) & ((1ull << Count) - 1);
   }
 };
 

@@ -25,6 +25,12 @@ GC_INLINE float tf32_low(float x, float high) {
   return isfinite(x) ? tf32_high((x - high) * (2 * low_scale)) / 2 : 0;
 }
 
+// A split for inner loops. It truncates the high part, which doubles the error.
+GC_INLINE float truncated_high(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
+
+// Tensor cores ignore the bits below TF32's, so adding half a unit rounds. A NaN's low part is zero.
+GC_INLINE float rounded_low(float x, float high) { return __uint_as_float(__float_as_uint((x - high) * low_scale) + 0x1000); }
+
 // An infinity makes nonsense of the correction, and needs none.
 GC_INLINE float add_correction(float high_sum, float correction) {
   return isfinite(correction) ? multiply_add(correction, 1 / low_scale, high_sum) : high_sum;

@@ -16,6 +16,7 @@ from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.scalar import loads_in
+from graphc.kernels.attention.bits import UnpackBits
 from graphc.kernels.attention.lowering import TIME_MAJOR, AttentionTile, FlashAttention
 from graphc.kernels.config import WARP, KernelConfig, ceil_div, dividing
 from graphc.kernels.gemm.ops import Engine
@@ -142,6 +143,7 @@ class AttentionConfig(KernelConfig):
             "bias": reader(slots.BIAS, _SCORE_AXES, pairs),
             "select": reader(slots.SELECT, _SCORE_AXES, pairs),
             "keep": self.has_dropout and _flat_reader(fusion, buffers, operands[slots.KEEP]),
+            "is_packed": isinstance(dag[operands[slots.KEEP]].op, UnpackBits),
             "gain": reader(slots.GAIN, ("batch",)),
             "length": reader(slots.LENGTHS, ("batch",)),
             "scale": spelling.literal(self.op.scale, self.dtype).code,
@@ -163,7 +165,11 @@ class AttentionConfig(KernelConfig):
 
 
 def _flat_reader(fusion: Fusion, buffers: Buffers, node: int) -> VectorLoop:
-    """Read a mask by offsets. The last vector may overhang, unless the mask is in memory."""
+    """Read a mask or its words by offsets. The last vector may overhang, unless it is in memory."""
+    if isinstance(fusion.dag[node].op, UnpackBits):
+        (words,) = fusion.dag.operands(node)
+        at = Index.variable("at", fusion.dag[words].type.count)
+        return reader_of(fusion, buffers, words, at, 1, "at")
     count = fusion.dag[node].type.count
     loads = loads_in(FusionTracer(fusion).read_at(node, Index.variable("at", count)))
     width = dividing(_DRAWS, count) if any(load.variables for load in loads) else _DRAWS

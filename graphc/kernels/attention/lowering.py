@@ -12,6 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import TensorType, TupleType
+from graphc.kernels.attention.bits import through_bits
 from graphc.kernels.attention.masks import MaskSimplifier
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STAGING_BYTES
@@ -20,6 +21,7 @@ from graphc.ops.attention import (
     DKV,
     FEWEST_QUERIES,
     FORWARD,
+    KEEP,
     KEY,
     LARGEST_HEAD,
     QUERY,
@@ -35,6 +37,7 @@ TIME_MAJOR = 0, 2, 1, 3
 _LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
 _BLOCK_M = 64
 _BARRIER_BYTES = 256
+_MOST_KEYS_FOR_BITS = 32  # times a head's size, so that memory stays linear in the sequence
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
 
 def tile_attention(computation: Computation, card: Card) -> Computation:
     """Give each attention its tile, or where none would serve, expand it into ordinary ops."""
-    masks = MaskSimplifier()
+    masks, ops = MaskSimplifier(), (computation.dag[x].op for x in computation.live_nodes())
+    has_gradients = any(isinstance(op, Attention) and op.results != FORWARD for op in ops)
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> list[Value] | None:
         if type(op) is not Attention:
@@ -113,6 +117,10 @@ def tile_attention(computation: Computation, card: Card) -> Computation:
         # A result lies like its operand, which is how the layers around it will want it.
         turned = tuple(x in _LIKE and _is_time_major(operands[_LIKE[x]]) for x in op.results)
         operands, is_causal = masks.simplified(operands)
+        keep = operands[KEEP]
+        is_small = keep.type.extents[3] <= _MOST_KEYS_FOR_BITS * q.type.extents[3]
+        if has_gradients and is_small and keep.op.uniform_value is None:
+            operands[KEEP] = through_bits(keep)
         options = op.scale, op.is_causal or is_causal, op.masked_rows
         tiled = FlashAttention(op.results, *options, tile, turned)
         pairs = zip(elements(graph.apply(tiled, *operands)), turned, strict=True)
