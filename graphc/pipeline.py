@@ -52,7 +52,7 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
     if computation.has(Scan):
         computation = lower_scans(computation, targets, setting.precision)
     options = LoweringOptions(Card.common([target.card for target in targets]), setting.precision)
-    if len(targets) == 1 and not setting.is_sharded:
+    if len(targets) == 1 and not (setting.is_sharded or setting.runs_once):
         # Transformed params stay in memory between calls, so they must leave room for others.
         with suppress(DoesNotFit):
             plan = _with_transform(optimized, computation, options, targets[0])

@@ -41,7 +41,7 @@ class _Expression:
         has_moves = any(each.has_moves for each in inner)
         if op.is_elementwise or (op.keeps_bytes and not has_moves):
             terms = {key: term for each in inner for key, term in each.terms.items()}
-            size = op.is_elementwise  # such a reshape leaves the offset as it is
+            size = int(op.is_elementwise)  # such a reshape leaves the offset as it is
             return _Expression({**terms, node: (op.cost, size)}, sources, has_moves)
         cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
         own = op.cost + cost, op.expression_size(*_types(dag, node)) + size

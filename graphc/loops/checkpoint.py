@@ -71,7 +71,7 @@ def _stacked_carries(
     computation: Computation, live: set[int], source: int, reader: int
 ) -> dict[int, str]:
     """Find the stacks of `source`'s carries that only `reader` visits, with each carry's key."""
-    dag, found = computation.dag, {}
+    dag, found = computation.dag, dict[int, str]()
     made, read = _row_loop(dag, source), _row_loop(dag, reader)
     if made is None or read is None:
         return {}

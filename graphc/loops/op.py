@@ -143,8 +143,8 @@ class Loop(TupleOp):
         body = self.strategy.body
         given = dict(zip(body.keys, operands, strict=True))
         if body.forward:
-            carries = [body.forward.leaves[key] for key in body.recomputed.values()]
-            states = _run(body.forward, body.forward_part(given), carries)
+            leaves = [body.forward.leaves[key] for key in body.recomputed.values()]
+            states = _run(body.forward, body.forward_part(given), leaves)
             given |= zip(body.recomputed, states, strict=True)
         stacks = _run(body, given, body.computation.outputs)
         # The last carry may be a view of an operand that another result is about to replace.

@@ -59,7 +59,7 @@ class RowLayout:
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        axes = []
+        axes: list[Axis] = []
         for name, extents in (("outer", self.outer), ("row", self.rows)):
             position = unflatten(Index.variable(name, math.prod(extents)), extents)
             axes += map(Axis, extents, position)

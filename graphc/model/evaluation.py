@@ -26,7 +26,7 @@ def evaluate(value: Value, given: Mapping[str, Any], store: Store) -> Array:
     inputs, context = signature.accept(given), registry.contexts(store.home)[0]
     with (
         closing(Store(dict(store.variables))) as own,
-        closing(Runner(signature, Setting({}), [context], own)) as runner,
+        closing(Runner(signature, Setting({}, runs_once=True), [context], own)) as runner,
     ):
         plan = runner.plan_of(inputs)
         with store.lock:

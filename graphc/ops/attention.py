@@ -10,7 +10,7 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
-from graphc.ir.sharding import REPLICATED, Partition, Split
+from graphc.ir.sharding import REPLICATED, Partition, Sharding, Split
 from graphc.ir.types import Shape, TensorType, TupleType, same_shape
 from graphc.ops import reduce
 from graphc.ops.batching import Examples
@@ -155,7 +155,8 @@ class Attention(TupleOp):
             return None
         shared = Split(1, tuple(size // unit for size in split.sizes))
         own = Split(1, tuple(size * group for size in shared.sizes))
-        shardings = own, shared, shared, own, REPLICATED, *[own] * (len(operands) - 6), REPLICATED
+        rest = [own] * (len(operands) - 6)
+        shardings: tuple[Sharding, ...] = own, shared, shared, own, REPLICATED, *rest, REPLICATED
         return Partition(shardings, shared if self.results == DKV else own)
 
     def rereads(self, slot: int) -> bool:

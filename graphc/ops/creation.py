@@ -44,10 +44,12 @@ class State(_Supplied):
     name = "param"
 
 
+@dataclass(frozen=True)
 class Transformed(_Supplied):
     """A value that params alone decide, which is kept between calls. Its key is a digest of how."""
 
     name = "transformed"
+    params: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,10 +61,10 @@ def lift_params(
     keys = _keys(dag, sorted(lifted))
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
-        type_ = dag[node].type
-        return (
-            graph.apply(Transformed(keys[node], type_.shape, type_.dtype)) if node in keys else None
-        )
+        if node not in keys:
+            return None
+        type_, params = dag[node].type, (dag[x].op.attributes["key"] for x in sorted(frozen[node]))
+        return graph.apply(Transformed(keys[node], type_.shape, type_.dtype, tuple(params)))
 
     transform = rewrite(Computation(dag, tuple(keys))).finish()
     return rewrite_nodes(computation, rule).finish(), transform, list(keys.values())
@@ -81,13 +81,14 @@ def _keys(dag: Dag, outputs: Sequence[int]) -> dict[int, str]:
             "\n".join(parts).encode(errors="replace"), digest_size=12
         ).hexdigest()
 
-    digests, work = dict[int, str](), nx.Graph()
+    digests: dict[int, str] = {}
+    work: nx.Graph[int] = nx.Graph()
     work.add_nodes_from(outputs)
     for node in dag.needed_by(outputs):
         operands = dag.operands(node)
         digests[node] = digest(dag[node].op.text, *(digests[x] for x in operands))
         work.add_edges_from((x, node) for x in operands if dag.operands(x))
-    keys = {}
+    keys: dict[int, str] = {}
     for component in nx.connected_components(work):
         own = component.intersection(outputs)
         together = digest(*sorted(digests[x] for x in own))

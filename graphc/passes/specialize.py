@@ -41,6 +41,7 @@ class Setting:
     given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that lie so already
     axes: Mapping[str, int | None] = field(default_factory=dict)  # asked for, of inputs and params
     delivered: Sequence[Sharding] | None = None  # how each output must lie, among processes
+    runs_once: bool = False  # so that no work is worth keeping for another call
 
 
 def specialize(computation: Computation, setting: Setting) -> Computation:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
@@ -26,6 +27,7 @@ from graphc.patterns.numbers import is_widened, number, unwidened
 from graphc.patterns.softmax import Weights, as_weights, keeps_matrices, key_of, scaled
 
 _DEEPEST = 8  # ops between the first matmul and the softmax
+_Number = TypeVar("_Number", bool, float)
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,14 @@ def as_attention(y: Value) -> Value | None:
     def in_heads(x: Value, heads: Shape = leading[1:]) -> Value:
         return reshape(x, (leading[0], *heads, *x.shape[-2:]))
 
-    def mask(x: Value | None, default: float | bool) -> Value | float | bool:
+    def mask(x: Value | None, default: _Number) -> Value | _Number:
         return default if x is None else in_heads(x)
 
     k, v, key_heads = _unrepeated(k, v, leading[1])
     arrays = in_heads(q), in_heads(k, key_heads), in_heads(v, key_heads)
-    masks = {"select": mask(scores.select, True), "keep": mask(weights.keep, True)}
+    bias, select, keep = mask(scores.bias, 0.0), mask(scores.select, True), mask(weights.keep, True)
     op = Attention(FORWARD, scale, False, masked_rows)
-    return reshape(attend(op, arrays, mask(scores.bias, 0.0), gain=weights.gain, **masks), y.shape)
+    return reshape(attend(op, arrays, bias, select=select, keep=keep, gain=weights.gain), y.shape)
 
 
 def _has_kernel(q: Value, k: Value, v: Value) -> bool:

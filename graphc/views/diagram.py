@@ -19,7 +19,7 @@ from graphc.loops.op import Loop, Strategy, operands_and_results
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed
 from graphc.loops.row_loop import RowLoopConfig
-from graphc.ops.creation import Input, State
+from graphc.ops.creation import Input, State, Transformed
 from graphc.ops.passing import Copy
 from graphc.ops.tuples import GetTupleElement
 from graphc.schedule.plan import Plan
@@ -85,6 +85,8 @@ def diagram_of(plan: Plan) -> Diagram:
         if isinstance(op := dag[node].op, Input):
             box = Box(None, [dag[node].site.label], [f"input {dag[node].type}"])
             return [inputs.setdefault(op.key, box)]
+        if isinstance(op, Transformed):
+            return [*op.params]
         return [op.key] if isinstance(op, State) and Role.of(op.key) is Role.PARAM else []
 
     builder = _DiagramBuilder(placed, leaf, arrows)

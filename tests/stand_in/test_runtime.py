@@ -185,6 +185,21 @@ def test_tensor_maps_follow_their_operands_on_any_driver(terms, release, driver)
         assert list(map(int, kernel.arguments[-2:])) == [address_of(feed[x]) for x in ("x0", "x1")]
 
 
+@pytest.mark.parametrize(
+    "edges",
+    [
+        pytest.param(2, marks=machine("12.4", "h100"), id="Hopper"),
+        pytest.param(0, marks=machine("12.0", "h100"), id="an old driver"),
+        pytest.param(0, marks=machine("12.4", "a100"), id="an old card"),
+    ],
+)
+def test_kernels_depend_programmatically_where_card_and_driver_allow(edges, driver):
+    x = graphc.Graph().input("x", (1024, 1024), "float16")
+    program = graphc.compile(x @ x @ x @ x, on="cuda:0")
+    program(zeros_for(program)).sync()
+    assert len(driver.calls("cuStreamUpdateCaptureDependencies_v2")) == edges
+
+
 @machine("12.0", "t4")
 def test_the_oldest_driver_takes_a_training_loop_and_a_grid_wide_kernel(driver):
     step = models.mlp_step("cuda:0")

@@ -35,7 +35,7 @@ class MaskSimplifier:
     def _simplified_bias(self, bias: Value) -> tuple[Value, bool]:
         known = _evaluated(self._distinct(bias, _DEEPEST))
         if known is not None and known.shape[2:] == bias.shape[2:]:
-            is_past = np.tri(*known.shape[2:], dtype=bool)
+            is_past = np.tri(*known.shape[2:], dtype=np.bool_)
             if ((known == -np.inf) | is_past).all():
                 is_plain = not np.where(is_past, known, 0).any()
                 return bias.graph.zeros(bias.shape, bias.dtype) if is_plain else bias, True

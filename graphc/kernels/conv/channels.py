@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from graphc.ir import dtypes
 from graphc.kernels.config import power_of_two_above
@@ -39,8 +40,8 @@ def in_whole_vectors(
     else:
         geometry = {name: getattr(op, name) for name in ("taps", "strides", "dilations")}
         span = (windows[-1] - 1) * op.strides[-1] + (op.taps[-1] - 1) * op.dilations[-1] + 1
-        leading = {name: (*each[:-1], 1) for name, each in geometry.items()}
-        last = {name: (*ones[1:], each[-1]) for name, each in geometry.items()}
+        leading: dict[str, Any] = {name: (*each[:-1], 1) for name, each in geometry.items()}
+        last: dict[str, Any] = {name: (*ones[1:], each[-1]) for name, each in geometry.items()}
         inner, taps = replace(op, before=zeros, **last), leading["taps"]
         image = x.graph.apply(replace(op.slide((*windows[:-1], span)), **leading), x)
     image = reshape(image, (*image.shape[: 1 + rank], -1, channels))

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,8 @@ class InWindow(Sliding):
         key = [at // s - back for at, s, back in axes] + [at % s + back * s for at, s, back in axes]
         tests = ((at >= 0) & (at < size) for at, size in zip(key, x.shape[1:], strict=False))
         is_inside = functools.reduce(operator.and_, tests)
-        seen = x[:, *(np.where(is_inside, at, 0) for at in key)]
+        pixels: list[Any] = [slice(None), *(np.where(is_inside, at, 0) for at in key)]
+        seen = x[tuple(pixels)]
         return np.where(is_inside[..., None], seen, x.dtype.type(0))
 
     def lower(self, at: Element) -> Scalar:

@@ -88,5 +88,5 @@ def _weight_of(weight: Value, phases: Sequence[_Phases], groups: int) -> Value:
     if groups == 1 and all(len(each.taps) == 1 for each in phases):
         return moveaxis(weight, (0, -1), (-1, 0))
     split = reshape(weight, (groups, outputs, *(n for x in phases for n in x.taps.shape), inputs))
-    order = 0, *range(2, 2 * rank + 2, 2), split.ndim - 1, *range(3, 2 * rank + 3, 2), 1
-    return reshape(permute_dims(split, order), (-1, *taps, outputs))
+    axes = 0, *range(2, 2 * rank + 2, 2), split.ndim - 1, *range(3, 2 * rank + 3, 2), 1
+    return reshape(permute_dims(split, axes), (-1, *taps, outputs))

@@ -53,7 +53,7 @@ class DepthwiseConvolution(Convolution):
                 sums = np.einsum("pgi,pgo->igo", seen, grads, dtype=dtypes.FLOAT64)
                 result[0, *tap] = sums.reshape(seen.shape[-1], -1)
             else:
-                weights = b[:, *tap].reshape(groups, -1, b.shape[-1])
+                weights = np.moveaxis(b, 0, -2)[tap].reshape(groups, -1, b.shape[-1])
                 result += np.einsum("pgi,goi->pgo", seen, weights).reshape(result.shape)
         return result.astype(type_.dtype, copy=False)
 

@@ -18,10 +18,10 @@ _CORNERS, _STRIDES, _OFFSETS = range(-128, 128), range(1, 9), range(256)
 
 
 class WindowAxis(NamedTuple):
-    """`count` windows on `size` pixels. Window w's tap t is lower + w * stride + t * dilation."""
+    """So many `windows` on `size` pixels. Tap t of w is lower + w * stride + t * dilation."""
 
     size: int
-    count: int
+    windows: int
     taps: int
     lower: int
     stride: int
@@ -29,7 +29,7 @@ class WindowAxis(NamedTuple):
 
     @property
     def upper(self) -> int:
-        return self.lower + (self.count - 1) * self.stride - (self.size - 1)
+        return self.lower + (self.windows - 1) * self.stride - (self.size - 1)
 
     @property
     def reach(self) -> int:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graphc.card import Card
 from graphc.ir import dtypes
@@ -162,7 +162,7 @@ class _Rows:
             total = self._plain_sum(functools.reduce(operator.mul, arrays))
         else:
             total = self._shape.length
-        return functools.reduce(operator.mul, term.constants, total)
+        return cast(Value, functools.reduce(operator.mul, term.constants, total))
 
     def _moments(self, deviation: Value) -> tuple[Value, Value] | None:
         """Return Σ (x - m) and Σ (x - m)², from sums that need no m. None unless m is a statistic.
