@@ -19,7 +19,7 @@ _ELEMENTS_OF_A_LANE = 16, 4  # few lanes need few shuffles, and many fill the ca
 Position: TypeAlias = tuple[Index, ...]
 
 
-class Axis(NamedTuple):
+class SharedAxis(NamedTuple):
     """An axis that threads share out. A thread has `elements` of it, from `start` on."""
 
     extent: int
@@ -58,17 +58,17 @@ class RowLayout:
         return math.prod(self.outer) * self.parts
 
     @cached_property
-    def axes(self) -> tuple[Axis, ...]:
-        axes: list[Axis] = []
+    def axes(self) -> tuple[SharedAxis, ...]:
+        axes: list[SharedAxis] = []
         for name, extents in (("outer", self.outer), ("row", self.rows)):
             position = unflatten(Index.variable(name, math.prod(extents)), extents)
-            axes += map(Axis, extents, position)
-        shared = Axis(self.width, Index.variable(LANE, self.lanes), self.width // self.lanes)
+            axes += map(SharedAxis, extents, position)
+        shared = SharedAxis(self.width, Index.variable(LANE, self.lanes), self.width // self.lanes)
         return (*axes, shared) if self.lanes > 1 else tuple(axes)
 
-    def matched(self, extents: tuple[int, ...]) -> dict[int, Axis]:
+    def matched(self, extents: tuple[int, ...]) -> dict[int, SharedAxis]:
         """Find an array's axes that threads share out: in order, and as much of it as possible."""
-        best: dict[int, Axis] = {}
+        best: dict[int, SharedAxis] = {}
         for count in range(1, min(len(extents), len(self.axes)) + 1):
             for places in itertools.combinations(range(len(extents)), count):
                 for axes in itertools.combinations(self.axes, count):
@@ -130,5 +130,5 @@ def _lane_counts(width: int) -> list[int]:
     return [lanes for wish in wishes if (lanes := dividing(min(wish, WARP), width)) > 1]
 
 
-def _threads_of(matched: dict[int, Axis]) -> int:
+def _threads_of(matched: dict[int, SharedAxis]) -> int:
     return math.prod(axis.extent // axis.elements for axis in matched.values())

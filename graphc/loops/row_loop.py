@@ -22,7 +22,7 @@ from graphc.ir.scalar import Scalar
 from graphc.kernels.config import WARP, KernelConfig, ceil_div, power_of_two_above
 from graphc.loops.op import FIRST, LoopBody, operands_and_results
 from graphc.loops.row_layout import RowLayout
-from graphc.loops.row_step import POSITION, Held, RowStep, trace_step
+from graphc.loops.row_step import POSITION, HeldArray, RowStep, trace_step
 from graphc.ops.custom import CustomOp
 
 _SCHEDULERS = 4  # of a multiprocessor
@@ -207,7 +207,7 @@ class _StepWriter:
         return f"float({text})" if self.step.carries[key].dtype in dtypes.HALVES else text
 
 
-def _registers(held: Held) -> list[tuple[str, Index]]:
+def _registers(held: HeldArray) -> list[tuple[str, Index]]:
     return [(f"state.{held.name}[{n}]", offset) for n, offset in enumerate(held.offsets)]
 
 

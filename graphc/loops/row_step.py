@@ -46,7 +46,7 @@ class _DoesNotSplit(Exception):
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldArray:
     """An array of which each thread has the elements at `offsets` in registers."""
 
     name: str
@@ -56,7 +56,7 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Store:
+class StackedY:
     """A thread's elements of one y. Of all that have them, that with `replicas` 0 writes."""
 
     count: int
@@ -70,9 +70,9 @@ class RowStep:
 
     body: LoopBody
     tracer: Tracer
-    carries: dict[str, Held]
+    carries: dict[str, HeldArray]
     nexts: dict[str, list[Scalar]]
-    stores: list[Store]
+    stores: list[StackedY]
     slices: dict[str, Load]
 
     @property
@@ -118,7 +118,7 @@ def can_be_traced(op: Op) -> bool:
 
 
 def trace_step(
-    body: LoopBody, layout: RowLayout, earlier: dict[str, Held] | None = None
+    body: LoopBody, layout: RowLayout, earlier: dict[str, HeldArray] | None = None
 ) -> RowStep | None:
     """Trace a step, if `layout` allows. The slices in `earlier` are another loop's carries."""
     try:
@@ -129,18 +129,18 @@ def trace_step(
 
 
 class _RowTracer(Tracer):
-    def __init__(self, body: LoopBody, layout: RowLayout, earlier: dict[str, Held]) -> None:
+    def __init__(self, body: LoopBody, layout: RowLayout, earlier: dict[str, HeldArray]) -> None:
         super().__init__(body.computation.dag, set(body.leaves.values()))
         self.body, self.layout, self.depth = body, layout, 0
         # Two values at least, so that a loop of one step still has the variable.
         self.position = Index.variable(POSITION, max(body.steps, 2))
         self.slices: dict[str, Load] = {}
         self.registers: dict[int, dict[Index, Scalar]] = {}
-        self.carries, taken = dict[str, Held](), set[str]()
+        self.carries, taken = dict[str, HeldArray](), set[str]()
         for key, type_ in body.carries.items():
             offsets = (flatten(each, type_.extents) for each in self._own(type_.extents))
             name, replicas = spelling.unique_name(key, "own", taken), layout.replicas(type_.extents)
-            self.carries[key] = Held(name, type_.dtype, tuple(offsets), tuple(replicas))
+            self.carries[key] = HeldArray(name, type_.dtype, tuple(offsets), tuple(replicas))
         for struct, arrays in (("state", self.carries), ("slices.state", earlier)):
             for key, held in arrays.items():
                 self.registers[body.leaves.get(key, -1)] = {
@@ -246,7 +246,7 @@ class _RowTracer(Tracer):
             total = self._of(node, Call(total.dtype, "multiply_add", (*factors, total)))
         return self._of(node, _rounded(total, dtype))
 
-    def _store(self, node: int) -> Store:
+    def _store(self, node: int) -> StackedY:
         dag, layout = self.dag, self.layout
         count = dag[node].type.count
         while dag[node].op.keeps_bytes and not isinstance(dag[node].op, Sliced):
@@ -255,9 +255,9 @@ class _RowTracer(Tracer):
             return self._store_partial_sums(node, op.axis)
         extents = dag[node].type.extents
         values = {flatten(each, extents): self.read(node, each) for each in self._own(extents)}
-        return Store(count, values, tuple(layout.replicas(extents)))
+        return StackedY(count, values, tuple(layout.replicas(extents)))
 
-    def _store_partial_sums(self, node: int, axis: int) -> Store:
+    def _store_partial_sums(self, node: int, axis: int) -> StackedY:
         """Each warp stores the sum of its own rows."""
         layout, type_, (operand,) = self.layout, self.dag[node].type, self.dag.operands(node)
         extents, values = self.dag[operand].type.extents, {}
@@ -274,7 +274,7 @@ class _RowTracer(Tracer):
             offset = flatten(with_axis(position, axis, part), type_.extents)
             values[offset] = self._all_reduce(node, term, "add", layout.lanes, WARP)
         first = Index.variable("row_in_warp", layout.rows_of_a_warp)
-        return Store(type_.count, values, (*layout.replicas(tuple(ranges)), first))
+        return StackedY(type_.count, values, (*layout.replicas(tuple(ranges)), first))
 
     def _of(self, node: int, scalar: Scalar) -> Scalar:
         self.origins.setdefault(scalar, node)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from graphc.runtime.context import Buffer, Context
 
 
-class Slot:
+class KeptValue:
     """The place of one transformed value. It is empty until a transform has run, and once stale."""
 
     buffer: Buffer | None = None
@@ -18,14 +18,14 @@ class TransformedParams:
     """A graph's slots. Plans that transform alike share one, which the last of them frees."""
 
     def __init__(self) -> None:
-        self._slots = weakref.WeakValueDictionary[tuple[Context, str], Slot]()
-        self._filled: dict[frozenset[str], weakref.WeakSet[Slot]] = {}  # by their sources
+        self._slots = weakref.WeakValueDictionary[tuple[Context, str], KeptValue]()
+        self._filled: dict[frozenset[str], weakref.WeakSet[KeptValue]] = {}  # by their sources
 
-    def slot(self, context: Context, key: str) -> Slot:
-        return self._slots.setdefault((context, key), Slot())
+    def slot(self, context: Context, key: str) -> KeptValue:
+        return self._slots.setdefault((context, key), KeptValue())
 
     def fill(
-        self, slots: Sequence[Slot], buffers: Sequence[Buffer], sources: Iterable[str]
+        self, slots: Sequence[KeptValue], buffers: Sequence[Buffer], sources: Iterable[str]
     ) -> None:
         self._filled.setdefault(frozenset(sources), weakref.WeakSet()).update(slots)
         for slot, buffer in zip(slots, buffers, strict=True):

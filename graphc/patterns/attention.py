@@ -24,7 +24,7 @@ from graphc.ops.movement import Broadcast, Transpose, broadcast_to, permute_dims
 from graphc.ops.passing import Where, where
 from graphc.ops.reduce import wide_float
 from graphc.patterns.numbers import is_widened, number, unwidened
-from graphc.patterns.softmax import Weights, as_weights, keeps_matrices, key_of, scaled
+from graphc.patterns.softmax import SoftmaxWeights, as_weights, keeps_matrices, key_of, scaled
 
 _DEEPEST = 8  # ops between the first matmul and the softmax
 _Number = TypeVar("_Number", bool, float)
@@ -73,7 +73,7 @@ def _has_kernel(q: Value, k: Value, v: Value) -> bool:
     return q.dtype == k.dtype == v.dtype and fits and not has_few_queries
 
 
-def _masked_rows(weights: Weights, scores: _Scores) -> str | None:
+def _masked_rows(weights: SoftmaxWeights, scores: _Scores) -> str | None:
     """Weights may be zeroed by the mask that hid their scores, which only guards against NaN."""
     if weights.zeroed is None:
         return weights.masked_rows

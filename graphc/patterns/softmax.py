@@ -21,7 +21,7 @@ _INVERSIONS = "logical_not", "bitwise_invert"
 
 
 @dataclass(frozen=True)
-class Weights:
+class SoftmaxWeights:
     """where(keep, softmax(scores), 0) * gain. `keep` has the scores' elements, in any shape."""
 
     scores: Value
@@ -58,17 +58,17 @@ def key_of(mask: Value, when: bool) -> Hashable:
     return mask.node, when, *views
 
 
-def as_weights(p: Value, dtype: dtypes.DType, depth: int = _DEEPEST) -> Weights | None:
+def as_weights(p: Value, dtype: dtypes.DType, depth: int = _DEEPEST) -> SoftmaxWeights | None:
     """Match attention's weights. They may be rounded to `dtype`, as the kernel rounds them too."""
 
-    def inner(x: Value) -> Weights | None:
+    def inner(x: Value) -> SoftmaxWeights | None:
         return as_weights(x, dtype, depth - 1) if depth else None
 
     is_rounded = isinstance(p.op, Cast) and p.dtype == dtype
     if keeps_matrices(p) or is_widened(p) or is_rounded:
         return inner(p.operands[0])
     if (scores := _scores_of(p)) is not None:
-        return Weights(scores)
+        return SoftmaxWeights(scores)
     if (product := scaled(p)) and (weights := inner(product[0])):
         return replace(weights, gain=weights.gain * product[1])
     if isinstance(p.op, Where):
@@ -86,7 +86,7 @@ def as_weights(p: Value, dtype: dtypes.DType, depth: int = _DEEPEST) -> Weights 
     return None
 
 
-def _masked(weights: Weights, mask: Value, is_kept: bool, p: Value) -> Weights | None:
+def _masked(weights: SoftmaxWeights, mask: Value, is_kept: bool, p: Value) -> SoftmaxWeights | None:
     """Match weights that are zero wherever `mask` differs from `is_kept`."""
     while mask.op.name in _INVERSIONS and mask.operands[0].dtype == dtypes.BOOL:
         mask, is_kept = mask.operands[0], not is_kept
@@ -107,7 +107,7 @@ def _masked(weights: Weights, mask: Value, is_kept: bool, p: Value) -> Weights |
     return replace(weights, zeroed=key_of(mask, not is_kept))
 
 
-def _either(condition: Value, a: Weights, b: Weights) -> Weights | None:
+def _either(condition: Value, a: SoftmaxWeights, b: SoftmaxWeights) -> SoftmaxWeights | None:
     """Match dropout that a flag turns on."""
     is_alike = a.scores is b.scores and a.masked_rows == b.masked_rows and a.zeroed == b.zeroed
     if a.keep is None or b.keep is not None or not is_alike:

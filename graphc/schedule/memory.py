@@ -12,7 +12,7 @@ from graphc.ir.dag import Computation
 from graphc.ops.creation import Constant, Input, State, Transformed
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
-from graphc.schedule.scratch import Buffer, pack
+from graphc.schedule.scratch import Lifetime, pack
 from graphc.schedule.streams import Timeline
 from graphc.schedule.tasks import PlacedNode
 
@@ -80,7 +80,7 @@ class MemoryMap:
             self.regions.append(Region(Use.CONSTANTS, "constants", context, arena.size))
 
     def _share_scratch(self, timeline: Timeline) -> None:
-        buffers: dict[int, list[Buffer]] = defaultdict(list)
+        buffers: dict[int, list[Lifetime]] = defaultdict(list)
         numbers: dict[PlacedNode, int] = {}
         for slot in timeline.slots:
             bodies = slot.task.bodies if slot.task else ()
@@ -96,7 +96,7 @@ class MemoryMap:
                     own[numbers[copy]].users.extend(self._users[copy])
                 else:
                     numbers[copy] = len(own)
-                    own.append(Buffer(self._nbytes(copy), list(self._users[copy])))
+                    own.append(Lifetime(self._nbytes(copy), list(self._users[copy])))
         for context in sorted({copy.context for copy in numbers}):
             region, (offsets, size) = len(self.regions), pack(buffers[context], timeline.clocks)
             self.regions.append(Region(Use.SCRATCH, "scratch", context, size))

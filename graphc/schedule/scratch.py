@@ -11,12 +11,12 @@ from graphc.schedule.arena import aligned
 from graphc.schedule.streams import VectorClocks
 
 
-class Buffer(NamedTuple):
+class Lifetime(NamedTuple):
     nbytes: int
     users: list[int]  # steps, of which the first writes it
 
 
-def pack(buffers: Sequence[Buffer], clocks: VectorClocks) -> tuple[list[int], int]:
+def pack(buffers: Sequence[Lifetime], clocks: VectorClocks) -> tuple[list[int], int]:
     """Return an offset for each buffer, and the size that they need in all.
 
     Two buffers may overlap if the clocks order all the users of one before the other's first. The

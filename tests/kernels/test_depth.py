@@ -33,7 +33,7 @@ def test_long_chains(device):
 
 
 def test_nvcc_compiles_the_deepest_kernel(tmp_path):
-    plan = plan_of(functools.partial(chain, graphc, "horner", 800), X)
+    plan = plan_of(functools.partial(chain, graphc, "horner", 2000), X)
     (source := tmp_path / "kernel.cu").write_text(plan.kernels[0].source)
     assert len(plan.kernels) > 1, "a deeper one is possible"
     flags = (

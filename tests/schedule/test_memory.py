@@ -4,7 +4,7 @@ import graphc
 from graphc import nn
 from graphc.artifact import Queue
 from graphc.schedule.arena import Arena
-from graphc.schedule.scratch import Buffer, pack
+from graphc.schedule.scratch import Lifetime, pack
 from graphc.schedule.streams import VectorClocks
 
 
@@ -39,7 +39,7 @@ def test_a_stream_takes_over_only_the_memory_that_it_knows_to_be_free():
     clocks, main, side = VectorClocks(), Queue(0, 0), Queue(0, 2)
     for queue, after in (main, []), (main, []), (side, [0]), (side, [1]):
         clocks.add(queue, after)
-    assert pack([Buffer(1024, users) for users in ([0, 1], [2], [3])], clocks) == (
+    assert pack([Lifetime(1024, users) for users in ([0, 1], [2], [3])], clocks) == (
         [0, 1024, 0],
         2048,
     )
@@ -49,5 +49,5 @@ def test_small_buffers_leave_no_holes_that_large_ones_cannot_use():
     clocks = VectorClocks()
     for _ in range(4):
         clocks.add(Queue(0, 0), [])
-    buffers = [Buffer(1024, [0, 1]), Buffer(1024, [1, 2]), Buffer(4096, [2, 3])]
+    buffers = [Lifetime(1024, [0, 1]), Lifetime(1024, [1, 2]), Lifetime(4096, [2, 3])]
     assert pack(buffers, clocks) == ([0, 4096, 0], 5120)

@@ -30,18 +30,35 @@ __device__ __forceinline__ void attention_k0_fusion0(
   return values;
   };
   const auto bias = [&](const int64_t batch, const int64_t head, const int64_t query, const int64_t key) {
-    gc::Vector<float, 1> values;
-    values[0] = 0.0f;
+    gc::Vector<float, 2> values;
+    #pragma unroll
+    for (int64_t i = 0; i < 2; ++i) {
+      values[i] = 0.0f;
+    }
   return values;
   };
+  const auto select = [&](const int64_t batch, const int64_t head, const int64_t query, const int64_t key) {
+    gc::Vector<bool, 2> values;
+    #pragma unroll
+    for (int64_t i = 0; i < 2; ++i) {
+      values[i] = true;
+    }
+  return values;
+  };
+  const auto gain = [&](const int64_t batch) {
+    gc::Vector<float, 1> values;
+    values[0] = 1.0f;
+  return values;
+  };
+  const gc::NoDropout<decltype(gain)> dropout{gain};
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> output_result{attention_out};
   const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> lse_result{attention2_out};
   const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention3_out};
-  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
   const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
-    gc::attention_forward(engine, work, softmax, output_result, lse_result, residual_result);
+    gc::attention_forward(engine, work, softmax, dropout, output_result, lse_result, residual_result);
   };
   using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 128, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/1, /*OwnStages=*/2, /*Stages=*/4>;
   static_assert(Engine::shared_bytes <= 229632);
@@ -58,6 +75,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_k0(
     const __grid_constant__ gc::TensorMap query_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   attention_k0_fusion0(blockIdx.x, q_in, k_in, v_in, attention_out, attention2_out,
       attention3_out, query_map, key_map, value_map);
 }
@@ -102,6 +120,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_gradient_k1(
     const gc::bfloat16* __restrict__ q_in,
     const gc::bfloat16* __restrict__ attention_in,
     float* __restrict__ attention_gradient_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   attention_gradient_k1_fusion0(blockIdx.x, q_in, attention_in, attention_gradient_out);
 }
 
@@ -140,10 +159,27 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
   return values;
   };
   const auto bias = [&](const int64_t batch, const int64_t head, const int64_t query, const int64_t key) {
-    gc::Vector<float, 1> values;
-    values[0] = 0.0f;
+    gc::Vector<float, 2> values;
+    #pragma unroll
+    for (int64_t i = 0; i < 2; ++i) {
+      values[i] = 0.0f;
+    }
   return values;
   };
+  const auto select = [&](const int64_t batch, const int64_t head, const int64_t query, const int64_t key) {
+    gc::Vector<bool, 2> values;
+    #pragma unroll
+    for (int64_t i = 0; i < 2; ++i) {
+      values[i] = true;
+    }
+  return values;
+  };
+  const auto gain = [&](const int64_t batch) {
+    gc::Vector<float, 1> values;
+    values[0] = 1.0f;
+  return values;
+  };
+  const gc::NoDropout<decltype(gain)> dropout{gain};
   const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 1> values;
     const float attention_0 = attention_in[batch * 65536 + head * 4096 + time];
@@ -163,11 +199,11 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
   return values;
   };
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> query_result{attention_gradient_out};
-  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
   const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
-    gc::attention_backward_dq(engine, work, softmax, lse, residual, delta, query_result);
+    gc::attention_backward_dq(engine, work, softmax, dropout, lse, residual, delta, query_result, gc::NoOutput{});
   };
   using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 128, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/2, /*OwnStages=*/1, /*Stages=*/4>;
   static_assert(Engine::shared_bytes <= 229632);
@@ -186,6 +222,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k2(
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   attention_gradient_k2_fusion0(blockIdx.x, q_in, k_in, v_in, attention_in, attention2_in,
       attention_gradient_in, attention_gradient_out, query_map, grad_map, key_map, value_map);
 }
@@ -231,6 +268,17 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
     values[0] = 0.0f;
   return values;
   };
+  const auto select = [&](const int64_t batch, const int64_t head, const int64_t query, const int64_t key) {
+    gc::Vector<bool, 1> values;
+    values[0] = true;
+  return values;
+  };
+  const auto gain = [&](const int64_t batch) {
+    gc::Vector<float, 1> values;
+    values[0] = 1.0f;
+  return values;
+  };
+  const gc::NoDropout<decltype(gain)> dropout{gain};
   const auto lse = [&](const int64_t batch, const int64_t head, const int64_t time) {
     gc::Vector<float, 2> values;
     const auto attention_0 = gc::load<2>(&attention_in[batch * 65536 + head * 4096 + time]);
@@ -260,11 +308,11 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
   };
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> key_result{attention_gradient_out};
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> value_result{attention_gradient2_out};
-  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, decltype(bias)> softmax{0.088388346f, bias};
+  const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
   const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
-    gc::attention_backward_dkdv(engine, work, softmax, lse, residual, delta, key_result, value_result);
+    gc::attention_backward_dkdv(engine, work, softmax, dropout, lse, residual, delta, key_result, value_result);
   };
   using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 64, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/2, /*OwnStages=*/2, /*Stages=*/4>;
   static_assert(Engine::shared_bytes <= 229632);
@@ -284,6 +332,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_gradient_k3(
     const __grid_constant__ gc::TensorMap grad_map,
     const __grid_constant__ gc::TensorMap key_map,
     const __grid_constant__ gc::TensorMap value_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   attention_gradient_k3_fusion0(blockIdx.x, q_in, k_in, v_in, attention_in, attention2_in,
       attention_gradient_in, attention_gradient_out, attention_gradient2_out, query_map,
       grad_map, key_map, value_map);

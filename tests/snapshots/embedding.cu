@@ -91,8 +91,8 @@ __device__ __forceinline__ void dropout_k0_fusion1(
     gc::Vector<float, 4> where_10;
     #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float uniform_3 = gc::uniform<float>(random_random_0_0, random_random_0_1, value_2, int(i));
-      const bool greater_equal_4 = uniform_3 >= 0.1f;
+      const int uniform_digits_3 = gc::uniform<int>(random_random_0_0, random_random_0_1, value_2, int(i));
+      const bool greater_equal_4 = uniform_digits_3 >= 1677722;
       const float where_8 = greater_equal_4 ? table_7[i] * 1.1111112f : 0.0f;
       sum0 = gc::add(sum0, gc::square(where_8));
       greater_equal_9[i] = greater_equal_4;
@@ -141,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_update_dropou
     float* __restrict__ dropout2_out,
     float* __restrict__ mean_out,
     int64_t* __restrict__ getitem_gradient_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     fault_flag_k0_fusion0(blockIdx.x, ids_in, table_step_io, fault_flag_io, table_update_out,
         table_update2_out, fault_flag_out, fault_flag2_out);
@@ -238,6 +239,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_dropout_k1(
     float* __restrict__ getitem_gradient3_out,
     int64_t* __restrict__ random_random_0_io,
     const int* __restrict__ fault_flag_in) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     getitem_gradient_k1_fusion0(blockIdx.x, getitem_gradient_in, getitem_gradient_out,
         getitem_gradient2_out);
@@ -296,6 +298,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_k2(
     const int* __restrict__ getitem_gradient_in,
     const bool* __restrict__ getitem_gradient2_in,
     int* __restrict__ getitem_gradient_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   getitem_gradient_k2_fusion0(blockIdx.x, getitem_gradient_in, getitem_gradient2_in,
       getitem_gradient_out);
 }
@@ -363,6 +366,7 @@ extern "C" __global__ void __launch_bounds__(256) getitem_gradient_table_update_
     const float* __restrict__ table_update_in,
     const float* __restrict__ table_update2_in,
     const int* __restrict__ fault_flag_in) {
+  if (!gc::wait_for_previous_kernel()) return;
   getitem_gradient_k3_fusion0(blockIdx.x, table_io, getitem_gradient_in,
       getitem_gradient2_in, table_mean_io, table_power_io, table_update_in, table_update2_in,
       fault_flag_in);

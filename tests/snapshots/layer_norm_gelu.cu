@@ -69,5 +69,6 @@ extern "C" __global__ void __launch_bounds__(256) norm_gelu_k0(
     const gc::bfloat16* __restrict__ norm_weight_in,
     const gc::bfloat16* __restrict__ norm_bias_in,
     gc::bfloat16* __restrict__ gelu_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   norm_k0_fusion0(blockIdx.x, x_in, norm_weight_in, norm_bias_in, gelu_out);
 }

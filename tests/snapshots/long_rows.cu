@@ -59,5 +59,6 @@ __device__ __forceinline__ void log_softmax_k0_fusion0(
 extern "C" __global__ void __cluster_dims__(4) __launch_bounds__(256) log_softmax_k0(
     const float* __restrict__ a_in,
     float* __restrict__ log_softmax_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   log_softmax_k0_fusion0(blockIdx.x, a_in, log_softmax_out);
 }

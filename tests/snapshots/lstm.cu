@@ -18,6 +18,7 @@ __device__ __forceinline__ void lstm_k0_fusion0(
 
 extern "C" __global__ void __launch_bounds__(256) lstm_k0(
     gc::float16* __restrict__ lstm_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   lstm_k0_fusion0(blockIdx.x, lstm_out);
 }
 
@@ -45,6 +46,7 @@ __device__ __forceinline__ void lstm_k1_fusion0(
 extern "C" __global__ void __launch_bounds__(256) lstm_k1(
     const gc::float16* __restrict__ x_in,
     gc::float16* __restrict__ lstm_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   lstm_k1_fusion0(blockIdx.x, x_in, lstm_out);
 }
 
@@ -65,7 +67,7 @@ __device__ __forceinline__ void lstm_k2_fusion0(
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
   using Gemm = gc::WgmmaGemm<gc::float16, /*BlockM=*/128, /*BlockN=*/128, gc::Major::K, gc::Major::MN, /*Planes=*/1,
-                             /*Stages=*/6, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Pingpong>;
+                             /*Stages=*/6, /*ClusterM=*/2, /*Gathers=*/false, gc::Schedule::Pingpong>;
   static_assert(Gemm::shared_bytes <= 229632);
   Gemm::init_pipeline();
   if (Gemm::is_producer()) {
@@ -78,8 +80,8 @@ __device__ __forceinline__ void lstm_k2_fusion0(
       for (int step = 0; step < 8; ++step) {
         const int k = step * 64;
         producer.acquire(32768);
-        producer.tma_load_a(0, a_map, first_row, k, 0);
-        producer.tma_load_b(0, b_map, first_column, k, 0);
+        producer.tma_load_a(0, gc::TiledOperand{a_map, 0}, first_row, k);
+        producer.tma_load_b(0, gc::TiledOperand{b_map, 0}, first_column, k);
       }
     }
     producer.tail();
@@ -111,6 +113,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) lstm_k2
     gc::float16* __restrict__ lstm_out,
     const __grid_constant__ gc::TensorMap a_map,
     const __grid_constant__ gc::TensorMap b_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   lstm_k2_fusion0(blockIdx.x, lstm_weight_ih_l0_in, lstm_in, lstm_out, a_map, b_map);
 }
 
@@ -291,6 +294,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_k3(
     gc::float16* lstm2_out,
     gc::float16* lstm3_out,
     gc::float16* lstm4_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   lstm_k3_fusion0(blockIdx.x, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in, lstm_bias_hh_l0_in,
       lstm_in, lstm2_in, lstm_out, lstm2_out, lstm3_out, lstm4_out);
 }
@@ -319,5 +323,6 @@ __device__ __forceinline__ void lstm_k4_fusion0(
 extern "C" __global__ void __launch_bounds__(256) lstm_k4(
     const gc::float16* __restrict__ lstm_in,
     gc::float16* __restrict__ lstm_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   lstm_k4_fusion0(blockIdx.x, lstm_in, lstm_out);
 }

@@ -30,5 +30,6 @@ extern "C" __global__ void __launch_bounds__(256) multiply_k0(
     const gc::float16* __restrict__ a_in,
     const float* __restrict__ b_in,
     float* __restrict__ multiply_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   multiply_k0_fusion0(blockIdx.x, a_in, b_in, multiply_out);
 }

@@ -31,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k0(
     const float* __restrict__ a_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k0_fusion0(blockIdx.x, a_in, matmul_out, matmul2_out);
 }
 
@@ -67,6 +68,7 @@ extern "C" __global__ void __launch_bounds__(256) matmul_k1(
     const float* __restrict__ b_in,
     float* __restrict__ matmul_out,
     float* __restrict__ matmul2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k1_fusion0(blockIdx.x, b_in, matmul_out, matmul2_out);
 }
 
@@ -97,7 +99,7 @@ __device__ __forceinline__ void matmul_k2_fusion0(
     const gc::TensorMap& a_low_map,
     const gc::TensorMap& b_low_map) {
   using Gemm = gc::WgmmaGemm<float, /*BlockM=*/128, /*BlockN=*/128, gc::Major::K, gc::Major::K, /*Planes=*/2,
-                             /*Stages=*/3, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Cooperative>;
+                             /*Stages=*/3, /*ClusterM=*/2, /*Gathers=*/false, gc::Schedule::Cooperative>;
   static_assert(Gemm::shared_bytes <= 229632);
   Gemm::init_pipeline();
   if (Gemm::is_producer()) {
@@ -110,10 +112,10 @@ __device__ __forceinline__ void matmul_k2_fusion0(
       for (int step = 0; step < 65; ++step) {
         const int k = step * 32;
         producer.acquire(65536);
-        producer.tma_load_a(0, a_map, first_row, k, 0);
-        producer.tma_load_b(0, b_map, first_column, k, 0);
-        producer.tma_load_a(1, a_low_map, first_row, k, 0);
-        producer.tma_load_b(1, b_low_map, first_column, k, 0);
+        producer.tma_load_a(0, gc::TiledOperand{a_map, 0}, first_row, k);
+        producer.tma_load_b(0, gc::TiledOperand{b_map, 0}, first_column, k);
+        producer.tma_load_a(1, gc::TiledOperand{a_low_map, 0}, first_row, k);
+        producer.tma_load_b(1, gc::TiledOperand{b_low_map, 0}, first_column, k);
       }
     }
     producer.tail();
@@ -159,6 +161,7 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_
     const __grid_constant__ gc::TensorMap b_map,
     const __grid_constant__ gc::TensorMap a_low_map,
     const __grid_constant__ gc::TensorMap b_low_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k2_fusion0(blockIdx.x, c_in, matmul_in, matmul2_in, matmul3_in, matmul4_in,
       add_out, relu_out, a_map, b_map, a_low_map, b_low_map);
 }

@@ -19,7 +19,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     const gc::TensorMap& a_map,
     const gc::TensorMap& b_map) {
   using Gemm = gc::WgmmaGemm<gc::bfloat16, /*BlockM=*/128, /*BlockN=*/256, gc::Major::K, gc::Major::K, /*Planes=*/1,
-                             /*Stages=*/4, /*ClusterM=*/2, /*Im2col=*/false, gc::Schedule::Cooperative>;
+                             /*Stages=*/4, /*ClusterM=*/2, /*Gathers=*/false, gc::Schedule::Cooperative>;
   static_assert(Gemm::shared_bytes <= 229632);
   Gemm::init_pipeline();
   if (Gemm::is_producer()) {
@@ -32,8 +32,8 @@ __device__ __forceinline__ void matmul_k0_fusion0(
       for (int step = 0; step < 33; ++step) {
         const int k = step * 64;
         producer.acquire(49152);
-        producer.tma_load_a(0, a_map, first_row, k, 0);
-        producer.tma_load_b(0, b_map, first_column, k, 0);
+        producer.tma_load_a(0, gc::TiledOperand{a_map, 0}, first_row, k);
+        producer.tma_load_b(0, gc::TiledOperand{b_map, 0}, first_column, k);
       }
     }
     producer.tail();
@@ -75,5 +75,6 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) matmul_
     gc::bfloat16* __restrict__ relu_out,
     const __grid_constant__ gc::TensorMap a_map,
     const __grid_constant__ gc::TensorMap b_map) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k0_fusion0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out, a_map, b_map);
 }

@@ -41,5 +41,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) matmul_k0(
     const double* __restrict__ a_in,
     const double* __restrict__ b_in,
     double* __restrict__ matmul_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k0_fusion0(blockIdx.x, a_in, b_in, matmul_out);
 }

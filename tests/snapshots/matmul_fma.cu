@@ -111,5 +111,6 @@ extern "C" __global__ void __launch_bounds__(256, 2) matmul_add_relu_k0(
     const float* __restrict__ c_in,
     float* __restrict__ add_out,
     float* __restrict__ relu_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   matmul_k0_fusion0(blockIdx.x, a_in, b_in, c_in, add_out, relu_out);
 }

@@ -64,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) hidden_k0(
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
     float* __restrict__ hidden_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   hidden_k0_fusion0(blockIdx.x, x_in, hidden_weight_in, hidden_bias_in, hidden_out);
 }
 
@@ -143,6 +144,7 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
     float* __restrict__ binary_cross_entropy_with_logits_out,
     float* __restrict__ binary_cross_entropy_with_logits_gradien_out,
     float* __restrict__ hidden_gradient_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   out_k1_fusion0(blockIdx.x, target_in, hidden_in, out_weight_in, out_bias_in,
       binary_cross_entropy_with_logits_out, binary_cross_entropy_with_logits_gradien_out,
       hidden_gradient_out);
@@ -398,6 +400,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) binary_cross_entropy_with_l
     const float* __restrict__ x_in,
     float* __restrict__ hidden_weight_io,
     float* __restrict__ hidden_weight_momentum_io) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     binary_cross_entropy_with_logits_k2_fusion0(blockIdx.x, target_in,
         binary_cross_entropy_with_logits_in, binary_cross_entropy_with_logits_out);

@@ -105,6 +105,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
     float* __restrict__ pool2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     pool_k0_fusion0(blockIdx.x, pool_out);
   } else {
@@ -206,6 +207,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
     const float* __restrict__ pool2_in,
     uint8_t* pool_out,
     float* pool2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   pool_k1_fusion0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
       pool2_out);
 }
@@ -236,5 +238,6 @@ __device__ __forceinline__ void pool_k2_fusion0(
 extern "C" __global__ void __launch_bounds__(256) pool_k2(
     const float* __restrict__ pool_in,
     float* __restrict__ pool_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   pool_k2_fusion0(blockIdx.x, pool_in, pool_out);
 }

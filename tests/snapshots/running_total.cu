@@ -28,5 +28,6 @@ __device__ __forceinline__ void cumulative_sum_k0_fusion0(
 extern "C" __global__ void __launch_bounds__(256) cumulative_sum_k0(
     const float* __restrict__ a_in,
     float* __restrict__ cumulative_sum_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   cumulative_sum_k0_fusion0(blockIdx.x, a_in, cumulative_sum_out);
 }

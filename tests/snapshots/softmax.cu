@@ -59,5 +59,6 @@ __device__ __forceinline__ void softmax_k0_fusion0(
 extern "C" __global__ void __launch_bounds__(256) softmax_k0(
     const gc::bfloat16* __restrict__ x_in,
     gc::bfloat16* __restrict__ softmax_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   softmax_k0_fusion0(blockIdx.x, x_in, softmax_out);
 }

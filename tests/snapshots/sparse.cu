@@ -93,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_table_table_weight_
     const float* __restrict__ table_weight_in,
     float* __restrict__ table_out,
     int64_t* __restrict__ table_weight_update_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 8) {
     fault_flag_k0_fusion0(blockIdx.x, ids_in, fault_flag_out);
   } else if (blockIdx.x < 1032) {
@@ -201,6 +202,7 @@ extern "C" __global__ void __launch_bounds__(256) fault_flag_mean_table_weight_u
     float* __restrict__ mean_out,
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     fault_flag_k1_fusion0(blockIdx.x, fault_flag_in, fault_flag_io, fault_flag_out,
         fault_flag2_out);
@@ -271,6 +273,7 @@ extern "C" __global__ void __launch_bounds__(256) mean_table_weight_update_k2(
     float* __restrict__ mean_out,
     const int64_t* __restrict__ table_weight_update_in,
     int64_t* __restrict__ table_weight_update_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     mean_k2_fusion0(blockIdx.x, mean_in, mean_out);
   } else {
@@ -337,6 +340,7 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k3(
     int* __restrict__ table_weight_update_out,
     const float* __restrict__ table_in,
     float* __restrict__ table_weight_update2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 128) {
     table_weight_update_k3_fusion0(blockIdx.x, table_weight_update_in,
         table_weight_update_out);
@@ -417,6 +421,7 @@ extern "C" __global__ void __launch_bounds__(256) table_weight_update_k4(
     const int64_t* __restrict__ table_weight_update_in,
     const int* __restrict__ table_weight_update2_in,
     const float* __restrict__ table_weight_update3_in) {
+  if (!gc::wait_for_previous_kernel()) return;
   table_weight_update_k4_fusion0(blockIdx.x, fault_flag_in, table_weight_io, table_in,
       table_weight_update_in, table_weight_update2_in, table_weight_update3_in);
 }

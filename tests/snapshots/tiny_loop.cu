@@ -19,6 +19,7 @@ __device__ __forceinline__ void getitem_k0_fusion0(
 extern "C" __global__ void __launch_bounds__(256) getitem_k0(
     const float* __restrict__ a_in,
     float* __restrict__ getitem_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   getitem_k0_fusion0(blockIdx.x, a_in, getitem_out);
 }
 
@@ -216,5 +217,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) scan_k1(
     uint8_t* scan_out,
     float* scan2_out,
     float* scan3_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   scan_k1_fusion0(blockIdx.x, a_in, b_in, getitem_in, scan_out, scan2_out, scan3_out);
 }

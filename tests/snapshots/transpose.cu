@@ -30,5 +30,6 @@ __device__ __forceinline__ void transpose_k0_fusion0(
 extern "C" __global__ void __launch_bounds__(256) transpose_k0(
     const float* __restrict__ a_in,
     float* __restrict__ transpose_out) {
+  if (!gc::wait_for_previous_kernel()) return;
   transpose_k0_fusion0(blockIdx.x, a_in, transpose_out);
 }

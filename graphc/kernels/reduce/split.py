@@ -47,7 +47,7 @@ def splits_of(shape: ReduceShape, card: Card) -> int:
     blocks, per_block = shape.outer * math.ceil(shape.inner / columns), shape.length * columns
     # The splits of a lone row, such as a loss or a check, can hide in the launches of other work.
     limit = _BLOCK_LIMIT // 2 if shape.count == 1 else _BLOCK_LIMIT
-    if per_block <= limit or blocks >= 2 * card.multiprocessors:
+    if shape.length * min(shape.inner, _WARP) <= limit or blocks >= 2 * card.multiprocessors:
         return 1
     return min(math.ceil(4 * card.multiprocessors / blocks), per_block // _LEAST_SPLIT)
 

@@ -127,7 +127,7 @@ def _arrays_behind(x: Value, depth: int) -> set[Value]:
     return set().union(*(_arrays_behind(each, depth - 1) for each in x.operands))
 
 
-class _Term(NamedTuple):
+class _Monomial(NamedTuple):
     """A product, of `constants` that have one element for each row and of whole `arrays`."""
 
     constants: tuple[Value, ...]
@@ -154,7 +154,7 @@ class _Rows:
     def _plain_sum(self, x: Value) -> Value:
         return x.graph.apply(Sum((1,)), self._rows(x))
 
-    def _sum_of_term(self, term: _Term) -> Value:
+    def _sum_of_term(self, term: _Monomial) -> Value:
         arrays = [self._rows(x) for x in sorted(term.arrays, key=lambda x: x.node)]
         if len(arrays) == 1 and (moments := self._moments(term.arrays[0])):
             total: Value | int = moments[0]
@@ -184,34 +184,34 @@ class _Rows:
         total = sums + length * error
         return total, squares + error * (sums + total)
 
-    def _expanded(self, x: Value, depth: int) -> list[_Term]:
+    def _expanded(self, x: Value, depth: int) -> list[_Monomial]:
         """Write x as a sum of terms, as far as that takes constants out of its arrays."""
         while isinstance(x.op, Reshape):
             (x,) = x.operands
         if (constant := self._constant(x)) is not None:
-            return [_Term((constant,), ())]
-        whole = [_Term((), (x,))]
+            return [_Monomial((constant,), ())]
+        whole = [_Monomial((), (x,))]
         if not depth or x.op.name not in ("add", "subtract", "negative", "multiply", "divide"):
             return whole
         a, *others = (self._expanded(each, depth - 1) for each in x.operands)
-        minus = _Term((x.graph.full((), -1, x.dtype),), ())
+        minus = _Monomial((x.graph.full((), -1, x.dtype),), ())
         match x.op.name, others:
             case "negative", _:
                 terms = _product(a, [minus])
             case "multiply", [b]:
                 if all(any(term.arrays for term in each) for each in (a, b)):
                     pairs = zip((a, b), x.operands, strict=True)
-                    a, b = (each if len(each) == 1 else [_Term((), (y,))] for each, y in pairs)
+                    a, b = (each if len(each) == 1 else [_Monomial((), (y,))] for each, y in pairs)
                 terms = _product(a, b)
-            case "divide", [[_Term(constants, ())]]:
-                terms = _product(a, [_Term(tuple(1 / each for each in constants), ())])
+            case "divide", [[_Monomial(constants, ())]]:
+                terms = _product(a, [_Monomial(tuple(1 / each for each in constants), ())])
             case "add" | "subtract", [b] if any(map(self._is_scaled, a + b)):
                 terms = a + (b if x.op.is_addition else _product(b, [minus]))
             case _:
                 return whole
         return terms if len(terms) <= _MOST_TERMS and any(x.constants for x in terms) else whole
 
-    def _is_scaled(self, term: _Term) -> bool:
+    def _is_scaled(self, term: _Monomial) -> bool:
         """Whether a statistic multiplies an array. One that centres it stays, for accuracy."""
         return bool(term.arrays) and any(x in self._statistics for x in term.constants)
 
@@ -230,5 +230,5 @@ class _Rows:
         return None if "at" in element.variables else narrow(self._rows(x), 1, 0, 1)
 
 
-def _product(a: Sequence[_Term], b: Sequence[_Term]) -> list[_Term]:
-    return [_Term(x.constants + y.constants, x.arrays + y.arrays) for x in a for y in b]
+def _product(a: Sequence[_Monomial], b: Sequence[_Monomial]) -> list[_Monomial]:
+    return [_Monomial(x.constants + y.constants, x.arrays + y.arrays) for x in a for y in b]
