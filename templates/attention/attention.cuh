@@ -144,6 +144,8 @@ struct NoDropout {
 
   GC_INLINE auto gain(int batch) const { return gains(batch)[0]; }
   template <int BlockN, typename... Anything>
+  GC_INLINE Vector<int, 2> load_ahead(const Anything&...) const { return {}; }
+  template <int BlockN, typename... Anything>
   GC_INLINE auto draw(const Anything&...) const { return [](int) { return true; }; }
 };
 
@@ -346,7 +348,9 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
   // them, and brings them all into L1.
   static_assert(Engine::block_n <= 64);
   Acc next_lse[2], next_delta[2];
+  Vector<int, 2> next_bits;
   const auto look_ahead = [&](int step) {
+    next_bits = dropout.template load_ahead<Engine::block_n>(work, first_row, step);
     unrolled<2 / width>([&](int x) {
       const int column = threadIdx.x % 32 * 2 % Engine::block_n + x;
       const auto lses = read(lse, step, column), deltas = read(delta, step, column);
@@ -365,6 +369,7 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
     };
     // The test of the delta only keeps its load.
     const bool centers = any_lane(softmax.needs_centering(next_lse[0]) || softmax.needs_centering(next_lse[1]) || isnan(next_delta[0]));
+    const auto bits = next_bits;
     look_ahead(minimum(step + 1, work.steps() - 1));
     Acc s[Engine::block_n / 2], dp[Engine::block_n / 2], columns[Engine::block_n / 4];
     fetch(columns, lse);
@@ -372,7 +377,7 @@ GC_INLINE void attention_backward_dkdv(Engine& engine, const WorkTile& work, con
     engine.template start_gemm_ss<0>(s, q_stage);
     const int do_stage = engine.template wait_for_tile<1>(work, step);
     engine.template start_gemm_ss<1>(dp, do_stage);
-    const auto is_kept = dropout.template draw<Engine::block_n>(work, first_row, step);
+    const auto is_kept = dropout.template draw<Engine::block_n>(work, first_row, step, bits);
     engine.template wait_for_gemms<1>(s);
     engine.begin_turn(s);
     softmax.bias_and_mask(s, work, first_row, step);

@@ -15,16 +15,35 @@ struct Dropout {
   Keep keep;
   Gains gains;
 
+  static constexpr bool is_packed = is_same<decltype(keep(0)), Vector<int, 1>>;
+  template <typename WorkTile> static constexpr bool loads_ahead = is_packed && WorkTile::seqlen_k % 32 == 0;
+
   GC_INLINE auto gain(int batch) const { return gains(batch)[0]; }
+
+  // For a block that owns keys, whose bits lie in other cache lines at each step, and so are loaded a step
+  // early: the words of a lane's two queries. Nothing uses them yet, so nothing waits for them.
+  template <int BlockN, typename WorkTile>
+  GC_INLINE Vector<int, 2> load_ahead(const WorkTile& work, int first_row, int step) const {
+    Vector<int, 2> words = {};
+    if constexpr (loads_ahead<WorkTile>) unrolled<2>([&](int y) {
+      const Index offset = work.template offset_of_score<Index>(step, work.stream_first(step) + 2 * threadIdx.x % BlockN + y, first_row);
+      words[y] = keep(minimum(offset, Index(WorkTile::scores - 1)) >> 5)[0];
+    });
+    return words;
+  }
 
   // Returns the function that tells whether accumulator `n` of this step is kept.
   template <int BlockN, typename WorkTile>
-  GC_INLINE auto draw(const WorkTile& work, int first_row, int step) const {
+  GC_INLINE auto draw(const WorkTile& work, int first_row, int step, Vector<int, 2> loaded = {}) const {
     const int lane = threadIdx.x % 32, first = work.stream_first(step);
     if constexpr (WorkTile::owns_keys) {
       // A lane draws the warp's 16 keys for two queries.
       const int query = first + 2 * lane % BlockN;
-      const uint32_t drawn = run<16>(work, step, query, first_row) | run<16>(work, step, query + 1, first_row) << 16;
+      const auto bits = [&](int y) -> uint32_t {
+        if constexpr (loads_ahead<WorkTile>) return uint32_t(loaded[y]) >> first_row % 32 & 0xffff;
+        else return run<16>(work, step, query + y, first_row);
+      };
+      const uint32_t drawn = bits(0) | bits(1) << 16;
       Vector<uint32_t, BlockN / 8> words;
       unrolled<BlockN / 8>([&](int x) { words[x] = shuffle(drawn, 4 * x + lane % 4) >> lane / 4; });
       return [=](int n) -> bool { return words[n / 4] >> (n % 2 * 16 + n / 2 % 2 * 8) & 1; };
@@ -44,7 +63,6 @@ struct Dropout {
   // A bit for each of `Count` keys. Those beyond the sequence are arbitrary.
   template <int Count, typename WorkTile>
   GC_INLINE uint32_t run(const WorkTile& work, int step, int query, int key) const {
-    constexpr bool is_packed = is_same<decltype(keep(0)), Vector<int, 1>>;
     constexpr int width = is_packed ? 32 : mask_width<decltype(keep(0))>;
     constexpr bool is_aligned = WorkTile::seqlen_k % (width < Count ? width : Count) == 0, is_ragged = WorkTile::is_ragged_q || WorkTile::is_ragged_k;
     constexpr Index last = (WorkTile::scores - 1) / width * width;

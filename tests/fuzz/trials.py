@@ -32,6 +32,7 @@ _LOWERED = {
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
     "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
     "statistics": {"kernels.reduce.statistics.LEAST_ELEMENTS": 8},
+    "short attention": {"kernels.attention.lowering._MOST_PADDING": 99},
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},

@@ -63,7 +63,7 @@ def dtype(request):
         assert chosen.engine is engine
         return chosen
 
-    with mock.patch.object(lowering, "choose_tile", tile):
+    with mock.patch.multiple(lowering, choose_tile=tile, _MOST_PADDING=np.inf):
         yield dtype
 
 
@@ -153,7 +153,7 @@ def test_unusual_sizes(queries, keys, size, device):
 
 
 def test_a_persistent_block_takes_pairs_of_shares(cuda_device):
-    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 8), AttentionConfig.of
+    arrays, choose = arrays_of("bfloat16", 1, 3, 3, 300, 260, 40), AttentionConfig.of
     with mock.patch.object(
         AttentionConfig, "of", lambda *x: choose(*x[:-1], Card(H100.architecture, 2))
     ):
@@ -211,7 +211,7 @@ def test_attention_in_a_scan(device):
         assert_close(actual, wanted)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(70, 136), (21, 75)])
+@pytest.mark.parametrize(("queries", "keys"), [(70, 136), (21, 75), (131, 96)])
 def test_dropout_draws_the_mask_of_a_dropout_layer(queries, keys, dtype, cuda_device):
     def written_out(q, k, v, grad):
         p = graphc.exp(nn.log_softmax(q @ k.mT / 4))
@@ -237,6 +237,26 @@ def test_the_gradient_of_a_bias(dtype, cuda_device):
     dp = grad @ v.mT
     expected = (p * (dp - (p * dp).sum(-1, keepdims=True))).sum((0, 1))
     assert_close(evaluate(apply, *arrays, on=cuda_device), expected, TOLERANCES[dtype])
+
+
+def test_a_bias_that_gathers_each_score_is_stored_first(device):
+    def apply(q, k, v, table, ids):
+        return nn.attention(q, k, v, graphc.take_along_axis(table, ids, 3) / 2)
+
+    arrays, table = arrays_of("float32", 1, 2, 2, 20, 30, 8)[:3], normal(1, 2, 20, 9)
+    ids = np.random.default_rng(0).integers(9, size=(1, 2, 20, 30))
+    last = plan_of(apply, *arrays, table, ids).kernels[-1].bodies[0].fusion
+    assert "take" not in [last.dag[node].op.name for node in last.nodes]
+    expected = attended(*arrays, attn_mask=np.take_along_axis(table, ids, 3) / 2)
+    assert_close(evaluate(apply, *arrays, table, ids, on=device), expected)
+
+
+def test_short_sequences_take_small_tiles():
+    def engine(*sizes):
+        plan = plan_of(nn.attention, *arrays_of("float16", 1, 1, 1, *sizes)[:3])
+        return plan.kernels[-1].bodies[0].config.tile.engine
+
+    assert (engine(49, 49, 32), engine(197, 197, 64)) == (Engine.MMA, Engine.WGMMA)
 
 
 def test_dropout_applies_only_in_training():

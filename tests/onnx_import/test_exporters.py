@@ -229,3 +229,34 @@ def test_a_mode_that_the_file_has_fixed_is_warned_of_once(node, mode, problem, t
     (warning,) = recwarn
     assert problem in str(warning.message)
     assert "export the model" in str(warning.message)
+
+
+def test_a_group_norm_keeps_an_images_channels_last(load, device):
+    text = """(float[2, 4, 6, 6] x) => (float y) {
+        h = Conv(x, w)
+        groups = Constant<value_ints = [0, 2, -1]>()
+        merged = Reshape(h, groups)
+        normed = InstanceNormalization(merged, scale, bias)
+        shape = Shape(h)
+        image = Reshape(normed, shape)
+        y = Conv(image, v)
+    }"""
+    x, w, v, (scale, bias) = (
+        normal(2, 4, 6, 6),
+        normal(8, 4, 1, 1),
+        normal(3, 8, 1, 1),
+        normal(2, 2),
+    )
+    program = graphc.compile(load(text, w=w, v=v, scale=scale, bias=bias)["y"], on=device)
+    h = np.einsum("nchw,oc->nohw", x, w[..., 0, 0], dtype="float64").reshape(2, 2, -1)
+    h = (h - h.mean(2, keepdims=True)) / np.sqrt(h.var(2, keepdims=True) + 1e-5)
+    h = (h * scale[:, None] + bias[:, None]).reshape(2, 8, 6, 6)
+    assert_close(program(x=x).numpy(), np.einsum("nchw,oc->nohw", h, v[..., 0, 0]))
+    fusions = (body.fusion for kernel in program.plan().kernels for body in kernel.bodies)
+    sums = [x for x in fusions if x.group.reduce_shape]
+    assert sums and all(
+        x.dag[n].op.name != "permute_dims"
+        for x in sums
+        for n in x.nodes
+        if x.dag[n].type.count == h.size
+    )

@@ -161,7 +161,7 @@ def test_casts_around_the_softmax_leave_the_operands_narrow():
         return nn.softmax(scores + b).astype(v.dtype) @ v
 
     (kernel,) = plan_of(apply, *arrays_of("bfloat16")).kernels
-    assert "by wgmma" in str(kernel.bodies[0].config)
+    assert kernel.bodies[0].config.dtype == "bfloat16"
 
 
 def test_a_scale_costs_no_copy():

@@ -15,7 +15,7 @@ from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import find_strides
-from graphc.ops.attention import DBIAS, DKV, DQ, FORWARD, Attention
+from graphc.ops.attention import DBIAS, DKV, DQ, FORWARD, GRAD, KEY, QUERY, VALUE, Attention
 from graphc.ops.collective import materialize
 from graphc.ops.core import Value
 
@@ -41,8 +41,9 @@ class AttentionFamily(Family):
         if op.tile.engine is not Engine.WGMMA:
             return None
         graph = operands[0].graph
+        arrays = [slot for slot in (QUERY, KEY, VALUE, GRAD) if op.rereads(slot)]
         stored = (
-            materialize(x) if op.rereads(slot) and not find_strides(graph.dag, x.node) else x
+            materialize(x) if slot in arrays and not find_strides(graph.dag, x.node) else x
             for slot, x in enumerate(operands)
         )
         return graph.apply(op, *stored)

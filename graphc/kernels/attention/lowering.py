@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,11 +14,12 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.types import TensorType, TupleType
 from graphc.kernels.attention.bits import through_bits
-from graphc.kernels.attention.masks import MaskSimplifier
+from graphc.kernels.attention.masks import MaskSimplifier, gathers_each_score
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STAGING_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
 from graphc.ops.attention import (
+    BIAS,
     DKV,
     FEWEST_QUERIES,
     FORWARD,
@@ -35,7 +37,7 @@ from graphc.passes.simplify import simplify
 
 TIME_MAJOR = 0, 2, 1, 3
 _LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
-_BLOCK_M = 64
+_MOST_PADDING = 4  # times the work in tiles of mma.sync, from which on wgmma is the slower
 _BARRIER_BYTES = 256
 _MOST_KEYS_FOR_BITS = 32  # times a head's size, so that memory stays linear in the sequence
 
@@ -69,6 +71,10 @@ class FlashAttention(Attention):
 
     tile: AttentionTile
     time_major: tuple[bool, ...]
+    stores_bias: bool = False  # since computing it would hold up the tensor cores
+
+    def rereads(self, slot: int) -> bool:
+        return self.stores_bias if slot == BIAS else super().rereads(slot)
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TupleType:
         pairs = zip(super().infer(q, k, v, *rest).members, self.time_major, strict=True)
@@ -86,7 +92,9 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
     """Return the largest tile of the fastest engine that fits the card, if any does."""
     sizes, is_half = (q.extents[3], v.extents[3]), q.dtype in dtypes.HALVES
     common = q.dtype.itemsize, 1 if op.results == FORWARD else 2
-    if card.has_wgmma and is_half and max(sizes) <= 128 and not any(size % 8 for size in sizes):
+    extents = q.extents[2], v.extents[2], max(sizes)
+    fits_wgmma = card.has_wgmma and is_half and max(sizes) <= 128 and not any(x % 8 for x in sizes)
+    if fits_wgmma and _padded(extents, 128, 128, 64) < _MOST_PADDING * _padded(extents, 64, 64, 16):
         step, size = 64 if op.results == DKV else 128, -(-max(sizes) // 64) * 64
         pipelines = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
         tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in pipelines]
@@ -96,10 +104,16 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
             card.mma_rate(q.dtype) if is_half else q.dtype == dtypes.FLOAT32 and card.splits_float32
         )
         step = 64 if has_cores and is_half and size <= 64 else 32
-        shapes = [(Engine.MMA, *x) for x in ((_BLOCK_M, step), (32, 16), (16, 16)) if has_cores]
+        # More warps share the work of splitting a float32 tile.
+        largest = [(128, step)] * (not is_half and min(extents[:2]) > 64) + [(64, step)]
+        shapes = [(Engine.MMA, *x) for x in (*largest, (32, 16), (16, 16)) if has_cores]
         shapes += [(Engine.FMA, *x) for x in ((64, 32), (32, 16), (16, 8))]
         tiles = [AttentionTile(*x, size, *common) for x in shapes if size <= LARGEST_HEAD]
     return next((tile for tile in tiles if tile.shared_bytes <= card.shared_bytes), None)
+
+
+def _padded(extents: Sequence[int], *units: int) -> int:
+    return math.prod(-(-extent // unit) * unit for extent, unit in zip(extents, units, strict=True))
 
 
 def tile_attention(computation: Computation, card: Card) -> Computation:
@@ -122,7 +136,9 @@ def tile_attention(computation: Computation, card: Card) -> Computation:
         if has_gradients and is_small and keep.op.uniform_value is None:
             operands[KEEP] = through_bits(keep)
         options = op.scale, op.is_causal or is_causal, op.masked_rows
-        tiled = FlashAttention(op.results, *options, tile, turned)
+        tiled = FlashAttention(
+            op.results, *options, tile, turned, gathers_each_score(operands[BIAS])
+        )
         pairs = zip(elements(graph.apply(tiled, *operands)), turned, strict=True)
         return [permute_dims(x, TIME_MAJOR) if is_turned else x for x, is_turned in pairs]
 

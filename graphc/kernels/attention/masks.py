@@ -12,6 +12,7 @@ from graphc.ops.attention import BIAS, SELECT
 from graphc.ops.collective import materialize
 from graphc.ops.core import Value
 from graphc.ops.creation import Constant
+from graphc.ops.indexing import Take
 from graphc.ops.movement import Broadcast, Reshape, broadcast_to, reshape
 
 _DEEPEST = 12  # maps and views behind a mask
@@ -63,6 +64,14 @@ class MaskSimplifier:
             shape = np.broadcast_shapes(*(each.type.extents for each in parts))
             return graph.apply(op, *(broadcast_to(each, shape) for each in parts))
         return reshape(parts[0], (1,) * (x.ndim - parts[0].ndim) + parts[0].shape)
+
+
+def gathers_each_score(x: Value, depth: int = _DEEPEST) -> bool:
+    """Whether x takes all its elements by indices, whose loads would wait for each other."""
+    if isinstance(x.op, Take) or not depth or x.op.kind not in (Kind.MAP, Kind.VIEW):
+        return isinstance(x.op, Take) and x.type.count == x.operands[1].type.count
+    whole = (each for each in x.operands if each.type.count == x.type.count)
+    return any(gathers_each_score(each, depth - 1) for each in whole)
 
 
 def _is_with_leading_ones(x: Value, source: Value) -> bool:

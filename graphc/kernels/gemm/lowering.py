@@ -38,7 +38,9 @@ _SPLIT_KS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _SPLIT_UNIT = 64  # so that no warp's step along k straddles two splits
 _LEAST_SPLIT, _LEAST_K_TO_SPLIT = 256, 1024
 _DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
-_LEAST_TALL = 4096  # rows
+_LARGEST_DIRECT = 1 << 28  # multiply-adds of a 16-bit GEMM that may load straight to registers
+_LEAST_TALL, _LARGEST_RESIDENT = 4096, 1 << 14  # rows of a, and elements of b
+_LONGEST_GATHERED = 64  # k of a tall GEMM's windows, which TMA loads faster beyond that
 _CACHE_LINE_BYTES = 128
 _LONG_BYTES = 16 * _CACHE_LINE_BYTES  # a copy's rows can then afford to be whole cache lines
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
@@ -51,6 +53,9 @@ def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> V
     # For wgmma, float32 windows that are not k-major would have to be stored.
     turns = plain.dtype == dtypes.FLOAT32 and Im2colLayout(is_k_major=False) in layouts
     engines = _engines(plain, precision, card, card.has_wgmma and not turns)
+
+    if isinstance(layouts[0], Im2colLayout) and plain.k > _LONGEST_GATHERED:
+        engines = (each for each in engines if each.engine is not Engine.TALL)
 
     def cycles(problem: GemmProblem) -> float:
         return _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
@@ -113,11 +118,12 @@ def _engines(
     if is_suitable and _has_cores(card, plain.dtype, planes == 2):
         has_wgmma &= plain.dtype != dtypes.FLOAT64
         yield replace(plain, engine=Engine.WGMMA if has_wgmma else Engine.MMA, planes=planes)
-        if planes == 2:
+        is_small = plain.batch * plain.m * plain.k * plain.n < _LARGEST_DIRECT
+        if planes == 2 or (plain.dtype in dtypes.HALVES and is_small):
             yield replace(plain, engine=Engine.DIRECT)
         tall = replace(plain, engine=Engine.TALL)
         is_tall = plain.batch == 1 and plain.m >= _LEAST_TALL and plain.dtype in dtypes.HALVES
-        if is_tall and candidates(tall, card):
+        if is_tall and plain.k * plain.n <= _LARGEST_RESIDENT and candidates(tall, card):
             yield tall
 
 

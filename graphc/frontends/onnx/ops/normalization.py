@@ -16,6 +16,7 @@ from graphc.ops import reduce, slicing
 from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.elementwise import exp, log1p, rsqrt, sqrt, square
+from graphc.ops.movement import Reshape
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import like_float, wide_float
 
@@ -87,9 +88,21 @@ def rms_norm(
 
 @translates("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    shape, x = x.shape, _in_groups(x)
     mean, variance = _moments(x, range(2, x.ndim))
     y = (wide_float(x) - mean) * rsqrt(variance + epsilon)
-    return like_float(y * along_axis(scale, 1, x) + along_axis(bias, 1, x), x)
+    return like_float(y * along_axis(scale, 1, x) + along_axis(bias, 1, x), x).reshape(shape)
+
+
+def _in_groups(x: Value) -> Value:
+    """Part the channels and pixels that PyTorch's group norm merges, so channels can stay last."""
+    if not isinstance(x.op, Reshape) or x.ndim != 3 or (image := x.operands[0]).ndim < 3:
+        return x
+    (batch, channels, *space), groups = image.shape, x.shape[1]
+    is_known = isinstance(channels, int) and isinstance(groups, int) and groups > 0
+    if not is_known or batch != x.shape[0] or int(channels) % int(groups):
+        return x
+    return image.reshape(batch, groups, channels // groups, *space)
 
 
 @translates("BatchNormalization")
