@@ -251,6 +251,18 @@ def test_a_bias_that_gathers_each_score_is_stored_first(device):
     assert_close(evaluate(apply, *arrays, table, ids, on=device), expected)
 
 
+def test_a_rotation_of_the_heads_costs_no_transposing_copy(cuda_device):
+    def apply(x, v, w):
+        x, v = (each.transpose(0, 2, 1, 3) for each in (x, v))
+        q = x * 0.5 + graphc.roll(x, 20, -1)
+        return nn.attention(q, q, v).transpose(0, 2, 1, 3).reshape(2, 70, 80) @ w
+
+    arrays = *normal(2, 2, 70, 2, 40, dtype="float16"), normal(80, 256, dtype="float16")
+    assert len(plan_of(apply, *arrays).kernels) == 3
+    expected = evaluate(apply, *(x.astype("float64") for x in arrays))
+    assert_close(evaluate(apply, *arrays, on=cuda_device), expected)
+
+
 def test_short_sequences_take_small_tiles():
     def engine(*sizes):
         plan = plan_of(nn.attention, *arrays_of("float16", 1, 1, 1, *sizes)[:3])

@@ -21,14 +21,20 @@ SAMPLES = {
         "chains and (1027 or 40001 or 30011 or 777) or 100003",
     ),
     "rows": ("optim/test_sparse.py", "13000 or (lazy_optimizer and adamw)"),
-    "convolutions": ("kernels/test_convolutions.py", "WARP and bfloat16 and padded"),
+    "convolutions": (
+        "kernels/test_convolutions.py",
+        "every_engine and float16 and (padded or strided and TMA) and not TALL",
+    ),
     "attention": ("kernels/test_attention.py", "ragged and (bfloat16 or float32)"),
     "loops": ("ops/test_scan.py", "values_and_gradients and cell and not replayed"),
     "row loops": ("schedule/test_row_loops.py", "values_and_gradients and backwards and True"),
     "rotated loops": ("schedule/test_loops.py", "rotated and True and float16"),
-    "depthwise": ("kernels/test_convolutions.py", "narrow_groups and bfloat16 or large_tiles"),
+    "depthwise": ("kernels/test_convolutions.py", "any_share_of_a_thread"),
     "tall products": ("kernels/test_products.py", "a_tall_product"),
-    "dropout": ("kernels/test_attention.py", "(dropout_draws or of_a_bias) and bfloat16"),
+    "dropout": (
+        "kernels/test_attention.py",
+        "(dropout_draws and 96 or of_a_bias) and bfloat16 and WGMMA",
+    ),
 }
 
 

@@ -30,6 +30,7 @@ from graphc.ops.attention import (
     VALUE,
     Attention,
 )
+from graphc.ops.collective import materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.movement import permute_dims
 from graphc.ops.tuples import elements
@@ -37,8 +38,9 @@ from graphc.passes.simplify import simplify
 
 TIME_MAJOR = 0, 2, 1, 3
 _LIKE = {"output": QUERY, "query": QUERY, "key": KEY, "value": VALUE}  # the results' operands
-_MOST_PADDING = 4  # times the work in tiles of mma.sync, from which on wgmma is the slower
+_MOST_PADDING = 4  # times the work in mma.sync's tiles, from which wgmma is slower on small heads
 _BARRIER_BYTES = 256
+_DEEPEST = 8  # maps between a projection and attention
 _MOST_KEYS_FOR_BITS = 32  # times a head's size, so that memory stays linear in the sequence
 
 
@@ -94,7 +96,8 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
     common = q.dtype.itemsize, 1 if op.results == FORWARD else 2
     extents = q.extents[2], v.extents[2], max(sizes)
     fits_wgmma = card.has_wgmma and is_half and max(sizes) <= 128 and not any(x % 8 for x in sizes)
-    if fits_wgmma and _padded(extents, 128, 128, 64) < _MOST_PADDING * _padded(extents, 64, 64, 16):
+    padding = _padded(extents, 128, 128, 64) / _padded(extents, 64, 64, 16)
+    if fits_wgmma and (max(sizes) > 32 or padding < _MOST_PADDING):
         step, size = 64 if op.results == DKV else 128, -(-max(sizes) // 64) * 64
         pipelines = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
         tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in pipelines]
@@ -113,7 +116,9 @@ def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> Atte
 
 
 def _padded(extents: Sequence[int], *units: int) -> int:
-    return math.prod(-(-extent // unit) * unit for extent, unit in zip(extents, units, strict=True))
+    return math.prod(
+        max(-(-extent // unit), 1) * unit for extent, unit in zip(extents, units, strict=True)
+    )
 
 
 def tile_attention(computation: Computation, card: Card) -> Computation:
@@ -128,6 +133,7 @@ def tile_attention(computation: Computation, card: Card) -> Computation:
         tile = choose_tile(op, q.type, v.type, card)
         if tile is None or q.type.extents[2] < FEWEST_QUERIES or q.size == 0:
             return op.expanded(*operands)
+        operands = [*map(_in_order_of_source, operands[:3]), *operands[3:]]
         # A result lies like its operand, which is how the layers around it will want it.
         turned = tuple(x in _LIKE and _is_time_major(operands[_LIKE[x]]) for x in op.results)
         operands, is_causal = masks.simplified(operands)
@@ -148,3 +154,16 @@ def tile_attention(computation: Computation, card: Card) -> Computation:
 def _is_time_major(x: Value) -> bool:
     found = find_strides(x.graph.dag, x.node)
     return found is not None and 0 < found[2][1] < found[2][2]
+
+
+def _in_order_of_source(x: Value) -> Value:
+    """Store a map of a projection's heads, such as a rotary embedding, as the projection lies."""
+    source = x
+    for _ in range(_DEEPEST):
+        if not source.op.is_elementwise:
+            break
+        whole = (each for each in source.operands if not each.op.is_broadcast)
+        source = next(whole, source)
+    if source is x or not _is_time_major(source):
+        return x
+    return permute_dims(materialize(permute_dims(x, TIME_MAJOR)), TIME_MAJOR)

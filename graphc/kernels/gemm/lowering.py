@@ -38,7 +38,7 @@ _SPLIT_KS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
 _SPLIT_UNIT = 64  # so that no warp's step along k straddles two splits
 _LEAST_SPLIT, _LEAST_K_TO_SPLIT = 256, 1024
 _DIRECT_TYPES, _LEAST_DIRECT = (*dtypes.HALVES, dtypes.FLOAT32), 4
-_LARGEST_DIRECT = 1 << 28  # multiply-adds of a 16-bit GEMM that may load straight to registers
+_LARGEST_DIRECT = 1 << 23  # multiply-adds of a 16-bit GEMM that may load straight to registers
 _LEAST_TALL, _LARGEST_RESIDENT = 4096, 1 << 14  # rows of a, and elements of b
 _LONGEST_GATHERED = 64  # k of a tall GEMM's windows, which TMA loads faster beyond that
 _CACHE_LINE_BYTES = 128
@@ -54,10 +54,11 @@ def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> V
     turns = plain.dtype == dtypes.FLOAT32 and Im2colLayout(is_k_major=False) in layouts
     engines = _engines(plain, precision, card, card.has_wgmma and not turns)
 
-    if isinstance(layouts[0], Im2colLayout) and plain.k > _LONGEST_GATHERED:
-        engines = (each for each in engines if each.engine is not Engine.TALL)
+    has_long_windows = isinstance(layouts[0], Im2colLayout) and plain.k > _LONGEST_GATHERED
 
     def cycles(problem: GemmProblem) -> float:
+        if problem.engine is Engine.TALL and has_long_windows:
+            return math.inf
         return _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
 
     problem = min((each for engine in engines for each in _splits(engine)), key=cycles)
