@@ -68,7 +68,7 @@ def choose_roots(computation: Computation) -> list[int]:
         op = dag[node].op
         expression = _Expression.of(dag, node, [expressions[x] for x in set(dag.operands(node))])
         repeats = reads[node], len(destinations[node])
-        is_map = op.kind is Kind.MAP and node not in regenerated
+        is_map = op.kind is Kind.MAP and (node not in regenerated or reads[node] == math.inf)
         is_root = (
             node in results
             or node in crossing

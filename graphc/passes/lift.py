@@ -58,7 +58,10 @@ def lift_params(
             read.update(dag.operands(node))
     if not lifted:
         return None
-    keys = _keys(dag, sorted(lifted))
+    # A kernel with several results writes them all, so none of them may stay behind.
+    tuples = {node for node in dag.needed_by(lifted) if isinstance(dag[node].type, TupleType)}
+    kept = {*lifted, *(node for node in frozen if tuples.intersection(dag.operands(node)))}
+    keys = _keys(dag, sorted(kept.intersection(dag.back_to(kept, computation.results))))
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         if node not in keys:

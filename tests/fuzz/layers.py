@@ -118,8 +118,6 @@ def attention(w):
         options += f", attn_mask={w.leaf(shape, w.one_of('bool', dtype))}"
     if w.chance(25):
         options += f", lengths={w.leaf((batch,), 'int32', range(keys + 1))}"
-    if w.chance(20) and not w.depth:
-        options += ", dropout_p=0.5"
     w.let(f"nn.attention({q}, {k}, {v}, {options})")
 
 
@@ -127,8 +125,11 @@ def written_out(w):
     """Attention, GELU or a norm from plain ops, spelled as users and exporters do."""
     dtype, size = w.float_type(), w.one_of(8, 16, 4, 3)
     batch, queries, keys = _batch(w), w.one_of(5, 8, 17), w.one_of(5, 8, 33)
-    q, k = (w.like((batch, 2, time, size), dtype) for time in (queries, keys))
-    v = w.leaf(k.shape, dtype, "normal")  # docs/numerics.md says what extreme values may do
+    # docs/numerics.md says what becomes of extreme values, and of NaN under dropout.
+    drops = w.chance(25) and not w.depth
+    shapes = [(batch, 2, time, size) for time in (queries, keys)]
+    q, k = (w.leaf(shape, dtype, "normal") if drops else w.like(shape, dtype) for shape in shapes)
+    v = w.leaf(k.shape, dtype, "normal")
     shape = w.one_of((queries, keys), (batch, 1, 1, keys), (1, 2, queries, keys))
     scores = w.one_of(f"{q} @ {k}.mT / 4", f"({q} * 0.5) @ ({k}.mT * 0.5)", f"{q} @ {k}.mT")
     hidden = w.one_of("-float('inf')", -1e4)
@@ -139,6 +140,9 @@ def written_out(w):
     )()
     weights = f"graphc.softmax({scores})"
     guarded = f"(lambda p: graphc.where(graphc.isnan(p), 0, p))({weights})"
+    if drops:
+        w.let(f"nn.dropout({guarded}, 0.5, name='${w.name('layer')}') @ {v}")
+        return
     centred = f"({q} - {q}.mean(-1, keepdims=True))"
     w.let(
         w.one_of(

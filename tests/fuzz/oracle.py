@@ -93,7 +93,14 @@ class _Evaluation(Walk):
                 return operands[0][op.number]
         if node in self._scores:
             return _of_scores(op, operands, self._trial)
+        if op.name == "matmul" and type_.dtype in dtypes.HALVES and self._weighs(node):
+            operands[0] = balls.perhaps_rounded(operands[0], type_.dtype)
         result = self._computed(op, operands)
+        if op.attributes.get("gives") == "input" and max(op.strides, default=1) > 1:
+            # The reference multiplies the zeros between strides by the weights. No kernel does.
+            result = result.unknown_where(
+                np.isnan(result.wide) & ~np.isfinite(operands[1].wide).all()
+            )
         is_split = self._trial.layout in ("data", "hints") and type_.dtype in dtypes.HALVES
         if is_split and op.name in ("matmul", "convolution", "scatter_add"):
             size = self._computed(op, [x.bound for x in operands]).value
@@ -101,6 +108,13 @@ class _Evaluation(Walk):
         if op.name == "add" and self._dag[node].loops and type_.dtype in dtypes.FLOATS:
             return balls.reordered(result, *operands)
         return result
+
+    def _weighs(self, matmul):
+        """Whether it may end a written-out attention, which rounds its weights before it divides."""
+        nodes = {self._dag.operands(matmul)[0]}
+        for _ in range(6):
+            nodes |= {x for node in nodes for x in self._dag.operands(node)}
+        return any(self._dag[node].op.name == "exp" for node in nodes)
 
     def _computed(self, op, operands):
         if op.name in ("matmul", "convolution"):

@@ -80,3 +80,18 @@ def test_more_updates_than_rows_at_constant_ids(device):
 
     x, rows = np.ones((1, 14), "float32"), np.ones((6, 14), "float32")
     np.testing.assert_array_equal(evaluate(apply, x, rows, on=device), 7 * x)
+
+
+def test_a_scan_of_params_whose_results_go_different_ways(looping):
+    g = graphc.Graph()
+    last, ys = graphc.scan(lambda c, x: (c * x, c), 1.0, g.param("xs", np.float32([2, 3, 4])))
+    program = graphc.compile([last, ys * g.input("scale", ())], on=looping)
+    np.testing.assert_equal([x.numpy() for x in program(scale=2)], [24, [2, 4, 12]])
+
+
+def test_a_gather_of_a_gather_with_more_indices_than_rows(device):
+    def apply(x, inner, outer, weights):
+        return graphc.grad((x[inner][outer] * weights).sum(), [x])[0].sum()
+
+    arrays = np.ones(2), np.int32([0, 0]), np.int8([0, 1, 1]), np.float64([1, 2, 4])
+    assert evaluate(apply, *arrays, on=device) == 7
