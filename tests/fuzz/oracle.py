@@ -97,7 +97,7 @@ class _Evaluation(Walk):
             operands[0] = balls.perhaps_rounded(operands[0], type_.dtype)
         result = self._computed(op, operands)
         if op.attributes.get("gives") == "input" and max(op.strides, default=1) > 1:
-            # The reference multiplies the zeros between strides by the weights. No kernel does.
+            # The reference multiplies the zeros between strides too. No kernel does.
             result = result.unknown_where(
                 np.isnan(result.wide) & ~np.isfinite(operands[1].wide).all()
             )
@@ -110,7 +110,7 @@ class _Evaluation(Walk):
         return result
 
     def _weighs(self, matmul):
-        """Whether it may end a written-out attention, which rounds its weights before it divides."""
+        """Whether it may end a written-out attention, which rounds weights before it divides."""
         nodes = {self._dag.operands(matmul)[0]}
         for _ in range(6):
             nodes |= {x for node in nodes for x in self._dag.operands(node)}
