@@ -36,7 +36,7 @@ from graphc.ops.reduce import Reduce
 
 POSITION = "position"  # of the step
 _MOST_INSTRUCTIONS = 6000  # in a thread's step, which is unrolled whole
-_DEEPEST = 150  # nodes, since tracing recurses
+_DEEPEST = 100  # nodes, each of which takes seven frames of the stack
 _MOST_WORDS = 200  # of a thread's registers
 _MEMORY_COST = 3  # of a load, a store or a shuffle, with its address
 

@@ -15,7 +15,7 @@ from graphc.ir.scalar import subexpressions
 from graphc.kernels.conv import channels_last as convolutions
 from graphc.kernels.gemm import lowering as engines
 from graphc.ops import collective, elementwise, identities, indexing
-from graphc.ops.attention import Attention
+from graphc.ops.attention import RESIDUAL, Attention
 from graphc.ops.reduce import Max
 from graphc.ops.scatter_rows import SortedIds
 from graphc.ops.tuples import element, producer_of
@@ -88,8 +88,9 @@ def texts_of(sweep, scalars, level):
 def without_residual(real, op, slot, *arguments):
     if (term := real(op, slot, *arguments)) is NotImplemented or term is None:
         return term
-    *operands, residual = (results := producer_of(term)).operands
-    return element(term.graph.apply(results.op, *operands, 0 * residual), term.op.number)
+    operands = list((results := producer_of(term)).operands)
+    operands[RESIDUAL] *= 0
+    return element(term.graph.apply(results.op, *operands), term.op.number)
 
 
 # Each with the move that is meant to find it, and the kind of failure.
