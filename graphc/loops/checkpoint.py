@@ -18,16 +18,17 @@ LEAST_BYTES = 16 << 20  # smaller stacks cost less than two more forward passes
 def recompute_states(computation: Computation) -> Computation:
     """Pair row loops with those that visit their stacked carries backwards, and drop the stacks."""
     dag, live = computation.dag, set(computation.live_nodes())
+    configs = {node: config for node in sorted(live) if (config := _row_loop(dag, node))}
     readers: dict[int, tuple[int, RowLoopConfig]] = {}
     dropped: dict[int, set[int]] = {}
-    for node in sorted(live):
-        if (config := _row_loop(dag, node)) is None:
-            continue
-        for source in {dag.operands(x)[0] for x in dag.operands(node) if _is_result(dag, x)}:
-            stacks = _stacked_carries(computation, live, source, node)
+    for node, config in configs.items():
+        sources = {dag.operands(x)[0] for x in dag.operands(node) if _is_result(dag, x)}
+        for source in sources & configs.keys():
+            bodies = configs[source].body, config.body
+            stacks = _stacked_carries(computation, live, source, node, *bodies)
             is_free = node not in readers and source not in dropped and source not in readers
             if is_free and sum(dag[x].type.nbytes for x in stacks) >= LEAST_BYTES:
-                paired = replace(config, body=_with_forward(dag, source, node, stacks))
+                paired = replace(config, body=_with_forward(*bodies, dag.operands(node), stacks))
                 if paired.steps is not None:
                     readers[node] = source, paired
                     dropped[source] = {dag[x].op.attributes["number"] for x in stacks}
@@ -36,8 +37,7 @@ def recompute_states(computation: Computation) -> Computation:
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Replacement:
         if node not in readers and node not in dropped:
             return None
-        config = _row_loop(dag, node)
-        assert config is not None
+        config = configs[node]
         given[node] = own = dict(zip(config.body.keys, operands, strict=True))
         if node in readers:
             source, config = readers[node]
@@ -58,9 +58,10 @@ def recompute_states(computation: Computation) -> Computation:
 
 
 def _row_loop(dag: Dag, node: int) -> RowLoopConfig | None:
-    strategy = op.strategy if isinstance(op := dag[node].op, Loop) else None
-    is_whole = isinstance(strategy, RowLoopConfig) and FIRST not in strategy.body.keys
-    return strategy if isinstance(strategy, RowLoopConfig) and is_whole else None
+    match dag[node].op:
+        case Loop(strategy=RowLoopConfig() as config) if FIRST not in config.body.keys:
+            return config
+    return None
 
 
 def _is_result(dag: Dag, node: int) -> bool:
@@ -68,14 +69,15 @@ def _is_result(dag: Dag, node: int) -> bool:
 
 
 def _stacked_carries(
-    computation: Computation, live: set[int], source: int, reader: int
+    computation: Computation,
+    live: set[int],
+    source: int,
+    reader: int,
+    forward: LoopBody,
+    backward: LoopBody,
 ) -> dict[int, str]:
     """Find the stacks of `source`'s carries that only `reader` visits, with each carry's key."""
     dag, found = computation.dag, dict[int, str]()
-    made, read = _row_loop(dag, source), _row_loop(dag, reader)
-    if made is None or read is None:
-        return {}
-    forward, backward = made.body, read.body
     if (forward.steps, forward.reverse) != (backward.steps, not backward.reverse):
         return {}
     step, sliced = forward.computation, backward.given(Sliced)
@@ -91,17 +93,15 @@ def _stacked_carries(
     return found
 
 
-def _with_forward(dag: Dag, source: int, reader: int, stacks: dict[int, str]) -> LoopBody:
-    made, read = _row_loop(dag, source), _row_loop(dag, reader)
-    assert made is not None and read is not None
-    forward = replace(made.body, computation=_giving(made.body, []), returned=())
+def _with_forward(
+    made: LoopBody, read: LoopBody, operands: Sequence[int], stacks: dict[int, str]
+) -> LoopBody:
+    forward = replace(made, computation=_giving(made, []), returned=())
     needed = tuple(key for key in forward.keys if key in forward.leaves or key in forward.carries)
-    fed = dict(zip(read.body.keys, dag.operands(reader), strict=True))
+    fed = dict(zip(read.keys, operands, strict=True))
     recomputed = {key: stacks[x] for key, x in fed.items() if x in stacks}
     keys = (*(key for key in fed if key not in recomputed), *(FORWARD + key for key in needed))
-    return replace(
-        read.body, keys=keys, forward=replace(forward, keys=needed), recomputed=recomputed
-    )
+    return replace(read, keys=keys, forward=replace(forward, keys=needed), recomputed=recomputed)
 
 
 def _giving(body: LoopBody, outputs: Sequence[int]) -> Computation:

@@ -26,7 +26,7 @@ from graphc.loops.replay import Replayed
 from graphc.loops.rewrites import rewrite_scans
 from graphc.loops.rotate import rotate
 from graphc.loops.staging import persistent_configs
-from graphc.loops.watchdog import in_stretches, is_too_long
+from graphc.loops.watchdog import apply_kernel
 from graphc.ops.core import Value
 from graphc.ops.scan import ScanParts
 from graphc.ops.slicing import flip
@@ -74,13 +74,13 @@ def _lower_scan(
         return _best_persistent(outline(loop, used), replayed, card, precision)
 
     def apply_persistent(loop: ScanParts, plan: _Persistent) -> list[Value]:
+        def handing_on() -> PersistentConfig:
+            every_carry = persistent(loop, range(len(loop.inits))).config
+            assert every_carry is not None
+            return replace(every_carry, reason=plan.reason)
+
         assert plan.config is not None
-        config = replace(plan.config, reason=plan.reason)
-        if not (card.has_watchdog and is_too_long(config)):
-            return apply_loop(loop.graph, config, plan.staged.in_memory())
-        earlier = persistent(loop, range(len(loop.inits))).config
-        assert earlier is not None
-        return in_stretches(plan.staged, replace(earlier, reason=plan.reason), config)
+        return apply_kernel(plan.staged, replace(plan.config, reason=plan.reason), handing_on, card)
 
     plain = _best_persistent(whole, replayed, card, precision)
     best = min(plain.step_seconds, replayed.step_seconds)
@@ -105,11 +105,8 @@ def _apply_rows(rows: ByRows, rival_seconds: float, card: Card) -> list[Value]:
     times = _microseconds(rows.config.step_seconds), _microseconds(rival_seconds)
     reason = "no row needs another, and a step takes {} against {}".format(*times)
     config = replace(rows.config, reason=reason)
-    if card.has_watchdog and is_too_long(config):
-        handing_on = replace(config.body, returned=tuple(config.body.carries))
-        results = in_stretches(rows.outlined, replace(config, body=handing_on), config)
-    else:
-        results = apply_loop(rows.outlined.graph, config, rows.outlined.in_memory())
+    handing_on = replace(config.body, returned=tuple(config.body.carries))
+    results = apply_kernel(rows.outlined, config, lambda: replace(config, body=handing_on), card)
     carries = len(config.body.returned)
     return results[:carries] + rows.stacked_ys(results[carries:])
 

@@ -7,9 +7,11 @@ so the results have the same bits.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
+from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.loops.op import FIRST, STEP, Sliced, apply_loop
 from graphc.loops.outline import Outlined
@@ -23,15 +25,19 @@ LONGEST_SECONDS = 0.2  # as predicted, which leaves room for a slower card
 OneKernel: TypeAlias = PersistentConfig | RowLoopConfig
 
 
-def is_too_long(config: OneKernel) -> bool:
-    return config.body.steps * config.step_seconds > LONGEST_SECONDS
+def apply_kernel(
+    loop: Outlined, config: OneKernel, handing_on: Callable[[], OneKernel], card: Card
+) -> list[Value]:
+    """Run a loop as one kernel, or in stretches if a watchdog would kill that.
 
-
-def in_stretches(loop: Outlined, earlier: OneKernel, last: OneKernel) -> list[Value]:
-    """Run a loop in stretches: the final one as `last`, and the others as `earlier`.
-
-    `earlier` returns every carry, for the next stretch to start from.
+    `handing_on` plans the same loop, but returns every carry, for the next stretch to start from.
     """
+    if card.has_watchdog and config.body.steps * config.step_seconds > LONGEST_SECONDS:
+        return _in_stretches(loop, handing_on(), config)
+    return apply_loop(loop.graph, config, loop.in_memory())
+
+
+def _in_stretches(loop: Outlined, earlier: OneKernel, last: OneKernel) -> list[Value]:
     body, graph, dag = last.body, loop.graph, last.body.computation.dag
     operands = dict(zip(body.keys, loop.in_memory(), strict=True))
     sliced = {key for key, node in body.leaves.items() if isinstance(dag[node].op, Sliced)}

@@ -15,6 +15,7 @@ from graphc.ir.op import Op
 from graphc.ir.types import TensorType, TupleType
 from graphc.kernels.attention.bits import through_bits
 from graphc.kernels.attention.masks import MaskSimplifier, gathers_each_score
+from graphc.kernels.config import ceil_div
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tiles import STAGING_BYTES
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
@@ -92,33 +93,46 @@ class FlashAttention(Attention):
 
 def choose_tile(op: Attention, q: TensorType, v: TensorType, card: Card) -> AttentionTile | None:
     """Return the largest tile of the fastest engine that fits the card, if any does."""
-    sizes, is_half = (q.extents[3], v.extents[3]), q.dtype in dtypes.HALVES
-    common = q.dtype.itemsize, 1 if op.results == FORWARD else 2
-    extents = q.extents[2], v.extents[2], max(sizes)
-    fits_wgmma = card.has_wgmma and is_half and max(sizes) <= 128 and not any(x % 8 for x in sizes)
+    head_dims, dtype = (q.extents[3], v.extents[3]), q.dtype
+    extents = q.extents[2], v.extents[2], max(head_dims)
+    fits_wgmma = dtype in dtypes.HALVES and all(x <= 128 and x % 8 == 0 for x in head_dims)
     padding = _padded(extents, 128, 128, 64) / _padded(extents, 64, 64, 16)
-    if fits_wgmma and (max(sizes) > 32 or padding < _MOST_PADDING):
-        step, size = 64 if op.results == DKV else 128, -(-max(sizes) // 64) * 64
-        pipelines = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
-        tiles = [AttentionTile(Engine.WGMMA, 128, step, size, *common, *x) for x in pipelines]
+    if card.has_wgmma and fits_wgmma and (max(head_dims) > 32 or padding < _MOST_PADDING):
+        tiles = _wgmma_tiles(op, max(head_dims), dtype)
     else:
-        size = -(-max(sizes) // 16) * 16
-        has_cores = (
-            card.mma_rate(q.dtype) if is_half else q.dtype == dtypes.FLOAT32 and card.splits_float32
-        )
-        step = 64 if has_cores and is_half and size <= 64 else 32
-        # More warps share the work of splitting a float32 tile.
-        largest = [(128, step)] * (not is_half and min(extents[:2]) > 64) + [(64, step)]
-        shapes = [(Engine.MMA, *x) for x in (*largest, (32, 16), (16, 16)) if has_cores]
-        shapes += [(Engine.FMA, *x) for x in ((64, 32), (32, 16), (16, 8))]
-        tiles = [AttentionTile(*x, size, *common) for x in shapes if size <= LARGEST_HEAD]
+        tiles = _warp_tiles(op, extents, dtype, card)
     return next((tile for tile in tiles if tile.shared_bytes <= card.shared_bytes), None)
 
 
+def _wgmma_tiles(op: Attention, head_dim: int, dtype: dtypes.DType) -> list[AttentionTile]:
+    shape = 128, 64 if op.results == DKV else 128, _padded([head_dim], 64)
+    pipelines = ((own, slots) for own in (2, 1) for slots in (8, 6, 5, 4))
+    return [AttentionTile(Engine.WGMMA, *shape, dtype.itemsize, _owned(op), *x) for x in pipelines]
+
+
+def _warp_tiles(
+    op: Attention, extents: Sequence[int], dtype: dtypes.DType, card: Card
+) -> list[AttentionTile]:
+    """List the tiles of mma.sync, if the card has it for the type, and then those of FMA."""
+    is_half, head_dim = dtype in dtypes.HALVES, _padded(extents[2:], 16)
+    if head_dim > LARGEST_HEAD:
+        return []
+    shapes = [(Engine.FMA, *x) for x in ((64, 32), (32, 16), (16, 8))]
+    if card.mma_rate(dtype) if is_half else dtype == dtypes.FLOAT32 and card.splits_float32:
+        step = 64 if is_half and head_dim <= 64 else 32
+        # More warps share the work of splitting a float32 tile.
+        largest = [(128, step)] * (not is_half and min(extents[:2]) > 64) + [(64, step)]
+        shapes = [(Engine.MMA, *x) for x in (*largest, (32, 16), (16, 16))] + shapes
+    return [AttentionTile(*x, head_dim, dtype.itemsize, _owned(op)) for x in shapes]
+
+
+def _owned(op: Attention) -> int:
+    return 1 if op.results == FORWARD else 2
+
+
 def _padded(extents: Sequence[int], *units: int) -> int:
-    return math.prod(
-        max(-(-extent // unit), 1) * unit for extent, unit in zip(extents, units, strict=True)
-    )
+    pairs = zip(extents, units, strict=True)
+    return math.prod(max(ceil_div(extent, unit), 1) * unit for extent, unit in pairs)
 
 
 def tile_attention(computation: Computation, card: Card) -> Computation:

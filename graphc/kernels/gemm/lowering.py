@@ -52,13 +52,10 @@ def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> V
     layouts = list(map(_layout, operands, (0, 1)))
     # For wgmma, float32 windows that are not k-major would have to be stored.
     turns = plain.dtype == dtypes.FLOAT32 and Im2colLayout(is_k_major=False) in layouts
-    engines = _engines(plain, precision, card, card.has_wgmma and not turns)
-
     has_long_windows = isinstance(layouts[0], Im2colLayout) and plain.k > _LONGEST_GATHERED
+    engines = _engines(plain, precision, card, card.has_wgmma and not turns, not has_long_windows)
 
     def cycles(problem: GemmProblem) -> float:
-        if problem.engine is Engine.TALL and has_long_windows:
-            return math.inf
         return _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
 
     problem = min((each for engine in engines for each in _splits(engine)), key=cycles)
@@ -111,7 +108,7 @@ def _is_fixed(x: Value) -> bool:
 
 
 def _engines(
-    plain: GemmProblem, precision: str, card: Card, has_wgmma: bool
+    plain: GemmProblem, precision: str, card: Card, has_wgmma: bool, may_gather: bool = True
 ) -> Iterator[GemmProblem]:
     yield plain
     planes = 2 if plain.dtype == dtypes.FLOAT32 and precision != "tf32" else 1
@@ -122,10 +119,14 @@ def _engines(
         is_small = plain.batch * plain.m * plain.k * plain.n < _LARGEST_DIRECT
         if planes == 2 or (plain.dtype in dtypes.HALVES and is_small):
             yield replace(plain, engine=Engine.DIRECT)
-        tall = replace(plain, engine=Engine.TALL)
-        is_tall = plain.batch == 1 and plain.m >= _LEAST_TALL and plain.dtype in dtypes.HALVES
-        if is_tall and plain.k * plain.n <= _LARGEST_RESIDENT and candidates(tall, card):
+        if may_gather and _is_tall(tall := replace(plain, engine=Engine.TALL), card):
             yield tall
+
+
+def _is_tall(problem: GemmProblem, card: Card) -> bool:
+    has_many_rows = problem.batch == 1 and problem.m >= _LEAST_TALL
+    b_fits = problem.dtype in dtypes.HALVES and problem.k * problem.n <= _LARGEST_RESIDENT
+    return has_many_rows and b_fits and bool(candidates(problem, card))
 
 
 def _has_cores(card: Card, dtype: dtypes.DType, is_3xtf32: bool) -> bool:
@@ -136,9 +137,9 @@ def _has_cores(card: Card, dtype: dtypes.DType, is_3xtf32: bool) -> bool:
 def _splits(whole: GemmProblem) -> Iterator[GemmProblem]:
     """Yield the choices of split-K, without which a few tiles of a long k leave the card idle."""
     yield whole
-    for count in (
-        _SPLIT_KS if whole.k >= _LEAST_K_TO_SPLIT and whole.engine is not Engine.TALL else ()
-    ):
+    if whole.k < _LEAST_K_TO_SPLIT or whole.engine is Engine.TALL:
+        return
+    for count in _SPLIT_KS:
         if (length := math.ceil(whole.k / count / _SPLIT_UNIT) * _SPLIT_UNIT) >= _LEAST_SPLIT:
             yield replace(whole, k_per_split=length)
 
