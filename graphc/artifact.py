@@ -18,7 +18,7 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 2  # raise it with any change to the classes here, or to what they mean
+FORMAT = 3  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -107,6 +107,7 @@ class GlobalFunction(NamedTuple):
     cluster: int  # in blocks
     shared_bytes: int
     is_cooperative: bool  # all its blocks wait for each other, and so must be resident at once
+    starts_early: bool  # it may be launched while the kernel before it runs, and waits for that
     argument_count: int  # of pointers
     tensor_maps: tuple[TensorMap, ...]
     effort: int  # a guess at the time that it takes to compile, in no unit

@@ -72,6 +72,8 @@ class KernelCode:
         # Only a body that has the launch to itself has these. Its reads are the first arguments.
         self.cluster, self.tensor_maps = bodies[0].config.cluster, bodies[0].config.tensor_maps
         self.is_persistent = bodies[0].config.is_persistent
+        # The wait's branch hides from nvcc that warps stay converged, which slows a loop's steps.
+        self.starts_early = not self.is_persistent
         self.is_grid_wide = bodies[0].config.is_grid_wide
 
     @cached_property
@@ -97,6 +99,7 @@ class KernelCode:
             cluster=self.cluster,
             shared_bytes=self.shared_bytes,
             is_cooperative=self.is_grid_wide,
+            starts_early=self.starts_early,
             argument_count=self.argument_count,
             tensor_maps=tuple(self.tensor_maps),
             effort=len(self.source) * max(body.config.expansion for body in self._bodies),

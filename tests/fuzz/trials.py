@@ -127,7 +127,7 @@ def _through_the_plan_cache():
 
 
 def _preferring(engine):
-    def only(plain, precision, card, has_wgmma):
+    def only(plain, precision, card, has_wgmma, *_):
         ways = list(offered(plain, precision, card, has_wgmma and engine is Engine.WGMMA))
         return [way for way in ways if way.engine is engine] or ways
 

@@ -19,7 +19,7 @@ ENGINES = {
 
 @contextmanager
 def forcing(engine, tile=None, piece=None):
-    def ways(plain, precision, card, has_wgmma):
+    def ways(plain, precision, card, has_wgmma, *_):
         if engine is Engine.DIRECT and plain.dtype != "float64":
             return [replace(plain, engine=engine)]
         tall = replace(plain, engine=Engine.TALL)

@@ -294,7 +294,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) lstm_k3(
     gc::float16* lstm2_out,
     gc::float16* lstm3_out,
     gc::float16* lstm4_out) {
-  if (!gc::wait_for_previous_kernel()) return;
   lstm_k3_fusion0(blockIdx.x, lstm_weight_hh_l0_in, lstm_bias_ih_l0_in, lstm_bias_hh_l0_in,
       lstm_in, lstm2_in, lstm_out, lstm2_out, lstm3_out, lstm4_out);
 }

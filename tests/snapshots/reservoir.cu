@@ -207,7 +207,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
     const float* __restrict__ pool2_in,
     uint8_t* pool_out,
     float* pool2_out) {
-  if (!gc::wait_for_previous_kernel()) return;
   pool_k1_fusion0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
       pool2_out);
 }

@@ -217,6 +217,5 @@ extern "C" __global__ void __launch_bounds__(256, 1) scan_k1(
     uint8_t* scan_out,
     float* scan2_out,
     float* scan3_out) {
-  if (!gc::wait_for_previous_kernel()) return;
   scan_k1_fusion0(blockIdx.x, a_in, b_in, getitem_in, scan_out, scan2_out, scan3_out);
 }

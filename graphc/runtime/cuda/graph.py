@@ -121,7 +121,7 @@ class CudaGraph:
             for number, step in submission.items():
                 stream = streams[step.queue]
                 function = self._functions[step.function] if isinstance(step, Launch) else None
-                may_overlap = overlaps and function is not None and not function.spec.is_cooperative
+                may_overlap = overlaps and function is not None and function.spec.starts_early
                 if (node := previous.pop(step.queue, None)) is not None and may_overlap:
                     driver.depend_programmatically(stream, node)
                 for earlier in awaited.intersection(step.waits):
