@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -18,13 +19,14 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 3  # raise it with any change to the classes here, or to what they mean
+FORMAT = 4  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
 STREAM_COUNT = 4
 ALIGNMENT = 256  # of the regions that a call allocates, and of the buffers within them
 POSITION_BYTES = 4  # of an iteration's number in a loop
+SIZE_PITCH = 16  # bytes from one dynamic size to the next, so that each is an aligned buffer
 
 
 class ContextSpec(NamedTuple):
@@ -40,6 +42,7 @@ class Use(Enum):
     TRANSFORMED = "transformed params"
     OUTPUT = "outputs"
     CONSTANTS = "constants"
+    SIZES = "sizes"
     SCRATCH = "scratch"
 
 
@@ -75,6 +78,35 @@ class Binding(NamedTuple):
 class OutputType(NamedTuple):
     dtype: str
     shape: tuple[int, ...]  # of the whole array
+
+
+class SizeTable(NamedTuple):
+    """How the host computes a call's dynamic sizes, as int64s, from the named ones.
+
+    A row is an operation and its arguments: a name, a number, or the positions of earlier rows.
+    """
+
+    rows: tuple[tuple[Any, ...], ...] = ()
+    results: tuple[int, ...] = ()
+
+    def evaluate(self, named: Mapping[str, int]) -> tuple[int, ...]:
+        values: list[int] = []
+        for operation, *arguments in self.rows:
+            if operation in ("name", "number"):
+                values.append(named[arguments[0]] if operation == "name" else arguments[0])
+            else:
+                values.append(_OPERATIONS[operation](*map(values.__getitem__, arguments)))
+        return tuple(map(values.__getitem__, self.results))
+
+
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "positive_part": lambda size: max(size, 0),
+    "is_positive": lambda size: int(size > 0),
+    "loosened": operator.pos,
+}
 
 
 class Im2colBox(NamedTuple):
@@ -167,6 +199,14 @@ class Unrolled(NamedTuple):
     steps: tuple[Launch | Replay, ...]
 
 
+class StepCount(NamedTuple):
+    """A loop's dynamic number of iterations. Each part then runs as many times as still fit."""
+
+    size: Span
+    skips_first: bool  # of the positions, since they count down
+    odd_copies: tuple[tuple[Span, Span], ...]  # to and from, after an odd number
+
+
 @dataclass(frozen=True, eq=False)
 class Replay(Step):
     """A replayed loop. Before each run of a part, its next `positions` are copied to `window`."""
@@ -176,6 +216,7 @@ class Replay(Step):
     positions: Span
     window: Span
     parts: tuple[Unrolled, ...]
+    count: StepCount | None = None
 
     @property
     def first_iteration(self) -> tuple[Launch | Replay, ...]:
@@ -201,6 +242,7 @@ class Schedule(ABC):
     # The work on params alone, which runs once they have changed, and its outputs' regions.
     transform: Schedule | None
     transformed: tuple[int, ...]
+    sizes: SizeTable  # which each region of sizes holds
 
     @abstractmethod
     def function(self, name: str) -> GlobalFunction:
@@ -254,6 +296,13 @@ class Artifact(Schedule):
     def function(self, name: str) -> GlobalFunction:
         return self.functions[name]
 
+    @staticmethod
+    def of_functions(functions: Mapping[str, GlobalFunction]) -> Artifact:
+        """Return an artifact with no steps and no memory, for launches that are made by hand."""
+        return Artifact(
+            (), (), (), {}, {}, (), (), (), {}, {}, (), None, (), SizeTable(), functions
+        )
+
     def to_data(self) -> tuple[dict[str, Any], bytes]:
         """Return the artifact as data that JSON can hold, and the bytes of its constants."""
         body, constants = self._packed()
@@ -293,8 +342,8 @@ class Artifact(Schedule):
             raise Error(f"the artifact is damaged: {error!r}") from None
 
 
-_MEMORY = Region, Span, Binding, OutputType
-_RECORDS = *_MEMORY, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Unrolled
+_MEMORY = Region, Span, Binding, OutputType, SizeTable
+_RECORDS = *_MEMORY, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Unrolled, StepCount
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
 

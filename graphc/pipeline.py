@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from graphc.artifact import Use
 from graphc.card import Card
+from graphc.dynamic.pad import pad
 from graphc.fusion.fuser import fuse
 from graphc.fusion.roots import choose_roots
 from graphc.ir.dag import Computation
@@ -87,6 +88,8 @@ def _scheduled(
 def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
     """Run the passes that know nothing of the hardware."""
     computation = specialize(computation, setting)
+    if setting.bounds:
+        computation = pad(computation)
     computation = attach_streams(attach_averages(simplify(computation)))
     if computation.has(Scan):
         computation = hoist(computation, setting.splits_batch)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from graphc.errors import Error
 
@@ -17,6 +20,7 @@ _MOST_TERMS = 16  # of a polynomial. A longer one is kept in brackets, as one fa
 _MOST_CASES = 3  # positive parts of which `_bounds` tries both sides
 _HUGE = 1 << 62  # more than any size
 
+_T = TypeVar("_T")
 _Bounds: TypeAlias = tuple[float, float]  # whole numbers, or infinite
 _FUNCTIONS: dict[str, Callable[..., int]] = {
     "({} // {})": operator.floordiv,
@@ -25,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
     "({})": operator.pos,
 }
 _QUOTIENT, _POSITIVE_PART, _IS_POSITIVE, _SUM = _FUNCTIONS
+_OPERATIONS = dict(zip(_FUNCTIONS, ("//", "positive_part", "is_positive", "loosened"), strict=True))
 
 
 class _Factor(str):
@@ -70,9 +75,7 @@ class Dim:
     def named(name: str) -> Dim:
         if not name.isidentifier():
             raise Error(f"{name!r} cannot name a dimension: use letters, digits and underscores")
-        factor = _Factor(name)
-        factor.names = frozenset([name])
-        return Dim({(factor,): 1})
+        return _name(name)
 
     @property
     def is_name(self) -> bool:
@@ -176,6 +179,66 @@ def evaluate(size: Size, sizes: Mapping[str, int]) -> int:
     return total(size)
 
 
+def fold(size: Size, apply: Callable[..., _T]) -> _T:
+    """Compute `size` from its leaves, as `apply(operation, *arguments)` does each step.
+
+    The operations are "name", "number", "+", "*" and those in `_OPERATIONS`.
+    """
+    values: dict[_Factor, _T] = {}
+
+    def joined(operation: str, parts: Iterable[_T]) -> _T:
+        return functools.reduce(functools.partial(apply, operation), parts)
+
+    def term(factors: tuple[_Factor, ...], scale: int) -> _T:
+        number = [] if factors and scale == 1 else [apply("number", scale)]
+        return joined("*", [*number, *map(values.__getitem__, factors)])
+
+    def total(size: Size) -> _T:
+        return joined("+", itertools.starmap(term, _terms(size).items()))
+
+    for factor in _factors_in(size, lambda _: False):
+        if factor.function is None:
+            values[factor] = apply("name", str(factor))
+        else:
+            values[factor] = apply(_OPERATIONS[factor.function], *map(total, factor.arguments))
+    return total(size)
+
+
+def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
+    """Return `size` with numbers, or other sizes, in place of its names."""
+    numbers = {name: own for name in names_in(size) if isinstance(own := sizes[name], int)}
+    if numbers.keys() == names_in(size):
+        return evaluate(size, numbers)
+    operations: dict[str, Callable[..., Size]] = {
+        "name": sizes.__getitem__,
+        "number": int,
+        "+": operator.add,
+        "*": operator.mul,
+        "//": _divide,
+        "positive_part": positive_part,
+        "is_positive": is_positive,
+        "loosened": loosened,
+    }
+    return fold(size, lambda operation, *arguments: operations[operation](*arguments))
+
+
+def bounded(name: str, most: int) -> Size:
+    """Return a named size that is known to be at most `most`. It `may_equal` any other."""
+    return _Factor.of(_SUM, (0, most), _name(name))
+
+
+def plain_text(size: Size) -> str:
+    """Return a size's text without the brackets around `bounded` names."""
+    return re.sub(r"\(([\w ]+)\)", r"\1", str(size))
+
+
+def upper_bound(size: Size) -> int:
+    """Return a number that `size`, which is computed from `bounded` ones, cannot exceed."""
+    if (high := _bounds(size)[1]) == math.inf:
+        raise Error(f"the size {size} has no bound that would fit in memory")
+    return int(high)
+
+
 def names_in(size: Size) -> set[str]:
     return {name for factors in _terms(size) for factor in factors for name in factor.names}
 
@@ -233,6 +296,12 @@ def loosened(size: Size) -> Size:
     return _Factor.of(_SUM, _plain_bounds(size), size)
 
 
+def _name(name: str) -> Dim:
+    factor = _Factor(name)
+    factor.names = frozenset([name])
+    return Dim({(factor,): 1})
+
+
 def _terms(size: Any) -> _Terms:
     return size._terms if isinstance(size, Dim) else {(): int(size)}
 
@@ -272,12 +341,15 @@ def _lone_factor(size: Size, function: str) -> tuple[_Factor, int] | None:
 def _divide(numerator: Any, denominator: Any) -> Size:
     if denominator == 0:
         raise Error(f"the size {numerator} is divided by zero")
+    if isinstance(numerator, int) and isinstance(denominator, int):
+        return numerator // denominator
     if (exact := _exact_quotient(numerator, denominator)) is not None:
         return exact
     low, high = _bounds(numerator)
     if isinstance(denominator, Dim) or denominator < 0:
         is_natural = low >= 0 and _bounds(denominator)[0] >= 0
-        bounds = (0, high) if is_natural else (-math.inf, math.inf)
+        largest = max(abs(low), abs(high))
+        bounds = (0, high) if is_natural else (-largest, largest)
         return _Factor.of(_QUOTIENT, bounds, numerator, denominator)
     divisor = int(denominator)
     low, high = (x if isinstance(x, float) else x // divisor for x in (low, high))

@@ -183,11 +183,11 @@ class Op:
                 if isinstance(item, Dim):
                     yield from sorted(dims.names_in(item))
 
-    def bound(self, sizes: Mapping[str, int]) -> Op:
-        """Return this op with numbers in place of named sizes."""
+    def bound(self, sizes: Mapping[str, Size]) -> Op:
+        """Return this op with numbers, or bounded sizes, in place of named sizes."""
         if next(self.named_sizes(), None) is None:
             return self
-        changes = _map_sizes(self.attributes, lambda size: dims.evaluate(size, sizes))
+        changes = _map_sizes(self.attributes, lambda size: dims.substitute(size, sizes))
         return dataclasses.replace(self, **changes)
 
     def fingerprint(self, sizes: Mapping[str, int], *operands: TensorType) -> str | None:
@@ -203,7 +203,7 @@ class Op:
         return f"{self.name}[{attributes}]" if attributes else self.name
 
 
-def _map_sizes(attributes: dict[str, Any], change: Callable[[Dim], int]) -> dict[str, Any]:
+def _map_sizes(attributes: dict[str, Any], change: Callable[[Dim], Size]) -> dict[str, Any]:
     def changed(item: Any) -> Any:
         if isinstance(item, tuple):
             return tuple(map(changed, item))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphc.ir.dag import Computation, Dag
-from graphc.loops.op import FIRST, FORWARD, Loop, LoopBody, Sliced, apply_loop
+from graphc.loops.op import COUNT, FIRST, FORWARD, Loop, LoopBody, Sliced, apply_loop
 from graphc.loops.row_loop import RowLoopConfig
 from graphc.ops.core import Builder, Value
 from graphc.ops.tuples import GetTupleElement
@@ -59,7 +59,7 @@ def recompute_states(computation: Computation) -> Computation:
 
 def _row_loop(dag: Dag, node: int) -> RowLoopConfig | None:
     match dag[node].op:
-        case Loop(strategy=RowLoopConfig() as config) if FIRST not in config.body.keys:
+        case Loop(strategy=RowLoopConfig() as config) if not {FIRST, COUNT} & {*config.body.keys}:
             return config
     return None
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
+from graphc.ir.dims import Size
 from graphc.ir.op import Kind
 from graphc.ir.types import product
 from graphc.loops.independent import has_independent_rows
@@ -20,9 +21,11 @@ from graphc.loops.rewrites import prune_scans, pruned, rewrite_scans
 from graphc.ops import reduce
 from graphc.ops.core import Value
 from graphc.ops.creation import Full, Like
-from graphc.ops.indexing import Scatter, Take, scatter_checked, take_checked
+from graphc.ops.dynamic import along, last_step, masked_steps, run_time_size
+from graphc.ops.indexing import CheckedIndex, Scatter, Take, scatter_checked, take_checked
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import broadcast_to, expand_dims, reshape, swapaxes
+from graphc.ops.passing import where
 from graphc.ops.reduce import Sum
 from graphc.ops.scan import ScanParts
 from graphc.ops.scatter_rows import Sort
@@ -74,6 +77,9 @@ def _emit_next_carries(loop: ScanParts, only_repeats: bool) -> Mapping[int, Valu
         if number is not None:
             init, later = loop.inits[number][None], ys[position]
             ys[position] = concat([later[1:], init] if loop.reverse else [init, later[:-1]])
+            if loop.reverse and loop.count is not None:
+                is_last = loop.graph.arange(loop.length, dtype=dtypes.INT32) == last_step(loop)
+                ys[position] = where(along(is_last, 0, later), init, ys[position])
     return dict(enumerate(results[: len(loop.inits)] + ys))
 
 
@@ -164,18 +170,24 @@ class _Hoister:
             a, b = (stacks.get(x, x) for x in operands)
             return self._tall(op, a, b) if is_fixed[1] else self._tall(op, b.mT, a.mT).mT
         if op == Take(0) and is_fixed[0]:
-            return take_checked(operands[0], stacks[operands[1]], 0)
+            return take_checked(operands[0], masked_steps(stacks[operands[1]], loop.count), 0)
+        if isinstance(op, CheckedIndex):
+            return self.graph.apply(op, masked_steps(stacks[operands[0]], loop.count))
         if (stacked := op.batch(loop.length)) is None:
             return None
         return self.graph.apply(stacked, *(self._for_each_step(x, stacks) for x in operands))
 
-    def _for_each_step(self, value: Value, stacks: Mapping[Value, Value]) -> Value:
+    def _for_each_step(
+        self, value: Value, stacks: Mapping[Value, Value], count: Size | None = None
+    ) -> Value:
+        """Return `value` for all the steps. Given their `count`, it is zero for the others."""
         views = []
         while value in self.body and value not in stacks:
             views.append(value.op.batch(self.loop.length))
             value = value.operands[0]
         shape = (self.loop.length, *value.shape)
         stack = stacks[value] if value in self.body else broadcast_to(expand_dims(value, 0), shape)
+        stack = masked_steps(stack, count)
         for view in reversed(views):
             assert view is not None, "only views of what was saved are missing"
             stack = self.graph.apply(view, stack)
@@ -251,12 +263,16 @@ class _Hoister:
         return total
 
     def _total_of_core(self, term: Value, stacks: Mapping[Value, Value]) -> Value:
-        op = term.op
+        op, count = term.op, self.loop.count
         with self.graph.building(term.site):
             if term not in self.body:
-                return term * self.loop.length
+                return term * (
+                    self.loop.length
+                    if count is None
+                    else run_time_size(self.graph, count).astype(term.dtype)
+                )
             factors = self._factors(term)
-            first, *rest = (self._for_each_step(x, stacks) for x in factors)
+            first, *rest = (self._for_each_step(x, stacks, count) for x in factors)
             if factors[0] is term:
                 return reduce.sum(first, 0)
             if isinstance(op, MatMul):

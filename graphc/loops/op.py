@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from graphc.ir.dag import Computation, Dag
+from graphc.ir.dims import Size
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType, TupleType, with_axis
 from graphc.ops.core import Builder, Value
@@ -22,6 +23,7 @@ _T = TypeVar("_T")
 STEP = "step"  # the body's input that tells it which slices are in hand
 POSITIONS = "positions"  # the operand of a replayed loop that lists the steps in their order
 FIRST = "first step"  # the operand of a stretch of a longer loop that says where it begins
+COUNT = "count of steps"  # the operand of a loop that has a dynamic number of steps
 FORWARD = "forward loop: "  # begins the keys of a forward loop's operands
 
 
@@ -73,7 +75,8 @@ class LoopBody:
     """A program of one step: the carries are its state, and the ys its outputs.
 
     `keys` names the leaf that each of the loop's operands feeds. The results are the carries that
-    are `returned`, and then the outputs, stacked.
+    are `returned`, and then the outputs, stacked. With a `count`, `steps` is a bound, and the
+    operand `COUNT` has their number.
 
     The slices in `recomputed` have no operand. Each is a carry of the `forward` loop, as it enters
     the step at that position, and that loop's operands are among this one's.
@@ -87,6 +90,11 @@ class LoopBody:
     reverse: bool
     forward: LoopBody | None = None
     recomputed: Mapping[str, str] = field(default_factory=dict)
+    count: Size | None = None
+
+    @property
+    def steps_text(self) -> str:
+        return f"{self.steps} steps" if self.count is None else f"up to {self.steps} steps"
 
     @cached_property
     def leaves(self) -> dict[str, int]:
@@ -166,7 +174,7 @@ def _run(body: LoopBody, given: dict[str, np.ndarray], ys: Sequence[int]) -> lis
     """Run a loop with NumPy, and stack the nodes `ys`. The carries in `given` become the last."""
     dag, nodes = body.computation.dag, body.computation.live_nodes()
     stacks = [np.empty((body.steps, *dag[y].type.extents), dag[y].type.dtype) for y in ys]
-    for step in range(body.steps)[:: -1 if body.reverse else 1]:
+    for step in range(int(given.get(COUNT, body.steps)))[:: -1 if body.reverse else 1]:
         given[STEP] = np.array(step + given.get(FIRST, 0), np.int32)
         values: dict[int, Any] = {}
         for node in nodes:

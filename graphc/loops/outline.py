@@ -9,10 +9,11 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
-from graphc.loops.op import FIRST, FORWARD, POSITIONS, STEP, Emit, LoopBody, Sliced
+from graphc.loops.op import COUNT, FIRST, FORWARD, POSITIONS, STEP, Emit, LoopBody, Sliced
 from graphc.ops.collective import materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
+from graphc.ops.dynamic import run_time_size
 from graphc.ops.movement import Reshape
 from graphc.ops.scan import ScanParts, ScanSlice
 from graphc.ops.tuples import TupleOp
@@ -51,6 +52,7 @@ class Outlined:
         computation = separate_results(rewrite(computation, rule).finish())
         body = replace(self.body, computation=computation)
         used = {key: x for key, x in operands.items() if key in body.leaves or key in body.carries}
+        used |= {COUNT: operands[COUNT]} if COUNT in operands else {}
         return Outlined(replace(body, keys=tuple(used)), used, self.graph)
 
     def in_memory(self) -> list[Value]:
@@ -101,7 +103,10 @@ def outline(loop: ScanParts, used: Collection[int]) -> Outlined:
     carries = {key: init.type for key, init in zip(keys, loop.inits, strict=True)}
     returned = tuple(key for number, key in enumerate(keys) if number in used)
     computation = Draft(inner, outputs, updates).finish()
-    body = LoopBody(computation, tuple(operands), carries, returned, int(loop.length), loop.reverse)
+    if loop.count is not None:
+        operands[COUNT] = run_time_size(loop.graph, loop.count)
+    steps = int(loop.length), loop.reverse
+    body = LoopBody(computation, tuple(operands), carries, returned, *steps, count=loop.count)
     return Outlined(body, operands, loop.graph)
 
 
@@ -114,7 +119,7 @@ def _key(value: Value, operands: dict[str, Value]) -> str:
     """Enter `value` under a key that people can read, and that no other has."""
     label = op.key if isinstance(op := value.op, Input | State) else value.site.label
     key = label = label.removeprefix(Role.OPTIMIZER.value).replace(FORWARD, "forward ")
-    while key in operands or key in (STEP, POSITIONS, FIRST):
+    while key in operands or key in (STEP, POSITIONS, FIRST, COUNT):
         key = f"{label} {len(operands)}" if key == label else f"{key}'"
     operands[key] = value
     return key

@@ -15,7 +15,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.types import TensorType
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.source import DeviceFunction
-from graphc.loops.op import FIRST, STEP, LoopBody, Sliced, operands_and_results
+from graphc.loops.op import COUNT, FIRST, STEP, LoopBody, Sliced, operands_and_results
 from graphc.ops.creation import Input
 
 _MOST_PEELED_FUSIONS = 4  # a copy of the first step doubles the code
@@ -160,7 +160,7 @@ class PersistentConfig(KernelConfig):
     def __str__(self) -> str:
         barriers = len(self.stages) * (self.has_barriers and not self.mailed)
         return (
-            f"persistent loop of {self.body.steps} steps,"
+            f"persistent loop of {self.body.steps_text},"
             f" on {self.scope.value.format(self.blocks)},"
             f" with {barriers or 'no'} barrier{'s' * (barriers > 1)} in a step"
         )
@@ -191,6 +191,7 @@ class _LoopWriter:
             "held": registers.declarations,
             "stages": stages,
             "first_step": self.operands.get(FIRST),
+            "count": self.operands.get(COUNT),
             "peels": bool(registers.declarations)
             and len(self.config.fusions) <= _MOST_PEELED_FUSIONS,
             **carries,
@@ -221,7 +222,7 @@ class _LoopWriter:
             is_own = (key, 0) in self.config.offsets
             places = [self._own((key, 0), type_) if is_own else results[key]]
             if moves := key in self.config.alternating:
-                places = body.in_turn(places[0], self._own((key, 1), type_))
+                places = self._in_turn(places[0], self._own((key, 1), type_))
             names = [
                 self._declare(key, suffix, start, type_, moves)
                 for suffix, start in zip(("now", "next"), places, strict=False)
@@ -234,6 +235,11 @@ class _LoopWriter:
             for nodes, name in ((body.leaves, names[0]), (body.computation.updates, names[-1])):
                 self.names |= {nodes[key]: name} if key in nodes else {}
         return {"entering": entering, "leaving": leaving, "alternating": alternating}
+
+    def _in_turn(self, home: str, spare: str) -> list[str]:
+        if self.body.count is None:
+            return self.body.in_turn(home, spare)
+        return [f"steps % 2 ? {spare} : {home}", f"steps % 2 ? {home} : {spare}"]
 
     def _name_mailed(self, key: str, type_: TensorType) -> str:
         """Returns the expression for the carry's present value."""

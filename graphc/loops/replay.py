@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from graphc.artifact import POSITION_BYTES, Launch, Replay, Span, Unrolled
+from graphc.artifact import POSITION_BYTES, Launch, Replay, Span, StepCount, Unrolled
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
-from graphc.loops.op import POSITIONS, STEP, LoopBody, operands_and_results
+from graphc.loops.op import COUNT, POSITIONS, STEP, LoopBody, operands_and_results
 from graphc.schedule.arena import Arena
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
@@ -69,7 +69,7 @@ class Replayed(ReplayStrategy):
         for key, type_ in body.carries.items():
             home = homes[key] if key in homes else in_workspace((key, 0), type_.nbytes)
             spare = in_workspace((key, 1), type_.nbytes) if key in self.alternating else home
-            places[key] = body.in_turn(home, spare)
+            places[key] = body.in_turn(home, spare) if body.count is None else [home, spare]
 
         nodes = (name for name in self.offsets if isinstance(name, int))
         common = {node: in_workspace(node, dag[node].type.nbytes) for node in nodes}
@@ -88,15 +88,26 @@ class Replayed(ReplayStrategy):
 
         iterations = [steps_of(iteration) for iteration in range(min(self.unrolled, body.steps))]
         whole, rest = divmod(body.steps, len(iterations))
-        runs = [(whole, iterations), *[(1, iterations[:rest])] * bool(rest)]
+        runs, count = [(whole, iterations), *[(1, iterations[:rest])] * bool(rest)], None
+        if body.count is not None:
+            # All but the last are even, so that alternating carries are where the next expects.
+            lengths = {
+                max(len(iterations) // 2 * 2, 1),
+                *(n for n in (8, 2, 1) if n <= len(iterations)),
+            }
+            runs = [(0, iterations[:n]) for n in sorted(lengths, reverse=True)]
+            moves = ((home, spare) for key, (home, spare) in places.items() if key in homes)
+            count = StepCount(
+                spans[operands[COUNT]], body.reverse, tuple(x for x in moves if x[0] != x[1])
+            )
         parts = tuple(Unrolled(times, len(x), tuple(itertools.chain(*x))) for times, x in runs)
         pairs = ((pair[0], spans[operands[key]]) for key, pair in places.items())
         copies = tuple((to, source) for to, source in pairs if to != source)
         window = in_workspace(STEP, len(iterations) * POSITION_BYTES)
-        return copies, spans[operands[POSITIONS]], window, parts
+        return copies, spans[operands[POSITIONS]], window, parts, count
 
     def __str__(self) -> str:
-        return f"loop of {self.body.steps} steps, replayed as a CUDA graph of {self.unrolled}"
+        return f"loop of {self.body.steps_text}, replayed as a CUDA graph of {self.unrolled}"
 
 
 def _arrange(

@@ -66,7 +66,7 @@ def pruned(loop: ScanParts, used: Collection[int]) -> tuple[ScanParts, list[int]
 def repeat(computation: Computation, repetition: Repetition, unstacked: int) -> Computation:
     """Wrap a program in a scan that carries its state. The last `unstacked` outputs are no ys."""
     graph = Builder()
-    loop, keys = ScanParts(graph, "steps", repetition.steps, False), []
+    loop, keys = ScanParts(graph, "steps", repetition.steps, False, count=repetition.count), []
 
     def carried(op: State) -> Value:
         keys.append(op.key)

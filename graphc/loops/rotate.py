@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from graphc.ir.op import Kind
 from graphc.ir.types import product
 from graphc.ops.core import Value
+from graphc.ops.dynamic import last_step, run_time_size
 from graphc.ops.linalg import MatMul
 from graphc.ops.movement import Reshape, reshape
 from graphc.ops.passing import where
@@ -45,6 +46,9 @@ class Rotated:
         if late := [n for n in returned if n in self.late]:
             handed = dict(zip(self.handed, results[len(lasts) : count], strict=True))
             lasts |= zip(late, _finish(loop, late, handed, self.parts), strict=True)
+            if loop.count is not None:
+                has_run = run_time_size(loop.graph, loop.count) > 0
+                lasts |= {n: where(has_run, lasts[n], loop.inits[n]) for n in late}
         stacks = dict(zip(self.emitted, results[count:], strict=True))
         ys = (
             reshape(concat([stacks[x] for x in self.parts[y]], -1), (loop.length, *y.shape))
@@ -76,7 +80,7 @@ def rotate(loop: ScanParts) -> Rotated | None:
     early = [n for n in range(len(loop.inits)) if n not in late]
     carries = {n: rotated.carry(loop.inits[n]) for n in early}
     earlier = {x: rotated.carry(loop.graph.zeros(x.shape, x.dtype)) for x in handed}
-    is_first = loop.step() == (loop.length - 1 if loop.reverse else 0)
+    is_first = loop.step() == (last_step(loop) if loop.reverse else 0)
     for n, value in zip(late, _finish(loop, late, earlier, parts), strict=True):
         carries[n] = where(is_first, loop.inits[n], value)
     nexts, emitted = [*(loop.nexts[n] for n in early), *handed], pieces(loop.ys)

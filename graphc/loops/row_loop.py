@@ -20,7 +20,7 @@ from graphc.ir.index import Index
 from graphc.ir.op import Kind
 from graphc.ir.scalar import Scalar
 from graphc.kernels.config import WARP, KernelConfig, ceil_div, power_of_two_above
-from graphc.loops.op import FIRST, LoopBody, operands_and_results
+from graphc.loops.op import COUNT, FIRST, LoopBody, operands_and_results
 from graphc.loops.row_layout import RowLayout
 from graphc.loops.row_step import POSITION, HeldArray, RowStep, trace_step
 from graphc.ops.custom import CustomOp
@@ -134,6 +134,7 @@ class RowLoopConfig(KernelConfig):
         return {
             "workspace": buffers[fusion.group.anchor],
             "first_step": pointers.get(FIRST),
+            "count": pointers.get(COUNT),
             "own": writer(own, pointers).code([buffers[node] for node in results]),
             "forward": forward and writer(forward[0], self.body.forward_part(pointers)).code([]),
         }
@@ -143,7 +144,7 @@ class RowLoopConfig(KernelConfig):
         return [f"because {self.reason}", *[recomputing] * bool(self.body.forward)]
 
     def __str__(self) -> str:
-        return f"loop of {self.body.steps} steps in registers, with {self.layout}"
+        return f"loop of {self.body.steps_text} in registers, with {self.layout}"
 
 
 class _StepWriter:

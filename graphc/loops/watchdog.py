@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from graphc.card import Card
-from graphc.ir import dtypes
-from graphc.loops.op import FIRST, STEP, Sliced, apply_loop
+from graphc.ir import dims, dtypes
+from graphc.loops.op import COUNT, FIRST, STEP, Sliced, apply_loop
 from graphc.loops.outline import Outlined
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.row_loop import RowLoopConfig
 from graphc.ops.core import Value
+from graphc.ops.dynamic import run_time_size
 from graphc.ops.slicing import concat, narrow
 
 LONGEST_SECONDS = 0.2  # as predicted, which leaves room for a slower card
@@ -54,6 +55,9 @@ def _in_stretches(loop: Outlined, earlier: OneKernel, last: OneKernel) -> list[V
         steps = min(length, body.steps - first)
         strategy = shortened(last if first == firsts[-1] else earlier, steps)
         own = operands | {FIRST: graph.full((), first, dtypes.INT32)}
+        if body.count is not None:
+            count = dims.smaller(dims.positive_part(body.count - first), steps)
+            own[COUNT] = run_time_size(graph, count)
         own |= {key: narrow(own[key].reshape(body.steps, -1), 0, first, steps) for key in sliced}
         results = apply_loop(graph, strategy, [own[key] for key in keys])
         operands |= zip(strategy.body.returned, results, strict=False)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphc.artifact import Binding, Schedule, Use
 from graphc.errors import Error, byte_count
 from graphc.ir import dtypes
 from graphc.ir.sharding import Split
+from graphc.model.dynamic import TrueSizes
 from graphc.model.signature import Inputs
 from graphc.model.store import StateNeeds, Store
 from graphc.runtime.array import Array, Spread, buffers_for, joined
-from graphc.runtime.context import Buffer, Context, NoRoom
+from graphc.runtime.context import Buffer, Context, NoRoom, SizesBuffer
 from graphc.runtime.executor import Executable
+from graphc.runtime.padding import padded_buffers, trimmed
 from graphc.runtime.ranks.links import Link
 from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Plan
@@ -113,15 +115,23 @@ class LoadedPlan:
         self._regions: list[Any] = [None] * (len(plan.regions) + 1)
         for number, data in plan.constants.items():
             self._regions[number] = contexts[plan.regions[number].context].upload(data)
+        self._sizes: Mapping[str, int] | None = None  # the named ones, of those in memory
+        self._size_memory = {
+            n: contexts[x.context].allocate(x.nbytes)
+            for n, x in enumerate(plan.regions)
+            if x.use is Use.SIZES
+        }
         store.faults.learn(plan.faults)
 
-    def run(self, inputs: Inputs, scratch: ScratchPool) -> list[Array]:
+    def run(
+        self, inputs: Inputs, scratch: ScratchPool, true: TrueSizes | None = None
+    ) -> list[Array]:
         """Enqueue one call, whole or not at all even if interrupted. Needs the store's lock."""
         store, executable = self._store, self._executable
         store.settle()
         self._prepare()
         try:
-            regions = self._gather(inputs, scratch)
+            regions = self._gather(inputs, scratch, true)
         except NoRoom as lack:
             scratch.clear()
             raise explained(lack, self._replan(), self._contexts) from None
@@ -139,16 +149,24 @@ class LoadedPlan:
         for shards, dtype, split in self._outputs:
             arrays = [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards]
             results.append(joined(arrays, split))
-        return results
+        return list(map(trimmed, results, true.outputs)) if true else results
 
-    def _gather(self, inputs: Inputs, scratch: ScratchPool) -> list[Any]:
+    def _gather(self, inputs: Inputs, scratch: ScratchPool, true: TrueSizes | None) -> list[Any]:
         """Return all the regions before any kernel starts, so that a lack changes no state."""
+        if true and true.sizes is not self._sizes:
+            self._write_sizes(true.sizes)
         store, regions = self._store, self._regions.copy()
         if self._transform:
             for number, buffer in zip(self._plan.transformed, self._transformed(), strict=True):
                 regions[number] = buffer
         for name, numbers, spread in self._inputs:
-            for number, buffer in zip(numbers, buffers_for(inputs[name], spread), strict=True):
+            data = inputs[name]
+            own = (
+                padded_buffers(data, true.inputs[name], spread)
+                if true
+                else buffers_for(data, spread)
+            )
+            for number, buffer in zip(numbers, own, strict=True):
                 regions[number] = buffer
         for number, context, nbytes in self._fresh:
             regions[number] = context.allocate(nbytes)
@@ -162,6 +180,13 @@ class LoadedPlan:
                 regions[number] = buffer
             store.home = self._contexts
         return regions
+
+    def _write_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Write over the last call's sizes, so that no kernel's arguments change."""
+        self._sizes, values = None, self._plan.sizes.evaluate(sizes)
+        for number, memory in self._size_memory.items():
+            self._regions[number] = SizesBuffer(memory, values).fill()
+        self._sizes = sizes
 
     def _transformed(self) -> list[Buffer | None]:
         """Return the transform's outputs, after running it if a param has changed."""

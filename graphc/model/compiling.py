@@ -28,6 +28,7 @@ def compile(
     parallel: str | None = None,
     training: bool | None = None,
     precision: str | None = None,
+    dynamic: Any = None,
     debug: bool = False,
 ) -> Program:
     """Return a program that computes `outputs` and gives each param in `updates` its new value.
@@ -37,6 +38,8 @@ def compile(
     With several contexts, `parallel="data"` gives each a share of the size named `batch`.
     With several ranks, each passes its own rows, and all must compile and call alike.
     `precision` applies to the matrix products that have none of their own.
+    `dynamic={"time": 512}` makes one plan for every `time` up to 512. Sizes that are only named,
+    or with True all, share a plan for each doubling.
     With `debug`, a call that makes a NaN is undone, and raises an error that names the node.
 
     >>> g = graphc.Graph()
@@ -67,7 +70,7 @@ def compile(
     results = [value.node for value in (*trees.leaves(outputs), *checked.values())]
     graph.cautions.give(graph.dag, results, [graph.states[x].node for x in checked], training)
     setting = Setting({}, training, precision, splits_batch=bool(parallel))
-    return Program(graph, outputs, checked, on, setting, bool(debug))
+    return Program(graph, outputs, checked, on, setting, bool(debug), dynamic)
 
 
 def _checked_update(graph: Graph, param: Any, new: Any) -> tuple[str, Value]:

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphc.errors import Error
+from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ir.sharding import Split
 from graphc.ir.site import user_line
 from graphc.model.call import LoadedPlan, LoadedRankPlan
+from graphc.model.dynamic import DynamicSizes
 from graphc.model.graph import Graph
 from graphc.model.plans import for_several_contexts
 from graphc.model.replicas import Replicas
@@ -55,11 +57,19 @@ class DistributedRunner(Runner):
     _compiles_loops = False
 
     def __init__(
-        self, group: ProcessGroup, graph: Graph, signature: Signature, setting: Setting, on: Any
+        self,
+        group: ProcessGroup,
+        graph: Graph,
+        signature: Signature,
+        setting: Setting,
+        on: Any,
+        dynamic: DynamicSizes | None,
     ) -> None:
         context = registry.own_context(graph.store.home if on is None else on)
         _check_alike(
-            group.share("compiles a program", _listing(graph, signature.computation, setting))
+            group.share(
+                "compiles a program", _listing(graph, signature.computation, setting, dynamic)
+            )
         )
         super().__init__(
             signature, for_several_contexts(setting, graph, signature, {}), [context], graph.store
@@ -67,6 +77,10 @@ class DistributedRunner(Runner):
         self._group, self._graph = group, graph
         self._outputs = [graph.values[node] for node in signature.computation.outputs]
         self._inputs = {name: graph.inputs[name] for name in signature.names}
+        # Each rank's rows must end where the next one's begin, so those axes have no padding.
+        shapes = (x.shape for x in (*self._inputs.values(), *self._outputs))
+        split = (dims.names_in(shape[axis]) for shape in shapes for axis in batch_axes(shape))
+        self._dynamic = dynamic and dynamic.without({BATCH}.union(*split))
         self._common = [x for x in signature.names if not batch_axes(graph.inputs[x].shape)]
         self._own_sizes = functools.lru_cache(lambda shapes: signature.sizes_of(dict(shapes)))
         self._name = f"program {next(_numbers)}"
@@ -89,8 +103,17 @@ class DistributedRunner(Runner):
         with self._store.lock:
             self._check_open()
             sizes = self._meet(steps)
-            loaded = self._loaded.lookup(sizes, lambda: self._load_for_rank(sizes))
-            return [loaded.run(inputs, self._scratch) for inputs in steps]
+            if not self._dynamic:
+                loaded = self._loaded.lookup(sizes, lambda: self._load_for_rank(self._exact(sizes)))
+                return [loaded.run(inputs, self._scratch) for inputs in steps]
+            key, setting, true = self._padded_calls.lookup(
+                sizes, lambda: self._padded(self._exact(sizes))
+            )
+            loaded = self._loaded.lookup((key, sizes.rows), lambda: self._load_for_rank(setting))
+            return [loaded.run(inputs, self._scratch, true) for inputs in steps]
+
+    def _exact(self, call: CallSizes) -> Setting:
+        return self._with_rows(dict(call.sizes), call.rows)
 
     def _setting_for(self, sizes: Mapping[str, int], given: Shardings) -> Setting:
         return self._with_rows(sizes, Split.evenly(0, sizes.get(BATCH, 0), self._group.size).sizes)
@@ -125,8 +148,8 @@ class DistributedRunner(Runner):
         whole = sizes | {BATCH: sum(rows)} if BATCH in sizes else sizes
         return CallSizes(tuple(whole.items()), tuple(rows))
 
-    def _load_for_rank(self, call: CallSizes) -> LoadedPlan:
-        setting = self._with_rows(dict(call.sizes), call.rows)
+    def _load_for_rank(self, setting: Setting) -> LoadedPlan:
+        self._note_sizes({x: size for x, size in setting.sizes.items() if x != BATCH})
         make = functools.partial(make_plan, self._signature.computation)
         plan = self._schedule(setting, self._targets, make)
         replan = functools.partial(make, setting, self._targets)
@@ -156,11 +179,14 @@ def _checksum(inputs: Sequence[Array | np.ndarray]) -> int:
     return checksum
 
 
-def _listing(graph: Graph, computation: Computation, setting: Setting) -> list[tuple[str, str]]:
+def _listing(
+    graph: Graph, computation: Computation, setting: Setting, dynamic: DynamicSizes | None
+) -> list[tuple[str, str]]:
     """Return all that the ranks must have in common, line by line, with each line's source."""
     sites = (str(computation.dag[node].site) for node in computation.live_nodes())
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"
+    options += f", dynamic={dict(sorted(dynamic.bounds.items()))}" if dynamic else ""
     params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.params))
     layouts = f"sharded: {sorted(graph.stored_axes.items())}"
     return [*lines, *((text, "compile") for text in (options, *params, layouts))]

@@ -22,14 +22,18 @@ _T = TypeVar("_T")
 
 
 class LruCache(OrderedDict[Hashable, _T]):
-    """Keeps the `PLANS_KEPT` entries that were used last."""
+    """Keeps the entries that were used last."""
+
+    def __init__(self, capacity: int | None = None) -> None:
+        super().__init__()
+        self._capacity = capacity
 
     def lookup(self, key: Hashable, make: Callable[[], _T]) -> _T:
         if key in self:
             self.move_to_end(key)
         else:
             self[key] = make()
-            if len(self) > PLANS_KEPT:
+            if len(self) > (self._capacity or PLANS_KEPT):
                 self.popitem(last=False)
         return self[key]
 
@@ -39,8 +43,14 @@ class PlanCache(LruCache[Plan]):
 
     def plan(self, computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
         hardware = ((replace(x, tuned=None), *(x.tuned or {}).items()) for x in targets)
-        key = *hardware, *setting.sizes.values(), *setting.given.items(), setting.repetition
+        key = *hardware, key_of(setting)
         return self.lookup(key, lambda: make_plan(computation, setting, targets))
+
+
+def key_of(setting: Setting) -> Hashable:
+    """Return what tells one program's settings apart."""
+    sizes = *setting.sizes.values(), *setting.bounds.values()
+    return *sizes, *setting.given.items(), setting.repetition
 
 
 def for_several_contexts(

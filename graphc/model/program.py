@@ -10,10 +10,11 @@ from graphc import trees
 from graphc.card import Card, Speed
 from graphc.errors import Error
 from graphc.ir.dag import Computation
-from graphc.ir.site import user_line
+from graphc.ir.site import Site, user_line
 from graphc.ir.types import as_integer
 from graphc.model.debug import DebugRunner
 from graphc.model.distributed import DistributedRunner
+from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.graph import Graph
 from graphc.model.plans import for_several_contexts
 from graphc.model.runner import Runner
@@ -34,7 +35,8 @@ from graphc.schedule.plan import Plan
 class Program(Closing, Public):
     """A compiled function of a graph's inputs and params. Call it with the inputs by name.
 
-    `graphc.compile` makes one. It is planned anew for each new set of named sizes.
+    `graphc.compile` makes one. It is planned anew for each new set of named sizes, but for
+    those that are `dynamic`.
 
     >>> x = graphc.Graph().input("x", ("n",))
     >>> with graphc.compile({"total": x.sum()}, on="cpu") as program:
@@ -52,16 +54,20 @@ class Program(Closing, Public):
         on: Any,
         setting: Setting,
         debug: bool = False,
+        dynamic: Any = None,
     ) -> None:
         leaves = list(trees.leaves(outputs))
         nodes = {name: value.node for name, value in updates.items()}
         computation = Computation(graph.dag, tuple(value.node for value in leaves), nodes)
         self.graph, self._rebuild = graph, trees.rebuilder(outputs)
         self._signature = Signature(graph, computation)
-        self._runner, pins = _runner_for(graph, self._signature, setting, on, debug)
+        with graph.building(Site("compile", user_line())):
+            sizes = DynamicSizes.of(dynamic, computation, self._signature.declared_sizes)
+        self._runner, pins = _runner_for(graph, self._signature, setting, on, debug, sizes)
         contexts = self.contexts
         bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
         self._arguments = graph, trees.like(outputs, leaves), updates, bound, setting, debug
+        self._dynamic = dict(sizes.bounds) if sizes and sizes.bounds else bool(sizes)
         graph.programs.add(self)
 
     @property
@@ -119,15 +125,18 @@ class Program(Closing, Public):
         steps, stacked = as_integer(steps, "the number of steps"), frozenset(self.input_names)
         return self._runner.plan(sizes, repetition=Repetition(steps, stacked))
 
-    def plan_of(self, mapping: Any, inputs: Mapping[str, Any]) -> tuple[Plan, Inputs]:
-        """Return the plan of a call, or of `loop` if an input has an axis more; and its inputs."""
+    def plan_of(
+        self, mapping: Any, inputs: Mapping[str, Any]
+    ) -> tuple[Plan, Inputs, TrueSizes | None]:
+        """Return the plan of a call, or of `loop` if an input has an axis more; and its data."""
         if isinstance(self._runner, DistributedRunner):
             raise Error(f"{user_line()}: a program that spans processes cannot run in one")
         accepted = self._accept(mapping, inputs, unneeded=True)
         shapes = {name: x.shape for name, x in accepted.items()}
         is_loop = len(self.contexts) == 1 and self._signature.steps_in(shapes)
         repetition = self._signature.repetition_of(shapes) if is_loop else None
-        return self._runner.plan_of(accepted, repetition), accepted
+        plan = self._runner.plan_of(accepted, repetition)
+        return plan, accepted, self._runner.true_sizes(accepted, repetition)
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
         """Return the plan if every context were such a card, with no limit to its memory."""
@@ -155,7 +164,7 @@ class Program(Closing, Public):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the program as a copy of the graph, which makes its own plans."""
-        return Program, self._arguments
+        return Program, (*self._arguments, self._dynamic)
 
     def __repr__(self) -> str:
         graph, outputs, updates, _, setting, debug = self._arguments
@@ -164,6 +173,7 @@ class Program(Closing, Public):
             "training" if setting.training else "inference",
             f"precision {setting.precision}",
             *["data parallel"] * setting.splits_batch,
+            *[f"dynamic {self._dynamic}"] * bool(self._dynamic),
             *["debug"] * debug,
         ]
         branches = outputs.items() if isinstance(outputs, Mapping) else [(None, outputs)]
@@ -187,16 +197,23 @@ class Program(Closing, Public):
 
 
 def _runner_for(
-    graph: Graph, signature: Signature, setting: Setting, on: Any, debug: bool
+    graph: Graph,
+    signature: Signature,
+    setting: Setting,
+    on: Any,
+    debug: bool,
+    dynamic: DynamicSizes | None,
 ) -> tuple[Runner, dict[str, int]]:
     """Return what runs a program, and the context that each of the model's names is bound to."""
     if setting.splits_batch and isinstance(ranks := group.current(), group.ProcessGroup):
         if debug:
             raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
-        return DistributedRunner(ranks, graph, signature, setting, on), {}
+        return DistributedRunner(ranks, graph, signature, setting, on, dynamic), {}
     contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
     if len(contexts) > 1:
         setting = for_several_contexts(setting, graph, signature, pins)
     else:
         setting = replace(setting, splits_batch=False)
-    return (DebugRunner if debug else Runner)(signature, setting, contexts, graph.store), pins
+    return (DebugRunner if debug else Runner)(
+        signature, setting, contexts, graph.store, dynamic
+    ), pins

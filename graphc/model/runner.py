@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from graphc.artifact import Schedule
 from graphc.errors import Error
 from graphc.ir.sharding import REPLICATED, Sharding
-from graphc.ir.site import user_line
+from graphc.ir.site import user_line, warn
 from graphc.model.call import LoadedPlan, ScratchPool
+from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.plan_cache import StoredPlan
-from graphc.model.plans import LruCache, PlanCache
+from graphc.model.plans import LruCache, PlanCache, key_of
 from graphc.model.signature import Inputs, Signature
 from graphc.model.store import Store
 from graphc.passes.specialize import Repetition, Setting
@@ -28,6 +30,14 @@ from graphc.schedule.plan import Plan
 
 Shardings = tuple[tuple[str, Sharding], ...]  # of the inputs that are spread already
 _Planner = Callable[[Setting, Sequence[Target]], Plan]
+_SHAPES_KEPT = 4096
+_PLANS_BEFORE_WARNING = 5
+
+
+class _PaddedCall(NamedTuple):
+    key: Hashable  # of the setting
+    setting: Setting
+    true: TrueSizes
 
 
 class Runner:
@@ -36,11 +46,18 @@ class Runner:
     _compiles_loops = True  # or else each step of `loop` is a call of its own
 
     def __init__(
-        self, signature: Signature, setting: Setting, contexts: Sequence[Context], store: Store
+        self,
+        signature: Signature,
+        setting: Setting,
+        contexts: Sequence[Context],
+        store: Store,
+        dynamic: DynamicSizes | None = None,
     ) -> None:
         self.contexts, self._store = tuple(contexts), store
         self._signature, self._setting = signature, setting
         self._plans, self._loaded = PlanCache(), LruCache[LoadedPlan]()
+        self._dynamic, self._padded_calls = dynamic, LruCache[_PaddedCall](_SHAPES_KEPT)
+        self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._scratch, self._is_closed = ScratchPool(), False
 
     @property
@@ -50,10 +67,18 @@ class Runner:
     def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
         """Enqueue one call, which with a `repetition` is a whole loop."""
         shapes = tuple([(name, data.shape) for name, data in inputs.items()])
-        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
         with self._store.lock:
-            key = shapes, given, repetition
-            loaded = self._loaded.lookup(key, lambda: self._load(inputs, repetition))
+            if self._dynamic:
+                key, setting, true = self._padded_calls.lookup(
+                    (shapes, repetition),
+                    lambda: self._padded(self._exact_setting(inputs, repetition)),
+                )
+                loaded = self._loaded.lookup(key, lambda: self._load(setting))
+                return loaded.run(inputs, self._scratch, true)
+            key = shapes, self._given(inputs, repetition), repetition
+            loaded = self._loaded.lookup(
+                key, lambda: self._load(self._exact_setting(inputs, repetition))
+            )
             return loaded.run(inputs, self._scratch)
 
     def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
@@ -76,17 +101,21 @@ class Runner:
         repetition: Repetition | None = None,
     ) -> Plan:
         """Return the plan for these named sizes, by default on the runner's own targets."""
-        setting = self._setting_of(sizes, (), repetition)
+        setting = self._serving(self._setting_of(sizes, (), repetition))
         return self._plan(setting, targets or self._targets_of(setting))
 
     def plan_of(self, inputs: Inputs, repetition: Repetition | None = None) -> Plan:
         """Return the plan that `run` uses for these arguments."""
-        setting = self._setting_of_call(inputs, repetition)
+        setting = self._serving(self._exact_setting(inputs, repetition))
         return self._plan(setting, self._targets_of(setting))
+
+    def true_sizes(self, inputs: Inputs, repetition: Repetition | None) -> TrueSizes | None:
+        """Return what a call needs beside `plan_of` these arguments, if that is padded."""
+        return self._padded(self._exact_setting(inputs, repetition)).true if self._dynamic else None
 
     def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
         """Return the `predicted_seconds` of a plan, without making it if the cache knows them."""
-        setting, targets = self._setting_of(sizes, (), None), self.targets
+        setting, targets = self._serving(self._setting_of(sizes, (), None)), self.targets
         return self._stored(setting, targets, self._plan).predicted_seconds()
 
     @shown_as("tuning")
@@ -108,12 +137,38 @@ class Runner:
         return list(map(self.run, steps))
 
     @shown_as("compiling")
-    def _load(self, inputs: Inputs, repetition: Repetition | None) -> LoadedPlan:
-        setting = self._setting_of_call(inputs, repetition)
+    def _load(self, setting: Setting) -> LoadedPlan:
+        self._check_open()
+        self._note_sizes(setting.sizes)
         targets = self._targets_of(setting)
         schedule = self._schedule(setting, targets, self._plan)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
         return LoadedPlan(schedule, self.contexts[: len(targets)], self._store, replan)
+
+    def _note_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Warn once, if exact plans keep being made."""
+        seen = self._exact_sizes
+        if len(seen) < _PLANS_BEFORE_WARNING and sizes not in seen:
+            seen.append(sizes)
+            varying = [name for name in sizes if len({each[name] for each in seen}) > 1]
+            if len(seen) == _PLANS_BEFORE_WARNING:
+                warn(
+                    f"{user_line()}: this program is being compiled for the {len(seen)}th time, as"
+                    f" each new value of {' or '.join(map(repr, varying))} needs a plan of its own."
+                    f" With compile(..., dynamic={varying}) they share plans"
+                )
+
+    def _serving(self, exact: Setting) -> Setting:
+        """Return the setting of the plan that serves these exact sizes."""
+        if self._dynamic is None:
+            return exact
+        padded = self._dynamic.applied_to(exact)
+        self._signature.check_fit(exact.sizes)
+        return padded
+
+    def _padded(self, exact: Setting) -> _PaddedCall:
+        padded = self._serving(exact)
+        return _PaddedCall(key_of(padded), padded, self._signature.true_sizes(exact, padded))
 
     def _schedule(self, setting: Setting, targets: Sequence[Target], make: _Planner) -> Schedule:
         """Return the artifact, from the cache if it is there. `cpu` needs the plan itself."""
@@ -133,9 +188,9 @@ class Runner:
     def _targets_of(self, setting: Setting) -> list[Target]:
         return [target_of(self.contexts[0])] if setting.repetition else self.targets
 
-    def _setting_of_call(self, inputs: Inputs, repetition: Repetition | None) -> Setting:
+    def _exact_setting(self, inputs: Inputs, repetition: Repetition | None) -> Setting:
         self._check_open()
-        given = self._shardings(inputs) if len(self.contexts) > 1 and not repetition else ()
+        given = self._given(inputs, repetition)
         stacks = repetition.stacked if repetition else ()
         shapes = {name: x.shape[1:] if name in stacks else x.shape for name, x in inputs.items()}
         return self._setting_of(self._signature.sizes_of(shapes), given, repetition)
@@ -155,8 +210,10 @@ class Runner:
         is_sharded = self._setting.is_sharded or bool(given)
         return replace(self._setting, sizes=sizes, given=dict(given), is_sharded=is_sharded)
 
-    def _shardings(self, inputs: Inputs) -> Shardings:
+    def _given(self, inputs: Inputs, repetition: Repetition | None) -> Shardings:
         """Return how inputs are spread over the contexts. They stay so, unless pins move them."""
+        if len(self.contexts) == 1 or repetition or self._dynamic:
+            return ()
         return tuple(
             (name, data.spread.split or REPLICATED)
             for name, data in inputs.items()

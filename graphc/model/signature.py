@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,10 @@ from graphc.ir.dag import Computation
 from graphc.ir.dims import Dim
 from graphc.ir.site import user_line
 from graphc.ir.types import as_integer
+from graphc.model.dynamic import SizeCheck, TrueSizes
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input
-from graphc.passes.specialize import Repetition
+from graphc.passes.specialize import Repetition, Setting
 from graphc.runtime.array import Array, accepted
 
 Inputs = Mapping[str, Array | np.ndarray]  # of a call, once they are accepted
@@ -44,6 +46,23 @@ class Signature:
     @property
     def names(self) -> list[str]:
         return list(self._dtypes)
+
+    @property
+    def declared_sizes(self) -> set[str]:
+        """The named sizes of the computation, and of all the graph's inputs."""
+        shapes = (value.shape for value in self._declared.values())
+        names = (name for shape in shapes for size in shape for name in dims.names_in(size))
+        return {*self.size_names, *names}
+
+    @functools.cached_property
+    def check_fit(self) -> SizeCheck:
+        return SizeCheck(self.computation)
+
+    def true_sizes(self, exact: Setting, padded: Setting) -> TrueSizes:
+        dag = self.computation.dag
+        inputs = {name: self._declared[name].shape for name in self.names}
+        outputs = (dag[node].type.shape for node in self.computation.outputs)
+        return TrueSizes.of(exact, padded, inputs, outputs)
 
     def accept(self, given: Mapping[str, Any], unneeded: bool = False) -> Inputs:
         """Return the inputs that matter in their declared types; with `unneeded`, all of them."""
@@ -109,10 +128,9 @@ class Signature:
 
     def checked_sizes(self, sizes: Mapping[str, Any]) -> dict[str, int]:
         """Check the named sizes, and return those that the program depends on."""
-        shapes = (value.shape for value in self._declared.values())
-        known = {name for shape in shapes for size in shape for name in dims.names_in(size)}
+        known = self.declared_sizes
         for name, size in sizes.items():
-            if name not in known and name not in self.size_names:
+            if name not in known:
                 raise unknown("size", name, sorted(known))
             if as_integer(size, f"the size {name!r}") < 0:
                 raise Error(f"the size {name!r} cannot be {size}")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -22,7 +23,7 @@ from graphc.ir.dims import Dim, Size
 from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, flatten
 from graphc.ir.op import Kind, Op
-from graphc.ir.scalar import Call, Coordinate, Element, Scalar
+from graphc.ir.scalar import Call, Coordinate, Element, Literal, Scalar
 from graphc.ir.state import Role, StateSpec, check_storable, stable_key
 from graphc.ir.types import Shape, ShapeLike, TensorType, as_shape
 from graphc.ops import elementwise, promotion
@@ -42,7 +43,8 @@ _DIGIT_BITS = 24  # the random bits in a float32 of `uniform`
 class Uniform(Op):
     """Uniform numbers in [0, 1). `passes.effects` gives it its first operand, the stream's state.
 
-    In a scan it draws several times in a call, and its last operand says which draw this is.
+    In a scan it draws several times in a call, and its second operand says which draw this is.
+    Any further ones are the true sizes of the axes from 1 on, if some of those are padded.
     """
 
     name, kind, cost = "uniform", Kind.MAP, 30
@@ -67,8 +69,14 @@ class Uniform(Op):
             raise Error(f"random numbers are floats, not {self.dtype}")
         return TensorType(as_shape(self.shape), self.dtype)
 
-    def reference(self, stream: np.ndarray, turn: Any = 0) -> Any:
-        type_, (key, draws) = self.infer(), (stream + [0, turn]).astype(np.uint64)
+    def reference(self, stream: np.ndarray, turn: Any = 0, *sizes: np.ndarray) -> Any:
+        if sizes:
+            whole = np.zeros(self.infer().extents, self.dtype)
+            shape = (len(whole), *map(int, sizes), *whole.shape[len(sizes) + 1 :])
+            live = Uniform.reference(dataclasses.replace(self, shape=shape), stream, turn)
+            whole[tuple(map(slice, shape))] = live
+            return whole
+        type_, (key, draws) = Uniform.infer(self), (stream + [0, turn]).astype(np.uint64)
         words = philox(key, np.arange(-(-type_.count // self.per_block), dtype=np.uint64), draws)
         bits = words << 32 if self.per_block == 4 else words[:, 0::2] << 32 | words[:, 1::2]
         # As many bits as the type holds exactly, so that nothing rounds up to 1.
@@ -77,13 +85,39 @@ class Uniform(Op):
         return numbers.reshape(-1)[: type_.count].reshape(type_.extents).astype(self.dtype)
 
     def lower(self, at: Element) -> Scalar:
-        offset = flatten(at.position, at.type.extents)
         key, draws = (at.read(0, [Index(offset=field)]) for field in range(2))
         if len(at.operands) > 1:
-            draws = Call(dtypes.INT64, "add", (draws, at.read(1, ())))
-        block = Coordinate(dtypes.INT64, offset // self.per_block)
-        word = Coordinate(dtypes.INT32, offset % self.per_block)
-        return Call(at.type.dtype, "uniform", (key, draws, block, word), takes_type=True)
+            draws = _integers("add", draws, at.read(1, ()))
+        return Call(at.type.dtype, "uniform", (key, draws, *self._place(at)), takes_type=True)
+
+    def _place(self, at: Element) -> tuple[Scalar, Scalar]:
+        """Return the block of random bits that an element comes from, and its word in that."""
+        outer, per_block = max(len(at.operands) - 2, 0), self.per_block
+        first = outer + bool(outer)  # of the axes from which on the offset is static
+        offset, inner = (
+            flatten(at.position[first:], at.type.extents[first:]),
+            math.prod(at.type.extents[first:]),
+        )
+        block: Scalar = Coordinate(dtypes.INT64, offset // per_block)
+        word = Coordinate(dtypes.INT32, offset % per_block)
+        if not outer:
+            return block, word
+        row: Scalar = Coordinate(dtypes.INT64, at.position[0])
+        for axis in range(1, first):
+            row = _integers("multiply", row, at.read(axis + 1, ()))
+            row = _integers("add", row, Coordinate(dtypes.INT64, at.position[axis]))
+        if inner % per_block == 0:
+            return _integers("add", _integers("multiply", row, inner // per_block), block), word
+        place = _integers(
+            "add", _integers("multiply", row, inner), Coordinate(dtypes.INT64, offset)
+        )
+        low = _integers("bitwise_and", place, per_block - 1)
+        block = _integers("bitwise_right_shift", place, per_block.bit_length() - 1)
+        return block, Call(dtypes.INT32, "cast", (low,), takes_type=True)
+
+
+def _integers(function: str, a: Scalar, b: Scalar | int) -> Scalar:
+    return Call(dtypes.INT64, function, (a, Literal(dtypes.INT64, b) if isinstance(b, int) else b))
 
 
 class UniformDigits(Uniform):
@@ -94,8 +128,8 @@ class UniformDigits(Uniform):
     def infer(self, *stream: TensorType) -> TensorType:
         return TensorType(super().infer().shape, dtypes.INT32)
 
-    def reference(self, stream: np.ndarray, turn: Any = 0) -> Any:
-        return (super().reference(stream, turn) * self.scale).astype(dtypes.INT32)
+    def reference(self, stream: np.ndarray, turn: Any = 0, *sizes: np.ndarray) -> Any:
+        return (super().reference(stream, turn, *sizes) * self.scale).astype(dtypes.INT32)
 
 
 def philox(key: Any, low: np.ndarray, high: Any) -> np.ndarray:

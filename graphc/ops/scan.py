@@ -85,7 +85,8 @@ class ScanSlice(Op):
 class Scan(TupleOp):
     """A loop whose operands are the first carries, the next ones, and one step's ys.
 
-    The results are the last carries, and the ys of all the steps.
+    The results are the last carries, and the ys of all the steps. With a dynamic `count`, only
+    the steps at positions below it run, and the others' ys are garbage.
     """
 
     name = "scan"
@@ -93,6 +94,7 @@ class Scan(TupleOp):
     length: Size
     reverse: bool
     carries: int
+    count: Size | None = None
 
     def loops(self, of_operands: frozenset[str]) -> frozenset[str]:
         return of_operands - {self.loop}
@@ -122,12 +124,13 @@ class ScanParts:
     inits: list[Value] = field(default_factory=list)
     nexts: list[Value] = field(default_factory=list)
     ys: list[Value] = field(default_factory=list)
+    count: Size | None = None
 
     @staticmethod
     def of(graph: Builder, op: Scan, operands: Sequence[Value]) -> ScanParts:
         count, values = op.carries, list(operands)
         parts = values[:count], values[count : 2 * count], values[2 * count :]
-        return ScanParts(graph, op.loop, op.length, op.reverse, *parts)
+        return ScanParts(graph, op.loop, op.length, op.reverse, *parts, op.count)
 
     @property
     def around(self) -> frozenset[str]:
@@ -135,7 +138,7 @@ class ScanParts:
         return frozenset[str]().union(*(x.loops for x in self.nexts + self.ys)) - {self.loop}
 
     def emptied(self) -> ScanParts:
-        return ScanParts(self.graph, self.loop, self.length, self.reverse)
+        return ScanParts(self.graph, self.loop, self.length, self.reverse, count=self.count)
 
     def step(self) -> Value:
         return self.graph.apply(ScanStep(self.loop))
@@ -150,7 +153,7 @@ class ScanParts:
 
     def finish(self) -> list[Value]:
         """Add the `Scan` node. Return the last carries, and then the stacked ys."""
-        op = Scan(self.loop, self.length, self.reverse, len(self.inits))
+        op = Scan(self.loop, self.length, self.reverse, len(self.inits), self.count)
         return elements(self.graph.apply(op, *self.inits, *self.nexts, *self.ys))
 
     def number_of(self, value: Value) -> int | None:

@@ -13,6 +13,7 @@ from graphc.ir.op import Op
 from graphc.ops.collective import Shard
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
+from graphc.ops.dynamic import run_time_size
 from graphc.ops.random import STREAM, Uniform, UniformDigits
 from graphc.ops.tracking import Track
 from graphc.passes.rewrite import rewrite
@@ -29,10 +30,10 @@ def attach_streams(computation: Computation) -> Computation:
         if not isinstance(op, Uniform):
             return _compared_as_integers(op, *operands) if op.name in _THRESHOLDS else None
         stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
-        advanced[op.stream] = stream + graph.arange(2) * op.draws  # the key stays
-        return graph.apply(
-            replace(op, stream=""), stream, *operands
-        )  # so that layers share kernels
+        advanced[op.stream] = stream + graph.arange(2) * run_time_size(graph, op.draws)
+        draws = op.draws if isinstance(op.draws, int) else 1
+        # Without its stream's name, so that layers share kernels.
+        return graph.apply(replace(op, stream="", draws=draws), stream, *operands)
 
     if not computation.has(Uniform):
         return computation

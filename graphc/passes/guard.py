@@ -14,6 +14,7 @@ from graphc.ir.state import FAULT_FLAG, stable_key
 from graphc.ops import reduce
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
+from graphc.ops.dynamic import masked_steps
 from graphc.ops.indexing import CheckedIndex, Scatter
 from graphc.ops.passing import where
 from graphc.ops.scan import Scan, ScanParts
@@ -100,5 +101,5 @@ def _report_from(loop: ScanParts, checks: list[tuple[Value, Value]]) -> Value:
     loop.ys += [checks[number][1] for number in inside]
     results = loop.finish()
     for number, failures in zip(reversed(inside), reversed(results), strict=False):
-        checks[number] = checks[number][0], reduce.any(failures)
+        checks[number] = checks[number][0], reduce.any(masked_steps(failures, loop.count))
     return results[0].operands[0]

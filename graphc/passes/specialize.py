@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from graphc.ir import dims
 from graphc.ir.dag import Computation
+from graphc.ir.dims import Size
 from graphc.ir.op import Op
 from graphc.ir.sharding import Sharding
 from graphc.ops.collective import Shard
@@ -17,6 +19,7 @@ from graphc.passes.simplify import simplify
 from graphc.patterns.recognize import recognized
 
 BATCH = "batch"  # the size that parallel="data" splits
+LOOP_STEPS = "steps of the loop"  # a name that no size of a model can have
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,11 @@ class Repetition:
 
     steps: int
     stacked: frozenset[str]
+    is_dynamic: bool = False  # then `steps` is a bound, and each call gives their number
+
+    @property
+    def count(self) -> Size | None:
+        return dims.bounded(LOOP_STEPS, self.steps) if self.is_dynamic else None
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,12 @@ class Setting:
     axes: Mapping[str, int | None] = field(default_factory=dict)  # asked for, of inputs and params
     delivered: Sequence[Sharding] | None = None  # how each output must lie, among processes
     runs_once: bool = False  # so that no work is worth keeping for another call
+    bounds: Mapping[str, int] = field(default_factory=dict)  # of the sizes that are not in `sizes`
+
+    @property
+    def named_sizes(self) -> dict[str, Size]:
+        """What stands in the place of each name."""
+        return {**self.sizes, **{x: dims.bounded(x, most) for x, most in self.bounds.items()}}
 
 
 def specialize(computation: Computation, setting: Setting) -> Computation:
@@ -49,11 +63,12 @@ def specialize(computation: Computation, setting: Setting) -> Computation:
 
     Compositions are recognized here, since they are still as their gradients saw them.
     """
+    sizes = setting.named_sizes
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         if isinstance(op, IsTraining):
             return graph.constant(setting.training)
-        value = graph.apply(op.bound(setting.sizes), *operands)
+        value = graph.apply(op.bound(sizes), *operands)
         # Other values take their split from the inputs, and random ones have none to follow.
         if setting.splits_batch and isinstance(op, Uniform) and BATCH in op.shape:
             return graph.apply(Shard(op.shape.index(BATCH), is_firm=False), value)

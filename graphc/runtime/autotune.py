@@ -72,7 +72,7 @@ def _load(
     codes = (KernelCode([body], number) for number, body in enumerate(bodies))
     functions = {code.name: code.rendered() for code in codes}
     launches = (Launch(Queue(0, MAIN_STREAM), (), (), (), 0, name, spans) for name in functions)
-    only_functions = Artifact((), (), (), {}, {}, (), (), (), {}, {}, (), None, (), functions)
+    only_functions = Artifact.of_functions(functions)
     return context.load([{0: launch} for launch in launches], only_functions)
 
 

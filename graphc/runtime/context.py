@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, Schedule, Span, Step
+from graphc.artifact import MAIN_STREAM, SIZE_PITCH, Schedule, Span, Step
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
@@ -74,6 +74,23 @@ class Buffer:
         return Buffer(self.context, self.address, self.nbytes, self, self.host)
 
 
+class SizesBuffer(Buffer):
+    """A region of dynamic sizes, with the numbers that it holds in one call."""
+
+    __slots__ = ("sizes",)
+
+    def __init__(self, memory: Buffer, sizes: Sequence[int]) -> None:
+        super().__init__(memory.context, memory.address, memory.nbytes, memory, memory.host)
+        self.sizes = sizes
+
+    def fill(self) -> SizesBuffer:
+        """Enqueue the write of its numbers."""
+        table = np.zeros((len(self.sizes), SIZE_PITCH // 8), np.int64)
+        table[:, 0] = self.sizes
+        self.context.write(self, table)
+        return self
+
+
 def buffer_at(span: Span, regions: Sequence[Buffer]) -> Buffer:
     return regions[span.region].view(span.offset, span.nbytes)
 
@@ -134,6 +151,14 @@ class Context(Closing, Public):
     @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:
         """Enqueue a copy of `array`, which may be changed as soon as this returns."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        """Like `upload`, into the front of a buffer that earlier work may still be using."""
+
+    @abstractmethod
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
+        """Enqueue a copy within the context, between matrices whose rows differ in length."""
 
     @abstractmethod
     def download(self, buffer: Buffer) -> np.ndarray:

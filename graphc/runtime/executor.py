@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from graphc.artifact import (
     POSITION_BYTES,
+    SIZE_PITCH,
     Exchange,
     Launch,
     Queue,
@@ -17,7 +18,15 @@ from graphc.artifact import (
     Step,
     Transfer,
 )
-from graphc.runtime.context import Buffer, Context, Event, Launcher, Submission, buffer_at
+from graphc.runtime.context import (
+    Buffer,
+    Context,
+    Event,
+    Launcher,
+    SizesBuffer,
+    Submission,
+    buffer_at,
+)
 from graphc.runtime.ranks.links import Link
 
 
@@ -150,10 +159,22 @@ class _LoadedLoop:
         for to, source in replay.copies:
             copy(buffer_at(to, regions), buffer_at(source, regions), stream)
         window, positions = buffer_at(replay.window, regions), buffer_at(replay.positions, regions)
-        for part, launchers in zip(replay.parts, self._launchers, strict=True):
+        times, last_copies = [part.times for part in replay.parts], replay.copies[:0]
+        if replay.count is not None:
+            size, skips_first, odd_copies = replay.count
+            sizes = regions[size.region]
+            assert isinstance(sizes, SizesBuffer)
+            left = sizes.sizes[size.offset // SIZE_PITCH]
+            start = positions.nbytes - POSITION_BYTES * left if skips_first else 0
+            last_copies = odd_copies if left % 2 else ()
+            for number, part in enumerate(replay.parts):
+                times[number], left = divmod(left, part.iterations)
+        for part, launchers, count in zip(replay.parts, self._launchers, times, strict=True):
             nbytes = POSITION_BYTES * part.iterations
-            for _ in range(part.times):
+            for _ in range(count):
                 copy(window.view(0, nbytes), positions.view(start, nbytes), stream)
                 start += nbytes
                 for launch in launchers:
                     launch(stream, regions)
+        for to, source in last_copies:
+            copy(buffer_at(to, regions), buffer_at(source, regions), stream)

@@ -62,6 +62,16 @@ class HostContext(Context):
         bytes_of(buffer).view(array.dtype).reshape(array.shape)[...] = array
         return buffer
 
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        self.copy(buffer.view(0, array.nbytes), self.upload(array))
+
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
+        def work() -> None:
+            to, data = (bytes_of(each).reshape(rows, -1) for each in (destination, source))
+            to[:, : data.shape[1]] = data[:, : to.shape[1]]
+
+        self.enqueue(lambda: attempt(work, [source], [destination]), MAIN_STREAM)
+
     def download(self, buffer: Buffer) -> np.ndarray:
         return bytes_of(buffer).copy()
 

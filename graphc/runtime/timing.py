@@ -140,6 +140,7 @@ def _with_first_iterations(steps: Sequence[Step]) -> Iterator[Step]:
     """Yield the steps, with each replayed loop's first iteration before the whole loop."""
     for step in steps:
         if isinstance(step, Replay):
-            yield replace(step, waits=(), parts=(Unrolled(1, 1, ()),))  # sets carries, position
+            # This sets the carries and the position.
+            yield replace(step, waits=(), parts=(Unrolled(1, 1, ()),), count=None)
             yield from _with_first_iterations(step.first_iteration)
         yield step

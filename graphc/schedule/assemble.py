@@ -87,6 +87,7 @@ def assemble(
         flags=tuple(results[first_flag:]),
         transform=None,
         transformed=(),
+        sizes=memory.sizes,
         targets=tuple(targets),
         origins=builder.origins,
         predicted_seconds=timeline.seconds,

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from graphc.artifact import Region, Span, Use
+from graphc.artifact import SIZE_PITCH, Region, SizeTable, Span, Use
+from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ops.creation import Constant, Input, State, Transformed
+from graphc.ops.dynamic import RunTimeSize
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
 from graphc.schedule.scratch import Lifetime, pack
@@ -54,6 +57,7 @@ class MemoryMap:
         for number, output in enumerate(zip(computation.outputs, output_contexts, strict=True)):
             self._add_region(Use.OUTPUT, str(number), [PlacedNode(*output)])
         self._pack_constants()
+        self.sizes = self._place_sizes()
         self._share_scratch(timeline)
 
     def _nbytes(self, copy: PlacedNode) -> int:
@@ -78,6 +82,20 @@ class MemoryMap:
             for copy, data in own.items():
                 packed[self.spans[copy].offset :][: data.size] = data
             self.regions.append(Region(Use.CONSTANTS, "constants", context, arena.size))
+
+    def _place_sizes(self) -> SizeTable:
+        """Give each context that reads a dynamic size a region with all of them."""
+        ops = ((copy, self._dag[copy.node].op) for copy in self._users)
+        sizes = {copy: op.size for copy, op in ops if isinstance(op, RunTimeSize)}
+        slots = {size: slot for slot, size in enumerate(dict.fromkeys(sizes.values()))}
+        for context in sorted({copy.context for copy in sizes}):
+            for copy in (copy for copy in sizes if copy.context == context):
+                offset = SIZE_PITCH * slots[sizes[copy]]
+                self.spans[copy] = Span(len(self.regions), offset, self._nbytes(copy))
+            self.regions.append(Region(Use.SIZES, "sizes", context, SIZE_PITCH * len(slots)))
+        rows: dict[tuple[Any, ...], int] = {}
+        results = [dims.fold(size, lambda *row: rows.setdefault(row, len(rows))) for size in slots]
+        return SizeTable(tuple(rows), tuple(results))
 
     def _share_scratch(self, timeline: Timeline) -> None:
         buffers: dict[int, list[Lifetime]] = defaultdict(list)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from graphc.artifact import Launch, Replay, Span, Unrolled
+from graphc.artifact import Launch, Replay, Span, StepCount, Unrolled
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
@@ -50,7 +50,7 @@ class Task:
         return sum(body.config.tiles for body in self.bodies)
 
 
-LoopParts = tuple[tuple[tuple[Span, Span], ...], Span, Span, tuple[Unrolled, ...]]
+LoopParts = tuple[tuple[tuple[Span, Span], ...], Span, Span, tuple[Unrolled, ...], StepCount | None]
 StepMaker = Callable[[Task, Mapping[int, Span]], Launch | Replay]  # given each node's buffer
 
 

@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from graphc.artifact import Use
 from graphc.errors import Error
 from graphc.ir.site import user_line
 from graphc.model.call import explained, spread_of
+from graphc.model.dynamic import TrueSizes
 from graphc.model.program import Program
 from graphc.model.signature import Inputs
 from graphc.model.store import Store
 from graphc.runtime.array import buffers_for
-from graphc.runtime.context import Buffer, Context, NoRoom
+from graphc.runtime.context import Buffer, Context, NoRoom, SizesBuffer
 from graphc.runtime.executor import Executable
 from graphc.runtime.interrupts import entry_point
+from graphc.runtime.padding import padded_buffers
 from graphc.runtime.timing import time_plan
 from graphc.runtime.worker import Worker
 from graphc.schedule.plan import Plan
@@ -35,10 +38,10 @@ def profile(
     """
     if not isinstance(program, Program):
         raise Error(f"{user_line()}: profile takes a program, which graphc.compile makes")
-    plan, accepted = program.plan_of(mapping, inputs)
+    plan, accepted, true = program.plan_of(mapping, inputs)
     contexts = program.contexts[: len(plan.targets)]
     try:
-        regions = _own_regions(plan, contexts, accepted, program.graph.store)
+        regions = _own_regions(plan, contexts, accepted, program.graph.store, true)
         timing = Worker("profiling").shielded(functools.partial(time_plan, plan, contexts, regions))
         _check(plan, regions)
     except NoRoom as lack:
@@ -50,16 +53,27 @@ def profile(
 
 
 def _own_regions(
-    plan: Plan, contexts: Sequence[Context], inputs: Inputs, store: Store
+    plan: Plan,
+    contexts: Sequence[Context],
+    inputs: Inputs,
+    store: Store,
+    true: TrueSizes | None = None,
 ) -> list[Buffer]:
     supplied: dict[int | None, Buffer] = {}
     with store.lock:
-        states = {name: store.read(name) for name in plan.states}
-        for bindings, arrays in ((plan.inputs, inputs), (plan.states, states)):
-            for name, binding in bindings.items():
-                spread = spread_of(binding, contexts)
-                buffers = buffers_for(arrays[name], spread, copy=name in plan.updated)
-                supplied |= zip(binding.regions, buffers, strict=True)
+        for name, binding in plan.inputs.items():
+            extents, spread = true.inputs[name] if true else {}, spread_of(binding, contexts)
+            supplied |= zip(
+                binding.regions, padded_buffers(inputs[name], extents, spread), strict=True
+            )
+        for name, binding in plan.states.items():
+            spread = spread_of(binding, contexts)
+            buffers = buffers_for(store.read(name), spread, copy=name in plan.updated)
+            supplied |= zip(binding.regions, buffers, strict=True)
+    for number, region in enumerate(plan.regions):
+        if true and region.use is Use.SIZES:
+            memory = contexts[region.context].allocate(region.nbytes)
+            supplied[number] = SizesBuffer(memory, plan.sizes.evaluate(true.sizes)).fill()
     if transform := plan.transform:
         regions = _own_regions(transform, contexts, {}, store)
         Executable(transform, contexts).run(regions)

@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--batch", type=int, default=BATCH, help="graphs to a seed")
     parser.add_argument("--shrink", type=int, default=40, help="attempts for each failure")
     parser.add_argument("--seconds", type=float, help="after which no further batch starts")
+    parser.add_argument("--dynamic", action="store_true", help="sizes in every batch, not some")
     options = parser.parse_args()
 
     total, start = Findings(), time.time()
@@ -29,7 +30,8 @@ def main():
         seeds = {}
         for seed, done in enumerate(range(0, options.count, options.batch), options.seed):
             count = min(options.batch, options.count - done)
-            seeds[pool.submit(run_before, deadline, options.on, seed, count, options.shrink)] = seed
+            arguments = options.on, seed, count, options.shrink, options.dynamic
+            seeds[pool.submit(run_before, deadline, *arguments)] = seed
         for batch in as_completed(seeds):
             total += (findings := batch.result())
             for failure in findings.failures:

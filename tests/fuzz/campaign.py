@@ -18,9 +18,9 @@ BATCH = 24  # graphs to a trial
 _FEWEST_FOR_NVCC = 7  # graphs to a program
 
 
-def run_batch(device, seed, count=BATCH, attempts=40):
+def run_batch(device, seed, count=BATCH, attempts=40, is_dynamic=False):
     """Its failures are shrunk, with at most so many attempts for each."""
-    trial = Trial.drawn(rng := random.Random(seed))
+    trial = Trial.drawn(rng := random.Random(seed), is_dynamic)
     texts = [(f"g{n}", text) for n, text in enumerate(draw_scripts(trial, seed, count))]
     # Some things happen only in a small program: one gather anywhere guards every update, and
     # a loop of many parts is never one kernel.

@@ -84,6 +84,7 @@ def _run(device, trial, texts):
             parallel="data" if trial.layout == "data" else None,
             training=trial.training,
             precision=trial.precision,
+            dynamic=trial.dynamic,
         )
         feeds = [_feed(scripts.values(), trial.sizes, call) for call in range(trial.calls)]
         outputs = iter(_stacked_outputs(program, feeds, trial.loops))

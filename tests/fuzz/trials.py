@@ -57,9 +57,10 @@ class Trial:
     engine: str | None = None  # for every product that it can compute
     lowered: tuple[str, ...] = ()
     card: str | None = None  # that `cpu` and the emulator plan for, in place of an H100
+    dynamic: dict[str, int | None] | None = None  # the bounds of the sizes that are
 
     @staticmethod
-    def drawn(rng):
+    def drawn(rng, is_dynamic=False):
         layout = rng.choice([None, None, None, "pins", "data", "hints"])
         trial = Trial(
             sizes={
@@ -78,7 +79,16 @@ class Trial:
         )
         needs_hopper = trial.engine == "WGMMA" or trial.way == "cluster"
         card = random.Random(repr(trial)).choice([None, None, None, *_CARDS])
-        return trial if needs_hopper else replace(trial, card=card)
+        trial = trial if needs_hopper else replace(trial, card=card)
+        return trial.with_bounds(rng) if is_dynamic or rng.random() < 0.25 else trial
+
+    def with_bounds(self, rng):
+        """A size may be 0, 1, or its bound. One with no bound goes in a bucket."""
+        names = rng.choice([["batch", "n"]] * 4 + [["batch"], ["n"], ["batch", "n", "steps"]])
+        sizes = self.sizes | {"steps": self.calls}
+        margins = {name: rng.choice([0, 0, 1, 2, 3, 6, 11, None]) for name in names}
+        bounds = {x: None if n is None else max(sizes[x] + n, 1) for x, n in margins.items()}
+        return replace(self, dynamic=bounds)
 
     def simpler(self):
         """Trials that differ from this one by having one thing less."""
@@ -89,6 +99,7 @@ class Trial:
             {"way": None},
             {"engine": None},
             {"card": None},
+            {"dynamic": None},
         ]
         changes += [{"lowered": tuple(x for x in self.lowered if x != y)} for y in self.lowered]
         return [other for each in changes if (other := replace(self, **each)) != self]

@@ -70,8 +70,12 @@ class Writer:
         shape = [self.size() for _ in range(rank)]
         if shape and self.chance(70 if self.trial.layout == "data" else 15):
             shape[0 if self.chance(80) else -1] = Dim.named(SIZE_NAMES[self.chance(15)])
+        for axis in range(rank if self.trial.dynamic else 0):
+            if self.chance(30):
+                shape[axis] = Dim.named(self.rng.choice(SIZE_NAMES))
         while self.count(shape) > self._room:
-            largest = max(size for size in shape if isinstance(size, int))
+            if (largest := max([0, *(x for x in shape if isinstance(x, int))])) < 4:
+                return tuple(shape[1:])
             shape[shape.index(largest)] = largest // 4
         return tuple(shape)
 

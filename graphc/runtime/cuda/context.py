@@ -109,12 +109,25 @@ class CudaContext(Context):
         return Buffer(self, address, 4, Lease(host, self._spare_signals), host)
 
     def upload(self, array: np.ndarray) -> Buffer:
-        buffer = self.allocate(array.nbytes)
+        self.write(buffer := self.allocate(array.nbytes), array)
+        return buffer
+
+    def write(self, buffer: Buffer, array: np.ndarray) -> None:
         with self._lock:
             own = np.array(array, order="C", copy=self._worker.is_busy or None)
             data = own.reshape(-1).view(np.uint8)
             self._issue(lambda: self._uploads[MAIN_STREAM].upload(buffer.address, data))
-        return buffer
+
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
+        def work() -> None:
+            copy = self._pycuda.Memcpy2D()
+            copy.set_dst_device(destination.address)
+            copy.set_src_device(source.address)
+            copy.dst_pitch, copy.src_pitch = destination.nbytes // rows, source.nbytes // rows
+            copy.width_in_bytes, copy.height = min(copy.dst_pitch, copy.src_pitch), rows
+            copy(self._streams[MAIN_STREAM])
+
+        self._issue(lambda: attempt(work, [source], [destination]))
 
     def download(self, buffer: Buffer) -> np.ndarray:
         with self._download_lock, self._current:

@@ -1,0 +1,1 @@
+"""Dynamic sizes: one plan, made for the bounds, that serves every size below them."""
