@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from graphc.artifact import Use
 from graphc.card import Card
+from graphc.dynamic.limits import true_elements
 from graphc.dynamic.pad import pad
 from graphc.fusion.fuser import fuse
 from graphc.fusion.roots import choose_roots
 from graphc.ir.dag import Computation
 from graphc.kernels.family import LoweringOptions
 from graphc.kernels.registry import family_of, lower
+from graphc.kernels.skipping import skip_dead_tiles
 from graphc.loops.hoist import hoist, hoist_indices
 from graphc.loops.lowering import lower_scans
 from graphc.loops.rewrites import prune_scans, repeat
@@ -82,13 +84,18 @@ def _scheduled(
 ) -> Plan:
     computation = separate_results(lowered)
     computation.verify()
-    return schedule(optimized, fuse(computation, family_of), targets, first_number)
+    fused = fuse(computation, family_of)
+    if optimized.output_shapes is not None:
+        fused = skip_dead_tiles(fused, list(map(true_elements, optimized.output_shapes)), family_of)
+    return schedule(optimized, fused, targets, first_number)
 
 
 def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
     """Run the passes that know nothing of the hardware."""
-    computation = specialize(computation, setting)
+    computation, shapes = specialize(computation, setting), None
     if setting.bounds:
+        is_whole = not (setting.is_sharded or setting.repetition)
+        shapes = [computation.dag[node].type.shape for node in computation.outputs if is_whole]
         computation = pad(computation)
     computation = attach_streams(attach_averages(simplify(computation)))
     if computation.has(Scan):
@@ -105,4 +112,4 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
     computation = drop_hints(computation)
     if computation.has(Scan):
         computation = simplify(prune_scans(computation))
-    return Optimized(computation, faults, sharded)
+    return Optimized(computation, faults, sharded, shapes)

@@ -7,6 +7,7 @@ from graphc.dynamic.padded import Padded, common_layout, fitted, positions
 from graphc.dynamic.rules import padded
 from graphc.ir import dims, dtypes
 from graphc.ir.types import with_axis
+from graphc.ops.collective import materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.dynamic import CheckedDynamicIndex, run_time_size
 from graphc.ops.elementwise import minimum
@@ -94,9 +95,9 @@ def _segment_sum(op: SegmentSum, graph: Builder, keys: Padded, rows: Padded) -> 
     keys = keys.compacted(0)
     rows = rows.relaid(op.axis, keys.layouts[0])
     dead = graph.arange(keys.value.size) | (_LAST_KEY >> op.shift << op.shift)
-    return Padded(
-        graph.apply(op, _with_dead(keys, dead, 0), rows.filled(0, [op.axis])), rows.layouts
-    )
+    stored = materialize(_with_dead(keys, dead, 0))  # as the kernel expects of sorted keys
+    terms = rows.with_value(rows.value).filled(0, [op.axis])
+    return Padded(graph.apply(op, stored, terms), rows.layouts)
 
 
 @padded.register

@@ -107,7 +107,8 @@ def _track(op: Track, graph: Builder, x: Padded, average: Padded, observed: Padd
 
 @padded.register
 def _reduce(op: Reduce, graph: Builder, x: Padded) -> Padded:
-    value = graph.apply(op, x.filled(op.identity(x.value.dtype), op.axis))
+    """Mask even what is zeroed, so that its producer need not write all those zeros."""
+    value = graph.apply(op, x.with_value(x.value).filled(op.identity(x.value.dtype), op.axis))
     layouts = (prefix(1) if axis in op.axis else each for axis, each in enumerate(x.layouts))
     return Padded(value, tuple(layouts), x.repeated.difference(op.axis))
 

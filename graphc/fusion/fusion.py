@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from graphc.fusion.group import FusionGroup
 from graphc.ir.dag import Dag
 from graphc.ir.op import Kind, Op
+
+
+class LiveCount(NamedTuple):
+    """A scalar in memory that says how many positions of every `period` are live."""
+
+    node: int
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,11 +26,13 @@ class Fusion:
     group: FusionGroup
     writes: tuple[int, ...]  # the members that are needed elsewhere
     overwrites: Mapping[int, int]  # a written member -> the source whose memory it takes
+    live: Mapping[str, tuple[LiveCount, ...]] = field(default_factory=dict)  # by its kernel's axes
 
     @cached_property
     def reads(self) -> tuple[int, ...]:
         steps = (self.dag.operands(node)[-1] for node in self.stepped)
-        return tuple(sorted({*self.group.sources, *steps}))
+        counts = (count.node for axis in self.live.values() for count in axis)
+        return tuple(sorted({*self.group.sources, *steps, *counts}))
 
     @cached_property
     def stepped(self) -> tuple[int, ...]:
@@ -66,4 +76,5 @@ class Fusion:
             tuple((str(dag[node].op), *map(local.get, dag.operands(node))) for node in self.nodes),
             tuple(map(local.get, self.group.members)),
             tuple((local[node], local.get(self.overwrites.get(node, -1))) for node in self.writes),
+            *((axis, local[x], period) for axis, own in self.live.items() for x, period in own),
         )

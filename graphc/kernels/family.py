@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, ClassVar
 
 from graphc.card import Card, Speed
+from graphc.dynamic.limits import Limits
+from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.fusion.rule import FusionRule
 from graphc.ir.dag import Computation
@@ -59,6 +61,10 @@ class Family(FusionRule):
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         """Yield the config predicted to be fastest, and then any others that give its bits."""
         raise NotImplementedError
+
+    def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
+        """Return limits on the axes along which the kernel can skip what padding makes dead."""
+        return {}
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         """Yield the ways to be a stage of a persistent kernel. By default every load is awaited."""

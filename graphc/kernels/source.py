@@ -132,7 +132,14 @@ class KernelCode:
         buffers = Buffers({node: parameter.name for node, parameter in own.items()})
         buffers |= {node: buffers[source] for node, source in fusion.overwrites.items()}
         text = templates.render(
-            config.template, config=config, index=index_type(fusion), **config.code(fusion, buffers)
+            config.template,
+            config=config,
+            index=index_type(fusion),
+            live={
+                axis: [(f"*{buffers[node]}", period) for node, period in counts]
+                for axis, counts in fusion.live.items()
+            },
+            **config.code(fusion, buffers),
         )
         return {
             "name": f"{spelling.identifier(body.labels[0])}_k{self._number}_fusion{number}",

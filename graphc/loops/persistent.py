@@ -301,7 +301,7 @@ class _LoopWriter:
             "index": index_type(fusion),
             "parameters": list(parameters.values()),
             "text": templates.render(
-                config.template, config=config, index=index_type(fusion), **code
+                config.template, config=config, index=index_type(fusion), live={}, **code
             ),
             "tiles": config.tiles,
             "blocks": staged.blocks,

@@ -15,7 +15,7 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.sharding import PARTIAL, REPLICATED, Partition, Sharding, Split
-from graphc.ir.types import TensorType
+from graphc.ir.types import Shape, TensorType
 from graphc.ops import collective
 from graphc.ops.collective import Shard, beside, materialize
 from graphc.ops.core import Builder, Value
@@ -50,6 +50,7 @@ class Optimized:
     computation: Computation
     faults: dict[int, str]
     sharded: Sharded | None
+    output_shapes: Sequence[Shape] | None = None  # if it is padded: those that are still known
 
 
 def shard_key(name: str, number: int) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 
 from graphc.artifact import MAIN_STREAM, Artifact, Launch, Queue, Span
 from graphc.fusion.fusion import Fusion
-from graphc.ir import dtypes
+from graphc.ir import dims, dtypes
+from graphc.ir.dag import Node
 from graphc.ir.types import TensorType
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.registry import family_of
 from graphc.kernels.source import DeviceFunction, KernelCode, arguments_of
+from graphc.ops.dynamic import RunTimeSize
 from graphc.runtime.array import duplicate
 from graphc.runtime.autotune_cache import AutotuneCache
 from graphc.runtime.context import Buffer, Context, Launcher
@@ -52,7 +54,7 @@ def measure(
     types = [fusion.dag[node].type for node in nodes]
     written = [number for number, node in enumerate(nodes) if node in changed]
     launchers = _load(bodies, types, context)
-    initial = [context.upload(_random(type_)) for type_ in types]
+    initial = [context.upload(_sample(fusion.dag[node])) for node in nodes]
     times, expected = {}, None
     for config, launch in zip(configs, launchers, strict=True):
         regions = [duplicate(x) if n in written else x for n, x in enumerate(initial)]
@@ -76,8 +78,11 @@ def _load(
     return context.load([{0: launch} for launch in launches], only_functions)
 
 
-def _random(type_: TensorType) -> np.ndarray:
+def _sample(node: Node) -> np.ndarray:
     """Return sample data. Floats are random, since zeros would run faster than real numbers do."""
+    type_ = node.type
+    if isinstance(node.op, RunTimeSize):
+        return np.array([dims.upper_bound(node.op.size)], type_.dtype)
     if type_.dtype not in dtypes.FLOATS:
         return np.zeros(type_.count, type_.dtype)
     sample = np.random.default_rng(0).standard_normal(min(type_.count, _SAMPLE + 1))

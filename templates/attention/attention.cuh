@@ -23,6 +23,11 @@ template <typename Vector> constexpr int mask_width = sizeof(Vector) / sizeof(Ve
 
 GC_INLINE bool any_lane(bool vote) { return __ballot_sync(~0u, vote); }
 
+// How many sequences, owned rows, and queries that stream past owned keys are more than padding.
+struct LiveExtents {
+  int64_t batch, owned, streamed;
+};
+
 // The rows that a block owns, and its steps through the streamed ones. With grouped-query attention,
 // keys meet all the `group` heads that share them.
 template <int Batch, int HeadsQ, int HeadsK, int SeqlenQ, int SeqlenK, bool Causal, Owns Own, int BlockM, int BlockN>
@@ -50,16 +55,17 @@ struct WorkTile {
   // The tile scheduler: visits a block's work tiles, the longest first. With `Pairs`, each is followed
   // by as short a one, which evens out the work under a causal mask.
   template <int Blocks, bool Pairs, typename Length, typename Visit>
-  static GC_INLINE void for_each(int block, Length length, Visit visit) {
-    constexpr int heads = owns_keys ? HeadsK : HeadsQ, tiles = ((owns_keys ? SeqlenK : SeqlenQ) + BlockM - 1) / BlockM;
-    constexpr int members = 1 + Pairs, units = (tiles + Pairs) / members;
+  static GC_INLINE void for_each(int block, LiveExtents live, Length length, Visit visit) {
+    constexpr int heads = owns_keys ? HeadsK : HeadsQ, members = 1 + Pairs;
+    const int batches = minimum<int64_t>(live.batch, Batch), queries = minimum<int64_t>(live.streamed, SeqlenQ);
+    const int tiles = (int(minimum<int64_t>(live.owned, owns_keys ? SeqlenK : SeqlenQ)) + BlockM - 1) / BlockM, units = (tiles + Pairs) / members;
 #pragma unroll 1
-    for (int n = 0, unit; (unit = block + n / members * Blocks) < Batch * heads * units; ++n) {
+    for (int n = 0, unit; (unit = block + n / members * Blocks) < batches * heads * units; ++n) {
       const int own = unit % units, rank = n % members ? tiles - 1 - own : own, batch = unit / units / heads;
       if (n % members && rank == own) continue;
       const int first = (owns_keys ? rank : tiles - 1 - rank) * BlockM, seen = minimum(length(batch)[0], SeqlenK);
       const int begin = owns_keys && Causal ? first / BlockN * BlockN : 0;
-      const int end = owns_keys ? (first < seen ? SeqlenQ : 0) : Causal ? minimum(seen, first + BlockM) : seen;
+      const int end = owns_keys ? (first < seen ? queries : 0) : Causal ? minimum(seen, first + BlockM) : seen;
       visit(WorkTile{batch, unit / units % heads, first, seen, begin, (maximum(end - begin, 0) + BlockN - 1) / BlockN});
     }
   }

@@ -22,11 +22,11 @@ struct TileCoord {
 
 // Threadblock rasterization: tiles are numbered down the columns of `group_m` rows at a time, so that
 // those which run together cover a square, and find each other's operands in L2.
-template <int64_t TilesM, int64_t TilesN, typename Index>
-GC_INLINE TileCoord<Index> rasterize(Index tile) {
-  constexpr Index group_m = TilesM < 16 ? TilesM : 16, last = TilesM % group_m ? TilesM % group_m : group_m;
-  const Index first = tile / Index(group_m * TilesN) * group_m, within = tile - first * Index(TilesN);
-  if (first + group_m > TilesM) return {first + within % last, within / last};
+template <typename Index>
+GC_INLINE TileCoord<Index> rasterize(Index tile, Index tiles_m, Index tiles_n) {
+  const Index group_m = tiles_m < 16 ? tiles_m : 16, last = tiles_m % group_m ? tiles_m % group_m : group_m;
+  const Index first = tile / (group_m * tiles_n) * group_m, within = tile - first * tiles_n;
+  if (first + group_m > tiles_m) return {first + within % last, within / last};
   return {first + within % group_m, within / group_m};
 }
 

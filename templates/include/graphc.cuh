@@ -3,6 +3,7 @@
 
 #include "gelu.cuh"
 #include "math.cuh"
+#include "padding.cuh"
 #include "random.cuh"
 #include "thread_group.cuh"
 #include "tf32.cuh"

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from graphc.card import Card, Speed
+from graphc.dynamic.limits import Limits
+from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.kernels.attention.config import AttentionConfig
+from graphc.kernels.attention.liveness import live_tiles
 from graphc.kernels.attention.lowering import FlashAttention, tile_attention
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, LoweringOptions, Unit
@@ -50,6 +53,9 @@ class AttentionFamily(Family):
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         yield AttentionConfig.of(fusion, card)
+
+    def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
+        return live_tiles(fusion, facts)
 
     def compute_seconds(self, fusion: Fusion, speed: Speed) -> float:
         ((unit, count),), card = self.multiply_adds(fusion), speed.card

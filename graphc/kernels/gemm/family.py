@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from graphc.card import Card, Speed
+from graphc.dynamic.limits import Limits
+from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.fusion.group import FusionGroup
 from graphc.ir import dtypes
@@ -18,6 +20,7 @@ from graphc.kernels.gemm import lowering, tiles
 from graphc.kernels.gemm.direct import DirectConfig, is_fixed
 from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.gates import cut_sliced_products
+from graphc.kernels.gemm.liveness import live_rows_and_steps
 from graphc.kernels.gemm.merging import merge_products
 from graphc.kernels.gemm.ops import Engine, Gemm
 from graphc.kernels.gemm.padding import pad_odd_rows
@@ -82,6 +85,9 @@ class GemmFamily(Family):
         for tile in tiles.candidates(problem, card):
             if tile != best and tile.order == best.order:
                 yield config.of(fusion, tile, card)
+
+    def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
+        return live_rows_and_steps(fusion, facts)
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         for tile in tiles.candidates(GemmProblem.of(fusion), budget.card):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from graphc.card import Card
+from graphc.dynamic.limits import Limits
+from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.fusion.group import FusionGroup
 from graphc.ir.dag import Dag
@@ -28,6 +30,9 @@ class PointwiseFamily(Family):
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         yield TransposeConfig.choose(fusion) or MapConfig.choose(fusion)
+
+    def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
+        return {"element": facts.of_writes(fusion.writes)}
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         config = MapConfig.choose(fusion, budget.blocks * THREADS)

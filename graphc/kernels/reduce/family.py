@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from graphc.card import Card
+from graphc.dynamic.limits import Limits
+from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.fusion.group import FusionGroup
 from graphc.ir.dag import Computation, Dag
@@ -13,6 +15,7 @@ from graphc.kernels.config import THREADS, WARP, KernelConfig, dividing, widest_
 from graphc.kernels.family import Family, LoweringOptions
 from graphc.kernels.reduce.config import ReduceConfig
 from graphc.kernels.reduce.cumsum import CumsumConfig
+from graphc.kernels.reduce.liveness import live_rows_and_terms
 from graphc.kernels.reduce.split import split_long_sums
 from graphc.kernels.reduce.statistics import share_passes
 from graphc.kernels.stages import (
@@ -48,6 +51,9 @@ class ReduceFamily(Family):
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         shape = fusion.group.reduce_shape
         yield ReduceConfig.choose(fusion, shape, card) if shape else CumsumConfig.choose(fusion)
+
+    def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
+        return live_rows_and_terms(fusion, facts)
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         if (shape := fusion.group.reduce_shape) is None:
