@@ -22,20 +22,22 @@ from benchmarks.turns import take_turn
 _CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def first_call(model: str) -> Comparison:
+def first_call(model: str, is_warm: bool = False) -> Comparison:
     take_turn()
-    ours, theirs = (_in_fresh_process(f"{side}_{model}") for side in ("our", "torch"))
+    ours, theirs = (in_fresh_process(__name__, f"{x}_{model}", is_warm) for x in ("our", "torch"))
     return Comparison(model, ours, {"torch.compile": theirs})
 
 
-def _in_fresh_process(function: str) -> float:
+def in_fresh_process(module: str, argument: str, is_warm: bool = False) -> float:
+    """Return the seconds that a module prints. Caches are empty, or as one such run left them."""
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {name: os.path.join(empty, name) for name in _CACHES}
-        command = [sys.executable, "-m", "benchmarks.first_call", function]
-        return float(subprocess.check_output(command, env=environment).split()[-1])
+        command = [sys.executable, "-m", module, argument]
+        outputs = [subprocess.check_output(command, env=environment) for _ in range(1 + is_warm)]
+    return float(outputs[-1].split()[-1])
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def wall_seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -43,7 +45,7 @@ def _seconds(call: Callable[[], object]) -> float:
 
 def our_mlp() -> float:
     x, target = (graphc.array(np.ones((128, n), np.float32), on=GPU).sync() for n in (784, 1))
-    return _seconds(lambda: models.mlp_step(GPU)(x=x, target=target).sync())
+    return wall_seconds(lambda: models.mlp_step(GPU)(x=x, target=target).sync())
 
 
 def torch_mlp() -> float:
@@ -57,14 +59,14 @@ def torch_mlp() -> float:
     step()
     compiled = torch.compile(step)
     torch.cuda.synchronize()
-    return _seconds(lambda: (compiled(), torch.cuda.synchronize()))
+    return wall_seconds(lambda: (compiled(), torch.cuda.synchronize()))
 
 
 def our_gpt2() -> float:
     """With building the model and drawing its weights, which the peer has done beforehand."""
     tokens = graphc.array(np.ones((8, 1024), np.int32), on=GPU).sync()
     inputs = {"tokens": tokens, "targets": tokens}
-    return _seconds(lambda: models.gpt2_step(GPU, models.GPT2_124M, 8, 1024)(inputs).sync())
+    return wall_seconds(lambda: models.gpt2_step(GPU, models.GPT2_124M, 8, 1024)(inputs).sync())
 
 
 def torch_gpt2() -> float:
@@ -76,7 +78,7 @@ def torch_gpt2() -> float:
     weights = models.gpt2_step("cpu", models.GPT2_124M, 8, 1024).graph
     torch_step(models.GPT2_124M, weights, tokens, tokens, compiles=False)().item()
     step = torch_step(models.GPT2_124M, weights, tokens, tokens, compiles=True)
-    return _seconds(lambda: step().item())
+    return wall_seconds(lambda: step().item())
 
 
 if __name__ == "__main__":

@@ -92,5 +92,10 @@ WORKLOADS = {
     ),
     "llama_decode_1": Workload("decoding.decoding", [(1,)], []),
     "llama_decode_16": Workload("decoding.decoding", [(16,)], [(5,)]),
+    "ragged_epoch": Workload("ragged.ragged_epoch", [("first",), ("later",)], []),
+    "padded_encoder": Workload("ragged.padded_encoder", [()], []),
+    "padded_gpt2": Workload(
+        "ragged.padded_gpt2", [(time, 1024) for time in (1024, 777, 300)], [(130, 512), (500, 640)]
+    ),
     "call_overhead": Workload("overhead.call_overhead", [(1024,)], []),
 }
