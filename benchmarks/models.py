@@ -118,7 +118,9 @@ def attention(on: Any, shape: tuple[int, ...], with_gradients: bool) -> graphc.P
     return graphc.compile(gradients if with_gradients else [y], on=on)
 
 
-def gpt2_step(on: Any, model: GPT2, batch: int, time: int | str, rate: float = 1e-3, **options: Any) -> graphc.Program:
+def gpt2_step(
+    on: Any, model: GPT2, batch: int, time: int | str, rate: float = 1e-3, **options: Any
+) -> graphc.Program:
     _, loss = model.logits_and_loss(graphc.Graph(), (batch, time))
     updates = optim.AdamW(rate).minimize(loss)
     return graphc.compile(loss, updates=updates, on=on, precision="bfloat16", **options)

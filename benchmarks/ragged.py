@@ -24,7 +24,10 @@ BATCHES = [replace(ENCODER, time=time).data() for time in LENGTHS]
 
 def encoder_step(on: Any, time: int | str, **options: Any) -> graphc.Program:
     g = graphc.Graph()
-    tokens, labels = g.input("tokens", ("batch", time), "int32"), g.input("labels", ("batch",), "int32")
+    tokens, labels = (
+        g.input("tokens", ("batch", time), "int32"),
+        g.input("labels", ("batch",), "int32"),
+    )
     loss = ENCODER.loss(GraphcLayers(), tokens, labels)
     updates = optim.AdamW(LEARNING_RATE).minimize(loss)
     return graphc.compile(loss, updates=updates, on=on, precision="bfloat16", **options)

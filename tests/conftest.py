@@ -39,7 +39,8 @@ def few_modules():
             return balanced(codes)
 
     balanced, is_crowded = compiler._balanced, "PYTEST_XDIST_WORKER" in os.environ
-    with mock.patch.object(compiler, "_balanced", batches if is_crowded else balanced):
+    crowded = {"_balanced": batches, "_MOST_AHEAD": 0} if is_crowded else {"_balanced": balanced}
+    with mock.patch.multiple(compiler, **crowded):
         yield
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphc.dynamic.layout import (
     AxisLayout,
@@ -71,6 +72,8 @@ def _broadcast(op: Broadcast, graph: Builder, x: Padded) -> Padded:
 def _narrow(op: Narrow, graph: Builder, x: Padded) -> Padded:
     x, axis, layout = x.compacted(op.axis), op.axis, prefix(op.size)
     wanted = extent_of(layout)
+    if is_static(layout):  # the mask tells `liveness` that no padding is picked
+        x = replace(x, value=x.filled(0, [axis]))
     if isinstance(op.start, int):
         count = min(wanted, _room(op.start, op.step, x.value.type.extents[axis]))
         value = fitted(narrow(x.value, axis, op.start * bool(count), count, op.step), axis, wanted)

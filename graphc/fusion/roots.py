@@ -45,7 +45,8 @@ class _Expression:
             return _Expression({**terms, node: (op.cost, size)}, sources, has_moves)
         cost, size = sum(each.cost for each in inner), sum(each.size for each in inner)
         own = op.cost + cost, op.expression_size(*_types(dag, node)) + size
-        return _Expression({node: own}, sources, has_moves or not op.is_broadcast)
+        of_scalars = inner and all(type_.count == 1 for type_ in _types(dag, node))
+        return _Expression({node: own}, sources, has_moves or not (op.is_broadcast or of_scalars))
 
 
 def choose_roots(computation: Computation) -> list[int]:

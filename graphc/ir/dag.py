@@ -48,15 +48,18 @@ class Dag:
             self._taken = fresh.stop
         return self._graph
 
-    def add(self, op: Op, operands: Sequence[int], site: Site) -> int:
-        types, loops = [], _NO_LOOPS
+    def add(
+        self, op: Op, operands: Sequence[int], site: Site, type_: TensorType | None = None
+    ) -> int:
+        """Add a node. Its type is inferred, unless the caller knows it."""
+        nodes, loops = self._nodes, _NO_LOOPS
         for operand in operands:
-            types.append((node := self._nodes[operand]).type)
-            if node.loops:
-                loops |= node.loops
-        self._operands[len(self._nodes) :] = [list(operands)]  # over what an interrupt has left
-        self._nodes.append(Node(op, op.infer(*types), site, op.loops(loops)))
-        return len(self._nodes) - 1
+            if own := nodes[operand].loops:
+                loops |= own
+        type_ = type_ or op.infer(*[nodes[operand].type for operand in operands])
+        self._operands[len(nodes) :] = [list(operands)]  # over what an interrupt has left
+        nodes.append(Node(op, type_, site, op.loops(loops)))
+        return len(nodes) - 1
 
     def replace_op(self, node: int, op: Op) -> None:
         self._nodes[node] = self[node]._replace(op=op)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -35,7 +36,7 @@ class TensorType:
         """The shape as plain numbers, for the passes that run after named sizes are bound."""
         return self.shape  # type: ignore[return-value]
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.extents)
 

@@ -63,6 +63,7 @@ class KernelCode:
         self.name = f"{spelling.identifier(' '.join(itertools.islice(labels, 3)))}_k{number}"
         self.argument_count = len(arguments_of(bodies))
         self.blocks = sum(body.config.tiles for body in bodies)
+        self.expansion = max(body.config.expansion for body in bodies)
         self.threads = bodies[0].config.threads
         wishes = (body.config.resident_blocks for body in bodies)
         self.resident_blocks = min(filter(None, wishes), default=None)
@@ -102,7 +103,7 @@ class KernelCode:
             starts_early=self.starts_early,
             argument_count=self.argument_count,
             tensor_maps=tuple(self.tensor_maps),
-            effort=len(self.source) * max(body.config.expansion for body in self._bodies),
+            effort=len(self.source) * self.expansion,
             has_user_code=self.has_user_code,
         )
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from graphc.artifact import Binding, Schedule, Use
 from graphc.errors import Error, byte_count
@@ -83,10 +86,15 @@ class LoadedPlan:
 
         self._plan, self._replan, self._contexts, self._store = plan, replan, contexts, store
         compiles = any(context.runs_cuda for context in contexts) and link is None
-        store.draw_ahead(plan.state_names if compiles else ())
+        states = {name: resolved(binding) for name, binding in plan.states.items()}
         transform, self._transform = plan.transform, None
         # Both wait for nvcc, so they are loaded side by side.
         other = transform and Worker("loading").submit(lambda: Executable(transform, contexts))
+        if executable is None and compiles:
+            loading = Worker("loading").submit(lambda: Executable(plan, contexts))
+            with suppress(NoRoom):  # the call will explain it
+                store.initialize({name: spread for name, (_, spread) in states.items()})
+            executable = loading.result()
         self._executable = executable or Worker("loading").shielded(
             lambda: Executable(plan, contexts, link)
         )
@@ -95,10 +103,10 @@ class LoadedPlan:
         self._slots = [
             store.transformed.slot(contexts[0], plan.regions[n].key) for n in plan.transformed
         ]
+        self._only = contexts[0] if len(contexts) == 1 else None
         # Unguarded updates may not start until the earlier calls are known to be sound.
         self._must_wait = bool(plan.updated) and not plan.faults
         self._inputs = [(name, *resolved(binding)) for name, binding in plan.inputs.items()]
-        states = {name: resolved(binding) for name, binding in plan.states.items()}
         updated = set(plan.updated)
         self._needs = StateNeeds([(name, x, name in updated) for name, (_, x) in states.items()])
         self._states = [number for numbers, _ in states.values() for number in numbers]
@@ -135,7 +143,8 @@ class LoadedPlan:
         except NoRoom as lack:
             scratch.clear()
             raise explained(lack, self._replan(), self._contexts) from None
-        store.transformed.forget(self._plan.updated)
+        if self._plan.updated:
+            store.transformed.forget(self._plan.updated)
         if executable.is_one_launch:
             events = executable.run(regions)
         else:
@@ -147,6 +156,10 @@ class LoadedPlan:
             check = store.faults.follow(flag, events[signal_on])
         results = []
         for shards, dtype, split in self._outputs:
+            if len(shards) == 1:
+                number, on, shape = shards[0]
+                results.append(Array(regions[number], shape, dtype, events[on], check))
+                continue
             arrays = [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards]
             results.append(joined(arrays, split))
         return list(map(trimmed, results, true.outputs)) if true else results
@@ -159,15 +172,7 @@ class LoadedPlan:
         if self._transform:
             for number, buffer in zip(self._plan.transformed, self._transformed(), strict=True):
                 regions[number] = buffer
-        for name, numbers, spread in self._inputs:
-            data = inputs[name]
-            own = (
-                padded_buffers(data, true.inputs[name], spread)
-                if true
-                else buffers_for(data, spread)
-            )
-            for number, buffer in zip(numbers, own, strict=True):
-                regions[number] = buffer
+        self._gather_inputs(inputs, regions, true)
         for number, context, nbytes in self._fresh:
             regions[number] = context.allocate(nbytes)
         for number, context, nbytes in self._scratch:
@@ -180,6 +185,26 @@ class LoadedPlan:
                 regions[number] = buffer
             store.home = self._contexts
         return regions
+
+    def _gather_inputs(self, inputs: Inputs, regions: list[Any], true: TrueSizes | None) -> None:
+        only, on_host = self._only, {}
+        for name, numbers, spread in self._inputs:
+            data = inputs[name]
+            if true:
+                own = padded_buffers(data, true.inputs[name], spread)
+            elif only and type(data) is np.ndarray:
+                on_host[numbers[0]] = data
+                continue
+            elif type(data) is Array and data.buffer.context is only and data.buffer.is_aligned:
+                regions[numbers[0]] = data.buffer
+                continue
+            else:
+                own = buffers_for(data, spread)
+            for number, buffer in zip(numbers, own, strict=True):
+                regions[number] = buffer
+        if only and on_host:
+            for number, buffer in zip(on_host, only.upload_all([*on_host.values()]), strict=True):
+                regions[number] = buffer
 
     def _write_sizes(self, sizes: Mapping[str, int]) -> None:
         """Write over the last call's sizes, so that no kernel's arguments change."""

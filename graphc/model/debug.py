@@ -26,7 +26,7 @@ class NanFound(Error):
 class DebugRunner(Runner):
     """Looks for NaNs after every call. It has the usual kernels, and so gives the usual bits."""
 
-    _compiles_loops = False
+    _compiles_loops = _repeats_calls = False
 
     def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
         if repetition:

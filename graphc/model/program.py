@@ -88,7 +88,12 @@ class Program(Closing, Public):
     @entry_point
     def __call__(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> Any:
         """Enqueue one run, and return its results as `Array`s in the structure of the outputs."""
-        return self._rebuild(iter(self._runner.run(self._accept(mapping, inputs))))
+        results = None
+        if mapping is None or (type(mapping) is dict and not inputs):
+            results = self._runner.run_again(inputs if mapping is None else mapping)
+        if results is None:
+            results = self._runner.run(self._accept(mapping, inputs))
+        return self._rebuild(iter(results))
 
     @entry_point
     def loop(self, mapping: Mapping[str, Any] | int | None = None, /, **inputs: Any) -> Any:

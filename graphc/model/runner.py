@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphc.artifact import Schedule
 from graphc.errors import Error
+from graphc.ir.dtypes import DType
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line, warn
 from graphc.model.call import LoadedPlan, ScratchPool
@@ -25,11 +28,13 @@ from graphc.runtime.context import Context
 from graphc.runtime.progress import shown_as
 from graphc.runtime.stacking import stacked
 from graphc.runtime.targets import target_of
+from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
 
 Shardings = tuple[tuple[str, Sharding], ...]  # of the inputs that are spread already
 _Planner = Callable[[Setting, Sequence[Target]], Plan]
+_PLAIN = Array, np.ndarray
 _SHAPES_KEPT = 4096
 _PLANS_BEFORE_WARNING = 5
 
@@ -40,10 +45,17 @@ class _PaddedCall(NamedTuple):
     true: TrueSizes
 
 
+class _LastCall(NamedTuple):
+    types: list[tuple[str, tuple[int, ...], DType]]  # of the inputs, by name
+    loaded: LoadedPlan
+    true: TrueSizes | None
+
+
 class Runner:
     """Plans, loads and runs a program on the contexts of one process."""
 
     _compiles_loops = True  # or else each step of `loop` is a call of its own
+    _repeats_calls = True  # or else each goes through `run`
 
     def __init__(
         self,
@@ -58,28 +70,44 @@ class Runner:
         self._plans, self._loaded = PlanCache(), LruCache[LoadedPlan]()
         self._dynamic, self._padded_calls = dynamic, LruCache[_PaddedCall](_SHAPES_KEPT)
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
+        self._last: _LastCall | None = None
         self._scratch, self._is_closed = ScratchPool(), False
 
     @property
     def targets(self) -> list[Target]:
         return list(map(target_of, self.contexts))
 
+    def run_again(self, given: Mapping[str, Any]) -> list[Array] | None:
+        """Enqueue a call whose inputs are just like the last one's, and so need no other checks."""
+        with self._store.lock:
+            if (last := self._last) is None or len(given) != len(last.types):
+                return None
+            for name, shape, dtype in last.types:
+                data: Any = given.get(name)
+                if type(data) not in _PLAIN or data.shape != shape or data.dtype != dtype:
+                    return None
+            return last.loaded.run(given, self._scratch, last.true)
+
     def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
         """Enqueue one call, which with a `repetition` is a whole loop."""
         shapes = tuple([(name, data.shape) for name, data in inputs.items()])
         with self._store.lock:
+            self._last, true = None, None
             if self._dynamic:
                 key, setting, true = self._padded_calls.lookup(
                     (shapes, repetition),
                     lambda: self._padded(self._exact_setting(inputs, repetition)),
                 )
                 loaded = self._loaded.lookup(key, lambda: self._load(setting))
-                return loaded.run(inputs, self._scratch, true)
-            key = shapes, self._given(inputs, repetition), repetition
-            loaded = self._loaded.lookup(
-                key, lambda: self._load(self._exact_setting(inputs, repetition))
-            )
-            return loaded.run(inputs, self._scratch)
+            else:
+                key = shapes, self._given(inputs, repetition), repetition
+                loaded = self._loaded.lookup(
+                    key, lambda: self._load(self._exact_setting(inputs, repetition))
+                )
+            if self._repeats_calls and len(self.contexts) == 1 and repetition is None:
+                types = [(name, data.shape, data.dtype) for name, data in inputs.items()]
+                self._last = _LastCall(types, loaded, true)
+            return loaded.run(inputs, self._scratch, true)
 
     def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
         """Enqueue a loop, as one call if it can be. Returns the results, stacked."""
@@ -124,11 +152,13 @@ class Runner:
             self._autotune(self.plan(sizes))
             self._plans.clear()
             self._loaded.clear()
+            self._last = None
 
     def close(self) -> None:
         with self._store.lock:
             self._is_closed = True
             self._loaded.clear()
+            self._last = None
             self._scratch.clear()
             for context in self.contexts:
                 context.trim()
@@ -141,9 +171,29 @@ class Runner:
         self._check_open()
         self._note_sizes(setting.sizes)
         targets = self._targets_of(setting)
-        schedule = self._schedule(setting, targets, self._plan)
+        self._draw_ahead(targets)
+        schedule = self._schedule(setting, targets, self._plan_and_start_compiling)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
         return LoadedPlan(schedule, self.contexts[: len(targets)], self._store, replan)
+
+    def _draw_ahead(self, targets: Sequence[Target]) -> None:
+        """Start on the initial values, unless they are so large that the plan will be refused."""
+        store, names = self._store, self._signature.state_names
+        nbytes = sum(store.variables[name].type.nbytes for name in names)
+        if self.contexts[0].runs_cuda and nbytes <= sum(x.memory_limit or 0 for x in targets):
+            store.draw_ahead(names)
+
+    def _plan_and_start_compiling(self, setting: Setting, targets: Sequence[Target]) -> Plan:
+        """Write the kernels that take longest first, so that nvcc has them while the rest are."""
+        plan = self._plan(setting, targets)
+
+        def start() -> None:
+            for code in sorted(plan.codes, key=lambda code: -code.expansion):
+                self.contexts[0].compile_ahead(code.rendered())
+
+        if self.contexts[0].runs_cuda and len({target.card.arch for target in targets}) == 1:
+            Worker("rendering").shielded(start)
+        return plan
 
     def _note_sizes(self, sizes: Mapping[str, int]) -> None:
         """Warn once, if exact plans keep being made."""

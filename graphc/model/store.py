@@ -92,11 +92,17 @@ class Store:
         return self._bound[needs]
 
     def draw_ahead(self, names: Iterable[str]) -> None:
-        """Start to draw the initial values that are still missing, while nvcc is waited for."""
+        """Start to draw the initial values that are still missing, while a plan is made."""
         worker = Worker("drawing", most_pending=sys.maxsize)
         for name in names:
             if name not in self._held and name not in self._drawn:
                 self._drawn[name] = worker.submit(self.variables[name].initial)
+
+    def initialize(self, spreads: Mapping[str, Spread]) -> None:
+        """Put state that has no value yet where it will be needed, while nvcc is waited for."""
+        for name, spread in () if self.replicas else spreads.items():
+            if name not in self._held:
+                self._hold(name, self._initial(name), spread)
 
     @shown_as("setting up the params")
     def _bind_all(self, needs: StateNeeds) -> list[Buffer]:

@@ -350,9 +350,13 @@ class Builder:
 
     def apply(self, op: Op, *operands: Value) -> Value:
         """Add a node that applies `op` to `operands`, and return its value."""
+        return self.add(op, operands, None)
+
+    def add(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+        """Like `apply`, for a pass that may know the type, and so saves inferring it."""
         site = self.site or Site(op.name, user_line())
         site = site if self._pin is None else site.on(self._pin)
-        node = self.dag.add(op, [operand.node for operand in operands], site)
+        node = self.dag.add(op, [operand.node for operand in operands], site, type_)
         while len(self.values) <= node:  # an interrupt may have left an earlier node without one
             self.values.append(Value(self, len(self.values)))
         return self.values[node]

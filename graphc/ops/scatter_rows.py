@@ -81,6 +81,9 @@ class SegmentSum(Op):
     def shard(self, slot: int, split: Split, *_: TensorType) -> Partition | None:
         return Partition((REPLICATED, split), split) if slot and split.axis != self.axis else None
 
+    def rereads(self, slot: int) -> bool:
+        return slot == 0
+
     def _sums(self, keys: np.ndarray, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         ordered = rows.swapaxes(0, self.axis)[keys & (1 << self.shift) - 1]
         wide = dtypes.FLOAT64 if rows.dtype == dtypes.FLOAT32 else rows.dtype
@@ -130,7 +133,7 @@ class RowSum(SegmentSum):
         return None
 
     def rereads(self, slot: int) -> bool:
-        return slot == (3 if self.chunk else 2)
+        return slot in (0, 3 if self.chunk else 2)
 
     def regenerated(self, operands: Sequence[int]) -> Sequence[int]:
         """Each of the rows is read here or by the `ChunkSum`, and never by both."""

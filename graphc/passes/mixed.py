@@ -32,7 +32,9 @@ def mix_precision(computation: Computation, default: str) -> Computation:
     products = narrowed - tuples | {x for x in live if not tuples.isdisjoint(dag.operands(x))}
     rounded = _to_round(dag, live, narrowed, products)
 
-    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value:
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        if not (node in narrowed or node in rounded or node in products):
+            return None
         op = dag[node].op
         if node in narrowed:
             operands = [_narrowed(x) if op.rereads(slot) else x for slot, x in enumerate(operands)]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from graphc.ir.dag import Computation
 from graphc.ir.op import Kind, Op
 from graphc.ir.site import Site
+from graphc.ir.types import TensorType
 from graphc.ops.core import Builder, Value
 from graphc.ops.tuples import GetTupleElement
 
@@ -38,15 +39,15 @@ class CseBuilder(Builder):
         super().__init__()
         self._existing: dict[tuple[Any, ...], Value] = {}
 
-    def apply(self, op: Op, *operands: Value) -> Value:
-        pin = None if op.kind is Kind.STORED or self.site is None else self.site.context
+    def add(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+        pin = None if self.site is None or op.kind is Kind.STORED else self.site.context
         key = (op.text, pin, *[operand.node for operand in operands])
-        if key not in self._existing:
-            self._existing[key] = self.make(op, operands)
-        return self._existing[key]
+        if (value := self._existing.get(key)) is None:
+            value = self._existing[key] = self.make(op, operands, type_)
+        return value
 
-    def make(self, op: Op, operands: Sequence[Value]) -> Value:
-        return super().apply(op, *operands)
+    def make(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+        return super().add(op, operands, type_)
 
 
 def rewrite(
@@ -73,14 +74,21 @@ def rewrite_nodes(
     """Like `rewrite`, for a rule that looks at the old node. What `first` needs is copied first."""
     graph, dag = Builder() if into is None else into, computation.dag
     copies: dict[int, Any] = {}
+    retyped = set[int]()  # the nodes whose copies have other types
     for node in dict.fromkeys(dag.needed_by(first) + computation.live_nodes()):
-        (op, _, site, _), operands = dag[node], [copies[x] for x in dag.operands(node)]
+        (op, type_, site, _), sources = dag[node], dag.operands(node)
+        operands = [copies[x] for x in sources]
         if isinstance(op, GetTupleElement) and not isinstance(operands[0], Value):
-            copies[node] = operands[0][op.number]
-            continue
-        with graph.building(site if pins is None else site.on(pins.get(site.context)), operands):
-            replacement = rule(graph, node, operands)
-            copies[node] = graph.apply(op, *operands) if replacement is None else replacement
+            copy = operands[0][op.number]
+        else:
+            with graph.building(
+                site if pins is None else site.on(pins.get(site.context)), operands
+            ):
+                if (copy := rule(graph, node, operands)) is None:
+                    copy = graph.add(op, operands, type_ if retyped.isdisjoint(sources) else None)
+        copies[node] = copy
+        if not (isinstance(copy, Value) and (copy.type is type_ or copy.type == type_)):
+            retyped.add(node)
     updates = {name: copies[node] for name, node in computation.updates.items()}
     return Draft(graph, [copies[node] for node in computation.outputs], updates)
 

@@ -17,6 +17,7 @@ from graphc.ops.creation import Constant, Full, State
 from graphc.passes.rewrite import CseBuilder, Rule, rewrite
 
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
+_LITERALS = Constant, Full
 
 
 def simplify(computation: Computation, rule: Rule | None = None) -> Computation:
@@ -38,8 +39,8 @@ def expand_composites(computation: Computation) -> Computation:
 class SimplifyingBuilder(CseBuilder):
     """A builder that simplifies nodes as they are added. What it leaves meets no empty array."""
 
-    def make(self, op: Op, operands: Sequence[Value]) -> Value:
-        type_ = op.infer(*(operand.type for operand in operands))
+    def make(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+        type_ = type_ or op.infer(*[operand.type for operand in operands])
         if type_.count == 0 and not op.is_hint and op.uniform_value is None:
             return self.zeros(type_.shape, type_.dtype)
         simpler = None
@@ -49,11 +50,13 @@ class SimplifyingBuilder(CseBuilder):
             simpler = op.simplified(type_, *operands)
         if simpler is None and operands:
             simpler = _folded(self, op, operands, type_)
-        return super().make(op, operands) if simpler is None else simpler
+        return super().make(op, operands, type_) if simpler is None else simpler
 
 
 def _folded(graph: Builder, op: Op, operands: Sequence[Value], type_: TensorType) -> Value | None:
-    ops = [x for operand in operands if isinstance(x := operand.op, Constant | Full)]
+    if not isinstance(operands[0].op, _LITERALS):  # as is nearly always so
+        return None
+    ops = [x for operand in operands if isinstance(x := operand.op, _LITERALS)]
     if len(ops) < len(operands) or isinstance(type_, TupleType):
         return None
     if not op.can_fold(*(arrays := [each.reference() for each in ops])):

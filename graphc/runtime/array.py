@@ -17,7 +17,7 @@ from graphc.ir.sharding import Split
 from graphc.ir.types import as_axis, with_axis
 from graphc.public import Public
 from graphc.runtime import foreign, registry
-from graphc.runtime.context import VECTOR_ALIGNMENT, Buffer, Context, Event
+from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.cuda import interop
 from graphc.runtime.foreign import NO_STREAM, ExportError
 from graphc.runtime.interrupts import entry_point
@@ -394,7 +394,7 @@ def duplicate(buffer: Buffer) -> Buffer:
 
 
 def _usable(buffer: Buffer, copy: bool) -> Buffer:
-    return duplicate(buffer) if copy or buffer.address % VECTOR_ALIGNMENT else buffer
+    return duplicate(buffer) if copy or not buffer.is_aligned else buffer
 
 
 def _byte_ranges(data: Array, spread: Spread) -> list[range]:

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, SIZE_PITCH, Schedule, Span, Step
+from graphc.artifact import MAIN_STREAM, SIZE_PITCH, GlobalFunction, Schedule, Span, Step
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
@@ -62,6 +62,10 @@ class Buffer:
         self.owner = owner
         self.host = host  # the same bytes, if the host can see them
         self.failures: list[Error] = []  # of work that should have written them
+
+    @property
+    def is_aligned(self) -> bool:
+        return not self.address % VECTOR_ALIGNMENT
 
     def view(self, offset: int, nbytes: int) -> Buffer:
         host = None if self.host is None else self.host[offset : offset + nbytes]
@@ -183,6 +187,18 @@ class Context(Closing, Public):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """Return the memory that is left, or None if it is the host's."""
+
+    def compile_ahead(self, function: GlobalFunction) -> None:
+        """Note a kernel that `load` will be asked for, while others are still being written."""
+
+    def upload_all(self, arrays: Sequence[np.ndarray]) -> list[Buffer]:
+        """Like `upload` of each. The buffers may be views of one."""
+        return list(map(self.upload, arrays))
+
+    def run(self, launcher: Launcher, stream: int, regions: Sequence[Buffer]) -> Event:
+        """Enqueue a loaded submission, and return an event that follows it."""
+        launcher(stream, regions)
+        return self.record(stream)
 
     def discard(self, buffer: Buffer) -> None:
         """Note that no later work depends on what the buffer holds."""

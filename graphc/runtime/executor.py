@@ -50,6 +50,7 @@ class Executable:
         steps, self._link = dict(enumerate(schedule.steps)), link
         # The last step on a context closes the call there.
         self._ends = {step.queue.context: number for number, step in steps.items()}
+        self._only = min(self._ends, default=0)  # the context, if it is one launch
         awaited = {number for step in schedule.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
         is_whole &= not any(isinstance(step, Replay | Exchange) for step in schedule.steps)
@@ -71,6 +72,8 @@ class Executable:
 
     def run(self, regions: Sequence[Buffer]) -> dict[int, Event]:
         """Enqueue one call. Returns the event that ends it on each context."""
+        if self.is_one_launch and self._link is None and (entry := self._entries[0]).launcher:
+            return {self._only: entry.context.run(entry.launcher, entry.stream, regions)}
         events: dict[int, Event] = {}
         for entry in self._entries:
             context, stream = entry.context, entry.stream

@@ -32,24 +32,39 @@ GC_INLINE void merge_runs(int64_t* sorted, Key key, Index at) {
   if (at < Count) sorted[merged_rank<Run, Ways>([&](Index n) { return key(n)[0]; }, at, Index(Count))] = key(at)[0];
 }
 
-// Merges pairs of runs, back and forth between two arrays. Returns the one that ends up sorted.
-template <int Span, int Run = 1>
+// Merges pairs of runs, back and forth between two arrays. Returns the one that ends up sorted. A thread's
+// searches run side by side. Their steps stay a loop, which unrolled would take seconds to compile.
+template <int Span>
 GC_INLINE const int64_t* sort_shared(int64_t* from, int64_t* to, int count) {
-  __syncthreads();
-  if constexpr (Run >= Span) {
-    return from;
-  } else {
-    int ranks[(Span + 255) / 256];
+  constexpr int per_thread = (Span + 255) / 256;
+  const auto at = [=](int n) { return minimum<int>(n * 256 + threadIdx.x, count - 1); };
+#pragma unroll 1
+  for (int run = 1; run < Span; run *= 2) {
+    __syncthreads();
+    int64_t own[per_thread];
+    int below[per_thread] = {};
+    const auto is_below = [&](int n, int ahead) {
+      const int other = ((at(n) ^ run) & -run) + below[n] + ahead;
+      return (from[minimum(other, count - 1)] < own[n]) & (other < count);
+    };
 #pragma unroll
-    for (int n = 0; n < Span; n += 256) {
-      ranks[n / 256] = merged_rank<Run, 2>([=](int at) { return from[at]; }, minimum<int>(n + threadIdx.x, count - 1), count);
+    for (int n = 0; n < per_thread; ++n) own[n] = from[at(n)];
+#pragma unroll 1
+    for (int half = run / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int n = 0; n < per_thread; ++n) below[n] += is_below(n, half - 1) * half;
     }
 #pragma unroll
-    for (int n = 0; n < Span; n += 256) {
-      if (n + threadIdx.x < count) to[ranks[n / 256]] = from[n + threadIdx.x];
+    for (int n = 0; n < per_thread; ++n) below[n] += is_below(n, 0);
+#pragma unroll
+    for (int n = 0; n < per_thread; ++n) {
+      if (n * 256 + threadIdx.x < count) to[(at(n) & ~run) + below[n]] = own[n];
     }
-    return sort_shared<Span, 2 * Run>(to, from, count);
+    int64_t* const merged = to;
+    to = from, from = merged;
   }
+  __syncthreads();
+  return from;
 }
 
 template <int Span>

@@ -39,7 +39,7 @@ def _compiling_quickly():
     """A kernel runs twice, on a few elements. And the batches are side by side already."""
     with (
         mock.patch.object(emulator, "_FLAGS", (*emulator._FLAGS, "-O0")),
-        mock.patch.object(compiler, "_MOST_MODULES", 1),
+        mock.patch.multiple(compiler, _MOST_MODULES=1, _MOST_AHEAD=0),
     ):
         yield
 

@@ -64,6 +64,16 @@ int owner(const char* address, size_t bytes = 1) {
 
 bool is_foreign(const Stream* stream) { return uintptr_t(stream) > 2 && stream->card != current(); }
 
+struct Copy2d {  // CUDA_MEMCPY2D
+  struct {
+    size_t x, y;
+    int memory_type;
+    char *host, *device, *array;
+    size_t pitch;
+  } from, to;
+  size_t width, height;
+};
+
 int copy(char* to, const char* from, size_t bytes, bool is_allowed, Stream* stream) {
   if (is_foreign(stream)) return invalid_handle;
   return is_allowed ? (memmove(to, from, bytes), ok) : invalid_value;
@@ -206,6 +216,14 @@ IN_CONTEXT(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t n, Stream* 
 IN_CONTEXT(cuMemcpyDtoHAsync_v2, (char* to, const char* from, size_t n, Stream* s), return copy(to, from, n, owner(from, n) == current(), s))
 IN_CONTEXT(cuMemcpyDtoDAsync_v2, (char* to, const char* from, size_t n, Stream* s),
   return copy(to, from, n, owner(to, n) == current() && owner(from, n) == current(), s))
+IN_CONTEXT(cuMemsetD8Async, (char* to, unsigned char byte, size_t n, Stream* s),
+  return copy(to, std::string(n, byte).data(), n, owner(to, n) == current(), s))
+IN_CONTEXT(cuMemcpy2DAsync_v2, (const Copy2d* x, Stream* s),
+  for (size_t row = 0; row < x->height; ++row) {
+    char *const to = x->to.device + row * x->to.pitch, *const from = x->from.device + row * x->from.pitch;
+    const bool is_allowed = owner(to, x->width) == current() && owner(from, x->width) == current();
+    if (const int status = copy(to, from, x->width, is_allowed, s)) return status;
+  })
 IN_CONTEXT(cuMemcpyPeerAsync, (char* to, Context* of_to, const char* from, Context* of_from, size_t n, Stream* s),
   return copy(to, from, n, owner(to, n) == of_to->card && owner(from, n) == of_from->card, s))
 

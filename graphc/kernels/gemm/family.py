@@ -81,6 +81,8 @@ class GemmFamily(Family):
         if problem.engine is Engine.WGMMA:
             problem = replace(problem, straddles=straddling(fusion))
         (best, _), config = tiles.best_tile(problem, card), _CONFIGS[problem.engine]
+        if periods := [x.period for x in fusion.live.get("row", ())]:
+            best = tiles.best_padded_tile(problem, card, periods[0])
         yield config.of(fusion, best, card)
         for tile in tiles.candidates(problem, card):
             if tile != best and tile.order == best.order:

@@ -9,7 +9,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphc.card import LOAD_CYCLES, Card
 from graphc.fusion.fusion import Fusion
@@ -23,6 +23,7 @@ STAGING_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 _OF_OVERHANGING_BOXES = 3.5  # times those cycles
+_LIVE_SHARES = 0.3, 0.5, 0.7, 0.9, 1  # of a dynamic size's bound, which calls are taken to have
 
 
 @dataclass(frozen=True)
@@ -367,3 +368,15 @@ def best_tile(problem: GemmProblem, card: Card) -> tuple[Tile, float]:
     """Return the tile predicted to be fastest, and its cycles."""
     timed = ((tile, tile.cycles(problem, card)) for tile in candidates(problem, card))
     return min(timed, key=lambda pair: pair[1])
+
+
+@functools.lru_cache(maxsize=4096)
+def best_padded_tile(problem: GemmProblem, card: Card, period: int) -> Tile:
+    """Return the tile predicted to be fastest on average, if only a part of each period is live."""
+
+    def cycles(tile: Tile, share: float) -> float:
+        skips = period % tile.block_m == 0 or period == problem.m
+        live = math.ceil(share * period / tile.block_m) * tile.block_m if skips else period
+        return tile.cycles(replace(problem, m=problem.m // period * live), card)
+
+    return min(candidates(problem, card), key=lambda x: sum(cycles(x, y) for y in _LIVE_SHARES))

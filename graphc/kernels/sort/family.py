@@ -51,6 +51,7 @@ class SortConfig(KernelConfig):
     """One round of the sort: a block to each tile at first, and then a thread to each key."""
 
     template, header = "sort/sort.cu.j2", "sort/merge_sort.cuh"
+    expansion = 4  # the header unrolls the searches
 
     lists: int
     count: int  # of keys in each

@@ -20,8 +20,10 @@ from graphc.codegen import templates
 from graphc.errors import Error
 from graphc.runtime import cache, progress
 from graphc.runtime.cuda import driver, machine, nvcc
+from graphc.runtime.worker import Future, Worker
 
 _MOST_MODULES = 16  # since starting nvcc costs as much as a kernel or two
+_MOST_AHEAD = min((os.cpu_count() or 1) - 1, _MOST_MODULES)
 
 
 class Module(NamedTuple):
@@ -36,6 +38,19 @@ class _Location(NamedTuple):
     symbol: str  # which has the kernel's number in the plan that it was compiled for
 
 
+_started: dict[str, Future[dict[str, _Location]]] = {}  # by the key of each job's one kernel
+
+
+def compile_ahead(function: GlobalFunction, arch: str) -> None:
+    """Start on a kernel that `compile_modules` will be asked for, if a processor is idle."""
+    if sum(not job.is_done() for job in list(_started.values())) < _MOST_AHEAD:
+        compiler = nvcc.choose(arch, machine.driver_release())
+        name = _key_of(function, compiler, arch)
+        if name not in _started and not dict(_cached([name])):
+            build = functools.partial(_built, {function: name}, compiler.path, arch)
+            _started[name] = Worker("compiling").submit(build)
+
+
 def compile_modules(functions: Sequence[GlobalFunction], arch: str) -> list[Module]:
     """Return modules that hold all these functions."""
     compiler = nvcc.choose(arch, machine.driver_release())
@@ -43,11 +58,13 @@ def compile_modules(functions: Sequence[GlobalFunction], arch: str) -> list[Modu
         slow := nvcc.slowness(compiler, arch)
     ):
         warnings.warn(str(slow), stacklevel=1)
-    key = [arch, templates.digest(), compiler.version]
-    names = {x: cache.name_of([_unnumbered(x), *flags_for([x]), *key]) for x in functions}
-    locations = dict(_cached(list(names.values())))
-    missing = {name: function for function, name in names.items() if name not in locations}
-    locations |= _compiled(missing, compiler.path, arch)
+    names = {function: _key_of(function, compiler, arch) for function in functions}
+    started = {name: job for name in names.values() if (job := _started.pop(name, None))}
+    locations = dict(_cached([name for name in names.values() if name not in started]))
+    missing = {name: x for x, name in names.items() if not (name in locations or name in started)}
+    locations |= _compiled(missing, compiler.path, arch, len(started))
+    for job in started.values():
+        locations |= job.result()
     modules = defaultdict(list)
     for function, name in names.items():
         modules[locations[name].cubin].append((function, locations[name].symbol))
@@ -58,6 +75,11 @@ def flags_for(functions: Sequence[GlobalFunction]) -> list[str]:
     """Return nvcc's flags. Only a user's CUDA may need anything in cuda_runtime.h."""
     has_user_code = any(function.has_user_code for function in functions)
     return [*nvcc.FLAGS, *[nvcc.WITHOUT_RUNTIME_HEADER] * (not has_user_code)]
+
+
+def _key_of(function: GlobalFunction, compiler: nvcc.Nvcc, arch: str) -> str:
+    toolchain = *flags_for([function]), arch, templates.digest(), compiler.version
+    return cache.name_of([_unnumbered(function), *toolchain])
 
 
 def _unnumbered(function: GlobalFunction) -> str:
@@ -77,27 +99,28 @@ def _cached(names: Sequence[str]) -> Iterator[tuple[str, _Location]]:
 
 
 def _compiled(
-    functions: Mapping[str, GlobalFunction], compiler: str, arch: str
+    functions: Mapping[str, GlobalFunction], compiler: str, arch: str, others: int
 ) -> dict[str, _Location]:
-    """Compile these kernels, and cache each under its key."""
+    """Compile these kernels. So many `others` have been started already."""
     names = {function: name for name, function in functions.items()}
-
-    def build(module: Sequence[GlobalFunction]) -> dict[str, _Location]:
-        source = "\n".join(function.source for function in module)
-        cubin = _compile(source, compiler, flags_for(module), arch)
-        own = cache.name_of([source, *map(names.__getitem__, module)])
-        cache.write({own: cubin} | {names[x]: f"{own} {x.name}".encode() for x in module})
-        return {names[function]: _Location(cubin, function.name) for function in module}
-
     # Apart, so that a user's macro cannot reach a kernel that other programs will share.
     groups = ([x for x in names if x.has_user_code == each] for each in (True, False))
-    modules = [module for group in groups for module in _balanced(group)]
+    modules = [{x: names[x] for x in module} for group in groups for module in _balanced(group)]
     locations: dict[str, _Location] = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for future in as_completed([pool.submit(build, module) for module in modules]):
+        for future in as_completed([pool.submit(_built, x, compiler, arch) for x in modules]):
             locations |= future.result()
-            progress.report(f"compiled {len(locations)} of {len(functions)} kernels")
+            progress.report(f"compiled {len(locations)} of {len(functions) + others} kernels")
     return locations
+
+
+def _built(module: Mapping[GlobalFunction, str], compiler: str, arch: str) -> dict[str, _Location]:
+    """Compile one module, and cache each of its kernels under its key."""
+    source = "\n".join(function.source for function in module)
+    cubin = _compile(source, compiler, flags_for(list(module)), arch)
+    own = cache.name_of([source, *module.values()])
+    cache.write({own: cubin} | {name: f"{own} {x.name}".encode() for x, name in module.items()})
+    return {name: _Location(cubin, function.name) for function, name in module.items()}
 
 
 def _balanced(functions: Sequence[GlobalFunction]) -> list[list[GlobalFunction]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,21 +13,22 @@ from typing import Any
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, STREAM_COUNT, Schedule
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, GlobalFunction, Schedule
 from graphc.errors import Error, byte_count
 from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 from graphc.runtime.cuda import driver, machine
-from graphc.runtime.cuda.compiler import compile_modules
+from graphc.runtime.cuda.compiler import compile_ahead, compile_modules
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.graph import CudaGraph
-from graphc.runtime.cuda.memory import DevicePool, Lease, Staging
+from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.worker import Worker
 
 _GRAPH_EDGES = machine.Release(12, 3)  # from which a CUDA graph can hold a dependent launch
 _ROOM_FOR_KERNELS = 256 << 20  # which the driver takes itself, and cannot get from our pools
+_PACKING = 256  # bytes between the starts of arrays that are uploaded together
 
 
 class CudaEvent(Event):
@@ -49,6 +49,20 @@ class CudaEvent(Event):
             self.issued.wait()
         with self._current:
             self.lease.item.synchronize()
+
+
+class _GraphLauncher:
+    """The launcher of a CUDA graph, which lives as long as this does."""
+
+    def __init__(
+        self, lease: Lease, launch: Callable[[Lease, int, Sequence[Buffer]], None]
+    ) -> None:
+        self._lease, self._launch = lease, launch
+        self.graph: CudaGraph = lease.item
+        self.takes_turns = self.graph.is_cooperative
+
+    def __call__(self, stream: int, regions: Sequence[Buffer]) -> None:
+        self._launch(self._lease, stream, regions)
 
 
 class CudaContext(Context):
@@ -112,7 +126,26 @@ class CudaContext(Context):
         self.write(buffer := self.allocate(array.nbytes), array)
         return buffer
 
+    def upload_all(self, arrays: Sequence[np.ndarray]) -> list[Buffer]:
+        """Small arrays travel together, since each copy takes the driver several microseconds."""
+        starts, end = [], 0
+        for array in arrays:
+            starts.append(end)
+            end += -(-array.nbytes // _PACKING) * _PACKING
+        with self._lock:
+            if not 0 < end <= CHUNK_BYTES or self._worker.is_busy:
+                return super().upload_all(arrays)
+            whole = self.allocate(end)
+            with self._current:
+                self._uploads[MAIN_STREAM].upload_packed(whole.address, end, arrays, starts)
+        pairs = zip(starts, arrays, strict=True)
+        return [Buffer(self, whole.address + start, x.nbytes, whole) for start, x in pairs]
+
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
+        if array.size > 1 and not any(array.strides) and not any(array.flat[0].tobytes()):
+            zeros = buffer.address, 0, array.nbytes, self._streams[MAIN_STREAM]
+            self._issue(lambda: self._pycuda.memset_d8_async(*zeros))  # as an optimizer's state is
+            return
         with self._lock:
             own = np.array(array, order="C", copy=self._worker.is_busy or None)
             data = own.reshape(-1).view(np.uint8)
@@ -147,14 +180,22 @@ class CudaContext(Context):
         self._issue(lambda: attempt(work, [source], [destination]))
 
     def record(self, stream: int = MAIN_STREAM) -> Event:
-        try:
-            event = self._spare_events.pop()
-        except IndexError:
-            with self._current:
-                event = driver.new_event()
-        lease = Lease(event, self._spare_events)
+        lease = self._new_event()
         issued = self._issue(lambda: lease.item.record(self._streams[stream]))
         return CudaEvent(self._current, lease, issued)
+
+    def run(self, launcher: Launcher, stream: int, regions: Sequence[Buffer]) -> Event:
+        with self._lock:
+            if type(launcher) is not _GraphLauncher or launcher.takes_turns or self._worker.is_busy:
+                return super().run(launcher, stream, regions)
+            lease = self._new_event()
+            with self._current:
+                launcher.graph.launch(regions, self._handles[stream])
+                lease.item.record(self._streams[stream])
+        return CudaEvent(self._current, lease, None)
+
+    def compile_ahead(self, function: GlobalFunction) -> None:
+        compile_ahead(function, self.card.arch)
 
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
         if isinstance(event, CudaEvent):
@@ -173,7 +214,7 @@ class CudaContext(Context):
             functions = load_functions(modules)
             overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
             graphs = [Lease(CudaGraph(x, functions, overlaps), self._retired) for x in submissions]
-        return [functools.partial(self._launch, graph) for graph in graphs]
+        return [_GraphLauncher(graph, self._launch) for graph in graphs]
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:
         """Enqueue another library's work, which is given the stream's handle in its turn."""
@@ -215,6 +256,13 @@ class CudaContext(Context):
             self.trim()
         finally:
             self.gpu.lock.remove_user(self)
+
+    def _new_event(self) -> Lease:
+        try:
+            return Lease(self._spare_events.pop(), self._spare_events)
+        except IndexError:
+            with self._current:
+                return Lease(driver.new_event(), self._spare_events)
 
     def _issue(self, work: Callable[[], object], after: Event | None = None) -> Event | None:
         """Hand work to the driver. Returns None if it is there, else the event of its arrival."""

@@ -81,7 +81,8 @@ class Current:
         except self.pycuda.Error:
             del entered.stack[-1]
             raise
-        self.narrow()
+        if self._green is not None:
+            self.narrow()
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None

@@ -73,12 +73,14 @@ class CudaGraph:
         self._missed: deque[_Addresses] = deque(maxlen=_CALLS_REMEMBERED)
 
     def launch(self, regions: Sequence[Buffer], stream: Any) -> None:
-        buffers = [regions[region] for region in self._regions]
-        if failures := [each.failures[0] for each in buffers if each.failures]:
-            for region in self._written:
-                regions[region].failures[:] = failures[:1]
-            return
-        addresses = tuple([each.address for each in buffers])
+        found = []
+        for number in self._regions:
+            if (buffer := regions[number]).failures:
+                for region in self._written:
+                    regions[region].failures[:] = buffer.failures[:1]
+                return
+            found.append(buffer.address)
+        addresses = tuple(found)
         if (instance := self._instances.pop(addresses, None)) is None:
             instance = self._patched(addresses)
         self._instances[addresses] = instance

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graphc.runtime.cuda import driver
 
-_CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
+CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
 _MOST_PINNED_BYTES = 256 << 20
 
 
@@ -30,6 +29,13 @@ class Lease:
         self.__del__ = functools.partial(free.append, item)
 
 
+@functools.lru_cache(1 << 12)
+def _size_class(nbytes: int) -> int:
+    """Round a size up. Sixteen classes to each power of two waste at most 6%."""
+    step = max(512, 1 << nbytes.bit_length() >> 5)
+    return max(-(-nbytes // step), 1) * step
+
+
 class DevicePool:
     """Device memory, reusable at once since every call begins and ends on the main stream."""
 
@@ -40,10 +46,7 @@ class DevicePool:
 
     def take(self, nbytes: int) -> Lease | None:
         """Return a lease on an address and its allocation, or None if the card is full."""
-        # Sixteen classes to each power of two waste at most 6%.
-        step = max(512, 1 << nbytes.bit_length() >> 5)
-        size = max(-(-nbytes // step), 1) * step
-        free = self._free[size]
+        free = self._free[size := _size_class(nbytes)]
         try:
             return Lease(free.pop(), free)
         except IndexError:
@@ -75,36 +78,42 @@ class Staging:
         self._pinned_bytes = 0
 
     def upload(self, address: int, data: np.ndarray) -> None:
-        for start in range(0, data.size, _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            with self._borrow(chunk.size) as pinned:
-                pinned[:] = chunk
-                self._pycuda.memcpy_htod_async(address + start, pinned, self._stream)
+        for start in range(0, data.size, CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            self.upload_packed(address + start, chunk.size, [chunk], [0])
+
+    def upload_packed(
+        self, address: int, nbytes: int, arrays: Sequence[np.ndarray], starts: Sequence[int]
+    ) -> None:
+        """Upload one chunk, in which each array lies from its start on."""
+        pinned, event = self._borrow(nbytes)
+        for array, start in zip(arrays, starts, strict=True):
+            np.ndarray(array.shape, array.dtype, pinned, start)[...] = array
+        self._pycuda.memcpy_htod_async(address, pinned[:nbytes], self._stream)
+        self._used[pinned.size].append((pinned, event.record(self._stream)))
 
     def download(self, address: int, nbytes: int) -> np.ndarray:
         data = np.empty(nbytes, np.uint8)
-        for start in range(0, nbytes, _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            with self._borrow(chunk.size) as pinned:
-                self._pycuda.memcpy_dtoh_async(pinned, address + start, self._stream)
-                self._stream.synchronize()
-                chunk[:] = pinned
+        for start in range(0, nbytes, CHUNK_BYTES):
+            chunk = data[start : start + CHUNK_BYTES]
+            pinned, event = self._borrow(chunk.size)
+            self._pycuda.memcpy_dtoh_async(pinned[: chunk.size], address + start, self._stream)
+            self._stream.synchronize()
+            chunk[:] = pinned[: chunk.size]
+            self._used[pinned.size].append((pinned, event.record(self._stream)))
         return data
 
-    @contextmanager
-    def _borrow(self, nbytes: int) -> Iterator[np.ndarray]:
-        """Lend pinned bytes, which are not lent again until the block's transfers have finished."""
+    def _borrow(self, nbytes: int) -> tuple[np.ndarray, Any]:
+        """Return idle pinned bytes, and the event that is to say when they are idle again."""
         size = max(4096, 1 << (nbytes - 1).bit_length())
         used = self._used[size]
-        if used and (used[0][1].query() or self._pinned_bytes + size > _MOST_PINNED_BYTES):
-            pinned, event = used.popleft()
-            event.synchronize()
-        else:
-            pinned = self._pycuda.pagelocked_empty(size, np.uint8)
-            event = driver.new_event()
-            self._pinned_bytes += size
-        yield pinned[:nbytes]
-        used.append((pinned, event.record(self._stream)))
+        if used and used[0][1].query():
+            return used.popleft()
+        if used and self._pinned_bytes + size > _MOST_PINNED_BYTES:
+            used[0][1].synchronize()
+            return used.popleft()
+        self._pinned_bytes += size
+        return self._pycuda.pagelocked_empty(size, np.uint8), driver.new_event()
 
     def clear(self) -> None:
         """Free the pinned buffers. The stream must be idle."""
