@@ -23,6 +23,7 @@ MODEL = (
     repeatable("--arg", "NAME=VALUE", "replace one of the file's `args`, or fix an ONNX input"),
     repeatable("--size", "NAME=N", "a named size of a plan, or of an ONNX file"),
     option("--precision", help="of matmuls", choices=PRECISIONS),
+    repeatable("--dynamic", "NAME[=N]", "one plan for this size up to N, or for each doubling"),
 )
 PLACEMENT = (
     option("--on", "SPEC", "such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"),
@@ -72,6 +73,12 @@ def pairs_in(given: Sequence[str], flag: str) -> dict[str, Any]:
             raise Error(f"{flag} takes NAME=VALUE, and not {pair!r}")
         pairs[name] = parse_document(value, f"{flag} {name}")
     return pairs
+
+
+def dynamic_in(given: Sequence[str]) -> dict[str, Any] | None:
+    """Convert `--dynamic` arguments to the form that `graphc.compile` takes."""
+    names = dict.fromkeys(each for each in given if "=" not in each)
+    return names | pairs_in([each for each in given if "=" in each], "--dynamic") or None
 
 
 def files_named(given: Sequence[str], graph: graphc.Graph) -> Any:

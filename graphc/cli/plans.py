@@ -91,9 +91,10 @@ def main_program(
 ) -> tuple[graphc.Program, dict[str, int]]:
     """Compile a model's training step, or else its outputs. Return it and the sizes to plan.
 
-    A size that is not given is taken to be the training batch.
+    A size that is not given is taken to be its bound, or else the training batch.
     """
     graph = models.loaded(model, arg, size if is_onnx(model) else ())
+    options["dynamic"] = models.dynamic_in(options["dynamic"])
     loss = graph.train_options.get("minimize")
     if inference or loss is None:
         program = graphc.compile(models.outputs_of(graph), **options)
@@ -101,4 +102,6 @@ def main_program(
         optimizer = graph.train_options.get("optimizer") or Adam()
         program = graphc.compile(loss, updates=optimizer.minimize(loss), **options)
     sizes = dict.fromkeys(program.size_names, graph.train_options.get("batch", DEFAULT_BATCH))
+    bounds = options["dynamic"] or {}
+    sizes |= {name: bound for name in sizes if (bound := bounds.get(name))}
     return program, sizes | ({} if is_onnx(model) else models.pairs_in(size, "--size"))

@@ -21,8 +21,9 @@ from graphc.training.data.classes import classes_of_outputs, named
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.loaded import LoadedArray
 from graphc.training.data.names import listed
+from graphc.training.data.ragged import Rows
 from graphc.training.data.reading import DataReader
-from graphc.training.data.sparse import Rows
+from graphc.training.epoch import single_feeds
 from graphc.training.train import ranks_for
 
 
@@ -39,6 +40,7 @@ def run(
     model: str,
     arg: Sequence[str],
     size: Sequence[str],
+    dynamic: Sequence[str],
     weights: Sequence[str],
     partial: bool,
     cast: bool,
@@ -52,7 +54,9 @@ def run(
     if ranks_for(options["parallel"]).size > 1:
         raise Error("`run` is one process: give it several contexts with --on, and no launcher")
     graph = models.loaded(model, arg, size)
-    program = graphc.compile(models.outputs_of(graph), **options)
+    program = graphc.compile(
+        models.outputs_of(graph), dynamic=models.dynamic_in(dynamic), **options
+    )
     files = models.files_named(data, graph)
     if out is not None:
         models.check_apart(out, [model, files, weights])
@@ -106,12 +110,16 @@ def _in_batches(
     graph = program.graph
     data = Dataset.of(arrays, graph)
     counter = {graph.inputs[name].shape[0] for name in data.columns}
+    inner = {}
     for name, value in graph.outputs.items():
-        others = {size for each in value.shape[1:] for size in dims.names_in(each)}
-        if {*value.shape[:1]} != counter or not counter or others & counter:
+        inner[name] = {size for each in value.shape[1:] for size in dims.names_in(each)}
+        if {*value.shape[:1]} != counter or not counter or inner[name] & counter:
             raise Error(f"--batch joins outputs by their rows, and {name!r} is {value.type}")
+    if data.is_ragged and any(inner.values()):
+        # Outputs that may have a sequence's length can be joined only at one length.
+        data = Dataset.of({name: np.asarray(each) for name, each in arrays.items()}, graph)
     results: list[Any] = []
-    for feed in data.feeds(as_count(batch, "batch")):
+    for feed in single_feeds(program, data, as_count(batch, "batch")):
         results.append(program(feed.inputs))
         results[-2:-1] = map(_read, results[-2:-1])
     results = results or [program(arrays)]

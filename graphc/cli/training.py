@@ -39,6 +39,7 @@ def train(
     model: str,
     arg: Sequence[str],
     size: Sequence[str],
+    dynamic: Sequence[str],
     weights: Sequence[str],
     partial: bool,
     cast: bool,
@@ -64,7 +65,7 @@ def train(
         if ranks.size == 1:
             (on, *_), _ = registry.bind(options["on"], graph.context_names)
         models.restore(graph, weights, partial, cast, ema, on)
-    result = graphc.train(graph, files, holdout=held, **options)
+    result = graphc.train(graph, files, holdout=held, dynamic=models.dynamic_in(dynamic), **options)
     where = result["context"] if result["processes"] == 1 else f"{result['processes']} processes"
     lines = [f"trained {result['epochs']} epochs on {where} in {result['seconds']:.1f} s"]
     lines += [f"classes of {name}: {listed(each)}" for name, each in result["classes"].items()]

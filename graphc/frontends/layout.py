@@ -7,10 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from graphc.errors import Error, unknown
 from graphc.frontends.declarations import as_list
 from graphc.frontends.document import Section, shown
 from graphc.ir import dtypes
+from graphc.ir.host import as_host_array, as_numbers
 from graphc.ir.site import user_line
 from graphc.model.graph import Graph
 from graphc.ops.core import Value
@@ -23,6 +26,8 @@ class TableLayout:
     standardize: Sequence[str] = ()  # inputs
     decimal: str | None = None
     header: bool | None = None
+    pad: Mapping[str, float] = field(default_factory=dict)  # each input's value for padding
+    lengths: Mapping[str, str] = field(default_factory=dict)  # inputs, and the one each measures
 
     @staticmethod
     def of(given: Any, graph: Graph, also: Sequence[str] = ()) -> TableLayout:
@@ -37,6 +42,8 @@ class TableLayout:
             "standardize": lambda names: _standardized(names, graph),
             "decimal": lambda mark: _one_of(mark, ".", ","),
             "header": lambda flag: _one_of(flag, True, False),
+            "pad": lambda values: _pad_values(values, graph),
+            "lengths": lambda pairs: _lengths(pairs, graph),
         }
         section.check_known([*also, *readers])
         fields: dict[str, Any] = {}
@@ -74,6 +81,37 @@ def _standardized(given: Any, graph: Graph) -> list[str]:
     if whole := [name for name in names if name not in floats]:
         raise Error(f"the input {whole[0]!r} is {graph.inputs[whole[0]].dtype}, and not a float")
     return names
+
+
+def _pad_values(given: Any, graph: Graph) -> dict[str, float]:
+    if not isinstance(given, Mapping):
+        raise Error(f"expected the value to pad each input with, not {shown(given)}")
+    values = {}
+    for name, value in given.items():
+        dtype = graph.inputs[_sequence_input(name, graph)].dtype
+        if np.ndim(value := as_numbers(value)):
+            raise Error(f"{name!r} is padded with one number, not {shown(given[name])}")
+        as_host_array(value, dtype)  # refuses what the input cannot hold
+        values[name] = value.item()
+    return values
+
+
+def _lengths(given: Any, graph: Graph) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise Error(f"expected, for each input of lengths, the one it measures, not {shown(given)}")
+    for name, measured in given.items():
+        lengths = graph.inputs[checked_input(name, graph)]
+        rows = graph.inputs[_sequence_input(str(measured), graph)].shape[:1]
+        if lengths.shape not in (rows, (*rows, 1)):
+            problem = f"is {lengths.type}, and not one number for each row of {measured!r}"
+            raise Error(f"the input {name!r} {problem}")
+    return {name: str(measured) for name, measured in given.items()}
+
+
+def _sequence_input(name: str, graph: Graph) -> str:
+    if (value := graph.inputs[checked_input(name, graph)]).ndim < 2:
+        raise Error(f"the input {name!r} is {value.type}, so its rows are no sequences")
+    return name
 
 
 def checked_input(name: str, graph: Graph) -> str:

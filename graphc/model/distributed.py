@@ -80,7 +80,7 @@ class DistributedRunner(Runner):
         # Each rank's rows must end where the next one's begin, so those axes have no padding.
         shapes = (x.shape for x in (*self._inputs.values(), *self._outputs))
         split = (dims.names_in(shape[axis]) for shape in shapes for axis in batch_axes(shape))
-        self._dynamic = dynamic and dynamic.without({BATCH}.union(*split))
+        self._asked = self._dynamic = dynamic and dynamic.without({BATCH}.union(*split))
         self._common = [x for x in signature.names if not batch_axes(graph.inputs[x].shape)]
         self._own_sizes = functools.lru_cache(lambda shapes: signature.sizes_of(dict(shapes)))
         self._name = f"program {next(_numbers)}"
@@ -186,7 +186,7 @@ def _listing(
     sites = (str(computation.dag[node].site) for node in computation.live_nodes())
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"
-    options += f", dynamic={dict(sorted(dynamic.bounds.items()))}" if dynamic else ""
+    options += f", dynamic {dynamic}" if dynamic else ""
     params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.params))
     layouts = f"sharded: {sorted(graph.stored_axes.items())}"
     return [*lines, *((text, "compile") for text in (options, *params, layouts))]

@@ -16,7 +16,7 @@ from graphc.ops.custom import CustomKernel
 from graphc.passes.specialize import LOOP_STEPS, Repetition, Setting
 from graphc.runtime.padding import Extents
 
-STEPS = "steps"  # the name under which `program.loop`'s steps take a bound
+STEPS = "steps"  # names `program.loop`'s steps, unless the graph has such a size
 _SMALLEST_BUCKET = 16
 
 
@@ -25,12 +25,15 @@ class DynamicSizes:
     """The bound of each dynamic size. One that has none shares a plan with those in its bucket."""
 
     bounds: Mapping[str, int | None]
+    steps: int | None = None  # the bound of `program.loop`'s steps
 
     @staticmethod
     def of(option: Any, computation: Computation, declared: Iterable[str]) -> DynamicSizes | None:
         """Check the option. `declared` are all the graph's named sizes."""
         if option is None or option is False:
             return None
+        if isinstance(option, DynamicSizes):
+            return option
         names, fixed = sorted(declared), _fixed_sizes(computation)
         if option is True:
             return DynamicSizes(dict.fromkeys(name for name in names if name not in fixed))
@@ -50,27 +53,48 @@ class DynamicSizes:
             bound = option[name] if isinstance(option, Mapping) else None
             what = f"the bound of {str(name)!r}"
             bounds[str(name)] = None if bound is None else as_count(bound, what)
-        return DynamicSizes(bounds) if bounds else None
+        if not bounds:
+            return None
+        steps = None if STEPS in names else bounds.pop(STEPS, None)
+        return DynamicSizes(bounds, steps)
+
+    def __str__(self) -> str:
+        bounds = sorted(self.bounds.items())
+        bounds += [(STEPS, self.steps)] if self.steps or not bounds else []
+        return ", ".join(x if bound is None else f"{x} up to {bound}" for x, bound in bounds)
 
     def without(self, names: Iterable[str]) -> DynamicSizes:
-        return DynamicSizes({x: self.bounds[x] for x in self.bounds.keys() - set(names)})
+        return replace(self, bounds={x: self.bounds[x] for x in self.bounds.keys() - set(names)})
+
+    def covering(
+        self, largest: Mapping[str, int], steps: int | None, computation: Computation
+    ) -> DynamicSizes:
+        """Add bounds for those sizes that are not dynamic yet and can be. The others must fit."""
+        for name in largest.keys() & self.bounds.keys():
+            _bound_of(name, largest[name], self.bounds[name])
+        fixed = _fixed_sizes(computation)
+        added = {name: max(size, 1) for name, size in largest.items() if name not in fixed}
+        return DynamicSizes({**added, **self.bounds}, steps)
 
     def applied_to(self, setting: Setting) -> Setting:
         """Return the setting of the plan that serves these exact sizes, among others."""
         exact = {name: size for name, size in setting.sizes.items() if name not in self.bounds}
-        bounds = {x: self._bound(x, size) for x, size in setting.sizes.items() if x not in exact}
+        dynamic = (item for item in setting.sizes.items() if item[0] not in exact)
+        bounds = {name: _bound_of(name, size, self.bounds[name]) for name, size in dynamic}
         if repetition := setting.repetition:
-            repetition = Repetition(self._bound(STEPS, repetition.steps), repetition.stacked, True)
+            steps = _bound_of(STEPS, repetition.steps, self.steps)
+            repetition = Repetition(steps, repetition.stacked, True)
         return replace(setting, sizes=exact, bounds=bounds, repetition=repetition)
 
-    def _bound(self, name: str, size: int) -> int:
-        if (bound := self.bounds.get(name)) is None:
-            return max(1 << (size - 1).bit_length(), _SMALLEST_BUCKET)
-        if size > bound:
-            raise Error(
-                f"{user_line()}: the size {name!r} is {size}, but dynamic= bounds it by {bound}"
-            )
-        return bound
+
+def _bound_of(name: str, size: int, bound: int | None) -> int:
+    if bound is None:
+        return max(1 << (size - 1).bit_length(), _SMALLEST_BUCKET)
+    if size > bound:
+        raise Error(
+            f"{user_line()}: the size {name!r} is {size}, but dynamic= bounds it by {bound}"
+        )
+    return bound
 
 
 def _fixed_sizes(computation: Computation) -> dict[str, int]:

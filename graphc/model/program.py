@@ -21,7 +21,7 @@ from graphc.model.runner import Runner
 from graphc.model.signature import Inputs, Signature
 from graphc.model.summary import summary
 from graphc.ops.core import Value
-from graphc.passes.specialize import Repetition, Setting
+from graphc.passes.specialize import BATCH, Repetition, Setting
 from graphc.public import Public
 from graphc.runtime import registry
 from graphc.runtime.context import Closing, Context
@@ -67,7 +67,8 @@ class Program(Closing, Public):
         contexts = self.contexts
         bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
         self._arguments = graph, trees.like(outputs, leaves), updates, bound, setting, debug
-        self._dynamic = dict(sizes.bounds) if sizes and sizes.bounds else bool(sizes)
+        self._splits_batch = setting.splits_batch
+        self._dynamic = False if dynamic is False else sizes
         graph.programs.add(self)
 
     @property
@@ -147,6 +148,17 @@ class Program(Closing, Public):
         """Return the plan if every context were such a card, with no limit to its memory."""
         names, speed = (target.name for target in self._runner.targets), Speed.of_gpu(card)
         return self._runner.plan(sizes, [Target(name, card, speed, name, None) for name in names])
+
+    def cover(self, largest: Mapping[str, int], steps: int | None = None) -> None:
+        """Make sizes dynamic up to the `largest`, and loops up to `steps`. `dynamic=False` wins."""
+        if self._dynamic is False:
+            return
+        names, is_alone = self._signature.size_names, len(self._runner.targets) == 1
+        if self._splits_batch and not is_alone:
+            # Ranks cannot pad the batch, and as many contexts of one process give the same bits.
+            names = [name for name in names if name != BATCH]
+        largest = {name: size for name, size in largest.items() if name in names}
+        self._runner.cover(largest, steps if is_alone else None)
 
     def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
         """Return the time that the cost model predicts for a call at these named sizes."""

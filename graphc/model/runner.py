@@ -68,7 +68,8 @@ class Runner:
         self.contexts, self._store = tuple(contexts), store
         self._signature, self._setting = signature, setting
         self._plans, self._loaded = PlanCache(), LruCache[LoadedPlan]()
-        self._dynamic, self._padded_calls = dynamic, LruCache[_PaddedCall](_SHAPES_KEPT)
+        self._asked = self._dynamic = dynamic  # `cover` adds to what was asked for
+        self._padded_calls = LruCache[_PaddedCall](_SHAPES_KEPT)
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._last: _LastCall | None = None
         self._scratch, self._is_closed = ScratchPool(), False
@@ -122,6 +123,17 @@ class Runner:
             results = self._run_each(steps)
         return list(map(stacked, zip(*results, strict=True)))
 
+    def cover(self, largest: Mapping[str, int], steps: int | None) -> None:
+        """Serve all sizes up to the `largest`, and all loops up to so many `steps`, by one plan."""
+        dynamic = self._asked
+        if largest or steps:
+            computation = self._signature.computation
+            dynamic = (dynamic or DynamicSizes({})).covering(largest, steps, computation)
+        with self._store.lock:
+            if dynamic != self._dynamic:
+                self._dynamic, self._last = dynamic, None
+                self._padded_calls.clear()
+
     def plan(
         self,
         sizes: Mapping[str, int],
@@ -143,8 +155,9 @@ class Runner:
 
     def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
         """Return the `predicted_seconds` of a plan, without making it if the cache knows them."""
-        setting, targets = self._serving(self._setting_of(sizes, (), None)), self.targets
-        return self._stored(setting, targets, self._plan).predicted_seconds()
+        setting = self._setting_of(sizes, (), None)
+        setting = self._asked.applied_to(setting) if self._asked else setting
+        return self._stored(setting, self.targets, self._plan).predicted_seconds()
 
     @shown_as("tuning")
     def tune(self, sizes: Mapping[str, int]) -> None:

@@ -23,8 +23,9 @@ def padded_buffers(data: Array | np.ndarray, extents: Extents, spread: Spread) -
     if shape == data.shape:
         return buffers_for(data, spread)
     if isinstance(data, Array):
+        inner_first = dict(reversed(list(extents.items())))  # which copies least
         context = data.context if spread.split else spread.contexts[0]
-        return buffers_for(_resized(data.to(context), extents), spread)
+        return buffers_for(_resized(data.to(context), inner_first), spread)
     if spread.split:
         return buffers_for(_padded_on_host(data, shape), spread)
     # The rest of the first axis need not travel.

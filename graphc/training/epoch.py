@@ -28,10 +28,20 @@ def feeds_for(
     step: Program, data: Dataset, batch: int, first: int = 0, share: tuple[int, int] = (0, 1)
 ) -> Iterator[Feed]:
     """Yield the inputs of an epoch's calls, from its `first` step on, prefetched if that helps."""
-    feeds = data.feeds(batch, _steps_a_call(step, data, batch), first, share)
+    most = _steps_a_call(step, data, batch) if data.rows >= batch and not data.is_ragged else 0
+    step.cover(data.varying_sizes(batch), data.stack_length(batch, most) or None)
+    feeds = data.feeds(batch, most, first, share)
     context, *others = step.contexts
     is_streamed = data.shuffler is None and context.runs_cuda and not others
     return streamed(feeds, context) if is_streamed else feeds
+
+
+def single_feeds(
+    program: Program, data: Dataset, batch: int, first: int = 0, share: tuple[int, int] = (0, 1)
+) -> Iterator[Feed]:
+    """Yield the batches one by one, for a `program` that is made to take them all on one plan."""
+    program.cover(data.varying_sizes(batch))
+    return data.feeds(batch, 0, first, share)
 
 
 def launch(program: Program, feed: Feed) -> Any:
@@ -56,7 +66,7 @@ def collected(calls: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, np.ndar
 
 
 def _steps_a_call(step: Program, data: Dataset, batch: int) -> int:
-    shapes = {name: (min(batch, data.rows), *x.shape[1:]) for name, x in data.columns.items()}
+    shapes = {name: (batch, *x.shape[1:]) for name, x in data.columns.items()}
     shapes |= {name: x.shape for name, x in data.fixed.items()}
     seconds = step.predicted_seconds(step.sizes_of(shapes))
     nbytes = data.row_bytes * batch

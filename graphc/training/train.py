@@ -57,6 +57,7 @@ def train(
     min_delta: float | None = None,
     best: _Path | None = None,
     save_params: Any = None,
+    dynamic: Any = None,
 ) -> dict[str, Any]:
     """Train `graph` on `data`: a file, a list of them, or a mapping from inputs to arrays.
 
@@ -64,6 +65,8 @@ def train(
     `train` section. Returns each epoch's mean loss, and the reported values on the holdout.
     The weights of the epoch that is best by `monitor` go to the file `best`, and training stops
     after `patience` epochs that are no better. `save_params` limits the files to those params.
+    Sequences of unequal length are padded to each batch's longest. Sizes that differ between
+    batches share a plan, as with `compile`'s `dynamic`, unless that is False.
 
     >>> g, x = graphc.Graph(), np.linspace(-1, 1, 64)[:, None]
     >>> loss = nn.mse_loss(nn.dense(g.input("x", ("batch", 1)), 1), g.input("y", ("batch", 1)))
@@ -82,6 +85,7 @@ def train(
         paths = out, best, log, plot
         ranks.on_first("checks the files to write", lambda: _prepare_files(*paths, stack))
         options: dict[str, Any] = {"parallel": parallel, "precision": precision, "debug": debug}
+        options["dynamic"] = dynamic
         updates = job.optimizer.minimize(job.loss)
         step = compile(with_divisor(job.loss), updates=updates, on=on, **options)
         outputs = {name: with_divisor(value) for name, value in job.report.items()}

@@ -20,7 +20,7 @@ from graphc.training import interrupts
 from graphc.training.checkpointer import Checkpointer, Ranks
 from graphc.training.data.dataset import Dataset, Feed
 from graphc.training.display import Display
-from graphc.training.epoch import collected, feeds_for, launch
+from graphc.training.epoch import collected, feeds_for, launch, single_feeds
 from graphc.training.job import Data, Job
 from graphc.training.means import ratio, weighed
 from graphc.training.metrics import Record
@@ -86,7 +86,7 @@ class Trainer:
         store = self.job.graph.store
         # Evaluating must not change the random numbers that training goes on with.
         streams = {x: store.read(x).numpy() for x in store.variables if Role.of(x) is Role.RANDOM}
-        feeds = held.feeds(self.job.batch, share=self._share)
+        feeds = single_feeds(self.evaluate, held, self.job.batch, share=self._share)
         results = [(feed.rows, self._launch(self.evaluate, feed, "the report")) for feed in feeds]
         means = {}
         for name, value in self.job.report.items():
@@ -109,14 +109,13 @@ class Trainer:
 
         def calls() -> Iterator[tuple[int, Array]]:
             if self.debug:  # a call for each step, so that a NaN's step is known
-                feeds = shuffled.feeds(job.batch, first=position.step)
+                feeds = single_feeds(self.step, shuffled, job.batch, position.step)
             else:
                 with self._preparing("plan", "planning the training step"):
                     feeds = feeds_for(self.step, shuffled, job.batch, position.step, self._share)
             for number, feed in enumerate(feeds, position.step + 1):
-                what = "the training step" if feed.rows == job.batch else "the last, short step"
                 try:
-                    yield feed.rows, self._launch(self.step, feed, what)
+                    yield feed.rows, self._launch(self.step, feed, "the training step")
                 except NanFound as found:
                     problem = f"step {number} of epoch {position.epoch + 1} has a NaN"
                     raise self.checkpointer.stopped(problem, f"Its cause:\n{found}") from None
@@ -150,8 +149,7 @@ class Trainer:
         self.display.advance(title, position.steps_done, remark, is_milestone=position.step == 0)
 
     def _launch(self, program: Program, feed: Feed, what: str) -> Any:
-        shapes = tuple(each.shape for each in feed.inputs.values())
-        with self._preparing((program, shapes), f"compiling {what}"):
+        with self._preparing(program, f"compiling {what}"):
             return launch(program, feed)
 
     def _preparing(self, key: Hashable, activity: str) -> Any:
@@ -162,7 +160,6 @@ class Trainer:
 
     def _cause_in_data(self, rows: np.ndarray) -> str | None:
         for loaded in (self.data.loaded[name] for name in self.data.training.columns):
-            for row, *rest in np.argwhere(~np.isfinite(loaded.data[rows])):
-                offset = np.ravel_multi_index((rows[row], *rest), loaded.data.shape)
-                return f"That step reads {loaded.describe(int(offset))}"
+            if (place := loaded.first_not_finite(rows)) is not None:
+                return f"That step reads {place}"
         return None

@@ -50,7 +50,7 @@ def test_data_on_a_device_gives_the_same_batches(cuda_device):
     actual = [(*feed[:2], to_numpy(feed.inputs)) for feed in on_device.feeds(7, 5)]
     np.testing.assert_equal(actual, list(on_host.feeds(7, 5)))
     shapes = [batch["y"].shape[: 1 + stacked] for _, stacked, batch in actual]
-    assert shapes == [(4, 7), (3, 7), (1,)]
+    assert shapes == [(4, 7), (3, 7), (1, 1)]
     np.testing.assert_array_equal(actual[1][2]["x"][0], X[::-1][28:35])
 
 

@@ -11,16 +11,15 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.dims import Dim
-from graphc.ir.dtypes import DType
 from graphc.ir.host import as_host_array
 from graphc.ir.state import stable_key
-from graphc.model.compiling import compile
 from graphc.model.graph import Graph
-from graphc.model.program import Program
-from graphc.ops.indexing import take
+from graphc.ops.core import Value
 from graphc.runtime.array import array
 from graphc.runtime.context import Context
-from graphc.training.data.sparse import LARGE_BYTES, Rows, SparseRows
+from graphc.training.data.ragged import RaggedRows, Rows
+from graphc.training.data.shuffler import Shuffler
+from graphc.training.data.sparse import LARGE_BYTES, SparseRows
 
 _SHARE_OF_DEVICE = 0.25  # for the data; a shuffled copy takes as much again
 
@@ -43,19 +42,19 @@ class Dataset:
 
     columns: Mapping[str, Any]
     fixed: Mapping[str, Any]
-    dtypes: Mapping[str, DType]
+    inputs: Mapping[str, Value]
     members: np.ndarray  # the rows of the columns that belong to it
-    shuffler: Program | None = None  # present if the columns are on a device
+    shuffler: Shuffler | None = None  # present if the columns are on a device
 
     @staticmethod
     def of(arrays: Mapping[str, Rows], graph: Graph) -> Dataset:
         first = {name: graph.inputs[name].shape[:1] for name in arrays}
         named = [size for sizes in first.values() for size in sizes if isinstance(size, Dim)]
         counter = "batch" if "batch" in named else next(iter(named), None)
-        dtypes = {name: graph.inputs[name].dtype for name in arrays}
+        inputs = {name: graph.inputs[name] for name in arrays}
         columns = {name: x for name, x in arrays.items() if first[name] == (counter,)}
-        fixed = {x: as_host_array(arrays[x], dtypes[x]) for x in arrays if x not in columns}
-        return Dataset(columns, fixed, dtypes, np.arange(count_rows(columns, "the data")))
+        fixed = {x: as_host_array(arrays[x], inputs[x].dtype) for x in arrays if x not in columns}
+        return Dataset(columns, fixed, inputs, np.arange(count_rows(columns, "the data")))
 
     @property
     def rows(self) -> int:
@@ -63,8 +62,23 @@ class Dataset:
 
     @property
     def row_bytes(self) -> int:
-        sizes = ((math.prod(x.shape[1:]), self.dtypes[name]) for name, x in self.columns.items())
-        return sum(count * dtype.itemsize for count, dtype in sizes)
+        columns = self.columns.items()
+        return sum(math.prod(x.shape[1:]) * self.inputs[n].dtype.itemsize for n, x in columns)
+
+    @property
+    def is_ragged(self) -> bool:
+        return any(isinstance(each, RaggedRows) for each in self.columns.values())
+
+    def varying_sizes(self, batch: int) -> dict[str, int]:
+        """Return the named sizes that differ from batch to batch, each at its largest."""
+        largest = {}
+        for name, column in self.columns.items():
+            sizes = self.inputs[name].shape
+            if self.rows > batch and self.rows % batch:
+                largest[str(sizes[0])] = batch
+            if isinstance(column, RaggedRows):
+                largest[str(sizes[1])] = column.longest(self.members)
+        return largest
 
     def permutation(self, seed: int, purpose: str) -> np.ndarray:
         """Return a shuffled order of the rows that depends on the seed and the purpose alone."""
@@ -77,6 +91,8 @@ class Dataset:
         """Return the dataset moved to `context`, if that has its own memory and the data fits."""
         if any(isinstance(x, SparseRows) and x.nbytes > LARGE_BYTES for x in self.columns.values()):
             return self  # on its way there it would be dense on the host
+        if self.is_ragged:
+            return self
         free = context.free_bytes()
         nbytes = self.row_bytes * count_rows(self.columns, "the data")
         nbytes += sum(each.nbytes for each in self.fixed.values())
@@ -84,47 +100,50 @@ class Dataset:
 
     def moved_to(self, context: Context) -> Dataset:
         columns, fixed = (
-            {name: array(data, on=context, dtype=self.dtypes[name]) for name, data in each.items()}
+            {x: array(data, on=context, dtype=self.inputs[x].dtype) for x, data in each.items()}
             for each in (self.columns, self.fixed)
         )
-        graph = Graph()
-        rows = graph.input("rows", ("chosen",), "int64")
-        selected = [
-            take(graph.input(str(number), column.shape, column.dtype), rows, 0)
-            for number, column in enumerate(columns.values())
-        ]
-        shuffler = compile(selected, on=context) if selected else None
+        shuffler = Shuffler(columns, context) if columns else None
         return replace(self, columns=columns, fixed=fixed, shuffler=shuffler)
+
+    def stack_length(self, size: int, most: int) -> int:
+        """Return how many batches go in a call, so that the calls are alike. 0 is no stacking."""
+        if not (most and self.columns and not self.is_ragged and self.rows >= size):
+            return 0
+        whole = self.rows // size
+        return math.ceil(whole / math.ceil(whole / most))
 
     def feeds(
         self, size: int, most: int = 0, first: int = 0, share: tuple[int, int] = (0, 1)
     ) -> Iterator[Feed]:
-        """Yield the batches from the `first` on, with whole ones stacked up to `most` at a time.
+        """Yield the batches from the `first` on, stacked up to `most` at a time if they can be.
 
         `share` is (rank, world size): each batch is split, and only that rank's part is gathered.
         """
+        length = self.stack_length(size, most)
 
         def feed(rows: np.ndarray) -> Feed:
             own = np.array_split(rows, share[1], axis=-1)[share[0]]
-            return Feed(rows.shape[-1], rows.ndim > 1, {**self._gathered(own), **self.fixed})
+            gathered: Mapping[str, Any]
+            if self.shuffler:
+                gathered = self.shuffler.gathered(own, min(max(length, 1) * size, self.rows))
+            else:
+                gathered = {name: self._gathered(name, own, rows) for name in self.columns}
+            return Feed(rows.shape[-1], rows.ndim > 1, {**gathered, **self.fixed})
 
-        stacked = self.rows // size if most and self.columns else 0
-        # Stacks of one length share their kernels.
-        length = math.ceil(stacked / math.ceil(stacked / most)) if stacked else 1
+        stacked = self.rows // size if length else 0
         while first < stacked:
             end = min(first - first % length + length, stacked)
             yield feed(self.members[first * size : end * size].reshape(-1, size))
             first = end
         for start in range(first * size, self.rows, size):
-            yield feed(self.members[start : start + size])
+            rows = self.members[start : start + size]
+            yield feed(rows[None] if length else rows)  # a stack of one needs no other plan
 
-    def _gathered(self, rows: np.ndarray) -> dict[str, Any]:
-        if self.shuffler is None:
-            return {x: as_host_array(self.columns[x][rows], self.dtypes[x]) for x in self.columns}
-        numbered = {str(number): column for number, column in enumerate(self.columns.values())}
-        chosen = self.shuffler(numbered, rows=rows.reshape(-1))
-        shaped = (each.reshape(*rows.shape, *each.shape[1:]) for each in chosen)
-        return dict(zip(self.columns, shaped, strict=True))
+    def _gathered(self, name: str, own: np.ndarray, batch: np.ndarray) -> np.ndarray:
+        x = self.columns[name]
+        rows = x.padded(own, x.longest(batch)) if isinstance(x, RaggedRows) else x[own]
+        return as_host_array(rows, self.inputs[name].dtype)
 
 
 def count_rows(columns: Mapping[str, Rows], source: object) -> int:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
 from graphc.errors import Error
 from graphc.model.checkpoint import ENCODING
 from graphc.model.graph import Graph
-from graphc.training.data.sparse import Rows, SparseRows
+from graphc.training.data.ragged import RaggedRows, Rows
+from graphc.training.data.sparse import SparseRows
 
 _NUMBERS_AT_ONCE = 1 << 22
 
@@ -21,21 +24,26 @@ class Encoding:
     categories: dict[str, list[str]] = field(default_factory=dict)  # of each column that has them
     means: dict[str, list[float]] = field(default_factory=dict)  # of each standardized input
     deviations: dict[str, list[float]] = field(default_factory=dict)
+    pad: dict[str, float] = field(default_factory=dict)  # as in the layout
+    lengths: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(graph: Graph) -> Encoding:
         try:
             encoding = Encoding(**json.loads(graph.store.notes.get(ENCODING, "{}")))
-            for lists, kind in zip(vars(encoding).values(), (str, str, float, float), strict=True):
-                if not all(isinstance(item, kind) for each in lists.values() for item in each):
+            *lists, pad, lengths = (each.values() for each in vars(encoding).values())
+            items = [*map(itertools.chain.from_iterable, lists), pad, lengths]
+            kinds: Any = str, str, float, float, (int, float), str
+            for some, kind in zip(items, kinds, strict=True):
+                if not all(isinstance(item, kind) for item in some):
                     raise TypeError
         except (ValueError, TypeError, AttributeError):
             raise Error("the weights' notes on how to read their data are damaged") from None
         return encoding
 
     def keep_with(self, graph: Graph) -> None:
-        if self != Encoding():
-            graph.store.notes[ENCODING] = json.dumps(asdict(self), sort_keys=True)
+        if used := {key: entries for key, entries in asdict(self).items() if entries}:
+            graph.store.notes[ENCODING] = json.dumps(used, sort_keys=True)
 
     def classes_of(self, name: str) -> list[str]:
         """Return the class names of an input that is one categorical column, or else []."""
@@ -44,6 +52,8 @@ class Encoding:
 
     def measure(self, name: str, data: Rows, rows: np.ndarray, skips: np.ndarray) -> None:
         """Record each feature's mean and deviation over `rows`. It `skips` categorical features."""
+        if isinstance(data, RaggedRows):  # a feature has one scale at all times
+            rows, data = data.indices_of(rows), data.elements
         if isinstance(data, SparseRows):
             mean, deviation = np.zeros(skips.size), np.ones(skips.size)
             # A column of numbers is the same feature in every row.
@@ -53,8 +63,14 @@ class Encoding:
         self.means[name] = np.where(skips, 0.0, mean).tolist()
         self.deviations[name] = np.where(skips, 1.0, deviation).tolist()
 
-    def standardized(self, name: str, data: Rows, dtype: np.dtype) -> Rows:
+    def standardized(self, name: str, data: Any, dtype: np.dtype, has_time: bool = False) -> Any:
+        """Return `Rows` of the same kind, scaled. With `has_time`, the scales may be a step's."""
+        if isinstance(data, RaggedRows):
+            return data.with_elements(self.standardized(name, data.elements, dtype))
         mean, deviation = np.array(self.means[name]), np.array(self.deviations.get(name, []))
+        if has_time and isinstance(data, np.ndarray) and mean.size == np.prod(data.shape[2:]):
+            steps = data.reshape(-1, mean.size)
+            return self.standardized(name, steps, dtype).reshape(data.shape)
         if not mean.size == deviation.size == np.prod(data.shape[1:]):
             raise Error(f"input {name!r} was standardized with {mean.size} numbers in a row")
         if isinstance(data, SparseRows):

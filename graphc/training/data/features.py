@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +22,9 @@ from graphc.training.data.encoding import Encoding
 from graphc.training.data.formats import TableFile
 from graphc.training.data.loaded import LoadedArray, declared
 from graphc.training.data.names import folded, listed, namesakes
-from graphc.training.data.sparse import Rows, SparseRows
+from graphc.training.data.ragged import RaggedRows, Rows
+from graphc.training.data.sequences import Sequences
+from graphc.training.data.sparse import SparseRows
 from graphc.training.data.table import Column, Table
 
 
@@ -44,19 +47,24 @@ class Features:
         if not self.encoding.columns:  # later files need not have all of them
             for name in layout.categorical:
                 table.column(name)
-        columns = {name: self._columns(table, name, names) for name in names}
+        columns = {name: self._shaped(name, self._columns(table, name, names)) for name in names}
         for name in names:
             self._settle(name, columns[name])
         numeric = [x for name in names for x in self._paired(name, columns[name]) if not x[1]]
         mark = cells.decimal_mark([x for x, _ in numeric], table.delimiter, layout.decimal)
         return {name: self._loaded(name, columns[name], mark) for name in names}
 
-    def of_names(self, texts: Sequence[str | bytes], source: str, name: str) -> LoadedArray:
-        """Encode an array of class names for the input `name`."""
+    def of_names(
+        self, texts: Any, source: str, name: str, lengths: np.ndarray | None = None
+    ) -> LoadedArray:
+        """Encode class names for the input `name`: an array, or sequences of these `lengths`."""
         if len(self.encoding.columns.get(name, [name])) != 1:
             raise Error(f"{source}: {declared(self.inputs[name])} takes numbers, and not names")
-        self._settle(name, columns := [Column.of_array(source, name, texts)])
-        return self._loaded(name, columns, ".")
+        column = Column.of_array(source, name, texts)
+        if lengths is not None:
+            column = column.in_lists(lengths, np.arange(len(lengths)))
+        self._settle(name, [column])
+        return self._loaded(name, [column], ".")
 
     def of_folders(
         self, texts: Sequence[str], source: str, name: str, is_training: bool
@@ -129,6 +137,27 @@ class Features:
         rest = [each for each in table.names if each not in taken]
         return list(map(table.column, rest or [name]))
 
+    def _shaped(self, name: str, columns: Sequence[Column]) -> Sequence[Column]:
+        """Leave columns of lists as they are if each list is a sequence, and else flatten them."""
+        sequences, (first, *others) = Sequences(self.inputs, self.encoding), columns
+        has_features = self.inputs[name].ndim > 2 and not isinstance(
+            self.inputs[name].shape[1], int
+        )
+        if first.lengths is None or not (has_features or sequences.are_ragged(name, first.lengths)):
+            return [column.rectangular() for column in columns]
+        for other in others:
+            if other.lengths is None:
+                raise Error(
+                    f"{first.source}: column {first.name!r} has lists, but {other.name!r} not"
+                )
+            if (differ := other.lengths != first.lengths).any():
+                row = int(differ.argmax())
+                raise Error(
+                    f"{first.source}: row {row + 1} has a list of {first.lengths[row]} in column"
+                    f" {first.name!r}, but one of {other.lengths[row]} in {other.name!r}"
+                )
+        return columns
+
     def _settle(self, name: str, columns: Sequence[Column]) -> None:
         """Decide, once for all files, which of an input's columns are categories."""
         if name in self.encoding.columns:
@@ -162,7 +191,7 @@ class Features:
         ]
         # One number for each cell. In the input a category's cell may take several.
         counts = [column.width for column in columns]
-        compact = np.concatenate([x.reshape(len(columns[0].rows), -1) for x in parts], axis=1)
+        compact = np.concatenate([x.reshape(-1, n) for x, n in zip(parts, counts, strict=True)], 1)
         owners, spans = np.repeat(range(len(pairs)), counts), np.repeat(widths, counts)
         cell_of = np.repeat(range(len(spans)), spans)  # each feature's
 
@@ -174,13 +203,15 @@ class Features:
             class_ = f", class {compact[row, cell]} of {listed(categories)}," if categories else ""
             return f"{column.place(index)}: {column.quoted(index)}{class_}"
 
-        data: Rows = compact
+        data: np.ndarray | SparseRows = compact
         if max(widths) > 1:
             widest = columns[widths.index(max(widths))]
             about = f"{widest.source}: column {widest.name!r} has {max(widths)} categories"
             data = SparseRows.one_hot(compact, spans, input_.dtype, about)
         is_category = np.array([bool(categories) for _, categories in pairs])[owners[cell_of]]
-        return LoadedArray(data, columns[0].source, describe, is_category)
+        lengths = columns[0].lengths
+        rows: Rows = data if lengths is None else RaggedRows.of(data, lengths)
+        return LoadedArray(rows, columns[0].source, describe, is_category)
 
 
 def _within_range(numbers: np.ndarray, column: Column, dtype: DType) -> np.ndarray:
@@ -204,14 +235,16 @@ def _widths(input_: Value, pairs: Sequence[tuple[Column, list[str]]]) -> list[in
     columns = [column for column, _ in pairs]
     counts = [len(categories) if input_.dtype in dtypes.FLOATS else 0 for _, categories in pairs]
     one_hot = [max(count, 1) for count in counts]
-    if not all(isinstance(size, int) for size in input_.shape[1:]):
+    unit, sizes = "a row", input_.shape[1:]
+    if columns[0].lengths is not None:
+        unit, sizes = "an element", sizes[1:]
+    if not isinstance(wanted := math.prod(sizes), int):
         return one_hot
-    wanted = math.prod(input_.type.extents[1:])
     for widths in (one_hot, [1 if count == 2 else count for count in one_hot]):
         if total(widths) == wanted:
             return widths
     categories = "".join(f"; {x.name!r} has the categories {listed(y)}" for x, y in pairs if y)
     raise Error(
-        f"{columns[0].source}: {declared(input_)} takes {wanted} numbers a row, but the columns"
+        f"{columns[0].source}: {declared(input_)} takes {wanted} numbers {unit}, but the columns"
         f" {listed([column.name for column in columns])} give {total(one_hot)}{categories}"
     )

@@ -17,8 +17,9 @@ from graphc.model.graph import Graph
 from graphc.training.data.encoding import Encoding
 from graphc.training.data.images import Images
 from graphc.training.data.loaded import LoadedArray
+from graphc.training.data.ragged import RaggedRows, Rows
+from graphc.training.data.sequences import Sequences, joined
 from graphc.training.data.sources import Sources
-from graphc.training.data.sparse import Rows
 
 if TYPE_CHECKING:
     from graphc.training.data.features import Features
@@ -45,10 +46,21 @@ class DataReader:
         self._inputs, self._learns = graph.inputs, learns
         self._layout = TableLayout.of(layout or graph.train_options.get("layout", {}), graph)
         self.encoding = Encoding.of(graph)
+        self.encoding.pad |= self._layout.pad
+        self.encoding.lengths |= self._layout.lengths
+        self._sequences = Sequences(self._inputs, self.encoding)
 
     def read(
         self, data: Any, names: Sequence[str], is_training: bool = False
     ) -> dict[str, LoadedArray]:
+        measures = {x: of for x, of in self.encoding.lengths.items() if of in self._inputs}
+        given = list(dict.fromkeys(measures.get(name, name) for name in names))
+        self._sequences.check(loaded := self._read(data, given, is_training))
+        for name in measures.keys() & set(names):
+            loaded[name] = self._sequences.measured(name, loaded[measures[name]])
+        return {name: loaded[name] for name in names}
+
+    def _read(self, data: Any, names: Sequence[str], is_training: bool) -> dict[str, LoadedArray]:
         sources = Sources(self._inputs, names, self._layout.columns, is_training)
         sources.gather(data)
         loaded = {name: self._in_array(*item, name) for name, item in sources.arrays.items()}
@@ -86,12 +98,15 @@ class DataReader:
                     raise Error(f"input {name!r} is standardized, but the weights do not say how")
                 if not each.data.shape or len(each.data) == 0:
                     raise Error(f"input {name!r} has no rows to standardize")
-                if isinstance(each.data, np.ndarray) and each.data.dtype.kind not in "biu":
-                    each.refuse(~np.isfinite(each.data), "cannot be standardized")
+                if isinstance(each.elements, np.ndarray) and each.data.dtype.kind not in "biu":
+                    each.refuse(~np.isfinite(each.elements), "cannot be standardized")
                 chosen = np.arange(len(each.data)) if rows is None else rows
                 encoding.measure(name, each.data, chosen, each.is_category)
             if name in encoding.means:
-                arrays[name] = encoding.standardized(name, each.data, self._inputs[name].dtype)
+                dtype, has_time = self._inputs[name].dtype, self._sequences.has_time(name)
+                arrays[name] = encoding.standardized(name, each.data, dtype, has_time)
+            if isinstance(data := arrays[name], RaggedRows):
+                arrays[name] = self._sequences.padded(name, data)
         return arrays
 
     @functools.cached_property
@@ -101,10 +116,12 @@ class DataReader:
         return Features(self._inputs, self._layout, self.encoding, self._learns)
 
     def _in_array(self, source: str, data: Any, name: str) -> LoadedArray:
+        if (lengths := self._sequences.lengths_in(data, name)) is not None:
+            data = joined(data, source)
         is_flat = isinstance(data, list | tuple | np.ndarray) and getattr(data, "ndim", 1) == 1
         if is_flat and len(data) and all(isinstance(each, str | bytes) for each in data):
-            return self._features.of_names(data, source, name)
-        return LoadedArray.in_array(data, source)
+            return self._features.of_names(data, source, name, lengths)
+        return LoadedArray.in_array(data, source, lengths)
 
     def _in_folder(
         self, images: Images, names: tuple[str | None, str | None], is_training: bool

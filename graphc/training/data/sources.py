@@ -145,7 +145,8 @@ class Sources:
             self.arrays[lacking[0]] = self._unnamed[0]
             return
         for name in lacking:
-            fitting = [x for x in self._unnamed if shape_for(x.content.shape, self.inputs[name])]
+            wanted = self.inputs[name].shape
+            fitting = [x for x in self._unnamed if shape_for(x.content.shape, wanted)]
             is_taken = any(x is other for x in fitting for other in self.arrays.values())
             if len(fitting) > 1 or is_taken:
                 raise Error(

@@ -7,7 +7,7 @@ import mmap
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -82,9 +82,6 @@ class SparseRows:
             f" {byte_count(rows * self.background.nbytes)}. Take fewer at a time with --batch,"
             " or give the column to an integer input and an embedding"
         )
-
-
-Rows: TypeAlias = np.ndarray | SparseRows
 
 
 def _zeros(shape: tuple[int, int], dtype: DType) -> np.ndarray:

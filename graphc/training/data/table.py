@@ -15,6 +15,8 @@ import pyarrow.compute as pc
 from graphc.errors import Error
 from graphc.training.data.names import folded, namesakes, the_namesake
 
+_TO_PAD = ": pad them to one length, or give the input's second axis a name"
+
 
 @dataclass(frozen=True)
 class Column:
@@ -23,6 +25,8 @@ class Column:
     cells: Any  # an Arrow array of text or of numbers
     rows: np.ndarray
     width: int = 1  # cells to a row: a column of lists is flattened
+    # Until it is `rectangular`, such a column has a row for each element, and each list's length.
+    lengths: np.ndarray | None = None
 
     @staticmethod
     def of_array(source: str, name: str, texts: Sequence[str | bytes]) -> Column:
@@ -38,6 +42,18 @@ class Column:
         """Return the column as trimmed text, in which a null is an empty cell."""
         cells = self.cells if self.is_text else pc.cast(self.cells, pa.large_string())
         return replace(self, cells=pc.utf8_trim_whitespace(pc.fill_null(cells, "")))
+
+    def in_lists(self, lengths: np.ndarray, rows: np.ndarray) -> Column:
+        """Return the column with its cells as the elements of lists, which stand in these rows."""
+        return replace(self, rows=np.repeat(rows, lengths), lengths=lengths)
+
+    def rectangular(self) -> Column:
+        """Return a column of lists with each list as one row of cells."""
+        if self.lengths is None:
+            return self
+        rows = np.arange(len(self.lengths)) + 1  # only typed tables have lists
+        length = _common_length(replace(self, rows=rows, width=1), self.lengths, _TO_PAD)
+        return replace(self, rows=rows, width=self.width * length, lengths=None)
 
     def place(self, index: int) -> str:
         return f"{self.source}: row {self.rows[index // self.width]}, column {self.name!r}"
@@ -104,12 +120,21 @@ def _plain(column: Column) -> Column:
 
 
 def _flattened(column: Column) -> Column:
-    lengths = np.asarray(pc.fill_null(pc.list_value_length(column.cells), 0))
+    lengths = np.asarray(pc.fill_null(pc.list_value_length(column.cells), -1), np.int64)
+    if (lengths < 0).any():
+        raise Error(f"{column.place(int(lengths.argmin()))}: the value is missing")
+    elements = replace(column, cells=pc.list_flatten(column.cells))
+    if column.lengths is None:
+        return elements.in_lists(lengths, column.rows)
+    length = _common_length(column, lengths, ": pad them to one length") if len(lengths) else 1
+    return replace(elements, width=column.width * length)
+
+
+def _common_length(column: Column, lengths: np.ndarray, advice: str) -> int:
     if not lengths.all():
         raise Error(f"{column.place(int(lengths.argmin()))}: the value is missing")
     if (is_other := lengths != lengths[0]).any():
         index = int(is_other.argmax())
         problem = f"a list of {lengths[index]}, but row {column.rows[0]} has one of {lengths[0]}"
-        raise Error(f"{column.place(index)}: {problem}: pad them to one length")
-    width = column.width * int(lengths[0])
-    return replace(column, cells=pc.list_flatten(column.cells), width=width)
+        raise Error(f"{column.place(index)}: {problem}{advice}")
+    return int(lengths[0])
