@@ -1,12 +1,15 @@
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import graphc
 from graphc.ir import dtypes
+from graphc.model.runner import Runner
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -59,6 +62,19 @@ def _bits(results):
 
 def plan_of(function, *arrays, **options):
     return graphc.compile(function(*declare(*arrays)[0]), on="cpu", **options).plan()
+
+
+@contextmanager
+def counting_plans():
+    """A list of the plans that are loaded meanwhile."""
+    loaded, load = [], Runner._load
+
+    def counted(runner, setting):
+        loaded.append(setting)
+        return load(runner, setting)
+
+    with mock.patch.object(Runner, "_load", counted):
+        yield loaded
 
 
 def assert_close(actual, expected, tolerance=None, label=""):

@@ -96,6 +96,7 @@ def test_calls_from_several_threads(device):
     assert float(g.params["count"][0]) == 200
 
 
+@pytest.mark.filterwarnings("ignore:.*compiled for the 5th time")
 def test_plans_are_cached_and_the_cache_is_bounded(monkeypatch):
     made, make_plan = [], plans.make_plan
     monkeypatch.setattr(
@@ -154,3 +155,22 @@ def test_a_plan_says_whose_time_it_predicts():
     on_cpu, emulated = (str(graphc.compile(y, on=on).plan()) for on in ("cpu", "emulator"))
     assert "µs in NumPy on the CPU" in on_cpu and "planned for" not in on_cpu
     assert "planned for sm_90a" in emulated and "NumPy" not in emulated
+
+
+def test_a_repeated_call_still_sees_each_change(device):
+    g = graphc.Graph()
+    x, y = g.input("x", ("n",)), g.input("y", (3,), "int8")
+    program = graphc.compile(x.sum() * g.param("w", 1.0) + y.sum(), on=device)
+    ones, few = np.ones(4, "float32"), np.int8([1, 2, 3])
+    assert [float(program(x=n * ones, y=few)) for n in (1, 2)] == [10, 14]
+    g.params["w"] = 2.0
+    assert float(program(x=ones, y=few)) == 14
+    assert float(program(x=graphc.array(ones, on=device), y=few)) == 14
+    assert float(program(x=np.arange(8, dtype="float32")[::2], y=few[::-1])) == 30
+    assert float(program(x=ones.astype("float64"), y=few)) == 14
+    assert float(program(x=ones[:3], y=few)) == 12
+    with pytest.raises(graphc.Error, match="input 'z'"):
+        program(x=ones[:3], z=few)
+    program.close()
+    with pytest.raises(graphc.Error, match="closed"):
+        program(x=ones[:3], y=few)

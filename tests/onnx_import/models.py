@@ -22,11 +22,11 @@ def saved(model, folder, **options):
     return path
 
 
-def assert_agrees(path, feeds, on="cpu", tolerance=1e-5, **options):
+def assert_agrees(path, feeds, on="cpu", tolerance=1e-5, dynamic=None, **options):
     """One loaded graph must give ONNX Runtime's outputs for each of the feeds."""
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
     graph = graphc.load(path, **options)
-    program = graphc.compile(graph.outputs, on=on)
+    program = graphc.compile(graph.outputs, on=on, dynamic=dynamic)
     for feed in feeds:
         results = program(feed)
         for (name, ours), theirs in zip(results.items(), session.run(None, feed), strict=True):

@@ -78,9 +78,10 @@ def saved_with(body, folder):
     return saved(parse(text, **LITERALS), folder)
 
 
+@pytest.mark.parametrize("dynamic", [None, {"N": 3, "T": 14}], ids=["exact", "dynamic"])
 @pytest.mark.parametrize("name", BODIES)
-def test_against_onnx_runtime(name, tmp_path):
-    assert_agrees(saved_with(BODIES[name], tmp_path), FEEDS)
+def test_against_onnx_runtime(name, dynamic, tmp_path):
+    assert_agrees(saved_with(BODIES[name], tmp_path), FEEDS, dynamic=dynamic)
 
 
 def test_shape_arithmetic_leaves_plain_sizes_and_no_work(tmp_path):

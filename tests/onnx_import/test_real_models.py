@@ -29,9 +29,10 @@ def sentences(batch, tokens):
     return {"input_ids": ids, "attention_mask": mask.astype("int64"), "token_type_ids": ids % 2}
 
 
-def test_minilm(minilm):
+@pytest.mark.parametrize("dynamic", [None, True], ids=["exact", "dynamic"])
+def test_minilm(minilm, dynamic):
     sizes = [(1, 1), (1, 128), (3, 17), (8, 64), (1, 512)]
-    g = assert_agrees(minilm, [sentences(*each) for each in sizes])
+    g = assert_agrees(minilm, [sentences(*each) for each in sizes], dynamic=dynamic)
     assert g["last_hidden_state"].shape == ("batch_size", "sequence_length", 384)
 
 

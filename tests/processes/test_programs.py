@@ -48,6 +48,22 @@ def ranks_pass_any_number_of_rows(on, folder):
 
 
 @scene
+def ranks_share_a_plan_for_a_dynamic_size(on, folder):
+    def program(**options):
+        g = graphc.Graph()
+        y = nn.dense(nn.dropout(g.input("x", ("batch", "time", 2)), 0.25), 3)
+        loss = graphc.mean(y**2)
+        return graphc.compile([loss, y], updates=optim.SGD(0.1).minimize(loss), **options)
+
+    step, expected = program(on=on, parallel="data", dynamic={"time": 6}), program(on="cpu")
+    for time in (6, 1, 4):
+        x, rows = normal(5, time, 2), (2, 0, 3)
+        (loss, y), (whole_loss, whole) = step(x=own(x, rows)), expected(x=x)
+        assert_close(loss, whole_loss, 1e-5)
+        assert_close(y, own(whole.numpy(), rows), 1e-5)
+
+
+@scene
 def outputs_are_a_ranks_own_rows_or_else_whole(on, folder):
     g, x, rows = graphc.Graph(), normal(2, 6), (3, 0, 3)
     value = g.input("x", (2, "batch"))

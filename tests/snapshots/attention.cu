@@ -56,7 +56,8 @@ __device__ __forceinline__ void attention_k0_fusion0(
   const gc::AttentionOutput<float, 1, 4096, 1, 65536, 4096, 1> residual_result{attention3_out};
   const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
-  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const gc::LiveExtents live{4, 4096, 4096};
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, live, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
     gc::attention_forward(engine, work, softmax, dropout, output_result, lse_result, residual_result);
   };
@@ -201,7 +202,8 @@ __device__ __forceinline__ void attention_gradient_k2_fusion0(
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> query_result{attention_gradient_out};
   const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
-  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const gc::LiveExtents live{4, 4096, 4096};
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, live, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
     gc::attention_backward_dq(engine, work, softmax, dropout, lse, residual, delta, query_result, gc::NoOutput{});
   };
@@ -310,7 +312,8 @@ __device__ __forceinline__ void attention_gradient_k3_fusion0(
   const gc::AttentionOutput<gc::bfloat16, 8, 4096, 128, 8388608, 524288, 128> value_result{attention_gradient2_out};
   const gc::Softmax<gc::bfloat16, /*FoldsScale=*/true, gc::MaskedRows::Zeros, decltype(bias), decltype(select)> softmax{0.088388346f, bias, select};
 
-  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, length, visit); };
+  const gc::LiveExtents live{4, 4096, 4096};
+  const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, live, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
     gc::attention_backward_dkdv(engine, work, softmax, dropout, lse, residual, delta, key_result, value_result);
   };

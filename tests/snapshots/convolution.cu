@@ -28,7 +28,7 @@ __device__ __forceinline__ void conv2d_0_k0_fusion0(
     Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 784; next += 132) {
-      const auto coord = gc::rasterize<392, 2>(next);
+      const auto coord = gc::rasterize<int>(next, 392, 2);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       for (int step = 0; step < 18; ++step) {
         const int k = step * 64;
@@ -42,7 +42,7 @@ __device__ __forceinline__ void conv2d_0_k0_fusion0(
     Gemm::Consumer consumer;
     for (int next = tile; next < 784; next += 132) {
       if (!consumer.takes_turn(18)) continue;
-      const auto coord = gc::rasterize<392, 2>(next);
+      const auto coord = gc::rasterize<int>(next, 392, 2);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         const auto conv2d_0_bias_0 = gc::load<8>(&conv2d_0_bias_in[column]);

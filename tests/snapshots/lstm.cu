@@ -75,7 +75,7 @@ __device__ __forceinline__ void lstm_k2_fusion0(
     Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 1024; next += 132) {
-      const auto coord = gc::rasterize<64, 16>(next);
+      const auto coord = gc::rasterize<int>(next, 64, 16);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       for (int step = 0; step < 8; ++step) {
         const int k = step * 64;
@@ -89,7 +89,7 @@ __device__ __forceinline__ void lstm_k2_fusion0(
     Gemm::Consumer consumer;
     for (int next = tile; next < 1024; next += 132) {
       if (!consumer.takes_turn(8)) continue;
-      const auto coord = gc::rasterize<64, 16>(next);
+      const auto coord = gc::rasterize<int>(next, 64, 16);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         return [&, row, column](const gc::Vector<float, 8>& sums) {
@@ -180,7 +180,7 @@ __device__ __forceinline__ void lstm_k3_fusion0(
       gc::float16* __restrict__ lstm_1_now,
       gc::float16* __restrict__ lstm_next,
       gc::float16* __restrict__ lstm_slice) GC_ALWAYS {
-    const auto coord = gc::rasterize<2, 64>(tile);
+    const auto coord = gc::rasterize<int>(tile, 2, 64);
     const int first_row = coord.m * 16, first_column = coord.n * 8;
     using Gemm = gc::DirectGemm<gc::float16, /*BlockM=*/16, /*BlockN=*/8, /*WarpM=*/16, /*WarpN=*/8>;
     static_assert(4 * Gemm::shared_bytes == 24576);

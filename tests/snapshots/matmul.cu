@@ -107,7 +107,7 @@ __device__ __forceinline__ void matmul_k2_fusion0(
     Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 1024; next += 132) {
-      const auto coord = gc::rasterize<32, 32>(next);
+      const auto coord = gc::rasterize<int>(next, 32, 32);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       for (int step = 0; step < 65; ++step) {
         const int k = step * 32;
@@ -122,7 +122,7 @@ __device__ __forceinline__ void matmul_k2_fusion0(
   } else {
     Gemm::Consumer consumer;
     for (int next = tile; next < 1024; next += 132) {
-      const auto coord = gc::rasterize<32, 32>(next);
+      const auto coord = gc::rasterize<int>(next, 32, 32);
       const int first_row = coord.m * 128, first_column = coord.n * 128;
       const auto epilogue = [&](int row, int column) {
         const bool is_inside = row < 4000;

@@ -27,7 +27,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 512; next += 132) {
-      const auto coord = gc::rasterize<32, 16>(next);
+      const auto coord = gc::rasterize<int>(next, 32, 16);
       const int first_row = coord.m * 128, first_column = coord.n * 256;
       for (int step = 0; step < 33; ++step) {
         const int k = step * 64;
@@ -40,7 +40,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
   } else {
     Gemm::Consumer consumer;
     for (int next = tile; next < 512; next += 132) {
-      const auto coord = gc::rasterize<32, 16>(next);
+      const auto coord = gc::rasterize<int>(next, 32, 16);
       const int first_row = coord.m * 128, first_column = coord.n * 256;
       const auto epilogue = [&](int row, int column) {
         const bool is_inside = row < 4000;

@@ -23,7 +23,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     Gemm::Producer producer;
     if (threadIdx.x != 0) return;
     for (int next = tile; next < 128; next += 128) {
-      const auto coord = gc::rasterize<16, 8>(next);
+      const auto coord = gc::rasterize<int>(next, 16, 8);
       const int first_row = coord.m * 128, first_column = coord.n * 256;
       for (int step = 0; step < 32; ++step) {
         const int k = step * 64;
@@ -36,7 +36,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
   } else {
     Gemm::Consumer consumer;
     for (int next = tile; next < 128; next += 128) {
-      const auto coord = gc::rasterize<16, 8>(next);
+      const auto coord = gc::rasterize<int>(next, 16, 8);
       const int first_row = coord.m * 128, first_column = coord.n * 256;
       const auto epilogue = [&](int row, int column) {
         return [&, row, column](const gc::Vector<float, 8>& sums) {

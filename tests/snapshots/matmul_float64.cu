@@ -13,7 +13,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     const double* __restrict__ b_in,
     double* __restrict__ matmul_out) {
   [[maybe_unused]] const int batch = tile / 128;
-  const auto coord = gc::rasterize<8, 16>(tile % 128);
+  const auto coord = gc::rasterize<int>(tile % 128, 8, 16);
   const int first_row = coord.m * 128, first_column = coord.n * 64;
   const auto epilogue = [&](int row, int column) {
     return [&, row, column](const gc::Vector<double, 2>& sums) {

@@ -16,7 +16,7 @@ __device__ __forceinline__ void matmul_k0_fusion0(
     const float* __restrict__ c_in,
     float* __restrict__ add_out,
     float* __restrict__ relu_out) {
-  const auto coord = gc::rasterize<32, 32>(tile);
+  const auto coord = gc::rasterize<int>(tile, 32, 32);
   const int first_row = coord.m * 128, first_column = coord.n * 128;
   const int first_k = 0;
 

@@ -14,7 +14,7 @@ __device__ __forceinline__ void hidden_k0_fusion0(
     const float* __restrict__ hidden_weight_in,
     const float* __restrict__ hidden_bias_in,
     float* __restrict__ hidden_out) {
-  const auto coord = gc::rasterize<4, 32>(tile);
+  const auto coord = gc::rasterize<int>(tile, 4, 32);
   const int first_row = coord.m * 32, first_column = coord.n * 32;
   using Gemm = gc::DirectGemm<float, /*BlockM=*/32, /*BlockN=*/32, /*WarpM=*/32, /*WarpN=*/32>;
   static_assert(Gemm::shared_bytes == 36864);
@@ -329,7 +329,7 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     float* __restrict__ hidden_weight_io,
     const float* __restrict__ hidden_gradient_in,
     float* __restrict__ hidden_weight_momentum_io) {
-  const auto coord = gc::rasterize<13, 8>(tile);
+  const auto coord = gc::rasterize<int>(tile, 13, 8);
   const int first_row = coord.m * 64, first_column = coord.n * 128;
   using Gemm = gc::DirectGemm<float, /*BlockM=*/64, /*BlockN=*/128, /*WarpM=*/32, /*WarpN=*/32>;
   static_assert(Gemm::shared_bytes == 33792);

@@ -28,7 +28,7 @@ __device__ __forceinline__ void pool_k0_fusion1(
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
     float* __restrict__ pool2_out) {
-  const auto coord = gc::rasterize<16, 8>(tile);
+  const auto coord = gc::rasterize<int>(tile, 16, 8);
   const int first_row = coord.m * 128, first_column = coord.n * 128;
   const int first_k = 0;
 

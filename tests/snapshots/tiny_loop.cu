@@ -60,7 +60,7 @@ __device__ __forceinline__ void scan_k1_fusion0(
       const float* __restrict__ a_slice,
       float* __restrict__ getitem_now,
       float* __restrict__ add_now) GC_ALWAYS {
-    const auto coord = gc::rasterize<1, 1>(tile);
+    const auto coord = gc::rasterize<int>(tile, 1, 1);
     const int first_row = coord.m * 16, first_column = coord.n * 32;
     using Gemm = gc::DirectGemm<float, /*BlockM=*/16, /*BlockN=*/32, /*WarpM=*/16, /*WarpN=*/8>;
     static_assert(Gemm::shared_bytes == 4608);

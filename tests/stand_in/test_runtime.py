@@ -313,3 +313,22 @@ def test_a_program_compiles_only_the_kernels_that_no_other_has(driver, tmp_path,
         if path.read_bytes()[32:36] == b"\x7fELF":
             path.unlink()  # as if evicted before the entries that point to it
     assert run(graphc.exp) == (["exp_k0"],) * 2
+
+
+@machine("12.4", "h100")
+def test_a_kernel_that_was_started_ahead_is_compiled_once(monkeypatch, tmp_path):
+    def counting(source, *arguments):
+        compiled.append((threading.current_thread().name, source.count("__global__")))
+        return real(source, *arguments)
+
+    real, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", counting)
+    monkeypatch.setattr(compiler, "_MOST_AHEAD", 1)
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    g = graphc.Graph()
+    outputs = [graphc.sum(g.input("a", (5, 7)), axis=0), g.input("b", (9, 9)) @ g["b"]]
+    program = graphc.compile(outputs, on="cuda:0")
+    program(zeros_for(program))
+    assert sum(count for _, count in compiled) == len(program.plan().codes) > 1
+    assert sum("compiling" in thread for thread, _ in compiled) == 1
+    assert not compiler._started

@@ -6,7 +6,7 @@ from graphc import nn, optim
 from graphc.training import epoch
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.streaming import streamed
-from tests.helpers import normal, to_numpy
+from tests.helpers import counting_plans, normal, to_numpy
 
 X = normal(50, 3)
 DATA = {"x": X, "y": X @ [[1], [2], [3]]}
@@ -31,6 +31,16 @@ def test_training_learns_and_reports_over_uneven_batches(device):
     np.testing.assert_allclose(g.params["out.weight"].numpy().ravel(), [1, 2, 3], atol=0.2)
     assert result["holdout"]["mean"] == pytest.approx(X.mean(), rel=1e-5)
     assert result["holdout"]["loss"] < 0.1 < result["losses"][0]
+
+
+def test_a_leftover_batch_compiles_nothing_more(device):
+    with counting_plans() as made:
+        found = train(regression(), holdout=0.38, batch=7, epochs=2, on=device)
+    assert len([x for x in made if "chosen" not in x.bounds]) == 2  # the step, and the report
+    assert len(made) <= 3
+    exact = train(regression(), holdout=0.38, batch=7, epochs=2, dynamic=False)
+    assert found["losses"] == pytest.approx(exact["losses"], rel=1e-5)
+    assert found["holdout"] == pytest.approx(exact["holdout"], rel=1e-5)
 
 
 def test_the_holdout_is_never_trained_on():

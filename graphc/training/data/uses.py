@@ -24,7 +24,10 @@ def ignored_class(input_: Value) -> int | None:
     """Return the `ignore_index` of a loss whose targets are this input."""
     for user in _users(input_):
         if user.site.operation in _IGNORING and user.op.name == "not_equal":
-            return user.operands[1].op.uniform_value
+            number = user.operands[1]
+            while number.op.uniform_value is None and number.operands:
+                number = number.operands[0]  # which is broadcast
+            return None if number.op.uniform_value is None else int(number.op.uniform_value)
     return None
 
 
