@@ -92,6 +92,7 @@ WORKLOADS = {
     ),
     "llama_decode_1": Workload("decoding.decoding", [(1,)], []),
     "llama_decode_16": Workload("decoding.decoding", [(16,)], [(5,)]),
+    "compile_warm": Workload("first_call.first_call", [("gpt2", True)], []),
     "ragged_epoch": Workload("ragged.ragged_epoch", [("first",), ("later",)], []),
     "padded_encoder": Workload("ragged.padded_encoder", [()], []),
     "padded_gpt2": Workload(
