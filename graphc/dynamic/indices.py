@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from graphc.dynamic.layout import capacity_of, extent_of, is_static, prefix, size_of
 from graphc.dynamic.padded import Padded, common_layout, fitted, positions
 from graphc.dynamic.rules import padded
@@ -13,8 +15,9 @@ from graphc.ops.dynamic import CheckedDynamicIndex, run_time_size
 from graphc.ops.elementwise import minimum
 from graphc.ops.indexing import CheckedIndex, Scatter, Take, take_checked
 from graphc.ops.passing import where
-from graphc.ops.scatter_rows import GatherRows, ScatterRows, SegmentSum, Sort
+from graphc.ops.scatter_rows import GatherRows, ScatterRows, SegmentSum, Sort, identity_of
 from graphc.ops.slicing import narrow
+from graphc.ops.sort_keys import WORD, KeySort
 
 _LAST_KEY = 2**63 - 1
 
@@ -46,32 +49,33 @@ def _take(op: Take, graph: Builder, x: Padded, indices: Padded) -> Padded:
 def _scatter(op: Scatter, graph: Builder, x: Padded, indices: Padded, updates: Padded) -> Padded:
     axis = op.axis
     layout = common_layout((updates, axis), (indices, 0))
-    layout = layout if op.adds or len(layout) == 1 else prefix(size_of(layout))
+    layout = layout if op.reduction or len(layout) == 1 else prefix(size_of(layout))
     others = [common_layout((x, n), (updates, n)) for n in range(x.value.ndim)]
     x = x.conformed(with_axis(others, axis, x.layouts[axis]))
     indices, updates = indices.relaid(0, layout), updates.conformed(with_axis(others, axis, layout))
     places, rows = positions(indices, x.layouts[axis]), updates.value
     if not is_static(layout) and x.value.size:
-        disarm = _adding_nothing if op.adds else _repeating_the_last
-        places, rows = disarm(x.value, Padded(places, (layout,)), updates, axis)
+        disarm = _changing_nothing if op.reduction else _repeating_the_last
+        places, rows = disarm(op, x.value, Padded(places, (layout,)), updates)
     return Padded(graph.apply(op, x.value, places, rows), x.layouts)
 
 
-def _adding_nothing(x: Value, places: Padded, updates: Padded, axis: int) -> tuple[Value, Value]:
-    """Spread the dead updates, so that they form no long run. Adding -0 changes no bit."""
-    graph, dtype = x.graph, updates.value.dtype
+def _changing_nothing(
+    op: Scatter, x: Value, places: Padded, updates: Padded
+) -> tuple[Value, Value]:
+    """Spread the dead updates, so that they form no long run, and make them the identity."""
+    graph, identity = x.graph, identity_of(str(op.reduction), updates.value.dtype)
     is_live = places.with_value(graph.ones(places.value.shape, dtypes.BOOL)).filled(False)
-    spread = (graph.arange(places.value.size) % x.shape[axis]).astype(places.value.dtype)
-    rows = Padded(updates.value, updates.layouts).filled(
-        -0.0 if dtype in dtypes.FLOATS else 0, [axis]
-    )
+    spread = (graph.arange(places.value.size) % x.shape[op.axis]).astype(places.value.dtype)
+    rows = Padded(updates.value, updates.layouts).filled(identity, [op.axis])
     return where(is_live, places.value, spread), rows
 
 
 def _repeating_the_last(
-    x: Value, places: Padded, updates: Padded, axis: int
+    op: Scatter, x: Value, places: Padded, updates: Padded
 ) -> tuple[Value, Value]:
     """Have dead updates repeat the last live one; or with none, put the first row back."""
+    axis = op.axis
     graph, count = x.graph, size_of(places.layouts[0])
     last = run_time_size(graph, dims.positive_part(count - 1))
     turns = minimum(graph.arange(places.value.size), last)
@@ -86,6 +90,19 @@ def _sort(op: Sort, graph: Builder, keys: Padded) -> Padded:
     axis, layout = keys.value.ndim - 1, prefix(size_of(keys.layouts[-1]))
     dead = _LAST_KEY - graph.arange(keys.value.shape[axis])
     ordered = graph.apply(op, _with_dead(keys, dead, axis))
+    return Padded(fitted(ordered, axis, extent_of(layout)), (*keys.layouts[:-1], layout))
+
+
+@padded.register
+def _key_sort(op: KeySort, graph: Builder, keys: Padded) -> Padded:
+    """Dead keys have the greatest code, and positions behind the live ones."""
+    keys = keys.compacted(axis := keys.value.ndim - 1)
+    extent = keys.value.type.extents[axis]
+    dead = graph.arange(extent) * 2 | (_LAST_KEY >> WORD << WORD)
+    ordered = graph.apply(
+        replace(op, keep=op.keep and min(op.keep, extent)), _with_dead(keys, dead, axis)
+    )
+    layout = keys.layouts[axis] if op.keep is None else prefix(op.keep)
     return Padded(fitted(ordered, axis, extent_of(layout)), (*keys.layouts[:-1], layout))
 
 

@@ -41,6 +41,7 @@ class Op:
 
     # Traits, which passes and the fuser ask about in place of the op's class.
     is_composite: ClassVar[bool] = False  # a pass replaces it, so it has no reference of its own
+    is_macro: ClassVar[bool] = False  # it is `expanded` as soon as its sizes are bound
     is_elementwise: ClassVar[bool] = False  # each element comes from its operands' same elements
     is_contraction: ClassVar[bool] = False  # it sums products, as mixed precision may narrow
     is_linear: ClassVar[bool] = False  # in its floats together, as views are without saying so

@@ -224,11 +224,23 @@ class IndexUpdateHelper:
 
     def set(self, new: Any) -> Value:
         """A copy of x with `new` in place of `x[key]`."""
-        return _METHODS["at"](self.x, self.key, new, adds=False)
+        return _METHODS["at"](self.x, self.key, new, None)
 
     def add(self, addend: Any) -> Value:
         """A copy of x with `addend` added to `x[key]`, as often as an index occurs."""
-        return _METHODS["at"](self.x, self.key, addend, adds=True)
+        return _METHODS["at"](self.x, self.key, addend, "add")
+
+    def multiply(self, factor: Any) -> Value:
+        """A copy of x with `x[key]` multiplied by `factor`, as often as an index occurs."""
+        return _METHODS["at"](self.x, self.key, factor, "multiply")
+
+    def max(self, other: Any) -> Value:
+        """A copy of x with `x[key]` raised to the greatest of `other` that meets it."""
+        return _METHODS["at"](self.x, self.key, other, "maximum")
+
+    def min(self, other: Any) -> Value:
+        """A copy of x with `x[key]` lowered to the least of `other` that meets it."""
+        return _METHODS["at"](self.x, self.key, other, "minimum")
 
 
 class _AttributedError(Error):

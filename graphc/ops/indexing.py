@@ -10,6 +10,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
+from graphc.ir.dtypes import DType
 from graphc.ir.host import as_numbers
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
@@ -144,6 +145,11 @@ class Scatter(Op):
         return "scatter_add" if self.adds else "scatter"
 
     @property
+    def reduction(self) -> str | None:
+        """The elementwise function that joins x and its updates, unless the last one wins."""
+        return "add" if self.adds else None
+
+    @property
     def arguments(self) -> dict[str, Any]:
         return {"axis": self.axis}
 
@@ -237,10 +243,18 @@ def take_checked(x: Value, indices: Value, axis: int) -> Value:
 
 def scatter_checked(x: Value, indices: Value, updates: Any, axis: int, adds: bool) -> Value:
     dtype = dtypes.widened(x.dtype) if adds else x.dtype
+    return x.graph.apply(
+        Scatter(axis, adds), x, *scatter_operands(x, indices, updates, axis, dtype)
+    )
+
+
+def scatter_operands(
+    x: Value, indices: Value, updates: Any, axis: int, dtype: DType
+) -> tuple[Value, Value]:
+    """Return the indices as a vector, and a slice of updates in `dtype` for each."""
     updates = promotion.as_value(updates, x, x.dtype).astype(dtype)
     updates = broadcast_to(updates, with_axis(x.shape, axis, *indices.shape))
-    updates = reshape(updates, with_axis(x.shape, axis, indices.size))
-    return x.graph.apply(Scatter(axis, adds), x, reshape(indices, indices.size), updates)
+    return reshape(indices, indices.size), reshape(updates, with_axis(x.shape, axis, indices.size))
 
 
 def _among(indices: Value, extent: Size, otherwise: Size) -> tuple[Value, Value]:
@@ -279,11 +293,20 @@ def take_along_axis(x: Value, indices: Any, axis: int = -1) -> Value:
     if along.ndim != x.ndim:
         raise Error("the indices must have as many dimensions as the array")
     broadcast_shapes(with_axis(x.shape, axis), with_axis(along.shape, axis))
+    return take_along_checked(x, along, axis)
+
+
+def take_along_checked(x: Value, along: Value, axis: int) -> Value:
+    return take_checked(reshape(x, x.size), offsets_along(x, along, axis), 0)
+
+
+def offsets_along(x: Value, along: Value, axis: int) -> Value:
+    """Return the offsets in x of the elements that in-range indices name along an axis."""
     position = [
         along if each == axis else x.graph.arange(size).reshape(size, *[1] * (x.ndim - each - 1))
         for each, size in enumerate(x.shape)
     ]
-    return take_checked(reshape(x, x.size), flat_index(position, x.shape), 0)
+    return flat_index(position, x.shape)
 
 
 @operation

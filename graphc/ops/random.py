@@ -34,6 +34,7 @@ from graphc.ops.passing import where
 from graphc.ops.reduce import argmax, like_float, peak, wide_float
 from graphc.ops.scan import ScanSlice
 from graphc.ops.slicing import unstack
+from graphc.ops.sorting import argsort
 
 STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
 _DIGIT_BITS = 24  # the random bits in a float32 of `uniform`
@@ -302,3 +303,15 @@ def categorical(logits: Value, *, name: str | None = None) -> Value:
     # The Gumbel-max trick. The noise stays finite, so that a class at -inf is never drawn.
     unit = elementwise.maximum(unit, float(np.finfo(wide.dtype).epsneg) / 2)
     return argmax(wide - peak(wide, -1) - elementwise.log(-elementwise.log1p(-unit)), -1)
+
+
+@operation
+def permutation(graph: Builder, n: Any, *, name: str | None = None) -> Value:
+    """The integers below n in a random order, fresh on every call.
+
+    >>> order = graphc.random.permutation(graphc.Graph(), 4)
+    >>> sorted(graphc.compile(order, on="cpu")().tolist())
+    [0, 1, 2, 3]
+    """
+    # Equal numbers would keep their order, and among 53 bits there are hardly any.
+    return argsort(uniform(graph, (n,), dtype=dtypes.FLOAT64, name=name))

@@ -15,6 +15,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
+from graphc.ir.dtypes import DType
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
 from graphc.ir.scalar import Call, Element, Literal, Scalar
@@ -57,7 +58,8 @@ class SegmentSum(Op):
     """For the first key of each run of one id, the sum of the run's rows. Zero for the others.
 
     A key is an id above `shift` bits, and a row's position below. A run that crosses the end of a
-    `chunk` of keys takes the rest from a third operand, the `ChunkSum`.
+    `chunk` of keys takes the rest from a third operand, the `ChunkSum`. Another `function` than
+    `add` makes it a segment's maximum, minimum or product.
     """
 
     name, kind = "segment_sum", Kind.ANCHOR
@@ -65,6 +67,7 @@ class SegmentSum(Op):
     axis: int
     shift: int
     chunk: int | None = None
+    function: str = "add"
 
     def infer(self, keys: TensorType, rows: TensorType, *_: TensorType) -> TensorType:
         return rows
@@ -86,8 +89,16 @@ class SegmentSum(Op):
 
     def _sums(self, keys: np.ndarray, rows: np.ndarray, starts: np.ndarray) -> np.ndarray:
         ordered = rows.swapaxes(0, self.axis)[keys & (1 << self.shift) - 1]
-        wide = dtypes.FLOAT64 if rows.dtype == dtypes.FLOAT32 else rows.dtype
-        return np.add.reduceat(ordered, starts, 0, wide)
+        is_wide = rows.dtype == dtypes.FLOAT32 and self.function == "add"
+        wide = dtypes.FLOAT64 if is_wide else rows.dtype
+        return np.asarray(getattr(np, self.function).reduceat(ordered, starts, 0, wide))
+
+
+def identity_of(function: str, dtype: DType) -> Any:
+    """Return what a segment's function changes no number by, not even the sign of a zero."""
+    least, greatest = dtypes.extremes(dtype)
+    zero = -0.0 if dtype in dtypes.FLOATS else 0
+    return {"add": zero, "multiply": 1, "maximum": least, "minimum": greatest}[function]
 
 
 class ChunkSum(SegmentSum):
@@ -238,9 +249,11 @@ class SortedIds:
         before = narrow(pad(keys, (1, 0), constant_values=-1), 0, 0, ids.size)
         self._is_first = (before ^ keys) >> self._shift != 0
 
-    def sums(self, rows: Value) -> Value:
+    def sums(self, rows: Value, function: str = "add") -> Value:
         """Sum `rows`, which has one for each of the original ids, over each run of one id."""
-        return self._graph.apply(SegmentSum(self._axis, self._shift), self._keys, rows)
+        return self._graph.apply(
+            SegmentSum(self._axis, self._shift, None, function), self._keys, rows
+        )
 
     def ordered(self, rows: Value) -> Value:
         return take_checked(rows, self._positions, self._axis)

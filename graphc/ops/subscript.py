@@ -11,11 +11,12 @@ from graphc.ir import dims, dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ir.host import as_numbers
 from graphc.ir.types import product
-from graphc.ops import promotion
+from graphc.ops import elementwise, promotion
 from graphc.ops.core import Value
-from graphc.ops.indexing import as_checked_index, flat_index, scatter_checked, take_checked
+from graphc.ops.indexing import as_checked_index, flat_index, take_checked
 from graphc.ops.movement import broadcast_to, moveaxis, reshape
 from graphc.ops.operation import located
+from graphc.ops.scatter_reduce import scattered
 from graphc.ops.slicing import narrow, overlay, resolve_slice
 from graphc.ops.vocabulary import method
 
@@ -69,15 +70,15 @@ class _Selection:
             return self.part
         return take_checked(self.part, self.indices, self.axis)
 
-    def put(self, new: Any, adds: bool) -> Value:
-        """Return all of x, with `new` added to the selection or set in its place."""
+    def put(self, new: Any, reduction: str | None) -> Value:
+        """Return all of x, with `new` joined to the selection by a `reduction`, or in its place."""
         if self.indices is None:
             part = broadcast_to(
                 promotion.as_value(new, self.part, self.part.dtype), self.part.shape
             )
-            part = self.part + part if adds else part
+            part = getattr(elementwise, reduction)(self.part, part) if reduction else part
         else:
-            part = scatter_checked(self.part, self.indices, new, self.axis, adds)
+            part = scattered(self.part, self.indices, new, self.axis, reduction)
             part = moveaxis(reshape(part, self.moved_shape), self.targets, self.sources)
         part = reshape(part, self.cut_shape)
         for whole, axis, start, step in reversed(self.cuts):
@@ -94,8 +95,8 @@ def getitem(x: Value, key: Any) -> Value:
 
 @method
 @located
-def at(x: Value, key: Any, new: Any, adds: bool) -> Value:
-    return _Selection(x, key).put(new, adds)
+def at(x: Value, key: Any, new: Any, reduction: str | None) -> Value:
+    return _Selection(x, key).put(new, reduction)
 
 
 def _is_basic(item: Any) -> bool:

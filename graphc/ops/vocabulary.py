@@ -12,9 +12,10 @@ METHODS: dict[str, Callable[..., Any]] = {}  # behind `x[key]` and the like, whi
 
 # Ops that are newer than the first release. Programs may already have custom ops of these names.
 UNRESERVED = frozenset(
-    """avg_pool3d broadcast_arrays categorical conv3d conv_transpose3d count_nonzero
+    """argsort avg_pool3d broadcast_arrays categorical conv3d conv_transpose3d count_nonzero
     cumulative_prod diff einsum huber_loss interpolate lgamma linspace max_pool3d meshgrid outer
-    randint searchsorted tensordot vecdot vector_norm""".split()
+    permutation randint scatter_reduce searchsorted sort tensordot top_k top_k_indices top_k_values
+    vecdot vector_norm""".split()
 )
 
 

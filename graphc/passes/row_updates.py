@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphc.ir.dag import Computation, Dag
+from graphc.ops import elementwise
 from graphc.ops.core import Value
 from graphc.ops.creation import State
 from graphc.ops.indexing import Scatter
@@ -27,5 +28,8 @@ def same_bytes(dag: Dag, node: int) -> int:
 
 
 def as_scatter_rows(op: Scatter, x: Value, ids: Value, updates: Value) -> Value:
-    rows = SortedIds(ids, x.type.extents[op.axis], op.axis, last_first=not op.adds)
-    return rows.put(x, rows.of(x) + rows.sums(updates) if op.adds else rows.ordered(updates))
+    rows = SortedIds(ids, x.type.extents[op.axis], op.axis, last_first=not op.reduction)
+    if op.reduction is None:
+        return rows.put(x, rows.ordered(updates))
+    join = getattr(elementwise, op.reduction)
+    return rows.put(x, join(rows.of(x), rows.sums(updates, op.reduction)))

@@ -69,6 +69,8 @@ def specialize(computation: Computation, setting: Setting) -> Computation:
         if isinstance(op, IsTraining):
             return graph.constant(setting.training)
         value = graph.apply(op.bound(sizes), *operands)
+        if op.is_macro:
+            return value.op.expanded(*operands)
         # Other values take their split from the inputs, and random ones have none to follow.
         if setting.splits_batch and isinstance(op, Uniform) and BATCH in op.shape:
             return graph.apply(Shard(op.shape.index(BATCH), is_firm=False), value)

@@ -70,6 +70,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

@@ -13,6 +13,7 @@ GC_BUILTIN double rsqrt(double);
 GC_BUILTIN unsigned __float_as_uint(float);
 GC_BUILTIN float __uint_as_float(unsigned);
 GC_BUILTIN int __ffs(int);
+GC_BUILTIN int __popc(unsigned);
 GC_BUILTIN void __syncthreads();
 GC_BUILTIN void __trap();
 GC_BUILTIN long clock();

@@ -55,6 +55,11 @@ GC_INLINE void add_release(unsigned* word, unsigned term) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
 }
 
+// An atomic, whose order changes no count.
+GC_INLINE void increment_shared(int* count) {
+  asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(shared_address(count)) : "memory");
+}
+
 // A relaxed access is whole, and coherent across the card, but in no order with other accesses.
 GC_INLINE uint64_t load_relaxed(const uint64_t* word) {
   uint64_t value;

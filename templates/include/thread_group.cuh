@@ -15,6 +15,17 @@ GC_INLINE T shuffle(T x, int lane) { return T(__shfl_sync(all_lanes, +x, lane));
 template <typename T>
 GC_INLINE T shuffle_xor(T x, int distance) { return T(__shfl_xor_sync(all_lanes, +x, distance)); }
 
+// A mask of the lanes that have this lane's byte, from a ballot for each bit.
+GC_INLINE unsigned lanes_with_same_byte(int byte) {
+  unsigned alike = all_lanes;
+#pragma unroll
+  for (int bit = 1; bit < 256; bit *= 2) {
+    const unsigned votes = __ballot_sync(all_lanes, byte & bit);
+    alike &= byte & bit ? votes : ~votes;
+  }
+  return alike;
+}
+
 // `Lanes` threads, `Stride` apart. The threads in between belong to the neighbouring groups.
 template <int Lanes, int Stride>
 struct ThreadGroup {

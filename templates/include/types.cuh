@@ -51,6 +51,13 @@ template <> struct Widened<float16> { using Type = float; };
 template <> struct Widened<bfloat16> { using Type = float; };
 template <typename T> using Wide = typename Widened<T>::Type;
 
+template <typename T, typename From>
+GC_INLINE T bit_cast(From x) {
+  T same;
+  __builtin_memcpy(&same, &x, sizeof x);
+  return same;
+}
+
 // x rounded to T, as it is held in a register.
 template <typename T, typename From>
 GC_INLINE Wide<T> cast(From x) {

@@ -8,9 +8,10 @@ namespace gc {
 
 // The sorted keys each have an id above `Shift` bits, and the position of its row below. A segment is
 // the entries of one id. So that no thread adds up a long one alone, an earlier kernel sums each `Chunk`.
-template <int64_t Count, int Shift, int64_t Chunk>
+template <int64_t Count, int Shift, int64_t Chunk, typename Combine>
 struct SegmentSum {
   const int64_t* keys;
+  Combine combine;  // an addition, or what takes its place
 
   // The sum of the segment that begins at `entry`, or zero if none does. Past its own chunk, `chunk` gives the sums.
   template <typename Index, typename Row, typename ChunkSum>
@@ -27,9 +28,9 @@ struct SegmentSum {
   }
 
   // The same sum, of a segment whose entries are known. It may have none.
-  template <typename Index, typename Row, typename ChunkSum>
-  GC_INLINE auto sum_between(Index first, Index end, Row row, ChunkSum chunk) const {
-    auto sums = decltype(row(first))::of(-0.0);  // which changes no term, not even a zero
+  template <typename Index, typename T, typename Row, typename ChunkSum>
+  GC_INLINE auto sum_between(Index first, Index end, T identity, Row row, ChunkSum chunk) const {
+    auto sums = decltype(row(first))::of(identity);
     const Index next = first / Index(Chunk) + 1;
     add_up(sums, first, minimum(end, Index(next * Chunk)), [&](Index n) { return row(position(n)); });
     add_up(sums, next, Index((end - 1) / Chunk + 1), chunk);
@@ -71,7 +72,7 @@ struct SegmentSum {
 
   // Adds the terms in order, but with eight on their way at a time.
   template <typename T, int Width, typename Index, typename Term>
-  static GC_INLINE void add_up(Vector<T, Width>& sums, Index first, Index end, Term term) {
+  GC_INLINE void add_up(Vector<T, Width>& sums, Index first, Index end, Term term) const {
 #pragma unroll 1
     for (; first < end; first += 8) {
       Vector<T, Width> terms[8];
@@ -79,7 +80,7 @@ struct SegmentSum {
       for (int n = 0; n < 8; ++n) terms[n] = term(minimum(first + n, end - 1));
 #pragma unroll
       for (int n = 0; n < 8 * Width; ++n) {
-        if (first + n / Width < end) sums[n % Width] = add(sums[n % Width], terms[n / Width][n % Width]);
+        if (first + n / Width < end) sums[n % Width] = combine(sums[n % Width], terms[n / Width][n % Width]);
       }
     }
   }

@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import graphc as gc
 from graphc import nn
-from graphc.ops import attention, convolution, indexing, slicing, windows
+from graphc.ops import attention, convolution, indexing, slicing, sorting, windows
 from graphc.ops.gelu import gelu_slope
 from tests.helpers import integers, normal
 from tests.nn.references import attended, convolved, pooled, spread
@@ -54,10 +54,17 @@ def assigned(x, key, new):
     return x
 
 
-def added(x, key, addend):
+def reduced_at(function, x, key, other):
     x = x.copy()
-    np.add.at(x, key, addend)
+    function.at(x, key, other)
     return x
+
+
+added = partial(reduced_at, np.add)
+
+
+def top_rows(k, x):
+    return np.sort(x, 0)[::-1][:k], np.argsort(-x, 0)[:k]
 
 
 def standardized(x, axes):
@@ -175,6 +182,22 @@ add(
 )
 add("checked_index", lambda i: indexing.checked_index(i, 4), lambda i: i % 4, ROWS)
 add("scatter_add", gc.scatter_add, added, MATRIX, ROWS, floats(2, 2, 6))
+for function, method in (("maximum", "max"), ("minimum", "min"), ("multiply", "multiply")):
+    add(
+        "scatter_reduce",
+        lambda x, i, u, method=method: getattr(x.at[i], method)(u),
+        partial(reduced_at, getattr(np, function)),
+        MATRIX,
+        ROWS,
+        floats(2, 2, 6),
+    )
+like_numpy("sort", CUBE, axis=1)
+like_numpy("argsort", CUBE, axis=0)
+add("sort", partial(gc.sort, descending=True), lambda x: np.sort(x)[:, ::-1], MATRIX)
+for k in (2, 9):
+    add("top_k", partial(gc.top_k, k=k, axis=0), partial(top_rows, k), floats(11, 2))
+add("top_k_values", partial(sorting.top_k_values, k=1), lambda x: x.max(1)[:, None], MATRIX)
+add("top_k_indices", partial(sorting.top_k_indices, k=1), lambda x: x.argmax(1)[:, None], MATRIX)
 add("scatter", gc.scatter, assigned, MATRIX, ROWS, floats(2, 2, 6))
 add(
     "scatter_add",

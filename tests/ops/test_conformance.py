@@ -14,6 +14,7 @@ from tests.ops.test_elementwise import FUNCTIONS, smooth_examples
 TESTED_ELSEWHERE = {"input", "param", "is_training", "stop_gradient"}
 TESTED_ELSEWHERE |= {"uniform", "normal", "bernoulli", "dropout", "rnn", "gru", "lstm", "reservoir"}
 TESTED_ELSEWHERE |= {"embedding", "embedding_bag", "track", "randint", "categorical"}
+TESTED_ELSEWHERE |= {"permutation"}
 OPS = sorted({example.op for example in EXAMPLES})
 
 
@@ -88,7 +89,7 @@ def test_gradients_match_finite_differences(op, order):
             assert np.linalg.norm(gradient - expected) <= 1e-6 * max(np.linalg.norm(expected), 1)
             checked += 1
     is_discrete = op in ("any", "all", "argmax", "argmin", "accuracy", "astype")
-    is_discrete |= op in ("count_nonzero", "searchsorted")
+    is_discrete |= op in ("count_nonzero", "searchsorted", "argsort", "top_k_indices")
     assert checked or is_discrete or op in ("ones_like", "checked_index", "one_hot")
 
 

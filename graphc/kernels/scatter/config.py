@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphc.codegen.buffers import Buffers
+from graphc.codegen.spelling import literal
 from graphc.codegen.writer import FusionTracer, Writer, reader_of, vector_index
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
@@ -14,7 +15,7 @@ from graphc.ir.index import Index, Lookup
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Call, Given, Literal
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
-from graphc.ops.scatter_rows import ChunkSum, RowSum, ScatterRows, SegmentSum
+from graphc.ops.scatter_rows import ChunkSum, RowSum, ScatterRows, SegmentSum, identity_of
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class ScatterConfig(KernelConfig):
             "dtype": dtype,
             "readers": readers,
             "bounds": bounds,
+            "identity": literal(identity_of(self.segment_sum.function, dtype), dtype).code,
         }
 
     def __str__(self) -> str:

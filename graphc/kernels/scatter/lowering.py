@@ -50,7 +50,7 @@ def lower_scatters(computation: Computation) -> Computation:
                 # One thread then adds up at most a chunk of rows, and a total for each chunk. A
                 # row comes by way of its key, and two kernels add rows, so chunks are short.
                 chunk = max(math.isqrt(count) // 2, 1)
-                chunks = graph.apply(ChunkSum(op.axis, op.shift, chunk), *operands)
+                chunks = graph.apply(ChunkSum(op.axis, op.shift, chunk, op.function), *operands)
                 return graph.apply(replace(op, chunk=chunk), *operands, chunks)
         return None
 

@@ -1,78 +1,56 @@
-"""The family of sorts: a merge sort, in rounds whose time does not depend on the keys."""
+"""The family of sorts."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from graphc.card import Card
-from graphc.codegen.buffers import Buffers
-from graphc.codegen.writer import reader_of
 from graphc.fusion.fusion import Fusion
-from graphc.ir.index import Index
-from graphc.kernels.config import THREADS, KernelConfig, ceil_div
+from graphc.ir.op import Op
+from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, LoweringOptions
+from graphc.kernels.sort.merge import MergeConfig, in_merges
+from graphc.kernels.sort.radix import RadixConfig, RadixPass, in_passes
+from graphc.kernels.sort.tiles import MOST_COUNTED, TILE, TileConfig, TileSort
 from graphc.ops.core import Value
 from graphc.ops.scatter_rows import Sort
+from graphc.ops.slicing import narrow
+from graphc.ops.sort_keys import KeySort
 
-_SORTED_BY_A_BLOCK = 1024  # keys
-_MOST_WAYS = 12  # of a merge, whose searches each thread runs side by side
+_MOST_MERGED = 1 << 18  # keys in all, up to which launches cost more than searches
 
 
 class SortFamily(Family):
-    ops = (Sort,)
+    ops = Sort, KeySort, TileSort, RadixPass
 
-    def lower(self, op: Sort, operands: Sequence[Value], options: LoweringOptions) -> Value | None:
-        return _in_merges(*operands) if op.span is None else None
+    def lower(self, op: Op, operands: Sequence[Value], options: LoweringOptions) -> Value | None:
+        if isinstance(op, KeySort):
+            ordered = _sorted(op, operands[0], options.card)
+            return narrow(ordered, ordered.ndim - 1, 0, op.keep or ordered.shape[-1])
+        return in_merges(*operands) if isinstance(op, Sort) and op.span is None else None
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
-        op = fusion.leader
-        assert isinstance(op, Sort)
-        assert op.span is not None, "`lower` cuts a sort into rounds"
-        count = fusion.dag[fusion.group.leader].type.extents[-1]
-        yield SortConfig(fusion.group.elements // count, count, op.run, op.span)
+        op, keys = fusion.leader, fusion.dag[fusion.dag.operands(fusion.group.leader)[0]].type
+        shape = keys.count // keys.extents[-1], keys.extents[-1]
+        if isinstance(op, Sort):
+            assert op.span is not None, "`lower` cuts a sort into rounds"
+            yield MergeConfig(*shape, op.run, op.span)
+        elif isinstance(op, TileSort):
+            yield TileConfig(*shape, op)
+        else:
+            assert isinstance(op, RadixPass)
+            yield RadixConfig(*shape, op)
+
+    def bytes_moved(self, fusion: Fusion) -> int:
+        return sum(fusion.dag[node].type.nbytes for node in fusion.reads + fusion.writes)
 
 
-def _in_merges(keys: Value) -> Value:
-    count = keys.type.extents[-1]
-    run = min(count, _SORTED_BY_A_BLOCK)
-    keys = keys.graph.apply(Sort(1, run), keys)
-    while run < count:
-        ways = math.ceil((count / run) ** (1 / math.ceil(math.log(count / run, _MOST_WAYS))))
-        keys = keys.graph.apply(Sort(run, run * ways), keys)
-        run *= ways
-    return keys
-
-
-@dataclass(frozen=True)
-class SortConfig(KernelConfig):
-    """One round of the sort: a block to each tile at first, and then a thread to each key."""
-
-    template, header = "sort/sort.cu.j2", "sort/merge_sort.cuh"
-    expansion = 4  # the header unrolls the searches
-
-    lists: int
-    count: int  # of keys in each
-    run: int
-    span: int
-
-    @property
-    def tiles(self) -> int:
-        return self.lists * ceil_div(self.count, self.span if self.run == 1 else THREADS)
-
-    @property
-    def shared_bytes(self) -> int:
-        return 2 * 8 * self.span if self.run == 1 else 0
-
-    def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        (result,) = fusion.group.members
-        (keys,) = fusion.dag.operands(result)
-        offset = Index.variable("list", self.lists) * self.count + Index.variable("at", self.count)
-        key = reader_of(fusion, buffers, keys, offset, 1, "at")
-        return {"key": key, "sorted": buffers[result]}
-
-    def __str__(self) -> str:
-        lists = f"{self.lists} lists of " * (self.lists > 1)
-        return f"sort of {lists}{self.count} keys, from runs of {self.run} to runs of {self.span}"
+def _sorted(op: KeySort, keys: Value, card: Card) -> Value:
+    """Return the keys in order: all of them, or at least those to `keep`."""
+    if op.keep and op.keep <= MOST_COUNTED < keys.type.extents[-1]:
+        while keys.shape[-1] != op.keep:  # a tournament of the tiles
+            keys = keys.graph.apply(TileSort(op.bits, op.keep), keys)
+        return keys
+    if keys.type.extents[-1] <= TILE:
+        return keys.graph.apply(TileSort(op.bits), keys)
+    return in_merges(keys) if keys.type.count <= _MOST_MERGED else in_passes(keys, op.bits, card)
