@@ -41,11 +41,14 @@ from .ops.running import cumulative_prod, diff
 from .ops.scan import scan
 from .ops.searching import searchsorted
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
+from .ops.printing import printed
 from .ops.sorting import argsort, sort, top_k
 from .ops.core import Value
 from .autodiff.forward import jvp
 from .autodiff.reverse import grad
 from .autodiff.vmap import vmap
+from .control.branches import cond
+from .control.while_loop import while_loop
 from .processes.spawn import spawn
 from .runtime.array import Array, array
 from .runtime.context import Context
@@ -64,20 +67,21 @@ __all__ = [
     "all", "any", "argmax", "argmin", "argsort", "array", "asin", "asinh", "astype", "atan",
     "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_to", "ceil", "clip",
-    "collectives", "compile", "concat", "contexts", "copysign", "cos", "cosh", "count_nonzero",
-    "cumulative_prod", "cumulative_sum", "custom", "diff", "divide", "draw", "einsum", "elu",
-    "equal", "erf", "estimators", "exp", "expand_dims", "expm1", "flatten", "flip", "floor",
-    "floor_divide", "from_networkx", "full_like", "gelu", "grad", "greater", "greater_equal",
-    "here", "hypot", "identity", "is_training", "isfinite", "isinf", "isnan", "jvp", "leaky_relu",
-    "less", "less_equal", "lgamma", "load", "load_data", "log", "log10", "log1p", "log2",
-    "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal", "ones_like",
-    "optim", "outer", "pad", "permute_dims", "positive", "pow", "prod", "profile", "random", "rank",
-    "reciprocal", "relu", "remainder", "repeat", "replicate", "reshape", "roll", "round", "rsqrt",
-    "scan", "scatter", "scatter_add", "searchsorted", "shard", "sigmoid", "sign", "signbit", "silu",
-    "sin", "sinh", "softmax", "softplus", "sort", "spawn", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis",
-    "tan", "tanh", "tensordot", "tile", "top_k", "train", "transpose", "tril", "triu", "trunc",
-    "unstack", "var", "vecdot", "vector_norm", "vmap", "where", "world_size", "zeros_like",
+    "collectives", "compile", "concat", "cond", "contexts", "copysign", "cos", "cosh",
+    "count_nonzero", "cumulative_prod", "cumulative_sum", "custom", "diff", "divide", "draw",
+    "einsum", "elu", "equal", "erf", "estimators", "exp", "expand_dims", "expm1", "flatten", "flip",
+    "floor", "floor_divide", "from_networkx", "full_like", "gelu", "grad", "greater",
+    "greater_equal", "here", "hypot", "identity", "is_training", "isfinite", "isinf", "isnan",
+    "jvp", "leaky_relu", "less", "less_equal", "lgamma", "load", "load_data", "log", "log10",
+    "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid",
+    "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal",
+    "ones_like", "optim", "outer", "pad", "permute_dims", "positive", "pow", "printed", "prod",
+    "profile", "random", "rank", "reciprocal", "relu", "remainder", "repeat", "replicate",
+    "reshape", "roll", "round", "rsqrt", "scan", "scatter", "scatter_add", "searchsorted", "shard",
+    "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "sort", "spawn",
+    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "train",
+    "transpose", "tril", "triu", "trunc", "unstack", "var", "vecdot", "vector_norm", "vmap",
+    "where", "while_loop", "world_size", "zeros_like",
 ]

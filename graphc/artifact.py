@@ -19,7 +19,7 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 4  # raise it with any change to the classes here, or to what they mean
+FORMAT = 5  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -207,9 +207,20 @@ class StepCount(NamedTuple):
     odd_copies: tuple[tuple[Span, Span], ...]  # to and from, after an odd number
 
 
+class LoopControl(NamedTuple):
+    """How the device itself repeats a loop's one iteration, at most so many `times`."""
+
+    goes_on: Span | None  # a bool that must hold before each iteration
+    is_reverse: bool
+    is_endless: bool  # then it also ends at an interrupt
+
+
 @dataclass(frozen=True, eq=False)
 class Replay(Step):
-    """A replayed loop. Before each run of a part, its next `positions` are copied to `window`."""
+    """A replayed loop. Before each run of a part, its next `positions` are copied to `window`.
+
+    With a `control` it has one part, and the device counts the position in `window`.
+    """
 
     number: int  # among the replayed loops
     copies: tuple[tuple[Span, Span], ...]  # to and from, for the first carries
@@ -217,6 +228,7 @@ class Replay(Step):
     window: Span
     parts: tuple[Unrolled, ...]
     count: StepCount | None = None
+    control: LoopControl | None = None
 
     @property
     def first_iteration(self) -> tuple[Launch | Replay, ...]:
@@ -250,12 +262,12 @@ class Schedule(ABC):
 
     def functions_of(self, steps: Iterable[Step]) -> list[GlobalFunction]:
         """Return the distinct functions that these steps launch."""
-        return list(map(self.function, dict.fromkeys(x.function for x in _launches_in(steps))))
+        return list(map(self.function, dict.fromkeys(x.function for x in launches_in(steps))))
 
     @property
     def launches(self) -> list[Launch]:
         """The kernel launches. Those of a replayed loop come once."""
-        return list(_launches_in(self.steps))
+        return list(launches_in(self.steps))
 
     @property
     def state_names(self) -> list[str]:
@@ -279,12 +291,24 @@ class Schedule(ABC):
         )
 
 
-def _launches_in(steps: Iterable[Step]) -> Iterator[Launch]:
+def is_launched(step: Step) -> bool:
+    """Whether a device takes the step whole: it is a kernel, or a loop that the device controls."""
+    return isinstance(step, Launch) or (isinstance(step, Replay) and step.control is not None)
+
+
+def controlled_loops(steps: Iterable[Step]) -> Iterator[LoopControl]:
+    for step in steps:
+        if isinstance(step, Replay):
+            yield from [step.control] if step.control else []
+            yield from controlled_loops(step.first_iteration)
+
+
+def launches_in(steps: Iterable[Step]) -> Iterator[Launch]:
     for step in steps:
         if isinstance(step, Launch):
             yield step
         elif isinstance(step, Replay):
-            yield from _launches_in(step.first_iteration)
+            yield from launches_in(step.first_iteration)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -343,7 +367,8 @@ class Artifact(Schedule):
 
 
 _MEMORY = Region, Span, Binding, OutputType, SizeTable
-_RECORDS = *_MEMORY, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Unrolled, StepCount
+_LOOPS = Unrolled, StepCount, LoopControl
+_RECORDS = *_MEMORY, *_LOOPS, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
 

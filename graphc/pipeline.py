@@ -12,6 +12,7 @@ from graphc.artifact import Use
 from graphc.card import Card
 from graphc.dynamic.limits import true_elements
 from graphc.dynamic.pad import pad
+from graphc.fusion.branches import skip_branches
 from graphc.fusion.fuser import fuse
 from graphc.fusion.roots import choose_roots
 from graphc.ir.dag import Computation
@@ -34,6 +35,7 @@ from graphc.passes.storage import choose_storage
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
 from graphc.schedule.planner import DoesNotFit, schedule
+from graphc.schedule.tasks import is_one_launch
 
 
 @contextmanager
@@ -84,7 +86,7 @@ def _scheduled(
 ) -> Plan:
     computation = separate_results(lowered)
     computation.verify()
-    fused = fuse(computation, family_of)
+    fused = skip_branches(fuse(computation, family_of), is_one_launch)
     if optimized.output_shapes is not None:
         fused = skip_dead_tiles(fused, list(map(true_elements, optimized.output_shapes)), family_of)
     return schedule(optimized, fused, targets, first_number)

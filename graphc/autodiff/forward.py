@@ -149,7 +149,7 @@ class _Linearization:
                 return carries[number]
             return new.step() if old.is_step(value) else None
 
-        copies = old.copy(old.nexts + old.ys, again)
+        copies = old.copy(old.nexts + old.ys, again, has_effects=False)
         made = [copies[x] for x in old.nexts + old.ys]
         live = [
             number

@@ -15,7 +15,6 @@ from graphc.ir.sharding import Partition, Split
 from graphc.ir.types import TensorType
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
-from graphc.ops.tracking import Track
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def rematerialized(graph: Builder, nodes: range) -> dict[Value, Value]:
                 if x not in twins:
                     twins[x] = x if is_kept else graph.apply(RematBarrier(), x)
             operands = [twins[x] for x in value.operands]
-            if isinstance(value.op, Track):
+            if value.op.has_effect:
                 twins[value] = operands[0]
             else:
                 twins[value] = graph.apply(value.op, *operands)

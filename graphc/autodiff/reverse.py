@@ -19,7 +19,7 @@ from graphc.ops.core import Value
 from graphc.ops.creation import Like, State, ones_like, zeros_like
 from graphc.ops.operation import located
 from graphc.ops.passing import Copy, where
-from graphc.ops.scan import Scan, ScanParts, finish_for_gradients
+from graphc.ops.scan import ENDLESS, Scan, ScanParts, finish_for_gradients
 from graphc.ops.tuples import GetTupleElement, element, producer_of
 from graphc.patterns.recognize import recognized, replaced_nodes
 
@@ -179,6 +179,8 @@ def _through_scan(
 
     The repetition needs only the saved carries, so `loops.hoist` makes large GEMMs of it.
     """
+    if op.length == ENDLESS:
+        raise scan.site.error("a while loop has gradients only if it has max_steps")
     graph = scan.graph
     forward = ScanParts.of(graph, op, scan.operands)
     backward = ScanParts(graph, graph.next_name("scan"), op.length, not op.reverse)
@@ -190,7 +192,7 @@ def _through_scan(
             return entering[number]
         return backward.step() if forward.is_step(value) else None
 
-    copies = forward.copy(forward.nexts + forward.ys, again)
+    copies = forward.copy(forward.nexts + forward.ys, again, has_effects=False)
     live = _carries_reached(forward, grads)
     slices = [x for x in forward.body() if forward.is_slice(x) and x.dtype in dtypes.FLOATS]
     slices = [x for x in slices if x.operands[0].node in affected]

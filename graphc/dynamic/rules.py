@@ -14,6 +14,7 @@ from graphc.ir import dims, dtypes
 from graphc.ir.dims import Dim
 from graphc.ir.op import Op
 from graphc.ir.types import Shape, product
+from graphc.ops.branching import LoopCondition
 from graphc.ops.core import Builder
 from graphc.ops.creation import Full, Input, Iota, Like
 from graphc.ops.custom import CustomGradient
@@ -100,9 +101,18 @@ def _first_operand(op: CustomGradient, graph: Builder, x: Padded, *_: Padded) ->
 
 
 @padded.register
-def _track(op: Track, graph: Builder, x: Padded, average: Padded, observed: Padded) -> Padded:
-    operands = x, average, observed.conformed(average.layouts)
+def _track(
+    op: Track, graph: Builder, x: Padded, average: Padded, observed: Padded, *moves: Padded
+) -> Padded:
+    operands = x, average, observed.conformed(average.layouts), *moves
     return replace(x, value=graph.apply(op, *(each.value for each in operands)))
+
+
+@padded.register
+def _loop_condition(op: LoopCondition, graph: Builder, goes_on: Padded, went_on: Padded) -> Padded:
+    """No dead example may keep the loop going."""
+    goes_on = goes_on.conformed(went_on.layouts)
+    return Padded(graph.apply(op, goes_on.filled(False), went_on.value), went_on.layouts)
 
 
 @padded.register

@@ -12,6 +12,7 @@ from typing import Any
 
 from graphc.errors import Error, unknown
 from graphc.frontends.arguments import evaluated
+from graphc.frontends.control import NESTING
 from graphc.frontends.declarations import (
     SETTING_KEYS,
     Declaration,
@@ -22,7 +23,6 @@ from graphc.frontends.declarations import (
     source_of,
 )
 from graphc.frontends.document import MOST_DEPTH, Section, shown
-from graphc.frontends.scans import ScanDeclaration
 from graphc.ir.types import as_count
 from graphc.ops.vocabulary import VOCABULARY
 
@@ -154,13 +154,15 @@ class Expander:
             declared = replace(declared, options=options)
             if not is_present:
                 return _passing_on(declared, self._outputs(declared, level))
-            if declared.op == "scan":
-                if declared.operands:
-                    raise Error("a scan takes its operands under `carry` and `xs`, not under `in`")
-                nodes, inside = ScanDeclaration.of(options).nodes, level.arguments
-                body = NestedNodes(list(declarations_in(nodes, declared.place)))
-            elif block := self._block(declared.op, level):
+            inside: Mapping[str, Any]
+            if block := self._block(declared.op, level):
                 body, inside = block.body, self._arguments(declared, block)
+            elif declared.op in NESTING.keys() - VOCABULARY.keys():
+                if declared.operands:
+                    keys = "`carry` and `xs`" if declared.op == "scan" else "keys of its own"
+                    raise Error(f"a {declared.op} takes its operands under {keys}, not under `in`")
+                nodes, inside = NESTING[declared.op].of(options).nodes, level.arguments
+                body = NestedNodes(list(declarations_in(nodes, declared.place)))
             else:
                 return declared
             level = level.within(declared, inside)
@@ -175,12 +177,13 @@ class Expander:
             raise Error("every node needs an op")
         if not isinstance(op, str):
             raise Error(f"op must be a name, not {shown(op)}")
-        if op == "scan" or (op in VOCABULARY and (op not in self.blocks or op in level.ops)):
+        is_built_in = op in VOCABULARY or op in NESTING
+        if op == "scan" or (is_built_in and (op not in self.blocks or op in level.ops)):
             return None
         if op in level.ops:
             raise Error(f"a block cannot hold itself: {' -> '.join([*level.ops, op])}")
         if op not in self.blocks:
-            raise unknown("op", op, [*self.blocks, *VOCABULARY, "scan"])
+            raise unknown("op", op, [*self.blocks, *VOCABULARY, *NESTING])
         return self.blocks[op]
 
     def _outputs(self, declared: Declaration, level: _Nesting) -> Sequence[str]:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import networkx as nx
 
 from graphc.errors import Error, unknown
+from graphc.frontends.control import NESTING
 from graphc.frontends.declarations import (
     SETTING_KEYS,
     TAKES_GRAPH,
@@ -21,7 +22,6 @@ from graphc.frontends.declarations import (
     source_of,
 )
 from graphc.frontends.document import shown
-from graphc.frontends.scans import ScanDeclaration
 from graphc.model.graph import Graph
 from graphc.ops.core import Value
 from graphc.ops.operation import values_in
@@ -95,8 +95,8 @@ def _build(scope: _Namespace, declarations: Sequence[Declaration]) -> dict[str, 
         with graph.building(site, values_in(operands)), pinned, recomputed:
             if declared.body is None:
                 result = _call(scope, declared, operands)
-            elif declared.op == "scan":
-                result = _scan(scope, declared, declared.body)
+            elif not declared.body.outputs:
+                result = _nesting(scope, declared, declared.body)
             else:
                 result = _block(scope, declared, declared.body, operands)
             if isinstance(result, Value):
@@ -113,7 +113,7 @@ def _build(scope: _Namespace, declarations: Sequence[Declaration]) -> dict[str, 
     return results
 
 
-def _scan(scope: _Namespace, declared: Declaration, body: NestedNodes) -> dict[str, Value]:
+def _nesting(scope: _Namespace, declared: Declaration, body: NestedNodes) -> dict[str, Value]:
     def step(given: dict[str, Value]) -> Callable[[Any], Any]:
         inside = scope.of_scan(declared.name)
         inside.own |= given
@@ -121,7 +121,7 @@ def _scan(scope: _Namespace, declared: Declaration, body: NestedNodes) -> dict[s
             _build(inside, body.nodes)
         return inside.find
 
-    return ScanDeclaration.of(declared.options).build(scope.graph, scope.find, step)
+    return NESTING[declared.op].of(declared.options).build(scope.graph, scope.find, step)
 
 
 def _block(
@@ -203,6 +203,6 @@ def _in_order(scope: _Namespace, declarations: Sequence[Declaration]) -> list[De
 def _names_needed(declared: Declaration) -> Iterator[str]:
     yield from (operand for operand in declared.operands if isinstance(operand, str))
     yield from declared.keyword_operands.values()
-    if declared.op == "scan" and declared.body:
+    if declared.body and not declared.body.outputs:
         in_body = (name for node in declared.body.nodes for name in _names_needed(node))
-        yield from ScanDeclaration.of(declared.options).outside_names(in_body)
+        yield from NESTING[declared.op].of(declared.options).outside_names(in_body)

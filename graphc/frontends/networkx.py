@@ -10,9 +10,11 @@ import networkx as nx
 from graphc.errors import Error
 from graphc.frontends.blocks import Expander
 from graphc.frontends.building import build
+from graphc.frontends.control import NESTING
 from graphc.frontends.declarations import Declaration, as_list
 from graphc.ir.site import Site, user_line
 from graphc.model.graph import Graph
+from graphc.ops.vocabulary import VOCABULARY
 
 
 def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Graph:
@@ -35,7 +37,8 @@ def from_networkx(declared: nx.DiGraph[Any], *, seed: int | None = None) -> Grap
         op, listed = options.pop("op", None), options.pop("in", None)
         try:
             # A scan names what it uses, and the edges into it only show that.
-            operands = [] if op == "scan" else _operands(declared, node, listed)
+            is_nesting = isinstance(op, str) and op in NESTING and op not in VOCABULARY
+            operands = [] if is_nesting else _operands(declared, node, listed)
         except Error as error:
             raise Site(str(op), place, str(node)).error(error) from None
         declarations.append(Declaration(str(node), place, op, operands, options))

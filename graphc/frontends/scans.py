@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from graphc.errors import Error, unknown
 from graphc.frontends.declarations import SETTING_KEYS, as_flag, as_list, source_of
@@ -13,6 +13,9 @@ from graphc.frontends.document import shown
 from graphc.ir.host import as_numbers
 from graphc.ops.core import Builder, Value
 from graphc.ops.scan import scan
+
+Find: TypeAlias = Callable[[Any], Any]  # gives the value of a name, and anything else as it is
+Body: TypeAlias = Callable[[dict[str, Value]], Find]  # builds the nested nodes from some values
 
 _KEYS = ("carry", "xs", "nodes", "next", "ys", "length", "reverse", "axis", *SETTING_KEYS)
 
@@ -36,7 +39,7 @@ class ScanDeclaration:
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
         carry, xs, nodes, nexts = (
-            _mapping(options, key) for key in ("carry", "xs", "nodes", "next")
+            mapping_at(options, key) for key in ("carry", "xs", "nodes", "next")
         )
         for name in nexts:
             if name not in carry:
@@ -64,31 +67,32 @@ class ScanDeclaration:
             if isinstance(name, str) and not source_of(name, own):
                 yield name
 
-    def build(
-        self,
-        graph: Builder,
-        find: Callable[[Any], Any],
-        body: Callable[[dict[str, Value]], Callable[[Any], Any]],
-    ) -> dict[str, Value]:
-        """Add the scan. `body` builds its nodes from a step's values, and returns their `find`."""
-
-        def value(operand: Any) -> Value:
-            return found if isinstance(found := find(operand), Value) else graph.constant(found)
-
+    def build(self, graph: Builder, find: Find, body: Body) -> dict[str, Value]:
         def step(carry: dict[str, Value], x: dict[str, Value]) -> tuple[Any, Any]:
             inside = body(carry | x)
-            nexts = {name: inside(operand) for name, operand in self.next.items()}
-            nexts |= {name: as_numbers(x) for name, x in nexts.items() if isinstance(x, list)}
-            return nexts, {name: inside(name) for name in self.ys}
+            return found_in(inside, self.next), {name: inside(name) for name in self.ys}
 
-        init, xs = ({name: value(x) for name, x in each.items()} for each in (self.carry, self.xs))
+        init, xs = (
+            {name: value_of(graph, find(x)) for name, x in each.items()}
+            for each in (self.carry, self.xs)
+        )
         if not init and not xs:
             raise Error("a scan needs a `carry` or `xs`")
         last, ys = scan(step, init, xs, length=self.length, reverse=self.reverse, axis=self.axis)
         return {**last, **ys}
 
 
-def _mapping(options: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+def value_of(graph: Builder, found: Any) -> Value:
+    return found if isinstance(found, Value) else graph.constant(found)
+
+
+def found_in(find: Find, operands: Mapping[str, Any]) -> dict[str, Any]:
+    """Look up each operand. A list is one array, and no structure."""
+    found = {name: find(operand) for name, operand in operands.items()}
+    return found | {name: as_numbers(x) for name, x in found.items() if isinstance(x, list)}
+
+
+def mapping_at(options: Mapping[str, Any], key: str) -> Mapping[str, Any]:
     if not isinstance(found := options.get(key) or {}, Mapping):
         raise Error(f"{key} must have names and values, not {shown(found)}")
     return found

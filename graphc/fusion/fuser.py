@@ -34,11 +34,15 @@ class FusedGraph:
 
 
 def fuse(
-    computation: Computation, rule_of: Callable[[Op], FusionRule], may_alternate: bool = False
+    computation: Computation,
+    rule_of: Callable[[Op], FusionRule],
+    may_alternate: bool = False,
+    is_body: bool = False,
 ) -> FusedGraph:
     """Group the nodes into fusions, as far as their families' rules allow.
 
     A loop's body `may_alternate` between two buffers for a carry, which saves copying it back.
+    If it `is_body`, every other result has memory of its own.
     """
     fuser, dag, live = _Fuser(computation, rule_of), computation.dag, set(computation.live_nodes())
 
@@ -52,7 +56,7 @@ def fuse(
         else:
             fuser.add(root)
             fuser.merge(root)
-    return fuser.finish(may_alternate)
+    return fuser.finish(may_alternate, recycles=not (is_body or may_alternate))
 
 
 class _Fuser:
@@ -101,7 +105,7 @@ class _Fuser:
                     if a.anchor is None and b.anchor is None:
                         self._try_join(sibling, root)
 
-    def finish(self, may_alternate: bool) -> FusedGraph:
+    def finish(self, may_alternate: bool, recycles: bool) -> FusedGraph:
         dag, updates = self.dag, dict(self.computation.updates)
         overwrites, alternating = {}, set()
         for state in [node for node in self.readers if isinstance(dag[node].op, State)]:
@@ -123,7 +127,7 @@ class _Fuser:
             own = {
                 node: overwrites[node] for node in writes if overwrites.get(node) in group.sources
             }
-            own |= {} if may_alternate else self._recycled(key, writes)
+            own |= self._recycled(key, writes) if recycles else {}
             fusions[key] = Fusion(dag, group, writes, own)
         edges = nx.relabel_nodes(self.order.nx, fusions)
         graph: nx.DiGraph[Fusion] = nx.DiGraph()
@@ -140,6 +144,8 @@ class _Fuser:
         keep, drop = self.group_of[first], self.group_of[second]
         a, b = self.groups[keep], self.groups[drop]
         host, guest = (b, a) if a.is_map else (a, b)
+        if any(self.dag[each.leader].op.is_stored for each in (a, b)):
+            return
         if keep != drop and self._rule(host).admits(self.dag, host, guest):
             self._try_replace(keep, drop, host)
 

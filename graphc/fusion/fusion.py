@@ -27,12 +27,13 @@ class Fusion:
     writes: tuple[int, ...]  # the members that are needed elsewhere
     overwrites: Mapping[int, int]  # a written member -> the source whose memory it takes
     live: Mapping[str, tuple[LiveCount, ...]] = field(default_factory=dict)  # by its kernel's axes
+    conditions: tuple[tuple[int, bool], ...] = ()  # it runs only if these scalars have these values
 
     @cached_property
     def reads(self) -> tuple[int, ...]:
         steps = (self.dag.operands(node)[-1] for node in self.stepped)
         counts = (count.node for axis in self.live.values() for count in axis)
-        return tuple(sorted({*self.group.sources, *steps, *counts}))
+        return tuple(sorted({*self.group.sources, *steps, *counts, *dict(self.conditions)}))
 
     @cached_property
     def stepped(self) -> tuple[int, ...]:
@@ -77,4 +78,5 @@ class Fusion:
             tuple(map(local.get, self.group.members)),
             tuple((local[node], local.get(self.overwrites.get(node, -1))) for node in self.writes),
             *((axis, local[x], period) for axis, own in self.live.items() for x, period in own),
+            *((local[x], side) for x, side in self.conditions),
         )

@@ -70,7 +70,7 @@ class FusionGroup:
             value = (tracer.compute_at if node == root else tracer.read_at)(node, element)
             reads = [Read(load.node, count, load.offset) for load in loads_in(value)]
         behind = dag.back_to(stored, operands)
-        apart = dag.back_to(stored, (x for x in behind if dag[x].op.is_barrier))
+        apart = dag.back_to(stored, (x for x in (*behind, root) if dag[x].op.is_barrier))
         reads = [replace(x, offset=None) if x.source in apart else x for x in reads]
         loaded = {read.source for read in reads}
         others = [x for x in behind if x not in loaded]

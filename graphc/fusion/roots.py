@@ -73,6 +73,7 @@ def choose_roots(computation: Computation) -> list[int]:
         is_root = (
             node in results
             or node in crossing
+            or op.is_stored
             or (node in whole and op.kind is not Kind.STORED)
             or (node in written and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)

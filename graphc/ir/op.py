@@ -50,6 +50,8 @@ class Op:
     is_slice: ClassVar[bool] = False  # it is a view of a part of one operand
     is_hint: ClassVar[bool] = False  # it guides sharding, and is dropped afterwards
     is_barrier: ClassVar[bool] = False  # its readers are not fused with what makes its operand
+    is_stored: ClassVar[bool] = False  # a map that is computed once, and left in memory
+    has_effect: ClassVar[bool] = False  # it passes its first operand on, and does more beside
     is_step_slice: ClassVar[bool] = False  # its buffer is a slice, at the step in its last operand
     keeps_bytes: ClassVar[bool] = False  # its result has the bytes of its one operand
     pads: ClassVar[bool] = False  # a view that shows zeros beyond its operand
@@ -125,6 +127,13 @@ class Op:
     def leaves_out(self, slot: int) -> bool:
         """Whether some elements of this operand may reach no result, and so get zero gradients."""
         return False
+
+    def gated(self, *is_taken_operands: Any, **_: Any) -> Any:
+        """Build the result in a branch, so that it has no effect and no fault unless `is_taken`.
+
+        None stands for the op as it is.
+        """
+        return None
 
     def batch(self, length: Size) -> Op | None:
         """Return this op for operands and a result with a new first axis, or None."""

@@ -147,6 +147,7 @@ class KernelCode:
             "config": config,
             "index": index_type(fusion),
             "parameters": list(own.values()),
+            "exits": [f"{'!' * side}*{buffers[node]}" for node, side in fusion.conditions],
             "slices": [
                 (buffers[node], buffers[fusion.dag.operands(node)[-1]], fusion.dag[node].type.count)
                 for node in fusion.stepped

@@ -13,8 +13,10 @@ from graphc.kernels.registry import family_of
 from graphc.loops.op import Loop, Strategy
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.row_loop import RowLoopConfig
+from graphc.ops.scan import ENDLESS
 
 _HOST_SLOWNESS = 300  # on a loop's body, against a GPU
+_GUESSED_STEPS = 100  # of a while loop
 
 
 class LoopFamily(Family):
@@ -39,7 +41,8 @@ class LoopFamily(Family):
 
     def seconds(self, fusion: Fusion, speed: Speed) -> float:
         strategy = _strategy(fusion)
-        return strategy.body.steps * strategy.step_seconds * (1 if speed.card else _HOST_SLOWNESS)
+        steps = _GUESSED_STEPS if strategy.body.steps == ENDLESS else strategy.body.steps
+        return steps * strategy.step_seconds * (1 if speed.card else _HOST_SLOWNESS)
 
     def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
         if isinstance(strategy := _strategy(fusion), PersistentConfig):

@@ -19,6 +19,7 @@ from graphc.ir.types import product
 from graphc.loops.independent import has_independent_rows
 from graphc.loops.rewrites import prune_scans, pruned, rewrite_scans
 from graphc.ops import reduce
+from graphc.ops.branching import exits_early
 from graphc.ops.core import Value
 from graphc.ops.creation import Full, Like
 from graphc.ops.dynamic import along, last_step, masked_steps, run_time_size
@@ -39,6 +40,8 @@ def hoist(computation: Computation, splits_batch: bool) -> Computation:
     independent: set[str] = set()
 
     def take_out(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+        if exits_early(loop):  # most of its steps may never run
+            return dict(enumerate(loop.finish()))
         # Where rows run in registers, a reduction costs less there than the stack of its operand.
         products = _ProductHoister(loop, splits_batch)
         results = products.results()
@@ -57,7 +60,12 @@ def hoist(computation: Computation, splits_batch: bool) -> Computation:
 
 def hoist_indices(computation: Computation) -> Computation:
     """Hoist only exact work on indices, since `program.loop`'s bits must ignore its length."""
-    return rewrite_scans(computation, lambda loop, _: _IndexHoister(loop, False).results())
+
+    def take_out(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
+        is_while = exits_early(loop)
+        return dict(enumerate(loop.finish())) if is_while else _IndexHoister(loop, False).results()
+
+    return rewrite_scans(computation, take_out)
 
 
 def _emit_next_carries(loop: ScanParts, only_repeats: bool) -> Mapping[int, Value]:

@@ -17,6 +17,7 @@ from graphc.ir.dag import Computation
 from graphc.kernels.family import LoweringOptions
 from graphc.kernels.registry import family_of, lower, register
 from graphc.loops.checkpoint import recompute_states
+from graphc.loops.conditional import apply_conditional
 from graphc.loops.family import LoopFamily
 from graphc.loops.independent import ByRows, by_rows
 from graphc.loops.op import POSITIONS, apply_loop
@@ -27,9 +28,11 @@ from graphc.loops.rewrites import rewrite_scans
 from graphc.loops.rotate import rotate
 from graphc.loops.staging import persistent_configs
 from graphc.loops.watchdog import apply_kernel
+from graphc.ops.branching import LoopCondition, exits_early
 from graphc.ops.core import Value
-from graphc.ops.scan import ScanParts
+from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.slicing import flip
+from graphc.passes.rewrite import rewrite
 from graphc.schedule.cost import Target
 
 _MOST_STAGED_FUSIONS = 48  # beyond this, one kernel would take long to compile
@@ -55,23 +58,45 @@ def lower_scans(computation: Computation, targets: Sequence[Target], precision: 
     card = Card.common([target.card for target in targets])
     target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
 
+    controlled = _controlled_loops(computation)
+
     def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
         numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
-        return dict(zip(numbers, _lower_scan(loop, used, target, precision), strict=True))
+        if exits_early(loop):
+            results = apply_conditional(loop, used, target, precision, "the device decides its end")
+        else:
+            results = _lower_scan(loop, used, target, precision, loop.loop in controlled)
+        return dict(zip(numbers, results, strict=True))
 
     return recompute_states(rewrite_scans(computation, rule))
 
 
+def _controlled_loops(computation: Computation) -> set[str]:
+    """Find the while loops that exit early, and the loops within those."""
+    if not computation.has(LoopCondition):
+        return set()
+    values, found = rewrite(computation).graph.values, set[str]()
+    for value in reversed(values):
+        if isinstance(op := value.op, Scan) and (
+            value.loops & found or exits_early(ScanParts.of(value.graph, op, value.operands))
+        ):
+            found.add(op.loop)
+    return found
+
+
 def _lower_scan(
-    loop: ScanParts, used: Collection[int], target: Target, precision: str
+    loop: ScanParts, used: Collection[int], target: Target, precision: str, is_controlled: bool
 ) -> list[Value]:
-    """Return the `used` carries and the ys, as the fastest strategy computes them."""
+    """Return the `used` carries and the ys, as the fastest strategy computes them.
+
+    If the device controls a loop around it, it can be neither replayed nor launched cooperatively.
+    """
     card, whole = target.card, outline(loop, used)
-    launched, fused = _lowered(whole, LoweringOptions(card, precision))
+    launched, fused = _lowered(whole, options := LoweringOptions(card, precision))
     replayed = Replayed.of(launched.body, fused, target)
 
     def persistent(loop: ScanParts, used: Collection[int]) -> _Persistent:
-        return _best_persistent(outline(loop, used), replayed, card, precision)
+        return _best_persistent(outline(loop, used), replayed, options, is_controlled)
 
     def apply_persistent(loop: ScanParts, plan: _Persistent) -> list[Value]:
         def handing_on() -> PersistentConfig:
@@ -82,7 +107,7 @@ def _lower_scan(
         assert plan.config is not None
         return apply_kernel(plan.staged, replace(plan.config, reason=plan.reason), handing_on, card)
 
-    plain = _best_persistent(whole, replayed, card, precision)
+    plain = _best_persistent(whole, replayed, options, is_controlled)
     best = min(plain.step_seconds, replayed.step_seconds)
     found = by_rows(loop, used, target.speed)
     rows = min(found, key=lambda each: each.config.step_seconds, default=None)
@@ -95,6 +120,8 @@ def _lower_scan(
             return rotated.results(used, apply_persistent(rotated.loop, turned))
     if plain.step_seconds < replayed.step_seconds:
         return apply_persistent(loop, plain)
+    if is_controlled:
+        return apply_conditional(loop, used, target, precision, plain.reason)
     body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
     positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
     operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
@@ -117,7 +144,7 @@ def _lowered(loop: Outlined, options: LoweringOptions) -> tuple[Outlined, FusedG
 
 
 def _best_persistent(
-    whole: Outlined, replayed: Replayed, card: Card, precision: str
+    whole: Outlined, replayed: Replayed, options: LoweringOptions, is_controlled: bool
 ) -> _Persistent:
     fusions = [body.fusion for task in replayed.tasks for body in task.bodies]
     fusions += [task.replays for task in replayed.tasks if task.replays]
@@ -130,8 +157,9 @@ def _best_persistent(
     if replayed.step_seconds > _LONGEST_STAGED_SECONDS:
         length = _microseconds(replayed.step_seconds)
         return _Persistent(whole, None, f"a step takes {length}, and launches matter little")
-    staged, fused = _lowered(whole, LoweringOptions(card, precision, is_staged=True))
-    strategies = persistent_configs(staged.body, fused, card)
+    staged, fused = _lowered(whole, replace(options, is_staged=True))
+    found = persistent_configs(staged.body, fused, options.card)
+    strategies = (each for each in found if not (is_controlled and each.is_grid_wide))
     if (best := min(strategies, key=lambda strategy: strategy.step_seconds, default=None)) is None:
         return _Persistent(whole, None, "the body needs more shared memory than a block has")
     times = _microseconds(best.step_seconds), _microseconds(replayed.step_seconds)

@@ -21,9 +21,11 @@ from graphc.model.runner import Runner
 from graphc.model.signature import Inputs, Signature
 from graphc.model.summary import summary
 from graphc.ops.core import Value
+from graphc.passes.printing import lines_of, with_printouts
 from graphc.passes.specialize import BATCH, Repetition, Setting
 from graphc.public import Public
 from graphc.runtime import registry
+from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import is_integer
@@ -59,6 +61,7 @@ class Program(Closing, Public):
         leaves = list(trees.leaves(outputs))
         nodes = {name: value.node for name, value in updates.items()}
         computation = Computation(graph.dag, tuple(value.node for value in leaves), nodes)
+        computation, self._printouts = with_printouts(computation)
         self.graph, self._rebuild = graph, trees.rebuilder(outputs)
         self._signature = Signature(graph, computation)
         with graph.building(Site("compile", user_line())):
@@ -94,7 +97,7 @@ class Program(Closing, Public):
             results = self._runner.run_again(inputs if mapping is None else mapping)
         if results is None:
             results = self._runner.run(self._accept(mapping, inputs))
-        return self._rebuild(iter(results))
+        return self._rebuild(iter(self._printed(results) if self._printouts else results))
 
     @entry_point
     def loop(self, mapping: Mapping[str, Any] | int | None = None, /, **inputs: Any) -> Any:
@@ -117,7 +120,7 @@ class Program(Closing, Public):
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
         shapes = {name: x.shape for name, x in accepted.items()}
         repetition = self._signature.repetition_of(shapes, count)
-        return self._rebuild(iter(self._runner.loop(accepted, repetition)))
+        return self._rebuild(iter(self._printed(self._runner.loop(accepted, repetition))))
 
     def plan(self, /, **sizes: int) -> Plan:
         """Return the kernels and memory for these named sizes. Nothing is compiled or allocated.
@@ -205,6 +208,13 @@ class Program(Closing, Public):
             updates=[(name, x) for name, x in updates.items() if name in graph.params],
         )
 
+    def _printed(self, results: list[Array]) -> list[Array]:
+        """Wait for the values that the call prints, and print them. Return the other results."""
+        count = len(results) - 2 * len(self._printouts)
+        for line in lines_of(self._printouts, [each.numpy() for each in results[count:]]):
+            print(line)
+        return results[:count]
+
     def _accept(self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False) -> Inputs:
         if mapping is not None and not isinstance(mapping, Mapping):
             raise Error(f"{user_line()}: pass the inputs by name: {', '.join(self.input_names)}")
@@ -225,6 +235,8 @@ def _runner_for(
     if setting.splits_batch and isinstance(ranks := group.current(), group.ProcessGroup):
         if debug:
             raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
+        if signature.computation.dag is not graph.dag:
+            raise Error(f"{user_line()}: `printed` works in one process, on any of its contexts")
         return DistributedRunner(ranks, graph, signature, setting, on, dynamic), {}
     contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
     if len(contexts) > 1:

@@ -54,6 +54,9 @@ class CheckedIndex(Map):
             raise Error("an index is out of range: the axis is empty")
         return TensorType(index.shape, dtypes.common(index.dtype, dtypes.INT32))
 
+    def gated(self, is_taken: Value, index: Value) -> Value:
+        return index.graph.apply(self, where(is_taken, index, 0))
+
     def can_fold(self, index: np.ndarray) -> bool:
         """An index that is out of range is not folded, since it must fail when the program runs."""
         return int(self.lowest) <= int(index.min()) and int(index.max()) < int(self.size)

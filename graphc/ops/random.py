@@ -32,11 +32,12 @@ from graphc.ops.movement import broadcast_to
 from graphc.ops.operation import operation
 from graphc.ops.passing import where
 from graphc.ops.reduce import argmax, like_float, peak, wide_float
-from graphc.ops.scan import ScanSlice
+from graphc.ops.scan import ENDLESS, ScanSlice
 from graphc.ops.slicing import unstack
 from graphc.ops.sorting import argsort
 
 STREAM = TensorType((2,), dtypes.INT64)  # the key, and the number of draws so far
+_ENDLESS_STRIDE = 0x1E3779B97F4A7C15  # counts wrap around, and its multiples stay far apart
 _DIGIT_BITS = 24  # the random bits in a float32 of `uniform`
 
 
@@ -187,7 +188,9 @@ def uniform(
     draws, turn = 1, list[Any]()
     for length, step, reverse in graph.scans:
         own = (length - 1 - step if reverse else step).astype(dtypes.INT64)
-        draws, turn = draws * length, [turn[0] * length + own if turn else own]
+        stride = _ENDLESS_STRIDE if length == ENDLESS else length
+        draws, turn = draws * stride, [turn[0] * stride + own if turn else own]
+        draws = (draws + 2**63) % 2**64 - 2**63 if isinstance(draws, int) else draws
     sizes = *(count for count, _ in graph.maps), *sizes
     unit = graph.apply(Uniform(sizes, dtype, stream, name is not None, draws), *turn)
     graph.on_first_name[unit.node] = _name_stream

@@ -28,6 +28,7 @@ from graphc.ops.movement import moveaxis
 from graphc.ops.promotion import as_value, result_type
 from graphc.ops.tuples import TupleOp, elements
 
+ENDLESS = 2**31 - 1  # the length of a while loop that has no `max_steps`
 _DEEPEST = 64  # a plan holds a loop's plan, and is read by recursion
 
 
@@ -156,6 +157,11 @@ class ScanParts:
         op = Scan(self.loop, self.length, self.reverse, len(self.inits), self.count)
         return elements(self.graph.apply(op, *self.inits, *self.nexts, *self.ys))
 
+    def finish_with(self, carries: int) -> tuple[list[Value], list[Value]]:
+        """Finish a scan to which so many carries were added. Return its old results, and those."""
+        results, old = self.finish(), len(self.inits) - carries
+        return results[:old] + results[len(self.inits) :], results[old : len(self.inits)]
+
     def number_of(self, value: Value) -> int | None:
         """Return which of this loop's carries `value` is, if any."""
         return op.number if isinstance(op := value.op, Carry) and op.loop == self.loop else None
@@ -184,14 +190,18 @@ class ScanParts:
         return sorted(outside, key=lambda value: value.node)
 
     def copy(
-        self, roots: Sequence[Value], replace: Callable[[Value], Value | None]
+        self,
+        roots: Sequence[Value],
+        replace: Callable[[Value], Value | None],
+        has_effects: bool = True,
     ) -> dict[Value, Value]:
         """Build `roots` again with some values replaced. Return the new node for each old one."""
         copies = {root: root for root in roots}
         for value in self.body(roots):
             with self.graph.building(value.site):
                 operands = [copies.get(operand, operand) for operand in value.operands]
-                if (new := replace(value)) is None:
+                new = operands[0] if value.op.has_effect and not has_effects else replace(value)
+                if new is None:
                     is_same = all(a is b for a, b in zip(operands, value.operands, strict=True))
                     new = value if is_same else self.graph.apply(value.op, *operands)
             copies[value] = new
@@ -247,7 +257,7 @@ def scan(
             raise Error("the step must return a pair: the carry, and a y or None")
         if (nexts := trees.leaves_like(init, returned[0])) is None:
             raise Error("the step must return a carry with the structure of init")
-        loop.nexts = [_next(new, old) for new, old in zip(nexts, carries, strict=True)]
+        loop.nexts = [as_carry(new, old) for new, old in zip(nexts, carries, strict=True)]
         loop.ys = [leaf_as_value(y, values) for y in trees.leaves(returned[1])]
         results = iter(finish_for_gradients(loop, carries))
         last = trees.like(init, results)
@@ -275,5 +285,5 @@ def _length(sequences: list[Value], length: Any) -> Any:
     return sequences[0].shape[0] if sequences[0].ndim else 0
 
 
-def _next(new: Any, old: Value) -> Value:
+def as_carry(new: Any, old: Value) -> Value:
     return as_value(new, old, None if isinstance(new, Value) else old.dtype)

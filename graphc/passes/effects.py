@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-from graphc.errors import Error
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
@@ -14,9 +14,11 @@ from graphc.ops.collective import Shard
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import State
 from graphc.ops.dynamic import run_time_size
+from graphc.ops.passing import where
 from graphc.ops.random import STREAM, Uniform, UniformDigits
+from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.tracking import Track
-from graphc.passes.rewrite import rewrite
+from graphc.passes.rewrite import Replacement, rewrite
 from graphc.passes.simplify import simplify
 
 _THRESHOLDS = "less", "greater_equal"
@@ -57,22 +59,60 @@ def _compared_as_integers(op: Op, x: Value, threshold: Value) -> Value | None:
     return x.graph.apply(op, digits, x.graph.full(x.shape, least, digits.dtype))
 
 
+class _Move(NamedTuple):
+    """A change to a running average, which becomes `decay` times itself, plus `offset`."""
+
+    average: Value
+    decay: Any
+    offset: Value
+
+    def applied_to(self, x: Value) -> Value:
+        moved: Value = self.decay * x + self.offset
+        return moved
+
+
 def attach_averages(computation: Computation) -> Computation:
     """Make updates of running averages. One tracked twice moves twice; a user's update wins."""
-    moved: dict[str, Value] = {}
+    moves: list[_Move] = []
 
-    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Replacement:
+        if isinstance(op, Scan):
+            return _moved_in_each_step(ScanParts.of(graph, op, operands), moves)
         if not isinstance(op, Track):
             return None
-        x, average, observed = operands
-        if observed.loops:
-            raise Error("running statistics cannot be updated inside a scan's step")
-        key = average.op.attributes["key"]
-        moved[key] = (1 - op.momentum) * moved.get(key, average) + op.momentum * observed
+        x, average, observed, *is_taken = operands
+        decay: Any = 1 - op.momentum
+        offset = op.momentum * observed
+        for flag in is_taken:
+            decay, offset = (
+                where(flag, graph.full((), decay, average.dtype), 1),
+                where(flag, offset, 0),
+            )
+        moves.append(_Move(average, decay, offset))
         return x
 
     if not computation.has(Track):
         return computation
-    draft = rewrite(computation, rule)
+    draft, moved = rewrite(computation, rule), dict[str, Value]()
+    for move in moves:
+        with draft.graph.building(move.offset.site):
+            key = move.average.op.attributes["key"]
+            moved[key] = move.applied_to(moved.get(key, move.average))
     draft.updates = moved | draft.updates
     return simplify(draft.finish())
+
+
+def _moved_in_each_step(loop: ScanParts, moves: list[_Move]) -> Replacement:
+    """Compose the moves in a scan's steps into one for each average, by two further carries."""
+    inside = [move for move in moves if loop.loop in move.offset.loops]
+    moves[:] = [move for move in moves if loop.loop not in move.offset.loops]
+    averages = list(dict.fromkeys(move.average for move in inside))
+    for average in averages:
+        decay = loop.carry(loop.graph.ones((), average.dtype))
+        offset = loop.carry(loop.graph.zeros(average.shape, average.dtype))
+        for move in (each for each in inside if each.average is average):
+            decay, offset = move.decay * decay, move.applied_to(offset)
+        loop.nexts += [decay, offset]
+    results, composed = loop.finish_with(2 * len(averages))
+    moves += map(_Move, averages, composed[::2], composed[1::2])
+    return results

@@ -81,6 +81,8 @@ class _Evaluation:
 
     def run(self, regions: Sequence[Buffer]) -> None:
         memory = {node: self._array(node, regions) for node in self._buffers}
+        if any(memory[node].item() != side for node, side in self._fusion.conditions):
+            return
         values = {node: memory[node] for node in self._fusion.reads}
         for node, evaluate, operands, finished in self._steps:
             values[node] = evaluate(*(values[operand] for operand in operands))

@@ -6,17 +6,19 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from graphc.artifact import (
     POSITION_BYTES,
     SIZE_PITCH,
     Exchange,
-    Launch,
     Queue,
     Replay,
     Schedule,
     Step,
     Transfer,
+    controlled_loops,
+    is_launched,
 )
 from graphc.runtime.context import (
     Buffer,
@@ -28,6 +30,7 @@ from graphc.runtime.context import (
     buffer_at,
 )
 from graphc.runtime.ranks.links import Link
+from graphc.runtime.stopping import resume_loops
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Executable:
         self._only = min(self._ends, default=0)  # the context, if it is one launch
         awaited = {number for step in schedule.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
-        is_whole &= not any(isinstance(step, Replay | Exchange) for step in schedule.steps)
+        is_whole &= not any(isinstance(x, Exchange) or _is_replayed(x) for x in schedule.steps)
         self.is_one_launch = is_whole and len(self._ends) == 1
         submissions = [steps] if self.is_one_launch else _submissions(steps, awaited)
         launchers = load(submissions, schedule, contexts)
@@ -61,6 +64,8 @@ class Executable:
             exchanges = ((n, step) for n, step in steps.items() if isinstance(step, Exchange))
             launchers |= {n: functools.partial(link.launch, step) for n, step in exchanges}
         awaited.update(self._ends.values())
+        endless = (x for x in schedule.steps if any(y.is_endless for y in controlled_loops([x])))
+        self._with_endless_loops = {contexts[step.queue.context] for step in endless}
         self._entries = []
         for submission in submissions:
             first, last = min(submission), max(submission)
@@ -72,6 +77,8 @@ class Executable:
 
     def run(self, regions: Sequence[Buffer]) -> dict[int, Event]:
         """Enqueue one call. Returns the event that ends it on each context."""
+        for context in self._with_endless_loops:
+            resume_loops(context)
         if self.is_one_launch and self._link is None and (entry := self._entries[0]).launcher:
             return {self._only: entry.context.run(entry.launcher, entry.stream, regions)}
         events: dict[int, Event] = {}
@@ -88,16 +95,21 @@ class Executable:
         return {context: events[number] for context, number in self._ends.items()}
 
 
+def _is_replayed(step: Step) -> TypeGuard[Replay]:
+    """Whether it is a loop that the host repeats."""
+    return isinstance(step, Replay) and not is_launched(step)
+
+
 def _submissions(steps: Submission, awaited: set[int]) -> Sequence[Submission]:
     """Group the launches of a stream that have no event between them. Other steps stand alone."""
     submissions: list[dict[int, Step]] = []
     unfinished: dict[Queue, dict[int, Step]] = {}
     for number, step in steps.items():
         submission = unfinished.pop(step.queue, None)
-        if submission is None or step.waits or not isinstance(step, Launch):
+        if submission is None or step.waits or not is_launched(step):
             submissions.append(submission := {})
         submission[number] = step
-        if isinstance(step, Launch) and number not in awaited:
+        if is_launched(step) and number not in awaited:
             unfinished[step.queue] = submission
     return submissions
 
@@ -112,9 +124,9 @@ def load(
     launchers: dict[int, Launcher] = {}
     for number, context in enumerate(contexts):
         own = [each for each in submissions if each[min(each)].queue.context == number]
-        plain = [each for each in own if any(isinstance(x, Launch) for x in each.values())]
+        plain = [each for each in own if any(map(is_launched, each.values()))]
         steps = [each for submission in own for each in submission.items()]
-        loops = {n: _LoadedLoop(step, context) for n, step in steps if isinstance(step, Replay)}
+        loops = {n: _LoadedLoop(step, context) for n, step in steps if _is_replayed(step)}
         everything = [*plain, *(each for loop in loops.values() for each in loop.submissions)]
         loaded = iter(context.load(everything, schedule) if everything else ())
         launchers |= {min(submission): next(loaded) for submission in plain}
@@ -151,7 +163,7 @@ class _LoadedLoop:
         return self._launch
 
     def _runs_in(self, steps: Sequence[Step]) -> Iterator[Submission | _LoadedLoop]:
-        for is_launch, run in itertools.groupby(steps, lambda x: isinstance(x, Launch)):
+        for is_launch, run in itertools.groupby(steps, is_launched):
             if is_launch:
                 yield dict(enumerate(run))
             else:

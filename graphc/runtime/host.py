@@ -5,15 +5,36 @@ from __future__ import annotations
 import functools
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from graphc.artifact import ALIGNMENT, MAIN_STREAM, Launch, Schedule
+from graphc.artifact import (
+    ALIGNMENT,
+    MAIN_STREAM,
+    Launch,
+    Replay,
+    Schedule,
+    Span,
+    Step,
+    controlled_loops,
+    is_launched,
+    launches_in,
+)
 from graphc.card import H100
 from graphc.errors import Error
-from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
+from graphc.runtime.context import (
+    Buffer,
+    Context,
+    Event,
+    Launcher,
+    NoRoom,
+    Submission,
+    attempt,
+    buffer_at,
+)
+from graphc.runtime.stopping import POLLED_EVERY, is_stopping, stop_word
 
 Evaluator = Callable[[Sequence[Buffer]], None]  # runs a kernel on the plan's regions
 
@@ -83,22 +104,50 @@ class HostContext(Context):
         self.enqueue(lambda: attempt(work, [source], [destination]), stream)
 
     def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
-        own = [[step for step in each.values() if isinstance(step, Launch)] for each in submissions]
-        launches = [launch for each in own for launch in each]
+        own = [list(filter(is_launched, each.values())) for each in submissions]
+        launches = [launch for each in own for launch in launches_in(each)]
         evaluators = dict(zip(launches, self.evaluators(launches, schedule), strict=True))
+        if any(loop.is_endless for each in own for loop in controlled_loops(each)):
+            stop_word(self)
 
-        def run(launches: Sequence[Launch], regions: Sequence[Buffer]) -> None:
-            for launch in launches:
+        def take(step: Step, regions: Sequence[Buffer]) -> None:
+            if isinstance(step, Launch):
+                evaluators[step](regions)
+            elif isinstance(step, Replay):
+                for _ in self._iterations(step, regions):
+                    for inner in step.first_iteration:
+                        take(inner, regions)
+
+        def run(steps: Sequence[Step], regions: Sequence[Buffer]) -> None:
+            for step in steps:
                 attempt(
-                    functools.partial(evaluators[launch], regions),
-                    (regions[span.region] for span in launch.reads),
-                    (regions[span.region] for span in launch.writes),
+                    functools.partial(take, step, regions),
+                    (regions[span.region] for span in step.reads),
+                    (regions[span.region] for span in step.writes),
                 )
 
-        def submit(launches: Sequence[Launch], stream: int, regions: Sequence[Buffer]) -> None:
-            self.enqueue(lambda: run(launches, regions), stream)
+        def submit(steps: Sequence[Step], stream: int, regions: Sequence[Buffer]) -> None:
+            self.enqueue(lambda: run(steps, regions), stream)
 
         return [functools.partial(submit, each) for each in own]
+
+    def _iterations(self, loop: Replay, regions: Sequence[Buffer]) -> Iterator[None]:
+        """Yield before each iteration of a loop that the device controls."""
+
+        def held(span: Span) -> np.ndarray:
+            return bytes_of(buffer_at(span, regions))
+
+        assert loop.control is not None
+        goes_on, is_reverse, is_endless = loop.control
+        for to, source in loop.copies:
+            held(to)[:] = held(source)
+        count = held(loop.count.size).view(np.int64)[0] if loop.count else loop.parts[0].times
+        for position in range(count)[:: -1 if is_reverse else 1]:
+            is_polled = is_endless and position and position % POLLED_EVERY == 0
+            if (goes_on and not held(goes_on)[0]) or (is_polled and is_stopping(self)):
+                return
+            held(loop.window).view(np.int32)[0] = position
+            yield
 
     def free_bytes(self) -> None:
         return None

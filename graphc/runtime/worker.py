@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from graphc.runtime.context import Event
+from graphc.runtime.stopping import stop_loops
 
 _MOST_PENDING = 256  # a caller who is this far ahead waits, which bounds the memory in flight
 _LINGER_SECONDS = 0.02  # for more work, since a thread takes longer to start than to wake
@@ -43,8 +44,12 @@ class Future(Event, Generic[_T]):
         if self._work is not None:
             bell: SimpleQueue[None] = SimpleQueue()
             self._waiters.append(bell)
-            if not self.is_done():
-                bell.get()
+            try:
+                if not self.is_done():
+                    bell.get()
+            except BaseException:
+                stop_loops()
+                raise
 
     def result(self) -> _T:
         """Return what the work has returned, or raise what it has raised. Ask only once."""

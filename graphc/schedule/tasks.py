@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from graphc.artifact import Launch, Replay, Span, StepCount, Unrolled
+from graphc.artifact import Launch, LoopControl, Replay, Span, StepCount, Unrolled
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
@@ -50,7 +50,14 @@ class Task:
         return sum(body.config.tiles for body in self.bodies)
 
 
-LoopParts = tuple[tuple[tuple[Span, Span], ...], Span, Span, tuple[Unrolled, ...], StepCount | None]
+LoopParts = tuple[
+    tuple[tuple[Span, Span], ...],
+    Span,
+    Span,
+    tuple[Unrolled, ...],
+    StepCount | None,
+    LoopControl | None,
+]
 StepMaker = Callable[[Task, Mapping[int, Span]], Launch | Replay]  # given each node's buffer
 
 
@@ -65,6 +72,10 @@ class ReplayStrategy(ABC):
 def strategy_of(fusion: Fusion) -> Any:
     """Return how a fusion's loop runs, with its `reason`; or None if the fusion is no loop."""
     return getattr(fusion.anchor, "strategy", None)
+
+
+def is_one_launch(fusion: Fusion) -> bool:
+    return not isinstance(strategy_of(fusion), ReplayStrategy)
 
 
 def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target]) -> list[Task]:
@@ -105,7 +116,7 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
                 add(Task(context, [], [PlacedNode(wanted.node, origin)], [wanted], seconds))
         seconds = target.speed.launch + fusion_seconds(fusion, target.speed)
-        if isinstance(strategy_of(fusion), ReplayStrategy):
+        if not is_one_launch(fusion):
             add(Task(context, [], reads, writes, seconds, replays=fusion))
         else:
             body = DeviceFunction(fusion, choose_config(fusion, target.card, target.tuned))

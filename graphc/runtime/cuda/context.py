@@ -13,17 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, STREAM_COUNT, GlobalFunction, Schedule
+from graphc.artifact import MAIN_STREAM, STREAM_COUNT, GlobalFunction, Schedule, controlled_loops
 from graphc.errors import Error, byte_count
 from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.compiler import compile_ahead, compile_modules
+from graphc.runtime.cuda.conditional import control_functions
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.graph import CudaGraph
 from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
+from graphc.runtime.stopping import stop_word, wait_interruptibly
 from graphc.runtime.worker import Worker
 
 _GRAPH_EDGES = machine.Release(12, 3)  # from which a CUDA graph can hold a dependent launch
@@ -48,6 +50,7 @@ class CudaEvent(Event):
         if self.issued is not None:
             self.issued.wait()
         with self._current:
+            wait_interruptibly(self.lease.item.query)
             self.lease.item.synchronize()
 
 
@@ -205,15 +208,19 @@ class CudaContext(Context):
             self._issue(lambda: None, after=event)
 
     def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
-        steps = (step for submission in submissions for step in submission.values())
-        modules = compile_modules(schedule.functions_of(steps), self.card.arch)
+        steps = [step for submission in submissions for step in submission.values()]
+        specs, loops = schedule.functions_of(steps), list(controlled_loops(steps))
+        modules = compile_modules(specs + (control_functions() if loops else []), self.card.arch)
+        stop = stop_word(self).address if any(loop.is_endless for loop in loops) else 0
         if self.free_bytes() < _ROOM_FOR_KERNELS:
             self._trim_the_card()
         with self._lock, self._current:
             self._destroy_retired()
             functions = load_functions(modules)
             overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
-            graphs = [Lease(CudaGraph(x, functions, overlaps), self._retired) for x in submissions]
+            graphs = [
+                Lease(CudaGraph(x, functions, overlaps, stop), self._retired) for x in submissions
+            ]
         return [_GraphLauncher(graph, self._launch) for graph in graphs]
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:

@@ -102,12 +102,15 @@ class Current:
 
 
 @contextmanager
-def capturing(stream: Any) -> Iterator[list[Any]]:
+def capturing(stream: Any, into: Any = None) -> Iterator[list[Any]]:
     """Capture the block's launches as a graph, which is in the list once the block has ended."""
     bindings, captured = load().bindings, list[Any]()
     mode = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     with capture_lock:
-        checked(bindings.cuStreamBeginCapture(stream.handle, mode))
+        if into is None:
+            checked(bindings.cuStreamBeginCapture(stream.handle, mode))
+        else:
+            checked(bindings.cuStreamBeginCaptureToGraph(stream.handle, into, None, None, 0, mode))
         try:
             yield captured
         finally:
@@ -128,8 +131,16 @@ def depend_programmatically(stream: Any, node: Any) -> None:
     edge = bindings.CUgraphEdgeData()
     edge.from_port = bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     edge.type = int(bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-    replace = int(
-        bindings.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    )
-    name = "cuStreamUpdateCaptureDependencies" + "_v2" * (packages.bindings_release().major < 13)
-    checked(getattr(bindings, name)(stream.handle, [node], [edge], 1, replace))
+    depend_on(stream, node, [edge])
+
+
+def depend_on(stream: Any, node: Any, edges: Any = None) -> None:
+    """Make `node` all that the next work of a captured stream follows."""
+    flags = load().bindings.CUstreamUpdateCaptureDependencies_flags
+    update = with_edge_data("cuStreamUpdateCaptureDependencies")
+    checked(update(stream.handle, [node], edges, 1, int(flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES)))
+
+
+def with_edge_data(name: str) -> Any:
+    """Return the form of a driver's function that takes data for a graph's edges."""
+    return getattr(load().bindings, name + "_v2" * (packages.bindings_release().major < 13))

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.artifact import GlobalFunction, Launch, Queue
+from graphc.artifact import (
+    GlobalFunction,
+    Launch,
+    Queue,
+    Replay,
+    Span,
+    Step,
+    controlled_loops,
+    is_launched,
+)
 from graphc.runtime.context import Buffer, Submission
 from graphc.runtime.cuda import driver
+from graphc.runtime.cuda.conditional import (
+    CONTROL,
+    COPY,
+    capturing_while,
+    control_arguments,
+    new_handle,
+)
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.cuda.functions import LoadedFunction, TensorMapArgument
 
@@ -20,25 +36,35 @@ _CALLS_REMEMBERED = 8
 _Addresses = tuple[int, ...]  # of the regions that a submission uses
 
 
+class _Captured(NamedTuple):
+    """A kernel as it was captured, with zeros in place of its `arguments`."""
+
+    function: GlobalFunction
+    arguments: Sequence[Span | int]
+    handle: Any
+
+
 class _KernelNode:
     """One kernel of the graph, with room for its arguments."""
 
-    def __init__(
-        self, launch: Launch, function: GlobalFunction, handle: Any, slots: Mapping[int, int]
-    ) -> None:
-        self._bindings, self._handle = driver.load().bindings, handle
-        self.arguments = [(slots[span.region], span.offset) for span in launch.arguments]
-        self._maps = [TensorMapArgument(each) for each in function.tensor_maps]
+    def __init__(self, kernel: _Captured, slots: Mapping[int, int]) -> None:
+        self._bindings, self._handle = driver.load().bindings, kernel.handle
+        self.arguments = [
+            (slots[x.region], x.offset) if isinstance(x, Span) else (None, x % 2**64)
+            for x in kernel.arguments
+        ]
+        self._maps = [TensorMapArgument(each) for each in kernel.function.tensor_maps]
         count = len(self.arguments)
         self._pointers = np.zeros(count, np.uint64)
         self._table = np.zeros(count + len(self._maps), np.uint64)
         self._table[:count] = self._pointers.ctypes.data + 8 * np.arange(count)
-        self._parameters = checked(self._bindings.cuGraphKernelNodeGetParams(handle))
+        self._parameters = checked(self._bindings.cuGraphKernelNodeGetParams(kernel.handle))
         self._parameters.kernelParams = self._table.ctypes.data
         self._parameters.extra = 0
 
     def update(self, instance: Any, addresses: _Addresses) -> None:
-        self._pointers[:] = pointers = [addresses[slot] + offset for slot, offset in self.arguments]
+        pointers = [x if slot is None else addresses[slot] + x for slot, x in self.arguments]
+        self._pointers[:] = pointers
         for position, each in enumerate(self._maps, len(pointers)):
             self._table[position] = each.encoded(pointers[each.read])
         checked(
@@ -54,20 +80,31 @@ class CudaGraph:
     """
 
     def __init__(
-        self, submission: Submission, functions: Mapping[str, LoadedFunction], overlaps: bool
+        self,
+        submission: Submission,
+        functions: Mapping[str, LoadedFunction],
+        overlaps: bool,
+        stop: int,
     ) -> None:
-        """With `overlaps`, a kernel starts while the one before it on its stream still runs."""
-        self._bindings, self._functions = driver.load().bindings, functions
-        self._graph, handles = self._capture(submission, overlaps)
-        self._regions = list({span.region for launch in handles for span in launch.arguments})
+        """With `overlaps`, a kernel starts while the one before it on its stream still runs.
+
+        `stop` is the address of the word that endless loops poll.
+        """
+        self._bindings, self._functions, self._stop = driver.load().bindings, functions, stop
+        self._graph, kernels = self._capture(submission, overlaps)
+        spans = (x for kernel in kernels for x in kernel.arguments if isinstance(x, Span))
+        self._regions = list({span.region for span in spans})
         slots = {region: slot for slot, region in enumerate(self._regions)}
         self._users: list[set[_KernelNode]] = [set() for _ in slots]
-        for launch, handle in handles.items():
-            node = _KernelNode(launch, functions[launch.function].spec, handle, slots)
+        for node in (_KernelNode(kernel, slots) for kernel in kernels):
             for slot, _ in node.arguments:
-                self._users[slot].add(node)
-        self.is_cooperative = any(functions[x.function].spec.is_cooperative for x in handles)
-        self._written = {span.region for launch in handles for span in launch.writes}
+                if slot is not None:
+                    self._users[slot].add(node)
+        self.is_cooperative = any(kernel.function.is_cooperative for kernel in kernels)
+        launched = list(filter(is_launched, submission.values()))
+        self._written = {span.region for step in launched for span in step.writes}
+        # The driver allows a graph with conditional nodes one instance.
+        self._most_instances = 1 if any(controlled_loops(launched)) else _MOST_INSTANCES
         self._blank = (0,) * len(slots)
         self._instances = {self._blank: self._instantiate()}  # the least recently used comes first
         self._missed: deque[_Addresses] = deque(maxlen=_CALLS_REMEMBERED)
@@ -98,7 +135,7 @@ class CudaGraph:
 
     def _patched(self, addresses: _Addresses) -> Any:
         if not self._instances or (
-            addresses in self._missed and len(self._instances) < _MOST_INSTANCES
+            addresses in self._missed and len(self._instances) < self._most_instances
         ):
             old, instance = self._blank, self._instantiate()
         else:
@@ -109,8 +146,8 @@ class CudaGraph:
             node.update(instance, addresses)
         return instance
 
-    def _capture(self, submission: Submission, overlaps: bool) -> tuple[Any, dict[Launch, Any]]:
-        """Return the graph, with null pointers for arguments, and each launch's node."""
+    def _capture(self, submission: Submission, overlaps: bool) -> tuple[Any, list[_Captured]]:
+        """Return the graph, with null pointers for arguments, and its kernels."""
         streams = {
             queue: driver.new_stream() for queue in {step.queue for step in submission.values()}
         }
@@ -118,7 +155,7 @@ class CudaGraph:
             number for step in submission.values() for number in step.waits if number in submission
         }
         events = {number: driver.new_event() for number in awaited}
-        handles, previous = {}, dict[Queue, Any]()
+        kernels, previous = list[_Captured](), dict[Queue, Any]()
         with driver.capturing(streams[submission[min(submission)].queue]) as captured:
             for number, step in submission.items():
                 stream = streams[step.queue]
@@ -128,10 +165,27 @@ class CudaGraph:
                     driver.depend_programmatically(stream, node)
                 for earlier in awaited.intersection(step.waits):
                     stream.wait_for_event(events[earlier])
-                if function is not None and isinstance(step, Launch):
-                    function.launch_blank(stream)
-                    handles[step] = driver.newest_node(stream)
-                    previous |= {step.queue: handles[step]} if may_overlap else {}
+                kernels += self._captured(step, stream)
+                previous |= {step.queue: kernels[-1].handle} if may_overlap else {}
                 if number in events:
                     events[number].record(stream)
-        return captured[0], handles
+        return captured[0], kernels
+
+    def _captured(self, step: Step, stream: Any) -> Iterator[_Captured]:
+        if isinstance(step, Launch):
+            yield self._kernel(step.function, step.arguments, stream)
+        elif isinstance(step, Replay):
+            for to, source in step.copies:
+                yield self._kernel(COPY, (to, source, to.nbytes), stream)
+            handle = new_handle(stream)
+            yield self._kernel(CONTROL, control_arguments(step, handle, True, self._stop), stream)
+            with capturing_while(stream, handle) as body:
+                for inner in step.first_iteration:
+                    yield from self._captured(inner, body)
+                yield self._kernel(
+                    CONTROL, control_arguments(step, handle, False, self._stop), body
+                )
+
+    def _kernel(self, name: str, arguments: Sequence[Span | int], stream: Any) -> _Captured:
+        self._functions[name].launch_blank(stream)
+        return _Captured(self._functions[name].spec, arguments, driver.newest_node(stream))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphc.runtime.cuda import driver
+from graphc.runtime.stopping import wait_interruptibly
 
 CHUNK_BYTES = 8 << 20  # large transfers go in pieces, so that staging overlaps the copies
 _MOST_PINNED_BYTES = 256 << 20
@@ -110,6 +111,7 @@ class Staging:
         if used and used[0][1].query():
             return used.popleft()
         if used and self._pinned_bytes + size > _MOST_PINNED_BYTES:
+            wait_interruptibly(used[0][1].query)
             used[0][1].synchronize()
             return used.popleft()
         self._pinned_bytes += size

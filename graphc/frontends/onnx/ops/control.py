@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from graphc.control.branches import chosen, predicate_of
+from graphc.control.while_loop import while_loop
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import NotKnown, extents, number, size
 from graphc.frontends.onnx.table import OnnxNode, Subgraph, translates
@@ -13,7 +15,6 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ops.core import Value
 from graphc.ops.movement import moveaxis
-from graphc.ops.passing import where
 from graphc.ops.scan import scan
 from graphc.ops.slicing import flip, stack
 
@@ -23,10 +24,11 @@ _UNBOUNDED = 2**31 - 1  # from here on, a trip count is an exporter's way to wri
 
 @translates("If")
 def choose(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
-    """Translate `If`. A condition on data computes both branches, whose types must then match."""
+    """Translate `If`. A condition on data makes a `cond`, whose branches' types must match."""
     try:
         branch = then_branch if number(condition) else else_branch
     except NotKnown as unknown:
+        first = len(condition.graph.values)
         try:
             pairs = list(zip(then_branch(), else_branch(), strict=True))
         except Error:
@@ -36,7 +38,7 @@ def choose(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
             further.switches += (x for x in unknown.inputs if inputs[x].dtype not in dtypes.FLOATS)
             raise
         if all(isinstance(a, Value) and a.type == b.type for a, b in pairs):
-            return tuple(where(condition.reshape(()), a, b) for a, b in pairs)
+            return tuple(chosen(predicate_of(condition, condition), pairs, first))
         raise
     return tuple(branch())
 
@@ -74,14 +76,49 @@ def loop(
     node: OnnxNode,
     body: Subgraph,
 ) -> tuple[Any, ...]:
-    """Translate `Loop` to a scan if all steps are alike and none ends it early; else unroll it."""
-    count, heeds = _UNBOUNDED if trips is None else size(trips), condition is not None
-    count = count if not heeds or number(condition) else 0
-    is_counted = isinstance(count, Dim) or count < _UNBOUNDED
-    if is_counted and all(isinstance(each, Value) for each in initial):
-        with suppress(NotKnown, Error):
-            return _scanned(node, body, count, heeds and count != 0, list(initial))
-    return _unrolled(node, body, extents([count])[0], heeds, list(initial))
+    """Translate `Loop` to a scan or a while loop if all steps are alike; else unroll it."""
+    are_arrays = all(isinstance(each, Value) for each in initial)
+    try:
+        count, heeds = _UNBOUNDED if trips is None else size(trips), condition is not None
+        count = count if not heeds or number(condition) else 0
+        if are_arrays and (isinstance(count, Dim) or count < _UNBOUNDED):
+            with suppress(NotKnown, Error):
+                return _scanned(node, body, count, heeds and count != 0, list(initial))
+        return _unrolled(node, body, extents([count])[0], heeds, list(initial))
+    except (NotKnown, Error):
+        # Scan outputs would have as many rows as there were steps.
+        if are_arrays and not any(node.outputs[len(initial) :]):
+            with suppress(NotKnown, Error):
+                return _while(node, body, trips, condition, list(initial))
+        raise
+
+
+def _while(
+    node: OnnxNode,
+    body: Subgraph,
+    trips: Value | None,
+    condition: Value | None,
+    initial: list[Value],
+) -> tuple[Value, ...]:
+    def holds(state: list[Value]) -> Value:
+        trip, goes_on, *_ = state
+        return goes_on if trips is None else goes_on & (trip < trips.reshape(()))
+
+    def step(state: list[Value]) -> list[Value]:
+        goes_on, *results = body(*state)
+        return [state[0] + 1, yes if condition is None else goes_on.reshape(()), *results][
+            : len(state)
+        ]
+
+    yes, bound = node.graph.constant(True), None
+    with suppress(NotKnown):  # with a bound, it has gradients
+        bound = None if trips is None else size(trips)
+    bound = None if isinstance(bound, int) and not 0 <= bound < _UNBOUNDED else bound
+    first = [
+        node.graph.constant(0, dtypes.INT64),
+        yes if condition is None else condition.reshape(()),
+    ]
+    return tuple(while_loop(holds, step, first + initial, max_steps=bound)[2:])
 
 
 def _scanned(node: OnnxNode, body: Subgraph, count: Size, heeds: bool, initial: list[Value]) -> Any:

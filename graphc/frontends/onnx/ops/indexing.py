@@ -10,9 +10,10 @@ from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis
-from graphc.ops import indexing, movement
+from graphc.ops import indexing, movement, subscript
 from graphc.ops.core import Value
 from graphc.ops.passing import where
+from graphc.ops.scatter_reduce import scattered
 
 
 @translates("Gather")
@@ -52,10 +53,9 @@ def _coordinates(indices: Value) -> tuple[Any, ...]:
     return tuple(folded(indices[..., each]) for each in range(int(indices.shape[-1])))
 
 
-def _adds(reduction: str) -> bool:
-    if reduction not in ("none", "add"):
-        raise Error(f"the reduction {reduction!r} is not supported: a scatter can set or add")
-    return reduction == "add"
+def _joining(reduction: str) -> str | None:
+    functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+    return choice("reduction", reduction, functions)
 
 
 @translates("ScatterElements", "Scatter")
@@ -63,14 +63,13 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     offsets = _element_offsets(x, indices, axis)
-    flat = indexing.scatter_checked(x.reshape(x.size), offsets, updates, 0, _adds(reduction))
+    flat = scattered(x.reshape(x.size), offsets, updates, 0, _joining(reduction))
     return flat.reshape(x.shape)
 
 
 @translates("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    part = x.at[_coordinates(indices)]
-    return part.add(updates) if _adds(reduction) else part.set(updates)
+    return subscript.at(x, _coordinates(indices), updates, _joining(reduction))
 
 
 @translates("TensorScatter")

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from graphc.errors import Error
 from graphc.frontends.onnx.folding import number, numbers, size
 from graphc.frontends.onnx.ops.arithmetic import divide
-from graphc.frontends.onnx.ops.shapes import pad_axis, positions
+from graphc.frontends.onnx.ops.shapes import pad_axis
 from graphc.frontends.onnx.table import TRANSLATIONS, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axes, as_axis, product
 from graphc.nn.activations import logsumexp
-from graphc.ops import reduce, slicing
+from graphc.ops import reduce, slicing, sorting
 from graphc.ops.core import Value
-from graphc.ops.elementwise import isnan, log, sqrt, square
-from graphc.ops.indexing import take_along_axis
+from graphc.ops.elementwise import log, sqrt, square
 from graphc.ops.movement import moveaxis, squeeze
-from graphc.ops.passing import where
 from graphc.ops.scan import scan
 
 _Axes = tuple[int, ...]
@@ -79,20 +76,7 @@ TRANSLATIONS.update(ArgMax=_search(reduce.argmax), ArgMin=_search(reduce.argmin)
 def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    """Translate `TopK` as k argmaxes. The result is always sorted, and ties go to the first."""
-    axis, count = as_axis(axis, x.ndim), size(k)
-    if isinstance(count, int) and isinstance(extent := x.shape[axis], int) and count > extent:
-        raise Error(f"k is {count}, and the axis has {extent} elements")
-    best_of, worst = (reduce.min, reduce.max)[largest], dtypes.extremes(x.dtype)[not largest]
-
-    def step(is_left: Value, _: None) -> tuple[Value, Value]:
-        is_best = x == best_of(where(is_left, x, worst), axis, keepdims=True)
-        is_best = is_best | isnan(x) if x.dtype in dtypes.FLOATS else is_best
-        index = reduce.argmax(is_left & is_best, axis, keepdims=True)
-        return is_left & (positions(x, axis) != index), squeeze(index, axis)
-
-    indices = moveaxis(scan(step, x.graph.ones(x.shape, dtypes.BOOL), length=count)[1], 0, axis)
-    return take_along_axis(x, indices, axis), indices
+    return sorting.top_k(x, size(k), axis, largest=bool(largest))
 
 
 def _running(inclusive: Callable[[Value, int], Value], identity: int) -> Callable[..., Value]:

@@ -1,0 +1,1 @@
+"""Control flow that data decides: `cond` and `while_loop`."""

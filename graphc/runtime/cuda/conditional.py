@@ -1,0 +1,78 @@
+"""Loops that the device controls, as conditional nodes of a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from graphc.artifact import GlobalFunction, Replay, Span
+from graphc.codegen import templates
+from graphc.errors import Error
+from graphc.runtime.cuda import driver, machine
+from graphc.runtime.cuda.driver import checked
+from graphc.runtime.stopping import POLLED_EVERY
+
+CONTROL, COPY = "control_loop", "copy_carry"
+_FIRST_RELEASE = machine.Release(12, 4)
+
+
+def control_functions() -> list[GlobalFunction]:
+    """Return the two kernels that every such loop needs beside its body."""
+    if (release := machine.driver_release()) < _FIRST_RELEASE:
+        raise Error(f"while_loop needs a driver for CUDA {_FIRST_RELEASE} or later, not {release}")
+    return [_function(CONTROL, "control.cu", 1, 1, 9), _function(COPY, "copy.cu", 256, 256, 3)]
+
+
+def control_arguments(loop: Replay, handle: Any, is_first: bool, stop: int) -> list[Span | int]:
+    """Return the arguments of templates/loops/control.cu. `stop` is the stop word's address."""
+    assert loop.control is not None
+    goes_on, is_reverse, is_endless = loop.control
+    counting = loop.window, loop.parts[0].times, -1 if is_reverse else 1, int(is_first)
+    limits = loop.count.size if loop.count else 0, goes_on or 0, stop * is_endless, POLLED_EVERY
+    return [int(handle), *counting, *limits]
+
+
+def new_handle(stream: Any) -> Any:
+    """Return the condition for a node of the graph that `stream` is being captured into."""
+    bindings = driver.load().bindings
+    graph, context = _captured_graph(stream), checked(bindings.cuCtxGetCurrent())
+    return checked(bindings.cuGraphConditionalHandleCreate(graph, context, 0, 0))
+
+
+@contextmanager
+def capturing_while(stream: Any, handle: Any) -> Iterator[Any]:
+    """Add a node that repeats while `handle` holds. Yields a stream that captures its body."""
+    bindings = driver.load().bindings
+    parameters = bindings.CUgraphNodeParams()
+    parameters.type = bindings.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+    parameters.conditional.handle, parameters.conditional.size = handle, 1
+    parameters.conditional.type = bindings.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
+    parameters.conditional.ctx = checked(bindings.cuCtxGetCurrent())
+    add, before = driver.with_edge_data("cuGraphAddNode"), [driver.newest_node(stream)]
+    driver.depend_on(stream, checked(add(_captured_graph(stream), before, None, 1, parameters)))
+    inner = driver.new_stream()
+    with driver.capturing(inner, into=parameters.conditional.phGraph_out[0]):
+        yield inner
+
+
+def _captured_graph(stream: Any) -> Any:
+    checked(capture := driver.load().bindings.cuStreamGetCaptureInfo(stream.handle))
+    return capture[3]
+
+
+def _function(name: str, file: str, blocks: int, threads: int, arguments: int) -> GlobalFunction:
+    source = (templates.DIRECTORY / "loops" / file).read_text()
+    launch: Any = {"cluster": 1, "shared_bytes": 0, "is_cooperative": False, "starts_early": False}
+    # Like a user's code, they need cuda_runtime.h.
+    return GlobalFunction(
+        name,
+        source,
+        blocks,
+        threads,
+        **launch,
+        argument_count=arguments,
+        tensor_maps=(),
+        effort=1,
+        has_user_code=True,
+    )
