@@ -98,5 +98,10 @@ WORKLOADS = {
     "padded_gpt2": Workload(
         "ragged.padded_gpt2", [(time, 1024) for time in (1024, 777, 300)], [(130, 512), (500, 640)]
     ),
+    "sort": Workload(
+        "sorting.sorting", [(4096, 4096), (1, 1 << 24)], [(100_000, 100), (7, 999_999)]
+    ),
+    "top_k": Workload("sorting.sorting", [(1, 128_256, 50), (64, 128_256, 50)], [(16_384, 64, 2)]),
+    "per_example": Workload("per_example.per_example", [(128,)], [(500,)]),
     "call_overhead": Workload("overhead.call_overhead", [(1024,)], []),
 }

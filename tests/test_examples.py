@@ -88,3 +88,29 @@ def test_word_vectors(host, tmp_path):
 def test_custom_ops(host):
     *_, first, _, last = output_of(EXAMPLES / "custom_ops.py").split()
     assert float(last) < float(first) / 20
+
+
+def test_graph_attention(host):
+    assert float(output_of(EXAMPLES / "graph_attention.py").split()[-1]) >= 0.9
+
+
+def test_mixture_of_experts(host):
+    _, imbalance, _, accuracy = output_of(EXAMPLES / "mixture_of_experts.py").split()
+    assert float(imbalance) < 1.5 and float(accuracy) >= 0.9  # 1 is even, and 4 two experts
+
+
+def test_diffusion(host, tmp_path):
+    steps = {"any": 150, "gpu": 3000}[host]
+    output_of(EXAMPLES / "diffusion.py", steps, tmp_path / "digits.png")
+    with Image.open(tmp_path / "digits.png") as picture:
+        samples = (
+            np.asarray(picture, float).reshape(10, 28, 10, 28).swapaxes(1, 2).reshape(10, 10, 784)
+        )
+    data = np.load(EXAMPLES / "data" / "mnist_5k.npz")
+    means = np.stack([data["image"][data["digit"] == n].mean(0).ravel() for n in range(10)])
+    nearest = np.square(samples[:, :, None] - means).sum(-1).argmin(-1)
+    assert (nearest == np.arange(10)[:, None]).mean() >= 0.6
+
+
+def test_cartpole(host):
+    assert int(output_of(EXAMPLES / "cartpole.py").split()[-1]) >= 200

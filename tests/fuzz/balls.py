@@ -5,7 +5,7 @@ overflow, a pole or a jump that rounding could cross, and after a cast that C le
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -18,13 +18,15 @@ from graphc.ops.indexing import Scatter, Take
 from graphc.ops.linalg import MatMul
 from graphc.ops.passing import Cast, Copy, Where
 from graphc.ops.reduce import CumulativeSum, Max, Min, Prod, Reduce, Sum
+from graphc.ops.scatter_reduce import ScatterReduce
 from graphc.ops.scatter_rows import ScatterRows, SegmentSum
+from graphc.ops.sorting import TopIndices, TopValues
 
 _ULPS = 8  # between two libraries' versions of a function such as tanh
 _INEXACT = """acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 hypot log log10 log1p
     lgamma log2 logaddexp pow rsqrt sigmoid sin sinh tan tanh""".split()
 _READS_SIGNS = "atan2 copysign divide floor_divide pow reciprocal rsqrt signbit".split()
-_LOSES_SIGNS = "maximum minimum relu".split()  # of zeros
+_LOSES_SIGNS = "maximum minimum relu scatter_reduce".split()  # of zeros
 _TF32_STEPS = 1 << 11
 
 
@@ -132,6 +134,12 @@ def _radius(op, value, operands):
             return _of_sum(op, value, operands, [1], operands[0].value.size)
         case Scatter(adds=True):
             return _of_sum(op, value, operands, [0, 2], operands[1].value.size + 1)
+        case ScatterReduce():
+            return _of_scatter_reduce(op, value, operands)
+        case TopValues():  # no element moves further than the farthest of its row
+            return operands[0].radius.max(-1, keepdims=True, initial=0)
+        case TopIndices():
+            return np.where(operands[0].radius.any(-1, keepdims=True), np.inf, 0)
         case Reduce():
             return operands[0].radius.max(op.axis, keepdims=True, initial=0)
         case Take() | Scatter() | ScatterRows():
@@ -147,6 +155,20 @@ def _routed(op, operands, slots, measure):
     if any(x.is_unknown.any() for slot, x in enumerate(operands) if slot not in slots):
         return np.inf
     return op.reference(*(measure(x) if n in slots else x.value for n, x in enumerate(operands)))
+
+
+def _of_scatter_reduce(op, value, operands):
+    def over(function, measure):
+        return _routed(replace(op, function=function), operands, [0, 2], measure)
+
+    radius = over("maximum", lambda x: x.radius)
+    if op.function != "multiply" or value.dtype not in dtypes.FLOATS:
+        return radius
+    limits, count = ml_dtypes.finfo(value.dtype), operands[1].value.size + 1
+    largest = over("multiply", lambda x: np.maximum(np.abs(x.wide), 1))
+    least = over("multiply", lambda x: np.where(x.wide == 0, 1, np.minimum(np.abs(x.wide), 1)))
+    is_tame = (radius == 0) & (largest < float(limits.max)) & (least > float(limits.tiny))
+    return np.where(is_tame, count * float(limits.eps) * np.abs(value.astype("float64")), np.inf)
 
 
 def _distance(a, b):

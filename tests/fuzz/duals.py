@@ -262,9 +262,25 @@ def _tangent(op, y, operands):
             return (wins * x.tangent).sum(op.axis, keepdims=True) / wins.sum(op.axis, keepdims=True)
         case "prod":  # by a complex step
             return np.prod(x.value + 1e-40j * x.tangent, op.axis, keepdims=True).imag * 1e40
+        case "top_k_values":
+            keys = -x.value if op.largest else x.value
+            return np.take_along_axis(x.tangent, keys.argsort(kind="stable")[..., : op.k], -1)
+        case "scatter_reduce":
+            return _of_scatter(op, y, *operands)
         case "gelu" | "gelu_slope":
             near, far = (
                 op.reference(x.value + h) - op.reference(x.value - h) for h in (1e-3, 2e-3)
             )
             return (8 * near - far) / 12e-3 * x.tangent
     raise NotImplementedError(f"no tangent for {op.name}")
+
+
+def _of_scatter(op, y, x, indices, updates):
+    key = (*[slice(None)] * op.axis, indices.value)
+    if op.function == "multiply":  # by a complex step
+        np.multiply.at(z := x.value + 1e-40j * x.moved, key, updates.value + 1e-40j * updates.moved)
+        return z.imag * 1e40
+    wins, others = (x.value == y).astype("float64"), updates.value == y[key]
+    np.add.at(total := wins * x.moved, key, others * updates.moved)
+    np.add.at(wins, key, others)
+    return total / wins

@@ -126,6 +126,46 @@ def scan(w, inits=None, xs=None, weights=None):
     return [adopted[name] for name in results[1:]]
 
 
+def _truth(w):
+    x = w.pick()
+    return w.one_of(f"graphc.sum({x}) > 0", f"graphc.any({x} < 0)", w.leaf((), "bool"))
+
+
+def _define(function, variables, body, returned):
+    lines = [*body, f"return {returned}"]
+    return [f"def {function}({variables}):", *(f"    {line}" for line in lines)]
+
+
+def branches(w):
+    if w.depth > 1:
+        raise Misfit
+    predicate, sides, lines, like = _truth(w), [w.name("side") for _ in range(2)], [], None
+    for side in sides:
+        with w.step({}) as body:
+            _play(w, w.one_of(_STEP, MIXES), w.rng.randint(like is None, 3))
+            like = w.terms[-1] if like is None else w.fitted(w.terms[-1], like.shape, like.dtype)
+        lines += _define(side, "", body, like)
+    result = w.name("v")
+    w.say(*lines, f"{result} = graphc.cond({predicate}, {', '.join(sides)})")
+    w.adopt(result)
+
+
+def repeated(w):
+    """A while loop. It is bounded, since the oracle takes all the steps."""
+    if w.depth > 1:
+        raise Misfit
+    init, name, goes_on = w.pick(), w.name("c"), _truth(w)
+    left = w.let(f"({goes_on}).astype('int32') + {w.one_of(0, 1, 2)}")
+    with w.step({name: (init.shape, init.dtype)}) as body:
+        _play(w, w.one_of(_STEP, MIXES), w.rng.randint(1, 3))
+        new = w.fitted(w.terms[-1], init.shape, init.dtype)
+    step, result = w.name("step"), w.name("v")
+    call = f"while_loop(lambda s: s[0] > 0, {step}, ({left}, {init}), max_steps={w.one_of(4, 2)})"
+    lines = _define(step, "state", [f"{name} = state[1]", *body], f"state[0] - 1, {new}")
+    w.say(*lines, f"{result} = graphc.{call}[1]")
+    w.adopt(result)
+
+
 def scan_of_params(w):
     """Their last carries replace them, perhaps crosswise."""
     shape, dtype = w.shape(w.one_of(1, 2)), w.float_type()
@@ -266,7 +306,7 @@ def more(w):
 
 
 _NETWORK = LAYER_MOVES | {moves.unary: 4, moves.binary: 5, moves.product: 2, moves.gather: 2}
-_STEP = ARRAY_MOVES | {moves.product: 14, scan: 2, gradient: 1, mapped: 1}
+_STEP = ARRAY_MOVES | {moves.product: 14, scan: 2, gradient: 1, mapped: 1, branches: 2, repeated: 1}
 _EXAMPLE = _STEP | {moves.gather: 10, moves.scatter: 10, scan: 8, mapped: 4, recomputed: 2}
 _STYLES = (
     ARRAY_MOVES,
@@ -275,6 +315,7 @@ _STYLES = (
     ARRAY_MOVES | {moves.gather: 20, moves.scatter: 20},
     ARRAY_MOVES | {scan: 20},
     _NETWORK | {recomputed: 3},
+    ARRAY_MOVES | {branches: 20, repeated: 12},
     MIXES | {moves.hint: 2, recomputed: 1},
     {cell: 1, moves.binary: 2, moves.unary: 1, moves.subscript: 1, moves.hint: 1},
     {lookups: 5, embedding: 3, moves.binary: 3, moves.hint: 1, moves.reduction: 1, scan: 1},

@@ -214,6 +214,18 @@ def composition(w):
     w.let(f"graphc.{call}")
 
 
+def ordering(w):
+    x = w.array()
+    axis, flag = w.axis(x), w.chance(50)
+    k = w.one_of(1, 2, 9, 50, f"{x}.shape[{axis}]")
+    call = w.one_of(
+        f"sort({x}, {axis}, descending={flag})",
+        f"argsort({x}, {axis}, descending={flag})",
+        f"top_k({x}, {k}, {axis}, largest={flag})[{w.one_of(0, 0, 1)}]",
+    )
+    w.let(f"graphc.{call}")
+
+
 def indices(w, x, axis, shape=None):
     """In range for an axis of x: given, or computed from another value."""
     if not (extent := w.extent(x, axis)):
@@ -251,6 +263,9 @@ def scatter(w, x=None):
         new = w.let(f"graphc.take({x}, {source}, {axis}) * {w.like(shape[-1:], x.dtype)}")
     else:
         new = w.like(w.one_of(shape, shape, shape, ()), x.dtype)
+    if w.chance(25):
+        method = w.one_of("max", "min", "multiply")
+        return w.let(f"{x}.at[{':, ' * axis}{at}].{method}({new})")
     return w.let(f"graphc.{w.one_of('scatter', 'scatter_add')}({x}, {at}, {new}, {axis})")
 
 
@@ -265,4 +280,4 @@ VIEWS = {reshape: 4, transpose: 4, subscript: 4, rearrange: 3, join: 2, overlay:
 MAPS = {binary: 10, unary: 6, choice: 2, cast: 2, creation: 1}
 ARRAY_MOVES = (
     MAPS | VIEWS | {reduction: 7, along_axis: 2, product: 5, gather: 3, scatter: 3, hint: 2}
-) | {contraction: 2, composition: 3}
+) | {contraction: 2, composition: 3, ordering: 3}

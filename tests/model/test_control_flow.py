@@ -164,6 +164,7 @@ def experts(p, x, a, b):
 
 
 @pytest.mark.parametrize("p", [True, False])
+@pytest.mark.filterwarnings("ignore:the loss does not depend")
 def test_branches_with_products_of_their_own(p, device):
     arrays = normal(300, 64), normal(64, 64) / 8, normal(64, 64, seed=1) / 8
     expected = evaluate(lambda *arrays: experts(p, *arrays), *arrays)
@@ -277,8 +278,9 @@ def test_a_loop_that_never_ends_can_be_interrupted(device):
 
 def test_a_loop_can_be_drawn_and_profiled(cuda_device):
     program = graphc.compile(collatz(graphc.Graph().input("n", (), "int32")), on=cuda_device)
-    assert "while loop" in str(graphc.draw(program.plan()))
-    assert 0 < graphc.profile(program, n=27).seconds < 10
+    assert "while loop" in graphc.draw(program).svg
+    measured = graphc.profile(program, n=27)
+    assert len(measured.kernels) == len(program.plan().codes)
 
 
 def test_networkx_holds_both():

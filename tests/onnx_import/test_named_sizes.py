@@ -66,6 +66,21 @@ BODIES = {
             d = Identity(c) row = Gather <axis = 2> (x, i) s = ReduceSum <keepdims = 0> (row)
             new = Add(total, s) seen = Identity(row)
         }>""",
+    "a loop that data ends": """
+        s = ReduceSumSquare <keepdims = 0> (x) yes = Greater(s, half)
+        y, m = Loop("", yes, x, s) <body = b (int64 i, bool c, float[N, 2, T] v, float e)
+            => (d, u, f) {
+            u = Mul(v, half) f = ReduceSumSquare <keepdims = 0> (u) d = Greater(f, half)
+        }>""",
+    "a loop that data or a size ends": """
+        yes = Greater(length, i0)
+        y = Loop(length, yes, x) <body = b (int64 i, bool c, float[N, 2, T] v) => (d, u) {
+            u = Mul(v, half) f = ReduceMax <keepdims = 0> (u) d = Greater(f, half)
+        }>""",
+    "a bad index in the other branch": """
+        s = ReduceSumSquare <keepdims = 0> (x) c = Less(s, half) far = Cast <to = 7> (s)
+        y = If(c) <then_branch = a () => (z) { z = Gather <axis = 1> (x, far) },
+                   else_branch = b () => (z) { z = Gather <axis = 1> (x, i0) }>""",
     "a choice by size": """
         limit = Mul(three, two) c = Less(t, limit)
         y = If(c) <then_branch = a () => (z) { z = Neg(x) },

@@ -111,3 +111,24 @@ def test_an_lstm(torch, export, on, request):
     model = torch.nn.LSTM(12, 32, num_layers=2, batch_first=True, bidirectional=True)
     path = export(model, normal(2, 7, 12), {0: "batch", 1: "time"})
     assert_agrees(path, [{"x": normal(*shape, 12)} for shape in [(1, 7), (3, 20)]], on)
+
+
+def test_a_masked_assignment(torch, tmp_path):
+    class Filling(torch.nn.Module):
+        def forward(self, x, values):
+            return x.masked_scatter(x[..., :1] > 0, values)
+
+    x, values, path = normal(2, 3, 4), normal(6, 4), tmp_path / "model.onnx"
+    names = {"input_names": ["x", "v"], "dynamic_axes": {"x": {1: "time"}, "v": {0: "count"}}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            Filling(), (torch.tensor(x), torch.tensor(values)), path, dynamo=False, **names
+        )
+    feeds = [
+        {"x": x, "v": values},
+        {"x": -abs(x), "v": values[:0]},
+        {"x": normal(2, 5, 4), "v": normal(10, 4)},
+    ]
+    g = assert_agrees(path, feeds)
+    with pytest.raises(graphc.Error, match="out of range"):
+        graphc.compile(list(g.outputs.values()), on="cpu")(x=abs(x), v=values[:5])[0].numpy()

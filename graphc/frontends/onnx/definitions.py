@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+    defs,
+    helper,
+)
 
 from graphc.errors import Error
 from graphc.frontends.onnx import tensors
@@ -14,6 +23,14 @@ from graphc.ops.core import Value
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {_domain(each.domain): each.version for each in owner.opset_import}
+
+
+def graphs_in(graph: GraphProto) -> list[GraphProto]:
+    """List a graph and its subgraphs, at any depth."""
+    found = [graph]
+    for node in (node for each in found for node in each.node):
+        found += (each.g for each in node.attribute if each.HasField("g"))
+    return found
 
 
 def full_name(node: NodeProto) -> str:

@@ -17,6 +17,7 @@ from onnx.shape_inference import InferenceError
 
 from graphc.errors import Error
 from graphc.frontends.onnx import definitions, tensors
+from graphc.frontends.onnx.masked import with_masked_scatters
 from graphc.frontends.onnx.ops import TRANSLATIONS
 from graphc.ir.site import Site, warn
 
@@ -34,9 +35,8 @@ class Source:
     def of(model: ModelProto | str | os.PathLike[str]) -> Source:
         path = None if isinstance(model, ModelProto) else Path(model)
         try:
-            source = Source(
-                _upgraded(model if isinstance(model, ModelProto) else _read(model)), path
-            )
+            model = _upgraded(model if isinstance(model, ModelProto) else _read(model))
+            source = Source(with_masked_scatters(model), path)
             source._check_support()
         except Error as error:
             raise Error(f"{path or 'the ONNX model'}: {error}") from None
@@ -156,9 +156,7 @@ def _upgraded(model: ModelProto) -> ModelProto:
 
 def _restore_resizes(graph: GraphProto) -> None:
     """Turn converted `Resize` nodes into `Upsample`, which keeps the old opsets' coordinates."""
-    graphs = [graph]
-    for node in (node for each in graphs for node in each.node):
-        graphs += (each.g for each in node.attribute if each.HasField("g"))
+    for node in (node for each in definitions.graphs_in(graph) for node in each.node):
         if definitions.full_name(node) == "Resize":
             node.op_type, modes = "Upsample", [x for x in node.attribute if x.name == "mode"]
             del node.input[1], node.attribute[:]

@@ -6,11 +6,12 @@ from typing import Any
 
 from graphc.errors import Error
 from graphc.frontends.onnx.folding import folded, size
+from graphc.frontends.onnx.masked import MASKED_SCATTER
 from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis
-from graphc.ops import indexing, movement, subscript
+from graphc.ops import indexing, movement, reduce, slicing, subscript
 from graphc.ops.core import Value
 from graphc.ops.passing import where
 from graphc.ops.scatter_reduce import scattered
@@ -70,6 +71,18 @@ def scatter_elements(
 @translates("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     return subscript.at(x, _coordinates(indices), updates, _joining(reduction))
+
+
+@translates(MASKED_SCATTER)
+def masked_scatter(x: Value, mask: Value, values: Value, start: Value, axis: Value) -> Value:
+    """Put the values in order at the mask's true elements. Too few are an index out of range."""
+    if size(start) or size(axis):
+        raise Error("graphc supports NonZero only in an exporter's masked assignment")
+    is_set = mask.astype(dtypes.BOOL).reshape(mask.size)
+    turns = where(is_set, reduce.cumulative_sum(is_set), 0)
+    rows = slicing.pad(values, [(1, 0), *[(0, 0)] * (values.ndim - 1)])  # there may be none
+    is_set = is_set.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim))
+    return where(is_set, indexing.take(rows, turns, 0).reshape(x.shape), x)
 
 
 @translates("TensorScatter")
