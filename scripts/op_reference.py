@@ -18,6 +18,7 @@ TITLES = {
     "grids": "Grids",
     "slicing": "Cutting and joining",
     "indexing": "Gather and scatter",
+    "sorting": "Sorting",
     "reduce": "Reductions",
     "linalg": "Matrix multiplication",
     "random": "Random numbers",
@@ -32,11 +33,14 @@ TITLES = {
     "losses": "Losses and metrics",
 }
 SHARED_SECTIONS = {
+    "branching": "passing",
     "convolution": "convolutions",
     "einsum": "linalg",
     "gelu": "activations",
+    "printing": "passing",
     "resizing": "convolutions",
     "running": "reduce",
+    "scatter_reduce": "indexing",
     "searching": "indexing",
     "tracking": "norms",
     "windows": "convolutions",

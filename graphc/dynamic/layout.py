@@ -16,14 +16,14 @@ from graphc.ir.dims import Size
 from graphc.ir.types import Shape, product
 
 
-class Factor(NamedTuple):
+class AxisFactor(NamedTuple):
     """One digit of a position. Of its `capacity` values, the first `size` are live."""
 
     size: Size
     capacity: int
 
 
-AxisLayout: TypeAlias = tuple[Factor, ...]  # outermost first. Only the first can be static.
+AxisLayout: TypeAlias = tuple[AxisFactor, ...]  # outermost first. Only the first can be static.
 
 
 def capacity_of(size: Size) -> int:
@@ -33,7 +33,7 @@ def capacity_of(size: Size) -> int:
 
 def prefix(size: Size) -> AxisLayout:
     """Return the layout in which all the live elements come first."""
-    return (Factor(size, capacity_of(size)),)
+    return (AxisFactor(size, capacity_of(size)),)
 
 
 def size_of(layout: AxisLayout) -> Size:
@@ -50,11 +50,11 @@ def is_static(layout: AxisLayout) -> bool:
 
 def merged(layouts: Iterable[AxisLayout]) -> AxisLayout:
     """Return the layout of adjacent axes as one. A static factor joins the one before it."""
-    factors = [Factor(1, 1)]
+    factors = [AxisFactor(1, 1)]
     for factor in itertools.chain(*layouts):
         if isinstance(factor.size, int) or factors[-1].size == 1:
             size, capacity = factors.pop()
-            factor = Factor(size * factor.size, capacity * factor.capacity)
+            factor = AxisFactor(size * factor.size, capacity * factor.capacity)
         factors.append(factor)
     return tuple(factors)
 
@@ -72,8 +72,8 @@ def regrouped(layout: AxisLayout, shape: Shape) -> list[AxisLayout] | None:
                 inner = _quotient(factor.size, size)
                 if not isinstance(inner, int) or inner < 1 or factor.capacity % inner:
                     return None
-                pending.append(Factor(inner, inner))
-                factor, rest = Factor(size, factor.capacity // inner), 1
+                pending.append(AxisFactor(inner, inner))
+                factor, rest = AxisFactor(size, factor.capacity // inner), 1
             taken.append((factor,))
             size = rest
         axes.append(merged(taken))

@@ -77,7 +77,7 @@ def choose_roots(computation: Computation) -> list[int]:
             or (node in whole and op.kind is not Kind.STORED)
             or (node in written and _reads_updated_state(computation, expression))
             or op.kind in (Kind.REDUCTION, Kind.ANCHOR)
-            or expression.size > _LARGEST_EXPRESSION
+            or (expression.size > _LARGEST_EXPRESSION and not op.keeps_bytes)
             or (is_map and not _can_repeat(computation, node, expression, *repeats))
         )
         if is_root and dag[node].type.count:

@@ -362,9 +362,9 @@ class Builder:
 
     def apply(self, op: Op, *operands: Value) -> Value:
         """Add a node that applies `op` to `operands`, and return its value."""
-        return self.add(op, operands, None)
+        return self.apply_typed(op, operands, None)
 
-    def add(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+    def apply_typed(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
         """Like `apply`, for a pass that may know the type, and so saves inferring it."""
         site = self.site or Site(op.name, user_line())
         site = site if self._pin is None else site.on(self._pin)

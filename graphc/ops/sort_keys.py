@@ -129,8 +129,8 @@ def _signed_magnitude(x: Value) -> tuple[Value, Value]:
     """Return integers that are ordered as floats are, with NaN above all; and the sign bits."""
     dtype = dtypes.INT64 if x.dtype == dtypes.FLOAT64 else dtypes.INT32
     word = x.graph.apply(Bitcast(dtype), x)
-    magnitude = word & dtypes.extremes(dtype)[1]
-    return where(isnan(x), _NAN[dtype], where(word < 0, -magnitude, word)), word < 0
+    magnitude, minus = word & dtypes.extremes(dtype)[1], word >> 8 * dtype.itemsize - 1
+    return where(isnan(x), _NAN[dtype], (magnitude ^ minus) - minus), -minus
 
 
 def _code_bits(dtype: DType) -> int:

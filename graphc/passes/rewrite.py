@@ -39,7 +39,7 @@ class CseBuilder(Builder):
         super().__init__()
         self._existing: dict[tuple[Any, ...], Value] = {}
 
-    def add(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
+    def apply_typed(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
         pin = None if self.site is None or op.kind is Kind.STORED else self.site.context
         key = (op.text, pin, *[operand.node for operand in operands])
         if (value := self._existing.get(key)) is None:
@@ -47,7 +47,7 @@ class CseBuilder(Builder):
         return value
 
     def make(self, op: Op, operands: Sequence[Value], type_: TensorType | None) -> Value:
-        return super().add(op, operands, type_)
+        return super().apply_typed(op, operands, type_)
 
 
 def rewrite(
@@ -85,7 +85,9 @@ def rewrite_nodes(
                 site if pins is None else site.on(pins.get(site.context)), operands
             ):
                 if (copy := rule(graph, node, operands)) is None:
-                    copy = graph.add(op, operands, type_ if retyped.isdisjoint(sources) else None)
+                    copy = graph.apply_typed(
+                        op, operands, type_ if retyped.isdisjoint(sources) else None
+                    )
         copies[node] = copy
         if not (isinstance(copy, Value) and (copy.type is type_ or copy.type == type_)):
             retyped.add(node)

@@ -41,7 +41,7 @@ GC_INLINE const int64_t* sort_shared(int64_t* from, int64_t* to, int count) {
 #pragma unroll 1
   for (int run = 1; run < Span; run *= 2) {
     __syncthreads();
-    int64_t own[per_thread];
+    int64_t own[per_thread] = {};
     int below[per_thread] = {};
     const auto is_below = [&](int n, int ahead) {
       const int other = ((at(n) ^ run) & -run) + below[n] + ahead;

@@ -59,28 +59,34 @@ struct DigitRanking {
 #pragma unroll
     for (int digit = lane; digit < digits; digit += 32) ours[digit] = 0;
 
-    int ranks[PerThread];  // among the warp's keys of the same digit
+    int ranks[(PerThread + 1) / 2] = {};  // among the warp's keys of the same digit, two to a register
 #pragma unroll
     for (int n = 0; n < PerThread; ++n) {
       const int digit = digit_of(tile.own[n], shift);
       const unsigned alike = lanes_with_same_byte(digit);
       __syncwarp();
-      ranks[n] = ours[digit] + __popc(alike & (1u << lane) - 1);
+      const int rank = ours[digit] + __popc(alike & (1u << lane) - 1);
+      ranks[n / 2] |= rank << n % 2 * 16;
       __syncwarp();
-      if (alike >> lane == 1) ours[digit] = ranks[n] + 1;
+      if (alike >> lane == 1) ours[digit] = rank + 1;
     }
     __syncthreads();
 
-    int earlier[sort_warps], length = 0, total;
+    int length = 0, total;
 #pragma unroll
-    for (int warp = 0; warp < sort_warps; ++warp) earlier[warp] = length, length += counts[warp][threadIdx.x];
+    for (int warp = 0; warp < sort_warps; ++warp) length += counts[warp][threadIdx.x];
     const int start = block_exclusive_scan(length, of_warps, total);
 #pragma unroll
-    for (int warp = 0; warp < sort_warps; ++warp) counts[warp][threadIdx.x] = start + earlier[warp];
+    for (int warp = 0, next = start; warp < sort_warps; ++warp) {
+      const int count = counts[warp][threadIdx.x];
+      counts[warp][threadIdx.x] = next, next += count;
+    }
     __syncthreads();
 
 #pragma unroll
-    for (int n = 0; n < PerThread; ++n) keys[ours[digit_of(tile.own[n], shift)] + ranks[n]] = tile.own[n];
+    for (int n = 0; n < PerThread; ++n) {
+      keys[ours[digit_of(tile.own[n], shift)] + (ranks[n / 2] >> n % 2 * 16 & 0xffff)] = tile.own[n];
+    }
     return {start, length};
   }
 };

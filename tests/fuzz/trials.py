@@ -25,8 +25,9 @@ _LOWERED = {
         "kernels.reduce.split._SERIAL_STEPS": 1,
     },
     "merges": {
-        "kernels.sort.family._SORTED_BY_A_BLOCK": 8,
-        "kernels.sort.family._MOST_WAYS": 3,
+        "kernels.sort.merge._SORTED_BY_A_BLOCK": 8,
+        "kernels.sort.merge._MOST_WAYS": 3,
+        "kernels.sort.family._MOST_MERGED": 0,
         "kernels.scatter.lowering._LONGEST_SERIAL_SUM": 4,
     },
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},

@@ -29,6 +29,7 @@ SAMPLES = {
     "loops": ("ops/test_scan.py", "values_and_gradients and cell and not replayed"),
     "row loops": ("schedule/test_row_loops.py", "values_and_gradients and backwards and True"),
     "rotated loops": ("schedule/test_loops.py", "rotated and True and float16"),
+    "sorts": ("kernels/test_sorts.py", "each_length or (radix_passes and float32) or 4099-50-awk"),
     "depthwise": ("kernels/test_convolutions.py", "any_share_of_a_thread"),
     "tall products": ("kernels/test_products.py", "a_tall_product"),
     "dropout": (

@@ -47,6 +47,17 @@ def tiny_loop(xs, w):
     return graphc.scan(lambda h, x: (graphc.softmax(h @ w + x), h.max()), xs[0], xs)
 
 
+def sorts(long, rows, logits):
+    return graphc.argsort(long), graphc.sort(rows), graphc.top_k(logits, 50)
+
+
+def branches(x, w):
+    def step(x):
+        return graphc.cond(x[0, 0] > 0, lambda: x @ w, lambda: x / 2)
+
+    return graphc.while_loop(lambda x: x[0, 1] > 1, step, x)
+
+
 def embedding_step():
     g = graphc.Graph()
     table, ids = g.param("table", shape=(1000, 64)), g.input("ids", (128,), "int32")
@@ -68,6 +79,8 @@ PROGRAMS = {
     "matmul_float16": lambda: of_inputs(graphc.matmul, *[[(2048, 2048), "float16"]] * 2),
     "matmul_float64": lambda: of_inputs(graphc.matmul, *[[(3, 1024, 1024), "float64"]] * 2),
     "transpose": lambda: of_inputs(lambda a: a.T, [(4096, 1000)]),
+    "sorts": lambda: of_inputs(sorts, [(1 << 24,), "int16"], [(512, 4096)], [(128_256,)]),
+    "branches": lambda: of_inputs(branches, [(64, 256)], [(256, 256)]),
     "mlp": lambda: models.mlp_step("cpu"),
     "embedding": embedding_step,
     "sparse": lambda: models.embedding_step("cpu", 10_000_000, 64, 4096, 16, 0.01),

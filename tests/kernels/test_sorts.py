@@ -78,7 +78,7 @@ def test_radix_passes(dtype, shape, device, monkeypatch):
     monkeypatch.setattr(family, "_MOST_MERGED", 0)
     x = awkward(dtype, *shape)
     if device == "emulator" and x.size > 10**5:
-        monkeypatch.setattr(radix, "_RESIDENT_BLOCKS", 1)
+        monkeypatch.setattr(radix, "RESIDENT_BLOCKS", 1)
         x = x[:67]
     check_sort(x, device)
     assert "radix pass" in str(plan_of(graphc.sort, x))

@@ -18,7 +18,7 @@ def tagger():
     x = nn.dropout(nn.embedding(tokens, 20, 8, name="words"), 0.25)
     heads = graphc.reshape(x, (*tokens.shape, 2, 4)).transpose(0, 2, 1, 3)
     mixed = nn.attention(heads, heads, heads, is_causal=True)
-    x = nn.layer_norm(x + graphc.reshape(mixed.transpose(0, 2, 1, 3), x.shape))
+    x = nn.layer_norm(x + graphc.reshape(mixed.transpose(0, 2, 1, 3), x.shape), bias=False)
     x = nn.batch_norm(graphc.tanh(nn.conv1d(x.transpose(0, 2, 1), 8, 3, padding=1)))
     x, _ = nn.gru(x.transpose(0, 2, 1), 4)
     loss = nn.cross_entropy(logits := nn.dense(x, 20), tokens)

@@ -206,7 +206,8 @@ __device__ __forceinline__ void getitem_gradient_k1_fusion1(
     }
   return values;
   };
-  const gc::SegmentSum<128, 53, 128> segments{getitem_gradient_in};
+  const auto combine = [](auto a, auto b) { return gc::add(a, b); };
+  const gc::SegmentSum<128, 53, 128, decltype(combine)> segments{getitem_gradient_in, combine};
   const auto sums = segments.sum(entry, row, row);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {

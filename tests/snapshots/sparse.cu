@@ -326,7 +326,8 @@ __device__ __forceinline__ void table_weight_update_k3_fusion1(
     }
   return values;
   };
-  const gc::SegmentSum<65536, 39, 128> segments{table_weight_update_in};
+  const auto combine = [](auto a, auto b) { return gc::add(a, b); };
+  const gc::SegmentSum<65536, 39, 128, decltype(combine)> segments{table_weight_update_in, combine};
   const auto sums = segments.chunk_sum(entry, row);
   #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -403,7 +404,8 @@ __device__ __forceinline__ void table_weight_update_k4_fusion0(
     }
   return values;
   };
-  const gc::SegmentSum<65536, 39, 128> segments{table_weight_update_in};
+  const auto combine = [](auto a, auto b) { return gc::add(a, b); };
+  const gc::SegmentSum<65536, 39, 128, decltype(combine)> segments{table_weight_update_in, combine};
   const auto sums = segments.sum(entry, row, chunk);
   #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -33,6 +33,7 @@ struct Stream { int card; Graph* capture; Node* newest; };
 struct Event { int card; Graph* capture; };
 struct Allocation { size_t bytes; int card; };
 struct NodeParameters { Function* function; unsigned grid[3], block[3], shared_bytes; void **arguments, **extra; };
+struct ConditionalParameters { int node_type, reserved[3]; uint64_t handle; int type; unsigned size; Graph** bodies; Context* context; };
 struct Resource { int type; char padding[92]; unsigned multiprocessors; char rest[44]; };
 struct Failure { int status, after, times; };
 
@@ -261,6 +262,13 @@ IN_CONTEXT(cuLaunchCooperativeKernel, (Function* f, unsigned blocks, unsigned, u
   return int(blocks) > cards[current()].multiprocessors ? too_large : launch(f, blocks, threads, shared, s, arguments, nullptr))
 
 IN_CONTEXT(cuStreamBeginCapture_v2, (Stream* stream, int), stream->capture = new Graph)
+IN_CONTEXT(cuStreamBeginCaptureToGraph, (Stream* stream, Graph* graph, Node**, const void*, size_t, int), stream->capture = graph)
+IN_CONTEXT(cuGraphConditionalHandleCreate, (uint64_t* handle, Graph*, Context*, unsigned, unsigned), *handle = 77)
+// A conditional node's body goes into the graph around it, and so is launched once.
+IN_CONTEXT(cuGraphAddNode_v2, (Node** node, Graph* graph, Node** before, const void*, size_t count, ConditionalParameters* given),
+  if (count != 1 || *before != graph->nodes.back() || given->node_type != 13 || given->handle != 77) return invalid_value;
+  if (given->type != 1 || given->size != 1 || given->context->card != current()) return invalid_value;
+  given->bodies = new Graph*{graph}, *node = *before)
 IN_CONTEXT(cuStreamEndCapture, (Stream* stream, Graph** graph), *graph = stream->capture, stream->capture = nullptr)
 IN_CONTEXT(cuStreamGetCaptureInfo_v2, (Stream* stream, int* status, uint64_t*, Graph** graph, Node*** newest, size_t* count),
   *status = 1, *graph = stream->capture, *newest = &stream->newest, *count = 1)
@@ -268,7 +276,7 @@ IN_CONTEXT(cuStreamGetCaptureInfo_v3, (Stream* stream, int* status, uint64_t*, G
   static const char plain_edge[8] = {};
   *status = 1, *graph = stream->capture, *newest = &stream->newest, *edges = plain_edge, *count = 1)
 IN_CONTEXT(cuStreamUpdateCaptureDependencies_v2, (Stream* stream, Node** nodes, const char* edges, size_t count, unsigned replaces),
-  if (RELEASE < 12030 || count != 1 || *nodes != stream->newest || edges[0] != 1 || edges[2] != 1 || !replaces) return invalid_value)
+  if (RELEASE < 12030 || count != 1 || *nodes != stream->newest || (edges && (edges[0] != 1 || edges[2] != 1)) || !replaces) return invalid_value)
 IN_CONTEXT(cuGraphDestroy, (Graph*))
 IN_CONTEXT(cuGraphKernelNodeGetParams_v2, (Node* node, NodeParameters* found),
   *found = {node->function, {node->blocks, 1, 1}, {node->threads, 1, 1}, node->shared_bytes})

@@ -3,6 +3,7 @@
 import gc
 import re
 import threading
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from benchmarks import models
 from graphc import nn
 from graphc.runtime.cuda import compiler, interop
 from tests.helpers import normal
+from tests.model.test_control_flow import collatz
 from tests.schedule.test_loops import invented_cell, persistent_in
 
 pytestmark = pytest.mark.slow
@@ -326,9 +328,28 @@ def test_a_kernel_that_was_started_ahead_is_compiled_once(monkeypatch, tmp_path)
     monkeypatch.setattr(compiler, "_MOST_AHEAD", 1)
     monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
     g = graphc.Graph()
-    outputs = [graphc.sum(g.input("a", (5, 7)), axis=0), g.input("b", (9, 9)) @ g["b"]]
-    program = graphc.compile(outputs, on="cuda:0")
+    program = graphc.compile(graphc.softmax(g.input("a", (9, 9)) @ g["a"]), on="cuda:0")
     program(zeros_for(program))
     assert sum(count for _, count in compiled) == len(program.plan().codes) > 1
     assert sum("compiling" in thread for thread, _ in compiled) == 1
     assert not compiler._started
+
+
+@machine("12.4", "h100")
+def test_nested_while_loops_are_part_of_one_graph(driver):
+    n = graphc.Graph().input("n", (), "int32")
+    total = graphc.while_loop(lambda n: n < 99, lambda n: n + collatz(n).astype("int32"), n)
+    program = graphc.compile(total, on="cuda:0")
+    results = [program(n=n) for n in (3, 4, 3, 4, 3)]
+    results[-1].sync()
+    calls = driver.calls()
+    assert [x.arguments[0] for x in calls if x.name == "kernel"].count("control_loop") == 5 * 4
+    counts = Counter(call.name for call in calls)
+    assert (counts["cuGraphLaunch"], counts["cuGraphInstantiateWithFlags"]) == (5, 1)
+
+
+@machine("12.0", "a100")
+def test_an_old_driver_refuses_while_loops():
+    program = graphc.compile(collatz(graphc.Graph().input("n", (), "int32")), on="cuda:0")
+    with pytest.raises(graphc.Error, match=r"needs a driver for CUDA 12\.4 or later, not 12\.0"):
+        program(n=3)

@@ -19,12 +19,10 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
 from graphc.kernels.config import KernelConfig, ceil_div
 from graphc.kernels.sort.reading import key_and_result
-from graphc.kernels.sort.tiles import DIGIT_BITS, DIGITS, TILE, ranking_bytes
+from graphc.kernels.sort.tiles import DIGIT_BITS, DIGITS, RESIDENT_BLOCKS, TILE, ranking_bytes
 from graphc.ops.core import Value
 from graphc.ops.reduce import CumulativeSum
 from graphc.ops.sort_keys import WORD
-
-_RESIDENT_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class DigitCounts(RadixPass):
 
 def in_passes(keys: Value, bits: int, card: Card) -> Value:
     graph, count = keys.graph, keys.type.extents[-1]
-    chunks = max(card.multiprocessors * _RESIDENT_BLOCKS // (keys.type.count // count), 1)
+    chunks = max(card.multiprocessors * RESIDENT_BLOCKS // (keys.type.count // count), 1)
     chunk = ceil_div(count, chunks * TILE) * TILE
     for shift in range(0, bits, DIGIT_BITS):
         totals = graph.apply(CumulativeSum(keys.ndim), graph.apply(DigitCounts(shift, chunk), keys))
@@ -100,7 +98,7 @@ class RadixConfig(KernelConfig):
 
     @property
     def resident_blocks(self) -> int:
-        return _RESIDENT_BLOCKS
+        return RESIDENT_BLOCKS
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         totals = [buffers[node] for node in fusion.dag.operands(fusion.group.leader)[1:]]

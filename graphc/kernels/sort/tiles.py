@@ -19,6 +19,7 @@ MOST_COUNTED = 128  # keys that are ranked by counting those below each
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
 KEY_BYTES = 8
+RESIDENT_BLOCKS = 3  # of those that rank by digits
 
 
 def ranking_bytes(keys: int) -> int:
@@ -68,6 +69,10 @@ class TileConfig(KernelConfig):
         if self.method == "counting":
             return ceil_div(self.lists, THREADS // self.count)
         return self.lists * ceil_div(self.count, TILE)
+
+    @property
+    def resident_blocks(self) -> int | None:
+        return RESIDENT_BLOCKS if self.method == "radix" else None
 
     @property
     def shared_bytes(self) -> int:
