@@ -12,6 +12,7 @@ import numpy as np
 
 import graphc
 from benchmarks.turns import take_turn
+from graphc.trees import leaves
 
 GPU = "cuda:0"
 _ROUNDS = 6  # the first is a warm-up
@@ -53,7 +54,7 @@ def seconds(
 
 
 def our_seconds(call: Callable[[], Any], calls: int = 20, steps: int = 1) -> float:
-    return seconds(call, lambda result: result.sync(), calls, steps)
+    return seconds(call, lambda results: [x.sync() for x in leaves(results)], calls, steps)
 
 
 def on_gpu(data: Mapping[str, np.ndarray]) -> dict[str, graphc.Array]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 import graphc
-from benchmarks.measure import GPU, Comparison, check, normal, on_gpu, our_seconds
-from benchmarks.networks import integers
+from benchmarks.measure import GPU, Comparison, check, on_gpu, our_seconds
+from benchmarks.networks import integers, normal
 from graphc import nn
 
 

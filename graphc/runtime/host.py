@@ -142,6 +142,7 @@ class HostContext(Context):
         for to, source in loop.copies:
             held(to)[:] = held(source)
         count = held(loop.count.size).view(np.int64)[0] if loop.count else loop.parts[0].times
+        held(loop.window)[:] = 0
         for position in range(count)[:: -1 if is_reverse else 1]:
             is_polled = is_endless and position and position % POLLED_EVERY == 0
             if (goes_on and not held(goes_on)[0]) or (is_polled and is_stopping(self)):

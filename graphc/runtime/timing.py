@@ -10,7 +10,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from graphc.artifact import MAIN_STREAM, STREAM_COUNT, Boundary, Replay, Schedule, Step, Unrolled
+from graphc.artifact import (
+    MAIN_STREAM,
+    STREAM_COUNT,
+    Boundary,
+    LoopControl,
+    Replay,
+    Schedule,
+    Step,
+    Unrolled,
+)
 from graphc.runtime.clocks import Clock, WaitingClock, WorkerClock
 from graphc.runtime.context import Buffer, Context, Event
 from graphc.runtime.cpu import CpuContext
@@ -141,6 +150,8 @@ def _with_first_iterations(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         if isinstance(step, Replay):
             # This sets the carries and the position.
-            yield replace(step, waits=(), parts=(Unrolled(1, 1, ()),), count=None)
+            control = step.control and LoopControl(None, is_reverse=False, is_endless=False)
+            part = Unrolled(0 if control else 1, 1, ())
+            yield replace(step, waits=(), parts=(part,), count=None, control=control)
             yield from _with_first_iterations(step.first_iteration)
         yield step

@@ -75,9 +75,9 @@ class Profile:
 def _counted(steps: Iterable[Step], runs: int = 1) -> Iterator[tuple[Launch | Transfer, int]]:
     for step in steps:
         if isinstance(step, Replay):
-            yield from _counted(
-                step.first_iteration, runs * sum(x.times * x.iterations for x in step.parts)
-            )
+            is_while = step.control is not None and step.control.goes_on is not None
+            iterations = 1 if is_while else sum(x.times * x.iterations for x in step.parts)
+            yield from _counted(step.first_iteration, runs * iterations)
         elif isinstance(step, Launch | Transfer):
             yield step, runs
 

@@ -18,6 +18,7 @@ inline bool wait_for_previous_kernel() { return true; }
 
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }
+inline unsigned lanes_with_same_bit(unsigned word, unsigned bit) { return __ballot_sync(~0u, word & bit) ^ (word & bit ? 0 : ~0u); }
 inline void increment_shared(int* count) { ++*count; }
 inline uint64_t load_relaxed(const uint64_t* word) { return *word; }
 inline void store_relaxed(uint64_t* word, uint64_t value) { *word = value; }

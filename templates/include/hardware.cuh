@@ -55,6 +55,14 @@ GC_INLINE void add_release(unsigned* word, unsigned term) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" :: "l"(word), "r"(term) : "memory");
 }
 
+// A mask of the lanes that agree with this one in a bit of `word`. In C++ it takes twice the instructions.
+GC_INLINE unsigned lanes_with_same_bit(unsigned word, unsigned bit) {
+  unsigned lanes;
+  asm volatile("{ .reg .pred p; and.b32 %0, %1, %2; setp.ne.u32 p, %0, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
+               : "=&r"(lanes) : "r"(word), "r"(bit));
+  return lanes;
+}
+
 // An atomic, whose order changes no count.
 GC_INLINE void increment_shared(int* count) {
   asm volatile("red.shared.add.u32 [%0], 1;" :: "r"(shared_address(count)) : "memory");

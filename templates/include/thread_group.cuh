@@ -19,10 +19,7 @@ GC_INLINE T shuffle_xor(T x, int distance) { return T(__shfl_xor_sync(all_lanes,
 GC_INLINE unsigned lanes_with_same_byte(int byte) {
   unsigned alike = all_lanes;
 #pragma unroll
-  for (int bit = 1; bit < 256; bit *= 2) {
-    const unsigned votes = __ballot_sync(all_lanes, byte & bit);
-    alike &= byte & bit ? votes : ~votes;
-  }
+  for (int bit = 1; bit < 256; bit *= 2) alike &= lanes_with_same_bit(byte, bit);
   return alike;
 }
 

@@ -50,7 +50,7 @@ GC_INLINE void radix_pass(int64_t* sorted, Key key, const int* totals, Index chu
     next += run.length;
     __syncthreads();
 #pragma unroll
-    for (int at = threadIdx.x, n = 0; n < per_thread; ++n, at += 256) {
+    for (int at = threadIdx.x % 256, n = 0; n < per_thread; ++n, at += 256) {
       const int64_t moved = ranking.keys[at];
       if (at < count) sorted[ranking.shifts[digit_of(moved, Shift)] + at] = moved;
     }

@@ -30,12 +30,15 @@ template <int PerThread>
 struct TileKeys {
   int64_t own[PerThread];
 
-  static GC_INLINE int place(int n) { return (threadIdx.x / 32 * PerThread + n) * 32 + threadIdx.x % 32; }
+  static GC_INLINE int place(int n) { return (threadIdx.x / 32 % sort_warps * PerThread + n) * 32 + threadIdx.x % 32; }
 
   template <typename Key, typename Index>
   GC_INLINE void load(Key key, Index first, int count) {
 #pragma unroll
-    for (int n = 0; n < PerThread; ++n) own[n] = place(n) < count ? key(first + place(n))[0] : no_key;
+    for (int n = 0; n < PerThread; ++n) {
+      const int64_t nearest = key(first + minimum(place(n), count - 1))[0];  // a branch would make each load wait
+      own[n] = place(n) < count ? nearest : no_key;
+    }
   }
 };
 

@@ -60,7 +60,8 @@ GC_INLINE void select_least(int64_t* sorted, Key key, Index tile) {
 #pragma unroll
   for (int n = 0; n < per_thread; ++n) {
     const int at = n * 256 + threadIdx.x;
-    own[n] = at < count ? key(tile * tile_keys + at)[0] : no_key;
+    const int64_t nearest = key(tile * tile_keys + minimum(at, count - 1))[0];
+    own[n] = at < count ? nearest : no_key;
     least = minimum(least, own[n]);
   }
   selection.least[threadIdx.x] = least;

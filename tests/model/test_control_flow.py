@@ -276,11 +276,15 @@ def test_a_loop_that_never_ends_can_be_interrupted(device):
     assert (int(program(n=27)), int(g.params["calls"])) == (111, 2)
 
 
-def test_a_loop_can_be_drawn_and_profiled(cuda_device):
-    program = graphc.compile(collatz(graphc.Graph().input("n", (), "int32")), on=cuda_device)
+def test_a_loop_can_be_drawn():
+    program = graphc.compile(collatz(graphc.Graph().input("n", (), "int32")), on="cpu")
     assert "while loop" in graphc.draw(program).svg
+
+
+def test_a_loop_can_be_profiled(cuda_device):
+    program = graphc.compile(collatz(graphc.Graph().input("n", (), "int32")), on=cuda_device)
     measured = graphc.profile(program, n=27)
-    assert len(measured.kernels) == len(program.plan().codes)
+    assert sum(row.runs for row in measured.kernels) == len(program.plan().kernels)
 
 
 def test_networkx_holds_both():
@@ -369,3 +373,8 @@ def test_a_block_may_be_called_cond(tmp_path):
 def test_mistakes(build, message):
     with pytest.raises(graphc.Error, match=message):
         build(graphc.Graph().input("x", (2,)))
+
+
+def test_eval_prints_too(capsys):
+    assert graphc.printed(graphc.Graph().arange(2) + 1, "x").eval().tolist() == [1, 2]
+    assert capsys.readouterr().out == "x: [1 2]\n"
