@@ -8,10 +8,12 @@ from typing import Any
 
 from graphc.ir.dag import Computation
 from graphc.ir.state import FAULT_FLAG
+from graphc.model.printing import without_printed
 from graphc.model.runner import Runner
 from graphc.model.signature import Signature, check_not_escaped
 from graphc.model.store import Store
 from graphc.ops.core import Value
+from graphc.passes.printing import with_printouts
 from graphc.passes.specialize import Setting
 from graphc.runtime import registry
 from graphc.runtime.array import Array
@@ -22,7 +24,8 @@ from graphc.runtime.interrupts import entry_point
 def evaluate(value: Value, given: Mapping[str, Any], store: Store) -> Array:
     """Compute `value` from the state in `store`, on the first context that last used it."""
     check_not_escaped([value])
-    signature = Signature(value.graph, Computation(value.graph.dag, (value.node,), {}))
+    computation, printouts = with_printouts(Computation(value.graph.dag, (value.node,), {}))
+    signature = Signature(value.graph, computation)
     inputs, context = signature.accept(given), registry.contexts(store.home)[0]
     with (
         closing(Store(dict(store.variables))) as own,
@@ -36,4 +39,4 @@ def evaluate(value: Value, given: Mapping[str, Any], store: Store) -> Array:
                     own.write(name, state)
                 else:
                     own.take(name, state[()], context)  # a view, since params may fill the card
-        return runner.run(inputs)[0].sync()
+        return without_printed(printouts, runner.run(inputs))[0].sync()

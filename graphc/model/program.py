@@ -17,15 +17,15 @@ from graphc.model.distributed import DistributedRunner
 from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.graph import Graph
 from graphc.model.plans import for_several_contexts
+from graphc.model.printing import without_printed
 from graphc.model.runner import Runner
 from graphc.model.signature import Inputs, Signature
 from graphc.model.summary import summary
 from graphc.ops.core import Value
-from graphc.passes.printing import lines_of, with_printouts
+from graphc.passes.printing import with_printouts
 from graphc.passes.specialize import BATCH, Repetition, Setting
 from graphc.public import Public
 from graphc.runtime import registry
-from graphc.runtime.array import Array
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import is_integer
@@ -97,7 +97,7 @@ class Program(Closing, Public):
             results = self._runner.run_again(inputs if mapping is None else mapping)
         if results is None:
             results = self._runner.run(self._accept(mapping, inputs))
-        return self._rebuild(iter(self._printed(results) if self._printouts else results))
+        return self._rebuild(iter(without_printed(self._printouts, results)))
 
     @entry_point
     def loop(self, mapping: Mapping[str, Any] | int | None = None, /, **inputs: Any) -> Any:
@@ -120,7 +120,8 @@ class Program(Closing, Public):
         accepted = self._accept(mapping, inputs, unneeded=True)  # they too can count the steps
         shapes = {name: x.shape for name, x in accepted.items()}
         repetition = self._signature.repetition_of(shapes, count)
-        return self._rebuild(iter(self._printed(self._runner.loop(accepted, repetition))))
+        results = self._runner.loop(accepted, repetition)
+        return self._rebuild(iter(without_printed(self._printouts, results)))
 
     def plan(self, /, **sizes: int) -> Plan:
         """Return the kernels and memory for these named sizes. Nothing is compiled or allocated.
@@ -207,13 +208,6 @@ class Program(Closing, Public):
             ],
             updates=[(name, x) for name, x in updates.items() if name in graph.params],
         )
-
-    def _printed(self, results: list[Array]) -> list[Array]:
-        """Wait for the values that the call prints, and print them. Return the other results."""
-        count = len(results) - 2 * len(self._printouts)
-        for line in lines_of(self._printouts, [each.numpy() for each in results[count:]]):
-            print(line)
-        return results[:count]
 
     def _accept(self, mapping: Any, inputs: Mapping[str, Any], unneeded: bool = False) -> Inputs:
         if mapping is not None and not isinstance(mapping, Mapping):

@@ -1,11 +1,9 @@
-"""Making further outputs of the values to print, and lines of text of those outputs."""
+"""Making further outputs of the values to print."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation
@@ -62,19 +60,3 @@ def _stacked(loop: ScanParts, values: Sequence[Value]) -> tuple[list[Value], lis
         stack = loop.carry(loop.graph.zeros((MOST_WHILE_STEPS, *x.shape), x.dtype))
         loop.nexts.append(where(is_now.reshape(-1, *[1] * x.ndim), x, stack))
     return loop.finish_with(len(values))
-
-
-def lines_of(printouts: Sequence[Printout], outputs: Sequence[np.ndarray]) -> Iterator[str]:
-    """Yield what a call prints, in the order of its steps. `program.loop` stacks once more."""
-    lines: list[tuple[Any, str]] = []
-    for (label, node, scans), values, prints in zip(
-        printouts, outputs[::2], outputs[1::2], strict=True
-    ):
-        loops = [(-1, False)] * (prints.ndim - len(scans)) + list(scans)
-        for index in np.argwhere(prints).tolist():
-            steps = [
-                (x, -n if is_reverse else n)
-                for (x, is_reverse), n in zip(loops, index, strict=True)
-            ]
-            lines.append(([*steps, (node, 0)], f"{label}{index or ''}: {values[tuple(index)]!s}"))
-    return (text for _, text in sorted(lines))

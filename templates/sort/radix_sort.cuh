@@ -1,60 +1,47 @@
-// The two kernels of a radix sort's pass over a long list. A block has a `Chunk` of it, tile by tile.
+// The two kernels of a radix sort's pass over a long list, of which a block has one tile.
 #pragma once
 
 #include "sort/ranking.cuh"
 
 namespace gc {
 
-template <int64_t Count, int64_t Chunk, typename Index, typename Visit>
-GC_INLINE void for_tiles_of(Index chunk, Visit visit) {
-  const Index end = minimum<int64_t>((chunk + 1) * Chunk, Count);
-#pragma unroll 1
-  for (Index first = chunk * Chunk; first < end; first += tile_keys) {
-    visit(first, Count % tile_keys ? int(minimum<Index>(end - first, tile_keys)) : tile_keys);
-  }
+template <int64_t Count, typename Index>
+GC_INLINE int keys_in(Index tile) {
+  return Count % tile_keys ? minimum<Index>(Count - tile * tile_keys, tile_keys) : tile_keys;
 }
 
-// `counts` has a row for each digit, and a column for each chunk.
-template <int Shift, int64_t Count, int64_t Chunk, typename Key, typename Index>
-GC_INLINE void count_digits(int* counts, Key key, Index chunk) {
+template <int Shift, int64_t Count, typename Key, typename Index>
+GC_INLINE void count_digits(int* counts, Key key, Index tile) {
   int* const ours = shared<int>();
+  TileKeys<tile_keys / 256> keys;
+  keys.load(key, tile * tile_keys, keys_in<Count>(tile));
   ours[threadIdx.x] = 0;
   __syncthreads();
-  for_tiles_of<Count, Chunk>(chunk, [&](Index first, int count) GC_ALWAYS {
-    TileKeys<tile_keys / 256> tile;
-    tile.load(key, first, count);
 #pragma unroll
-    for (int n = 0; n < tile_keys / 256; ++n) {
-      if (tile.place(n) < count) increment_shared(&ours[digit_of(tile.own[n], Shift)]);
-    }
-  });
+  for (int n = 0; n < tile_keys / 256; ++n) {
+    if (keys.place(n) < keys_in<Count>(tile)) increment_shared(&ours[digit_of(keys.own[n], Shift)]);
+  }
   __syncthreads();
-  counts[threadIdx.x * ((Count + Chunk - 1) / Chunk) + chunk] = ours[threadIdx.x];
+  counts[threadIdx.x] = ours[threadIdx.x];
   __syncthreads();  // the next tile uses the same memory
 }
 
-// `totals` has the running totals of those rows. A tile goes through shared memory, so that neighbouring
-// threads write neighbouring keys.
-template <int Shift, int64_t Count, int64_t Chunk, typename Key, typename Index>
-GC_INLINE void radix_pass(int64_t* sorted, Key key, const int* totals, Index chunk) {
-  constexpr int chunks = (Count + Chunk - 1) / Chunk, per_thread = tile_keys / 256;
-  auto& ranking = *shared<DigitRanking<per_thread>>();
-  const int* const row = totals + threadIdx.x * chunks;
+// Thread d is given the count of digit d `before` this tile, and its `total`. The tile goes through
+// shared memory, so that neighbouring threads write neighbouring keys.
+template <int Shift, int64_t Count, typename Key, typename Index>
+GC_INLINE void radix_pass(int64_t* sorted, Key key, Index tile, int before, int total) {
+  auto& ranking = *shared<DigitRanking<tile_keys / 256>>();
+  TileKeys<tile_keys / 256> keys;
+  keys.load(key, tile * tile_keys, keys_in<Count>(tile));
   int all;
-  int next = block_exclusive_scan(row[chunks - 1], ranking.of_warps, all) + (chunk ? row[chunk - 1] : 0);
-  for_tiles_of<Count, Chunk>(chunk, [&](Index first, int count) GC_ALWAYS {
-    TileKeys<per_thread> tile;
-    tile.load(key, first, count);
-    const auto run = ranking.arrange(tile, Shift);
-    ranking.shifts[threadIdx.x] = next - run.start;
-    next += run.length;
-    __syncthreads();
+  const int first = block_exclusive_scan(total, ranking.of_warps, all) + before;
+  ranking.shifts[threadIdx.x] = first - ranking.arrange(keys, Shift);
+  __syncthreads();
 #pragma unroll
-    for (int at = threadIdx.x % 256, n = 0; n < per_thread; ++n, at += 256) {
-      const int64_t moved = ranking.keys[at];
-      if (at < count) sorted[ranking.shifts[digit_of(moved, Shift)] + at] = moved;
-    }
-  });
+  for (int at = threadIdx.x % 256, n = 0; n < tile_keys / 256; ++n, at += 256) {
+    const int64_t moved = ranking.keys[at];
+    if (at < keys_in<Count>(tile)) sorted[ranking.shifts[digit_of(moved, Shift)] + at] = moved;
+  }
   __syncthreads();
 }
 

@@ -50,13 +50,9 @@ struct DigitRanking {
   int shifts[digits];  // for the caller
   int of_warps[sort_warps];
 
-  struct Run {
-    int start, length;
-  };
-
-  // Stores the tile in `keys`, in the order of one digit. Returns where the thread's own digit lies.
+  // Stores the tile in `keys`, in the order of one digit. Returns where the thread's own digit begins.
   // The caller waits for the block before it reads them.
-  GC_INLINE Run arrange(const TileKeys<PerThread>& tile, int shift) {
+  GC_INLINE int arrange(const TileKeys<PerThread>& tile, int shift) {
     const int lane = threadIdx.x % 32;
     int* const ours = counts[threadIdx.x / 32];
 #pragma unroll
@@ -90,7 +86,7 @@ struct DigitRanking {
     for (int n = 0; n < PerThread; ++n) {
       keys[ours[digit_of(tile.own[n], shift)] + (ranks[n / 2] >> n % 2 * 16 & 0xffff)] = tile.own[n];
     }
-    return {start, length};
+    return start;
   }
 };
 

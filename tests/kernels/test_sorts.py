@@ -5,7 +5,7 @@ import pytest
 
 import graphc
 from graphc.ir import dtypes
-from graphc.kernels.sort import family, radix
+from graphc.kernels.sort import family
 from tests.helpers import assert_close, evaluate, integers, normal, plan_of
 
 
@@ -72,15 +72,11 @@ def test_lists_of_each_length(shape, device):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "shape"), [("float32", (1, 9000)), ("int16", (3, 8192)), ("uint8", (200, 8200))]
+    ("dtype", "shape"), [("float32", (1, 9000)), ("int16", (3, 8192)), ("uint8", (2, 26_000))]
 )
 def test_radix_passes(dtype, shape, device, monkeypatch):
     monkeypatch.setattr(family, "_MOST_MERGED", 0)
-    x = awkward(dtype, *shape)
-    if device == "emulator" and x.size > 10**5:
-        monkeypatch.setattr(radix, "RESIDENT_BLOCKS", 1)
-        x = x[:67]
-    check_sort(x, device)
+    check_sort(x := awkward(dtype, *shape), device)
     assert "radix pass" in str(plan_of(graphc.sort, x))
 
 

@@ -1,12 +1,9 @@
-// top_k_argsort_k0: 405 blocks of 256 threads, with 8488 bytes of shared memory.
-//   c_in         float32[128256]
-//   top_k_out    int64[1600]
-//   a_in         int16[16777216]
-//   argsort_out  int32[256, 373]
+// top_k_k0: 32 blocks of 256 threads, with 8488 bytes of shared memory.
+//   c_in       float32[128256]
+//   top_k_out  int64[1600]
 
 #include "graphc.cuh"
 #include "sort/tile_sort.cuh"
-#include "sort/radix_sort.cuh"
 
 // The least 50 in each tile of 128256 keys.
 __device__ __forceinline__ void top_k_k0_fusion0(
@@ -31,43 +28,16 @@ __device__ __forceinline__ void top_k_k0_fusion0(
   gc::select_least<128256, /*Keep=*/50>(top_k_out + list * 1600, key, tile % 32);
 }
 
-// Digit counts of 16777216 keys, by bits 0 to 7.
-__device__ __forceinline__ void argsort_k0_fusion1(
-    const int tile,
-    const int16_t* __restrict__ a_in,
-    int* __restrict__ argsort_out) {
-  const int list = tile / 373, chunk = tile % 373;
-  const auto key = [&](const int at) {
-    gc::Vector<int64_t, 1> values;
-    const int16_t a_0 = a_in[at];
-    const int64_t bitwise_left_shift_1 = gc::bitwise_left_shift(gc::cast<int64_t>(gc::add(gc::cast<int>(a_0), 32768)), int64_t(32));
-    const int64_t add_2 = gc::add(gc::multiply(int64_t(at), int64_t(2)), int64_t(0));
-    values[0] = gc::bitwise_or(bitwise_left_shift_1, add_2);
-  return values;
-  };
-  gc::count_digits</*Shift=*/0, 16777216, /*Chunk=*/45056>(argsort_out + list * gc::digits * 373, key, chunk);
-}
-
-extern "C" __global__ void __launch_bounds__(256, 3) top_k_argsort_k0(
+extern "C" __global__ void __launch_bounds__(256) top_k_k0(
     const float* __restrict__ c_in,
-    int64_t* __restrict__ top_k_out,
-    const int16_t* __restrict__ a_in,
-    int* __restrict__ argsort_out) {
+    int64_t* __restrict__ top_k_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  if (blockIdx.x < 32) {
-    top_k_k0_fusion0(blockIdx.x, c_in, top_k_out);
-  } else {
-    argsort_k0_fusion1(blockIdx.x - 32, a_in, argsort_out);
-  }
+  top_k_k0_fusion0(blockIdx.x, c_in, top_k_out);
 }
 
-// top_k_argsort_sort_k1: 545 blocks of 256 threads, with 42016 bytes of shared memory.
-//   top_k_in     int64[1600]
-//   top_k_out    int64[50]
-//   argsort_in   int32[256, 373]
-//   argsort_out  int32[256, 373]
-//   b_in         float32[512, 4096]
-//   sort_out     int64[512, 4096]
+// top_k_k1: 1 block of 256 threads, with 4888 bytes of shared memory.
+//   top_k_in   int64[1600]
+//   top_k_out  int64[50]
 
 #include "graphc.cuh"
 #include "sort/tile_sort.cuh"
@@ -88,29 +58,174 @@ __device__ __forceinline__ void top_k_k1_fusion0(
   gc::select_least<1600, /*Keep=*/50>(top_k_out + list * 50, key, tile % 1);
 }
 
-// Cumulative sums of 256 rows of 373.
-__device__ __forceinline__ void argsort_k1_fusion1(
+extern "C" __global__ void __launch_bounds__(256) top_k_k1(
+    const int64_t* __restrict__ top_k_in,
+    int64_t* __restrict__ top_k_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  top_k_k1_fusion0(blockIdx.x, top_k_in, top_k_out);
+}
+
+// top_k_k2: 1 block of 256 threads, with 0 bytes of shared memory.
+//   top_k_in    int64[50]
+//   top_k_out   float32[50]
+//   top_k2_out  int64[50]
+
+#include "graphc.cuh"
+
+// Map of 50, 1 to a thread.
+__device__ __forceinline__ void top_k_k2_fusion0(
     const int tile,
-    const int* __restrict__ argsort_in,
-    int* __restrict__ argsort_out) {
-  const int row = tile * 8 + threadIdx.x / 32;
-  if (row >= 256) return;
-  int carry = 0;
-  #pragma unroll 4
-  for (int first = 0; first < 373; first += 32) {
-    const int at = first + threadIdx.x % 32;
-    int term = 0;
-    if (at < 373) {
-      const int argsort_0 = argsort_in[row * 373 + at];
-      term = argsort_0;
-  }
-    const int total = gc::inclusive_scan<32>(term, carry);
-    if (at < 373) argsort_out[row * 373 + at] = total;
+    const int64_t* __restrict__ top_k_in,
+    float* __restrict__ top_k_out,
+    int64_t* __restrict__ top_k2_out) {
+  const int at = tile * 256 + threadIdx.x;
+  if (at < 50) {
+    const int64_t top_k_0 = top_k_in[at];
+    const int astype_1 = gc::cast<int>(gc::bitwise_right_shift(top_k_0, int64_t(32)));
+    const int bitwise_left_shift_2 = gc::bitwise_left_shift(gc::abs(gc::bitwise_invert(astype_1)), 0);
+    const int bitwise_or_3 = gc::bitwise_or(bitwise_left_shift_2, gc::bitwise_left_shift(gc::cast<int>(top_k_0), 31));
+    const int64_t bitwise_right_shift_4 = gc::bitwise_right_shift(gc::bitwise_and(top_k_0, int64_t(4294967295)), int64_t(1));
+    top_k_out[at] = gc::bit_cast<float>(bitwise_or_3);
+    top_k2_out[at] = bitwise_right_shift_4;
   }
 }
 
+extern "C" __global__ void __launch_bounds__(256) top_k_k2(
+    const int64_t* __restrict__ top_k_in,
+    float* __restrict__ top_k_out,
+    int64_t* __restrict__ top_k2_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  top_k_k2_fusion0(blockIdx.x, top_k_in, top_k_out, top_k2_out);
+}
+
+// argsort_k3: 4096 blocks of 256 threads, with 1024 bytes of shared memory.
+//   a_in         int16[16777216]
+//   argsort_out  int32[4096, 256]
+
+#include "graphc.cuh"
+#include "sort/radix_sort.cuh"
+
+// Digit counts of 16777216 keys, by bits 0 to 7.
+__device__ __forceinline__ void argsort_k3_fusion0(
+    const int tile,
+    const int16_t* __restrict__ a_in,
+    int* __restrict__ argsort_out) {
+  [[maybe_unused]] const int list = tile / 4096;
+  const auto key = [&](const int at) {
+    gc::Vector<int64_t, 1> values;
+    const int16_t a_0 = a_in[at];
+    const int64_t bitwise_left_shift_1 = gc::bitwise_left_shift(gc::cast<int64_t>(gc::add(gc::cast<int>(a_0), 32768)), int64_t(32));
+    const int64_t add_2 = gc::add(gc::multiply(int64_t(at), int64_t(2)), int64_t(0));
+    values[0] = gc::bitwise_or(bitwise_left_shift_1, add_2);
+  return values;
+  };
+  gc::count_digits</*Shift=*/0, 16777216>(argsort_out + tile * gc::digits, key, tile % 4096);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_k3(
+    const int16_t* __restrict__ a_in,
+    int* __restrict__ argsort_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  argsort_k3_fusion0(blockIdx.x, a_in, argsort_out);
+}
+
+// argsort_k4: 64 blocks of 256 threads, with 0 bytes of shared memory.
+//   argsort_in   int32[4096, 256]
+//   argsort_out  int32[1, 64, 64, 256]
+
+#include "graphc.cuh"
+
+// Cumulative sums of 16384 rows of 64.
+__device__ __forceinline__ void argsort_k4_fusion0(
+    const int tile,
+    const int* __restrict__ argsort_in,
+    int* __restrict__ argsort_out) {
+  const int row = tile * 256 + threadIdx.x / 1;
+  if (row >= 16384) return;
+  int carry = 0;
+  #pragma unroll 16
+  for (int first = 0; first < 64; first += 1) {
+    const int at = first + threadIdx.x % 1;
+    int term = 0;
+    if (at < 64) {
+      const int argsort_0 = argsort_in[row / 256 * 16384 + at * 256 + row % 256];
+      term = argsort_0;
+  }
+    const int total = gc::inclusive_scan<1>(term, carry);
+    if (at < 64) argsort_out[row / 256 * 16384 + at * 256 + row % 256] = total;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) argsort_k4(
+    const int* __restrict__ argsort_in,
+    int* __restrict__ argsort_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  argsort_k4_fusion0(blockIdx.x, argsort_in, argsort_out);
+}
+
+// argsort_k5: 1 block of 256 threads, with 0 bytes of shared memory.
+//   argsort_in   int32[1, 64, 64, 256]
+//   argsort_out  int32[1, 64, 1, 256]
+
+#include "graphc.cuh"
+
+// Cumulative sums of 256 rows of 64.
+__device__ __forceinline__ void argsort_k5_fusion0(
+    const int tile,
+    const int* __restrict__ argsort_in,
+    int* __restrict__ argsort_out) {
+  const int row = tile * 256 + threadIdx.x / 1;
+  if (row >= 256) return;
+  int carry = 0;
+  #pragma unroll 16
+  for (int first = 0; first < 64; first += 1) {
+    const int at = first + threadIdx.x % 1;
+    int term = 0;
+    if (at < 64) {
+      const int argsort_0 = argsort_in[at * 16384 + row + 16128];
+      term = argsort_0;
+  }
+    const int total = gc::inclusive_scan<1>(term, carry);
+    if (at < 64) argsort_out[at * 256 + row] = total;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) argsort_k5(
+    const int* __restrict__ argsort_in,
+    int* __restrict__ argsort_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  argsort_k5_fusion0(blockIdx.x, argsort_in, argsort_out);
+}
+
+// argsort_sort_k6: 528 blocks of 256 threads, with 42016 bytes of shared memory.
+//   argsort_in   int32[1, 64, 64, 256]
+//   argsort2_in  int32[1, 64, 1, 256]
+//   argsort_out  int32[1, 64, 1, 256]
+//   b_in         float32[512, 4096]
+//   sort_out     int64[512, 4096]
+
+#include "graphc.cuh"
+#include "sort/tile_sort.cuh"
+
+// Map of 16384, 4 to a thread.
+__device__ __forceinline__ void argsort_k6_fusion0(
+    const int tile,
+    const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
+    int* __restrict__ argsort_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  const auto argsort_0 = gc::load<4>(&argsort2_in[at]);
+  const auto argsort_1 = gc::load<4>(&argsort_in[at / 4 / 64 * 16384 + at / 4 % 64 * 4 + 16128]);
+  gc::Vector<int, 4> subtract_2;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    subtract_2[i] = gc::subtract(argsort_0[i], argsort_1[i]);
+  }
+  gc::store(&argsort_out[at], subtract_2);
+}
+
 // Radix sort of 512 lists of 4096 keys.
-__device__ __forceinline__ void sort_k1_fusion2(
+__device__ __forceinline__ void sort_k6_fusion1(
     const int tile,
     const float* __restrict__ b_in,
     int64_t* __restrict__ sort_out) {
@@ -132,59 +247,41 @@ __device__ __forceinline__ void sort_k1_fusion2(
   gc::tile_radix_sort<4096, /*Bits=*/32>(sort_out + list * 4096, key);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3) top_k_argsort_sort_k1(
-    const int64_t* __restrict__ top_k_in,
-    int64_t* __restrict__ top_k_out,
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_sort_k6(
     const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
     int* __restrict__ argsort_out,
     const float* __restrict__ b_in,
     int64_t* __restrict__ sort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  if (blockIdx.x < 1) {
-    top_k_k1_fusion0(blockIdx.x, top_k_in, top_k_out);
-  } else if (blockIdx.x < 33) {
-    argsort_k1_fusion1(blockIdx.x - 1, argsort_in, argsort_out);
+  if (blockIdx.x < 16) {
+    argsort_k6_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
   } else {
-    sort_k1_fusion2(blockIdx.x - 33, b_in, sort_out);
+    sort_k6_fusion1(blockIdx.x - 16, b_in, sort_out);
   }
 }
 
-// top_k_argsort_k2: 374 blocks of 256 threads, with 42016 bytes of shared memory.
-//   top_k_in     int64[50]
-//   top_k_out    float32[50]
-//   top_k2_out   int64[50]
+// argsort_k7: 4096 blocks of 256 threads, with 42016 bytes of shared memory.
 //   a_in         int16[16777216]
-//   argsort_in   int32[256, 373]
+//   argsort_in   int32[4096, 256]
+//   argsort2_in  int32[1, 64, 64, 256]
+//   argsort3_in  int32[1, 64, 1, 256]
+//   argsort4_in  int32[1, 64, 1, 256]
 //   argsort_out  int64[16777216]
 
 #include "graphc.cuh"
 #include "sort/radix_sort.cuh"
 
-// Map of 50, 1 to a thread.
-__device__ __forceinline__ void top_k_k2_fusion0(
-    const int tile,
-    const int64_t* __restrict__ top_k_in,
-    float* __restrict__ top_k_out,
-    int64_t* __restrict__ top_k2_out) {
-  const int at = tile * 256 + threadIdx.x;
-  if (at < 50) {
-    const int64_t top_k_0 = top_k_in[at];
-    const int astype_1 = gc::cast<int>(gc::bitwise_right_shift(top_k_0, int64_t(32)));
-    const int bitwise_left_shift_2 = gc::bitwise_left_shift(gc::abs(gc::bitwise_invert(astype_1)), 0);
-    const int bitwise_or_3 = gc::bitwise_or(bitwise_left_shift_2, gc::bitwise_left_shift(gc::cast<int>(top_k_0), 31));
-    const int64_t bitwise_right_shift_4 = gc::bitwise_right_shift(gc::bitwise_and(top_k_0, int64_t(4294967295)), int64_t(1));
-    top_k_out[at] = gc::bit_cast<float>(bitwise_or_3);
-    top_k2_out[at] = bitwise_right_shift_4;
-  }
-}
-
 // Radix pass of 16777216 keys, by bits 0 to 7.
-__device__ __forceinline__ void argsort_k2_fusion1(
+__device__ __forceinline__ void argsort_k7_fusion0(
     const int tile,
     const int16_t* __restrict__ a_in,
     const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
+    const int* __restrict__ argsort3_in,
+    const int* __restrict__ argsort4_in,
     int64_t* __restrict__ argsort_out) {
-  const int list = tile / 373, chunk = tile % 373;
+  [[maybe_unused]] const int list = tile / 4096;
   const auto key = [&](const int at) {
     gc::Vector<int64_t, 1> values;
     const int16_t a_0 = a_in[at];
@@ -193,129 +290,162 @@ __device__ __forceinline__ void argsort_k2_fusion1(
     values[0] = gc::bitwise_or(bitwise_left_shift_1, add_2);
   return values;
   };
+  const auto before = [&](const int at) {
+    gc::Vector<int, 1> values;
+    const int argsort_0 = argsort4_in[tile / 64 * 256 + at];
+    const int argsort_1 = argsort2_in[tile * 256 + at];
+    const int argsort_2 = argsort_in[tile * 256 + at];
+    values[0] = gc::subtract(gc::add(argsort_0, argsort_1), argsort_2);
+  return values;
+  };
+  const auto total = [&](const int at) {
+    gc::Vector<int, 1> values;
+    const int argsort_0 = argsort3_in[at + 16128];
+    values[0] = argsort_0;
+  return values;
+  };
   static_assert(sizeof(gc::DigitRanking<gc::tile_keys / 256>) == 42016);
-  gc::radix_pass</*Shift=*/0, 16777216, /*Chunk=*/45056>(argsort_out + list * 16777216, key, argsort_in + list * gc::digits * 373, chunk);
+  gc::radix_pass</*Shift=*/0, 16777216>(argsort_out + list * 16777216, key, tile % 4096, before(threadIdx.x)[0], total(threadIdx.x)[0]);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3) top_k_argsort_k2(
-    const int64_t* __restrict__ top_k_in,
-    float* __restrict__ top_k_out,
-    int64_t* __restrict__ top_k2_out,
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_k7(
     const int16_t* __restrict__ a_in,
     const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
+    const int* __restrict__ argsort3_in,
+    const int* __restrict__ argsort4_in,
     int64_t* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  if (blockIdx.x < 1) {
-    top_k_k2_fusion0(blockIdx.x, top_k_in, top_k_out, top_k2_out);
-  } else {
-    argsort_k2_fusion1(blockIdx.x - 1, a_in, argsort_in, argsort_out);
-  }
+  argsort_k7_fusion0(blockIdx.x, a_in, argsort_in, argsort2_in, argsort3_in, argsort4_in,
+      argsort_out);
 }
 
-// argsort_k3: 373 blocks of 256 threads, with 1024 bytes of shared memory.
+// argsort_k8: 4096 blocks of 256 threads, with 1024 bytes of shared memory.
 //   argsort_in   int64[16777216]
-//   argsort_out  int32[256, 373]
+//   argsort_out  int32[4096, 256]
 
 #include "graphc.cuh"
 #include "sort/radix_sort.cuh"
 
 // Digit counts of 16777216 keys, by bits 8 to 15.
-__device__ __forceinline__ void argsort_k3_fusion0(
+__device__ __forceinline__ void argsort_k8_fusion0(
     const int tile,
     const int64_t* __restrict__ argsort_in,
     int* __restrict__ argsort_out) {
-  const int list = tile / 373, chunk = tile % 373;
+  [[maybe_unused]] const int list = tile / 4096;
   const auto key = [&](const int at) {
     gc::Vector<int64_t, 1> values;
     const int64_t argsort_0 = argsort_in[at];
     values[0] = argsort_0;
   return values;
   };
-  gc::count_digits</*Shift=*/8, 16777216, /*Chunk=*/45056>(argsort_out + list * gc::digits * 373, key, chunk);
+  gc::count_digits</*Shift=*/8, 16777216>(argsort_out + tile * gc::digits, key, tile % 4096);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3) argsort_k3(
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_k8(
     const int64_t* __restrict__ argsort_in,
     int* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k3_fusion0(blockIdx.x, argsort_in, argsort_out);
+  argsort_k8_fusion0(blockIdx.x, argsort_in, argsort_out);
 }
 
-// argsort_k4: 32 blocks of 256 threads, with 0 bytes of shared memory.
-//   argsort_in   int32[256, 373]
-//   argsort_out  int32[256, 373]
+// argsort_k9: 16 blocks of 256 threads, with 0 bytes of shared memory.
+//   argsort_in   int32[1, 64, 64, 256]
+//   argsort2_in  int32[1, 64, 1, 256]
+//   argsort_out  int32[1, 64, 1, 256]
 
 #include "graphc.cuh"
 
-// Cumulative sums of 256 rows of 373.
-__device__ __forceinline__ void argsort_k4_fusion0(
+// Map of 16384, 4 to a thread.
+__device__ __forceinline__ void argsort_k9_fusion0(
     const int tile,
     const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
     int* __restrict__ argsort_out) {
-  const int row = tile * 8 + threadIdx.x / 32;
-  if (row >= 256) return;
-  int carry = 0;
-  #pragma unroll 4
-  for (int first = 0; first < 373; first += 32) {
-    const int at = first + threadIdx.x % 32;
-    int term = 0;
-    if (at < 373) {
-      const int argsort_0 = argsort_in[row * 373 + at];
-      term = argsort_0;
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  const auto argsort_0 = gc::load<4>(&argsort2_in[at]);
+  const auto argsort_1 = gc::load<4>(&argsort_in[at / 4 / 64 * 16384 + at / 4 % 64 * 4 + 16128]);
+  gc::Vector<int, 4> subtract_2;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    subtract_2[i] = gc::subtract(argsort_0[i], argsort_1[i]);
   }
-    const int total = gc::inclusive_scan<32>(term, carry);
-    if (at < 373) argsort_out[row * 373 + at] = total;
-  }
+  gc::store(&argsort_out[at], subtract_2);
 }
 
-extern "C" __global__ void __launch_bounds__(256) argsort_k4(
+extern "C" __global__ void __launch_bounds__(256) argsort_k9(
     const int* __restrict__ argsort_in,
+    const int* __restrict__ argsort2_in,
     int* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k4_fusion0(blockIdx.x, argsort_in, argsort_out);
+  argsort_k9_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
 }
 
-// argsort_k5: 373 blocks of 256 threads, with 42016 bytes of shared memory.
+// argsort_k10: 4096 blocks of 256 threads, with 42016 bytes of shared memory.
 //   argsort_in   int64[16777216]
-//   argsort2_in  int32[256, 373]
+//   argsort2_in  int32[4096, 256]
+//   argsort3_in  int32[1, 64, 64, 256]
+//   argsort4_in  int32[1, 64, 1, 256]
+//   argsort5_in  int32[1, 64, 1, 256]
 //   argsort_out  int64[16777216]
 
 #include "graphc.cuh"
 #include "sort/radix_sort.cuh"
 
 // Radix pass of 16777216 keys, by bits 8 to 15.
-__device__ __forceinline__ void argsort_k5_fusion0(
+__device__ __forceinline__ void argsort_k10_fusion0(
     const int tile,
     const int64_t* __restrict__ argsort_in,
     const int* __restrict__ argsort2_in,
+    const int* __restrict__ argsort3_in,
+    const int* __restrict__ argsort4_in,
+    const int* __restrict__ argsort5_in,
     int64_t* __restrict__ argsort_out) {
-  const int list = tile / 373, chunk = tile % 373;
+  [[maybe_unused]] const int list = tile / 4096;
   const auto key = [&](const int at) {
     gc::Vector<int64_t, 1> values;
     const int64_t argsort_0 = argsort_in[at];
     values[0] = argsort_0;
   return values;
   };
+  const auto before = [&](const int at) {
+    gc::Vector<int, 1> values;
+    const int argsort_0 = argsort5_in[tile / 64 * 256 + at];
+    const int argsort_1 = argsort3_in[tile * 256 + at];
+    const int argsort_2 = argsort2_in[tile * 256 + at];
+    values[0] = gc::subtract(gc::add(argsort_0, argsort_1), argsort_2);
+  return values;
+  };
+  const auto total = [&](const int at) {
+    gc::Vector<int, 1> values;
+    const int argsort_0 = argsort4_in[at + 16128];
+    values[0] = argsort_0;
+  return values;
+  };
   static_assert(sizeof(gc::DigitRanking<gc::tile_keys / 256>) == 42016);
-  gc::radix_pass</*Shift=*/8, 16777216, /*Chunk=*/45056>(argsort_out + list * 16777216, key, argsort2_in + list * gc::digits * 373, chunk);
+  gc::radix_pass</*Shift=*/8, 16777216>(argsort_out + list * 16777216, key, tile % 4096, before(threadIdx.x)[0], total(threadIdx.x)[0]);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3) argsort_k5(
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_k10(
     const int64_t* __restrict__ argsort_in,
     const int* __restrict__ argsort2_in,
+    const int* __restrict__ argsort3_in,
+    const int* __restrict__ argsort4_in,
+    const int* __restrict__ argsort5_in,
     int64_t* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k5_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
+  argsort_k10_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort3_in, argsort4_in,
+      argsort5_in, argsort_out);
 }
 
-// argsort_k6: 32768 blocks of 256 threads, with 0 bytes of shared memory.
+// argsort_k11: 32768 blocks of 256 threads, with 0 bytes of shared memory.
 //   argsort_in   int64[16777216]
 //   argsort_out  int64[16777216]
 
 #include "graphc.cuh"
 
 // Map of 16777216, 2 to a thread.
-__device__ __forceinline__ void argsort_k6_fusion0(
+__device__ __forceinline__ void argsort_k11_fusion0(
     const int tile,
     const int64_t* __restrict__ argsort_in,
     int64_t* __restrict__ argsort_out) {
@@ -330,21 +460,21 @@ __device__ __forceinline__ void argsort_k6_fusion0(
   gc::store(&argsort_out[at], bitwise_right_shift_2);
 }
 
-extern "C" __global__ void __launch_bounds__(256) argsort_k6(
+extern "C" __global__ void __launch_bounds__(256) argsort_k11(
     const int64_t* __restrict__ argsort_in,
     int64_t* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k6_fusion0(blockIdx.x, argsort_in, argsort_out);
+  argsort_k11_fusion0(blockIdx.x, argsort_in, argsort_out);
 }
 
-// sort_k7: 4096 blocks of 256 threads, with 0 bytes of shared memory.
+// sort_k12: 4096 blocks of 256 threads, with 0 bytes of shared memory.
 //   sort_in   int64[512, 4096]
 //   sort_out  float32[512, 4096]
 
 #include "graphc.cuh"
 
 // Map of 2097152, 2 to a thread.
-__device__ __forceinline__ void sort_k7_fusion0(
+__device__ __forceinline__ void sort_k12_fusion0(
     const int tile,
     const int64_t* __restrict__ sort_in,
     float* __restrict__ sort_out) {
@@ -360,9 +490,9 @@ __device__ __forceinline__ void sort_k7_fusion0(
   gc::store(&sort_out[at], bitcast_3);
 }
 
-extern "C" __global__ void __launch_bounds__(256) sort_k7(
+extern "C" __global__ void __launch_bounds__(256) sort_k12(
     const int64_t* __restrict__ sort_in,
     float* __restrict__ sort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  sort_k7_fusion0(blockIdx.x, sort_in, sort_out);
+  sort_k12_fusion0(blockIdx.x, sort_in, sort_out);
 }

@@ -25,7 +25,7 @@ class SortFamily(Family):
 
     def lower(self, op: Op, operands: Sequence[Value], options: LoweringOptions) -> Value | None:
         if isinstance(op, KeySort):
-            ordered = _sorted(op, operands[0], options.card)
+            ordered = _sorted(op, operands[0])
             return narrow(ordered, ordered.ndim - 1, 0, op.keep or ordered.shape[-1])
         return in_merges(*operands) if isinstance(op, Sort) and op.span is None else None
 
@@ -45,7 +45,7 @@ class SortFamily(Family):
         return sum(fusion.dag[node].type.nbytes for node in fusion.reads + fusion.writes)
 
 
-def _sorted(op: KeySort, keys: Value, card: Card) -> Value:
+def _sorted(op: KeySort, keys: Value) -> Value:
     """Return the keys in order: all of them, or at least those to `keep`."""
     if op.keep and op.keep <= MOST_COUNTED < keys.type.extents[-1]:
         while keys.shape[-1] != op.keep:  # a tournament of the tiles
@@ -53,4 +53,4 @@ def _sorted(op: KeySort, keys: Value, card: Card) -> Value:
         return keys
     if keys.type.extents[-1] <= TILE:
         return keys.graph.apply(TileSort(op.bits), keys)
-    return in_merges(keys) if keys.type.count <= _MOST_MERGED else in_passes(keys, op.bits, card)
+    return in_merges(keys) if keys.type.count <= _MOST_MERGED else in_passes(keys, op.bits)

@@ -1,20 +1,22 @@
 """A radix sort of long lists, least significant digit first.
 
-In each pass, blocks count the digits in their chunks of the list. Running totals of those counts
-then tell each block where its keys go.
+In each pass, a block counts the digits in each tile. Running totals of those counts then tell
+another block where the tile's keys go. Neighbouring tiles run together, and write side by side.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphc.card import Card
 from graphc.codegen.buffers import Buffers
+from graphc.codegen.writer import reader_of
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
+from graphc.ir.index import Index
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType
 from graphc.kernels.config import KernelConfig, ceil_div
@@ -22,25 +24,25 @@ from graphc.kernels.sort.reading import key_and_result
 from graphc.kernels.sort.tiles import DIGIT_BITS, DIGITS, RESIDENT_BLOCKS, TILE, ranking_bytes
 from graphc.ops.core import Value
 from graphc.ops.reduce import CumulativeSum
+from graphc.ops.slicing import pad
 from graphc.ops.sort_keys import WORD
 
 
 @dataclass(frozen=True)
 class RadixPass(Op):
-    """Keys in the stable order of one digit, given the running totals of their `DigitCounts`."""
+    """Keys in the stable order of one digit.
+
+    The other operands count each digit in the tiles before each tile, and in the whole list.
+    """
 
     name, kind = "radix_pass", Kind.ANCHOR
     shift: int  # of the digit within the code
-    chunk: int  # keys to a block
 
-    def infer(self, keys: TensorType, *totals: TensorType) -> TensorType:
+    def infer(self, keys: TensorType, *counts: TensorType) -> TensorType:
         return keys
 
-    def reference(self, keys: np.ndarray, *totals: np.ndarray) -> np.ndarray:
+    def reference(self, keys: np.ndarray, *counts: np.ndarray) -> np.ndarray:
         return np.take_along_axis(keys, np.argsort(self._digits(keys), kind="stable"), -1)
-
-    def rereads(self, slot: int) -> bool:
-        return slot == 1
 
     def _digits(self, keys: np.ndarray) -> np.ndarray:
         codes = (keys >> WORD) + (1 << WORD - 1)
@@ -48,31 +50,39 @@ class RadixPass(Op):
 
 
 class DigitCounts(RadixPass):
-    """For each list, digit and chunk, the number of keys."""
+    """For each list, tile and digit, the number of keys."""
 
     name = "digit_counts"
 
-    def infer(self, keys: TensorType, *totals: TensorType) -> TensorType:
-        chunks = ceil_div(keys.extents[-1], self.chunk)
-        return TensorType((*keys.shape[:-1], DIGITS, chunks), dtypes.INT32)
+    def infer(self, keys: TensorType, *counts: TensorType) -> TensorType:
+        tiles = ceil_div(keys.extents[-1], TILE)
+        return TensorType((*keys.shape[:-1], tiles, DIGITS), dtypes.INT32)
 
-    def reference(self, keys: np.ndarray, *totals: np.ndarray) -> np.ndarray:
+    def reference(self, keys: np.ndarray, *counts: np.ndarray) -> np.ndarray:
         type_, count = self.infer(TensorType(keys.shape, keys.dtype)), keys.shape[-1]
-        lists = np.arange(keys.size // count)[:, None] * DIGITS
-        rows = lists + self._digits(keys).reshape(-1, count)
-        bins = rows * type_.extents[-1] + np.arange(count) // self.chunk
-        counts = np.bincount(bins.ravel(), minlength=type_.count)
-        return counts.astype(type_.dtype).reshape(type_.extents)
+        tiles = np.arange(keys.size // count)[:, None] * type_.shape[-2] + np.arange(count) // TILE
+        bins = tiles * DIGITS + self._digits(keys).reshape(-1, count)
+        found = np.bincount(bins.ravel(), minlength=type_.count)
+        return found.astype(type_.dtype).reshape(type_.extents)
 
 
-def in_passes(keys: Value, bits: int, card: Card) -> Value:
-    graph, count = keys.graph, keys.type.extents[-1]
-    chunks = max(card.multiprocessors * RESIDENT_BLOCKS // (keys.type.count // count), 1)
-    chunk = ceil_div(count, chunks * TILE) * TILE
+def in_passes(keys: Value, bits: int) -> Value:
     for shift in range(0, bits, DIGIT_BITS):
-        totals = graph.apply(CumulativeSum(keys.ndim), graph.apply(DigitCounts(shift, chunk), keys))
-        keys = graph.apply(RadixPass(shift, chunk), keys, totals)
+        counts = keys.graph.apply(DigitCounts(shift), keys)
+        keys = keys.graph.apply(RadixPass(shift), keys, *_running_totals(counts))
     return keys
+
+
+def _running_totals(counts: Value) -> tuple[Value, Value]:
+    """Return the sums over the tiles before each, and over all. Two levels keep the runs short."""
+    tiles, apply = counts.type.extents[-2], counts.graph.apply
+    run = math.isqrt(tiles - 1) + 1
+    padded = pad(counts.reshape(-1, tiles, DIGITS), [(0, 0), (0, -tiles % run), (0, 0)])
+    runs = padded.reshape(padded.shape[0], -1, run, DIGITS)
+    within = apply(CumulativeSum(2), runs)
+    across = apply(CumulativeSum(1), within[:, :, -1:])
+    before = across - within[:, :, -1:] + within - runs
+    return before.reshape(padded.shape)[:, :tiles], across[:, -1, 0]
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,7 @@ class RadixConfig(KernelConfig):
 
     @property
     def tiles(self) -> int:
-        return self.lists * ceil_div(self.count, self.op.chunk)
+        return self.lists * ceil_div(self.count, TILE)
 
     @property
     def shared_bytes(self) -> int:
@@ -101,8 +111,15 @@ class RadixConfig(KernelConfig):
         return RESIDENT_BLOCKS
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
-        totals = [buffers[node] for node in fusion.dag.operands(fusion.group.leader)[1:]]
-        return key_and_result(fusion, buffers, self.lists, self.count) | {"totals": totals}
+        code, digit = (
+            key_and_result(fusion, buffers, self.lists, self.count),
+            Index.variable("at", DIGITS),
+        )
+        rows = Index.variable("tile", self.tiles), Index.variable("list", self.lists)
+        nodes = fusion.dag.operands(fusion.group.leader)[1:]
+        for name, node, row in zip(("before", "total"), nodes, rows, strict=False):
+            code[name] = reader_of(fusion, buffers, node, row * DIGITS + digit, 1, "at")
+        return code
 
     def __str__(self) -> str:
         what = "digit counts" if self.only_counts else "radix pass"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from graphc.errors import Error
@@ -15,6 +16,8 @@ from graphc.ops import indexing, movement, reduce, slicing, subscript
 from graphc.ops.core import Value
 from graphc.ops.passing import where
 from graphc.ops.scatter_reduce import scattered
+
+_FUNCTIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @translates("Gather")
@@ -54,9 +57,14 @@ def _coordinates(indices: Value) -> tuple[Any, ...]:
     return tuple(folded(indices[..., each]) for each in range(int(indices.shape[-1])))
 
 
-def _joining(reduction: str) -> str | None:
-    functions = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
-    return choice("reduction", reduction, functions)
+def _reduced(scatter: Callable[..., Value], x: Value, updates: Value, reduction: str) -> Value:
+    """Apply `scatter(x, updates, function)` with ONNX's `reduction`. A mean counts x too."""
+    if reduction != "mean":
+        return scatter(x, updates, choice("reduction", reduction, _FUNCTIONS))
+    wide = dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.INT64
+    totals = scatter(x.astype(wide), updates.astype(wide), "add")
+    counts = scatter(x.graph.ones(x.shape, wide), 1, "add")
+    return (totals / counts if wide in dtypes.FLOATS else totals // counts).astype(x.dtype)
 
 
 @translates("ScatterElements", "Scatter")
@@ -64,13 +72,16 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     offsets = _element_offsets(x, indices, axis)
-    flat = scattered(x.reshape(x.size), offsets, updates, 0, _joining(reduction))
+    flat = _reduced(
+        lambda x, new, f: scattered(x, offsets, new, 0, f), x.reshape(x.size), updates, reduction
+    )
     return flat.reshape(x.shape)
 
 
 @translates("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return subscript.at(x, _coordinates(indices), updates, _joining(reduction))
+    key = _coordinates(indices)
+    return _reduced(lambda x, new, f: subscript.at(x, key, new, f), x, updates, reduction)
 
 
 @translates(MASKED_SCATTER)
