@@ -39,7 +39,7 @@ def assert_like_differences(function, *arrays, on="cpu", order=1, step=1e-6):
 def test_every_op_and_its_gradient(op):
     counts = [assert_like_differences(x.ours, *x.arrays, order=2) for x in examples_of(op)]
     is_discrete = op in ("any", "all", "argmax", "argmin", "accuracy", "astype")
-    is_discrete |= op in ("count_nonzero", "searchsorted")
+    is_discrete |= op in ("count_nonzero", "searchsorted", "argsort", "top_k_indices")
     assert any(counts) or is_discrete or op in ("ones_like", "checked_index", "one_hot")
 
 
