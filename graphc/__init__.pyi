@@ -7,6 +7,7 @@ from . import onnx_backend as onnx_backend, testing as testing
 from .errors import Error
 from .frontends.model_file import load
 from .frontends.networkx import from_networkx
+from .frontends.torch.api import from_torch, to_torch, torch_report
 from .model.compiling import compile
 from .model.graph import Graph
 from .model.program import Program
@@ -70,7 +71,7 @@ __all__ = [
     "collectives", "compile", "concat", "cond", "contexts", "copysign", "cos", "cosh",
     "count_nonzero", "cumulative_prod", "cumulative_sum", "custom", "diff", "divide", "draw",
     "einsum", "elu", "equal", "erf", "estimators", "exp", "expand_dims", "expm1", "flatten", "flip",
-    "floor", "floor_divide", "from_networkx", "full_like", "gelu", "grad", "greater",
+    "floor", "floor_divide", "from_networkx", "from_torch", "full_like", "gelu", "grad", "greater",
     "greater_equal", "here", "hypot", "identity", "is_training", "isfinite", "isinf", "isnan",
     "jvp", "leaky_relu", "less", "less_equal", "lgamma", "load", "load_data", "log", "log10",
     "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
@@ -81,7 +82,7 @@ __all__ = [
     "reshape", "roll", "round", "rsqrt", "scan", "scatter", "scatter_add", "searchsorted", "shard",
     "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "sort", "spawn",
     "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "top_k", "train",
-    "transpose", "tril", "triu", "trunc", "unstack", "var", "vecdot", "vector_norm", "vmap",
-    "where", "while_loop", "world_size", "zeros_like",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "to_torch", "top_k",
+    "torch_report", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "vecdot",
+    "vector_norm", "vmap", "where", "while_loop", "world_size", "zeros_like",
 ]

@@ -28,13 +28,16 @@ from graphc.schedule.ranks import rank_plan
 _UNUSED = -1  # a spare slot takes the shards that nothing touches
 
 
-class ScratchPool:
-    """A program's scratch memory. One block on each context serves all its plans in turn."""
+class CallMemory:
+    """Where a program's calls get memory. One scratch block on each context serves all plans."""
 
     def __init__(self) -> None:
         self._blocks: dict[str, Buffer] = {}
 
-    def take(self, context: Context, nbytes: int) -> Buffer:
+    def result(self, context: Context, nbytes: int) -> Buffer:
+        return context.allocate(nbytes)
+
+    def scratch(self, context: Context, nbytes: int) -> Buffer:
         blocks, name = self._blocks, context.name
         if name not in blocks or blocks[name].nbytes < nbytes:
             blocks.pop(name, None)  # released first, so that both need not fit
@@ -131,17 +134,15 @@ class LoadedPlan:
         }
         store.faults.learn(plan.faults)
 
-    def run(
-        self, inputs: Inputs, scratch: ScratchPool, true: TrueSizes | None = None
-    ) -> list[Array]:
+    def run(self, inputs: Inputs, memory: CallMemory, true: TrueSizes | None = None) -> list[Array]:
         """Enqueue one call, whole or not at all even if interrupted. Needs the store's lock."""
         store, executable = self._store, self._executable
         store.settle()
         self._prepare()
         try:
-            regions = self._gather(inputs, scratch, true)
+            regions = self._gather(inputs, memory, true)
         except NoRoom as lack:
-            scratch.clear()
+            memory.clear()
             raise explained(lack, self._replan(), self._contexts) from None
         if self._plan.updated:
             store.transformed.forget(self._plan.updated)
@@ -162,9 +163,11 @@ class LoadedPlan:
                 continue
             arrays = [Array(regions[n], shape, dtype, events[on], check) for n, on, shape in shards]
             results.append(joined(arrays, split))
-        return list(map(trimmed, results, true.outputs)) if true else results
+        if true is None:
+            return results
+        return [trimmed(*each, memory.result) for each in zip(results, true.outputs, strict=True)]
 
-    def _gather(self, inputs: Inputs, scratch: ScratchPool, true: TrueSizes | None) -> list[Any]:
+    def _gather(self, inputs: Inputs, memory: CallMemory, true: TrueSizes | None) -> list[Any]:
         """Return all the regions before any kernel starts, so that a lack changes no state."""
         if true and true.sizes is not self._sizes:
             self._write_sizes(true.sizes)
@@ -174,9 +177,9 @@ class LoadedPlan:
                 regions[number] = buffer
         self._gather_inputs(inputs, regions, true)
         for number, context, nbytes in self._fresh:
-            regions[number] = context.allocate(nbytes)
+            regions[number] = memory.result(context, nbytes)
         for number, context, nbytes in self._scratch:
-            regions[number] = scratch.take(context, nbytes)
+            regions[number] = memory.scratch(context, nbytes)
         if self._flags:
             _, (signal, signal_on) = self._flags
             regions[signal] = store.faults.signal(self._contexts[signal_on])
@@ -216,7 +219,7 @@ class LoadedPlan:
     def _transformed(self) -> list[Buffer | None]:
         """Return the transform's outputs, after running it if a param has changed."""
         if self._transform and None in [slot.buffer for slot in self._slots]:
-            buffers = [each.buffer for each in self._transform.run({}, ScratchPool())]
+            buffers = [each.buffer for each in self._transform.run({}, CallMemory())]
             self._store.transformed.fill(self._slots, buffers, self._transform._plan.states)
         return [slot.buffer for slot in self._slots]
 

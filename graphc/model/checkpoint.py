@@ -75,13 +75,16 @@ def restore(
     on: Context | None = None,
     params: Collection[str] | None = None,
     ema: bool = False,
+    aliases: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Load a checkpoint, and return the names that did not match. An error changes nothing.
 
     State that no program has used yet goes to `on`, if there is room for all of it.
     With `params`, other params are passed over, in the file and in the graph.
+    A tied param may stand under any of its `aliases`.
     """
     with weights.opened(source) as found:
+        found = _under_first_names(found, aliases or {})
         found, types = _with_ema(found) if ema else found, saved_types(store, params)
         strays = found.tensors.keys() - store.variables.keys() if params is None else set()
         wanted = {name: x for name, x in found.tensors.items() if name in types or name in strays}
@@ -122,6 +125,12 @@ def saved_types(store: Store, params: Collection[str] | None = None) -> dict[str
         for name, spec in store.variables.items()
         if owner_of(name) in kept or Role.of(name) is Role.RANDOM
     }
+
+
+def _under_first_names(found: Weights, aliases: Mapping[str, str]) -> Weights:
+    renamed = {aliases[name]: x for name, x in found.tensors.items() if name in aliases}
+    others = {name: x for name, x in found.tensors.items() if name not in aliases}
+    return found._replace(tensors=renamed | others)
 
 
 def _with_ema(found: Weights) -> Weights:

@@ -90,7 +90,8 @@ class DistributedRunner(Runner):
             self._replicas = graph.store.replicas or Replicas(graph.store, group)
             graph.store.replicas = self._replicas
             # Unused params too. What will be split need never be whole on the other ranks.
-            self._replicas.adopt(x for x in graph.params if graph.stored_axes.get(x) is None)
+            names = graph.store.param_names
+            self._replicas.adopt(x for x in names if graph.stored_axes.get(x) is None)
 
     @property
     def targets(self) -> list[Target]:
@@ -105,12 +106,12 @@ class DistributedRunner(Runner):
             sizes = self._meet(steps)
             if not self._dynamic:
                 loaded = self._loaded.lookup(sizes, lambda: self._load_for_rank(self._exact(sizes)))
-                return [loaded.run(inputs, self._scratch) for inputs in steps]
+                return [loaded.run(inputs, self.memory) for inputs in steps]
             key, setting, true = self._padded_calls.lookup(
                 sizes, lambda: self._padded(self._exact(sizes))
             )
             loaded = self._loaded.lookup((key, sizes.rows), lambda: self._load_for_rank(setting))
-            return [loaded.run(inputs, self._scratch, true) for inputs in steps]
+            return [loaded.run(inputs, self.memory, true) for inputs in steps]
 
     def _exact(self, call: CallSizes) -> Setting:
         return self._with_rows(dict(call.sizes), call.rows)
@@ -187,7 +188,7 @@ def _listing(
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"
     options += f", dynamic {dynamic}" if dynamic else ""
-    params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.params))
+    params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.store.param_names))
     layouts = f"sharded: {sorted(graph.stored_axes.items())}"
     return [*lines, *((text, "compile") for text in (options, *params, layouts))]
 

@@ -89,7 +89,9 @@ class Graph(Builder, Closing, Public):
         firsts = {program.contexts[0] for program in list(self.programs)}
         on = firsts.pop() if len(firsts) == 1 else None
         chosen = None if params is None else selected_params(self, params)
-        return checkpoint.restore(self.store, path, strict, cast, on, chosen, ema)
+        return checkpoint.restore(
+            self.store, path, strict, cast, on, chosen, ema, self.params.aliases
+        )
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """Return the primitive ops and the params' present values, for `from_networkx`."""
@@ -111,7 +113,7 @@ class Graph(Builder, Closing, Public):
         vars(self).update(state, programs=weakref.WeakSet(), variables=state["store"].variables)
 
     def __repr__(self) -> str:
-        params = {name: self.states[name] for name in self.params}
+        params = {name: self.states[name] for name in self.store.param_names}
         count = sum(x.type.count for x in params.values())
         size = byte_count(sum(x.type.nbytes for x in params.values()))
         return summary(

@@ -12,6 +12,7 @@ from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.site import Site, user_line
 from graphc.ir.types import as_integer
+from graphc.model.call import CallMemory
 from graphc.model.debug import DebugRunner
 from graphc.model.distributed import DistributedRunner
 from graphc.model.dynamic import DynamicSizes, TrueSizes
@@ -163,6 +164,10 @@ class Program(Closing, Public):
             names = [name for name in names if name != BATCH]
         largest = {name: size for name, size in largest.items() if name in names}
         self._runner.cover(largest, steps if is_alone else None)
+
+    def use_memory(self, memory: CallMemory) -> None:
+        """Take results and scratch from another allocator, such as a framework's."""
+        self._runner.memory = memory
 
     def predicted_seconds(self, sizes: Mapping[str, int]) -> float:
         """Return the time that the cost model predicts for a call at these named sizes."""

@@ -14,7 +14,7 @@ from graphc.errors import Error
 from graphc.ir.dtypes import DType
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line, warn
-from graphc.model.call import LoadedPlan, ScratchPool
+from graphc.model.call import CallMemory, LoadedPlan
 from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.plan_cache import StoredPlan
 from graphc.model.plans import LruCache, PlanCache, key_of
@@ -72,7 +72,7 @@ class Runner:
         self._padded_calls = LruCache[_PaddedCall](_SHAPES_KEPT)
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._last: _LastCall | None = None
-        self._scratch, self._is_closed = ScratchPool(), False
+        self.memory, self._is_closed = CallMemory(), False
 
     @property
     def targets(self) -> list[Target]:
@@ -87,7 +87,7 @@ class Runner:
                 data: Any = given.get(name)
                 if type(data) not in _PLAIN or data.shape != shape or data.dtype != dtype:
                     return None
-            return last.loaded.run(given, self._scratch, last.true)
+            return last.loaded.run(given, self.memory, last.true)
 
     def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
         """Enqueue one call, which with a `repetition` is a whole loop."""
@@ -108,7 +108,7 @@ class Runner:
             if self._repeats_calls and len(self.contexts) == 1 and repetition is None:
                 types = [(name, data.shape, data.dtype) for name, data in inputs.items()]
                 self._last = _LastCall(types, loaded, true)
-            return loaded.run(inputs, self._scratch, true)
+            return loaded.run(inputs, self.memory, true)
 
     def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
         """Enqueue a loop, as one call if it can be. Returns the results, stacked."""
@@ -172,7 +172,7 @@ class Runner:
             self._is_closed = True
             self._loaded.clear()
             self._last = None
-            self._scratch.clear()
+            self.memory.clear()
             for context in self.contexts:
                 context.trim()
 

@@ -71,6 +71,10 @@ class Store:
         """The contexts that hold any of the state."""
         return {context for held in self._held.values() for context in held.spread.contexts}
 
+    @property
+    def param_names(self) -> list[str]:
+        return [name for name in self.variables if Role.of(name) is Role.PARAM]
+
     def settle(self) -> None:
         """Wait until a call that was interrupted is all enqueued."""
         if self.enqueuer.is_busy:
@@ -287,6 +291,7 @@ class Params(MutableMapping[str, Array]):
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.aliases: dict[str, str] = {}  # the further names of tied params, each with its first
 
     def __getitem__(self, name: str) -> Array:
         return self._store.read(self._known(name))
@@ -298,14 +303,14 @@ class Params(MutableMapping[str, Array]):
         raise Error("a param cannot be removed from its graph")
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self._store.variables if Role.of(name) is Role.PARAM])
+        return iter([*self._store.param_names, *self.aliases])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
         is_state = isinstance(name, str) and name in self._store.variables
-        return is_state and Role.of(str(name)) is Role.PARAM
+        return Role.of(str(name)) is Role.PARAM if is_state else name in list(self.aliases)
 
     def update(self, other: Any = (), /, **named: Any) -> None:
         try:
@@ -315,13 +320,13 @@ class Params(MutableMapping[str, Array]):
         super().update(values)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._store.read(name) if name in self else default
+        return self._store.read(self._known(name)) if name in self else default
 
     def __repr__(self) -> str:
         types: Mapping[str, StateSpec] = self._store.variables
-        return f"Params({', '.join(f'{name}: {types[name].type}' for name in self)})"
+        return f"Params({', '.join(f'{x}: {types[self._known(x)].type}' for x in self)})"
 
     def _known(self, name: str) -> str:
         if name not in self:
             raise unknown("param", name, self)
-        return name
+        return self.aliases.get(name, name)

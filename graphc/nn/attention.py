@@ -51,7 +51,7 @@ def attention(
     if not isinstance(scale, Real) or not math.isfinite(scale):
         raise Error(f"the scale must be a number, not {scale!r}")
     op = Attention(FORWARD, float(scale), bool(is_causal), ZEROS)
-    masks = _bias(attn_mask, q), _lengths(lengths, q, k)
+    masks = mask_bias(attn_mask, q), _lengths(lengths, q, k)
     if not dropout_p:
         return attend(op, (q, k, v), *masks)
     check_probability(dropout_p, "dropout_p")
@@ -61,7 +61,8 @@ def attention(
     return attend(op, (q, k, v), *masks, keep=keep, gain=where(training, gain, 1))
 
 
-def _bias(mask: Operand, q: Value) -> Value | float:
+def mask_bias(mask: Operand, q: Value) -> Value | float:
+    """Return what a boolean or an additive mask adds to the scores."""
     if mask is None:
         return 0.0
     wide = dtypes.widened(q.dtype)

@@ -110,7 +110,7 @@ def _max_pool(rank: int) -> Callable[..., Value]:
         """Take the maximum of each window. The stride defaults to the kernel's size."""
         steps = kernel_size if stride is None else stride
         geometry = _geometry(x, rank, kernel_size, steps, dilation)
-        pairs = _pool_padding(x, padding, ceil_mode, *geometry)
+        pairs = pool_padding(x, padding, ceil_mode, *geometry)
         padded = pad(x, [(0, 0), (0, 0), *pairs], constant_values=dtypes.extremes(x.dtype)[0])
         return reduce.max(windows(padded, *geometry), range(-rank, 0))
 
@@ -130,20 +130,22 @@ def _average_pool(rank: int) -> Callable[..., Value]:
     ) -> Value:
         """Take the mean of each window. The stride defaults to the kernel's size."""
         geometry = _geometry(x, rank, kernel_size, kernel_size if stride is None else stride, 1)
-        pairs = _pool_padding(x, padding, ceil_mode, *geometry)
-
-        def sums(terms: Value, widths: _Pairs) -> Value:
-            padded = pad(terms, [(0, 0), (0, 0), *widths])
-            return reduce.sum(windows(padded, *geometry), range(-rank, 0))
-
-        wide = wide_float(x)
+        pairs = pool_padding(x, padding, ceil_mode, *geometry)
         counted = [before * count_include_pad for before, _ in pairs]
         space = (size + 2 * each for size, each in zip(x.shape[2:], counted, strict=True))
         rest = [(a - each, b - each) for (a, b), each in zip(pairs, counted, strict=True)]
-        counts = sums(x.graph.ones((1, 1, *space), wide.dtype), rest)
-        return like_float(sums(wide, pairs) / counts, x)
+        wide = wide_float(x)
+        counts = window_sums(x.graph.ones((1, 1, *space), wide.dtype), rest, *geometry)
+        return like_float(window_sums(wide, pairs, *geometry) / counts, x)
 
     return layer
+
+
+def window_sums(x: Value, padding: _Pairs, *geometry: list[int]) -> Value:
+    """Sum the windows of x, with zeros as padding. `geometry` is taps, strides and dilations."""
+    return reduce.sum(
+        windows(pad(x, [(0, 0), (0, 0), *padding]), *geometry), range(-len(padding), 0)
+    )
 
 
 conv1d, conv2d, conv3d = map(_convolution, _SPACES)
@@ -203,7 +205,7 @@ def _padding(padding: Any, taps: list[int], strides: list[int], dilations: list[
     return [(total // 2, total - total // 2) for total in totals]
 
 
-def _pool_padding(
+def pool_padding(
     x: Value,
     padding: Any,
     ceil_mode: bool,
@@ -211,6 +213,7 @@ def _pool_padding(
     strides: list[int],
     dilations: list[int],
 ) -> _Pairs:
+    """Return the padding before and after each spatial axis that gives a pool's windows."""
     pairs = []
     sizes = _each(padding, len(taps), "padding", 0)
     for size, each, k, s, d in zip(x.shape[2:], sizes, taps, strides, dilations, strict=True):

@@ -28,6 +28,25 @@ from graphc.ops.scan import scan
 from graphc.ops.slicing import concat, split, stack
 
 State = list[Value]  # the output, h, comes first
+Cell = Callable[[State, Value, Value], State]  # of the state, and the projections of x and of h
+# Of a layer's inputs and its suffix: the (inputs, units) weights of x and of h, and any biases.
+LayerWeights = Callable[[Value, str], Sequence[Value]]
+
+
+def elman_cell(nonlinearity: Callable[[Value], Value]) -> Cell:
+    return lambda state, from_x, from_h: [nonlinearity(from_x + from_h)]
+
+
+def gru_cell(state: State, from_x: Value, from_h: Value) -> State:
+    (xr, xz, xn), (hr, hz, hn) = split(from_x, 3, -1), split(from_h, 3, -1)
+    reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
+    return [(1 - update) * tanh(xn + reset * hn) + update * state[0]]
+
+
+def lstm_cell(state: State, from_x: Value, from_h: Value) -> State:
+    i, f, g, o = split(from_x + from_h, 4, -1)  # the input, forget, cell and output gates
+    c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
+    return [sigmoid(o) * tanh(c), c]
 
 
 @operation
@@ -47,12 +66,10 @@ def rnn(
     """Apply an Elman RNN, as PyTorch's, batch first. Return the outputs and each layer's last h."""
     if nonlinearity not in (functions := {"tanh": tanh, "relu": relu}):
         raise unknown("nonlinearity", nonlinearity, functions)
-
-    def cell(state: State, from_x: Value, from_h: Value) -> State:
-        return [functions[nonlinearity](from_x + from_h)]
-
-    options = hidden_size, num_layers, bias, dropout, bidirectional
-    outputs, (h,) = _Layers(cell, 1, layer_name(x, "rnn", name), *options).run(x, lengths, [h0])
+    weights = _params(layer_name(x, "rnn", name), 1, hidden_size, bias)
+    options = hidden_size, num_layers, dropout, bidirectional
+    stacked = RecurrentLayers(elman_cell(functions[nonlinearity]), weights, *options)
+    outputs, (h,) = stacked.run(x, lengths, [h0])
     return outputs, h
 
 
@@ -70,14 +87,9 @@ def gru(
     name: str | None = None,
 ) -> tuple[Value, Value]:
     """Apply a GRU, as PyTorch's, batch first. Return the outputs and each layer's last h."""
-
-    def cell(state: State, from_x: Value, from_h: Value) -> State:
-        (xr, xz, xn), (hr, hz, hn) = split(from_x, 3, -1), split(from_h, 3, -1)
-        reset, update = sigmoid(xr + hr), sigmoid(xz + hz)
-        return [(1 - update) * tanh(xn + reset * hn) + update * state[0]]
-
-    options = hidden_size, num_layers, bias, dropout, bidirectional
-    outputs, (h,) = _Layers(cell, 3, layer_name(x, "gru", name), *options).run(x, lengths, [h0])
+    weights = _params(layer_name(x, "gru", name), 3, hidden_size, bias)
+    stacked = RecurrentLayers(gru_cell, weights, hidden_size, num_layers, dropout, bidirectional)
+    outputs, (h,) = stacked.run(x, lengths, [h0])
     return outputs, h
 
 
@@ -101,14 +113,8 @@ def lstm(
     >>> [each.shape for each in graphc.compile([outputs, h], on="cpu")(x=np.ones((2, 5, 4)))]
     [(2, 5, 8), (1, 2, 8)]
     """
-
-    def cell(state: State, from_x: Value, from_h: Value) -> State:
-        i, f, g, o = split(from_x + from_h, 4, -1)  # the input, forget, cell and output gates
-        c = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
-        return [sigmoid(o) * tanh(c), c]
-
-    options = hidden_size, num_layers, bias, dropout, bidirectional
-    stacked = _Layers(cell, 4, layer_name(x, "lstm", name), *options)
+    weights = _params(layer_name(x, "lstm", name), 4, hidden_size, bias)
+    stacked = RecurrentLayers(lstm_cell, weights, hidden_size, num_layers, dropout, bidirectional)
     outputs, (h, c) = stacked.run(x, lengths, [h0, c0])
     return outputs, (h, c)
 
@@ -160,14 +166,26 @@ def reservoir(
     return swapaxes(outputs, 0, 1), last
 
 
+def _params(name: str, gates: int, hidden_size: int, bias: bool) -> LayerWeights:
+    """Make layers' params with PyTorch's names and inits, but (inputs, units) weights."""
+
+    def weights(xs: Value, suffix: str) -> list[Value]:
+        def param(key: str, *rows: Any) -> Value:
+            init = initializers.uniform(-(hidden_size**-0.5), hidden_size**-0.5)
+            return layer_param(xs, f"{name}.{key}_{suffix}", (*rows, gates * hidden_size), init)
+
+        matrices = [param("weight_ih", xs.shape[2]), param("weight_hh", hidden_size)]
+        return [*matrices, param("bias_ih"), param("bias_hh")] if bias else matrices
+
+    return weights
+
+
 @dataclass(frozen=True)
-class _Layers:
-    cell: Callable[[State, Value, Value], State]
-    gates: int
-    name: str
+class RecurrentLayers:
+    cell: Cell
+    weights: LayerWeights
     hidden_size: int
     num_layers: int
-    bias: bool
     dropout: float
     bidirectional: bool
 
@@ -194,18 +212,10 @@ class _Layers:
         return swapaxes(xs, 0, 1), [stack(each) for each in zip(*lasts, strict=True)]
 
     def _step(self, xs: Value, suffix: str) -> Callable[[State, Value], State]:
-        """Make a layer's step: PyTorch's param names and inits, but (inputs, units) weights."""
-        units, bound = self.gates * self.hidden_size, self.hidden_size**-0.5
-
-        def param(key: str, *rows: Any) -> Value:
-            init = initializers.uniform(-bound, bound)
-            return layer_param(xs, f"{self.name}.{key}_{suffix}", (*rows, units), init)
-
-        weights = param("weight_ih", xs.shape[2]), param("weight_hh", self.hidden_size)
-        biases = (param("bias_ih"), param("bias_hh")) if self.bias else ()
+        of_x, of_h, *biases = self.weights(xs, suffix)
 
         def step(state: State, x: Value) -> State:
-            projections = x @ weights[0], state[0] @ weights[1]
+            projections = x @ of_x, state[0] @ of_h
             shifted = [y + b for y, b in zip(projections, biases, strict=False)]
             return self.cell(state, *(shifted or projections))
 

@@ -2,6 +2,7 @@
 
 # These fill the vocabulary, in which the operators and methods of `core` find their functions.
 from graphc.ops import (  # noqa: F401
+    branching,
     collective,
     creation,
     einsum,
@@ -13,6 +14,7 @@ from graphc.ops import (  # noqa: F401
     movement,
     params,
     passing,
+    printing,
     random,
     reduce,
     running,

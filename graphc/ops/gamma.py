@@ -25,7 +25,7 @@ def _reference(x: np.ndarray) -> Any:
     return np.where(np.isinf(x), np.inf, finite)
 
 
-def _digamma(x: Value) -> Value:
+def digamma(x: Value) -> Value:
     """Return ψ(x), as a composition, so that it has derivatives of every order itself."""
     wide = wide_float(x)
     is_negative = wide < 0
@@ -42,5 +42,5 @@ def _digamma(x: Value) -> Value:
     return like_float(where(is_negative, psi - math.pi / tan(math.pi * fraction), psi), x)
 
 
-lgamma = unary("lgamma", _reference, Domain.FLOATS, lambda g, y, x: g * _digamma(x), cost=COSTLY)
+lgamma = unary("lgamma", _reference, Domain.FLOATS, lambda g, y, x: g * digamma(x), cost=COSTLY)
 lgamma.__doc__ = "The logarithm of the gamma function's magnitude."

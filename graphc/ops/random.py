@@ -47,6 +47,7 @@ class Uniform(Op):
 
     In a scan it draws several times in a call, and its second operand says which draw this is.
     Any further ones are the true sizes of the axes from 1 on, if some of those are padded.
+    With no `stream`, it has its first operand already.
     """
 
     name, kind, cost = "uniform", Kind.MAP, 30
@@ -200,6 +201,11 @@ def uniform(
     return unit if is_unit else unit * (high - low) + low
 
 
+def keyed_uniform(key: Value, turn: int, shape: Shape, dtype: DType) -> Value:
+    """Draw numbers in [0, 1) that depend only on `key`, of the type `STREAM`, and on `turn`."""
+    return key.graph.apply(Uniform(shape, dtype, "", True), key, key.graph.constant(turn, "int64"))
+
+
 @operation
 def normal(
     graph: Builder,
@@ -213,11 +219,14 @@ def normal(
     """Normally distributed numbers, fresh on every call."""
     dtype = dtypes.as_dtype(dtype)
     pairs = uniform(graph, (*as_shape(shape), 2), dtype=dtypes.widened(dtype), name=name)
-    # Box and Muller's transform. 1 - u is never zero.
-    radius = elementwise.sqrt(-2 * elementwise.log(1 - pairs[..., 0]))
-    standard = radius * elementwise.cos(2 * np.pi * pairs[..., 1])
-    scaled: Value = standard * std + mean
+    scaled: Value = box_muller(pairs) * std + mean
     return scaled.astype(dtype)
+
+
+def box_muller(pairs: Value) -> Value:
+    """Turn the pairs of uniform numbers on the last axis into standard normal ones."""
+    radius = elementwise.sqrt(-2 * elementwise.log(1 - pairs[..., 0]))  # 1 - u is never zero
+    return radius * elementwise.cos(2 * np.pi * pairs[..., 1])
 
 
 @operation

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from graphc.ir import dims, dtypes
 from graphc.ir.types import as_axis, as_count, with_axis
 from graphc.ops import promotion, slicing
 from graphc.ops.core import Value
-from graphc.ops.creation import ones_like
+from graphc.ops.creation import full_like
 from graphc.ops.movement import broadcast_to
 from graphc.ops.operation import Operand, operation
 from graphc.ops.reduce import accumulated
@@ -22,19 +25,20 @@ def cumulative_prod(
 
     They are multiplied as a tree, so the product of any run of neighbours must not overflow.
     """
-    return accumulated(_products, 1, x, axis, dtype, include_initial)
+    products = functools.partial(prefix_scan, operator.mul, 1)
+    return accumulated(products, 1, x, axis, dtype, include_initial)
 
 
-def _products(x: Value, axis: int) -> Value:
-    """Hillis and Steele's scan: each round doubles the run that an element is the product of.
+def prefix_scan(join: Callable[[Value, Value], Value], identity: Any, x: Value, axis: int) -> Value:
+    """Hillis and Steele's scan: each round doubles the run that an element has joined.
 
-    Nothing divides, so gradients are right at zeros. A round beyond the end of a named axis
-    multiplies by ones, and is simplified away.
+    Nothing is undone, so a product's gradients are right at zeros. A round beyond the end of a
+    named axis joins only the identity, and is simplified away.
     """
     extent = x.shape[axis]
     for shift in (1 << power for power in range(dims.most_bits(extent - 1))):
         earlier = slicing.narrow(x, axis, 0, dims.positive_part(extent - shift))
-        x = x * slicing.overlay(ones_like(x), earlier, axis, shift)
+        x = join(x, slicing.overlay(full_like(x, identity), earlier, axis, shift))
     return x
 
 

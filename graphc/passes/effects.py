@@ -31,11 +31,13 @@ def attach_streams(computation: Computation) -> Computation:
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         if not isinstance(op, Uniform):
             return _compared_as_integers(op, *operands) if op.name in _THRESHOLDS else None
-        stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
-        advanced[op.stream] = stream + graph.arange(2) * run_time_size(graph, op.draws)
+        if op.stream:
+            stream = graph.apply(State(op.stream, STREAM.shape, STREAM.dtype))
+            advanced[op.stream] = stream + graph.arange(2) * run_time_size(graph, op.draws)
+            operands = [stream, *operands]
         draws = op.draws if isinstance(op.draws, int) else 1
         # Without its stream's name, so that layers share kernels.
-        return graph.apply(replace(op, stream="", draws=draws), stream, *operands)
+        return graph.apply(replace(op, stream="", draws=draws), *operands)
 
     if not computation.has(Uniform):
         return computation
@@ -67,6 +69,8 @@ class _Move(NamedTuple):
     offset: Value
 
     def applied_to(self, x: Value) -> Value:
+        if isinstance(self.decay, float) and self.decay == 0:
+            return self.offset  # exact, also for integers and where x is not finite
         moved: Value = self.decay * x + self.offset
         return moved
 
@@ -82,7 +86,7 @@ def attach_averages(computation: Computation) -> Computation:
             return None
         x, average, observed, *is_taken = operands
         decay: Any = 1 - op.momentum
-        offset = op.momentum * observed
+        offset = observed if op.momentum == 1 else op.momentum * observed
         for flag in is_taken:
             decay, offset = (
                 where(flag, graph.full((), decay, average.dtype), 1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -11,10 +11,15 @@ import numpy as np
 from graphc.ir.sharding import Split
 from graphc.ir.types import with_axis
 from graphc.runtime.array import Array, Spread, buffers_for, joined
-from graphc.runtime.context import Buffer
+from graphc.runtime.context import Buffer, Context
 
 Extents: TypeAlias = Mapping[int, int]  # the new extent of some axes
+_Allocator: TypeAlias = Callable[[Context, int], Buffer]
 _FILLER = 0xFF  # NaN in every float, so that padding which reached a result would show
+
+
+def _from_pool(context: Context, nbytes: int) -> Buffer:
+    return context.allocate(nbytes)
 
 
 def padded_buffers(data: Array | np.ndarray, extents: Extents, spread: Spread) -> list[Buffer]:
@@ -36,13 +41,13 @@ def padded_buffers(data: Array | np.ndarray, extents: Extents, spread: Spread) -
     return buffers
 
 
-def trimmed(result: Array, extents: Extents) -> Array:
+def trimmed(result: Array, extents: Extents, allocate: _Allocator = _from_pool) -> Array:
     """Return the front of an array along some axes. That of the first axis alone is a view."""
     if (split := result.spread.split) is None or split.axis not in extents:
-        return joined([_resized(shard, extents) for shard in result.shards], split)
+        return joined([_resized(shard, extents, allocate) for shard in result.shards], split)
     sizes = tuple(len(range(extents[split.axis])[x.start : x.stop]) for x in split.ranges)
     pairs = zip(result.shards, sizes, strict=True)
-    shards = [_resized(shard, {**extents, split.axis: size}) for shard, size in pairs]
+    shards = [_resized(shard, {**extents, split.axis: size}, allocate) for shard, size in pairs]
     return joined(shards, Split(split.axis, sizes))
 
 
@@ -52,7 +57,7 @@ def _padded_on_host(data: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return whole.reshape(shape)
 
 
-def _resized(x: Array, extents: Extents) -> Array:
+def _resized(x: Array, extents: Extents, allocate: _Allocator = _from_pool) -> Array:
     """Cut or pad an array on one context, with one strided copy for each axis."""
     buffer, shape, context, event = x.buffer, x.shape, x.context, x.event
     for axis, extent in extents.items():
@@ -61,7 +66,7 @@ def _resized(x: Array, extents: Extents) -> Array:
         if nbytes in (0, buffer.nbytes) or (rows == 1 and nbytes < buffer.nbytes):
             buffer = buffer.view(0, nbytes)
             continue
-        source, buffer = buffer, context.allocate(nbytes)
+        source, buffer = buffer, allocate(context, nbytes)
         if rows == 1:
             context.copy(buffer.view(0, source.nbytes), source)
         elif source.nbytes:

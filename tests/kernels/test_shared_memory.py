@@ -13,7 +13,9 @@ from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tall import TallConfig
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig
 from graphc.kernels.reduce.config import ReduceConfig
-from graphc.kernels.sort.family import SortConfig
+from graphc.kernels.sort.merge import MergeConfig
+from graphc.kernels.sort.radix import RadixConfig
+from graphc.kernels.sort.tiles import TileConfig
 from tests.helpers import evaluate, normal
 from tests.kernels.forcing import forcing
 
@@ -41,7 +43,9 @@ CASES = {
     "wgmma attention": (AttentionConfig, None, attention, (1, 1, 64, 64), "float16"),
     "thread group": (ReduceConfig, None, graphc.softmax, (2, 1024), "float64"),
     "cluster group": (ReduceConfig, None, graphc.softmax, (2, 32768), "float32"),
-    "sort": (SortConfig, None, scatter, (4096, 8), "float32"),
+    "merge sort": (MergeConfig, None, scatter, (4096, 8), "float32"),
+    "tile sort": (TileConfig, None, graphc.sort, (2, 4096), "float32"),
+    "radix sort": (RadixConfig, None, graphc.sort, (1, 1 << 20), "float32"),
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from tests.helpers import assert_close, evaluate, integers, normal, to_numpy
+from tests.helpers import assert_close, integers, normal, to_numpy
 
 IMAGES = 3 * normal(7, 2, 8, 8, dtype="float64") + 5
 
@@ -30,14 +30,6 @@ def test_a_shared_batch_norm_moves_its_statistics_twice():
     ys = [nn.batch_norm(x + shift, momentum=0.5, name="norm") for shift in (8, 4)]
     graphc.compile(ys, training=True, on="cpu")(x=np.zeros((4, 1)))
     assert float(g.params["norm.running_mean"]) == 4
-
-
-def test_batch_norm_cannot_train_inside_a_scan():
-    def apply(x):
-        return graphc.scan(lambda h, _: (nn.batch_norm(h), None), x, length=2)[0]
-
-    with pytest.raises(graphc.Error, match="inside a scan's step"):
-        evaluate(apply, normal(4, 3), training=True)
 
 
 def convnet(on="cpu", dtype="float64", recomputes=False, shards=False, **options):

@@ -10,7 +10,7 @@ import graphc
 from graphc import nn, optim
 from graphc.artifact import FORMAT, Artifact, Replay, _checksum
 from graphc.ir.state import FAULT_FLAG
-from graphc.model.call import LoadedPlan, ScratchPool
+from graphc.model.call import CallMemory, LoadedPlan
 from tests.helpers import normal, run_python
 from tests.schedule.ways import running_loops
 
@@ -127,7 +127,7 @@ def test_an_artifact_updates_a_graph_and_reports_its_faults():
     (program, inputs), (twin, _) = training_step(), training_step()
     artifact, store = Artifact.from_data(*stored(twin, inputs)), twin.graph.store
     assert FAULT_FLAG in artifact.updated
-    loaded, scratch = LoadedPlan(artifact, twin.contexts, store, twin.plan), ScratchPool()
+    loaded, scratch = LoadedPlan(artifact, twin.contexts, store, twin.plan), CallMemory()
     for _ in range(2):
         with store.lock:
             _, y = loaded.run(inputs, scratch)

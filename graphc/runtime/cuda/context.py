@@ -228,6 +228,16 @@ class CudaContext(Context):
         self._issue(lambda: work(self._streams[stream].handle))
 
     @property
+    def main_stream(self) -> int:
+        """The handle of the stream on which every call begins and ends."""
+        return int(self._streams[MAIN_STREAM].handle)
+
+    def flush(self) -> None:
+        """Wait until the driver has been handed all the work so far."""
+        if self._worker.is_busy:
+            self._worker.mark().wait()
+
+    @property
     def current(self) -> driver.Current:
         return self._current
 

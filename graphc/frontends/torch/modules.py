@@ -1,0 +1,187 @@
+"""`from_torch`: a module's two modes, as the branches of one graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from graphc.errors import Error
+from graphc.frontends.torch import naming
+from graphc.frontends.torch.exporting import exported
+from graphc.frontends.torch.interpreter import Interpreter
+from graphc.frontends.torch.report import Refusal, listing
+from graphc.frontends.torch.stages import is_assertion, is_number
+from graphc.frontends.torch.state import check_module, declare_state
+from graphc.frontends.torch.symbols import Symbols
+from graphc.frontends.torch.table import Door
+from graphc.frontends.torch.tensors import as_dtype, check_plain, to_numpy, traced
+from graphc.ir import dtypes
+from graphc.ir.dims import Dim
+from graphc.model.graph import Graph
+from graphc.ops.cautions import Caution
+from graphc.ops.core import Value
+from graphc.ops.creation import is_training
+from graphc.ops.passing import stop_gradient, where
+from graphc.ops.random import uniform
+from graphc.ops.tracking import track
+
+
+def imported(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> Graph:
+    check_module(module)
+    if not isinstance(args, list | tuple):
+        raise Error(
+            f"args must be a tuple of forward's arguments, such as (x,), not {type(args).__name__}"
+        )
+    export = functools.partial(exported, module, args, kwargs, dynamic_shapes)
+    try:
+        programs = {False: export(False)}
+    except Exception as error:  # the module's own code runs, and may raise anything
+        raise Error(f"PyTorch cannot export {type(module).__name__}: {error}") from error
+    caution = None
+    try:
+        if _text(in_training := export(True)) != _text(programs[False]):
+            programs[True] = in_training
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        caution = Caution(
+            True,
+            f"this runs as in evaluation, since exporting for training fails: {cause}",
+        )
+    importer = _Importer(module, list(naming.arguments_of(module, args, kwargs, dynamic_shapes)))
+    importer.build(programs)
+    for result in importer.graph.outputs.values() if caution else ():
+        importer.graph.cautions.add(caution, result.node)
+    return importer.graph
+
+
+def _text(program: ExportedProgram) -> tuple[Any, ...]:
+    constants = [
+        to_numpy(x).tobytes() for x in program.constants.values() if isinstance(x, torch.Tensor)
+    ]
+    return program.graph_module.code, program.call_spec.out_spec, constants
+
+
+class _Importer:
+    def __init__(
+        self, module: torch.nn.Module, arguments: Sequence[naming.ForwardArgument]
+    ) -> None:
+        self.graph, self._module, self._arguments = Graph(), module, arguments
+        self._state_names = declare_state(self.graph, module)
+        self._refusals: list[Refusal] = []
+
+    def build(self, programs: Mapping[bool, ExportedProgram]) -> None:
+        """Translate each mode's program. A lone one serves both."""
+        graph = self.graph
+        self._mutated = {
+            spec.target for x in programs.values() for spec in x.graph_signature.output_specs
+        }
+        if len(programs) == 1:
+            graph.outputs = self._results(programs[False], None)
+        else:
+            training = is_training(graph)
+            off, on = (
+                self._results(programs[False], ~training),
+                self._results(programs[True], training),
+            )
+            graph.outputs = on | off
+            for name in on.keys() & off.keys():
+                if on[name].type == off[name].type:
+                    graph.outputs[name] = where(training, on[name], off[name])
+        if self._refusals:
+            refusals = listing(dict.fromkeys(self._refusals))
+            raise Error(f"graphc cannot run these ops of {type(self._module).__name__}:{refusals}")
+
+    def _results(self, program: ExportedProgram, is_active: Value | None) -> dict[str, Value]:
+        graph, signature = self.graph, program.graph_signature
+        placeholders = list(
+            zip(signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+        )
+        given = [node for spec, node in placeholders if spec.kind is InputKind.USER_INPUT]
+        arguments = dict(zip(given, self._arguments, strict=True))
+        door = Door(lambda shape, dtype: uniform(graph, shape, dtype=dtype), True)
+        interpreter = Interpreter(graph, Symbols(graph, _named_sizes(arguments)), door)
+        for spec, node in placeholders:
+            if node in arguments and isinstance(traced(node), torch.Tensor):
+                value = self._input(arguments[node].name, traced(node), interpreter.symbols)
+            elif node.users and spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN):
+                value = self._stored(spec, program)
+            else:
+                continue
+            # Through this choice, the gradient of the mode that is off is known to be zero.
+            is_gated = is_active is not None and value.dtype in dtypes.FLOATS
+            interpreter.values[node] = (
+                where(is_active, value, stop_gradient(value)) if is_gated else value
+            )
+        for node in program.graph.nodes:
+            is_op = node.op == "call_function" and not (is_number(node) or is_assertion(node))
+            if is_op and (refusal := interpreter.refusal(node)):
+                self._refusals.append(refusal)
+        return {} if self._refusals else self._outputs(program, interpreter)
+
+    def _outputs(self, program: ExportedProgram, interpreter: Interpreter) -> dict[str, Value]:
+        """Name the results. A program that computes one also gives the buffers their new values."""
+        results, updates = [], []
+        nodes = program.graph.output_node().args[0]
+        for spec, node in zip(program.graph_signature.output_specs, nodes, strict=True):
+            value = interpreter.value_of(node) if isinstance(node, fx.Node) else node
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(value)
+            elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
+                updates.append((self._param(spec.target), stop_gradient(value)))
+        outputs = {}
+        for name, result in zip(
+            naming.result_names(program.call_spec.out_spec), results, strict=True
+        ):
+            if isinstance(result, Value | Dim | int | float):
+                outputs[name] = result if isinstance(result, Value) else self.graph.constant(result)
+                for buffer, new in updates:
+                    outputs[name] = track(outputs[name], buffer, new.astype(buffer.dtype), 1)
+        return outputs
+
+    def _input(self, name: str, tensor: torch.Tensor, symbols: Symbols) -> Value:
+        check_plain(tensor)
+        if name not in self.graph.inputs:
+            self.graph.input(name, symbols.shape(tensor), as_dtype(tensor.dtype))
+        return self.graph.inputs[name]
+
+    def _stored(self, spec: InputSpec, program: ExportedProgram) -> Value:
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            return self.graph.constant(to_numpy(program.constants[spec.target]))
+        if spec.kind not in (InputKind.PARAMETER, InputKind.BUFFER):
+            raise Error(
+                f"graphc cannot take {spec.target or spec.arg.name!r}, which is not a tensor"
+            )
+        tensor = self._tensor(spec.target)
+        if id(tensor) in self._state_names or spec.target in self._mutated:
+            return self._param(spec.target)
+        return self.graph.constant(to_numpy(tensor))
+
+    def _param(self, target: str) -> Value:
+        """A buffer outside the `state_dict` is a param only if it changes, and is never saved."""
+        if id(tensor := self._tensor(target)) not in self._state_names:
+            self.graph.param(target, to_numpy(tensor), trainable=False, persistent=False)
+            self._state_names[id(tensor)] = target
+        return self.graph.states[self._state_names[id(tensor)]]
+
+    def _tensor(self, target: str) -> torch.Tensor:
+        return functools.reduce(getattr, target.split("."), self._module)
+
+
+def _named_sizes(arguments: Mapping[fx.Node, naming.ForwardArgument]) -> dict[Any, Dim]:
+    """Name each symbol as the user has. Otherwise the first on an axis 0 is `batch`."""
+    names: dict[Any, str] = {}
+    for node, argument in arguments.items():
+        for axis, size in enumerate(getattr(traced(node), "shape", ())):
+            for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
+                is_batch = axis == 0 and "batch" not in names.values()
+                own = "batch" if is_batch else f"{argument.name}_{axis}"
+                names.setdefault(symbol, argument.size_names.get(axis, own))
+    return {symbol: Dim.named(name) for symbol, name in names.items()}
