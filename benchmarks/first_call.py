@@ -19,7 +19,7 @@ from benchmarks import models
 from benchmarks.measure import GPU, Comparison
 from benchmarks.turns import take_turn
 
-_CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+CACHES = ("GRAPHC_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
 def first_call(model: str, is_warm: bool = False) -> Comparison:
@@ -31,7 +31,7 @@ def first_call(model: str, is_warm: bool = False) -> Comparison:
 def in_fresh_process(module: str, argument: str, is_warm: bool = False) -> float:
     """Return the seconds that a module prints. Caches are empty, or as one such run left them."""
     with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {name: os.path.join(empty, name) for name in _CACHES}
+        environment = os.environ | {name: os.path.join(empty, name) for name in CACHES}
         command = [sys.executable, "-m", module, argument]
         outputs = [subprocess.check_output(command, env=environment) for _ in range(1 + is_warm)]
     return float(outputs[-1].split()[-1])

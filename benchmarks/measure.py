@@ -27,6 +27,7 @@ class Comparison:
     peers: dict[str, float]
     peak_bytes: int | None = None
     peer_peak_bytes: int | None = None
+    first_calls: tuple[float, float] | None = None  # with empty caches: ours, and the peer's
 
     @property
     def fastest_peer(self) -> str:

@@ -84,6 +84,40 @@ class Bert(Network):
 
 
 @dataclass(frozen=True)
+class Vit(Network):
+    """A vision transformer that classifies the mean of its patches."""
+
+    batch: int = 64
+    patches: int = 196
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+
+    def data(self) -> Data:
+        pixels, places = (
+            normal(self.batch, self.patches, 768),
+            np.arange(self.patches, dtype="int32"),
+        )
+        return {"pixels": pixels, "places": places, "labels": integers(1000, self.batch)}
+
+    def loss(self, m: Any, pixels: Any, places: Any, labels: Any) -> Any:
+        width = self.width
+        x = m.dense(pixels, width, "patch") + m.embedding(places, self.patches, width)
+        for n in range(self.layers):
+            packed = m.dense(m.layer_norm(x, f"attention_norm{n}"), 3 * width, f"qkv{n}")
+            heads = m.permute(packed.reshape(*x.shape[:2], 3, self.heads, -1), (2, 0, 3, 1, 4))
+            x = x + m.dense(
+                m.permute(m.attention(*heads), (0, 2, 1, 3)).reshape(x.shape), width, f"out{n}"
+            )
+            h = m.gelu(m.dense(m.layer_norm(x, f"mlp_norm{n}"), 4 * width, f"up{n}"))
+            x = x + m.dense(h, width, f"down{n}")
+        return m.cross_entropy(m.dense(m.layer_norm(x, "last_norm").mean(1), 1000, "head"), labels)
+
+    def __str__(self) -> str:
+        return f"batch {self.batch}, {self.patches} patches"
+
+
+@dataclass(frozen=True)
 class Llama(Network):
     """A decoder with rotary embeddings, grouped-query attention and a gated MLP."""
 

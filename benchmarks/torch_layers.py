@@ -27,6 +27,12 @@ class TorchLayers:
                 x = x.T.contiguous()
             self.params[name] = x.requires_grad_(is_trained and ".running_" not in name)
 
+    @classmethod
+    def of(cls, params: dict[str, Tensor]) -> TorchLayers:
+        layers = cls(graphc.Graph(), "cpu")
+        layers.params = params
+        return layers
+
     def dense(self, x: Tensor, units: int, name: str, bias: bool = True) -> Tensor:
         return functional.linear(x, *self._affine(name))
 

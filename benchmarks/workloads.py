@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from benchmarks.networks import Bert, GraphSage, Llama, Network, ResNet, UNet
+from benchmarks.networks import Bert, GraphSage, Llama, Network, ResNet, UNet, Vit
 
 Case = tuple[Any, ...]
 
@@ -103,5 +103,16 @@ WORKLOADS = {
     ),
     "top_k": Workload("sorting.sorting", [(1, 128_256, 50), (64, 128_256, 50)], [(16_384, 64, 2)]),
     "per_example": Workload("per_example.per_example", [(128,)], [(500,)]),
+    "torch_bert": Workload("backend.compared", [("bert", 32, 512)], [("bert", 50, 333)]),
+    "torch_llama": Workload("backend.compared", [("llama", 8, 1024)], [("llama", 5, 777)]),
+    "torch_resnet50": Workload(
+        "backend.compared", [("resnet50", 128, 224)], [("resnet50", 100, 160)]
+    ),
+    "torch_vit": Workload("backend.compared", [("vit", 64, 224)], [("vit", 50, 160)]),
+    "from_torch": Workload(
+        "converted.converted",
+        [(Bert(), True), (Llama(), True), (ResNet(), True), (Vit(), False)],
+        [],
+    ),
     "call_overhead": Workload("overhead.call_overhead", [(1024,)], []),
 }

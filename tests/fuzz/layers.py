@@ -128,10 +128,13 @@ def written_out(w):
     # docs/numerics.md says what becomes of extreme values, and of NaN under dropout.
     drops = w.chance(25) and not w.depth
     shapes = [(batch, 2, time, size) for time in (queries, keys)]
-    q, k = (w.leaf(shape, dtype, "normal") if drops else w.like(shape, dtype) for shape in shapes)
+    scales_first = w.chance(33)
+    is_tame = drops or scales_first
+    q, k = (w.leaf(shape, dtype, "normal") if is_tame else w.like(shape, dtype) for shape in shapes)
     v = w.leaf(k.shape, dtype, "normal")
     shape = w.one_of((queries, keys), (batch, 1, 1, keys), (1, 2, queries, keys))
-    scores = w.one_of(f"{q} @ {k}.mT / 4", f"({q} * 0.5) @ ({k}.mT * 0.5)", f"{q} @ {k}.mT")
+    scores = w.one_of(f"{q} @ {k}.mT / 4", f"{q} @ {k}.mT")
+    scores = f"({q} * 0.5) @ ({k}.mT * 0.5)" if scales_first else scores
     hidden = w.one_of("-float('inf')", -1e4)
     scores = w.one_of(
         lambda: scores,

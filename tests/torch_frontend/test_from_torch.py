@@ -159,7 +159,7 @@ def lookup(self, x):
 def test_errors_and_profiles_name_the_users_line():
     g = graphc.from_torch(Wrapped(lookup, table=nn.Embedding(4, 2)), (torch.tensor([0]),))
     program, line = graphc.compile(g.outputs, on="cpu"), lookup.__code__.co_firstlineno + 1
-    assert f"test_from_torch.py:{line}" in program.plan().kernels[0].source
+    assert f"test_from_torch.py:{line}" in repr(graphc.profile(program, x=[3]))
     with pytest.raises(
         graphc.Error, match=f"test_from_torch.py:{line}: node 'table'.*out of range"
     ):

@@ -34,6 +34,7 @@ def history(model, run, inputs):
 
 @everywhere
 @pytest.mark.parametrize("name", NAMES)
+@torch._dynamo.config.patch(allow_rnn=True)
 def test_through_the_backend(name, on):
     model, inputs = model_and_inputs(name, place_of(on))
     twin = copy.deepcopy(model)

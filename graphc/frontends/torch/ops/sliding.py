@@ -111,10 +111,12 @@ def _pools(rank: int) -> None:
     @translates(f"avg_pool{rank}d")
     def average_pool(x: Value, taps: Any, strides: Any, padding: Any, *rest: Any) -> Value:
         is_ceiled, counts_padding, divisor = rest
+        # A window may overhang by any amount, as in a global pool that is written with a huge one.
+        strides, axes = strides or taps, zip(x.shape[-rank:], _each(padding, rank), strict=True)
+        rooms = [size + 2 * each if isinstance(size, int) else math.inf for size, each in axes]
+        taps = list(map(min, _each(taps, rank), rooms))
         if divisor is None:
-            taps, strides, padding = (
-                _each(each, rank) for each in (taps, strides or taps, padding)
-            )
+            strides, padding = _each(strides, rank), _each(padding, rank)
             y = getattr(convolutions, f"avg_pool{rank}d")(
                 _batched(x, rank),
                 taps,
