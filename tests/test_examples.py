@@ -114,3 +114,10 @@ def test_diffusion(host, tmp_path):
 
 def test_cartpole(host):
     assert int(output_of(EXAMPLES / "cartpole.py").split()[-1]) >= 200
+
+
+def test_pytorch_model(host):
+    pytest.importorskip("torch")
+    lines = output_of(EXAMPLES / "pytorch_model.py").splitlines()
+    first, second = (float(line.split()[-1]) for line in lines)
+    assert 0.8 <= first < second

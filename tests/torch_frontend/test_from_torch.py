@@ -112,6 +112,7 @@ def test_a_layer_that_is_kept_in_evaluation_mode_stays_so():
     assert not g.params["1.running_mean"].any() and not model[1].training
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_no_grad_and_detach_stop_gradients():
     def forward(self, x):
         with torch.no_grad():
@@ -152,13 +153,18 @@ def test_attention_stays_fused():
     assert sum("attention" in source for source in sources) >= 2
 
 
-def lookup(self, x):
-    return self.table(x)
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(4, 2)
+
+    def forward(self, x):
+        return self.table(x)
 
 
 def test_errors_and_profiles_name_the_users_line():
-    g = graphc.from_torch(Wrapped(lookup, table=nn.Embedding(4, 2)), (torch.tensor([0]),))
-    program, line = graphc.compile(g.outputs, on="cpu"), lookup.__code__.co_firstlineno + 1
+    g = graphc.from_torch(Lookup(), (torch.tensor([0]),))
+    program, line = graphc.compile(g.outputs, on="cpu"), Lookup.forward.__code__.co_firstlineno + 1
     assert f"test_from_torch.py:{line}" in repr(graphc.profile(program, x=[3]))
     with pytest.raises(
         graphc.Error, match=f"test_from_torch.py:{line}: node 'table'.*out of range"
@@ -176,6 +182,16 @@ def test_a_module_that_exports_only_for_evaluation_warns_when_trained():
     g = graphc.from_torch(normalized(), (torch.ones(1, 4),))
     with pytest.warns(UserWarning, match="runs as in evaluation.*more than 1 value"):
         training_step(g)
+
+
+def test_a_custom_backward_is_not_lost_in_silence():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+        backward = staticmethod(lambda _, grad: -grad)
+
+    model = Wrapped(lambda self, x: Reversed.apply(self.layer(x)), layer=nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="`backward` is not exported"):
+        training_step(graphc.from_torch(model, (torch.ones(2),)))
 
 
 @pytest.mark.parametrize(

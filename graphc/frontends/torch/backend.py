@@ -45,7 +45,7 @@ def backend(
         decompositions=decompositions.for_backend(),
         keep_inference_input_mutations=True,
     )
-    with tracing_our_attention():
+    with tracing_our_attention(), decompositions.without_onednn():
         return trace(module, example_inputs)
 
 

@@ -45,7 +45,7 @@ class HostLender(CallMemory):
 
     def _buffer(self, tensor: torch.Tensor, nbytes: int) -> Buffer:
         address = tensor.data_ptr()
-        host = np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
+        host = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
         return Buffer(self.context, address, nbytes, tensor, host)
 
 

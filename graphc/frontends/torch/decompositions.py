@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from graphc.frontends.torch import ops  # noqa: F401 (which fills the table)
+from graphc.frontends.torch.ops.losses import MEAN
 from graphc.frontends.torch.table import translation_of
 
 Decompositions = dict[Any, Callable[..., Any]]
 
+_aten = torch.ops.aten
 # Beyond the core set. PyTorch has more, but some mutate tensors, or end in ops that we lack too.
 _FURTHER = """_batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _euclidean_dist _native_batch_norm_legit _upsample_nearest_exact1d _upsample_nearest_exact2d
@@ -25,10 +28,13 @@ _FURTHER = """_batch_norm_no_update _batch_norm_with_update _batch_norm_with_upd
     diagonal_copy expand_copy narrow_copy split_with_sizes_copy squeeze_copy t_copy transpose_copy
     unbind_copy unfold_copy unsqueeze_copy view_copy col2im im2col""".split()
 
+# PyTorch saves the results of these for the backward graph, but computes their pieces again.
+_RECOMPUTED = "_log_softmax _log_softmax_backward_data detach silu t transpose".split()
+
 
 @functools.cache
 def _further() -> Decompositions:
-    found = get_decompositions([getattr(torch.ops.aten, name) for name in _FURTHER])
+    found = get_decompositions([getattr(_aten, name) for name in _FURTHER])
     return _lacking(found)
 
 
@@ -36,13 +42,31 @@ def _lacking(table: Decompositions) -> Decompositions:
     return {op: function for op, function in table.items() if translation_of(op) is None}
 
 
+def _nll_loss_backward(
+    grad: Any, log_p: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any
+) -> Any:
+    """A select that takes only its shape from `log_p`, which therefore need not be saved."""
+    if log_p.ndim != 2:
+        return NotImplemented
+    is_kept = target != ignored
+    slope = -(grad / total if reduction == MEAN else grad)
+    slope = slope if weight is None else slope * weight[torch.where(is_kept, target, 0).long()]
+    is_class = torch.arange(log_p.shape[1], device=target.device) == target[:, None]
+    return torch.where(is_class & is_kept[:, None], slope[..., None], 0)
+
+
 @functools.cache
 def for_backend() -> Decompositions:
-    # In pieces, a log-softmax is computed again for its gradient, and its result is never stored.
-    in_pieces = get_decompositions([torch.ops.aten._log_softmax])
+    in_pieces = get_decompositions([getattr(_aten, name) for name in _RECOMPUTED])
+    in_pieces[_aten.nll_loss_backward.default] = _nll_loss_backward
     return _lacking(dict(core_aten_decompositions())) | _further() | in_pieces
 
 
 @functools.cache
 def for_export() -> Decompositions:
     return _lacking(torch.export.default_decompositions().materialize()) | _further()
+
+
+def without_onednn() -> AbstractContextManager[Any]:
+    """Return a context in which PyTorch traces no op of oneDNN's, as it would for an LSTM."""
+    return torch.backends.mkldnn.flags(False, None, None, None)

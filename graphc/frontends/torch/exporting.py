@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -40,6 +40,21 @@ class _ImpossibleDraws(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
+class _CustomFunctions(TorchFunctionMode):  # type: ignore[misc]
+    """Notices an op inside a `torch.autograd.Function`, which alone turns off forward-mode AD."""
+
+    are_used = False
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.are_used |= not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+        return func(*args, **kwargs or {})
+
+
+class Export(NamedTuple):
+    program: ExportedProgram
+    lacks_gradients: bool  # of `torch.autograd.Function`s, of which only the forward is exported
+
+
 @contextmanager
 def _in_mode(module: torch.nn.Module, is_training: bool) -> Iterator[None]:
     """A module that is in that mode already stays as it is, with any layers that it has frozen."""
@@ -59,17 +74,22 @@ def exported(
     kwargs: Mapping[str, Any],
     dynamic_shapes: Any,
     is_training: bool,
-) -> ExportedProgram:
+) -> Export:
     # With gradients on, since the trace is to show where the module itself turns them off.
-    with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        decompositions.without_onednn(),
+    ):
         warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")
-        with _in_mode(module, is_training), _ImpossibleDraws():
+        with _in_mode(module, is_training), _ImpossibleDraws(), _CustomFunctions() as functions:
             program = torch.export.export(
                 module, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes, strict=False
             )
         _detach_no_grad_blocks(program.graph_module)
-        return program.run_decompositions(decompositions.for_export())
+        return Export(program.run_decompositions(decompositions.for_export()), functions.are_used)
 
 
 def _detach_no_grad_blocks(root: fx.GraphModule) -> None:

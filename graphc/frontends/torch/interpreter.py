@@ -71,6 +71,8 @@ class Interpreter:
             name = self.graph.next_name("stand_in")
             return self.graph.input(name, self.symbols.shape(x), as_dtype(x.dtype))
 
+        if "val" not in node.meta:
+            raise Error("PyTorch has not traced the type of an operand")
         if node not in self.values:
             self.values[node] = pytree.tree_map_only(torch.Tensor, like, traced(node))
 

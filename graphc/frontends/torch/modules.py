@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ from graphc.ops.passing import stop_gradient, where
 from graphc.ops.random import uniform
 from graphc.ops.tracking import track
 
+_LACKS_GRADIENTS = (
+    "the module uses a torch.autograd.Function, whose `backward` is not exported: its `forward` is"
+    ' differentiated instead. torch.compile(..., backend="graphc") does use the `backward`'
+)
+
 
 def imported(
     module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
@@ -42,23 +48,23 @@ def imported(
         )
     export = functools.partial(exported, module, args, kwargs, dynamic_shapes)
     try:
-        programs = {False: export(False)}
+        exports = {False: export(False)}
     except Exception as error:  # the module's own code runs, and may raise anything
         raise Error(f"PyTorch cannot export {type(module).__name__}: {error}") from error
-    caution = None
+    problems = []
     try:
-        if _text(in_training := export(True)) != _text(programs[False]):
-            programs[True] = in_training
+        exports[True] = export(True)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        caution = Caution(
-            True,
-            f"this runs as in evaluation, since exporting for training fails: {cause}",
-        )
+        problems.append(f"this runs as in evaluation, since exporting for training fails: {cause}")
+    problems += [_LACKS_GRADIENTS] * any(each.lacks_gradients for each in exports.values())
+    programs = {is_training: each.program for is_training, each in exports.items()}
+    if True in programs and _text(programs[True]) == _text(programs[False]):
+        del programs[True]
     importer = _Importer(module, list(naming.arguments_of(module, args, kwargs, dynamic_shapes)))
     importer.build(programs)
-    for result in importer.graph.outputs.values() if caution else ():
-        importer.graph.cautions.add(caution, result.node)
+    for problem, result in itertools.product(problems, importer.graph.outputs.values()):
+        importer.graph.cautions.add(Caution(True, problem), result.node)
     return importer.graph
 
 

@@ -20,7 +20,7 @@ from graphc.frontends.torch.report import Refusal
 from graphc.frontends.torch.symbols import SYMBOLIC, Symbols
 from graphc.frontends.torch.table import Door, name_of
 from graphc.frontends.torch.tensors import traced
-from graphc.ir.dims import Dim
+from graphc.ir.dims import Size
 from graphc.model.graph import Graph
 from graphc.ops.core import Builder, Value
 from graphc.ops.random import uniform
@@ -63,7 +63,7 @@ def is_view(node: fx.Node) -> bool:
 
 def declare(graph: Builder, sources: dict[sympy.Symbol, SymbolSource]) -> Symbols:
     """Give a graph an input for each symbol. That of a size is empty, and has it as an axis."""
-    known: dict[sympy.Symbol, Dim | Value] = {}
+    known: dict[sympy.Symbol, Size | Value] = {}
     for symbol, source in sources.items():
         if source.is_size:
             known[symbol] = graph.input(str(symbol), (str(symbol), 0), "bool").shape[0]
@@ -88,6 +88,8 @@ class Stages:
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 node.meta.setdefault("val", operator.attrgetter(node.target)(module))
+            elif node.op == "call_function" and "val" not in node.meta and node.users:
+                _trace_replayed_draw(node)
             if (place := self._place(node)) is not None:
                 self.places[node] = place
 
@@ -132,6 +134,16 @@ class Stages:
             self.refusals.append(refusal)
             return None
         return devices[0]
+
+
+def _trace_replayed_draw(node: fx.Node) -> None:
+    """Fill in the result of a draw that activation checkpointing replays, or of a part of it."""
+    if node.target is operator.getitem and traced(node.args[0]) is not None:
+        node.meta["val"] = traced(node.args[0])[node.args[1]]
+    elif name_of(node.target).endswith("_rng_state"):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), traced)
+        with torch._guards.detect_fake_mode(list(map(traced, node.graph.nodes))):
+            node.meta["val"] = node.target(*args, **kwargs)
 
 
 def _mutates_an_input(node: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from graphc.ops.movement import moveaxis
 from graphc.ops.passing import stop_gradient, where
 from graphc.ops.reduce import wide_float
 
-_NONE, _MEAN = 0, 1  # of the reductions
+NONE, MEAN = 0, 1  # of the reductions
 
 
 def _classes(
@@ -22,7 +22,8 @@ def _classes(
 ) -> tuple[Value, Value]:
     """Return a mask of each target's class, on a new last axis, and how much the target counts."""
     is_kept = target.astype(dtypes.INT64) != ignored
-    own, classes = where(is_kept, target, 0), log_p.shape[min(1, log_p.ndim - 1)]
+    own = where(is_kept, target, 0)
+    classes: Any = log_p.shape[min(1, log_p.ndim - 1)]
     counts = is_kept.astype(dtypes.widened(log_p.dtype))
     counts = counts if weight is None else counts * take(stop_gradient(weight), own)
     return one_hot(own, classes, bool) & is_kept[..., None], counts
@@ -36,11 +37,11 @@ def nll_loss(
     is_class, counts = _classes(log_p, target, weight, ignored)
     terms = moveaxis(wide_float(log_p), min(1, log_p.ndim - 1), -1)
     losses, total = -reduce.sum(where(is_class, terms, 0), -1) * counts, reduce.sum(counts)
-    if reduction == _NONE:
+    if reduction == NONE:
         return [losses, None if target.ndim else total]
     mean = reduce.sum(losses) / total
     mean.graph.divisors[mean] = total
-    return [mean if reduction == _MEAN else reduce.sum(losses), total]
+    return [mean if reduction == MEAN else reduce.sum(losses), total]
 
 
 @translates("nll_loss_backward nll_loss2d_backward")
@@ -55,5 +56,5 @@ def nll_loss_backward(
 ) -> Value:
     target = target if log_p.ndim > 1 else target.reshape(())
     is_class, counts = _classes(log_p, target, weight, ignored)
-    slope = -counts * (wide_float(grad) / total if reduction == _MEAN else grad)
+    slope = -counts * (wide_float(grad) / total if reduction == MEAN else grad)
     return moveaxis(where(is_class, slope[..., None], 0), -1, min(1, log_p.ndim - 1))

@@ -14,7 +14,7 @@ from graphc.ir.types import product
 from graphc.nn.activations import log_softmax, softmax
 from graphc.ops import reduce
 from graphc.ops.core import Value
-from graphc.ops.elementwise import exp, rsqrt
+from graphc.ops.elementwise import rsqrt
 from graphc.ops.passing import where
 from graphc.ops.reduce import wide_float
 
@@ -39,12 +39,6 @@ def _log_softmax(x: Value, axis: int, _: bool) -> Value:
 def softmax_backward(grad: Value, y: Value, axis: int, _: Any) -> Value:
     g, p = (at_least_1d(wide_float(each)) for each in (grad, y))
     return (p * (g - reduce.sum(g * p, axis, keepdims=True))).reshape(y.shape)
-
-
-@translates("_log_softmax_backward_data")
-def log_softmax_backward(grad: Value, y: Value, axis: int, _: Any) -> Value:
-    g, log_p = (at_least_1d(wide_float(each)) for each in (grad, y))
-    return (g - exp(log_p) * reduce.sum(g, axis, keepdims=True)).reshape(y.shape)
 
 
 def _affine(y: Value, weight: Value | None, bias: Value | None) -> Value:
@@ -163,7 +157,8 @@ def _without_running_statistics(
 
 @translates("_native_batch_norm_legit_no_training")
 def _with_running_statistics(*arguments: Any, call: AtenCall) -> Any:
-    return batch_norm(*arguments[:5], False, *arguments[5:], call=call)[:3]
+    x, weight, bias, mean, variance, momentum, eps = arguments
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps, call=call)[:3]
 
 
 @translates("native_batch_norm_backward")

@@ -137,7 +137,7 @@ def _pools(rank: int) -> None:
         return pullback(lambda x: average_pool(x, *geometry), zeros_like(x), grad)
 
     @translates(f"_adaptive_avg_pool{rank}d")
-    def adaptive_average_pool(x: Value, sizes: Sequence[int]) -> Value:
+    def adaptive_average_pool(x: Value, sizes: Sequence[Size]) -> Value:
         y = wide_float(x)
         for axis, count in enumerate(sizes, x.ndim - rank):
             seen, is_inside = _adaptive_windows(y, axis, count)
@@ -168,7 +168,7 @@ def _pools(rank: int) -> None:
         return _put_in_planes(x, indices, call.shape, rank, adds=False)
 
 
-def _adaptive_windows(x: Value, axis: int, count: int) -> tuple[Value, Value]:
+def _adaptive_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
     """Return x with `count` windows and their taps in place of an axis, and which taps count."""
     size, graph = int(x.shape[axis]), x.graph
     if not size or not (count := int(count)):
