@@ -29,12 +29,14 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self.loss = model, loss
 
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        return self.loss(self.model, x, labels)
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.loss(self.model, *inputs)
 
 
-def _of_transformers(model: nn.Module, ids: Tensor, labels: Tensor) -> Tensor:
-    return model(ids, labels=labels).loss
+def _of_transformers(
+    model: nn.Module, ids: Tensor, labels: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    return model(ids, attention_mask=mask, labels=labels).loss
 
 
 def _of_logits(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
@@ -45,10 +47,9 @@ def bert(batch: int, time: int) -> tuple[nn.Module, list[Tensor]]:
     import transformers
 
     model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=6))
-    return _Loss(model, _of_transformers), [
-        torch.randint(30522, (batch, time)),
-        torch.randint(2, (batch,)),
-    ]
+    mask = torch.arange(time) < torch.randint(time // 2, time, (batch, 1))  # up to half is padding
+    inputs = [torch.randint(30522, (batch, time)), torch.randint(2, (batch,)), mask.long()]
+    return _Loss(model, _of_transformers), inputs
 
 
 def llama(batch: int, time: int) -> tuple[nn.Module, list[Tensor]]:
@@ -112,6 +113,8 @@ def compared(name: str, *sizes: int) -> Comparison:
     with tempfile.TemporaryDirectory() as empty:
         os.environ |= {cache: os.path.join(empty, cache) for cache in CACHES}
         expected = _started(model, inputs, None)[2][0]
+        # The imports of Dynamo and AOTAutograd would else be charged to whichever side came first.
+        torch.compile(torch.sin, backend="aot_eager")(torch.ones(2, requires_grad=True).cuda())
         ours, first, results = _started(model, inputs, _OURS)
         check(
             name, results[0], expected, 0.2 if name == "bert" else 2e-2

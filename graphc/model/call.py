@@ -34,7 +34,8 @@ class CallMemory:
     def __init__(self) -> None:
         self._blocks: dict[str, Buffer] = {}
 
-    def result(self, context: Context, nbytes: int) -> Buffer:
+    def result(self, context: Context, nbytes: int, output: int | None = None) -> Buffer:
+        """Return memory that outlives the call: for the `output` of that number, if it is known."""
         return context.allocate(nbytes)
 
     def scratch(self, context: Context, nbytes: int) -> Buffer:
@@ -119,8 +120,13 @@ class LoadedPlan:
             shards = list(zip(numbers, binding.contexts, spread.shapes(shape), strict=True))
             self._outputs.append((shards, dtypes.as_dtype(dtype), spread.split))
         self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in plan.flags]
+        holds = {x.regions[0]: n for n, x in reversed(list(enumerate(plan.outputs)))}
         self._fresh, self._scratch = (
-            [(n, contexts[x.context], x.nbytes) for n, x in enumerate(plan.regions) if x.use is use]
+            [
+                (n, contexts[x.context], x.nbytes, holds.get(n))
+                for n, x in enumerate(plan.regions)
+                if x.use is use
+            ]
             for use in (Use.OUTPUT, Use.SCRATCH)
         )
         self._regions: list[Any] = [None] * (len(plan.regions) + 1)
@@ -176,9 +182,9 @@ class LoadedPlan:
             for number, buffer in zip(self._plan.transformed, self._transformed(), strict=True):
                 regions[number] = buffer
         self._gather_inputs(inputs, regions, true)
-        for number, context, nbytes in self._fresh:
-            regions[number] = memory.result(context, nbytes)
-        for number, context, nbytes in self._scratch:
+        for number, context, nbytes, output in self._fresh:
+            regions[number] = memory.result(context, nbytes, output)
+        for number, context, nbytes, _ in self._scratch:
             regions[number] = memory.scratch(context, nbytes)
         if self._flags:
             _, (signal, signal_on) = self._flags

@@ -139,7 +139,11 @@ def test_dynamic_shapes_and_data_parallelism(shapes):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_become_scans(kind, device):
-    model = Wrapped(lambda self, x: self.rnn(x)[0], rnn=kind(4, 6, 2, bias=kind is not nn.GRU))
+    def forward(self, x):
+        outputs, last = self.rnn(x)
+        return torch.cat([outputs, last[1] if kind is nn.LSTM else last])
+
+    model = Wrapped(forward, rnn=kind(4, 6, 2, bias=kind is not nn.GRU))
     g = graphc.from_torch(model, (x := torch.randn(40, 3, 4),))
     assert len(g.dag) < 600  # fewer than unrolling would make
     training_step(g, device)(x=x)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -93,12 +94,9 @@ def _traced(
 @contextmanager
 def tracing_our_attention() -> Iterator[None]:
     """Replace attention below autocast and above autograd, in PyTorch's Python dispatcher."""
-    before = dict(_ATTENTION.py_kernels)
-    _ATTENTION.py_kernels[_COMPOSITE] = _traced
-    _ATTENTION._dispatch_cache.clear()
     try:
-        yield
+        with mock.patch.dict(_ATTENTION.py_kernels, {_COMPOSITE: _traced}):
+            _ATTENTION._dispatch_cache.clear()
+            yield
     finally:
-        _ATTENTION.py_kernels.clear()
-        _ATTENTION.py_kernels.update(before)
         _ATTENTION._dispatch_cache.clear()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx
@@ -68,6 +69,17 @@ def _in_mode(module: torch.nn.Module, is_training: bool) -> Iterator[None]:
             each.training = was_training
 
 
+def _with_true_lstm_states() -> AbstractContextManager[Any]:
+    """PyTorch 2.11 traces an LSTM's last states with an axis too many."""
+    layer = torch._decomp.decompositions.one_layer_lstm
+
+    def mended(x: torch.Tensor, first: Sequence[torch.Tensor], *rest: Any, **options: Any) -> Any:
+        output, last = layer(x, first, *rest, **options)
+        return output, tuple(new.view(old.shape) for new, old in zip(last, first, strict=True))
+
+    return mock.patch.object(torch._decomp.decompositions, "one_layer_lstm", mended)
+
+
 def exported(
     module: torch.nn.Module,
     args: Sequence[Any],
@@ -81,6 +93,7 @@ def exported(
         torch.inference_mode(False),
         torch.enable_grad(),
         decompositions.without_onednn(),
+        _with_true_lstm_states(),
     ):
         warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
         warnings.filterwarnings("ignore", category=FutureWarning, module="copyreg")

@@ -1,19 +1,61 @@
-"""The layouts of a segment's results.
+"""How a segment's inputs and results lie in memory.
 
-They are PyTorch's, except for images that only our backward graph reads. Convolutions compute with
-the channels last, so those are saved that way.
+Results have PyTorch's strides, except for images that only our backward graph reads. Convolutions
+compute with the channels last, so those are saved that way.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+from typing import Any, NamedTuple
+
 from torch import fx
 
 from graphc.frontends.torch.interpreter import tensors_in
+from graphc.frontends.torch.ops.strides import span
 from graphc.frontends.torch.stages import is_view
 from graphc.frontends.torch.table import name_of
-from graphc.frontends.torch.tensors import memory_order, traced
+from graphc.frontends.torch.tensors import inverse, memory_order, order_of, traced
 
 _CHANNELS_LAST = "graphc_channels_last"
+_SHAPES_KEPT = 1 << 12
+
+
+class InputLayout(NamedTuple):
+    """How a tensor that is not contiguous lies: densely in some `order`, or else at `strides`."""
+
+    order: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def layout_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> InputLayout | None:
+    if 0 in shape:
+        return None
+    order = order_of(shape, strides)
+    _, dense = geometry(tuple(shape[axis] for axis in order), order)
+    if any(size != 1 and a != b for size, a, b in zip(shape, strides, dense, strict=True)):
+        return InputLayout(strides=strides)
+    return None if order == tuple(sorted(order)) else InputLayout(order=order)
+
+
+def stored_shape(shape: tuple[Any, ...], layout: InputLayout | None) -> tuple[Any, ...]:
+    """Return the shape of the row-major array that a tensor is a view of."""
+    if layout is None:
+        return shape
+    return (
+        (span(shape, layout.strides),) if layout.strides else tuple(shape[n] for n in layout.order)
+    )
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def geometry(
+    stored: tuple[int, ...], order: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the shape and the strides of a tensor whose axes are stored in this order."""
+    steps = [math.prod(max(size, 1) for size in stored[n + 1 :]) for n in range(len(stored))]
+    return tuple(stored[n] for n in inverse(order)), tuple(steps[n] for n in inverse(order))
 
 
 def result_order(node: fx.Node) -> tuple[int, ...]:

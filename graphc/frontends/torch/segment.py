@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +13,19 @@ import sympy
 import torch
 from torch import fx
 
-from graphc.frontends.torch.borrowing import CudaLender, HostLender
+from graphc.frontends.torch.borrowing import Allocation, CudaLender, HostLender, Lender
 from graphc.frontends.torch.interpreter import Interpreter
-from graphc.frontends.torch.layouts import result_order
-from graphc.frontends.torch.ops.strides import span, strided
+from graphc.frontends.torch.layouts import (
+    InputLayout,
+    geometry,
+    layout_of,
+    result_order,
+    stored_shape,
+)
+from graphc.frontends.torch.ops.strides import strided
 from graphc.frontends.torch.stages import SymbolSource, declare, is_number
 from graphc.frontends.torch.table import Door
-from graphc.frontends.torch.tensors import as_dtype, inverse, order_of, to_numpy, traced
+from graphc.frontends.torch.tensors import as_dtype, inverse, to_numpy, traced
 from graphc.ir.dtypes import DType
 from graphc.ir.types import Shape
 from graphc.model.compiling import compile
@@ -31,6 +35,7 @@ from graphc.ops.core import Value
 from graphc.ops.movement import permute_dims
 from graphc.ops.random import STREAM, keyed_uniform
 from graphc.runtime import registry
+from graphc.runtime.context import Buffer
 from graphc.runtime.cuda.context import CudaContext
 
 _SEED = "seed"
@@ -46,11 +51,16 @@ class Options:
     convolution_precision: str = "float32"
 
 
-class _Layout(NamedTuple):
-    """How a tensor that is not contiguous lies: densely in some `order`, or else at `strides`."""
+class _Prepared(NamedTuple):
+    """All of a call but its addresses. It serves again while the strides and the numbers stay."""
 
-    order: tuple[int, ...] | None = None
-    strides: tuple[int, ...] | None = None
+    strides: list[tuple[int, ...]]
+    numbers: list[float]
+    program: Program
+    compacted: list[int]  # these lists refer to the tensors by their numbers
+    inputs: dict[str, Any]
+    lent: list[tuple[Buffer, int]]
+    on_host: list[tuple[str, int]]
 
 
 class Segment:
@@ -67,54 +77,61 @@ class Segment:
     ) -> None:
         self._members, self._inputs, self._outputs = members, inputs, outputs
         self._sources, self._device, self._options = sources, device, options
-        self._symbols = [(str(symbol), source.is_size) for symbol, source in sources.items()]
         self._results = [(traced(x).dtype, result_order(x)) for x in outputs]
-        self._programs: dict[tuple[_Layout | None, ...], tuple[Program, frozenset[str]]] = {}
+        self._programs: dict[tuple[InputLayout | None, ...], Program] = {}
+        self._last: _Prepared | None = None
         self._lock = threading.Lock()
         context = registry.one_context(str(device) if device.type == "cuda" else options.on)
-        self._lender = (
-            CudaLender(context, device) if isinstance(context, CudaContext) else HostLender(context)
-        )
+        lender: Any = CudaLender if isinstance(context, CudaContext) else HostLender
+        self._lender: Lender = lender(context, device)
 
     def run(self, tensors: list[torch.Tensor], numbers: list[float]) -> list[torch.Tensor]:
-        layouts = tuple(
-            [None if x.is_contiguous() else _layout(x.shape, x.stride()) for x in tensors]
-        )
-        if self._sources and any(x and x.strides for x in layouts):  # strides cannot be dynamic
-            pairs = zip(tensors, layouts, strict=True)
-            return self.run([x.contiguous() if y and y.strides else x for x, y in pairs], numbers)
+        strides, lender = [x.stride() for x in tensors], self._lender
         with self._lock:
-            if layouts not in self._programs:
-                program = self._compiled(layouts)
-                self._programs[layouts] = program, frozenset(program.input_names)
-            program, needed = self._programs[layouts]
-            inputs = {
-                node.name: self._borrowed(tensor, layout)
-                for node, tensor, layout in zip(self._inputs, tensors, layouts, strict=True)
-                if node.name in needed
-            }
-            for (name, is_size), number in zip(self._symbols, numbers, strict=True):
-                inputs[name] = np.empty((int(number), 0), bool) if is_size else number
-            if _SEED in needed:
+            if (call := self._last) is None or (call.strides, call.numbers) != (strides, numbers):
+                call = self._last = self._prepared(tensors, numbers)
+            for number in call.compacted:
+                tensors[number] = tensors[number].contiguous()
+            for name, number in call.on_host:
+                call.inputs[name] = to_numpy(tensors[number])
+            if _SEED in call.inputs:
                 seed = torch.empty(STREAM.shape, dtype=torch.int64, device=self._device).random_()
-                inputs[_SEED] = self._borrowed(seed, None)
-            with self._lender.in_turn():
-                return [
-                    self._lender.tensor(result, dtype, *_geometry(result.shape, order))
-                    for result, (dtype, order) in zip(program(inputs), self._results, strict=True)
-                ]
+                lender.lend(call.inputs[_SEED].buffer, seed)
+            for buffer, number in call.lent:
+                lender.lend(buffer, tensors[number])
+            with lender.in_turn():
+                results = call.program(call.inputs)
+                return lender.tensors(results, lender.expected or self._allocations(results))
 
-    def _borrowed(self, tensor: torch.Tensor, layout: _Layout | None) -> Any:
-        if tensor.is_cpu and self._device.type != "cpu":
-            return to_numpy(tensor)
-        shape, count = tuple(tensor.shape), tensor.numel()
-        if layout and layout.strides:
-            shape = (count := span(shape, layout.strides),)
-        elif layout and layout.order:
-            shape = tuple([shape[axis] for axis in layout.order])
-        return self._lender.borrowed(tensor, shape, count)
+    def _prepared(self, tensors: Sequence[torch.Tensor], numbers: list[float]) -> _Prepared:
+        layouts = [layout_of(x.shape, x.stride()) for x in tensors]
+        # Strides cannot be dynamic, so such a tensor is copied.
+        compacted = [n for n, x in enumerate(layouts) if x and x.strides and self._sources]
+        key = tuple(None if n in compacted else x for n, x in enumerate(layouts))
+        if key not in self._programs:
+            self._programs[key] = self._compiled(key)
+        program, strides = self._programs[key], [x.stride() for x in tensors]
+        call = _Prepared(strides, numbers, program, compacted, {}, [], [])
+        needed = set(program.input_names)
+        for number, (node, tensor) in enumerate(zip(self._inputs, tensors, strict=True)):
+            if node.name in needed and tensor.device.type != self._device.type:
+                call.on_host.append((node.name, number))
+            elif node.name in needed:
+                shape = stored_shape(tuple(tensor.shape), key[number])
+                call.inputs[node.name] = self._lender.array(shape, as_dtype(tensor.dtype))
+                call.lent.append((call.inputs[node.name].buffer, number))
+        if _SEED in needed:
+            call.inputs[_SEED] = self._lender.array(STREAM.extents, STREAM.dtype)
+        for (symbol, source), given in zip(self._sources.items(), numbers, strict=True):
+            call.inputs[str(symbol)] = np.empty((int(given), 0), bool) if source.is_size else given
+        return call
 
-    def _compiled(self, layouts: Sequence[_Layout | None]) -> Program:
+    def _allocations(self, results: Sequence[Any]) -> list[Allocation]:
+        """Return the tensors for the program's results, whose axes are in the order of memory."""
+        pairs = zip(results, self._results, strict=True)
+        return [Allocation(*geometry(x.shape, order), dtype) for x, (dtype, order) in pairs]
+
+    def _compiled(self, layouts: Sequence[InputLayout | None]) -> Program:
         graph, turns, options = Graph(), itertools.count(), self._options
         seed, is_cuda = graph.input(_SEED, STREAM.shape, STREAM.dtype), self._device.type == "cuda"
 
@@ -146,31 +163,17 @@ class Segment:
             dynamic=bool(self._sources) or None,
         )
         program.use_memory(self._lender)
+        self._lender.expected = () if self._sources else self._allocations(outputs)
         return program
 
 
-@functools.lru_cache(1 << 12)
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> _Layout:
-    order = order_of(shape, strides)
-    _, dense = _geometry(tuple(shape[axis] for axis in order), order)
-    is_dense = all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
-    return _Layout(order=order) if is_dense else _Layout(strides=strides)
-
-
-@functools.lru_cache(1 << 12)
-def _geometry(stored: tuple[int, ...], order: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """Return the shape and the strides of a tensor whose axes are stored in this order."""
-    steps = [math.prod(max(size, 1) for size in stored[n + 1 :]) for n in range(len(stored))]
-    return [stored[n] for n in inverse(order)], [steps[n] for n in inverse(order)]
-
-
-def _input(interpreter: Interpreter, node: fx.Node, layout: _Layout | None) -> Value:
+def _input(interpreter: Interpreter, node: fx.Node, layout: InputLayout | None) -> Value:
     """Declare a tensor as it lies in memory, and return it with its own axes."""
-    graph, dtype = interpreter.graph, as_dtype(traced(node).dtype)
     shape: Any = interpreter.symbols.shape(traced(node))
-    if layout and layout.strides:
-        return strided(
-            graph.input(node.name, span(shape, layout.strides), dtype), shape, layout.strides
-        )
-    order = layout.order if layout and layout.order else range(len(shape))
-    return permute_dims(graph.input(node.name, [shape[n] for n in order], dtype), inverse(order))
+    dtype = as_dtype(traced(node).dtype)
+    stored = interpreter.graph.input(node.name, stored_shape(shape, layout), dtype)
+    if layout is None:
+        return stored
+    if layout.strides:
+        return strided(stored, shape, layout.strides)
+    return permute_dims(stored, inverse(layout.order))

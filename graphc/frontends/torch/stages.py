@@ -25,6 +25,7 @@ from graphc.model.graph import Graph
 from graphc.ops.core import Builder, Value
 from graphc.ops.random import uniform
 
+_TRANSLATES = "graphc_translates"  # marks a node that has been tried
 _COPIES = "_to_copy", "copy"
 
 
@@ -82,6 +83,7 @@ class Stages:
         self.places: dict[fx.Node, Place] = {}
         self.refusals: list[Refusal] = []
         self._latest = 0
+        self._has_gpu = any(x.is_cuda for n in module.graph.nodes for x in tensors_in(traced(n)))
         scratch = Graph()
         door = Door(lambda shape, dtype: uniform(scratch, shape, dtype=dtype), False)
         self._trial = Interpreter(scratch, declare(scratch, self.sources), door)
@@ -106,18 +108,22 @@ class Stages:
         if node.target is operator.getitem:
             return self.places.get(node.args[0])
         device = self._device(node)
-        if device is not None and is_view(node):
+        if device is not None and (is_view(node) or self._is_host_scalar(node)):
             return None
         before = {self.places[x] for x in self.stored_inputs(node)}
         stage = max((x.stage + (x.device != device) for x in before), default=0)
         if device is not None:
             return Place(stage | 1, device)
-        if (
-            _mutates_an_input(node) or node.op == "output"
-        ):  # after all that may read the old content
+        if _mutates_an_input(node) or node.op == "output":  # they follow all that reads inputs
             stage = max((x.stage for x in self.places.values()), default=0)
         self._latest = max(self._latest, stage + stage % 2)  # PyTorch's nodes keep their order
         return Place(self._latest)
+
+    def _is_host_scalar(self, node: fx.Node) -> bool:
+        """Whether it is arithmetic on numbers beside a GPU's tensors, which needs no stage."""
+        tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_in(traced(each))]
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+        return self._has_gpu and not is_random and all(x.is_cpu and not x.ndim for x in tensors)
 
     def _device(self, node: fx.Node) -> torch.device | None:
         """Return the device on which graphc runs a node, or None if PyTorch is to."""
@@ -130,9 +136,10 @@ class Stages:
         devices += [x.device for x in operands if x.ndim or not x.is_cpu or is_copy]
         if len(set(devices)) > 1:
             return None  # moving tensors is left to their owner
-        if refusal := self._trial.refusal(node):
+        if not node.meta.get(_TRANSLATES) and (refusal := self._trial.refusal(node)):
             self.refusals.append(refusal)
             return None
+        node.meta[_TRANSLATES] = True
         return devices[0]
 
 

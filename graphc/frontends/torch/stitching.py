@@ -41,7 +41,7 @@ class Stitched:
                 continue
             for node in groups[place]:
                 self._copy(node)
-        _join_mutations(self._graph)
+        _join_mutations(self._graph, {self._copies[x] for x in self._crossing if places[x].device})
         self.module = fx.GraphModule(original, self._graph)
 
     def _copy(self, node: fx.Node) -> Any:
@@ -80,14 +80,14 @@ class Stitched:
         self.segments.append(segment)
 
 
-def _join_mutations(graph: fx.Graph) -> None:
-    """Write all the mutated inputs with one call, and so with few launches."""
+def _join_mutations(graph: fx.Graph, results: set[fx.Node]) -> None:
+    """Write our `results` to the mutated inputs with one call, and so with few launches."""
     copies = graph.find_nodes(op="call_function", target=_aten.copy_.default)
     inputs = set(graph.find_nodes(op="placeholder"))
     by_type = defaultdict(list)
     for node in copies:
         to, new = node.args[:2]
-        if not node.users and to in inputs and new.target is operator.getitem:
+        if not node.users and to in inputs and new in results:
             by_type[traced(to).dtype, traced(to).device].append(node)
     for nodes in by_type.values():
         with graph.inserting_before(nodes[-1]):
