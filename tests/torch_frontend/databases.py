@@ -105,6 +105,36 @@ def evaluated(function, case):
     return {"results": results, "gradients": grads, "state": [x.clone() for x in state]}
 
 
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def evaluated_from_torch(case, on, expected):
+    """Like `evaluated`, with our gradients. `expected` says which results have any."""
+    g = graphc.from_torch(Function(case.function), tuple(x.detach() for x in case.tensors))
+    results, source = list(g.outputs.values()), torch.Generator().manual_seed(1)
+    if not results:
+        return expected | {"results": []}
+    pairs = zip(results, expected["results"], strict=True)
+    ends = [y for y, theirs in pairs if isinstance(theirs, torch.Tensor) and theirs.requires_grad]
+    loss = sum(graphc.sum(y * torch.randn(y.shape, generator=source).numpy()) for y in ends)
+    sources = [
+        x for x, given in zip(g.inputs.values(), case.tensors, strict=True) if given.requires_grad
+    ]
+    found = {
+        "results": results,
+        "gradients": graphc.grad(loss, sources) if ends else [],
+        "state": [],
+    }
+    inputs = dict(zip(g.inputs, (x.detach() for x in case.tensors), strict=True))
+    return pytree.tree_map(lambda x: torch.tensor(x.numpy()), graphc.compile(found, on=on)(inputs))
+
+
 def is_random(case):
     """Whether eager PyTorch draws from its generator."""
     drawn = []
@@ -124,7 +154,7 @@ def is_random(case):
     return any(drawn)
 
 
-def verdict_of(name, case, on):
+def verdict_of(name, case, on, exports=False):
     state = case.module and copy.deepcopy(case.module.state_dict())
     try:
         expected = evaluated(case.function, case)
@@ -138,11 +168,13 @@ def verdict_of(name, case, on):
     if case.module:
         case.module.load_state_dict(state)
     try:
-        actual = evaluated(compiled, case)
+        actual = evaluated_from_torch(case, on, expected) if exports else evaluated(compiled, case)
     except Exception as error:
         cause = getattr(error, "inner_exception", error)
-        if isinstance(cause, graphc.Error) and "fallback is off" in str(cause):
+        if isinstance(cause, graphc.Error) and "cannot run these ops" in str(cause):
             return REFUSED, str(cause).splitlines()[1].strip()
+        if isinstance(cause, graphc.Error) and "PyTorch cannot export" in str(cause):
+            return NOT_CAPTURED, repr(cause)[:300]
         return CRASHED if traces(case) else NOT_CAPTURED, repr(cause)[:300]
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE)
@@ -171,7 +203,7 @@ def same_types(actual, expected):
     assert types(actual) == types(expected)
 
 
-def outcome_of(kind, name, on="cpu", samples=None):
+def outcome_of(kind, name, on="cpu", samples=None, exports=False):
     """Run an entry's samples, or so many, evenly spread. The worst verdict is the entry's."""
     device, verdicts = "cuda" if "cuda" in on else "cpu", {}
     with warnings.catch_warnings():
@@ -179,7 +211,7 @@ def outcome_of(kind, name, on="cpu", samples=None):
         torch.manual_seed(0)
         cases = list((op_cases if kind == "ops" else module_cases)(entries(kind)[name], device))
         for case in cases[:: -(-len(cases) // samples) or 1] if samples else cases:
-            verdict, detail = verdict_of(name, case, on)
+            verdict, detail = verdict_of(name, case, on, exports)
             verdicts.setdefault(verdict, detail)
             if verdict in (WRONG, CRASHED) or (
                 verdict in (REFUSED, NOT_CAPTURED) and MATCHES not in verdicts
@@ -197,10 +229,15 @@ def main():
     parser.add_argument("--on", default="cpu")
     parser.add_argument("--samples", type=int, help="of each entry; by default, all")
     parser.add_argument("--every", type=int, default=1, help="take every nth entry")
+    parser.add_argument(
+        "--from-torch", action="store_true", help="for ops, in place of the backend"
+    )
     parser.add_argument("--workers", type=int, default=1)
     options = parser.parse_intermixed_args()
     names = options.names or list(entries(options.kind))[:: options.every]
-    run = functools.partial(outcome_of, options.kind, on=options.on, samples=options.samples)
+    run = functools.partial(
+        outcome_of, options.kind, on=options.on, samples=options.samples, exports=options.from_torch
+    )
     counts = collections.Counter()
     with multiprocessing.get_context("spawn").Pool(options.workers) as pool:
         for outcome in pool.imap_unordered(run, names):

@@ -21,6 +21,15 @@ def test_an_entry_matches(kind, name, device):
     assert databases.outcome_of(kind, name, device, samples=2) == (name, databases.MATCHES, "")
 
 
+@pytest.mark.parametrize("name", OPS[::3])
+def test_an_entry_matches_with_our_own_gradients(name):
+    assert databases.outcome_of("ops", name, samples=2, exports=True) == (
+        name,
+        databases.MATCHES,
+        "",
+    )
+
+
 @pytest.mark.parametrize("name", ["fft.rfft", "linalg.det", "nonzero", "cfloat"])
 def test_an_entry_is_refused(name):
     assert databases.outcome_of("ops", name, samples=2).verdict == databases.REFUSED

@@ -11,6 +11,7 @@ from tests.conftest import GPU
 from tests.torch_frontend.helpers import assert_close, compiled, place_of
 from tests.torch_frontend.models import NAMES, model_and_inputs
 
+pytestmark = pytest.mark.slow
 STEPS, RATE = 5, 0.02
 everywhere = pytest.mark.parametrize("on", ["cpu", GPU])
 

@@ -20,7 +20,7 @@ from graphc.frontends.torch.report import Refusal, listing
 from graphc.frontends.torch.stages import is_assertion, is_number
 from graphc.frontends.torch.state import check_module, declare_state
 from graphc.frontends.torch.symbols import Symbols
-from graphc.frontends.torch.table import Door
+from graphc.frontends.torch.table import Door, name_of
 from graphc.frontends.torch.tensors import as_dtype, check_plain, to_numpy, traced
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
@@ -127,7 +127,8 @@ class _Importer:
                 where(is_active, value, stop_gradient(value)) if is_gated else value
             )
         for node in program.graph.nodes:
-            is_op = node.op == "call_function" and not (is_number(node) or is_assertion(node))
+            is_size = is_number(node) and name_of(node.target) != "_local_scalar_dense"  # `item`
+            is_op = node.op == "call_function" and not (is_size or is_assertion(node))
             if is_op and (refusal := interpreter.refusal(node)):
                 self._refusals.append(refusal)
         return {} if self._refusals else self._outputs(program, interpreter)
