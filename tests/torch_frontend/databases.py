@@ -155,8 +155,10 @@ def is_random(case):
 
 
 def verdict_of(name, case, on, exports=False):
-    state = case.module and copy.deepcopy(case.module.state_dict())
     try:
+        if isinstance(case.module, torch.nn.modules.lazy.LazyModuleMixin):
+            case.function(*case.tensors)
+        state = case.module and copy.deepcopy(case.module.state_dict())
         expected = evaluated(case.function, case)
     except Exception:  # eager PyTorch itself has no answer, such as a gradient
         return NO_SAMPLES, ""
