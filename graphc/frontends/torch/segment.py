@@ -51,7 +51,7 @@ class Options:
     convolution_precision: str = "float32"
 
 
-class _Prepared(NamedTuple):
+class _PreparedCall(NamedTuple):
     """All of a call but its addresses. It serves again while the strides and the numbers stay."""
 
     strides: list[tuple[int, ...]]
@@ -79,7 +79,7 @@ class Segment:
         self._sources, self._device, self._options = sources, device, options
         self._results = [(traced(x).dtype, result_order(x)) for x in outputs]
         self._programs: dict[tuple[InputLayout | None, ...], Program] = {}
-        self._last: _Prepared | None = None
+        self._last: _PreparedCall | None = None
         self._lock = threading.Lock()
         context = registry.one_context(str(device) if device.type == "cuda" else options.on)
         lender: Any = CudaLender if isinstance(context, CudaContext) else HostLender
@@ -103,7 +103,7 @@ class Segment:
                 results = call.program(call.inputs)
                 return lender.tensors(results, lender.expected or self._allocations(results))
 
-    def _prepared(self, tensors: Sequence[torch.Tensor], numbers: list[float]) -> _Prepared:
+    def _prepared(self, tensors: Sequence[torch.Tensor], numbers: list[float]) -> _PreparedCall:
         layouts = [layout_of(x.shape, x.stride()) for x in tensors]
         # Strides cannot be dynamic, so such a tensor is copied.
         compacted = [n for n, x in enumerate(layouts) if x and x.strides and self._sources]
@@ -111,7 +111,7 @@ class Segment:
         if key not in self._programs:
             self._programs[key] = self._compiled(key)
         program, strides = self._programs[key], [x.stride() for x in tensors]
-        call = _Prepared(strides, numbers, program, compacted, {}, [], [])
+        call = _PreparedCall(strides, numbers, program, compacted, {}, [], [])
         needed = set(program.input_names)
         for number, (node, tensor) in enumerate(zip(self._inputs, tensors, strict=True)):
             if node.name in needed and tensor.device.type != self._device.type:
