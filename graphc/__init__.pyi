@@ -7,6 +7,7 @@ from . import onnx_backend as onnx_backend, testing as testing
 from .errors import Error
 from .frontends.model_file import load
 from .frontends.networkx import from_networkx
+from .frontends.saving import save_model
 from .frontends.torch.api import from_torch, to_torch, torch_report
 from .model.compiling import compile
 from .model.graph import Graph
@@ -79,10 +80,11 @@ __all__ = [
     "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nn", "not_equal",
     "ones_like", "optim", "outer", "pad", "permute_dims", "positive", "pow", "printed", "prod",
     "profile", "random", "rank", "reciprocal", "relu", "remainder", "repeat", "replicate",
-    "reshape", "roll", "round", "rsqrt", "scan", "scatter", "scatter_add", "searchsorted", "shard",
-    "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus", "sort", "spawn",
-    "split", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
-    "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "to_torch", "top_k",
-    "torch_report", "train", "transpose", "tril", "triu", "trunc", "unstack", "var", "vecdot",
-    "vector_norm", "vmap", "where", "while_loop", "world_size", "zeros_like",
+    "reshape", "roll", "round", "rsqrt", "save_model", "scan", "scatter", "scatter_add",
+    "searchsorted", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax",
+    "softplus", "sort", "spawn", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
+    "tensordot", "tile", "to_torch", "top_k", "torch_report", "train", "transpose", "tril", "triu",
+    "trunc", "unstack", "var", "vecdot", "vector_norm", "vmap", "where", "while_loop", "world_size",
+    "zeros_like",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from graphc.frontends.declarations import Declaration, as_list, declarations_in
 from graphc.frontends.document import Section, read_document, shown
 from graphc.frontends.layout import TableLayout, checked_input
 from graphc.frontends.optimizers import optimizer_of
+from graphc.frontends.stored import read_arrays, resolve
 from graphc.ir.arguments import typed
 from graphc.ir.op import Op
 from graphc.ir.site import warn
@@ -29,7 +31,18 @@ from graphc.trees import leaves
 
 FORMAT = 1
 MOST_PRIMITIVES = 200_000
-_SECTIONS = ("graphc", "seed", "args", "inputs", "params", "blocks", "nodes", "outputs", "train")
+_SECTIONS: tuple[str, ...] = (
+    "graphc",
+    "seed",
+    "args",
+    "inputs",
+    "params",
+    "blocks",
+    "nodes",
+    "outputs",
+    "train",
+)
+_SECTIONS += ("weights", "constants", "tied")
 
 
 class _BoundedGraph(Graph):
@@ -96,6 +109,10 @@ def _read_model_file(path: Path, args: Mapping[str, Any]) -> Graph:
     expander = _expander(model, args)
     with model.at("seed", 0) as seed:
         graph = _BoundedGraph(expander.filled(seed, expander.arguments))
+    with model.at("constants") as name:
+        arrays = {} if name is None else read_arrays(_beside(path.parent, name))
+    for key in ("inputs", "params", "nodes"):
+        resolve(model.section(key), arrays)
     inputs = _all_of_op("input", model.section("inputs"))
     params = _all_of_op("param", model.section("params"))
     nodes = model.section("nodes")
@@ -106,7 +123,28 @@ def _read_model_file(path: Path, args: Mapping[str, Any]) -> Graph:
         graph.outputs = _named_values(graph, names)
     graph.train_options = _train_options(graph, model.section("train"), expander, path.parent)
     _warn_of_unused(graph, expander.blocks, loose_ends)
+    _tie(graph, model.section("tied"))
+    with model.at("weights") as name:
+        if name is not None:
+            graph.restore(_beside(path.parent, name))
     return graph
+
+
+def _beside(folder: Path, name: Any) -> Path:
+    if not isinstance(name, str) or "\0" in name:
+        raise Error(f"expected the name of a file, not {shown(name)}")
+    return folder / os.path.expanduser(name)
+
+
+def _tie(graph: Graph, tied: Section) -> None:
+    for alias in tied:
+        with tied.at(alias) as name:
+            if name not in graph.store.param_names:
+                raise unknown("param", name, graph.store.param_names)
+            if alias in graph.store.variables:
+                raise Error("a param of this name exists already")
+            graph.states[name].named(alias)
+            graph.params.aliases[alias] = name
 
 
 def _warn_of_unused(
@@ -156,10 +194,7 @@ def _named_values(graph: Graph, names: Any) -> dict[str, Value]:
 def _train_options(
     graph: Graph, train: Section, expander: Expander, folder: Path
 ) -> dict[str, Any]:
-    def path(name: Any) -> Path:
-        if not isinstance(name, str) or "\0" in name:
-            raise Error(f"expected the name of a file, not {shown(name)}")
-        return folder / os.path.expanduser(name)
+    path = functools.partial(_beside, folder)
 
     def files(given: Any) -> Any:
         if isinstance(given, Section):

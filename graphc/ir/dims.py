@@ -210,14 +210,9 @@ def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
     if numbers.keys() == names_in(size):
         return evaluate(size, numbers)
     operations: dict[str, Callable[..., Size]] = {
+        **OPERATORS,
         "name": sizes.__getitem__,
         "number": int,
-        "+": operator.add,
-        "*": operator.mul,
-        "//": _divide,
-        "positive_part": positive_part,
-        "is_positive": is_positive,
-        "loosened": loosened,
     }
     return fold(size, lambda operation, *arguments: operations[operation](*arguments))
 
@@ -425,3 +420,14 @@ def _term_text(factors: tuple[_Factor, ...], scale: int) -> str:
 
 def _bracketed(size: Size) -> str:
     return str(size) if not isinstance(size, Dim) or size.is_name else f"({size})"
+
+
+# The operations of `fold` that make a size of sizes.
+OPERATORS: dict[str, Callable[..., Size]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "//": _divide,
+    "positive_part": positive_part,
+    "is_positive": is_positive,
+    "loosened": loosened,
+}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import networkx as nx
@@ -23,22 +23,28 @@ from graphc.ops.vocabulary import VOCABULARY
 _PARTS_OF_SCANS = (ScanSlice, Carry, GetTupleElement, Scan, ScanStep)
 
 
-def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
-    """Export a graph. Named nodes keep their names; others are called by their op and number."""
+def to_networkx(
+    graph: Builder, params: Any, outputs: Mapping[str, Value] | None = None
+) -> nx.MultiDiGraph[str]:
+    """Export a graph. Named nodes keep their names; others are called by their op and number.
+
+    With `params` None, params have no values. `outputs` are further names.
+    """
     names: dict[int, list[str]] = {}
-    for name, value in [*graph.states.items(), *graph.names.items()]:
+    named = graph.names | dict(outputs or {})
+    for name, value in [*graph.states.items(), *named.items()]:
         if name not in names.setdefault(value.node, []):
             names[value.node].append(name)
     keys: dict[Value, str] = {}
     for value in graph.values:
         unnamed = f"{producer_of(value).op.name}_{value.node}"
-        while unnamed in graph.names:
+        while unnamed in named:
             unnamed += "_"
         keys[value] = names.setdefault(value.node, [unnamed])[0]
 
     exported: nx.MultiDiGraph[str] = nx.MultiDiGraph(seed=graph.seed)
     writer = _NodeWriter(keys, params)
-    left_out = _internal_nodes(graph)
+    left_out = _internal_nodes(graph, named.values())
     for value in (
         x for x in graph.values if not x.loops and x.node not in left_out and _is_shown(x)
     ):
@@ -57,13 +63,13 @@ def to_networkx(graph: Builder, params: Any) -> nx.MultiDiGraph[str]:
     return exported
 
 
-def _internal_nodes(graph: Builder) -> set[int]:
+def _internal_nodes(graph: Builder, named: Iterable[Value]) -> set[int]:
     """Find optimizers' state and ops outside the vocabulary, and all that depends on them."""
     roots = [x for name, x in graph.states.items() if Role.of(name) is not Role.PARAM]
     unlisted = (x for x in graph.values if x.op.name not in VOCABULARY)
     roots += [x for x in unlisted if not isinstance(x.op, _PARTS_OF_SCANS)]
     internal = graph.dag.affected_by(value.node for value in roots)
-    for value in graph.names.values():
+    for value in named:
         if value.node in internal:
             raise value.site.error("networkx cannot show it, since it needs an internal op")
     return internal
@@ -139,8 +145,8 @@ def _attributes(value: Value, params: Any) -> dict[str, Any]:
     attributes = value.op.arguments
     if isinstance(op := value.op, Input | State):
         attributes = {"shape": op.shape, "dtype": op.dtype}
-    if isinstance(op, State) and op.key in params:
-        attributes["value"] = params[op.key].numpy()
+    if isinstance(op, State) and Role.of(op.key) is Role.PARAM:
+        attributes |= {} if params is None else {"value": params[op.key].numpy()}
         attributes["trainable"] = value.graph.variables[op.key].trainable
         attributes |= {} if value.graph.variables[op.key].persistent else {"persistent": False}
     elif isinstance(op, State):

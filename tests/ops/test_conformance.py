@@ -113,15 +113,16 @@ def test_the_gradient_of_a_cast_has_the_operands_type():
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_graphs_survive_a_trip_through_networkx(op):
+def test_graphs_survive_a_trip_through_networkx_and_a_saved_model(op, tmp_path):
     for example in examples_of(op):
         inputs, feed = declare(*example.arrays)
         results, gradients = with_gradients(example.ours)(*inputs)
         values = [value.named(f"y{n}") for n, value in enumerate(results + gradients)]
-        copy = graphc.from_networkx(inputs[0].graph.to_networkx())
-        copied = [copy[f"y{n}"] for n in range(len(values))]
-        actual, expected = (to_numpy(graphc.compile(x, on="cpu")(feed)) for x in (copied, values))
-        np.testing.assert_equal(actual, expected)
+        g, expected = inputs[0].graph, to_numpy(graphc.compile(values, on="cpu")(feed))
+        graphc.save_model(g, tmp_path / "model.yaml")
+        for copy in graphc.from_networkx(g.to_networkx()), graphc.load(tmp_path / "model.yaml"):
+            copied = [copy[f"y{n}"] for n in range(len(values))]
+            np.testing.assert_equal(to_numpy(graphc.compile(copied, on="cpu")(feed)), expected)
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
