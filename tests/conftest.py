@@ -9,7 +9,7 @@ from graphc.runtime.cuda import compiler
 from tests.schedule.ways import BY_ROWS, WAYS, running_loops
 
 _EFFORT_A_MODULE = 300_000
-_LONGEST = "test_sanitizer test_examples test_networks test_real_models test_cards".split()
+_LONGEST = [f"test_{x}" for x in "sanitizer examples networks real_models cards models".split()]
 
 
 def pytest_addoption(parser):
@@ -47,6 +47,13 @@ def few_modules():
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
+def pytest_report_teststatus(report, config):
+    """Name a GPU test as soon as it fails, so that a run that is cut short has said so."""
+    if report.failed and config.getoption("--require-gpu"):
+        return "failed", f"\nFAILED {report.nodeid}\n", "FAILED"
+    return None
 
 
 def pytest_collection_finish():

@@ -10,15 +10,20 @@ from graphc.errors import Error
 from graphc.ir import dims, dtypes
 from graphc.ir.dims import Dim, Size
 from graphc.ir.host import as_numbers
-from graphc.ir.types import product
+from graphc.ir.types import Shape, product, with_axis
 from graphc.ops import elementwise, promotion
 from graphc.ops.core import Value
-from graphc.ops.indexing import as_checked_index, flat_index, take_checked
-from graphc.ops.movement import broadcast_to, moveaxis, reshape
+from graphc.ops.creation import State
+from graphc.ops.indexing import Scatter, as_checked_index, flat_index, take_checked
+from graphc.ops.movement import Reshape, broadcast_to, moveaxis, reshape
 from graphc.ops.operation import located
+from graphc.ops.scan import Carry
 from graphc.ops.scatter_reduce import scattered
 from graphc.ops.slicing import narrow, overlay, resolve_slice
 from graphc.ops.vocabulary import method
+
+_LEAST_BYTES = 1 << 20  # below which a copy takes less than a scatter's sort
+_LEAST_RATIO = 8  # the array is at least so many times the part that changes
 
 
 class _Selection:
@@ -29,7 +34,7 @@ class _Selection:
         self.cuts: list[tuple[Value, int, Size, int]] = []  # the array before each cut, and where
         shape: list[Size] = []
         arrays: dict[int, Value] = {}
-        axis = 0
+        axis = self.reach = 0  # the axes from `reach` on are selected whole
         for item in items:
             if item is None:
                 shape.append(1)
@@ -38,10 +43,13 @@ class _Selection:
                 if _is_array(item):
                     arrays[len(shape)] = as_checked_index(item, x, extent)
                     shape.append(extent)
+                    self.reach = axis + 1
                 else:
                     start, size, step = _resolve(item, extent, axis)
                     self.cuts.append((x, axis, start, step))
                     x = narrow(x, axis, start, size, step)
+                    is_whole = isinstance(item, slice) and (start, size, step) == (0, extent, 1)
+                    self.reach = self.reach if is_whole else axis + 1
                     shape += [size] if isinstance(item, slice) else []
                 axis += 1
         self.cut_shape = x.shape
@@ -64,6 +72,17 @@ class _Selection:
             moved, (*shape[: self.axis], product(sizes), *shape[self.targets.stop :])
         )
         self.indices = flat_index(list(arrays.values()), sizes)
+
+    @property
+    def shape(self) -> Shape:
+        if self.indices is None:
+            return self.part.shape
+        return with_axis(self.part.shape, self.axis, *self.indices.shape)
+
+    def is_scatter_into(self, x: Value) -> bool:
+        """Whether `put` is one scatter into x as it lies, with no cut or transpose around it."""
+        is_uncut = self.indices is not None and self.cut_shape == x.shape
+        return is_uncut and self.sources == list(self.targets)
 
     def get(self) -> Value:
         if self.indices is None:
@@ -96,7 +115,38 @@ def getitem(x: Value, key: Any) -> Value:
 @method
 @located
 def at(x: Value, key: Any, new: Any, reduction: str | None) -> Value:
-    return _Selection(x, key).put(new, reduction)
+    selection = _Selection(x, key)
+    if _is_worth_scattering(x, selection):
+        return _scattered_rows(x, key, selection, new, reduction)
+    return selection.put(new, reduction)
+
+
+def _is_worth_scattering(x: Value, selection: _Selection) -> bool:
+    """Whether a small part of a large param or carry changes, and `put` would copy all of it."""
+    source, count = x, product(selection.shape)
+    while isinstance(source.op, Reshape | Scatter):  # earlier updates
+        source = source.operands[0]
+    if not (
+        isinstance(source.op, State | Carry) and isinstance(x.size, int) and isinstance(count, int)
+    ):
+        return False
+    is_small_part = 0 < count * _LEAST_RATIO <= x.size and x.type.nbytes >= _LEAST_BYTES
+    # Merging its axes would undo a split among contexts.
+    return is_small_part and not (selection.is_scatter_into(x) or x.graph.stored_axes)
+
+
+def _scattered_rows(
+    x: Value, key: Any, selection: _Selection, new: Any, reduction: str | None
+) -> Value:
+    """Update x as a matrix, by one scatter that can work in place. The key selects its rows."""
+    outer, inner = x.shape[: selection.reach], x.shape[selection.reach :]
+    numbers = reshape(x.graph.arange(product(outer)), (*outer, *[1] * len(inner)))
+    rows = reshape(_Selection(numbers, key).get(), -1)
+    updates = broadcast_to(promotion.as_value(new, x, x.dtype), selection.shape)
+    matrix = reshape(x, (product(outer), product(inner)))
+    return reshape(
+        scattered(matrix, rows, reshape(updates, (rows.size, -1)), 0, reduction), x.shape
+    )
 
 
 def _is_basic(item: Any) -> bool:

@@ -253,6 +253,18 @@ def gather(w):
         w.let(f"graphc.take({x}, {indices(w, x, axis)}, {axis})")
 
 
+def cache_update(w):
+    """A param's update by a key that parts its index arrays, or cuts beside them."""
+    shape = w.one_of(2, 3), w.one_of(2, 4), w.one_of(5, 8), w.one_of(1, 4)
+    x = w.leaf(shape, w.float_type(), kind="param")
+    rows, places = (indices(w, x, axis, (3,)) for axis in (0, 2))
+    key = w.one_of(
+        f"{rows}, :, {places}", f"{rows}, 1:, {places}, :1", f"1, :, {places}", ":, :, 2"
+    )
+    new = w.like(w.let(f"{x}[{key}]").shape, x.dtype)
+    return w.let(f"{x}.at[{key}].{w.one_of('set', 'set', 'add', 'max')}({new})")
+
+
 def scatter(w, x=None):
     x = x or w.array()
     axis = w.axis(x) if w.chance(40) else 0
@@ -276,7 +288,7 @@ def hint(w):
     w.let(f"replicate({x})" if w.chance(20) else f"shard({x}, {w.axis(x)})")
 
 
-VIEWS = {reshape: 4, transpose: 4, subscript: 4, rearrange: 3, join: 2, overlay: 1}
+VIEWS = {reshape: 4, transpose: 4, subscript: 4, rearrange: 3, join: 2, overlay: 1, cache_update: 1}
 MAPS = {binary: 10, unary: 6, choice: 2, cast: 2, creation: 1}
 ARRAY_MOVES = (
     MAPS | VIEWS | {reduction: 7, along_axis: 2, product: 5, gather: 3, scatter: 3, hint: 2}

@@ -36,6 +36,7 @@ _LOWERED = {
     "short attention": {"kernels.attention.lowering._MOST_PADDING": 99},
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
+    "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},
 }
 _CARDS = {

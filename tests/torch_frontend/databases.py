@@ -177,32 +177,35 @@ def verdict_of(name, case, on, exports=False):
             return REFUSED, str(cause).splitlines()[1].strip()
         if isinstance(cause, graphc.Error) and "PyTorch cannot export" in str(cause):
             return NOT_CAPTURED, repr(cause)[:300]
-        return CRASHED if traces(case) else NOT_CAPTURED, repr(cause)[:300]
+        return CRASHED if traced_alone(case) else NOT_CAPTURED, repr(cause)[:300]
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE)
     except AssertionError as error:
         if name in _UNDEFINED or is_random(case):
-            same_types(actual, expected)
+            assert types_of(actual) == types_of(expected)
             return BY_CONTRACT, "undefined" if name in _UNDEFINED else "other random numbers"
+        if (
+            not exports
+            and (theirs := traced_alone(case))
+            and types_of(theirs) != types_of(expected)
+        ):
+            return NOT_CAPTURED, "PyTorch traces other shapes than it computes"
         return WRONG, " ".join(str(error).split())[:300] + f" {[x.shape for x in case.tensors]}"
     return MATCHES, ""
 
 
-def traces(case):
-    """Whether PyTorch can capture and run the case with no compiler at all."""
+def traced_alone(case):
+    """Return the case as PyTorch captures and runs it with no compiler at all, if it can."""
     torch._dynamo.reset()
+    function = torch.compile(case.function, backend="aot_eager", fullgraph=True, dynamic=False)
     try:
-        evaluated(
-            torch.compile(case.function, backend="aot_eager", fullgraph=True, dynamic=False), case
-        )
+        return evaluated(function, case)
     except Exception:
-        return False
-    return True
+        return None
 
 
-def same_types(actual, expected):
-    types = functools.partial(pytree.tree_map_only, torch.Tensor, lambda x: (x.shape, x.dtype))
-    assert types(actual) == types(expected)
+def types_of(results):
+    return pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), results)
 
 
 def outcome_of(kind, name, on="cpu", samples=None, exports=False):

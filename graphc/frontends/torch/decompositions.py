@@ -28,7 +28,6 @@ _FURTHER = """_batch_norm_no_update _batch_norm_with_update _batch_norm_with_upd
     diagonal_copy expand_copy narrow_copy split_with_sizes_copy squeeze_copy t_copy transpose_copy
     unbind_copy unfold_copy unsqueeze_copy view_copy col2im im2col""".split()
 
-_FAULTY = [_aten.multilabel_margin_loss_forward.default]  # one row's loss gets an axis too many
 # PyTorch saves the results of these for the backward graph, but computes their pieces again.
 _RECOMPUTED = "_log_softmax _log_softmax_backward_data detach silu t transpose".split()
 
@@ -40,7 +39,7 @@ def _further() -> Decompositions:
 
 
 def _lacking(table: Decompositions) -> Decompositions:
-    return {op: x for op, x in table.items() if translation_of(op) is None and op not in _FAULTY}
+    return {op: function for op, function in table.items() if translation_of(op) is None}
 
 
 def _nll_loss_backward(
