@@ -100,7 +100,7 @@ def test_mixture_of_experts(host):
 
 
 def test_diffusion(host, tmp_path):
-    steps = {"any": 250, "gpu": 3000}[host]
+    steps = {"any": 1000, "gpu": 3000}[host]
     output_of(EXAMPLES / "diffusion.py", steps, tmp_path / "digits.png")
     with Image.open(tmp_path / "digits.png") as picture:
         samples = (

@@ -96,6 +96,9 @@ class _Evaluation(Walk):
         if op.name == "matmul" and type_.dtype in dtypes.HALVES and self._weighs(node):
             operands[0] = balls.perhaps_rounded(operands[0], type_.dtype)
         result = self._computed(op, operands)
+        if op.name == "multiply" and self._follows(node, ["erf", "tanh"], 2):
+            # It may end a written-out GELU, which ours replaces, and rounds otherwise.
+            result = balls.perhaps_rounded(result, type_.dtype)
         if op.attributes.get("gives") == "input" and max(op.strides, default=1) > 1:
             # The reference multiplies the zeros between strides too. No kernel does.
             result = result.unknown_where(
@@ -111,10 +114,13 @@ class _Evaluation(Walk):
 
     def _weighs(self, matmul):
         """Whether it may end a written-out attention, which rounds weights before it divides."""
-        nodes = {self._dag.operands(matmul)[0]}
-        for _ in range(6):
+        return self._follows(self._dag.operands(matmul)[0], ["exp"], 6)
+
+    def _follows(self, node, names, depth):
+        nodes = {node}
+        for _ in range(depth):
             nodes |= {x for node in nodes for x in self._dag.operands(node)}
-        return any(self._dag[node].op.name == "exp" for node in nodes)
+        return any(self._dag[node].op.name in names for node in nodes)
 
     def _computed(self, op, operands):
         if op.name in ("matmul", "convolution"):

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,10 +17,17 @@ from graphc import nn, optim
 from graphc.card import H100, Card
 from graphc.codegen import templates
 from graphc.model import plan_cache, plans
+from graphc.ops.vocabulary import VOCABULARY
 from graphc.runtime.autotune_cache import AutotuneCache
 from graphc.runtime.context import NoRoom
 from graphc.runtime.host import HostContext
 from tests.helpers import normal, run_python, to_numpy
+
+
+@pytest.fixture(autouse=True)
+def own_vocabulary():
+    with mock.patch.dict(VOCABULARY):  # which custom ops join
+        yield
 
 
 @pytest.fixture(autouse=True)

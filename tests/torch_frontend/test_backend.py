@@ -179,7 +179,7 @@ def test_symbolic_sizes_share_a_plan(device, monkeypatch):
         y = layer(x)[:, 1:] / x.shape[1] ** 0.5
         return (
             y.flatten(0, 1).mean(0)
-            + y[:, -1].sum() * torch.arange(x.shape[1], device=x.device).sum()
+            + y[:, -1].abs().mean() * torch.arange(x.shape[1], device=x.device).sum()
         )
 
     run = compiled(encoded, device, dynamic=True)
