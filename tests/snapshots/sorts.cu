@@ -197,15 +197,12 @@ extern "C" __global__ void __launch_bounds__(256) argsort_k5(
   argsort_k5_fusion0(blockIdx.x, argsort_in, argsort_out);
 }
 
-// argsort_sort_k6: 528 blocks of 256 threads, with 42016 bytes of shared memory.
+// argsort_k6: 16 blocks of 256 threads, with 0 bytes of shared memory.
 //   argsort_in   int32[1, 64, 64, 256]
 //   argsort2_in  int32[1, 64, 1, 256]
 //   argsort_out  int32[1, 64, 1, 256]
-//   b_in         float32[512, 4096]
-//   sort_out     int64[512, 4096]
 
 #include "graphc.cuh"
-#include "sort/tile_sort.cuh"
 
 // Map of 16384, 4 to a thread.
 __device__ __forceinline__ void argsort_k6_fusion0(
@@ -224,41 +221,12 @@ __device__ __forceinline__ void argsort_k6_fusion0(
   gc::store(&argsort_out[at], subtract_2);
 }
 
-// Radix sort of 512 lists of 4096 keys.
-__device__ __forceinline__ void sort_k6_fusion1(
-    const int tile,
-    const float* __restrict__ b_in,
-    int64_t* __restrict__ sort_out) {
-  const int list = tile / 1;
-  const auto key = [&](const int at) {
-    gc::Vector<int64_t, 1> values;
-    const float b_0 = b_in[list * 4096 + at];
-    const int bitcast_1 = gc::bit_cast<int>(b_0);
-    const int bitwise_right_shift_2 = gc::bitwise_right_shift(bitcast_1, 31);
-    const int bitwise_xor_3 = gc::bitwise_xor(gc::bitwise_and(bitcast_1, 2147483647), bitwise_right_shift_2);
-    const int where_4 = gc::isnan(b_0) ? 2143289344 : gc::subtract(bitwise_xor_3, bitwise_right_shift_2);
-    const int64_t astype_5 = gc::cast<int64_t>(gc::add(gc::bitwise_right_shift(where_4, 0), 0));
-    const int64_t add_6 = gc::add(gc::multiply(int64_t(at), int64_t(2)), gc::cast<int64_t>(gc::negative(bitwise_right_shift_2)));
-    const int64_t bitwise_or_7 = gc::bitwise_or(gc::bitwise_left_shift(astype_5, int64_t(32)), add_6);
-    values[0] = bitwise_or_7;
-  return values;
-  };
-  static_assert(sizeof(gc::DigitRanking<16>) == 42016);
-  gc::tile_radix_sort<4096, /*Bits=*/32>(sort_out + list * 4096, key);
-}
-
-extern "C" __global__ void __launch_bounds__(256, 3) argsort_sort_k6(
+extern "C" __global__ void __launch_bounds__(256) argsort_k6(
     const int* __restrict__ argsort_in,
     const int* __restrict__ argsort2_in,
-    int* __restrict__ argsort_out,
-    const float* __restrict__ b_in,
-    int64_t* __restrict__ sort_out) {
+    int* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  if (blockIdx.x < 16) {
-    argsort_k6_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
-  } else {
-    sort_k6_fusion1(blockIdx.x - 16, b_in, sort_out);
-  }
+  argsort_k6_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
 }
 
 // argsort_k7: 4096 blocks of 256 threads, with 42016 bytes of shared memory.
@@ -349,39 +317,7 @@ extern "C" __global__ void __launch_bounds__(256, 3) argsort_k8(
   argsort_k8_fusion0(blockIdx.x, argsort_in, argsort_out);
 }
 
-// argsort_k9: 16 blocks of 256 threads, with 0 bytes of shared memory.
-//   argsort_in   int32[1, 64, 64, 256]
-//   argsort2_in  int32[1, 64, 1, 256]
-//   argsort_out  int32[1, 64, 1, 256]
-
-#include "graphc.cuh"
-
-// Map of 16384, 4 to a thread.
-__device__ __forceinline__ void argsort_k9_fusion0(
-    const int tile,
-    const int* __restrict__ argsort_in,
-    const int* __restrict__ argsort2_in,
-    int* __restrict__ argsort_out) {
-  const int at = (tile * 256 + threadIdx.x) * 4;
-  const auto argsort_0 = gc::load<4>(&argsort2_in[at]);
-  const auto argsort_1 = gc::load<4>(&argsort_in[at / 4 / 64 * 16384 + at / 4 % 64 * 4 + 16128]);
-  gc::Vector<int, 4> subtract_2;
-  #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    subtract_2[i] = gc::subtract(argsort_0[i], argsort_1[i]);
-  }
-  gc::store(&argsort_out[at], subtract_2);
-}
-
-extern "C" __global__ void __launch_bounds__(256) argsort_k9(
-    const int* __restrict__ argsort_in,
-    const int* __restrict__ argsort2_in,
-    int* __restrict__ argsort_out) {
-  if (!gc::wait_for_previous_kernel()) return;
-  argsort_k9_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort_out);
-}
-
-// argsort_k10: 4096 blocks of 256 threads, with 42016 bytes of shared memory.
+// argsort_k9: 4096 blocks of 256 threads, with 42016 bytes of shared memory.
 //   argsort_in   int64[16777216]
 //   argsort2_in  int32[4096, 256]
 //   argsort3_in  int32[1, 64, 64, 256]
@@ -393,7 +329,7 @@ extern "C" __global__ void __launch_bounds__(256) argsort_k9(
 #include "sort/radix_sort.cuh"
 
 // Radix pass of 16777216 keys, by bits 8 to 15.
-__device__ __forceinline__ void argsort_k10_fusion0(
+__device__ __forceinline__ void argsort_k9_fusion0(
     const int tile,
     const int64_t* __restrict__ argsort_in,
     const int* __restrict__ argsort2_in,
@@ -426,7 +362,7 @@ __device__ __forceinline__ void argsort_k10_fusion0(
   gc::radix_pass</*Shift=*/8, 16777216>(argsort_out + list * 16777216, key, tile % 4096, before(threadIdx.x)[0], total(threadIdx.x)[0]);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3) argsort_k10(
+extern "C" __global__ void __launch_bounds__(256, 3) argsort_k9(
     const int64_t* __restrict__ argsort_in,
     const int* __restrict__ argsort2_in,
     const int* __restrict__ argsort3_in,
@@ -434,18 +370,18 @@ extern "C" __global__ void __launch_bounds__(256, 3) argsort_k10(
     const int* __restrict__ argsort5_in,
     int64_t* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k10_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort3_in, argsort4_in,
+  argsort_k9_fusion0(blockIdx.x, argsort_in, argsort2_in, argsort3_in, argsort4_in,
       argsort5_in, argsort_out);
 }
 
-// argsort_k11: 32768 blocks of 256 threads, with 0 bytes of shared memory.
+// argsort_k10: 32768 blocks of 256 threads, with 0 bytes of shared memory.
 //   argsort_in   int64[16777216]
 //   argsort_out  int64[16777216]
 
 #include "graphc.cuh"
 
 // Map of 16777216, 2 to a thread.
-__device__ __forceinline__ void argsort_k11_fusion0(
+__device__ __forceinline__ void argsort_k10_fusion0(
     const int tile,
     const int64_t* __restrict__ argsort_in,
     int64_t* __restrict__ argsort_out) {
@@ -460,11 +396,48 @@ __device__ __forceinline__ void argsort_k11_fusion0(
   gc::store(&argsort_out[at], bitwise_right_shift_2);
 }
 
-extern "C" __global__ void __launch_bounds__(256) argsort_k11(
+extern "C" __global__ void __launch_bounds__(256) argsort_k10(
     const int64_t* __restrict__ argsort_in,
     int64_t* __restrict__ argsort_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  argsort_k11_fusion0(blockIdx.x, argsort_in, argsort_out);
+  argsort_k10_fusion0(blockIdx.x, argsort_in, argsort_out);
+}
+
+// sort_k11: 512 blocks of 256 threads, with 42016 bytes of shared memory.
+//   b_in      float32[512, 4096]
+//   sort_out  int64[512, 4096]
+
+#include "graphc.cuh"
+#include "sort/tile_sort.cuh"
+
+// Radix sort of 512 lists of 4096 keys.
+__device__ __forceinline__ void sort_k11_fusion0(
+    const int tile,
+    const float* __restrict__ b_in,
+    int64_t* __restrict__ sort_out) {
+  const int list = tile / 1;
+  const auto key = [&](const int at) {
+    gc::Vector<int64_t, 1> values;
+    const float b_0 = b_in[list * 4096 + at];
+    const int bitcast_1 = gc::bit_cast<int>(b_0);
+    const int bitwise_right_shift_2 = gc::bitwise_right_shift(bitcast_1, 31);
+    const int bitwise_xor_3 = gc::bitwise_xor(gc::bitwise_and(bitcast_1, 2147483647), bitwise_right_shift_2);
+    const int where_4 = gc::isnan(b_0) ? 2143289344 : gc::subtract(bitwise_xor_3, bitwise_right_shift_2);
+    const int64_t astype_5 = gc::cast<int64_t>(gc::add(gc::bitwise_right_shift(where_4, 0), 0));
+    const int64_t add_6 = gc::add(gc::multiply(int64_t(at), int64_t(2)), gc::cast<int64_t>(gc::negative(bitwise_right_shift_2)));
+    const int64_t bitwise_or_7 = gc::bitwise_or(gc::bitwise_left_shift(astype_5, int64_t(32)), add_6);
+    values[0] = bitwise_or_7;
+  return values;
+  };
+  static_assert(sizeof(gc::DigitRanking<16>) == 42016);
+  gc::tile_radix_sort<4096, /*Bits=*/32>(sort_out + list * 4096, key);
+}
+
+extern "C" __global__ void __launch_bounds__(256, 3) sort_k11(
+    const float* __restrict__ b_in,
+    int64_t* __restrict__ sort_out) {
+  if (!gc::wait_for_previous_kernel()) return;
+  sort_k11_fusion0(blockIdx.x, b_in, sort_out);
 }
 
 // sort_k12: 4096 blocks of 256 threads, with 0 bytes of shared memory.

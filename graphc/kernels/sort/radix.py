@@ -110,6 +110,10 @@ class RadixConfig(KernelConfig):
     def resident_blocks(self) -> int:
         return RESIDENT_BLOCKS
 
+    @property
+    def shares_launches(self) -> bool:
+        return self.only_counts  # a pass has no register to spare
+
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         code, digit = (
             key_and_result(fusion, buffers, self.lists, self.count),

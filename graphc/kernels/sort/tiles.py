@@ -75,6 +75,10 @@ class TileConfig(KernelConfig):
         return RESIDENT_BLOCKS if self.method == "radix" else None
 
     @property
+    def shares_launches(self) -> bool:
+        return self.method != "radix"  # which has no register to spare
+
+    @property
     def shared_bytes(self) -> int:
         if self.op.keep:
             return KEY_BYTES * (THREADS + 1 + self.op.keep * self.per_thread) + 4 * THREADS // WARP

@@ -50,7 +50,9 @@ def capturing_while(stream: Any, handle: Any) -> Iterator[Any]:
     parameters.conditional.type = bindings.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
     parameters.conditional.ctx = checked(bindings.cuCtxGetCurrent())
     add, before = driver.with_edge_data("cuGraphAddNode"), [driver.newest_node(stream)]
-    driver.depend_on(stream, checked(add(_captured_graph(stream), before, None, 1, parameters)))
+    edge = bindings.CUgraphEdgeData()  # an ordinary one. The bindings for CUDA 12 refuse None
+    node = checked(add(_captured_graph(stream), before, [edge], 1, parameters))
+    driver.depend_on(stream, node)
     inner = driver.new_stream()
     with driver.capturing(inner, into=parameters.conditional.phGraph_out[0]):
         yield inner
