@@ -31,18 +31,8 @@ from graphc.trees import leaves
 
 FORMAT = 1
 MOST_PRIMITIVES = 200_000
-_SECTIONS: tuple[str, ...] = (
-    "graphc",
-    "seed",
-    "args",
-    "inputs",
-    "params",
-    "blocks",
-    "nodes",
-    "outputs",
-    "train",
-)
-_SECTIONS += ("weights", "constants", "tied")
+_SECTIONS = """graphc seed args inputs params blocks nodes outputs train weights constants
+    tied""".split()
 
 
 class _BoundedGraph(Graph):

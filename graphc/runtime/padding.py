@@ -41,7 +41,7 @@ def padded_buffers(data: Array | np.ndarray, extents: Extents, spread: Spread) -
     return buffers
 
 
-def trimmed(result: Array, extents: Extents, allocate: _Allocator = _from_pool) -> Array:
+def trimmed(result: Array, extents: Extents, allocate: _Allocator) -> Array:
     """Return the front of an array along some axes. That of the first axis alone is a view."""
     if (split := result.spread.split) is None or split.axis not in extents:
         return joined([_resized(shard, extents, allocate) for shard in result.shards], split)

@@ -18,7 +18,7 @@ from graphc.errors import Error
 from graphc.frontends.torch import ops  # noqa: F401 (which fills the table)
 from graphc.frontends.torch.report import Refusal
 from graphc.frontends.torch.symbols import SYMBOLIC, Symbols
-from graphc.frontends.torch.table import AtenCall, Door, name_of, translation_of
+from graphc.frontends.torch.table import AtenCall, TranslationOptions, name_of, translation_of
 from graphc.frontends.torch.tensors import as_dtype, check_plain, traced
 from graphc.ir.site import Site
 from graphc.ir.types import same_shape
@@ -33,8 +33,8 @@ _PYTORCH = os.path.dirname(torch.__file__) + os.sep
 class Interpreter:
     """Builds nodes into a graph. `values` has those built so far, and must be given the inputs."""
 
-    def __init__(self, graph: Builder, symbols: Symbols, door: Door) -> None:
-        self.graph, self.symbols, self._door = graph, symbols, door
+    def __init__(self, graph: Builder, symbols: Symbols, options: TranslationOptions) -> None:
+        self.graph, self.symbols, self._options = graph, symbols, options
         self.values: dict[fx.Node, Any] = {}
 
     def value_of(self, node: fx.Node) -> Any:
@@ -83,7 +83,7 @@ class Interpreter:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.value_of)
         positional, named = _bound(node.target, _parameters(function), args, kwargs)
         if "call" in _parameters(function):
-            named["call"] = AtenCall(self.graph, node, self.symbols, self._door, self.value_of)
+            named["call"] = AtenCall(self.graph, node, self.symbols, self._options, self.value_of)
         try:
             results = function(*positional, **named)
         except TypeError as error:

@@ -20,7 +20,7 @@ from graphc.frontends.torch.report import Refusal, listing
 from graphc.frontends.torch.stages import is_assertion, is_number
 from graphc.frontends.torch.state import check_module, declare_state
 from graphc.frontends.torch.symbols import Symbols
-from graphc.frontends.torch.table import Door, name_of
+from graphc.frontends.torch.table import TranslationOptions, name_of
 from graphc.frontends.torch.tensors import as_dtype, check_plain, to_numpy, traced
 from graphc.ir import dtypes
 from graphc.ir.dims import Dim
@@ -112,8 +112,8 @@ class _Importer:
         )
         given = [node for spec, node in placeholders if spec.kind is InputKind.USER_INPUT]
         arguments = dict(zip(given, self._arguments, strict=True))
-        door = Door(lambda shape, dtype: uniform(graph, shape, dtype=dtype), True)
-        interpreter = Interpreter(graph, Symbols(graph, _named_sizes(arguments)), door)
+        options = TranslationOptions(lambda shape, dtype: uniform(graph, shape, dtype=dtype), True)
+        interpreter = Interpreter(graph, Symbols(graph, _named_sizes(arguments)), options)
         for spec, node in placeholders:
             if node in arguments and isinstance(traced(node), torch.Tensor):
                 value = self._input(arguments[node].name, traced(node), interpreter.symbols)

@@ -24,7 +24,7 @@ from graphc.frontends.torch.layouts import (
 )
 from graphc.frontends.torch.ops.strides import strided
 from graphc.frontends.torch.stages import SymbolSource, declare, is_number
-from graphc.frontends.torch.table import Door
+from graphc.frontends.torch.table import TranslationOptions
 from graphc.frontends.torch.tensors import as_dtype, inverse, to_numpy, traced
 from graphc.ir.dtypes import DType
 from graphc.ir.types import Shape
@@ -138,8 +138,10 @@ class Segment:
         def draw(shape: Shape, dtype: DType) -> Value:
             return keyed_uniform(seed, next(turns), shape, dtype)
 
-        door = Door(draw, False, options.convolution_precision if is_cuda else None)
-        interpreter = Interpreter(graph, declare(graph, self._sources), door)
+        translating = TranslationOptions(
+            draw, False, options.convolution_precision if is_cuda else None
+        )
+        interpreter = Interpreter(graph, declare(graph, self._sources), translating)
         for node, layout in zip(self._inputs, layouts, strict=True):
             interpreter.values[node] = _input(interpreter, node, layout)
 

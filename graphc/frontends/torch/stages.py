@@ -18,7 +18,7 @@ from torch import fx
 from graphc.frontends.torch.interpreter import Interpreter, tensors_in
 from graphc.frontends.torch.report import Refusal
 from graphc.frontends.torch.symbols import SYMBOLIC, Symbols
-from graphc.frontends.torch.table import Door, name_of
+from graphc.frontends.torch.table import TranslationOptions, name_of
 from graphc.frontends.torch.tensors import traced
 from graphc.ir.dims import Size
 from graphc.model.graph import Graph
@@ -85,8 +85,10 @@ class Stages:
         self._latest = 0
         self._has_gpu = any(x.is_cuda for n in module.graph.nodes for x in tensors_in(traced(n)))
         scratch = Graph()
-        door = Door(lambda shape, dtype: uniform(scratch, shape, dtype=dtype), False)
-        self._trial = Interpreter(scratch, declare(scratch, self.sources), door)
+        options = TranslationOptions(
+            lambda shape, dtype: uniform(scratch, shape, dtype=dtype), False
+        )
+        self._trial = Interpreter(scratch, declare(scratch, self.sources), options)
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 node.meta.setdefault("val", operator.attrgetter(node.target)(module))

@@ -28,7 +28,7 @@ TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Door:
+class TranslationOptions:
     """What differs between the backend and `from_torch`."""
 
     draw: Draw
@@ -43,7 +43,7 @@ class AtenCall:
     graph: Builder
     node: fx.Node
     symbols: Symbols
-    door: Door
+    options: TranslationOptions
     value_of: Callable[[fx.Node], Any]
 
     @property

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from graphc.errors import Error
+from graphc.frontends.axes import along_axis, positions
 from graphc.frontends.onnx.folding import folded, size
 from graphc.frontends.onnx.masked import MASKED_SCATTER
-from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axis

@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from graphc.frontends.axes import along_axis, moments, positions
 from graphc.frontends.onnx import modes
-from graphc.frontends.onnx.ops.shapes import along_axis, flatten, pad_axis, positions
+from graphc.frontends.onnx.ops.shapes import flatten, pad_axis
 from graphc.frontends.onnx.table import TRANSLATIONS, OnnxNode, translates
 from graphc.frontends.onnx.tensors import as_dtype
 from graphc.ir.types import Axes, as_axis
@@ -54,12 +55,6 @@ TRANSLATIONS.update(
 )
 
 
-def _moments(x: Value, axes: Axes) -> tuple[Value, Value]:
-    """Return the mean and the variance, in two passes: E[x²] - E[x]² would cancel."""
-    mean = reduce.mean(wide_float(x), axes, keepdims=True)
-    return mean, reduce.mean(square(wide_float(x) - mean), axes, keepdims=True)
-
-
 @translates("LayerNormalization")
 def layer_norm(
     x: Value,
@@ -70,7 +65,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
-    mean, variance = _moments(x, range(as_axis(axis, x.ndim), x.ndim))
+    mean, variance = moments(x, range(as_axis(axis, x.ndim), x.ndim))
     inverse, stashed = rsqrt(variance + epsilon), as_dtype(stash_type)
     y = (wide_float(x) - mean) * inverse * scale
     y = like_float(y if bias is None else y + bias, x)
@@ -89,7 +84,7 @@ def rms_norm(
 @translates("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     shape, x = x.shape, _in_groups(x)
-    mean, variance = _moments(x, range(2, x.ndim))
+    mean, variance = moments(x, range(2, x.ndim))
     y = (wide_float(x) - mean) * rsqrt(variance + epsilon)
     return like_float(y * along_axis(scale, 1, x) + along_axis(bias, 1, x), x).reshape(shape)
 
@@ -121,7 +116,7 @@ def batch_norm(
     for each in stored:
         _keep_from_optimizers(each)
     if training_mode:
-        mean, variance = (each.reshape(-1) for each in _moments(x, (0, *range(2, x.ndim))))
+        mean, variance = (each.reshape(-1) for each in moments(x, (0, *range(2, x.ndim))))
         pairs = zip(stored, (mean, variance), strict=True)
         running = [like_float(old * momentum + new * (1 - momentum), old) for old, new in pairs]
     gain = along_axis(rsqrt(wide_float(variance) + epsilon) * scale, 1, x)
@@ -147,7 +142,7 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 @translates("MeanVarianceNormalization")
 def standardize(x: Value, *, axes: Axes = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     """Standardize x. The body in older opsets has a root with no gradient at zero variance."""
-    mean, variance = _moments(x, axes or None)
+    mean, variance = moments(x, axes or None)
     return like_float((wide_float(x) - mean) / (sqrt(variance) + epsilon), x)
 
 

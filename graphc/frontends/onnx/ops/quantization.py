@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphc.frontends.onnx.ops.shapes import along_axis
+from graphc.frontends.axes import along_axis
 from graphc.frontends.onnx.ops.sliding import convolution
 from graphc.frontends.onnx.table import translates
 from graphc.frontends.onnx.tensors import as_dtype

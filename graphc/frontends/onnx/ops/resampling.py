@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from graphc.errors import Error
+from graphc.frontends.axes import along_axis, positions
 from graphc.frontends.onnx.folding import extents, numbers, settled, sizes
-from graphc.frontends.onnx.ops.shapes import along_axis, positions
 from graphc.frontends.onnx.table import choice, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Size

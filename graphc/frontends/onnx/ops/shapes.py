@@ -19,16 +19,6 @@ from graphc.ops.passing import where
 _ENDLESS = 2**31 - 1  # exporters write an open bound as the extreme of int32 or int64
 
 
-def along_axis(vector: Value, axis: int, x: Value) -> Value:
-    """Reshape a vector to broadcast against x along `axis`, which is counted from the front."""
-    return vector.reshape(vector.size, *[1] * (x.ndim - axis - 1))
-
-
-def positions(x: Value, axis: int) -> Value:
-    """Return each element's coordinate along an axis, in a shape that broadcasts against x."""
-    return along_axis(x.graph.arange(x.shape[axis]), axis, x)
-
-
 @translates("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     shape = x.shape[start:end]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphc.errors import Error, unknown
+from graphc.frontends.axes import along_axis
 from graphc.frontends.onnx.folding import extents, folded, numbers, settled, sizes
-from graphc.frontends.onnx.ops.shapes import along_axis, pad_axis
+from graphc.frontends.onnx.ops.shapes import pad_axis
 from graphc.frontends.onnx.table import OnnxNode, translates
 from graphc.ir import dims, dtypes
 from graphc.ir.dims import Size

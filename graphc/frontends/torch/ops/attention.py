@@ -50,7 +50,7 @@ def attention(
 
     q, k, v = in_heads(q), in_heads(k, enable_gqa), in_heads(v, enable_gqa)
     mask = mask if mask is None or len(outer) < 2 else in_heads(mask)
-    draws = p and call.door.draw((*q.shape[:3], k.shape[2]), dtypes.FLOAT32)
+    draws = p and call.options.draw((*q.shape[:3], k.shape[2]), dtypes.FLOAT32)
     return _attended(q, k, v, mask, draws, p, is_causal, scale).reshape(call.shape)
 
 

@@ -23,7 +23,7 @@ def embedding(
     table: Value, ids: Value, padding: int, by_frequency: bool, _: bool, *, call: AtenCall
 ) -> Value:
     rows = take_checked(table, checked_index(ids, table.shape[0], wraps=False), 0)
-    if not call.door.differentiates:
+    if not call.options.differentiates:
         return rows
     if by_frequency:
         raise Error("graphc does not scale gradients by the frequency of the ids")
@@ -62,7 +62,7 @@ def _bags(ids: Value, starts: Value, count: Size, padding: int) -> tuple[Value, 
 @translates("_embedding_bag _embedding_bag_forward_only")
 def embedding_bag(table: Value, ids: Value, starts: Value, *options: Any, call: AtenCall) -> Any:
     by_frequency, mode, is_sparse, weights, _, padding = options
-    _check_bags(mode, by_frequency, is_sparse and not call.door.differentiates)
+    _check_bags(mode, by_frequency, is_sparse and not call.options.differentiates)
     bags, counts, sizes = _bags(ids, starts, call.shape[0], padding)
     rows = wide_float(embedding(table, ids, -1, False, False, call=call))
     rows = where(counts[:, None], rows if weights is None else rows * weights[:, None], 0)

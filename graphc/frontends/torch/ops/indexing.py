@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.errors import Error
-from graphc.frontends.torch.ops.shapes import along_axis, at_least_1d, positions
+from graphc.frontends.axes import along_axis, positions
+from graphc.frontends.torch.ops.shapes import at_least_1d
 from graphc.frontends.torch.table import AtenCall, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Size

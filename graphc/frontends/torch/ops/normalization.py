@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphc.frontends.torch.ops.reductions import moments
-from graphc.frontends.torch.ops.shapes import along_axis, at_least_1d
+from graphc.frontends.axes import along_axis, moments
+from graphc.frontends.torch.ops.shapes import at_least_1d
 from graphc.frontends.torch.table import AtenCall, translates
 from graphc.frontends.torch.tensors import traced
 from graphc.ir.dims import Size

@@ -20,17 +20,17 @@ _MOST_CHOICES = 1 << 32  # among which 53 random bits choose evenly, to one part
 
 
 def _wide_draw(call: AtenCall, *more: int) -> Value:
-    return call.door.draw((*call.shape, *more), dtypes.widened(dtypes.floating(call.dtype)))
+    return call.options.draw((*call.shape, *more), dtypes.widened(dtypes.floating(call.dtype)))
 
 
-translates("rand rand_like")(lambda _, *, call: call.door.draw(call.shape, call.dtype))
+translates("rand rand_like")(lambda _, *, call: call.options.draw(call.shape, call.dtype))
 translates("randn randn_like")(lambda _, *, call: box_muller(_wide_draw(call, 2)))
 translates("exponential")(lambda _, rate, *, call: -log1p(-_wide_draw(call)) / rate)
 
 
 @translates("uniform")
 def uniform(_: Value, low: float, high: float, *, call: AtenCall) -> Value:
-    return call.door.draw(call.shape, call.dtype) * (high - low) + low
+    return call.options.draw(call.shape, call.dtype) * (high - low) + low
 
 
 @translates("normal")
@@ -59,7 +59,7 @@ def bernoulli(x: Value, p: Any = None, *, call: AtenCall) -> Value:
 def dropout(x: Value, p: float, is_training: bool | None, *, call: AtenCall) -> list[Value]:
     if is_training is False:
         return [x, call.graph.ones(x.shape, dtypes.BOOL)]
-    is_kept = call.door.draw(x.shape, dtypes.FLOAT32) >= p
+    is_kept = call.options.draw(x.shape, dtypes.FLOAT32) >= p
     return [dropout_backward(x, is_kept, 1 / (1 - p) if p < 1 else 0), is_kept]
 
 
@@ -71,7 +71,7 @@ def dropout_backward(grad: Value, is_kept: Value, scale: float) -> Value:
 def _integers(call: AtenCall, low: Any, high: Any) -> Value:
     if isinstance(count := high - low, int) and count > _MOST_CHOICES:
         raise Error("its range is over 2³²")
-    unit = call.door.draw(call.shape, dtypes.FLOAT64)
+    unit = call.options.draw(call.shape, dtypes.FLOAT64)
     return minimum(floor(unit * count).astype(dtypes.INT64), count - 1) + low
 
 
@@ -79,7 +79,7 @@ translates("randint.default")(lambda high, _, *, call: _integers(call, 0, high))
 translates("randint.low")(lambda low, high, _, *, call: _integers(call, low, high))
 translates("randint_like.default")(lambda _, high, *, call: _integers(call, 0, high))
 translates("randint_like.low_dtype")(lambda _, low, high, *, call: _integers(call, low, high))
-translates("randperm")(lambda _, *, call: argsort(call.door.draw(call.shape, dtypes.FLOAT64)))
+translates("randperm")(lambda _, *, call: argsort(call.options.draw(call.shape, dtypes.FLOAT64)))
 
 
 @translates("multinomial")
@@ -87,6 +87,6 @@ def multinomial(weights: Value, count: int, replaces: bool, *, call: AtenCall) -
     """The Gumbel-max trick. Without replacement, the top k of one draw."""
     logits = log(wide_float(weights))[..., None, :] if replaces else log(wide_float(weights))
     shape = (*call.shape, weights.shape[-1]) if replaces else weights.shape
-    unit = call.door.draw(shape, logits.dtype)
+    unit = call.options.draw(shape, logits.dtype)
     noisy = logits - log(-log1p(-where(unit == 0, 2.0**-25, unit)))
     return reduce.argmax(noisy, -1) if replaces else top_k(noisy, count)[1]

@@ -6,17 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graphc.frontends.torch.ops.shapes import at_least_1d, positions
+from graphc.frontends.axes import moments, positions
+from graphc.frontends.torch.ops.shapes import at_least_1d
 from graphc.frontends.torch.table import AtenCall, translates
 from graphc.ir import dtypes
 from graphc.ir.types import as_axes, as_axis, product
 from graphc.nn.activations import logsumexp
 from graphc.ops import reduce
 from graphc.ops.core import Value
-from graphc.ops.elementwise import logaddexp, maximum, minimum, relu, square
+from graphc.ops.elementwise import logaddexp, maximum, minimum, relu
 from graphc.ops.indexing import take_along_checked
 from graphc.ops.passing import stop_gradient, where
-from graphc.ops.reduce import wide_float
 from graphc.ops.running import cumulative_prod, prefix_scan
 
 
@@ -69,7 +69,7 @@ def _extremes(name: str, index_of: Callable[..., Value]) -> None:
         axis = as_axis(axis, (x := at_least_1d(x)).ndim)
         first = index_of(x, axis, keepdims=True)
         # Of equal elements, only the one that is named gets a gradient.
-        is_gathered = call.door.differentiates
+        is_gathered = call.options.differentiates
         value = (
             take_along_checked(x, first, axis) if is_gathered else getattr(reduce, name)(x, axis)
         )
@@ -78,12 +78,6 @@ def _extremes(name: str, index_of: Callable[..., Value]) -> None:
 
 _extremes("max", reduce.argmax)
 _extremes("min", reduce.argmin)
-
-
-def moments(x: Value, axes: Any) -> tuple[Value, Value]:
-    """Return the mean and the variance, in two passes: E[x²] - E[x]² would cancel."""
-    mean = reduce.mean(wide_float(x), axes, keepdims=True)
-    return mean, reduce.mean(square(wide_float(x) - mean), axes, keepdims=True)
 
 
 @translates("var_mean.correction")

@@ -24,15 +24,6 @@ def at_least_1d(x: Value) -> Value:
     return x if x.ndim else x.reshape(1)
 
 
-def positions(x: Value, axis: int) -> Value:
-    """Return each element's index along an axis, in a shape that broadcasts to x."""
-    return along_axis(x.graph.arange(x.shape[axis]), axis, x)
-
-
-def along_axis(vector: Value, axis: int, x: Value) -> Value:
-    return vector.reshape(vector.size, *[1] * (x.ndim - as_axis(axis, x.ndim) - 1))
-
-
 @translates("view.default _unsafe_view reshape _reshape_alias squeeze unsqueeze")
 @translates("prims::reshape prims::squeeze prims::split_dim prims::collapse_view prims::collapse")
 def reshape(x: Value, *_: Any, call: AtenCall) -> Value:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.errors import Error
+from graphc.frontends.axes import along_axis
 from graphc.frontends.torch.ops.pullback import pullback
-from graphc.frontends.torch.ops.shapes import along_axis
 from graphc.frontends.torch.table import AtenCall, translates
 from graphc.ir import dtypes
 from graphc.ir.dims import Size
@@ -41,7 +41,7 @@ def convolution(
     )
     pairs = [(a, a - b * is_transposed) for a, b in zip(padding, more, strict=True)]
     function = convolve_transposed if is_transposed else convolve
-    y = function(x, weight, strides, pairs, dilations, groups, call.door.convolution_precision)
+    y = function(x, weight, strides, pairs, dilations, groups, call.options.convolution_precision)
     return y if bias is None else y + along_axis(bias, 1, y)
 
 

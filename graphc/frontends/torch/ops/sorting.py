@@ -7,7 +7,8 @@ from typing import Any
 
 from graphc.autodiff.vmap import vmap
 from graphc.errors import Error
-from graphc.frontends.torch.ops.shapes import at_least_1d, positions
+from graphc.frontends.axes import positions
+from graphc.frontends.torch.ops.shapes import at_least_1d
 from graphc.frontends.torch.table import AtenCall, translates
 from graphc.ir.types import as_axis
 from graphc.ops import promotion, reduce, slicing
