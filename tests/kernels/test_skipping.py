@@ -97,12 +97,14 @@ def test_convolutions_of_a_dynamic_batch(engine, channels, cuda_device):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_attention(dtype, is_causal, cuda_device):
-    def apply(*qkv):
+    # The cotangent is independent of the values: one along them cancels in the softmax's VJP.
+    def apply(cotangent, *qkv):
         y = nn.attention(*(graphc.tanh(x) for x in qkv), is_causal=is_causal)
-        return [y, *graphc.grad(graphc.sum(y * y), list(qkv))]
+        return [y, *graphc.grad(graphc.sum(y * cotangent), list(qkv))]
 
     keys = "time" if is_causal else "keys"
-    types = [(("batch", heads, time, 64), dtype) for heads, time in ((2, "time"), *[(1, keys)] * 2)]
+    shapes = [(2, "time")] * 2 + [(1, keys)] * 2
+    types = [(("batch", heads, time, 64), dtype) for heads, time in shapes]
     bounds = {"batch": 2, "time": 384, keys: 384}
     cases = [(2, 130, 20), (1, 384, 300), (2, 7, 129), (2, 0, 5)]
     cases, tolerance = [case[: len(bounds)] for case in cases], 2 * TOLERANCES[dtype]
