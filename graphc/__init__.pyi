@@ -45,6 +45,7 @@ from .ops.searching import searchsorted
 from .ops.slicing import concat, flip, pad, roll, split, stack, tril, triu, unstack
 from .ops.printing import printed
 from .ops.sorting import argsort, sort, top_k
+from .ops.streaming import streamed
 from .ops.core import Value
 from .autodiff.forward import jvp
 from .autodiff.reverse import grad
@@ -83,8 +84,8 @@ __all__ = [
     "reshape", "roll", "round", "rsqrt", "save_model", "scan", "scatter", "scatter_add",
     "searchsorted", "shard", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax",
     "softplus", "sort", "spawn", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh",
-    "tensordot", "tile", "to_torch", "top_k", "torch_report", "train", "transpose", "tril", "triu",
-    "trunc", "unstack", "var", "vecdot", "vector_norm", "vmap", "where", "while_loop", "world_size",
-    "zeros_like",
+    "stop_gradient", "streamed", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
+    "tanh", "tensordot", "tile", "to_torch", "top_k", "torch_report", "train", "transpose", "tril",
+    "triu", "trunc", "unstack", "var", "vecdot", "vector_norm", "vmap", "where", "while_loop",
+    "world_size", "zeros_like",
 ]

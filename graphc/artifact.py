@@ -19,7 +19,7 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 5  # raise it with any change to the classes here, or to what they mean
+FORMAT = 6  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -144,6 +144,7 @@ class GlobalFunction(NamedTuple):
     tensor_maps: tuple[TensorMap, ...]
     effort: int  # a guess at the time that it takes to compile, in no unit
     has_user_code: bool
+    is_co_resident: bool = False  # with kernels that need much shared memory
 
 
 class Queue(NamedTuple):

@@ -28,6 +28,7 @@ from graphc.passes.guard import FLAG_OUTPUTS, guard_updates
 from graphc.passes.lift import lift_params
 from graphc.passes.mixed import mix_precision
 from graphc.passes.results import separate_results
+from graphc.passes.rounding import round_intermediates
 from graphc.passes.shard import Optimized, shard
 from graphc.passes.simplify import simplify
 from graphc.passes.specialize import Setting, drop_hints, specialize
@@ -54,9 +55,14 @@ def _without_collection() -> Iterator[None]:
 def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
     optimized = optimize(computation, setting, len(targets))
     computation = optimized.computation
+    options = LoweringOptions(
+        Card.common([target.card for target in targets]),
+        setting.precision,
+        is_batch_invariant=setting.is_batch_invariant,
+        is_for_cpu=all(target.speed.card is None for target in targets),
+    )
     if computation.has(Scan):
-        computation = lower_scans(computation, targets, setting.precision)
-    options = LoweringOptions(Card.common([target.card for target in targets]), setting.precision)
+        computation = lower_scans(computation, targets[0], options)
     if len(targets) == 1 and not (setting.is_sharded or setting.runs_once):
         # Transformed params stay in memory between calls, so they must leave room for others.
         with suppress(DoesNotFit):
@@ -114,4 +120,6 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
     computation = drop_hints(computation)
     if computation.has(Scan):
         computation = simplify(prune_scans(computation))
+    if setting.is_batch_invariant:
+        computation = round_intermediates(computation)
     return Optimized(computation, faults, sharded, shapes)

@@ -134,7 +134,7 @@ def _tie(graph: Graph, tied: Section) -> None:
             if alias in graph.store.variables:
                 raise Error("a param of this name exists already")
             graph.states[name].named(alias)
-            graph.params.aliases[alias] = name
+            graph.store.aliases[alias] = name
 
 
 def _warn_of_unused(

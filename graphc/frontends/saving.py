@@ -69,7 +69,7 @@ def save_model(
     files = {"weights": path.with_suffix(".safetensors")}
     files |= {"constants": path.with_suffix(".constants.safetensors")} if arrays else {}
     head = {"graphc": FORMAT, "seed": graph.seed} | {key: x.name for key, x in files.items()}
-    text = _text(head | sections | {"tied": graph.params.aliases, "outputs": list(outputs)})
+    text = _text(head | sections | {"tied": graph.store.aliases, "outputs": list(outputs)})
     parse_document(text, path)  # so that no file is replaced by one beyond the format's limits
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8")

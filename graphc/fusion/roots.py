@@ -64,13 +64,17 @@ def choose_roots(computation: Computation) -> list[int]:
     written = {x for node in live if dag[node].op.writes_in_place for x in dag.operands(node)[1:]}
     regenerated = _regenerated(dag, live)
     expressions: dict[int, _Expression] = {}
-    roots = []
+    roots, inlined = [], set[int]()
     for node in live:
         op = dag[node].op
+        if op.is_inlined or (
+            op.kind is not Kind.ANCHOR and inlined.intersection(dag.operands(node))
+        ):
+            inlined.add(node)
         expression = _Expression.of(dag, node, [expressions[x] for x in set(dag.operands(node))])
         repeats = reads[node], len(destinations[node])
         is_map = op.kind is Kind.MAP and (node not in regenerated or reads[node] == math.inf)
-        is_root = (
+        is_root = node not in inlined and (
             node in results
             or node in crossing
             or op.is_stored

@@ -51,6 +51,8 @@ class Op:
     is_hint: ClassVar[bool] = False  # it guides sharding, and is dropped afterwards
     is_barrier: ClassVar[bool] = False  # its readers are not fused with what makes its operand
     is_stored: ClassVar[bool] = False  # a map that is computed once, and left in memory
+    is_recomputed: ClassVar[bool] = False  # it is never kept from one step or call to the next
+    is_inlined: ClassVar[bool] = False  # an anchor computes it, and the maps that lead there
     has_effect: ClassVar[bool] = False  # it passes its first operand on, and does more beside
     is_step_slice: ClassVar[bool] = False  # its buffer is a slice, at the step in its last operand
     keeps_bytes: ClassVar[bool] = False  # its result has the bytes of its one operand

@@ -43,6 +43,11 @@ class KernelConfig(ABC):
         return False
 
     @property
+    def prefetches(self) -> bool:
+        """Whether it starts its loads early, and then waits for the previous kernel itself."""
+        return False
+
+    @property
     def shares_launches(self) -> bool:
         return self.cluster == 1 and not self.tensor_maps
 

@@ -27,6 +27,8 @@ class LoweringOptions:
     precision: str  # of the products that name none
     is_staged: bool = False  # for the stages of a persistent kernel, and not for launches
     lifts_params: bool = False  # work on params alone will be done only once
+    is_batch_invariant: bool = False  # no order of summation may follow the number of rows
+    is_for_cpu: bool = False  # the ops' references will run, and not their kernels
 
 
 class Unit(Enum):

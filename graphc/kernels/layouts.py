@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -67,7 +67,8 @@ def operand_layout(dag: Dag, node: int, slot: int) -> tuple[int, OperandLayout] 
     names, tracer = ("other", "k") if slot == 0 else ("k", "other"), Tracer(dag, chain[-1:])
     leading = unflatten(Index.variable("batch", math.prod(batch)), tuple(batch))
     plain = list(map(Index.variable, names, (rows, columns)))
-    if found := _strides(tracer.read(node, (*leading, *plain)), ("batch", *names)):
+    extents = dict(zip(names, (rows, columns), strict=True))
+    if found := _strides(tracer.read(node, (*leading, *plain)), ("batch", *names), extents):
         offset, (batch_stride, *strides) = found
         if min(strides) == 1:
             return chain[-1], StridedLayout(
@@ -111,13 +112,22 @@ def sole_load(scalar: Scalar) -> Load | None:
     return scalar if isinstance(scalar, Load) else None
 
 
-def _strides(load: Scalar, names: Sequence[str]) -> tuple[int, list[int]] | None:
-    """Return the offset and each variable's stride, if one is 1 and the rest are aligned."""
+def _strides(
+    load: Scalar, names: Sequence[str], matrix: Mapping[str, int] | None = None
+) -> tuple[int, list[int]] | None:
+    """Return the offset and each variable's stride, if one is 1 and the rest are aligned.
+
+    An axis of the `matrix` that has only one element gets whichever stride serves.
+    """
     if not isinstance(load, Load) or load.guard:
         return None
     scales = {x.name: scale for x, scale in load.offset.terms if isinstance(x, Variable)}
     if len(scales) < len(load.offset.terms) or min(scales.values(), default=0) < 0:
         return None
-    strides, unit = [scales.get(name, 0) for name in names], VECTOR_BYTES // load.dtype.itemsize
+    unit, matrix = VECTOR_BYTES // load.dtype.itemsize, matrix or {}
+    for name in sorted(name for name, extent in matrix.items() if extent == 1):
+        length = math.prod(matrix.values())
+        scales[name] = length + -length % unit if 1 in scales.values() else 1
+    strides = [scales.get(name, 0) for name in names]
     is_aligned = [x for x in strides if x % unit] == [1] and load.offset.offset % unit == 0
     return (load.offset.offset, strides) if is_aligned else None

@@ -8,13 +8,14 @@ from graphc.card import Card
 from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
-from graphc.kernels.attention.family import AttentionFamily
+from graphc.kernels.attention.family import AttentionFamily, SplitKvFamily
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.conv.family import ConvFamily
 from graphc.kernels.custom.family import CustomFamily
 from graphc.kernels.depthwise.family import DepthwiseFamily
 from graphc.kernels.family import Family, LoweringOptions
 from graphc.kernels.gemm.family import GemmFamily
+from graphc.kernels.gemm.skinny.family import SkinnyFamily
 from graphc.kernels.pointwise.family import PointwiseFamily
 from graphc.kernels.reduce.family import ReduceFamily
 from graphc.kernels.scatter.family import ScatterFamily
@@ -30,7 +31,9 @@ FAMILIES: list[Family] = [
     ConvFamily(),
     DepthwiseFamily(),
     AttentionFamily(),
+    SplitKvFamily(),
     GemmFamily(),
+    SkinnyFamily(),
     ReduceFamily(),
     CustomFamily(),
     PointwiseFamily(),

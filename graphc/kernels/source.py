@@ -57,8 +57,11 @@ def _buffer_nodes(fusion: Fusion) -> list[int]:
 class KernelCode:
     """One `__global__` function, for all kernels of one structure. Its CUDA is rendered on use."""
 
-    def __init__(self, bodies: Sequence[DeviceFunction], number: int) -> None:
-        self._bodies, self._number = bodies, number
+    def __init__(
+        self, bodies: Sequence[DeviceFunction], number: int, triggers_early: bool = False
+    ) -> None:
+        self._bodies, self._number, self.triggers_early = bodies, number, triggers_early
+        self.prefetches = any(body.config.prefetches for body in bodies)
         labels = dict.fromkeys(label for body in bodies for label in body.labels)
         self.name = f"{spelling.identifier(' '.join(itertools.islice(labels, 3)))}_k{number}"
         self.argument_count = len(arguments_of(bodies))
@@ -101,6 +104,7 @@ class KernelCode:
             shared_bytes=self.shared_bytes,
             is_cooperative=self.is_grid_wide,
             starts_early=self.starts_early,
+            is_co_resident=self.triggers_early or self.prefetches,
             argument_count=self.argument_count,
             tensor_maps=tuple(self.tensor_maps),
             effort=len(self.source) * self.expansion,

@@ -47,7 +47,7 @@ class Conditional(Replayed):
 
 
 def apply_conditional(
-    loop: ScanParts, used: Collection[int], target: Target, precision: str, reason: str
+    loop: ScanParts, used: Collection[int], target: Target, options: LoweringOptions, reason: str
 ) -> list[Value]:
     """Return the `used` carries and the ys."""
     number = None
@@ -56,7 +56,7 @@ def apply_conditional(
     whole = outline(loop, used)
     goes_on = None if number is None else list(whole.body.carries)[number]
     computation = whole.body.computation if number is None else simplify(whole.body.computation)
-    lowered = whole.lowered(lower(computation, LoweringOptions(target.card, precision)))
+    lowered = whole.lowered(lower(computation, options))
     fused = fuse(lowered.body.computation, family_of, is_body=True)
     strategy = Conditional.of(replace(lowered.body, computation=fused.computation), fused, target)
     seconds = strategy.step_seconds + _CONTROL_SECONDS

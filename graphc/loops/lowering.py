@@ -6,7 +6,7 @@ The choice rests on one step alone, so a loop's bits do not depend on its length
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,7 +29,10 @@ from graphc.loops.rotate import rotate
 from graphc.loops.staging import persistent_configs
 from graphc.loops.watchdog import apply_kernel
 from graphc.ops.branching import LoopCondition, exits_early
+from graphc.ops.convolution import Convolution
 from graphc.ops.core import Value
+from graphc.ops.linalg import MatMul
+from graphc.ops.reduce import CumulativeSum, Prod, Sum
 from graphc.ops.scan import Scan, ScanParts
 from graphc.ops.slicing import flip
 from graphc.passes.rewrite import rewrite
@@ -37,6 +40,7 @@ from graphc.schedule.cost import Target
 
 _MOST_STAGED_FUSIONS = 48  # beyond this, one kernel would take long to compile
 _LONGEST_STAGED_SECONDS = 200e-6  # of a step, beside which launches are not worth saving
+_SUMMING = MatMul | Convolution | Sum | Prod | CumulativeSum
 
 register(LoopFamily())
 
@@ -53,19 +57,17 @@ class _Persistent(NamedTuple):
         return self.config.step_seconds if self.config else math.inf
 
 
-def lower_scans(computation: Computation, targets: Sequence[Target], precision: str) -> Computation:
+def lower_scans(computation: Computation, target: Target, options: LoweringOptions) -> Computation:
     """Replace each scan with a `Loop` that holds its body and the strategy that runs it."""
-    card = Card.common([target.card for target in targets])
-    target = replace(targets[0], card=card, speed=Speed.of_gpu(card))
-
+    target = replace(target, card=options.card, speed=Speed.of_gpu(options.card))
     controlled = _controlled_loops(computation)
 
     def rule(loop: ScanParts, used: Collection[int]) -> Mapping[int, Value]:
         numbers = [n for n in range(len(loop.inits + loop.ys)) if n in used or n >= len(loop.inits)]
         if exits_early(loop):
-            results = apply_conditional(loop, used, target, precision, "the device decides its end")
+            results = apply_conditional(loop, used, target, options, "the device decides its end")
         else:
-            results = _lower_scan(loop, used, target, precision, loop.loop in controlled)
+            results = _lower_scan(loop, used, target, options, loop.loop in controlled)
         return dict(zip(numbers, results, strict=True))
 
     return recompute_states(rewrite_scans(computation, rule))
@@ -85,14 +87,18 @@ def _controlled_loops(computation: Computation) -> set[str]:
 
 
 def _lower_scan(
-    loop: ScanParts, used: Collection[int], target: Target, precision: str, is_controlled: bool
+    loop: ScanParts,
+    used: Collection[int],
+    target: Target,
+    options: LoweringOptions,
+    is_controlled: bool,
 ) -> list[Value]:
     """Return the `used` carries and the ys, as the fastest strategy computes them.
 
     If the device controls a loop around it, it can be neither replayed nor launched cooperatively.
     """
     card, whole = target.card, outline(loop, used)
-    launched, fused = _lowered(whole, options := LoweringOptions(card, precision))
+    launched, fused = _lowered(whole, options)
     replayed = Replayed.of(launched.body, fused, target)
 
     def persistent(loop: ScanParts, used: Collection[int]) -> _Persistent:
@@ -109,7 +115,7 @@ def _lower_scan(
 
     plain = _best_persistent(whole, replayed, options, is_controlled)
     best = min(plain.step_seconds, replayed.step_seconds)
-    found = by_rows(loop, used, target.speed)
+    found = () if _needs_ordered_sums(whole, options) else by_rows(loop, used, target.speed)
     rows = min(found, key=lambda each: each.config.step_seconds, default=None)
     if rows and rows.config.step_seconds < best:
         return _apply_rows(rows, best, card)
@@ -121,7 +127,7 @@ def _lower_scan(
     if plain.step_seconds < replayed.step_seconds:
         return apply_persistent(loop, plain)
     if is_controlled:
-        return apply_conditional(loop, used, target, precision, plain.reason)
+        return apply_conditional(loop, used, target, options, plain.reason)
     body = replace(launched.body, keys=(*launched.body.keys, POSITIONS))
     positions = loop.graph.arange(loop.length, dtype=dtypes.INT32)
     operands = *launched.in_memory(), flip(positions) if loop.reverse else positions
@@ -150,6 +156,8 @@ def _best_persistent(
     fusions += [task.replays for task in replayed.tasks if task.replays]
     if reason := max(filter(None, (family_of(x.leader).needs_launch for x in fusions)), default=""):
         return _Persistent(whole, None, reason)
+    if _needs_ordered_sums(whole, options):
+        return _Persistent(whole, None, "in one kernel, its sums would not be batch-invariant")
     if len(fusions) > _MOST_STAGED_FUSIONS:
         return _Persistent(
             whole, None, f"the body has {len(fusions)} fusions, too many for one kernel"
@@ -166,6 +174,10 @@ def _best_persistent(
     return _Persistent(
         staged, best, "a step takes {} in one kernel, and {} replayed".format(*times)
     )
+
+
+def _needs_ordered_sums(loop: Outlined, options: LoweringOptions) -> bool:
+    return options.is_batch_invariant and loop.body.computation.has(_SUMMING)
 
 
 def _microseconds(seconds: float) -> str:

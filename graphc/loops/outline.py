@@ -39,7 +39,7 @@ class Outlined:
                 if type(op) is Input and op.key != STEP:
                     outside[value] = operands[op.key].reshape(op.shape)
                 return value
-            if not all(each in outside for each in inner):
+            if op.is_recomputed or not all(each in outside for each in inner):
                 return None
             hoisted = self.graph.apply(op, *(outside[each] for each in inner))
             if op.kind is Kind.VIEW or isinstance(op, TupleOp):
@@ -112,7 +112,7 @@ def outline(loop: ScanParts, used: Collection[int]) -> Outlined:
 
 def _is_inside(loop: ScanParts, value: Value) -> bool:
     is_view = value.op.kind is Kind.VIEW and not isinstance(value.op, ScanSlice)
-    return is_view or loop.loop in value.loops
+    return is_view or value.op.is_recomputed or loop.loop in value.loops
 
 
 def _key(value: Value, operands: dict[str, Value]) -> str:

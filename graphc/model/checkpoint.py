@@ -75,16 +75,15 @@ def restore(
     on: Context | None = None,
     params: Collection[str] | None = None,
     ema: bool = False,
-    aliases: Mapping[str, str] | None = None,
 ) -> list[str]:
     """Load a checkpoint, and return the names that did not match. An error changes nothing.
 
     State that no program has used yet goes to `on`, if there is room for all of it.
     With `params`, other params are passed over, in the file and in the graph.
-    A tied param may stand under any of its `aliases`.
+    A tied param may stand under any of its names.
     """
     with weights.opened(source) as found:
-        found = _under_first_names(found, aliases or {})
+        found = _under_first_names(found, store.aliases)
         found, types = _with_ema(found) if ema else found, saved_types(store, params)
         strays = found.tensors.keys() - store.variables.keys() if params is None else set()
         wanted = {name: x for name, x in found.tensors.items() if name in types or name in strays}

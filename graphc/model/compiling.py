@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from graphc import trees
@@ -29,6 +30,7 @@ def compile(
     training: bool | None = None,
     precision: str | None = None,
     dynamic: Any = None,
+    batch_invariant: bool = False,
     debug: bool = False,
 ) -> Program:
     """Return a program that computes `outputs` and gives each param in `updates` its new value.
@@ -40,6 +42,7 @@ def compile(
     `precision` applies to the matrix products that have none of their own.
     `dynamic={"time": 512}` makes one plan for every `time` up to 512. Sizes that are only named,
     or with True all, share a plan for each doubling.
+    With `batch_invariant`, a row's results have the same bits whatever the other rows are.
     With `debug`, a call that makes a NaN is undone, and raises an error that names the node.
 
     >>> g = graphc.Graph()
@@ -70,6 +73,7 @@ def compile(
     results = [value.node for value in (*trees.leaves(outputs), *checked.values())]
     graph.cautions.give(graph.dag, results, [graph.states[x].node for x in checked], training)
     setting = Setting({}, training, precision, splits_batch=bool(parallel))
+    setting = replace(setting, is_batch_invariant=bool(batch_invariant))
     return Program(graph, outputs, checked, on, setting, bool(debug), dynamic)
 
 

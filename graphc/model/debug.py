@@ -12,7 +12,7 @@ from graphc.model.nans import first_nan, has_nan
 from graphc.model.runner import Runner
 from graphc.model.signature import Inputs
 from graphc.passes.simplify import expand_composites
-from graphc.passes.specialize import Repetition, Setting
+from graphc.passes.specialize import Repetition
 from graphc.pipeline import optimize
 from graphc.runtime.array import Array
 
@@ -50,7 +50,7 @@ class DebugRunner(Runner):
     def _first_nan(self, inputs: Inputs, states: Iterable[str]) -> Error | None:
         """Repeat a call node by node in NumPy, and describe the first node that makes a NaN."""
         sizes = self._signature.sizes_of({name: x.shape for name, x in inputs.items()})
-        plain = Setting(sizes, self._setting.training, self._setting.precision)
+        plain = self._setting.alone(sizes)
         computation = expand_composites(optimize(self._signature.computation, plain, 1).computation)
         supplied = {name: self._store.read(name).numpy() for name in {*states, FAULT_FLAG}}
         return first_nan(computation, supplied | {x: np.asarray(inputs[x]) for x in inputs})

@@ -187,6 +187,7 @@ def _listing(
     sites = (str(computation.dag[node].site) for node in computation.live_nodes())
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"
+    options += ", batch_invariant=True" * setting.is_batch_invariant
     options += f", dynamic {dynamic}" if dynamic else ""
     params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.store.param_names))
     layouts = f"sharded: {sorted(graph.stored_axes.items())}"

@@ -15,6 +15,7 @@ from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
 from graphc.ops.formula import Elementwise
 from graphc.ops.passing import Cast
+from graphc.ops.quantization import Quantized
 from graphc.ops.random import Uniform
 from graphc.ops.scan import Carry, Scan, ScanParts, ScanSlice, ScanStep
 from graphc.ops.tuples import GetTupleElement, TupleOp, producer_of
@@ -131,6 +132,8 @@ def _is_shown(value: Value) -> bool:
 
 
 def _operands(value: Value) -> list[Value]:
+    if isinstance(value.op, Quantized):
+        return [value.graph.quantized[value.op.key]]
     return (value if _is_shown(producer := producer_of(value)) else producer).operands
 
 

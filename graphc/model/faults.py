@@ -52,7 +52,7 @@ class FaultWatch:
         """Return the buffer to which a call on `context` copies the flag, for `check` to see."""
         if self._signal is None or self._signal.context is not context:
             self.check(wait=True)
-            self._signal = context.allocate_signal()
+            self._signal = context.allocate_visible()
         self._wait = self._store.sync  # in case the call is interrupted before `follow`
         return self._signal
 

@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import networkx as nx
 
 from graphc.errors import byte_count
+from graphc.ir.site import Site, user_line
 from graphc.model import checkpoint, export, pickling  # noqa: F401 (which enters itself in copyreg)
 from graphc.model.evaluation import evaluate
+from graphc.model.quantizing import quantize
 from graphc.model.store import Params, Store
 from graphc.model.summary import summary
 from graphc.ops.core import Builder, Value
@@ -32,6 +34,8 @@ class _Compiled(Protocol):
 
     def close(self) -> None: ...
 
+    def retire(self, reason: str) -> None: ...
+
 
 class Graph(Builder, Closing, Public):
     """A model: its inputs, params and ops. `seed` decides its initial weights and random numbers.
@@ -43,7 +47,7 @@ class Graph(Builder, Closing, Public):
     """
 
     _public = """arange close constant context eye full input inputs linspace ones outputs param
-        params recompute restore save seed to_networkx zeros"""
+        params quantize recompute restore save seed to_networkx zeros"""
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__(seed)
@@ -89,9 +93,25 @@ class Graph(Builder, Closing, Public):
         firsts = {program.contexts[0] for program in list(self.programs)}
         on = firsts.pop() if len(firsts) == 1 else None
         chosen = None if params is None else selected_params(self, params)
-        return checkpoint.restore(
-            self.store, path, strict, cast, on, chosen, ema, self.params.aliases
-        )
+        return checkpoint.restore(self.store, path, strict, cast, on, chosen, ema)
+
+    @shown_as("quantizing")
+    def quantize(self, bits: int = 8, *, group_size: int = 64, params: Any = None) -> list[str]:
+        """Pack the dense layers' weights as int8 or int4, with a scale for each group of inputs.
+
+        Each gives way to the params NAME.codes and NAME.scales, and the names are returned.
+        `params` chooses some, as for `save`. The graph's programs must be compiled again.
+
+        >>> g = graphc.Graph()
+        >>> y = nn.dense(g.input("x", ("batch", 256)), 64, name="layer")
+        >>> g.quantize(4), list(g.params)
+        (['layer.weight'], ['layer.bias', 'layer.weight.codes', 'layer.weight.scales'])
+        """
+        with self.building(Site("quantize", user_line())), self.store.lock:
+            names = quantize(self, self.store, bits, group_size, params)
+        for program in list(self.programs) if names else ():
+            program.retire("the graph has been quantized since this program was compiled")
+        return names
 
     def to_networkx(self) -> nx.MultiDiGraph[str]:
         """Return the primitive ops and the params' present values, for `from_networkx`."""

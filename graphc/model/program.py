@@ -21,10 +21,12 @@ from graphc.model.plans import for_several_contexts
 from graphc.model.printing import without_printed
 from graphc.model.runner import Runner
 from graphc.model.signature import Inputs, Signature
+from graphc.model.streaming import StreamedCall, StreamMemory
 from graphc.model.summary import summary
 from graphc.ops.core import Value
 from graphc.passes.printing import with_printouts
 from graphc.passes.specialize import BATCH, Repetition, Setting
+from graphc.passes.streaming import with_stream_log
 from graphc.public import Public
 from graphc.runtime import registry
 from graphc.runtime.context import Closing, Context
@@ -47,7 +49,7 @@ class Program(Closing, Public):
     6.0
     """
 
-    _public = "close contexts graph input_names loop loop_plan plan tune"
+    _public = "close contexts graph input_names loop loop_plan plan stream tune"
 
     def __init__(
         self,
@@ -62,12 +64,15 @@ class Program(Closing, Public):
         leaves = list(trees.leaves(outputs))
         nodes = {name: value.node for name, value in updates.items()}
         computation = Computation(graph.dag, tuple(value.node for value in leaves), nodes)
+        computation, self._streamed = with_stream_log(computation)
         computation, self._printouts = with_printouts(computation)
         self.graph, self._rebuild = graph, trees.rebuilder(outputs)
         self._signature = Signature(graph, computation)
         with graph.building(Site("compile", user_line())):
             sizes = DynamicSizes.of(dynamic, computation, self._signature.declared_sizes)
         self._runner, pins = _runner_for(graph, self._signature, setting, on, debug, sizes)
+        if self._streamed is not None:
+            self._runner.memory = StreamMemory(len(leaves))
         contexts = self.contexts
         bound = [*contexts, *({name: contexts[number]} for name, number in pins.items())]
         self._arguments = graph, trees.like(outputs, leaves), updates, bound, setting, debug
@@ -99,6 +104,17 @@ class Program(Closing, Public):
         if results is None:
             results = self._runner.run(self._accept(mapping, inputs))
         return self._rebuild(iter(without_printed(self._printouts, results)))
+
+    @entry_point
+    def stream(self, mapping: Mapping[str, Any] | None = None, /, **inputs: Any) -> StreamedCall:
+        """Enqueue one run. Iterating over it yields what its loop has `streamed`, as that comes.
+
+        Its `results` are those of a call.
+        """
+        if self._streamed is None:
+            raise Error(f"{user_line()}: no result of this program is computed from `streamed`")
+        results = without_printed(self._printouts, self._runner.run(self._accept(mapping, inputs)))
+        return StreamedCall(self._rebuild(iter(results)), results[-2], results[-1], self._streamed)
 
     @entry_point
     def loop(self, mapping: Mapping[str, Any] | int | None = None, /, **inputs: Any) -> Any:
@@ -188,6 +204,10 @@ class Program(Closing, Public):
         """Free the kernels and the scratch memory. Results and params stay valid."""
         self._runner.close()
 
+    def retire(self, reason: str) -> None:
+        """Close it, and give later calls this reason."""
+        self._runner.close(reason)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the program as a copy of the graph, which makes its own plans."""
         return Program, (*self._arguments, self._dynamic)
@@ -200,6 +220,7 @@ class Program(Closing, Public):
             f"precision {setting.precision}",
             *["data parallel"] * setting.splits_batch,
             *[f"dynamic {self._dynamic}"] * bool(self._dynamic),
+            *["batch-invariant"] * setting.is_batch_invariant,
             *["debug"] * debug,
         ]
         branches = outputs.items() if isinstance(outputs, Mapping) else [(None, outputs)]
@@ -235,7 +256,7 @@ def _runner_for(
         if debug:
             raise Error(f"{user_line()}: debug works in one process, on any of its contexts")
         if signature.computation.dag is not graph.dag:
-            raise Error(f"{user_line()}: `printed` works in one process, on any of its contexts")
+            raise Error(f"{user_line()}: `printed` and `streamed` work only in one process")
         return DistributedRunner(ranks, graph, signature, setting, on, dynamic), {}
     contexts, pins = registry.bind(graph.store.home if on is None else on, graph.context_names)
     if len(contexts) > 1:

@@ -72,7 +72,8 @@ class Runner:
         self._padded_calls = LruCache[_PaddedCall](_SHAPES_KEPT)
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._last: _LastCall | None = None
-        self.memory, self._is_closed = CallMemory(), False
+        self.memory = CallMemory()
+        self._refusal: str | None = None  # why it is closed
 
     @property
     def targets(self) -> list[Target]:
@@ -167,9 +168,9 @@ class Runner:
             self._loaded.clear()
             self._last = None
 
-    def close(self) -> None:
+    def close(self, reason: str = "the program is closed") -> None:
         with self._store.lock:
-            self._is_closed = True
+            self._refusal = reason
             self._loaded.clear()
             self._last = None
             self.memory.clear()
@@ -261,9 +262,9 @@ class Runner:
     def _setting_of(
         self, sizes: Mapping[str, int], given: Shardings, repetition: Repetition | None
     ) -> Setting:
-        sizes, own = self._signature.checked_sizes(sizes), self._setting
+        sizes = self._signature.checked_sizes(sizes)
         if repetition:
-            return Setting(sizes, own.training, own.precision, repetition=repetition)
+            return self._setting.alone(sizes, repetition)
         return self._setting_for(sizes, given)
 
     def _autotune(self, plan: Plan) -> None:
@@ -287,5 +288,5 @@ class Runner:
         )
 
     def _check_open(self) -> None:
-        if self._is_closed:
-            raise Error(f"{user_line()}: the program is closed")
+        if self._refusal is not None:
+            raise Error(f"{user_line()}: {self._refusal}")

@@ -17,6 +17,7 @@ from graphc.ir.types import as_integer
 from graphc.model.dynamic import SizeCheck, TrueSizes
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Input, State
+from graphc.ops.quantization import Quantized
 from graphc.passes.specialize import Repetition, Setting
 from graphc.runtime.array import Array, accepted
 
@@ -38,6 +39,7 @@ class Signature:
         self.computation, self._declared = computation, graph.inputs
         self.size_names = sorted({name for op in ops for name in op.named_sizes()})
         self.state_names = [op.key for op in ops if isinstance(op, State)]
+        self.state_names += [key for op in ops if isinstance(op, Quantized) for key in op.parts]
         needed = [op.key for op in ops if isinstance(op, Input)]
         self._dtypes = {name: graph.inputs[name].dtype for name in needed}
         told = {str(size) for name in needed for size in graph.inputs[name].shape}

@@ -56,6 +56,7 @@ class Store:
         self.lock = threading.RLock()
         self.home: Sequence[Context] | None = None  # where a program last used the state
         self.notes: dict[str, str] = {}  # saved with the state, such as how its data was encoded
+        self.aliases: dict[str, str] = {}  # the further names of tied params, each with its first
         self.enqueuer = Worker("enqueueing")  # of the calls that take several launches
         self._refusal: str | None = None  # why the state is gone
         self._held: dict[str, _Held] = {}
@@ -197,6 +198,17 @@ class Store:
         self._bound.clear()
         self._held.pop(name, None)
 
+    def has_value(self, name: str) -> bool:
+        """Whether a piece of state has been set or used, and so may not be the initial one."""
+        return name in self._held
+
+    def remove(self, name: str) -> None:
+        """Forget a piece of state, and the other names that it has."""
+        self.drop(name)
+        self._drawn.pop(name, None)
+        del self.variables[name]
+        self.aliases = {alias: x for alias, x in self.aliases.items() if x != name}
+
     def peek(self, name: str) -> np.ndarray:
         """Return what this process holds of a piece of state, which may be a rank's shard."""
         return self._lend(name).numpy() if name in self._held else self._initial(name)
@@ -233,10 +245,10 @@ class Store:
                 variables[name] = replace(variable, initial=_picklable_initial(first))
                 if role in (Role.OPTIMIZER, Role.RANDOM) and name in self._held:
                     present[name] = self.read(name).numpy()
-        return Store, (variables,), (present, self.home, self.notes)
+        return Store, (variables,), (present, self.home, self.notes, self.aliases)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        present, self.home, self.notes = state
+        present, self.home, self.notes, self.aliases = state
         for name, data in present.items():
             self.put(name, data, None)
 
@@ -291,7 +303,6 @@ class Params(MutableMapping[str, Array]):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.aliases: dict[str, str] = {}  # the further names of tied params, each with its first
 
     def __getitem__(self, name: str) -> Array:
         return self._store.read(self._known(name))
@@ -303,14 +314,14 @@ class Params(MutableMapping[str, Array]):
         raise Error("a param cannot be removed from its graph")
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._store.param_names, *self.aliases])
+        return iter([*self._store.param_names, *self._store.aliases])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
         is_state = isinstance(name, str) and name in self._store.variables
-        return Role.of(str(name)) is Role.PARAM if is_state else name in list(self.aliases)
+        return Role.of(str(name)) is Role.PARAM if is_state else name in list(self._store.aliases)
 
     def update(self, other: Any = (), /, **named: Any) -> None:
         try:
@@ -329,4 +340,4 @@ class Params(MutableMapping[str, Array]):
     def _known(self, name: str) -> str:
         if name not in self:
             raise unknown("param", name, self)
-        return self.aliases.get(name, name)
+        return self._store.aliases.get(name, name)

@@ -34,6 +34,7 @@ from graphc.nn.losses import (
 from graphc.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
 from graphc.nn.recurrent import gru, lstm, reservoir, rnn
 from graphc.nn.resizing import interpolate
+from graphc.nn.sampling import sample
 from graphc.ops.elementwise import relu, sigmoid, tanh
 from graphc.ops.gelu import gelu
 from graphc.spellings import no_attribute
@@ -79,6 +80,7 @@ __all__ = [
     "reservoir",
     "rms_norm",
     "rnn",
+    "sample",
     "sigmoid",
     "silu",
     "softmax",

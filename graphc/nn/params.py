@@ -22,6 +22,6 @@ def layer_param(
 ) -> Value:
     """Make a layer's param, by default in x's type, or find that of a layer of the same name."""
     dtype = dtypes.floating(x.dtype) if dtype is None else dtype
-    if name in x.graph.states:
+    if name in x.graph.states or name in x.graph.quantized:
         return x.graph.state(name, TensorType(shape, dtype), init)
     return x.graph.param(name, shape=shape, init=init, dtype=dtype, trainable=trainable)

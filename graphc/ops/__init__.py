@@ -15,10 +15,12 @@ from graphc.ops import (  # noqa: F401
     params,
     passing,
     printing,
+    quantization,
     random,
     reduce,
     running,
     searching,
     slicing,
+    streaming,
     subscript,
 )

@@ -30,9 +30,7 @@ QUERY, KEY, VALUE, BIAS, LENGTHS, GRAD, LSE, DELTA, RESIDUAL = range(9)  # opera
 SELECT, KEEP, GAIN = -3, -2, -1
 # What a row gives if it sees no key: zeros; NaN, as a softmax does; or zeros, and for any NaN too.
 ZEROS, NAN, GUARDED = MASKED_ROWS = "zeros", "nan", "guarded"
-# Beyond these it is computed as its `expanded` form.
-FEWEST_QUERIES = 5  # fewer would leave nearly all of a tile empty, and their scores are few
-LARGEST_HEAD = 256  # whose sums must fit the registers
+LARGEST_HEAD = 256  # whose sums fit the registers. Others are computed as the `expanded` form.
 _ROWS_AT_ONCE = 256  # of the reference's scores
 
 
@@ -92,7 +90,7 @@ class Attention(TupleOp):
             batch, keep = rows[0], operands[KEEP][rows]
             dropped = np.where(keep, p, 0) * operands[GAIN][batch]
             if self.results == FORWARD:
-                terms = [dropped @ v[batch], lse[..., 0], residual[..., 0]]
+                terms = [self.matmul(dropped, v[batch]), lse[..., 0], residual[..., 0]]
             else:
                 grad = operands[GRAD][rows].astype(q.dtype)
                 dp = np.where(keep, grad @ v[batch].mT, 0) * operands[GAIN][batch]
@@ -115,18 +113,23 @@ class Attention(TupleOp):
         for batch, first in np.ndindex(len(q), -(-len(queries) // _ROWS_AT_ONCE)):
             rows = batch, slice(None), slice(first * _ROWS_AT_ONCE, (first + 1) * _ROWS_AT_ONCE)
             ends = np.minimum(lengths[batch], queries[rows[2]] + 1 if self.is_causal else len(keys))
-            scores = np.where(select[rows], self.scale * (q[rows] @ k[batch].mT), 0) + bias[rows]
+            products = self.scale * self.matmul(q[rows], k[batch].mT)
+            scores = np.where(select[rows], products, 0) + bias[rows]
             scores = np.where((keys < ends) & (bias[rows] != -np.inf), scores, -np.inf)
             peak = np.nan_to_num(scores.max(-1, keepdims=True), nan=np.nan, posinf=np.inf, neginf=0)
-            total = (powers := np.exp(scores - peak)).sum(-1, keepdims=True)
-            void = self._is_void(total)
+            total = self.row_sums(powers := np.exp(scores - peak))
+            void = is_void(total, self.masked_rows)
             lse = peak + np.log(total)
             residual = np.where(void, 0, peak - lse + np.log(total))
             yield rows, np.where(void, 0, powers / total), np.where(void, np.inf, lse), residual
 
-    def _is_void(self, total: Any) -> Any:
-        """Whether a row gives zeros, from the sum of its exponentials, which is never negative."""
-        return {ZEROS: total == 0, NAN: total < 0, GUARDED: ~(total > 0)}[self.masked_rows]
+    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Multiply, for the reference."""
+        return np.asarray(a @ b)
+
+    def row_sums(self, x: np.ndarray) -> np.ndarray:
+        """Sum the last axis, for the reference."""
+        return np.asarray(x.sum(-1, keepdims=True))
 
     def simplified_element(self, number: int, type_: TensorType, *operands: Value) -> Any:
         is_empty = 0 in (operands[QUERY].shape[2], operands[VALUE].size)
@@ -194,14 +197,30 @@ class Attention(TupleOp):
         is_seen = (keys < lengths[:, None, None, None]) & (bias != -np.inf)
         is_seen = is_seen & (keys <= queries[:, None]) if self.is_causal else is_seen
         scores = where(is_seen, where(select, self.scale * (q @ k.mT), 0) + bias, -np.inf)
-        peak = stop_gradient(reduce.peak(scores, -1))
-        peak = where(peak == -np.inf, 0, peak)
-        total = reduce.sum(powers := exp(scores - peak), -1, keepdims=True)
-        void = self._is_void(total)
-        total = where(void, np.inf, total)
-        lse = peak + log(total)
-        residual = where(void, 0, peak - lse + log(total))
-        return where(void, 0, powers / total), where(void, np.inf, lse), residual
+        peak, powers = shifted_exponentials(scores)
+        total = reduce.sum(powers, -1, keepdims=True)
+        void = is_void(total, self.masked_rows)
+        return where(void, 0, powers / where(void, np.inf, total)), *lse_and_residual(
+            peak, total, void
+        )
+
+
+def shifted_exponentials(scores: Value) -> tuple[Value, Value]:
+    """Return each row's maximum, or zero if it is all masked, and exp(scores - that)."""
+    peak = stop_gradient(reduce.peak(scores, -1))
+    peak = where(peak == -np.inf, 0, peak)
+    return peak, exp(scores - peak)
+
+
+def lse_and_residual(peak: Value, total: Value, void: Value) -> tuple[Value, Value]:
+    logarithm = log(where(void, np.inf, total))
+    lse = peak + logarithm
+    return where(void, np.inf, lse), where(void, 0, peak - lse + logarithm)
+
+
+def is_void(total: Any, masked_rows: str) -> Any:
+    """Whether a row gives zeros, from the sum of its exponentials, which is never negative."""
+    return {ZEROS: total == 0, NAN: total < 0, GUARDED: ~(total > 0)}[masked_rows]
 
 
 def attend(

@@ -275,6 +275,7 @@ class Builder:
         self.layers: dict[str, list[Value]] = {}  # the results of each name's layers
         self.inputs: dict[str, Value] = {}
         self.states: dict[str, Value] = {}
+        self.quantized: dict[str, Value] = {}  # what the params that were packed now stand for
         self.variables: dict[str, StateSpec] = {}
         self.context_names: list[str] = []
         self.stored_axes: dict[str, int | None] = {}  # what `shard` asked of inputs and params

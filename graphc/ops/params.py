@@ -89,7 +89,7 @@ def state(
     graph: Builder, name: str, type_: TensorType, init: Any, trainable: bool = False
 ) -> Value:
     """Return the state called `name`, declared now if it is new."""
-    if name not in graph.states:
+    if name not in graph.states and name not in graph.quantized:
         check_storable(name)
         if not all(isinstance(size, int) for size in type_.shape):
             raise Error(f"{name!r} would be {type_}, but a param's sizes must be numbers")
@@ -99,9 +99,10 @@ def state(
         around = graph.site or Site("param", user_line())
         with graph.building(Site("param", around.place, name, around.context)):
             graph.states[name] = graph.apply(State(name, type_.shape, type_.dtype))
-    elif graph.states[name].type != type_:
-        raise Error(f"{name!r} is already {graph.states[name].type}, and cannot be {type_}")
-    return graph.states[name]
+    found = graph.states[name] if name in graph.states else graph.quantized[name]
+    if found.type != type_:
+        raise Error(f"{name!r} is already {found.type}, and cannot be {type_}")
+    return found
 
 
 def _initial_value(init: Any, type_: TensorType, key: int) -> Callable[[], np.ndarray]:

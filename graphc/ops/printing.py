@@ -17,12 +17,10 @@ from graphc.ops.operation import operation
 
 
 @dataclass(frozen=True)
-class Print(Op):
-    """An identity, of which `passes.printing` makes an output. A second operand says whether to."""
+class Reported(Op):
+    """An identity whose value goes to the host. A second operand says whether it does."""
 
-    name, kind = "printed", Kind.VIEW
-    is_macro = has_effect = True
-    label: str
+    kind, is_macro, has_effect = Kind.VIEW, True, True
 
     def infer(self, x: TensorType, *_: TensorType) -> TensorType:
         return x
@@ -41,6 +39,14 @@ class Print(Op):
 
     def vmap(self, x: Examples, *prints: Examples) -> Value:
         return x.value.graph.apply(self, x.stacked(), *(reduce.any(each.value) for each in prints))
+
+
+@dataclass(frozen=True)
+class Print(Reported):
+    """`passes.printing` makes an output of it."""
+
+    name = "printed"
+    label: str
 
 
 @operation

@@ -13,9 +13,9 @@ METHODS: dict[str, Callable[..., Any]] = {}  # behind `x[key]` and the like, whi
 # Ops that are newer than the first release. Programs may already have custom ops of these names.
 UNRESERVED = frozenset(
     """argsort avg_pool3d broadcast_arrays categorical conv3d conv_transpose3d count_nonzero
-    cumulative_prod diff einsum huber_loss interpolate lgamma linspace loop_condition max_pool3d
-    meshgrid outer permutation printed randint scatter_reduce searchsorted sort tensordot top_k
-    top_k_indices top_k_values vecdot vector_norm""".split()
+    cumulative_prod dequantize diff einsum huber_loss interpolate lgamma linspace loop_condition
+    max_pool3d meshgrid outer permutation printed randint sample scatter_reduce searchsorted sort
+    streamed tensordot top_k top_k_indices top_k_values vecdot vector_norm""".split()
 )
 
 

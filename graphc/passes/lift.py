@@ -28,7 +28,7 @@ def frozen_nodes(computation: Computation) -> dict[int, frozenset[int]]:
         if isinstance(op, State):
             if Role.of(op.key) is Role.PARAM and op.key not in computation.updates:
                 found[node] = frozenset([node])
-        elif op.kind is Kind.STORED and not isinstance(op, Constant):
+        elif op.is_recomputed or (op.kind is Kind.STORED and not isinstance(op, Constant)):
             continue
         elif all(x in found for x in operands) and not isinstance(op, CustomOp):
             found[node] = frozenset().union(*(found[x] for x in operands))

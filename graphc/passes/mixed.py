@@ -7,6 +7,7 @@ for another product anyway, is rounded for all its readers, so that it is stored
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
@@ -14,6 +15,7 @@ from graphc.ir.op import Kind
 from graphc.ir.types import TupleType
 from graphc.ops.core import Builder, Value
 from graphc.ops.passing import Cast, Where
+from graphc.ops.quantization import Dequantize
 from graphc.passes.positions import products_of_positions
 from graphc.passes.rewrite import rewrite_nodes
 from graphc.passes.simplify import SimplifyingBuilder
@@ -105,6 +107,8 @@ def _narrowed(x: Value) -> Value:
     while _is_passed_through(x.graph.dag, x.node):
         views.append(x.op)
         (x,) = x.operands
+    if isinstance(x.op, Dequantize):  # so that a GEMM still finds the weights packed
+        x = x.graph.apply(replace(x.op, dtype=dtypes.BFLOAT16), *x.operands)
     is_widened = isinstance(x.op, Cast) and x.operands[0].dtype == dtypes.BFLOAT16
     x = x.operands[0] if is_widened else x.astype(dtypes.BFLOAT16)
     for view in reversed(views):

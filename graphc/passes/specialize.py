@@ -12,7 +12,8 @@ from graphc.ir.op import Op
 from graphc.ir.sharding import Sharding
 from graphc.ops.collective import Shard
 from graphc.ops.core import Builder, Value
-from graphc.ops.creation import IsTraining, Like
+from graphc.ops.creation import IsTraining, Like, State
+from graphc.ops.quantization import Quantized
 from graphc.ops.random import Uniform
 from graphc.passes.rewrite import rewrite
 from graphc.passes.simplify import simplify
@@ -51,6 +52,14 @@ class Setting:
     delivered: Sequence[Sharding] | None = None  # how each output must lie, among processes
     runs_once: bool = False  # so that no work is worth keeping for another call
     bounds: Mapping[str, int] = field(default_factory=dict)  # of the sizes that are not in `sizes`
+    is_batch_invariant: bool = False
+
+    def alone(self, sizes: Mapping[str, int], repetition: Repetition | None = None) -> Setting:
+        """Return the setting with the same arithmetic, for one context."""
+        options = self.training, self.precision
+        return Setting(
+            sizes, *options, repetition=repetition, is_batch_invariant=self.is_batch_invariant
+        )
 
     @property
     def named_sizes(self) -> dict[str, Size]:
@@ -68,6 +77,10 @@ def specialize(computation: Computation, setting: Setting) -> Computation:
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         if isinstance(op, IsTraining):
             return graph.constant(setting.training)
+        if isinstance(op, Quantized):
+            return op.from_parts(
+                *(graph.apply(State(k, x.shape, x.dtype)) for k, x in op.parts.items())
+            )
         value = graph.apply(op.bound(sizes), *operands)
         if op.is_macro:
             return value.op.expanded(*operands)

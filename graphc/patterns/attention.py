@@ -11,7 +11,6 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.types import Shape, product, with_axis
 from graphc.ops.attention import (
-    FEWEST_QUERIES,
     FORWARD,
     LARGEST_HEAD,
     ZEROS,
@@ -69,8 +68,7 @@ def as_attention(y: Value) -> Value | None:
 
 def _has_kernel(q: Value, k: Value, v: Value) -> bool:
     fits = all(isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= LARGEST_HEAD for x in (q, v))
-    has_few_queries = isinstance(q.shape[-2], int) and q.shape[-2] < FEWEST_QUERIES
-    return q.dtype == k.dtype == v.dtype and fits and not has_few_queries
+    return q.dtype == k.dtype == v.dtype and fits
 
 
 def _masked_rows(weights: SoftmaxWeights, scores: _Scores) -> str | None:

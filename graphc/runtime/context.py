@@ -149,8 +149,8 @@ class Context(Closing, Public):
     def allocate(self, nbytes: int) -> Buffer: ...
 
     @abstractmethod
-    def allocate_signal(self) -> Buffer:
-        """Return four zero bytes that kernels can write, and the host can read without waiting."""
+    def allocate_visible(self, nbytes: int = 4, byte: int = 0) -> Buffer:
+        """Return copies of `byte` that kernels can write, and the host can read without waiting."""
 
     @abstractmethod
     def upload(self, array: np.ndarray) -> Buffer:

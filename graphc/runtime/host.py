@@ -75,8 +75,8 @@ class HostContext(Context):
         start = -address % ALIGNMENT
         return Buffer(self, address + start, nbytes, whole, whole[start : start + nbytes])
 
-    def allocate_signal(self) -> Buffer:
-        return self.upload(np.zeros((), np.int32))
+    def allocate_visible(self, nbytes: int = 4, byte: int = 0) -> Buffer:
+        return self.upload(np.full(nbytes, byte, np.uint8))
 
     def upload(self, array: np.ndarray) -> Buffer:
         buffer = self.allocate(array.nbytes)

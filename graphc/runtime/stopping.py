@@ -22,7 +22,7 @@ _words: dict[Context, Buffer] = {}
 
 def stop_word(context: Context) -> Buffer:
     if context not in _words:
-        _words[context] = context.allocate_signal()
+        _words[context] = context.allocate_visible()
     return _words[context]
 
 

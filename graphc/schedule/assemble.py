@@ -126,8 +126,10 @@ class _StepBuilder:
             parts = strategy_of(fusion).unroll(fusion, spans, partial(self._work, queue, ()))
             loops.append(fusion)
             return Replay(queue, waits, reads, writes, len(loops) - 1, *parts)
-        if (code := self._codes.get(structure := structure_of(task.bodies))) is None:
-            code = self._codes[structure] = KernelCode(task.bodies, next(self._numbers))
+        structure = structure_of(task.bodies), task.triggers_early
+        if (code := self._codes.get(structure)) is None:
+            code = KernelCode(task.bodies, next(self._numbers), task.triggers_early)
+            self._codes[structure] = code
             self.origins.codes[code.name] = code
         kernels.append(Kernel(self._targets[queue.context].name, code, tuple(task.bodies), spans))
         arguments = tuple(spans[node] for node in arguments_of(task.bodies))

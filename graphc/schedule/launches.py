@@ -10,6 +10,7 @@ from graphc.schedule.cost import Target
 from graphc.schedule.tasks import Task
 
 _LOOK_BACK = 8  # launches. Moving a fusion further would keep its results alive for long.
+_LOOK_AHEAD = 4  # launches, during which a later one's weights may already be loading
 _MOST_BODIES = 16
 _MOST_ARGUMENTS = 256  # of the 512 pointers that a launch can take
 _SMALL_TILES = 8  # for each multiprocessor. A larger fusion gains nothing by sharing a launch.
@@ -44,6 +45,9 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
             host.writes += task.writes
             host.after += [each for each in task.after if each not in host.after]
             host.seconds += task.seconds - target.speed.launch
+    for number, task in enumerate(shared):
+        later = (body for x in shared[number + 1 : number + 1 + _LOOK_AHEAD] for body in x.bodies)
+        task.triggers_early = any(body.config.prefetches for body in later)
     return shared
 
 

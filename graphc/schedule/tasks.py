@@ -40,6 +40,7 @@ class Task:
     seconds: float
     after: list[Task] = field(default_factory=list)
     replays: Fusion | None = None
+    triggers_early: bool = False  # it lets the next launch start as soon as it has itself
 
     @property
     def is_transfer(self) -> bool:

@@ -95,6 +95,7 @@ enum class MaskedRows { Zeros, Nan, Guarded };
 template <typename T, bool FoldsScale, MaskedRows Policy, typename Bias, typename Select>
 struct Softmax {
   using Acc = Wide<T>;
+  static constexpr MaskedRows policy = Policy;
   static constexpr bool is_guarded = Policy == MaskedRows::Guarded, fuses_shift = is_half<T>;
   static constexpr Acc log2_e = 1.4426950408889634074, lowest = -infinity;
   Acc scale;
@@ -123,7 +124,6 @@ struct Softmax {
     });
   }
 
-  static GC_INLINE bool gives_zeros(Acc row_sum) { return is_guarded ? !(row_sum > 0) : Policy == MaskedRows::Zeros && row_sum == 0; }
   GC_INLINE Acc logit(Acc score) const { return FoldsScale ? score * scale : score; }
   static GC_INLINE Acc exponential(Acc x) { return power_of_two(x * log2_e); }
   GC_INLINE Acc probability(Acc score, Acc shift) const {
@@ -189,24 +189,45 @@ struct NoOutput {
   template <typename... Anything> GC_INLINE void run_epilogue(const Anything&...) const {}
 };
 
-// The forward pass, by online softmax. With a row max m, a row keeps l = sum exp(S - m) and
-// o = sum exp(S - m) V. Both are multiplied by exp(m - m') when m becomes m', and O = o / l whatever m is.
+// What a lane's two rows have from some of the keys: the m, l and o of the online softmax.
+template <typename Acc, int HeadDim>
+struct PartialAttention {
+  Acc o[HeadDim / 2] = {}, row_max[2] = {-infinity, -infinity}, row_sum[2] = {};
+};
+
+// Takes a row's next split of the keys into its running max, and then each of its sums. One that sees no key changes nothing.
+template <typename Acc>
+struct SplitMerger {
+  Acc of_total, of_split;
+
+  GC_INLINE SplitMerger(Acc& row_max, Acc split_max) {
+    const Acc new_max = maximum(row_max, split_max), shift = new_max == Acc(-infinity) ? 0 : new_max, log2_e = 1.4426950408889634074;
+    of_total = power_of_two((row_max - shift) * log2_e), of_split = power_of_two((split_max - shift) * log2_e), row_max = new_max;
+  }
+
+  GC_INLINE void operator()(Acc& total, Acc split) const { total = multiply_add(split, of_split, total * of_total); }
+};
+
+template <MaskedRows Policy, typename Acc>
+GC_INLINE bool gives_zeros(Acc row_sum) {
+  return Policy == MaskedRows::Guarded ? !(row_sum > 0) : Policy == MaskedRows::Zeros && row_sum == 0;
+}
+
+// The steps from `first_step` to `end_step`, by online softmax. With a row max m, a row keeps
+// l = sum exp(S - m) and o = sum exp(S - m) V. Both are multiplied by exp(m - m') when m becomes m', and O = o / l whatever m is.
 // So m need not be the true max, and moves only when a logit passes it by more than the threshold.
 // After the first step that is rare, so P is tried with the old m, and the step's max is sought only
 // if that P is too large.
-//
-// The backward pass gets lse = m + log(l), and its residual, which is what rounding takes from that
-// sum: beside an m of -1e9, the whole logarithm.
-template <typename Engine, typename WorkTile, typename Softmax, typename Dropout, typename Output, typename Lse, typename Residual>
-GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout,
-                                 Output output, Lse lse, Residual residual) {
+template <typename Engine, typename WorkTile, typename Softmax, typename Dropout>
+GC_INLINE auto attend(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout, int first_step, int end_step) {
   using Acc = typename Engine::Acc;
   const int first_row = work.first + 16 * engine.warp();
-  Acc o[Engine::head_dim / 2] = {}, row_max[2] = {softmax.lowest, softmax.lowest}, shifts[2] = {}, row_sum[2] = {};
+  PartialAttention<Acc, Engine::head_dim> partial;
+  auto& o = partial.o;
+  Acc (&row_max)[2] = partial.row_max, (&row_sum)[2] = partial.row_sum, shifts[2] = {};
   bool is_settled = false;  // every row of the warp has a max that serves as its shift
-  engine.begin_work(work);
 #pragma unroll 1
-  for (int step = 0; step < work.steps(); ++step) {
+  for (int step = first_step; step < end_step; ++step) {
     Acc s[Engine::block_n / 2];
     const int k_stage = engine.template wait_for_tile<0>(work, step);
     engine.template start_gemm_ss<0>(s, k_stage);
@@ -260,11 +281,38 @@ GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Sof
     engine.template wait_for_gemms<0>(o, p_fragment.words);
     engine.release(v_stage);
   }
+  unrolled<2>([&](int y) { ThreadGroup<4, 1>::all_reduce(row_sum[y], [](Acc a, Acc b) { return a + b; }); });
+  return partial;
+}
+
+// The forward pass. With `SplitSteps`, it starts afresh after so many, and so has the bits of split_kv.cuh.
+//
+// The backward pass gets lse = m + log(l), and its residual, which is what rounding takes from that
+// sum: beside an m of -1e9, the whole logarithm.
+template <int SplitSteps, typename Engine, typename WorkTile, typename Softmax, typename Dropout, typename Output, typename Lse, typename Residual>
+GC_INLINE void attention_forward(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout,
+                                 Output output, Lse lse, Residual residual) {
+  using Acc = typename Engine::Acc;
+  const int first_row = work.first + 16 * engine.warp();
+  PartialAttention<Acc, Engine::head_dim> total;
+  auto& o = total.o;
+  Acc (&row_max)[2] = total.row_max, (&row_sum)[2] = total.row_sum;
+  engine.begin_work(work);
+  if constexpr (SplitSteps == 0) {
+    total = attend(engine, work, softmax, dropout, 0, work.steps());
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < work.steps(); step += SplitSteps) {
+      const auto split = attend(engine, work, softmax, dropout, step, SplitSteps > 1 ? minimum(step + SplitSteps, work.steps()) : step + 1);
+      const SplitMerger<Acc> merge[2] = {{row_max[0], split.row_max[0]}, {row_max[1], split.row_max[1]}};
+      unrolled<2>([&](int y) { merge[y](row_sum[y], split.row_sum[y]); });
+      unrolled<Engine::head_dim / 2>([&](int n) { merge[n / 2 % 2](o[n], split.o[n]); });
+    }
+  }
   engine.end_work();
   bool is_void[2];
   unrolled<2>([&](int y) {
-    ThreadGroup<4, 1>::all_reduce(row_sum[y], [](Acc a, Acc b) { return a + b; });
-    is_void[y] = softmax.gives_zeros(row_sum[y]);
+    is_void[y] = gives_zeros<Softmax::policy>(row_sum[y]);
     if (const int query = first_row + fragment_row(2 * y); threadIdx.x % 4 == 0) {
       const Acc logarithm = log(row_sum[y]), rounded = row_max[y] + logarithm;
       lse.set(work, query, 0, Vector<Acc, 1>::of(is_void[y] ? Acc(infinity) : rounded));

@@ -22,14 +22,27 @@ struct PaddedReader {
 template <int Seqlen, int HeadDim, typename Read>
 GC_INLINE PaddedReader<Seqlen, HeadDim, Read> padded(Read read) { return {read}; }
 
-template <typename T, int BlockM, int BlockN, int HeadDim, int Owned, bool UsesMma>
+// A streamed array whose rows are whole, aligned vectors. cp.async copies its tiles, which takes no registers.
+template <typename T, int Seqlen, int HeadDim, int64_t BatchStride, int64_t HeadStride, int64_t TimeStride>
+struct StridedHeads {
+  const T* memory;
+
+  GC_INLINE void copy(T* to, int batch, int head, int time, int at) const {
+#ifndef GC_LACKS_CP_ASYNC
+    const bool is_inside = time < Seqlen && at < HeadDim;
+    cp_async(to, memory + (is_inside ? batch * BatchStride + head * HeadStride + time * TimeStride + at : 0), 16 * is_inside);
+#endif
+  }
+};
+
+template <typename T, int BlockM, int BlockN, int HeadDim, int Owned, bool UsesMma, bool CopiesAsync = false>
 class BlockAttention {
   static constexpr int vector = 16 / sizeof(T), pitch = HeadDim + vector;  // the padding spreads rows over the banks
   static constexpr bool is_split = UsesMma && !is_half<T>;
   static constexpr int plane = (Owned * BlockM + 2 * BlockN) * pitch;
 
   static constexpr int threads = 2 * BlockM;
-  static constexpr bool loads_ahead = BlockN * HeadDim * sizeof(Wide<T>) <= 64 * threads;  // in 32 registers
+  static constexpr bool loads_ahead = !CopiesAsync && BlockN * HeadDim * sizeof(Wide<T>) <= 64 * threads;  // in 32 registers
 
   // Stores a vector at offset `n` of a tile.
   template <typename Values>
@@ -66,6 +79,9 @@ class BlockAttention {
     }
   };
 
+  template <int Rows, int Seqlen, int Dim, int64_t... Strides>
+  struct Share<Rows, StridedHeads<T, Seqlen, Dim, Strides...>> {};
+
   template <typename Own0, typename Own1, typename Stream0, typename Stream1>
   struct Engine {
     using Acc = Wide<T>;
@@ -86,15 +102,19 @@ class BlockAttention {
 
     template <typename WorkTile>
     GC_INLINE void begin_work(const WorkTile& work) {
-      if (loads_ahead && work.steps() > 0) load_tiles(work, 0);
+      if ((loads_ahead || CopiesAsync) && work.steps() > 0) load_tiles(work, 0);
       fill<BlockM>(own(0), own0, work.batch, work.head, work.first);
       if constexpr (Owned > 1) fill<BlockM>(own(1), own1, work.batch, work.head, work.first);
     }
 
     template <typename WorkTile>
     GC_INLINE void load_tiles(const WorkTile& work, int step) {
-      next0.load(stream0, work.batch, work.stream_head(step), work.stream_first(step));
-      next1.load(stream1, work.batch, work.stream_head(step), work.stream_first(step));
+      const int head = work.stream_head(step), first = work.stream_first(step);
+      if constexpr (CopiesAsync) {
+        copy(tile(0), stream0, work.batch, head, first), copy(tile(1), stream1, work.batch, head, first);
+      } else {
+        next0.load(stream0, work.batch, head, first), next1.load(stream1, work.batch, head, first);
+      }
     }
 
     static GC_INLINE void end_work() { __syncthreads(); }  // the staging buffers take the place of the tiles
@@ -102,7 +122,11 @@ class BlockAttention {
     // Both of a step's tiles are loaded at once.
     template <int Array, typename WorkTile>
     GC_INLINE int wait_for_tile(const WorkTile& work, int step) {
-      if constexpr (Array == 0) {
+      if constexpr (CopiesAsync) {
+        if (Array == 0 && step > 0) __syncthreads(), load_tiles(work, step);
+        cp_async_wait<1 - Array>();
+        __syncthreads();
+      } else if constexpr (Array == 0) {
         __syncthreads();
         if constexpr (loads_ahead) {
           next0.store(tile(0)), next1.store(tile(1));
@@ -165,6 +189,17 @@ class BlockAttention {
       if (n >= Rows * HeadDim) break;
       put(to, n, read(batch, head, first + n / HeadDim, n % HeadDim));
     }
+  }
+
+  template <typename Heads>
+  static GC_INLINE void copy(T* to, const Heads& heads, int batch, int head, int first) {
+#pragma unroll 16
+    for (int start = 0; start < BlockN * HeadDim; start += threads * vector) {
+      const int n = start + threadIdx.x * vector;
+      if (BlockN * HeadDim % (threads * vector) && n >= BlockN * HeadDim) break;
+      heads.copy(to + n / HeadDim * pitch + n % HeadDim, batch, head, first + n / HeadDim, n % HeadDim);
+    }
+    cp_async_commit();
   }
 
   // Two MMAs side by side, each with a neighbouring pair of b's registers.

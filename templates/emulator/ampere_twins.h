@@ -29,6 +29,14 @@ inline uint32_t round_to_tf32(uint32_t bits) {
   return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
 }
 
+inline uint32_t mask_and_flip(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) ^ bits; }
+
+template <typename T>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto one = [&](float (*of)(uint32_t)) { return cast<T>(double(of(a)) * of(b) + of(c)); };
+  return T::pack(one(T::low), one(T::high));
+}
+
 template <typename T>
 void mma_sync(Wide<T>* acc, const Word<T> (&a)[4], Word<T> b0, Word<T> b1) {
   const Word<T> own[6] = {a[0], a[1], a[2], a[3], b0, b1};

@@ -15,6 +15,7 @@ inline uint32_t shared_address(const void* pointer) {
 inline void sync_cluster() { emulator::wait_for_cluster(); }
 
 inline bool wait_for_previous_kernel() { return true; }
+inline void let_next_kernel_start() {}
 
 inline unsigned load_acquire(const unsigned* word) { return *word; }
 inline void add_release(unsigned* word, unsigned term) { *word += term; }

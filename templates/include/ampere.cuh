@@ -54,6 +54,20 @@ GC_INLINE uint32_t round_to_tf32(uint32_t bits) {
   return bits;
 }
 
+// (x & mask) ^ bits, in one instruction. Given two constants, the compiler would take two.
+GC_INLINE uint32_t mask_and_flip(uint32_t x, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
+// a b + c on pairs of 16-bit floats, rounded once.
+template <typename T>
+GC_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (is_same<T, float16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // One m16n8 MMA, 8 words deep in k: the warp adds a b to four accumulators in each lane.
 template <typename T>
 GC_INLINE void mma_sync(Wide<T>* acc, const Word<T> (&a)[4], Word<T> b0, Word<T> b1) {
@@ -94,6 +108,14 @@ GC_INLINE void mma_sync(Wide<T>* acc, const Word<T> (&a)[4], Word<T> b0, Word<T>
 #endif
 
 namespace gc {
+
+template <typename T>
+GC_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) { return multiply_add_pairs<T>(a, b, 0x80008000); }
+
+template <typename T>
+GC_INLINE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return multiply_add_pairs<T>(b, is_same<T, float16> ? 0xbc00bc00 : 0xbf80bf80, a);  // times -1
+}
 
 // Two MMAs side by side, for a fragment of B whose 16 columns lie as the 16 rows of A's do.
 template <typename T>

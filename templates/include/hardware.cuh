@@ -45,6 +45,13 @@ GC_INLINE bool wait_for_previous_kernel() {
 #endif
 }
 
+// Lets the next kernel start once every block of this one has come here. Its own wait is as long as ever.
+GC_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 GC_INLINE unsigned load_acquire(const unsigned* word) {
   unsigned value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");

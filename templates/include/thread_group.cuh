@@ -34,8 +34,8 @@ struct ThreadGroup {
   static GC_INLINE int lane() { return threadIdx.x / Stride % Lanes; }
   static GC_INLINE int index() { return threadIdx.x / span * Stride + threadIdx.x % Stride; }
 
-  // Leaves every lane with the reduction of all the lanes' values: by a butterfly of shuffles within
-  // each warp, and then through shared memory.
+  // Leaves every lane with the reduction of all the lanes' values, in a binary tree: by a butterfly of
+  // shuffles within each warp, and then through shared memory.
   template <typename T, int N, typename Op>
   static GC_INLINE void all_reduce(Vector<T, N>& values, Op op) {
 #pragma unroll
@@ -48,13 +48,7 @@ struct ThreadGroup {
           shared<Vector<T, N>>() + threadIdx.x / span * slots * Stride + threadIdx.x % Stride;
       if (threadIdx.x % apart < Stride) ours[threadIdx.x % span / apart * Stride] = values;
       __syncthreads();
-      values = ours[0];
-#pragma unroll 8
-      for (int slot = 1; slot < slots; ++slot) {
-        const Vector<T, N> theirs = ours[slot * Stride];
-#pragma unroll
-        for (int i = 0; i < N; ++i) values[i] = op(values[i], theirs[i]);
-      }
+      values = tree<slots>(ours, op);
       __syncthreads();  // the next reduction uses the same slots
     }
   }
@@ -64,6 +58,20 @@ struct ThreadGroup {
     Vector<T, 1> one = {{value}};
     all_reduce(one, op);
     value = one[0];
+  }
+
+ private:
+  template <int Count, typename T, int N, typename Op>
+  static GC_INLINE Vector<T, N> tree(const Vector<T, N>* first, Op op) {
+    if constexpr (Count == 1) {
+      return *first;
+    } else {
+      Vector<T, N> left = tree<Count / 2>(first, op);
+      const Vector<T, N> right = tree<Count - Count / 2>(first + Count / 2 * Stride, op);
+#pragma unroll
+      for (int i = 0; i < N; ++i) left[i] = op(left[i], right[i]);
+      return left;
+    }
   }
 };
 

@@ -58,6 +58,13 @@ GC_INLINE T bit_cast(From x) {
   return same;
 }
 
+// The signed integer of so many bits that begins at bit `shift` of a word.
+template <int Bits>
+GC_INLINE float signed_field(uint32_t word, int shift) { return float(int32_t(word << (32 - Bits - shift)) >> (32 - Bits)); }
+
+GC_INLINE float signed_field4(uint32_t word, int shift) { return signed_field<4>(word, shift); }
+GC_INLINE float signed_field8(uint32_t word, int shift) { return signed_field<8>(word, shift); }
+
 // x rounded to T, as it is held in a register.
 template <typename T, typename From>
 GC_INLINE Wide<T> cast(From x) {

@@ -33,7 +33,7 @@ _LOWERED = {
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
     "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
     "statistics": {"kernels.reduce.statistics.LEAST_ELEMENTS": 8},
-    "short attention": {"kernels.attention.lowering._MOST_PADDING": 99},
+    "short attention": {"kernels.attention.tiles._MOST_PADDING": 99},
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
     "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},

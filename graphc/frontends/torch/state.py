@@ -27,7 +27,7 @@ def declare_state(graph: Graph, module: torch.nn.Module) -> dict[int, str]:
     names: dict[int, str] = {}
     for name, tensor in _state_of(module).items():
         if (first := names.setdefault(id(tensor), name)) != name:
-            graph.params.aliases[name] = first
+            graph.store.aliases[name] = first
             graph.states[first].named(name)
             continue
         try:

@@ -14,10 +14,12 @@ from graphc.codegen.writer import FusionTracer, VectorLoop, reader_of, vector_in
 from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
-from graphc.ir.index import Index, flatten
+from graphc.ir.index import Index
 from graphc.ir.scalar import loads_in
 from graphc.kernels.attention.bits import UnpackBits
-from graphc.kernels.attention.lowering import TIME_MAJOR, AttentionTile, FlashAttention
+from graphc.kernels.attention.ops import TIME_MAJOR, FlashAttention
+from graphc.kernels.attention.readers import ARRAY_AXES, SCORE_AXES, operand_reader
+from graphc.kernels.attention.tiles import AttentionTile
 from graphc.kernels.config import WARP, KernelConfig, ceil_div, dividing
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.layouts import VECTOR_BYTES, find_strides
@@ -26,8 +28,6 @@ from graphc.ops.attention import DBIAS, DKV, FORWARD
 
 _ARRAYS = {"query": slots.QUERY, "grad": slots.GRAD, "key": slots.KEY, "value": slots.VALUE}
 _STATISTICS = {"lse": slots.LSE, "residual": slots.RESIDUAL, "delta": slots.DELTA}
-_AXES = "batch", "head", "time", "at"
-_SCORE_AXES = "batch", "head", "query", "key"
 _DRAWS = 4  # that one block of Philox gives
 _PRODUCERS = 128  # threads
 
@@ -117,31 +117,27 @@ class AttentionConfig(KernelConfig):
         dag, operands = fusion.dag, fusion.dag.operands(fusion.group.leader)
 
         def reader(slot: int, names: tuple[str, ...], widest: int = 1) -> VectorLoop:
-            extents = dag[operands[slot]].type.extents
-            width = dividing(widest, extents[-1])
-            position = (
-                *map(Index.variable, names, extents[:-1]),
-                vector_index(names[-1], extents[-1], width),
-            )
-            return reader_of(
-                fusion, buffers, operands[slot], flatten(position, extents), width, *names
-            )
+            return operand_reader(fusion, buffers, operands[slot], names, widest)
 
         arrays = {name: slot for name, slot in _ARRAYS.items() if self.op.rereads(slot)}
         widest = VECTOR_BYTES // self.dtype.itemsize
         statistics = _STATISTICS if "grad" in arrays else {}
         written = dict(_result(fusion, buffers, node) for node in fusion.writes)
         masks = [dag[operands[slot]].op.uniform_value for slot in (slots.BIAS, slots.SELECT)]
-        is_unbiased, pairs = masks == [0, True], 1 if self.owns_keys else 2
+        is_unbiased, pairs = (
+            masks == [0, True] and not self.op.split_keys,
+            1 if self.owns_keys else 2,
+        )
         return {
             "arrays": {}
             if self.maps
-            else {name: reader(x, _AXES, widest) for name, x in arrays.items()},
+            else {name: reader(x, ARRAY_AXES, widest) for name, x in arrays.items()},
             "statistics": {
-                name: reader(x, _AXES[:3], 1 + self.owns_keys) for name, x in statistics.items()
+                name: reader(x, ARRAY_AXES[:3], 1 + self.owns_keys)
+                for name, x in statistics.items()
             },
-            "bias": reader(slots.BIAS, _SCORE_AXES, pairs),
-            "select": reader(slots.SELECT, _SCORE_AXES, pairs),
+            "bias": reader(slots.BIAS, SCORE_AXES, pairs),
+            "select": reader(slots.SELECT, SCORE_AXES, pairs),
             "keep": self.has_dropout and _flat_reader(fusion, buffers, operands[slots.KEEP]),
             "is_packed": isinstance(dag[operands[slots.KEEP]].op, UnpackBits),
             "gain": reader(slots.GAIN, ("batch",)),

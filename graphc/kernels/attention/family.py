@@ -13,7 +13,9 @@ from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.kernels.attention.config import AttentionConfig
 from graphc.kernels.attention.liveness import live_tiles
-from graphc.kernels.attention.lowering import FlashAttention, tile_attention
+from graphc.kernels.attention.lowering import tile_attention
+from graphc.kernels.attention.ops import FlashAttention, MergeSplits, SplitAttention
+from graphc.kernels.attention.split_kv import MergeSplitsConfig, SplitKvConfig
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm.ops import Engine
@@ -35,7 +37,7 @@ class AttentionFamily(Family):
             card = replace(
                 card, architecture=card.architecture._replace(mma_sync16=0, has_wgmma=False)
             )
-        return tile_attention(computation, card)
+        return tile_attention(computation, replace(options, card=card))
 
     def lower(
         self, op: FlashAttention, operands: Sequence[Value], options: LoweringOptions
@@ -68,7 +70,25 @@ class AttentionFamily(Family):
     def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
         op = fusion.leader
         assert isinstance(op, FlashAttention)
-        q, k = (fusion.dag[node].type for node in fusion.dag.operands(fusion.group.leader)[:2])
-        count = _GEMMS[op.results] * q.count * k.extents[2] // (1 + op.is_causal)
-        on_cores = Unit.TENSOR_16 if q.dtype in dtypes.HALVES else Unit.TENSOR_SPLIT
-        yield Unit.fma(q.dtype) if op.tile.engine is Engine.FMA else on_cores, count
+        yield _unit_and_count(fusion, op.tile.engine, _GEMMS[op.results] / (1 + op.is_causal))
+
+
+class SplitKvFamily(Family):
+    """Attention for a few queries, which memory bounds. `AttentionFamily` hands it those."""
+
+    ops, needs_launch = (SplitAttention, MergeSplits), AttentionFamily.needs_launch
+
+    def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
+        is_merge = isinstance(fusion.leader, MergeSplits)
+        yield MergeSplitsConfig.of(fusion) if is_merge else SplitKvConfig.of(fusion)
+
+    def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
+        if isinstance(op := fusion.leader, SplitAttention):
+            yield _unit_and_count(fusion, op.tile.engine, _GEMMS[FORWARD])
+
+
+def _unit_and_count(fusion: Fusion, engine: Engine, gemms: float) -> tuple[Unit, int]:
+    q, k = (fusion.dag[node].type for node in fusion.dag.operands(fusion.group.leader)[:2])
+    on_cores = Unit.TENSOR_16 if q.dtype in dtypes.HALVES else Unit.TENSOR_SPLIT
+    unit = Unit.fma(q.dtype) if engine is Engine.FMA else on_cores
+    return unit, int(gemms * q.count * k.extents[2])

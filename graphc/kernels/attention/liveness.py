@@ -20,7 +20,7 @@ from graphc.dynamic.liveness import Liveness, live_operands
 from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Dag
 from graphc.ir.dims import Size
-from graphc.kernels.attention.lowering import FlashAttention
+from graphc.kernels.attention.ops import FlashAttention
 from graphc.ops.attention import (
     DELTA,
     DKV,

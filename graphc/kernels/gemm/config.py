@@ -37,7 +37,7 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
     tile: _Tile
 
     @property
-    def tuning_name(self) -> str:
+    def tuning_name(self) -> str | None:
         return repr(self.tile)
 
     @property

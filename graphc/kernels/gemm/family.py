@@ -11,7 +11,6 @@ from graphc.dynamic.limits import Limits
 from graphc.dynamic.liveness import Liveness
 from graphc.fusion.fusion import Fusion
 from graphc.fusion.group import FusionGroup
-from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
@@ -25,6 +24,7 @@ from graphc.kernels.gemm.merging import merge_products
 from graphc.kernels.gemm.ops import Engine, Gemm
 from graphc.kernels.gemm.padding import pad_odd_rows
 from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
+from graphc.kernels.gemm.skinny.lowering import lower_skinny_products
 from graphc.kernels.gemm.tall import TallConfig
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig, straddling
 from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
@@ -57,16 +57,22 @@ class GemmFamily(Family):
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
         if not computation.has(MatMul):
             return computation
-        computation = absorb_transposes(computation)
+        if not options.is_batch_invariant:
+            computation = absorb_transposes(computation)
         if options.is_staged:
             return simplify(cut_sliced_products(computation))
+        computation = lower_skinny_products(computation, options)
         if options.lifts_params:
             computation = merge_products(computation, options.precision, options.card)
-        return pad_odd_rows(expand_thin_products(computation))
+        if not options.is_batch_invariant:
+            computation = expand_thin_products(computation)
+        return pad_odd_rows(computation)
 
     def lower(self, op: MatMul, operands: Sequence[Value], options: LoweringOptions) -> Value:
-        lower = lowering.lower_for_stage if options.is_staged else lowering.lower_for_launch
-        return lower(operands, op.precision or options.precision, options.card)
+        precision, card = op.precision or options.precision, options.card
+        if options.is_staged:
+            return lowering.lower_for_stage(operands, precision, card)
+        return lowering.lower_for_launch(operands, precision, card, options.is_batch_invariant)
 
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
         if guest.anchor is None:
@@ -104,15 +110,7 @@ class GemmFamily(Family):
 
     def multiply_adds(self, fusion: Fusion) -> Iterator[tuple[Unit, int]]:
         for problem in (GemmProblem.of(fusion, node) for node in fusion.anchors):
-            yield _unit(problem), problem.batch * problem.m * problem.k * problem.n
-
-
-def _unit(problem: GemmProblem) -> Unit:
-    if problem.engine is Engine.FMA:
-        return Unit.fma(problem.dtype)
-    if problem.dtype == dtypes.FLOAT32:
-        return Unit.TENSOR_SPLIT if problem.is_3xtf32 else Unit.TENSOR_TF32
-    return Unit.TENSOR_64 if problem.dtype == dtypes.FLOAT64 else Unit.TENSOR_16
+            yield problem.unit, problem.batch * problem.m * problem.k * problem.n
 
 
 def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> StageOption:

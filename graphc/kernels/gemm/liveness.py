@@ -25,8 +25,11 @@ def live_rows_and_steps(fusion: Fusion, facts: Liveness) -> dict[str, Limits]:
     assert isinstance(op, Gemm)
     if op.engine is Engine.TALL:
         return {}
-    rows = along_axis(facts.of_writes(fusion.writes), facts.extents(node), -2)
-    return {"row": rows, "k": _live_steps(op, facts, node)}
+    return {"row": live_rows(fusion, facts), "k": _live_steps(op, facts, node)}
+
+
+def live_rows(fusion: Fusion, facts: Liveness) -> Limits:
+    return along_axis(facts.of_writes(fusion.writes), facts.extents(fusion.anchors[0]), -2)
 
 
 def _live_steps(op: Gemm, facts: Liveness, node: int) -> Limits:

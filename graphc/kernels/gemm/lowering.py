@@ -46,9 +46,15 @@ _LONG_BYTES = 16 * _CACHE_LINE_BYTES  # a copy's rows can then afford to be whol
 _LARGEST_EXTENT = 1 << 30  # the tensor-core templates count rows and columns in 32 bits
 
 
-def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> Value:
-    """Multiply by the engine and split-K that take the fewest cycles, copies included."""
+def lower_for_launch(
+    operands: Sequence[Value], precision: str, card: Card, is_ordered: bool = False
+) -> Value:
+    """Multiply by the engine and split-K that take the fewest cycles, copies included.
+
+    If it `is_ordered`, its sizes have no say in either.
+    """
     plain, graph = GemmProblem.plain(*(x.type for x in operands)), operands[0].graph
+    plain = replace(plain, is_ordered=is_ordered)
     layouts = list(map(_layout, operands, (0, 1)))
     # For wgmma, float32 windows that are not k-major would have to be stored.
     turns = plain.dtype == dtypes.FLOAT32 and Im2colLayout(is_k_major=False) in layouts
@@ -58,11 +64,15 @@ def lower_for_launch(operands: Sequence[Value], precision: str, card: Card) -> V
     def cycles(problem: GemmProblem) -> float:
         return _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
 
-    problem = min((each for engine in engines for each in _splits(engine)), key=cycles)
+    if is_ordered:
+        problem = next((each for each in engines if not each.engine.takes_views), plain)
+    else:
+        problem = min((each for engine in engines for each in _splits(engine)), key=cycles)
     if not problem.engine.takes_views:
         pairs = zip(*(_prepare(x, slot, problem) for slot, x in enumerate(operands)), strict=True)
         operands = [plane for pair in pairs for plane in pair]
-    result = graph.apply(Gemm(precision, problem.engine, problem.k_per_split), *operands)
+    gemm = Gemm(precision, problem.engine, problem.k_per_split, is_ordered=is_ordered)
+    result = graph.apply(gemm, *operands)
     if problem.split_k > 1:
         result = reduce.sum(result, -3, dtype=result.dtype).astype(plain.dtype)
     return result

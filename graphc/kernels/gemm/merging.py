@@ -47,7 +47,7 @@ def merge_products(computation: Computation, precision: str, card: Card) -> Comp
         for operand in dag.operands(node):
             users[operand].append(node)
     alike = defaultdict(list)
-    for node in (x for x in computation.live_nodes() if isinstance(dag[x].op, MatMul)):
+    for node in (x for x in computation.live_nodes() if type(dag[x].op) is MatMul):
         (a, b), shape = dag.operands(node), dag[node].type.extents
         if a not in frozen and frozen.get(b) and len(shape) == 2 and shape[1] % _ALIGNMENT == 0:
             layer = _layer(dag, node, users, frozen)

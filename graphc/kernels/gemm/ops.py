@@ -11,6 +11,7 @@ import numpy as np
 from graphc.ir import dtypes
 from graphc.ir.scalar import Call, Element, Scalar
 from graphc.ir.types import TensorType
+from graphc.kernels.ordered import ordered_matmul
 from graphc.ops.formula import Map
 from graphc.ops.linalg import MatMul
 
@@ -23,11 +24,12 @@ class Engine(Enum):
     WGMMA = "wgmma"
     DIRECT = "mma.sync from registers"
     TALL = "mma.sync with b resident"
+    SKINNY = "mma.sync with b streamed"
 
     @property
     def takes_views(self) -> bool:
-        """Whether it reads any view. The others need operands in memory, at aligned strides."""
-        return self in (Engine.FMA, Engine.DIRECT, Engine.TALL)
+        """Whether it has generated loaders. The others need operands at aligned strides."""
+        return self not in (Engine.MMA, Engine.WGMMA)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Gemm(MatMul):
     k_per_split: int = 0
     is_staged: bool = False  # in a persistent kernel, where it may share a fusion with its like
     is_term: bool = False  # of a longer product, so that its sums stay unrounded
+    is_ordered: bool = False  # it sums along k from first to last, whatever its tile
 
     def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
         whole, split_k = super().infer(a, b), -(-a.extents[-1] // self.k_per_split)
@@ -57,6 +60,8 @@ class Gemm(MatMul):
     def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
         if lows:
             a, b = (high + low / _LOW_SCALE for high, low in zip((a, b), lows, strict=True))
+        if self.is_ordered:
+            return ordered_matmul(a, b).astype(a.dtype)
         is_whole = a.shape[-1] <= self.k_per_split
         if is_whole and not self.is_term:
             return super().reference(a, b)

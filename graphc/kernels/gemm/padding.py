@@ -40,7 +40,7 @@ def pad_odd_rows(computation: Computation) -> Computation:
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
         op, shape = dag[node].op, dag[node].type.extents
-        if isinstance(op, MatMul) and node in gaining:
+        if type(op) is MatMul and node in gaining:
             a, b = operands
             wider = _padded(transposed(b), -2).mT if is_transposed(b) else _padded(b)
             result = graph.apply(op, a, wider)
@@ -76,14 +76,14 @@ def _gaining(dag: Dag, live: Sequence[int]) -> set[int]:
             if (
                 length % _VECTOR
                 and length >= _LEAST_LENGTH
-                and (keeps_rows or is_map or isinstance(op, MatMul))
+                and (keeps_rows or is_map or type(op) is MatMul)
             ):
                 found.add(node)
         sums_rows = isinstance(op, Reduce) and op.axis == (len(type_.shape) - 1,)
         if (
             node in found
             or sums_rows
-            or isinstance(op, MatMul)
+            or type(op) is MatMul
             or (node in wanted and op.kind is Kind.VIEW)
         ):
             wanted.update(operands)

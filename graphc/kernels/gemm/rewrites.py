@@ -56,10 +56,10 @@ def expand_thin_products(computation: Computation) -> Computation:
     """Rewrite each GEMV and outer product as a reduction or a map, which fuses like any other."""
 
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        return as_thin_product(*operands) if isinstance(op, MatMul) else None
+        return as_thin_product(*operands) if type(op) is MatMul else None
 
     dag = computation.dag
-    products = (node for node in computation.live_nodes() if isinstance(dag[node].op, MatMul))
+    products = (node for node in computation.live_nodes() if type(dag[node].op) is MatMul)
     has_thin = any(1 in dag[x].type.shape[-2:] for node in products for x in dag.operands(node))
     return rewrite(computation, rule).finish() if has_thin else computation
 

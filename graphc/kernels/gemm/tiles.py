@@ -16,6 +16,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
 from graphc.ir.types import TensorType
+from graphc.kernels.family import Unit
 from graphc.kernels.gemm.ops import Engine, Gemm
 
 BLOCK_K_BYTES = 128  # in one stage of a tensor-core pipeline: a cache line, and TMA's swizzle
@@ -39,6 +40,7 @@ class GemmProblem:
     k_per_split: int
     planes: int = 1  # of each operand: two for a high and a low part
     straddles: tuple[bool, bool] = (False, False)  # whether a's and b's rows cross cache rows
+    is_ordered: bool = False  # so that no tile may slice k
 
     @staticmethod
     def plain(a: TensorType, b: TensorType) -> GemmProblem:
@@ -53,7 +55,8 @@ class GemmProblem:
         a, b, *lows = (fusion.dag[each].type for each in fusion.dag.operands(node))
         plain = GemmProblem.plain(a, b)
         sizes = plain.batch, plain.m, plain.k, plain.n
-        return GemmProblem(*sizes, a.dtype, op.engine, op.k_per_split, 2 if lows else 1)
+        choices = op.engine, op.k_per_split, 2 if lows else 1
+        return GemmProblem(*sizes, a.dtype, *choices, is_ordered=op.is_ordered)
 
     @property
     def split_k(self) -> int:
@@ -62,7 +65,16 @@ class GemmProblem:
     @property
     def is_3xtf32(self) -> bool:
         """Whether it is made of three TF32 products."""
-        return self.planes > 1 or (self.engine, self.dtype) == (Engine.DIRECT, dtypes.FLOAT32)
+        splits_itself = self.engine in (Engine.DIRECT, Engine.SKINNY)
+        return self.planes > 1 or (splits_itself and self.dtype == dtypes.FLOAT32)
+
+    @property
+    def unit(self) -> Unit:
+        if self.engine is Engine.FMA:
+            return Unit.fma(self.dtype)
+        if self.dtype == dtypes.FLOAT32:
+            return Unit.TENSOR_SPLIT if self.is_3xtf32 else Unit.TENSOR_TF32
+        return Unit.TENSOR_64 if self.dtype == dtypes.FLOAT64 else Unit.TENSOR_16
 
     @property
     def result(self) -> DType:
@@ -360,7 +372,8 @@ def candidates(problem: GemmProblem, card: Card) -> list[Tile]:
         Engine.TALL: _TALL_TILES,
         Engine.WGMMA: _WGMMA_TILES,
     }
-    return [tile for tile in tiles[problem.engine] if tile.fits(problem, card)]
+    fitting = (tile for tile in tiles[problem.engine] if tile.fits(problem, card))
+    return [tile for tile in fitting if tile.order is None or not problem.is_ordered]
 
 
 @functools.lru_cache(maxsize=4096)

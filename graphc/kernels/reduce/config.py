@@ -26,6 +26,7 @@ from graphc.kernels.config import (
     power_of_two_above,
     widest_vector,
 )
+from graphc.kernels.reduce.ordered import RUN, OrderedReduce, lanes_for
 from graphc.ops.reduce import Reduce
 
 _ELEMENTS_PER_LANE = 32  # what stays in registers
@@ -64,11 +65,15 @@ class ReduceConfig(KernelConfig):
     lanes: int  # threads that share a row
     lane_stride: int  # neighbouring threads that take neighbouring columns
     blocks: int = 1  # a cluster, whose registers hold a row that is too long for one block's
+    is_ordered: bool = False  # see ordered.py
 
     @staticmethod
     def choose(fusion: Fusion, shape: ReduceShape, card: Card) -> ReduceConfig:
         is_rows, widest = shape.inner == 1, widest_vector(fusion)
         width = dividing(widest, shape.length if is_rows else shape.inner)
+        if any(isinstance(fusion.dag[x].op, OrderedReduce) for x in fusion.group.members):
+            lanes = lanes_for(shape.length)
+            return ReduceConfig(shape, width, lanes, 1 if is_rows else THREADS // lanes, 1, True)
         groups = shape.count if is_rows else shape.count // width
         to_fill = power_of_two_above(ceil_div(_THREADS_TO_FILL * card.multiprocessors, groups))
         if is_rows:
@@ -113,6 +118,11 @@ class ReduceConfig(KernelConfig):
         return self.width // self.row_width
 
     @property
+    def run(self) -> int:
+        """The neighbours along a row that one lane takes, in one step or several."""
+        return RUN if self.is_ordered and self.lanes > 1 else self.along_width
+
+    @property
     def threads(self) -> int:
         return max(THREADS, self.lanes // self.blocks)
 
@@ -138,7 +148,7 @@ class ReduceConfig(KernelConfig):
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.shape.length, self.lanes * self.along_width)
+        return ceil_div(self.shape.length, self.lanes * self.run) * self.run // self.along_width
 
     @property
     def headers(self) -> list[str]:

@@ -16,7 +16,7 @@ from graphc.kernels.family import Family, LoweringOptions
 from graphc.kernels.reduce.config import ReduceConfig
 from graphc.kernels.reduce.cumsum import CumsumConfig
 from graphc.kernels.reduce.liveness import live_rows_and_terms
-from graphc.kernels.reduce.split import split_long_sums
+from graphc.kernels.reduce.split import split_in_order, split_long_sums
 from graphc.kernels.reduce.statistics import share_passes
 from graphc.kernels.stages import (
     DEPENDENT_CYCLES,
@@ -39,6 +39,8 @@ class ReduceFamily(Family):
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
         if options.is_staged:
             return computation
+        if options.is_batch_invariant:
+            return split_in_order(computation)
         return split_long_sums(share_passes(computation, options.card), options.card)
 
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:

@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphc.card import Card
+from graphc.ir import dtypes
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.types import with_axis
+from graphc.kernels.reduce.ordered import in_order
 from graphc.ops.core import Builder, Value
-from graphc.ops.movement import reshape
+from graphc.ops.movement import moveaxis, reshape
 from graphc.ops.reduce import CumulativeSum, Reduce
 from graphc.ops.slicing import narrow, pad
 from graphc.passes.simplify import simplify
@@ -35,10 +37,39 @@ def split_long_sums(computation: Computation, card: Card) -> Computation:
             case Reduce():
                 return _split_reduction(op, operands[0], card)
             case CumulativeSum(axis):
-                return _split_cumsum(operands[0], axis, card)
+                return _split_cumsum(operands[0], axis, 1024 * card.multiprocessors)
         return None
 
     return simplify(computation, rule)
+
+
+def split_in_order(computation: Computation) -> Computation:
+    """Split the sums of floats by their lengths alone, and give each a batch-invariant order."""
+
+    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
+        if isinstance(op, Reduce):
+            return _ordered_reduction(op, *operands)
+        if isinstance(op, CumulativeSum):
+            rows = _split_cumsum(moveaxis(operands[0], op.axis, -1), operands[0].ndim - 1, math.inf)
+            return moveaxis(rows, -1, op.axis)
+        return None
+
+    return simplify(computation, rule)
+
+
+def _ordered_reduction(op: Reduce, x: Value) -> Value:
+    op, shape = in_order(op) if x.dtype in dtypes.FLOATS else op, op.reduce_shape(x.type)
+    if shape.length <= _BLOCK_LIMIT:
+        return x.graph.apply(op, x)
+    whole, spare = (
+        reshape(x, (shape.outer, shape.length, shape.inner)),
+        -shape.length % _LEAST_SPLIT,
+    )
+    padded = pad(whole, [(0, 0), (0, spare), (0, 0)], constant_values=op.identity(x.dtype))
+    partial = x.graph.apply(
+        type(op)((2,)), reshape(padded, (shape.outer, -1, _LEAST_SPLIT, shape.inner))
+    )
+    return reshape(_ordered_reduction(type(op)((1,)), partial), op.infer(x.type).shape)
 
 
 def splits_of(shape: ReduceShape, card: Card) -> int:
@@ -60,15 +91,15 @@ def _split_reduction(op: Reduce, x: Value, card: Card) -> Value | None:
     return reshape(x.graph.apply(type(op)((1,)), partial), op.infer(x.type).shape)
 
 
-def _split_cumsum(x: Value, axis: int, card: Card) -> Value:
+def _split_cumsum(x: Value, axis: int, enough_threads: float) -> Value:
     shape = CumulativeSum(axis).reduce_shape(x.type)
     lanes = _WARP if shape.inner == 1 else 1
     splits = shape.length // (lanes * _SERIAL_STEPS)
-    if splits < 4 or shape.count * lanes >= 1024 * card.multiprocessors:
+    if splits < 4 or shape.count * lanes >= enough_threads:
         return x.graph.apply(CumulativeSum(axis), x)
     whole = reshape(x, (shape.outer, shape.length, shape.inner))
     within = x.graph.apply(CumulativeSum(2), _cut(whole, 1, splits, 0))
-    earlier = _split_cumsum(within[:, :-1, -1:], 1, card)
+    earlier = _split_cumsum(within[:, :-1, -1:], 1, enough_threads)
     totals = within + pad(earlier, [(0, 0), (1, 0), (0, 0), (0, 0)])
     return reshape(
         narrow(reshape(totals, (shape.outer, -1, shape.inner)), 1, 0, shape.length), x.shape

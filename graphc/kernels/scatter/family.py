@@ -21,7 +21,7 @@ class ScatterFamily(Family):
     ops = SegmentSum, ScatterRows
 
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
-        return lower_scatters(computation)
+        return lower_scatters(computation, may_chunk=not options.is_batch_invariant)
 
     def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
         op = dag[host.leader].op

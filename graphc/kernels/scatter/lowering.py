@@ -26,7 +26,9 @@ _LONGEST_SERIAL_SUM = 256  # rows
 _DEEPEST = 8  # maps between a segment sum and the rows that are written
 
 
-def lower_scatters(computation: Computation) -> Computation:
+def lower_scatters(computation: Computation, may_chunk: bool = True) -> Computation:
+    """Chunks make long segments faster, but where they cut one depends on all the others."""
+
     def to_rows(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
         return as_scatter_rows(op, *operands) if isinstance(op, Scatter) else None
 
@@ -46,10 +48,12 @@ def lower_scatters(computation: Computation) -> Computation:
                 return _by_rows(op.axis, *operands)
             case ScatterRows():
                 return _as_map(op.axis, *operands)
-            case SegmentSum(chunk=None) if (count := operands[0].type.count) > _LONGEST_SERIAL_SUM:
+            case SegmentSum(chunk=None) if (
+                may_chunk and operands[0].type.count > _LONGEST_SERIAL_SUM
+            ):
                 # One thread then adds up at most a chunk of rows, and a total for each chunk. A
                 # row comes by way of its key, and two kernels add rows, so chunks are short.
-                chunk = max(math.isqrt(count) // 2, 1)
+                chunk = max(math.isqrt(operands[0].type.count) // 2, 1)
                 chunks = graph.apply(ChunkSum(op.axis, op.shift, chunk, op.function), *operands)
                 return graph.apply(replace(op, chunk=chunk), *operands, chunks)
         return None

@@ -23,7 +23,7 @@ class CudaClock(Clock):
 
     def __init__(self, context: CudaContext) -> None:
         self._context, self._bindings = context, driver.load().bindings
-        self._is_released = context.allocate_signal()
+        self._is_released = context.allocate_visible()
         self._released_at = 0.0
         self._events: list[Any] = []
         self._used = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -89,7 +89,7 @@ class CudaContext(Context):
         self._worker = Worker(name)
         self._pool = DevicePool(self._current)
         self._spare_events: list[Any] = []
-        self._spare_signals: list[np.ndarray] = []
+        self._spare_visible: dict[int, list[np.ndarray]] = defaultdict(list)  # by size
         self._retired: list[CudaGraph] = []
         self._held: deque[tuple[Event, Buffer]] = deque()
         with self._current:
@@ -113,17 +113,17 @@ class CudaContext(Context):
             raise NoRoom(self, nbytes, f": {free} is free, and its arrays and programs hold {own}")
         return Buffer(self, lease.item[0], nbytes, lease)
 
-    def allocate_signal(self) -> Buffer:
+    def allocate_visible(self, nbytes: int = 4, byte: int = 0) -> Buffer:
         with self._lock, self._current:
-            if self._spare_signals:
-                host = self._spare_signals.pop()
+            if spare := self._spare_visible[nbytes]:
+                host = spare.pop()
                 self.sync()  # its last owner's kernels may still write to it
             else:
                 flags = self._pycuda.host_alloc_flags.DEVICEMAP
-                host = self._pycuda.pagelocked_empty(4, np.uint8, mem_flags=flags)
-            host.fill(0)
+                host = self._pycuda.pagelocked_empty(max(nbytes, 1), np.uint8, mem_flags=flags)
+            host.fill(byte)
             address = int(host.base.get_device_pointer())  # type: ignore[union-attr]
-        return Buffer(self, address, 4, Lease(host, self._spare_signals), host)
+        return Buffer(self, address, nbytes, Lease(host, spare), host)
 
     def upload(self, array: np.ndarray) -> Buffer:
         self.write(buffer := self.allocate(array.nbytes), array)
@@ -263,7 +263,7 @@ class CudaContext(Context):
             self._destroy_retired()
             self._pool.release_free_blocks()
             self._spare_events.clear()
-            self._spare_signals.clear()
+            self._spare_visible.clear()
             with self._download_lock:
                 for staging in (*self._uploads, self._downloads):
                     staging.clear()

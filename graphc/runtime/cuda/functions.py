@@ -25,8 +25,10 @@ class LoadedFunction:
         self.spec, self._blank = spec, bytes(nbytes)
         self._module = module  # PyCUDA's own hold on it does not survive the interpreter's exit
         self._function = module.get_function(symbol).prepare(f"{nbytes}s")
-        attribute = driver.load().pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self._function.set_attribute(attribute, spec.shared_bytes)
+        attributes = driver.load().pycuda.function_attribute
+        self._function.set_attribute(attributes.MAX_DYNAMIC_SHARED_SIZE_BYTES, spec.shared_bytes)
+        if spec.is_co_resident:  # a multiprocessor changes its carveout only when it is idle
+            self._function.set_attribute(attributes.PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         self._handle = self._find_handle() if spec.is_cooperative else None
 
     def launch_blank(self, stream: Any) -> None:

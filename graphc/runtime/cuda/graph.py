@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +91,8 @@ class CudaGraph:
         `stop` is the address of the word that endless loops poll.
         """
         self._bindings, self._functions, self._stop = driver.load().bindings, functions, stop
-        self._graph, kernels = self._capture(submission, overlaps)
+        self._overlaps = overlaps
+        self._graph, kernels = self._capture(submission)
         spans = (x for kernel in kernels for x in kernel.arguments if isinstance(x, Span))
         self._regions = list({span.region for span in spans})
         slots = {region: slot for slot, region in enumerate(self._regions)}
@@ -146,7 +147,7 @@ class CudaGraph:
             node.update(instance, addresses)
         return instance
 
-    def _capture(self, submission: Submission, overlaps: bool) -> tuple[Any, list[_Captured]]:
+    def _capture(self, submission: Submission) -> tuple[Any, list[_Captured]]:
         """Return the graph, with null pointers for arguments, and its kernels."""
         streams = {
             queue: driver.new_stream() for queue in {step.queue for step in submission.values()}
@@ -159,32 +160,40 @@ class CudaGraph:
         with driver.capturing(streams[submission[min(submission)].queue]) as captured:
             for number, step in submission.items():
                 stream = streams[step.queue]
-                function = self._functions[step.function] if isinstance(step, Launch) else None
-                may_overlap = overlaps and function is not None and function.spec.starts_early
-                if (node := previous.pop(step.queue, None)) is not None and may_overlap:
-                    driver.depend_programmatically(stream, node)
+                self._overlap(previous.pop(step.queue, None), step, stream)
                 for earlier in awaited.intersection(step.waits):
                     stream.wait_for_event(events[earlier])
                 kernels += self._captured(step, stream)
-                previous |= {step.queue: kernels[-1].handle} if may_overlap else {}
+                previous |= {step.queue: kernels[-1].handle} if self._starts_early(step) else {}
                 if number in events:
                     events[number].record(stream)
         return captured[0], kernels
 
-    def _captured(self, step: Step, stream: Any) -> Iterator[_Captured]:
+    def _starts_early(self, step: Step) -> bool:
+        function = self._functions[step.function] if isinstance(step, Launch) else None
+        return self._overlaps and function is not None and function.spec.starts_early
+
+    def _overlap(self, previous: Any, step: Step, stream: Any) -> None:
+        if previous is not None and self._starts_early(step):
+            driver.depend_programmatically(stream, previous)
+
+    def _captured(self, step: Step, stream: Any) -> list[_Captured]:
         if isinstance(step, Launch):
-            yield self._kernel(step.function, step.arguments, stream)
-        elif isinstance(step, Replay):
-            for to, source in step.copies:
-                yield self._kernel(COPY, (to, source, to.nbytes), stream)
-            handle = new_handle(stream)
-            yield self._kernel(CONTROL, control_arguments(step, handle, True, self._stop), stream)
-            with capturing_while(stream, handle) as body:
-                for inner in step.first_iteration:
-                    yield from self._captured(inner, body)
-                yield self._kernel(
-                    CONTROL, control_arguments(step, handle, False, self._stop), body
-                )
+            return [self._kernel(step.function, step.arguments, stream)]
+        if not isinstance(step, Replay):
+            return []
+        kernels = [
+            self._kernel(COPY, (to, source, to.nbytes), stream) for to, source in step.copies
+        ]
+        handle, previous = new_handle(stream), None
+        first, later = (control_arguments(step, handle, x, self._stop) for x in (True, False))
+        kernels.append(self._kernel(CONTROL, first, stream))
+        with capturing_while(stream, handle) as body:
+            for inner in step.first_iteration:
+                self._overlap(previous, inner, body)
+                kernels += self._captured(inner, body)
+                previous = kernels[-1].handle if self._starts_early(inner) else None
+            return [*kernels, self._kernel(CONTROL, later, body)]
 
     def _kernel(self, name: str, arguments: Sequence[Span | int], stream: Any) -> _Captured:
         self._functions[name].launch_blank(stream)

@@ -1,0 +1,168 @@
+"""The tiles of skinny GEMMs, and a model of their cycles. See templates/gemm/skinny.cuh."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphc.card import Card
+from graphc.ir import dtypes
+from graphc.kernels.config import ceil_div, power_of_two_above
+from graphc.kernels.gemm.tiles import GemmProblem, Tile
+
+WARPS = 8
+DEPTH = 32  # of k, which a warp multiplies at a time
+RESIDENT_BYTES = 32 << 10  # of a, up to which a block holds all of it
+_HEADER_BYTES = 512  # of shared memory, for the rows' statistics
+_SKEW_BYTES = 16  # after each row of a, which spreads the rows over the banks
+_SMALL_STAGE = 12 << 10  # bytes, up to which a stage is made twice as deep
+_PIPELINE_BYTES = 100 << 10  # more is not needed to keep the memory busy
+_MOST_STAGES = 8
+_MOST_SUMS = 128  # of a thread's registers
+_SPLIT_KS = 2, 4, 8
+_LEAST_SPLIT = 512
+_L2_SHARE = 0.45  # of a multiprocessor's L2 rate, which it gets when all the others draw too
+_MMA_LATENCY, _START_CYCLES, _SPLIT_CYCLES = 33, 2500, 3000
+
+
+class WeightFormat(NamedTuple):
+    """How b lies in memory: plain, or quantized in groups along k."""
+
+    is_k_major: bool = True
+    bits: int = 0
+    group_size: int = 0
+
+
+@dataclass(frozen=True)
+class SkinnyTile(Tile):
+    """The block has `block_n` columns of each of its `products`, which share a."""
+
+    depth: int
+    k_slices: int  # of sliced-K, among the warps
+    weights: WeightFormat
+    holds_a: bool  # all of its k, as opposed to a part in each stage
+    products: int = 1
+
+    def block_k(self, problem: GemmProblem) -> int:
+        return self.depth
+
+    @property
+    def slabs(self) -> int:
+        """The block's columns, in sixteens."""
+        return self.products * self.block_n // 16
+
+    @property
+    def warp_slabs(self) -> int:
+        return max(self.slabs * self.k_slices // WARPS, 1)
+
+    def rows(self, problem: GemmProblem) -> int:
+        return min(self.block_m, problem.m)
+
+    def sum_words(self, problem: GemmProblem) -> int:
+        return self.warp_slabs * self.block_m // 2 * (1 + problem.is_3xtf32)
+
+    def weight_bytes(self, problem: GemmProblem) -> int:
+        """Count one stage's bytes of b."""
+        _, bits, group_size = self.weights
+        column = self.depth * problem.dtype.itemsize
+        column = self.depth * bits // 8 + self.depth // group_size * 2 if bits else column
+        return self.products * self.block_n * column
+
+    def stage_bytes(self, problem: GemmProblem) -> int:
+        of_a = self.rows(problem) * (self.depth * problem.dtype.itemsize + _SKEW_BYTES)
+        return self.weight_bytes(problem) + of_a * (not self.holds_a)
+
+    def fixed_bytes(self, problem: GemmProblem) -> int:
+        row = self.steps(problem) * self.depth * problem.dtype.itemsize + _SKEW_BYTES
+        return _HEADER_BYTES + self.rows(problem) * row * self.holds_a
+
+    def stages(self, problem: GemmProblem, card: Card) -> int:
+        """Count the stages. If it can, it leaves room for the next kernel to fill its own."""
+        fixed, stage = self.fixed_bytes(problem), self.stage_bytes(problem)
+        half = min(card.shared_bytes // 2 - 1024, _PIPELINE_BYTES + fixed)
+        wanted = min(self.steps(problem), _MOST_STAGES)
+        room = half if half - fixed >= min(wanted, 3) * stage else card.shared_bytes
+        return min((room - fixed) // stage, wanted)
+
+    def shared_bytes(self, problem: GemmProblem, card: Card) -> int:
+        fixed, stage = self.fixed_bytes(problem), self.stage_bytes(problem)
+        sums = self.products * self.k_slices * self.rows(problem) * (self.block_n + 4) * 4
+        return max(fixed + self.stages(problem, card) * stage, sums)
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        has_pipeline = self.stages(problem, card) >= min(self.steps(problem), 2)
+        has_room = has_pipeline and self.shared_bytes(problem, card) <= card.shared_bytes
+        return has_room and self.sum_words(problem) <= _MOST_SUMS
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        """Predict the cycles of one block's arithmetic."""
+        busy = min(self.slabs // self.warp_slabs * self.k_slices, 4)  # of the four schedulers
+        units = self.slabs * self.steps(problem) * self.depth // DEPTH
+        mmas = self.block_m // 4 * (6 if problem.is_3xtf32 else 1)
+        expanding = (36 if self.weights.bits else 2) + 50 * problem.is_3xtf32
+        reading = self.block_m // 8 / self.warp_slabs * (30 if problem.is_3xtf32 else 4)
+        multiplying = mmas * 2048 / card.mma_rate(dtypes.FLOAT16)
+        issuing = units * max((1.4 * expanding + mmas) / busy, reading, 4 * multiplying / busy)
+        return max(issuing, problem.k_per_split / 16 / self.k_slices * _MMA_LATENCY)
+
+    def cycles(self, problem: GemmProblem, card: Card) -> float:
+        blocks, steps = self.count(problem), self.steps(problem)
+        waves, of_b = ceil_div(blocks, card.multiprocessors), steps * self.weight_bytes(problem)
+        if not (self.weights.is_k_major or self.weights.bits):  # its rows may be under a cache line
+            of_b = int(of_b * max(128 / (self.block_n * problem.dtype.itemsize), 1) ** 0.3)
+        loaded = of_b + self.rows(problem) * problem.k_per_split * problem.dtype.itemsize
+        each, l2_rate = blocks / card.multiprocessors, card.architecture.l2_rate
+        terms = (
+            each * of_b / self.tiles_m(problem) / card.memory_rate,
+            each * loaded / (_L2_SHARE * l2_rate),
+            waves * loaded / l2_rate,
+            waves * self.own_cycles(problem, card),
+        )
+        finishing = waves * (200 + self.products * self.rows(problem) * self.block_n / 8)
+        return _START_CYCLES + finishing + math.pow(sum(x**4 for x in terms), 1 / 4)
+
+
+def candidates(
+    problem: GemmProblem, weights: WeightFormat, products: int, card: Card
+) -> Iterator[SkinnyTile]:
+    tallest = min(max(power_of_two_above(problem.m), 8), 128)
+    holds_a = problem.m * problem.k_per_split * problem.dtype.itemsize <= RESIDENT_BYTES
+    heights = {tallest, max(tallest // 2, 8), max(tallest // 4, 8)}
+    for block_m, block_n in itertools.product(sorted(heights), (16, 32, 64, 128, 256)):
+        if (slabs := products * block_n // 16) > 2 * WARPS:
+            continue
+        # With many rows, two slabs share each load of a.
+        k_slices = min(max(WARPS * (1 + (block_m > 16)) // slabs, 1), WARPS)
+        k_slices = 1 if problem.is_ordered else k_slices
+        least = max(DEPTH * k_slices, 2 * DEPTH, weights.group_size)
+        tile = SkinnyTile(block_m, block_n, least, k_slices, weights, holds_a, products)
+        while 2 * tile.depth <= problem.k_per_split and tile.stage_bytes(problem) <= _SMALL_STAGE:
+            tile = replace(tile, depth=2 * tile.depth)
+        if tile.fits(problem, card):
+            yield tile
+
+
+@functools.lru_cache(maxsize=1024)
+def best_choice(
+    whole: GemmProblem, weights: WeightFormat, products: int, card: Card, may_split: bool
+) -> tuple[GemmProblem, SkinnyTile] | None:
+    """Return the split-K and the tile that are predicted to be fastest, if any tile fits."""
+    lengths = {ceil_div(whole.k, count * _LEAST_SPLIT) * _LEAST_SPLIT for count in _SPLIT_KS}
+    splits = (replace(whole, k_per_split=x) for x in sorted(lengths) if may_split and x < whole.k)
+    choices = (
+        (problem, tile)
+        for problem in (whole, *splits)
+        for tile in candidates(problem, weights, products, card)
+    )
+
+    def cycles(choice: tuple[GemmProblem, SkinnyTile]) -> float:
+        problem, tile = choice
+        partials = 8 * problem.split_k * problem.m * problem.n / card.multiprocessors
+        adding = _SPLIT_CYCLES + partials / card.memory_rate
+        return tile.cycles(problem, card) + adding * (problem.split_k > 1)
+
+    return min(choices, key=cycles, default=None)

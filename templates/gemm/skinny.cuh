@@ -1,0 +1,196 @@
+// A GEMM of a few rows, which takes as long as its weights B take to read. So it is built to keep them
+// coming: B streams through a pipeline in shared memory, whose first stages fill while the kernel before
+// still runs. The product is computed transposed, since an MMA has 16 rows and only 8 columns.
+//
+// If the tile has too few columns for eight warps, it is sliced-K, and the slices are added in order.
+#pragma once
+
+#include "gemm/weights.cuh"
+#include "tf32.cuh"
+#include "thread_group.cuh"
+
+namespace gc {
+
+// The block has `Rows` rows of A, padded to `BlockM`, and `Products` matrices B. It takes `Steps` along k.
+// With `HoldsA`, all of A is computed into shared memory at the start. Otherwise each stage has a part of it.
+template <typename T, typename B, int Products, int Rows, int BlockM, int KSlices, int Steps, int Stages, bool HoldsA>
+class SkinnyGemm {
+  static constexpr int block_n = B::block_n, block_k = B::block_k, run = block_k / KSlices, row_tiles = BlockM / 8;
+  static constexpr int slabs = Products * block_n / 16, warp_slabs = slabs * KSlices > 8 ? slabs * KSlices / 8 : 1;
+  static constexpr int warps_n = slabs / warp_slabs, sums_pitch = block_n + 4;
+  static constexpr int a_pitch = (HoldsA ? Steps : 1) * block_k + 16 / sizeof(T), a_bytes = Rows * a_pitch * sizeof(T);
+  static constexpr int header_bytes = 512, stages_offset = header_bytes + HoldsA * a_bytes;
+  static constexpr int stage_bytes = Products * B::bytes + !HoldsA * a_bytes;
+  static constexpr int pipeline_bytes = stages_offset + Stages * stage_bytes, sums_bytes = Products * KSlices * Rows * sums_pitch * 4;
+
+ public:
+  static constexpr int shared_bytes = pipeline_bytes > sums_bytes ? pipeline_bytes : sums_bytes;
+  B weights[Products];
+  int first_column, first_k, end_k;
+
+  GC_INLINE void fill_pipeline() const {
+#pragma unroll 1
+    for (int step = 0; step < Stages; ++step) copy_weights(step, step), cp_async_commit();
+  }
+
+  // Reduces each row's terms, in the order of kernels/reduce/ordered.py, to statistic `Number`.
+  template <int Number, int K, int Lanes, typename Terms, typename Combine>
+  static GC_INLINE const float* reduce_rows(Terms terms, float identity, Combine combine) {
+    using Group = ThreadGroup<Lanes, 1>;
+    constexpr int groups = 256 / Lanes, rounds = (Rows + groups - 1) / groups, steps = (K + 8 * Lanes - 1) / (8 * Lanes);
+    auto totals = Vector<float, 8>::of(identity);
+    unrolled<rounds * steps>([&](int n) {
+      const int row = n / steps * groups + Group::index(), k = (n % steps * Lanes + Group::lane()) * 8;
+      const auto vector = terms(minimum(row, Rows - 1), minimum(k, K - 8));
+      unrolled<8>([&](int i) { totals[n / steps] = k < K ? combine(totals[n / steps], vector[i]) : totals[n / steps]; });
+    });
+    Vector<float, (rounds > 4 ? 8 : rounds > 2 ? 4 : rounds)> own;
+    unrolled<sizeof own / 4>([&](int n) { own[n] = totals[n]; });
+    Group::all_reduce(own, combine);
+    float* const statistic = shared<float>() + 64 + 8 * Number;
+    unrolled<rounds>([&](int n) {
+      if (const int row = n * groups + Group::index(); Group::lane() == 0 && row < Rows) statistic[row] = own[n];
+    });
+    __syncthreads();
+    return statistic;
+  }
+
+  // The mainloop with `HoldsA`. `load(row, k)` gives a vector of A.
+  template <int M, typename Load>
+  GC_INLINE void multiply(Load load, int first_row) const {
+    constexpr int width = sizeof(load(0, 0)) / sizeof(float), across = Steps * block_k / width;
+    T* const a = reinterpret_cast<T*>(shared<char>() + header_bytes);
+#pragma unroll 8
+    for (int first = 0; first < Rows * across; first += 256) {
+      const int n = first + threadIdx.x, row = n / across, k = n % across * width;
+      if (Rows * across % 256 && n >= Rows * across) break;
+      const bool is_inside = first_k + k < end_k;
+      const auto vector = load(minimum(first_row + row, M - 1), is_inside ? first_k + k : 0);
+      store(a + row * a_pitch + k, is_inside ? vector : decltype(vector){});
+    }
+    mainloop([&](int step, int) { return a + step * block_k; }, [](int, int) {});
+  }
+
+  // The mainloop for an A whose rows are `pitch` apart in memory.
+  template <int M>
+  GC_INLINE void multiply(const T* source, int64_t pitch, int first_row) const {
+    constexpr int width = 16 / sizeof(T), across = block_k / width;
+    const auto a_of = [](int, int stage) { return reinterpret_cast<T*>(stage_at(stage) + Products * B::bytes); };
+    const auto copy_a = [&](int step, int stage) {
+      for_each_copy<Rows * across>([&](int n) {
+        const int row = n / across, k = first_k + step * block_k + n % across * width;
+        copy_up_to(a_of(step, stage) + row * a_pitch + n % across * width, source, minimum(first_row + row, M - 1) * pitch + k, end_k - k);
+      });
+    };
+#pragma unroll 1
+    for (int step = 0; step < Stages; ++step) copy_a(step, step);
+    cp_async_commit();
+    cp_async_wait<0>();
+    mainloop(a_of, copy_a);
+  }
+
+  // Starts the `epilogue` on this thread's vector of a `round` of the tile. What it returns finishes that vector.
+  template <int Width, int... Numbers, typename Epilogue, typename Index>
+  GC_INLINE auto start_epilogue(Epilogue epilogue, Index first_row, unsigned round = 0) const {
+    const unsigned n = (round * 256 + threadIdx.x) * Width, row = minimum<unsigned>(n / block_n, Rows - 1), column = n % block_n;
+    const auto finish = epilogue(first_row + Index(row), first_column + Index(column));
+    return [=] {
+      if (n < Rows * block_n) finish(add_slices<Width>(Numbers, row, column)...);
+    };
+  }
+
+ private:
+  struct Sums {
+    float main[warp_slabs][row_tiles][4] = {}, corrections[warp_slabs][row_tiles][4] = {};
+  };
+
+  static GC_INLINE int slice() { return threadIdx.x / 32 / warps_n; }
+  static GC_INLINE int column_of(int slab) { return (threadIdx.x / 32 % warps_n * warp_slabs + slab) * 16; }
+  static GC_INLINE char* stage_at(int stage) { return shared<char>() + stages_offset + stage * stage_bytes; }
+  static GC_INLINE float* sum_at(int product, int slice, int row, int column) {
+    return shared<float>() + ((product * KSlices + slice) * Rows + row) * sums_pitch + column;
+  }
+
+  GC_INLINE void copy_weights(int step, int stage) const {
+    unrolled<Products>([&](int n) { weights[n].copy(stage_at(stage) + n * B::bytes, first_column, first_k + step * block_k, end_k); });
+  }
+
+  template <typename AOf, typename CopyA>
+  GC_INLINE void mainloop(AOf a_of, CopyA copy_a) const {
+    const bool is_working = warps_n * KSlices == 8 || slice() < KSlices;
+    Sums sums;
+#pragma unroll 1
+    for (int step = 0, stage = 0; step < Steps; ++step, stage = stage + 1 < Stages ? stage + 1 : 0) {
+      cp_async_wait<Stages - 1>();
+      __syncthreads();
+      if (is_working) {
+#pragma unroll (warp_slabs * row_tiles > 4 ? 2 : 4)
+        for (int k = 0; k < run; k += 32) multiply_32(sums, a_of(step, stage) + slice() * run + k, stage_at(stage), slice() * run, k);
+      }
+      if (step + Stages < Steps) {
+        __syncthreads();
+        copy_weights(step + Stages, stage), copy_a(step + Stages, stage);
+      }
+      cp_async_commit();
+    }
+    __syncthreads();  // the sums take the place of the stages
+    if (is_working) store_slice(sums);
+    __syncthreads();
+  }
+
+  // Multiplies 32 of k, which begin `k` after the warp's `first` of a stage.
+  static GC_INLINE void multiply_32(Sums& sums, const T* a, const char* stage, int first, int k) {
+    const int lane = threadIdx.x % 32;
+    WeightFragments<T> b[warp_slabs];
+    unrolled<warp_slabs>([&](int x) { b[x] = B::fragments(stage + column_of(x) / block_n * B::bytes, column_of(x) % block_n, first, k); });
+    if constexpr (is_half<T>) {
+      unrolled<row_tiles>([&](int y) {
+        uint32_t words[4];
+        ldmatrix<false>(words, a + minimum(8 * y + lane % 8, Rows - 1) * a_pitch + lane / 8 * 8);
+        unrolled<2 * warp_slabs>([&](int n) { mma_sync<T>(sums.main[n / 2][y], b[n / 2].of[n % 2], words[n % 2 * 2], words[n % 2 * 2 + 1]); });
+      });
+    } else {
+      float highs[warp_slabs][row_tiles][4] = {};
+      unrolled<4>([&](int j) {
+        uint32_t b_high[warp_slabs][4], b_low[warp_slabs][4];
+        unrolled<4 * warp_slabs>([&](int n) { split(__uint_as_float(b[n / 4].of[j][n % 4]), b_high[n / 4][n % 4], b_low[n / 4][n % 4]); });
+        unrolled<row_tiles>([&](int y) {
+          const auto pair = load<2>(a + minimum(8 * y + lane / 4, Rows - 1) * a_pitch + 8 * j + lane % 4 * 2);
+          uint32_t high[2], low[2];
+          unrolled<2>([&](int i) { split(pair[i], high[i], low[i]); });
+          unrolled<warp_slabs>([&](int x) {
+            mma_sync<T>(sums.corrections[x][y], b_high[x], low[0], low[1]);
+            mma_sync<T>(highs[x][y], b_high[x], high[0], high[1]);
+            mma_sync<T>(sums.corrections[x][y], b_low[x], high[0], high[1]);
+          });
+        });
+      });
+      unrolled<warp_slabs * row_tiles * 4>([&](int n) { sums.main[n / 4 / row_tiles][n / 4 % row_tiles][n % 4] += highs[n / 4 / row_tiles][n / 4 % row_tiles][n % 4]; });
+    }
+  }
+
+  static GC_INLINE void split(float x, uint32_t& high, uint32_t& low) {
+    high = __float_as_uint(truncated_high(x)), low = __float_as_uint(rounded_low(x, truncated_high(x)));
+  }
+
+  static GC_INLINE void store_slice(const Sums& sums) {
+    unrolled<warp_slabs * row_tiles * 4>([&](int n) {
+      const int x = n / 4 / row_tiles, y = n / 4 % row_tiles, row = 8 * y + threadIdx.x % 4 * 2 + n % 2;
+      const int column = column_of(x) + threadIdx.x % 32 / 4 + n / 2 % 2 * 8;
+      const float sum = is_half<T> ? sums.main[x][y][n % 4] : add_correction(sums.main[x][y][n % 4], sums.corrections[x][y][n % 4]);
+      if (Rows == BlockM || row < Rows) *sum_at(column / block_n, slice(), row, column % block_n) = sum;
+    });
+  }
+
+  template <int Width>
+  static GC_INLINE Vector<float, Width> add_slices(int product, int row, int column) {
+    auto sums = load<Width>(sum_at(product, 0, row, column));
+    unrolled<KSlices - 1>([&](int n) {
+      const auto more = load<Width>(sum_at(product, n + 1, row, column));
+      unrolled<Width>([&](int i) { sums[i] += more[i]; });
+    });
+    return sums;
+  }
+};
+
+}  // namespace gc

@@ -1,0 +1,123 @@
+// The weights of a skinny GEMM, plain or quantized. Each kind can `copy` a tile of BlockN x BlockK to
+// shared memory, and give a warp its `fragments` from there.
+#pragma once
+
+#include "ampere.cuh"
+#include "gemm/common.cuh"
+#include "math.cuh"
+
+namespace gc {
+
+// 16 columns and 32 of k, as the A operands of successive MMAs. In float32, a lane's two neighbours
+// along k serve as an MMA's k and k + 4.
+template <typename T>
+struct WeightFragments {
+  uint32_t of[sizeof(T)][4];
+};
+
+template <int Count, typename Copy>
+GC_INLINE void for_each_copy(Copy copy) {
+  unrolled<(Count + 255) / 256>([&](int round) {
+    if (const int n = round * 256 + threadIdx.x; Count % 256 == 0 || n < Count) copy(n);
+  });
+}
+
+// Starts to copy 16 bytes, of which only `count` elements exist. The rest become zeros.
+template <typename T>
+GC_INLINE void copy_up_to(void* to, const T* source, int64_t offset, int count) {
+  cp_async(to, source + (count > 0 ? offset : 0), minimum<int>(maximum(count, 0), 16 / sizeof(T)) * sizeof(T));
+}
+
+template <typename T, Major Order, int N, int BlockN, int BlockK>
+struct PlainWeights {
+  static constexpr int block_n = BlockN, block_k = BlockK, bytes = BlockN * BlockK * sizeof(T);
+  static constexpr bool is_k_major = Order == Major::K;
+  static constexpr int width = 16 / sizeof(T), across = (is_k_major ? BlockK : BlockN) / width;
+  const T* source;
+  int64_t pitch;
+
+  GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
+    for_each_copy<bytes / 16>([&](int n) {
+      const int outer = n / across, inner = n % across * width;
+      const int column = first_column + (is_k_major ? outer : inner), k = first_k + (is_k_major ? inner : outer);
+      const int count = is_k_major ? (N % BlockN == 0 || column < N ? end_k - k : 0) : k >= end_k ? 0 : N % BlockN ? N - column : width;
+      copy_up_to(tile + offset(outer, inner), source, is_k_major ? column * pitch + k : k * pitch + column, count);
+    });
+  }
+
+  static GC_INLINE WeightFragments<T> fragments(const char* tile, int column, int first, int k) {
+    const int lane = threadIdx.x % 32;
+    const auto at = [&](int x, int y) { return tile + (is_k_major ? offset(column + x, first + k + y) : offset(first + k + y, column + x)); };
+    WeightFragments<T> result;
+    unrolled<sizeof(T)>([&](int j) {
+      if constexpr (!is_half<T>) {
+        unrolled<4>([&](int i) { result.of[j][i] = *reinterpret_cast<const uint32_t*>(at(lane / 4 + i % 2 * 8, 8 * j + lane % 4 * 2 + i / 2)); });
+      } else if constexpr (is_k_major) {
+        ldmatrix<false>(result.of[j], at(lane % 16, 16 * j + lane / 16 * 8));
+      } else {
+        ldmatrix<true>(result.of[j], at(lane / 8 % 2 * 8, 16 * j + lane / 16 * 8 + lane % 8));
+      }
+    });
+    return result;
+  }
+
+ private:
+  // An XOR swizzle of 16-byte chunks, which spreads eight rows over all the banks.
+  static GC_INLINE unsigned offset(unsigned outer, unsigned inner) {
+    const unsigned chunk = outer * across + inner / width, pattern = across >= 8 ? outer % 8 : outer / (8 / across) % across;
+    return (chunk ^ pattern) * 16 + inner % width * sizeof(T);
+  }
+};
+
+// The packed form of graphc/ops/quantization.py, in which both fields of an MMA's register lie 16 bits apart.
+template <typename T, typename Scale, int Bits, int Group, int N, int BlockN, int BlockK>
+struct QuantizedWeights {
+  static constexpr int unit = 128 / Bits, columns = (N + 7) / 8 * 8, code_bytes = BlockN * BlockK * Bits / 8;
+  static constexpr int block_n = BlockN, block_k = BlockK, bytes = code_bytes + BlockK / Group * BlockN * 2;
+  const int32_t* codes;
+  const Scale* scales;
+
+  GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
+    for_each_copy<code_bytes / 16>([&](int n) {
+      const int column = first_column + n % BlockN, number = first_k / unit + n / BlockN;
+      const bool is_inside = number * unit < end_k && (columns % BlockN == 0 || column < columns);
+      copy_up_to(tile + 16 * n, codes, (int64_t(number) * columns + column) * 4, 4 * is_inside);
+    });
+    for_each_copy<(bytes - code_bytes) / 16>([&](int n) {
+      const int column = first_column + 8 * n % BlockN, group = first_k / Group + 8 * n / BlockN;
+      const bool is_inside = group * Group < end_k && (columns % BlockN == 0 || column < columns);
+      copy_up_to(tile + code_bytes + 16 * n, scales, int64_t(group) * columns + column, 8 * is_inside);
+    });
+  }
+
+  static GC_INLINE WeightFragments<T> fragments(const char* tile, int column, unsigned first, unsigned k) {
+    const auto* const words = reinterpret_cast<const uint32_t*>(tile) + ((first / unit + k / unit) * BlockN + column) * 4 + threadIdx.x % 32;
+    const auto* const own = reinterpret_cast<const Scale*>(tile + code_bytes) + (first / Group + k / Group) * BlockN + column + threadIdx.x % 32 / 4;
+    WeightFragments<T> result;
+    unrolled<8>([&](int n) {
+      const int j = n / 2, half = n % 2;
+      const uint32_t fields = words[8 * j / unit * BlockN * 4 + 32 * half] >> j % (unit / 8) * Bits;
+      const Scale scale = own[8 * half];
+      if constexpr (is_half<T>) {
+        result.of[j / 2][j % 2 * 2 + half] = multiply_pairs<T>(integers(fields), scale.bits * 0x10001u);
+      } else {
+        unrolled<2>([&](int i) { result.of[j][2 * i + half] = __float_as_uint(signed_field<Bits>(fields, 16 * i) * float(scale)); });
+      }
+    });
+    return result;
+  }
+
+ private:
+  // The two fields as 16-bit floats. Each becomes the last bits of a number whose last place is 1, and that is subtracted.
+  static GC_INLINE uint32_t integers(uint32_t fields) {
+    constexpr uint32_t base = is_same<T, float16> ? 0x64006400 : 0x43004300;  // 1024 or 128
+    constexpr uint32_t signs = 0x10001u << (Bits - 1), lows = signs - 0x10001u;
+    if constexpr (Bits == 8 && is_same<T, bfloat16>) {  // whose mantissa has no room for the sign
+      return subtract_pairs<T>(mask_and_flip(fields, lows, base), mask_and_flip(fields, signs, base));
+    } else {
+      return subtract_pairs<T>(mask_and_flip(fields, lows | signs, base | signs), base | signs);
+    }
+  }
+};
+
+}  // namespace gc
