@@ -27,12 +27,21 @@ template <typename T, int Seqlen, int HeadDim, int64_t BatchStride, int64_t Head
 struct StridedHeads {
   const T* memory;
 
-  GC_INLINE void copy(T* to, int batch, int head, int time, int at) const {
 #ifndef GC_LACKS_CP_ASYNC
-    const bool is_inside = time < Seqlen && at < HeadDim;
-    cp_async(to, memory + (is_inside ? batch * BatchStride + head * HeadStride + time * TimeStride + at : 0), 16 * is_inside);
-#endif
+  template <int Rows, int PaddedDim, int Threads>
+  GC_INLINE void copy(T* tile, int pitch, int batch, int head, int first) const {
+    constexpr int across = PaddedDim * sizeof(T) / 16, width = PaddedDim / across;
+    const T* const from = memory + batch * BatchStride + head * HeadStride + first * TimeStride;
+    unrolled<(Rows * across + Threads - 1) / Threads>([&](int round) {
+      const unsigned n = round * Threads + threadIdx.x;
+      const int row = Threads % across ? n / across : round * (Threads / across) + threadIdx.x / across;
+      const int at = (Threads % across ? n : threadIdx.x) % across * width;
+      const bool is_inside = (Seqlen % Rows == 0 || first + row < Seqlen) && (HeadDim == PaddedDim || at < HeadDim);
+      if (Rows * across % Threads == 0 || row < Rows) cp_async_streaming(tile + row * pitch + at, from + (is_inside ? row * TimeStride + at : 0), 16 * is_inside);
+    });
+    cp_async_commit();
   }
+#endif
 };
 
 template <typename T, int BlockM, int BlockN, int HeadDim, int Owned, bool UsesMma, bool CopiesAsync = false>
@@ -111,7 +120,8 @@ class BlockAttention {
     GC_INLINE void load_tiles(const WorkTile& work, int step) {
       const int head = work.stream_head(step), first = work.stream_first(step);
       if constexpr (CopiesAsync) {
-        copy(tile(0), stream0, work.batch, head, first), copy(tile(1), stream1, work.batch, head, first);
+        stream0.template copy<BlockN, HeadDim, threads>(tile(0), pitch, work.batch, head, first);
+        stream1.template copy<BlockN, HeadDim, threads>(tile(1), pitch, work.batch, head, first);
       } else {
         next0.load(stream0, work.batch, head, first), next1.load(stream1, work.batch, head, first);
       }
@@ -189,17 +199,6 @@ class BlockAttention {
       if (n >= Rows * HeadDim) break;
       put(to, n, read(batch, head, first + n / HeadDim, n % HeadDim));
     }
-  }
-
-  template <typename Heads>
-  static GC_INLINE void copy(T* to, const Heads& heads, int batch, int head, int first) {
-#pragma unroll 16
-    for (int start = 0; start < BlockN * HeadDim; start += threads * vector) {
-      const int n = start + threadIdx.x * vector;
-      if (BlockN * HeadDim % (threads * vector) && n >= BlockN * HeadDim) break;
-      heads.copy(to + n / HeadDim * pitch + n % HeadDim, batch, head, first + n / HeadDim, n % HeadDim);
-    }
-    cp_async_commit();
   }
 
   // Two MMAs side by side, each with a neighbouring pair of b's registers.

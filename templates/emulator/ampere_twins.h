@@ -11,6 +11,7 @@ inline void cp_async(void* to, const void* from, int bytes) {
   __builtin_memcpy(to, from, bytes);
 }
 
+inline void cp_async_streaming(void* to, const void* from, int bytes) { cp_async(to, from, bytes); }
 inline void cp_async_commit() {}
 template <int Pending> void cp_async_wait() {}
 

@@ -11,17 +11,18 @@
 
 namespace gc {
 
-// The block has `Rows` rows of A, padded to `BlockM`, and `Products` matrices B. It takes `Steps` along k.
+// The block has `BlockM` of the M rows of A, and `Products` matrices B. It takes `Steps` along k.
 // With `HoldsA`, all of A is computed into shared memory at the start. Otherwise each stage has a part of it.
-template <typename T, typename B, int Products, int Rows, int BlockM, int KSlices, int Steps, int Stages, bool HoldsA>
+template <typename T, typename B, int Products, int M, int BlockM, int KSlices, int Steps, int Stages, bool HoldsA>
 class SkinnyGemm {
+  static constexpr int rows = M < BlockM ? M : BlockM;
   static constexpr int block_n = B::block_n, block_k = B::block_k, run = block_k / KSlices, row_tiles = BlockM / 8;
   static constexpr int slabs = Products * block_n / 16, warp_slabs = slabs * KSlices > 8 ? slabs * KSlices / 8 : 1;
   static constexpr int warps_n = slabs / warp_slabs, sums_pitch = block_n + 4;
-  static constexpr int a_pitch = (HoldsA ? Steps : 1) * block_k + 16 / sizeof(T), a_bytes = Rows * a_pitch * sizeof(T);
+  static constexpr int a_pitch = HoldsA ? Steps * block_k + 16 / sizeof(T) : block_k, a_bytes = whole_lines<rows * a_pitch * sizeof(T)>;
   static constexpr int header_bytes = 512, stages_offset = header_bytes + HoldsA * a_bytes;
   static constexpr int stage_bytes = Products * B::bytes + !HoldsA * a_bytes;
-  static constexpr int pipeline_bytes = stages_offset + Stages * stage_bytes, sums_bytes = Products * KSlices * Rows * sums_pitch * 4;
+  static constexpr int pipeline_bytes = stages_offset + Stages * stage_bytes, sums_bytes = Products * KSlices * rows * sums_pitch * 4;
 
  public:
   static constexpr int shared_bytes = pipeline_bytes > sums_bytes ? pipeline_bytes : sums_bytes;
@@ -37,11 +38,11 @@ class SkinnyGemm {
   template <int Number, int K, int Lanes, typename Terms, typename Combine>
   static GC_INLINE const float* reduce_rows(Terms terms, float identity, Combine combine) {
     using Group = ThreadGroup<Lanes, 1>;
-    constexpr int groups = 256 / Lanes, rounds = (Rows + groups - 1) / groups, steps = (K + 8 * Lanes - 1) / (8 * Lanes);
+    constexpr int groups = 256 / Lanes, rounds = (rows + groups - 1) / groups, steps = (K + 8 * Lanes - 1) / (8 * Lanes);
     auto totals = Vector<float, 8>::of(identity);
     unrolled<rounds * steps>([&](int n) {
       const int row = n / steps * groups + Group::index(), k = (n % steps * Lanes + Group::lane()) * 8;
-      const auto vector = terms(minimum(row, Rows - 1), minimum(k, K - 8));
+      const auto vector = terms(minimum(row, rows - 1), minimum(k, K - 8));
       unrolled<8>([&](int i) { totals[n / steps] = k < K ? combine(totals[n / steps], vector[i]) : totals[n / steps]; });
     });
     Vector<float, (rounds > 4 ? 8 : rounds > 2 ? 4 : rounds)> own;
@@ -49,21 +50,21 @@ class SkinnyGemm {
     Group::all_reduce(own, combine);
     float* const statistic = shared<float>() + 64 + 8 * Number;
     unrolled<rounds>([&](int n) {
-      if (const int row = n * groups + Group::index(); Group::lane() == 0 && row < Rows) statistic[row] = own[n];
+      if (const int row = n * groups + Group::index(); Group::lane() == 0 && row < rows) statistic[row] = own[n];
     });
     __syncthreads();
     return statistic;
   }
 
   // The mainloop with `HoldsA`. `load(row, k)` gives a vector of A.
-  template <int M, typename Load>
+  template <typename Load>
   GC_INLINE void multiply(Load load, int first_row) const {
     constexpr int width = sizeof(load(0, 0)) / sizeof(float), across = Steps * block_k / width;
     T* const a = reinterpret_cast<T*>(shared<char>() + header_bytes);
 #pragma unroll 8
-    for (int first = 0; first < Rows * across; first += 256) {
+    for (int first = 0; first < rows * across; first += 256) {
       const int n = first + threadIdx.x, row = n / across, k = n % across * width;
-      if (Rows * across % 256 && n >= Rows * across) break;
+      if (rows * across % 256 && n >= rows * across) break;
       const bool is_inside = first_k + k < end_k;
       const auto vector = load(minimum(first_row + row, M - 1), is_inside ? first_k + k : 0);
       store(a + row * a_pitch + k, is_inside ? vector : decltype(vector){});
@@ -72,14 +73,14 @@ class SkinnyGemm {
   }
 
   // The mainloop for an A whose rows are `pitch` apart in memory.
-  template <int M>
   GC_INLINE void multiply(const T* source, int64_t pitch, int first_row) const {
     constexpr int width = 16 / sizeof(T), across = block_k / width;
     const auto a_of = [](int, int stage) { return reinterpret_cast<T*>(stage_at(stage) + Products * B::bytes); };
     const auto copy_a = [&](int step, int stage) {
-      for_each_copy<Rows * across>([&](int n) {
+      for_each_copy<rows * across>([&](int n) {
         const int row = n / across, k = first_k + step * block_k + n % across * width;
-        copy_up_to(a_of(step, stage) + row * a_pitch + n % across * width, source, minimum(first_row + row, M - 1) * pitch + k, end_k - k);
+        T* const to = a_of(step, stage) + offset_in_a(row, n % across * width);
+        copy_up_to<false>(to, source, minimum(first_row + row, M - 1) * pitch + k, B::k_unit % block_k ? end_k - k : width);
       });
     };
 #pragma unroll 1
@@ -92,10 +93,10 @@ class SkinnyGemm {
   // Starts the `epilogue` on this thread's vector of a `round` of the tile. What it returns finishes that vector.
   template <int Width, int... Numbers, typename Epilogue, typename Index>
   GC_INLINE auto start_epilogue(Epilogue epilogue, Index first_row, unsigned round = 0) const {
-    const unsigned n = (round * 256 + threadIdx.x) * Width, row = minimum<unsigned>(n / block_n, Rows - 1), column = n % block_n;
+    const unsigned n = (round * 256 + threadIdx.x) * Width, row = minimum<unsigned>(n / block_n, rows - 1), column = n % block_n;
     const auto finish = epilogue(first_row + Index(row), first_column + Index(column));
     return [=] {
-      if (n < Rows * block_n) finish(add_slices<Width>(Numbers, row, column)...);
+      if (n < rows * block_n) finish(add_slices<Width>(Numbers, row, column)...);
     };
   }
 
@@ -106,13 +107,15 @@ class SkinnyGemm {
 
   static GC_INLINE int slice() { return threadIdx.x / 32 / warps_n; }
   static GC_INLINE int column_of(int slab) { return (threadIdx.x / 32 % warps_n * warp_slabs + slab) * 16; }
+  static GC_INLINE int row_of(int tile, int row) { return 8 * tile + 8 <= rows ? 8 * tile + row : minimum(8 * tile + row, rows - 1); }
+  static GC_INLINE int offset_in_a(int row, int k) { return HoldsA ? row * a_pitch + k : swizzled<T, block_k>(row, k) / sizeof(T); }
   static GC_INLINE char* stage_at(int stage) { return shared<char>() + stages_offset + stage * stage_bytes; }
   static GC_INLINE float* sum_at(int product, int slice, int row, int column) {
-    return shared<float>() + ((product * KSlices + slice) * Rows + row) * sums_pitch + column;
+    return shared<float>() + ((product * KSlices + slice) * rows + row) * sums_pitch + column;
   }
 
   GC_INLINE void copy_weights(int step, int stage) const {
-    unrolled<Products>([&](int n) { weights[n].copy(stage_at(stage) + n * B::bytes, first_column, first_k + step * block_k, end_k); });
+    unrolled<Products>([&](int n) { weights[n].template copy<M <= BlockM>(stage_at(stage) + n * B::bytes, first_column, first_k + step * block_k, end_k); });
   }
 
   template <typename AOf, typename CopyA>
@@ -125,7 +128,7 @@ class SkinnyGemm {
       __syncthreads();
       if (is_working) {
 #pragma unroll (warp_slabs * row_tiles > 4 ? 2 : 4)
-        for (int k = 0; k < run; k += 32) multiply_32(sums, a_of(step, stage) + slice() * run + k, stage_at(stage), slice() * run, k);
+        for (int k = 0; k < run; k += 32) multiply_32(sums, a_of(step, stage), stage_at(stage), slice() * run, k);
       }
       if (step + Stages < Steps) {
         __syncthreads();
@@ -140,13 +143,13 @@ class SkinnyGemm {
 
   // Multiplies 32 of k, which begin `k` after the warp's `first` of a stage.
   static GC_INLINE void multiply_32(Sums& sums, const T* a, const char* stage, int first, int k) {
-    const int lane = threadIdx.x % 32;
+    const unsigned lane = threadIdx.x % 32;
     WeightFragments<T> b[warp_slabs];
     unrolled<warp_slabs>([&](int x) { b[x] = B::fragments(stage + column_of(x) / block_n * B::bytes, column_of(x) % block_n, first, k); });
     if constexpr (is_half<T>) {
       unrolled<row_tiles>([&](int y) {
         uint32_t words[4];
-        ldmatrix<false>(words, a + minimum(8 * y + lane % 8, Rows - 1) * a_pitch + lane / 8 * 8);
+        ldmatrix<false>(words, a + offset_in_a(row_of(y, lane % 8), first + k + lane / 8 * 8));
         unrolled<2 * warp_slabs>([&](int n) { mma_sync<T>(sums.main[n / 2][y], b[n / 2].of[n % 2], words[n % 2 * 2], words[n % 2 * 2 + 1]); });
       });
     } else {
@@ -155,7 +158,7 @@ class SkinnyGemm {
         uint32_t b_high[warp_slabs][4], b_low[warp_slabs][4];
         unrolled<4 * warp_slabs>([&](int n) { split(__uint_as_float(b[n / 4].of[j][n % 4]), b_high[n / 4][n % 4], b_low[n / 4][n % 4]); });
         unrolled<row_tiles>([&](int y) {
-          const auto pair = load<2>(a + minimum(8 * y + lane / 4, Rows - 1) * a_pitch + 8 * j + lane % 4 * 2);
+          const auto pair = load<2>(a + offset_in_a(row_of(y, lane / 4), first + k + 8 * j + lane % 4 * 2));
           uint32_t high[2], low[2];
           unrolled<2>([&](int i) { split(pair[i], high[i], low[i]); });
           unrolled<warp_slabs>([&](int x) {
@@ -178,7 +181,7 @@ class SkinnyGemm {
       const int x = n / 4 / row_tiles, y = n / 4 % row_tiles, row = 8 * y + threadIdx.x % 4 * 2 + n % 2;
       const int column = column_of(x) + threadIdx.x % 32 / 4 + n / 2 % 2 * 8;
       const float sum = is_half<T> ? sums.main[x][y][n % 4] : add_correction(sums.main[x][y][n % 4], sums.corrections[x][y][n % 4]);
-      if (Rows == BlockM || row < Rows) *sum_at(column / block_n, slice(), row, column % block_n) = sum;
+      if (rows == BlockM || row < rows) *sum_at(column / block_n, slice(), row, column % block_n) = sum;
     });
   }
 

@@ -1,5 +1,5 @@
 // The weights of a skinny GEMM, plain or quantized. Each kind can `copy` a tile of BlockN x BlockK to
-// shared memory, and give a warp its `fragments` from there.
+// shared memory, and give a warp its `fragments` from there. `K` is any number that divides the end of each split.
 #pragma once
 
 #include "ampere.cuh"
@@ -15,6 +15,9 @@ struct WeightFragments {
   uint32_t of[sizeof(T)][4];
 };
 
+// cp.async is far slower if a cache line does not go to one line of shared memory.
+template <int Bytes> constexpr int whole_lines = (Bytes + 127) / 128 * 128;
+
 template <int Count, typename Copy>
 GC_INLINE void for_each_copy(Copy copy) {
   unrolled<(Count + 255) / 256>([&](int round) {
@@ -23,25 +26,38 @@ GC_INLINE void for_each_copy(Copy copy) {
 }
 
 // Starts to copy 16 bytes, of which only `count` elements exist. The rest become zeros.
-template <typename T>
+template <bool IsReadOnce, typename T>
 GC_INLINE void copy_up_to(void* to, const T* source, int64_t offset, int count) {
-  cp_async(to, source + (count > 0 ? offset : 0), minimum<int>(maximum(count, 0), 16 / sizeof(T)) * sizeof(T));
+  const int bytes = minimum<int>(maximum(count, 0), 16 / sizeof(T)) * sizeof(T);
+  if constexpr (IsReadOnce) cp_async_streaming(to, source + (count > 0 ? offset : 0), bytes);
+  else cp_async(to, source + (count > 0 ? offset : 0), bytes);
 }
 
-template <typename T, Major Order, int N, int BlockN, int BlockK>
+// The byte at which an element lies in a tile of rows of `Length`. An XOR swizzle of 16-byte chunks spreads
+// eight rows over all the banks.
+template <typename T, int Length>
+GC_INLINE unsigned swizzled(unsigned row, unsigned at) {
+  constexpr int width = 16 / sizeof(T), across = Length / width;
+  const unsigned pattern = across >= 8 ? row % 8 : row * across / 8 % across;
+  return ((row * across + at / width) ^ pattern) * 16 + at % width * sizeof(T);
+}
+
+template <typename T, Major Order, int K, int N, int BlockN, int BlockK>
 struct PlainWeights {
-  static constexpr int block_n = BlockN, block_k = BlockK, bytes = BlockN * BlockK * sizeof(T);
+  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, bytes = BlockN * BlockK * sizeof(T);
   static constexpr bool is_k_major = Order == Major::K;
   static constexpr int width = 16 / sizeof(T), across = (is_k_major ? BlockK : BlockN) / width;
   const T* source;
   int64_t pitch;
 
+  template <bool IsReadOnce>
   GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
     for_each_copy<bytes / 16>([&](int n) {
       const int outer = n / across, inner = n % across * width;
       const int column = first_column + (is_k_major ? outer : inner), k = first_k + (is_k_major ? inner : outer);
-      const int count = is_k_major ? (N % BlockN == 0 || column < N ? end_k - k : 0) : k >= end_k ? 0 : N % BlockN ? N - column : width;
-      copy_up_to(tile + offset(outer, inner), source, is_k_major ? column * pitch + k : k * pitch + column, count);
+      const int along_k = K % BlockK ? end_k - k : width, along_n = N % BlockN ? N - column : width;
+      const int count = is_k_major ? (along_n > 0 ? along_k : 0) : along_k > 0 ? along_n : 0;
+      copy_up_to<IsReadOnce>(tile + offset(outer, inner), source, is_k_major ? column * pitch + k : k * pitch + column, count);
     });
   }
 
@@ -62,31 +78,28 @@ struct PlainWeights {
   }
 
  private:
-  // An XOR swizzle of 16-byte chunks, which spreads eight rows over all the banks.
-  static GC_INLINE unsigned offset(unsigned outer, unsigned inner) {
-    const unsigned chunk = outer * across + inner / width, pattern = across >= 8 ? outer % 8 : outer / (8 / across) % across;
-    return (chunk ^ pattern) * 16 + inner % width * sizeof(T);
-  }
+  static GC_INLINE unsigned offset(unsigned outer, unsigned inner) { return swizzled<T, across * width>(outer, inner); }
 };
 
 // The packed form of graphc/ops/quantization.py, in which both fields of an MMA's register lie 16 bits apart.
-template <typename T, typename Scale, int Bits, int Group, int N, int BlockN, int BlockK>
+template <typename T, typename Scale, int Bits, int Group, int K, int N, int BlockN, int BlockK>
 struct QuantizedWeights {
   static constexpr int unit = 128 / Bits, columns = (N + 7) / 8 * 8, code_bytes = BlockN * BlockK * Bits / 8;
-  static constexpr int block_n = BlockN, block_k = BlockK, bytes = code_bytes + BlockK / Group * BlockN * 2;
+  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, scale_bytes = BlockK / Group * BlockN * 2, bytes = code_bytes + whole_lines<scale_bytes>;
   const int32_t* codes;
   const Scale* scales;
 
+  template <bool IsReadOnce>
   GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
     for_each_copy<code_bytes / 16>([&](int n) {
       const int column = first_column + n % BlockN, number = first_k / unit + n / BlockN;
-      const bool is_inside = number * unit < end_k && (columns % BlockN == 0 || column < columns);
-      copy_up_to(tile + 16 * n, codes, (int64_t(number) * columns + column) * 4, 4 * is_inside);
+      const bool is_inside = (K % BlockK == 0 || number * unit < end_k) && (columns % BlockN == 0 || column < columns);
+      copy_up_to<IsReadOnce>(tile + 16 * n, codes, (int64_t(number) * columns + column) * 4, 4 * is_inside);
     });
-    for_each_copy<(bytes - code_bytes) / 16>([&](int n) {
+    for_each_copy<scale_bytes / 16>([&](int n) {
       const int column = first_column + 8 * n % BlockN, group = first_k / Group + 8 * n / BlockN;
-      const bool is_inside = group * Group < end_k && (columns % BlockN == 0 || column < columns);
-      copy_up_to(tile + code_bytes + 16 * n, scales, int64_t(group) * columns + column, 8 * is_inside);
+      const bool is_inside = (K % BlockK == 0 || group * Group < end_k) && (columns % BlockN == 0 || column < columns);
+      copy_up_to<IsReadOnce>(tile + code_bytes + 16 * n, scales, int64_t(group) * columns + column, 8 * is_inside);
     });
   }
 

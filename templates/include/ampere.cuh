@@ -26,6 +26,16 @@ GC_INLINE void cp_async(void* to, const void* from, int bytes) {
                :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for data that is read once. L2 evicts it first, and so keeps activations and code.
+// ptxas before 13.4 emits an illegal instruction if a term of the address is in a uniform register.
+// So the address is no sum: threadIdx.y is zero, but differs by thread for all that ptxas knows.
+GC_INLINE void cp_async_streaming(void* to, const void* from, int bytes) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+               :: "r"(shared_address(to) ^ threadIdx.y), "l"(from), "r"(bytes), "l"(policy) : "memory");
+}
+
 GC_INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
     @property
     def tuning_name(self) -> str | None:
         return None  # its tile decides its bits
+
+    @property
+    def k_unit(self) -> int:
+        """The greatest number that divides the length of every split."""
+        return math.gcd(self.problem.k, self.problem.k_per_split)
 
     @property
     def prefetches(self) -> bool:

@@ -18,7 +18,7 @@ WARPS = 8
 DEPTH = 32  # of k, which a warp multiplies at a time
 RESIDENT_BYTES = 32 << 10  # of a, up to which a block holds all of it
 _HEADER_BYTES = 512  # of shared memory, for the rows' statistics
-_SKEW_BYTES = 16  # after each row of a, which spreads the rows over the banks
+_SKEW_BYTES = 16  # after each row of an a that is held whole, which spreads the rows over the banks
 _SMALL_STAGE = 12 << 10  # bytes, up to which a stage is made twice as deep
 _PIPELINE_BYTES = 100 << 10  # more is not needed to keep the memory busy
 _MOST_STAGES = 8
@@ -68,17 +68,18 @@ class SkinnyTile(Tile):
     def weight_bytes(self, problem: GemmProblem) -> int:
         """Count one stage's bytes of b."""
         _, bits, group_size = self.weights
-        column = self.depth * problem.dtype.itemsize
-        column = self.depth * bits // 8 + self.depth // group_size * 2 if bits else column
-        return self.products * self.block_n * column
+        count = self.block_n * self.depth
+        if not bits:
+            return self.products * count * problem.dtype.itemsize
+        return self.products * (count * bits // 8 + _in_lines(count // group_size * 2))
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        of_a = self.rows(problem) * (self.depth * problem.dtype.itemsize + _SKEW_BYTES)
-        return self.weight_bytes(problem) + of_a * (not self.holds_a)
+        of_a = self.rows(problem) * self.depth * problem.dtype.itemsize
+        return self.weight_bytes(problem) + _in_lines(of_a) * (not self.holds_a)
 
     def fixed_bytes(self, problem: GemmProblem) -> int:
         row = self.steps(problem) * self.depth * problem.dtype.itemsize + _SKEW_BYTES
-        return _HEADER_BYTES + self.rows(problem) * row * self.holds_a
+        return _HEADER_BYTES + _in_lines(self.rows(problem) * row) * self.holds_a
 
     def stages(self, problem: GemmProblem, card: Card) -> int:
         """Count the stages. If it can, it leaves room for the next kernel to fill its own."""
@@ -124,6 +125,10 @@ class SkinnyTile(Tile):
         )
         finishing = waves * (200 + self.products * self.rows(problem) * self.block_n / 8)
         return _START_CYCLES + finishing + math.pow(sum(x**4 for x in terms), 1 / 4)
+
+
+def _in_lines(nbytes: int) -> int:
+    return nbytes + -nbytes % 128
 
 
 def candidates(
