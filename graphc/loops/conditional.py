@@ -18,7 +18,7 @@ from graphc.loops.op import COUNT, STEP, apply_loop
 from graphc.loops.outline import outline
 from graphc.loops.replay import LoopMemory, Replayed
 from graphc.ops import reduce
-from graphc.ops.branching import condition_of, exits_early
+from graphc.ops.branching import Predicate, condition_of, exits_early
 from graphc.ops.core import Value
 from graphc.ops.scan import ENDLESS, ScanParts
 from graphc.passes.simplify import simplify
@@ -73,7 +73,12 @@ def _with_scalar_condition(loop: ScanParts) -> tuple[ScanParts, int]:
         loop.carry(yes)  # under vmap, the steps go on while any example needs them
         loop.nexts.append(reduce.any(condition))
         return loop, len(loop.inits) - 1
-    # It holds in every step that runs, which leaves nothing to select.
-    copies = loop.copy(loop.nexts, lambda x: yes if loop.number_of(x) == number else None)
+
+    def known(x: Value) -> Value | None:
+        """The carry holds in every step that runs, which leaves nothing to select."""
+        carry = x.operands[0] if isinstance(x.op, Predicate) else x
+        return yes if loop.number_of(carry) == number else None
+
+    copies = loop.copy(loop.nexts, known)
     loop.nexts = [copies[x] for x in loop.nexts]
     return loop, number

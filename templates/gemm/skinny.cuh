@@ -19,6 +19,7 @@ class SkinnyGemm {
   static constexpr int block_n = B::block_n, block_k = B::block_k, run = block_k / KSlices, row_tiles = BlockM / 8;
   static constexpr int slabs = Products * block_n / 16, warp_slabs = slabs * KSlices > 8 ? slabs * KSlices / 8 : 1;
   static constexpr int warps_n = slabs / warp_slabs, sums_pitch = block_n + 4;
+  static constexpr int copiers = warps_n * KSlices > 4 ? 256 : 128;  // a few working warps are spared the copies
   static constexpr int a_pitch = HoldsA ? Steps * block_k + 16 / sizeof(T) : block_k, a_bytes = whole_lines<rows * a_pitch * sizeof(T)>;
   static constexpr int header_bytes = 512, stages_offset = header_bytes + HoldsA * a_bytes;
   static constexpr int stage_bytes = Products * B::bytes + !HoldsA * a_bytes;
@@ -29,9 +30,9 @@ class SkinnyGemm {
   B weights[Products];
   int first_column, first_k, end_k;
 
-  GC_INLINE void fill_pipeline() const {
+  GC_INLINE void fill_stages(int first, int end) const {
 #pragma unroll 1
-    for (int step = 0; step < Stages; ++step) copy_weights(step, step), cp_async_commit();
+    for (int step = first; step < end && is_copier(); ++step) copy_weights(step, step), cp_async_commit();
   }
 
   // Reduces each row's terms, in the order of kernels/reduce/ordered.py, to statistic `Number`.
@@ -77,14 +78,14 @@ class SkinnyGemm {
     constexpr int width = 16 / sizeof(T), across = block_k / width;
     const auto a_of = [](int, int stage) { return reinterpret_cast<T*>(stage_at(stage) + Products * B::bytes); };
     const auto copy_a = [&](int step, int stage) {
-      for_each_copy<rows * across>([&](int n) {
+      for_each_copy<rows * across, copiers>([&](unsigned n) {
         const int row = n / across, k = first_k + step * block_k + n % across * width;
         T* const to = a_of(step, stage) + offset_in_a(row, n % across * width);
         copy_up_to<false>(to, source, minimum(first_row + row, M - 1) * pitch + k, B::k_unit % block_k ? end_k - k : width);
       });
     };
 #pragma unroll 1
-    for (int step = 0; step < Stages; ++step) copy_a(step, step);
+    for (int step = 0; step < Stages && is_copier(); ++step) copy_a(step, step);
     cp_async_commit();
     cp_async_wait<0>();
     mainloop(a_of, copy_a);
@@ -105,6 +106,7 @@ class SkinnyGemm {
     float main[warp_slabs][row_tiles][4] = {}, corrections[warp_slabs][row_tiles][4] = {};
   };
 
+  static GC_INLINE bool is_copier() { return threadIdx.x >= 256 - copiers; }
   static GC_INLINE int slice() { return threadIdx.x / 32 / warps_n; }
   static GC_INLINE int column_of(int slab) { return (threadIdx.x / 32 % warps_n * warp_slabs + slab) * 16; }
   static GC_INLINE int row_of(int tile, int row) { return 8 * tile + 8 <= rows ? 8 * tile + row : minimum(8 * tile + row, rows - 1); }
@@ -115,7 +117,7 @@ class SkinnyGemm {
   }
 
   GC_INLINE void copy_weights(int step, int stage) const {
-    unrolled<Products>([&](int n) { weights[n].template copy<M <= BlockM>(stage_at(stage) + n * B::bytes, first_column, first_k + step * block_k, end_k); });
+    unrolled<Products>([&](int n) { weights[n].template copy<copiers, M <= BlockM>(stage_at(stage) + n * B::bytes, first_column, first_k + step * block_k, end_k); });
   }
 
   template <typename AOf, typename CopyA>
@@ -124,17 +126,16 @@ class SkinnyGemm {
     Sums sums;
 #pragma unroll 1
     for (int step = 0, stage = 0; step < Steps; ++step, stage = stage + 1 < Stages ? stage + 1 : 0) {
-      cp_async_wait<Stages - 1>();
+      cp_async_wait<(Stages > 2 ? Stages - 2 : 0)>();
       __syncthreads();
+      if (const int next = step - 1 + Stages, spent = (stage ? stage : Stages) - 1; step > 0 && is_copier()) {
+        if (next < Steps) copy_weights(next, spent), copy_a(next, spent);
+        cp_async_commit();
+      }
       if (is_working) {
-#pragma unroll (warp_slabs * row_tiles > 4 ? 2 : 4)
+#pragma unroll (warp_slabs * row_tiles > 4 ? 2 : copiers < 256 ? 8 : 4)
         for (int k = 0; k < run; k += 32) multiply_32(sums, a_of(step, stage), stage_at(stage), slice() * run, k);
       }
-      if (step + Stages < Steps) {
-        __syncthreads();
-        copy_weights(step + Stages, stage), copy_a(step + Stages, stage);
-      }
-      cp_async_commit();
     }
     __syncthreads();  // the sums take the place of the stages
     if (is_working) store_slice(sums);

@@ -18,10 +18,11 @@ struct WeightFragments {
 // cp.async is far slower if a cache line does not go to one line of shared memory.
 template <int Bytes> constexpr int whole_lines = (Bytes + 127) / 128 * 128;
 
-template <int Count, typename Copy>
+// Deals the copies out to so many of the block's threads.
+template <int Count, int Threads, typename Copy>
 GC_INLINE void for_each_copy(Copy copy) {
-  unrolled<(Count + 255) / 256>([&](int round) {
-    if (const int n = round * 256 + threadIdx.x; Count % 256 == 0 || n < Count) copy(n);
+  unrolled<(Count + Threads - 1) / Threads>([&](int round) {
+    if (const unsigned n = round * Threads + threadIdx.x % Threads; Count % Threads == 0 || n < Count) copy(n);
   });
 }
 
@@ -50,9 +51,9 @@ struct PlainWeights {
   const T* source;
   int64_t pitch;
 
-  template <bool IsReadOnce>
+  template <int Threads, bool IsReadOnce>
   GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
-    for_each_copy<bytes / 16>([&](int n) {
+    for_each_copy<bytes / 16, Threads>([&](unsigned n) {
       const int outer = n / across, inner = n % across * width;
       const int column = first_column + (is_k_major ? outer : inner), k = first_k + (is_k_major ? inner : outer);
       const int along_k = K % BlockK ? end_k - k : width, along_n = N % BlockN ? N - column : width;
@@ -89,14 +90,14 @@ struct QuantizedWeights {
   const int32_t* codes;
   const Scale* scales;
 
-  template <bool IsReadOnce>
+  template <int Threads, bool IsReadOnce>
   GC_INLINE void copy(char* tile, int first_column, int first_k, int end_k) const {
-    for_each_copy<code_bytes / 16>([&](int n) {
+    for_each_copy<code_bytes / 16, Threads>([&](unsigned n) {
       const int column = first_column + n % BlockN, number = first_k / unit + n / BlockN;
       const bool is_inside = (K % BlockK == 0 || number * unit < end_k) && (columns % BlockN == 0 || column < columns);
       copy_up_to<IsReadOnce>(tile + 16 * n, codes, (int64_t(number) * columns + column) * 4, 4 * is_inside);
     });
-    for_each_copy<scale_bytes / 16>([&](int n) {
+    for_each_copy<scale_bytes / 16, Threads>([&](unsigned n) {
       const int column = first_column + 8 * n % BlockN, group = first_k / Group + 8 * n / BlockN;
       const bool is_inside = (K % BlockK == 0 || group * Group < end_k) && (columns % BlockN == 0 || column < columns);
       copy_up_to<IsReadOnce>(tile + code_bytes + 16 * n, scales, int64_t(group) * columns + column, 8 * is_inside);

@@ -23,6 +23,7 @@ from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.kernels.layouts import VECTOR_BYTES, StridedLayout, operand_layout
 from graphc.kernels.reduce.ordered import RUN, lanes_for
 
+_EARLY_STAGES = 2
 _LARGEST_PREFETCHED = THREADS * 128  # bytes, of a norm's weights
 
 
@@ -42,7 +43,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
     template, header = "gemm/skinny.cu.j2", "gemm/skinny.cuh"
     stages: int
     nbytes: int
-    loads_early: bool
+    early_stages: int  # which it fills before the previous kernel has ended
 
     @staticmethod
     def of(fusion: Fusion, card: Card) -> SkinnyConfig:
@@ -53,8 +54,11 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
         # What a kernel has made may still be under way, as may a predicate or a loop's position.
         is_ready = op.has_fixed_b and all(dag[x].op.kind is Kind.STORED for x in sources)
         loads_early = is_ready and not (fusion.conditions or fusion.stepped)
-        sizes = tile.stages(problem, card), tile.shared_bytes(problem, card)
-        return SkinnyConfig(problem, tile, *sizes, loads_early and card.has_dependent_launch)
+        stages = early = tile.stages(problem, card)
+        if tile.weights.bits:  # arithmetic bounds it, so more would only hold up the others' loads
+            early = min(stages, _EARLY_STAGES)
+        early *= loads_early and card.has_dependent_launch
+        return SkinnyConfig(problem, tile, stages, tile.shared_bytes(problem, card), early)
 
     @property
     def tuning_name(self) -> str | None:
@@ -67,7 +71,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
 
     @property
     def prefetches(self) -> bool:
-        return self.loads_early
+        return self.early_stages > 0
 
     @property
     def shared_bytes(self) -> int:
@@ -75,9 +79,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
 
     @property
     def resident_blocks(self) -> int:
-        """Few registers leave room for the kernels that wait beside this one."""
-        words = self.tile.sum_words(self.problem) + 24 * self.problem.is_3xtf32
-        return 4 if words <= 8 else 2 if words <= 64 else 1
+        return self.tile.resident_blocks(self.problem)
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         dag, problem, tile = fusion.dag, self.problem, self.tile
@@ -94,7 +96,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
         if not tile.holds_a:
             return code | {"a": _strided(fusion, buffers, a, 0), "prefetched": {}}
         fixed = (x for x in _sources(fusion, [a]) if dag[x].op.kind is Kind.STORED)
-        sizes = {buffers[x]: dag[x].type.nbytes for x in fixed if self.loads_early}
+        sizes = {buffers[x]: dag[x].type.nbytes for x in fixed if self.prefetches}
         small = {name: n for name, n in sizes.items() if n <= _LARGEST_PREFETCHED}
         return code | self._prologue(fusion, buffers, a) | {"prefetched": small}
 

@@ -25,8 +25,9 @@ _MOST_STAGES = 8
 _MOST_SUMS = 128  # of a thread's registers
 _SPLIT_KS = 2, 4, 8
 _LEAST_SPLIT = 512
-_L2_SHARE = 0.45  # of a multiprocessor's L2 rate, which it gets when all the others draw too
-_MMA_LATENCY, _START_CYCLES, _SPLIT_CYCLES = 33, 2500, 3000
+_L2_SHARE, _LONE_L2_SHARE = 0.45, 0.7  # of a multiprocessor's L2 rate, with the others and alone
+_MMA_LATENCY, _START_CYCLES = 33, 2500
+_SPLIT_CYCLES = 4000  # of the launch that adds the splits. With many rows, a norm's often does.
 
 
 class WeightFormat(NamedTuple):
@@ -65,6 +66,11 @@ class SkinnyTile(Tile):
     def sum_words(self, problem: GemmProblem) -> int:
         return self.warp_slabs * self.block_m // 2 * (1 + problem.is_3xtf32)
 
+    def resident_blocks(self, problem: GemmProblem) -> int:
+        """Count the blocks that the registers hold. Some are those of waiting kernels."""
+        words = self.sum_words(problem) + 24 * problem.is_3xtf32
+        return 4 if words <= 8 else 2 if words <= 32 else 1
+
     def weight_bytes(self, problem: GemmProblem) -> int:
         """Count one stage's bytes of b."""
         _, bits, group_size = self.weights
@@ -100,28 +106,30 @@ class SkinnyTile(Tile):
         return has_room and self.sum_words(problem) <= _MOST_SUMS
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
-        """Predict the cycles of one block's arithmetic."""
+        """Predict the cycles for which one block's arithmetic keeps its multiprocessor busy."""
         busy = min(self.slabs // self.warp_slabs * self.k_slices, 4)  # of the four schedulers
         units = self.slabs * self.steps(problem) * self.depth // DEPTH
         mmas = self.block_m // 4 * (6 if problem.is_3xtf32 else 1)
-        expanding = (36 if self.weights.bits else 2) + 50 * problem.is_3xtf32
+        expanding = (64 if self.weights.bits else 4) + 70 * problem.is_3xtf32
         reading = self.block_m // 8 / self.warp_slabs * (30 if problem.is_3xtf32 else 4)
-        multiplying = mmas * 2048 / card.mma_rate(dtypes.FLOAT16)
-        issuing = units * max((1.4 * expanding + mmas) / busy, reading, 4 * multiplying / busy)
-        return max(issuing, problem.k_per_split / 16 / self.k_slices * _MMA_LATENCY)
+        multiplying = 4 * mmas * 2048 / card.mma_rate(dtypes.FLOAT16)
+        return units * max((expanding + multiplying) / busy, reading)
 
     def cycles(self, problem: GemmProblem, card: Card) -> float:
-        blocks, steps = self.count(problem), self.steps(problem)
-        waves, of_b = ceil_div(blocks, card.multiprocessors), steps * self.weight_bytes(problem)
+        blocks, of_b = self.count(problem), self.steps(problem) * self.weight_bytes(problem)
         if not (self.weights.is_k_major or self.weights.bits):  # its rows may be under a cache line
-            of_b = int(of_b * max(128 / (self.block_n * problem.dtype.itemsize), 1) ** 0.3)
+            of_b = int(of_b * max(128 / (self.block_n * problem.dtype.itemsize), 1) ** 0.18)
         loaded = of_b + self.rows(problem) * problem.k_per_split * problem.dtype.itemsize
         each, l2_rate = blocks / card.multiprocessors, card.architecture.l2_rate
+        # Blocks that start early go wherever there is room, so some multiprocessor gets two.
+        fitting = card.shared_bytes // self.shared_bytes(problem, card)
+        waves, resident = math.ceil(each), min(fitting, self.resident_blocks(problem), 2)
         terms = (
             each * of_b / self.tiles_m(problem) / card.memory_rate,
             each * loaded / (_L2_SHARE * l2_rate),
-            waves * loaded / l2_rate,
-            waves * self.own_cycles(problem, card),
+            waves * loaded / (_LONE_L2_SHARE * l2_rate),
+            max(waves, resident) * self.own_cycles(problem, card),
+            problem.k_per_split / 16 / self.k_slices * _MMA_LATENCY,
         )
         finishing = waves * (200 + self.products * self.rows(problem) * self.block_n / 8)
         return _START_CYCLES + finishing + math.pow(sum(x**4 for x in terms), 1 / 4)
@@ -167,7 +175,7 @@ def best_choice(
     def cycles(choice: tuple[GemmProblem, SkinnyTile]) -> float:
         problem, tile = choice
         partials = 8 * problem.split_k * problem.m * problem.n / card.multiprocessors
-        adding = _SPLIT_CYCLES + partials / card.memory_rate
+        adding = _SPLIT_CYCLES / (1 if problem.m <= 8 else 3) + partials / card.memory_rate
         return tile.cycles(problem, card) + adding * (problem.split_k > 1)
 
     return min(choices, key=cycles, default=None)
