@@ -92,6 +92,8 @@ WORKLOADS = {
     ),
     "llama_decode_1": Workload("decoding.decoding", [(1,)], []),
     "llama_decode_16": Workload("decoding.decoding", [(16,)], [(5,)]),
+    "quantized": Workload("decoding.quantized", [(8,), (4,)], []),
+    "batch_invariant": Workload("decoding.invariant", [(1, 1), (16, 1), (1, 2048)], []),
     "compile_warm": Workload("first_call.first_call", [("gpt2", True)], []),
     "ragged_epoch": Workload("ragged.ragged_epoch", [("first",), ("later",)], []),
     "padded_encoder": Workload("ragged.padded_encoder", [()], []),

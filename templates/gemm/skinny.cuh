@@ -13,7 +13,7 @@ namespace gc {
 
 // The block has `BlockM` of the M rows of A, and `Products` matrices B. It takes `Steps` along k.
 // With `HoldsA`, all of A is computed into shared memory at the start. Otherwise each stage has a part of it.
-template <typename T, typename B, int Products, int M, int BlockM, int KSlices, int Steps, int Stages, bool HoldsA>
+template <typename T, typename B, int Products, int M, int BlockM, int KSlices, int Steps, int Stages, bool HoldsA, Scaling Where>
 class SkinnyGemm {
   static constexpr int rows = M < BlockM ? M : BlockM;
   static constexpr int block_n = B::block_n, block_k = B::block_k, run = block_k / KSlices, row_tiles = BlockM / 8;
@@ -21,7 +21,9 @@ class SkinnyGemm {
   static constexpr int warps_n = slabs / warp_slabs, sums_pitch = block_n + 4;
   static constexpr int copiers = warps_n * KSlices > 4 ? 256 : 128;  // a few working warps are spared the copies
   static constexpr int a_pitch = HoldsA ? Steps * block_k + 16 / sizeof(T) : block_k, a_bytes = whole_lines<rows * a_pitch * sizeof(T)>;
-  static constexpr int header_bytes = 512, stages_offset = header_bytes + HoldsA * a_bytes;
+  static constexpr int chunk = B::group < run ? B::group : run, even_rows = rows + rows % 2;  // a chunk of k has one scale
+  static constexpr int header_bytes = 512, biases_offset = header_bytes + HoldsA * a_bytes;
+  static constexpr int stages_offset = biases_offset + (Where == Scaling::BiasedSums) * whole_lines<Steps * block_k / chunk * even_rows * 4>;
   static constexpr int stage_bytes = Products * B::bytes + !HoldsA * a_bytes;
   static constexpr int pipeline_bytes = stages_offset + Stages * stage_bytes, sums_bytes = Products * KSlices * rows * sums_pitch * 4;
 
@@ -30,9 +32,9 @@ class SkinnyGemm {
   B weights[Products];
   int first_column, first_k, end_k;
 
-  GC_INLINE void fill_stages(int first, int end) const {
+  GC_INLINE void fill_pipeline() const {
 #pragma unroll 1
-    for (int step = first; step < end && is_copier(); ++step) copy_weights(step, step), cp_async_commit();
+    for (int step = 0; step < Stages && is_copier(); ++step) copy_weights(step, step), cp_async_commit();
   }
 
   // Reduces each row's terms, in the order of kernels/reduce/ordered.py, to statistic `Number`.
@@ -65,10 +67,16 @@ class SkinnyGemm {
 #pragma unroll 8
     for (int first = 0; first < rows * across; first += 256) {
       const int n = first + threadIdx.x, row = n / across, k = n % across * width;
-      if (rows * across % 256 && n >= rows * across) break;
-      const bool is_inside = first_k + k < end_k;
-      const auto vector = load(minimum(first_row + row, M - 1), is_inside ? first_k + k : 0);
-      store(a + row * a_pitch + k, is_inside ? vector : decltype(vector){});
+      const bool is_own = rows * across % 256 == 0 || n < rows * across, is_inside = first_k + k < end_k;
+      auto vector = load(minimum(first_row + row, M - 1), is_inside ? first_k + k : 0);
+      unrolled<width>([&](int i) { vector[i] = is_inside ? vector[i] : 0; });
+      if (is_own) store(a + row * a_pitch + k, vector);
+      if constexpr (Where == Scaling::BiasedSums) {
+        float sum = 0;
+        unrolled<width>([&](int i) { sum += cast<T>(vector[i]); });
+        ThreadGroup<chunk / width, 1>::all_reduce(sum, [](float x, float y) { return x + y; });
+        if (is_own && k % chunk == 0) *bias_at(k, row) = -B::bias * sum;
+      }
     }
     mainloop([&](int step, int) { return a + step * block_k; }, [](int, int) {});
   }
@@ -106,12 +114,14 @@ class SkinnyGemm {
     float main[warp_slabs][row_tiles][4] = {}, corrections[warp_slabs][row_tiles][4] = {};
   };
 
-  static GC_INLINE bool is_copier() { return threadIdx.x >= 256 - copiers; }
+  static GC_INLINE bool is_copier() { return int(threadIdx.x) >= 256 - copiers; }
   static GC_INLINE int slice() { return threadIdx.x / 32 / warps_n; }
   static GC_INLINE int column_of(int slab) { return (threadIdx.x / 32 % warps_n * warp_slabs + slab) * 16; }
   static GC_INLINE int row_of(int tile, int row) { return 8 * tile + 8 <= rows ? 8 * tile + row : minimum(8 * tile + row, rows - 1); }
   static GC_INLINE int offset_in_a(int row, int k) { return HoldsA ? row * a_pitch + k : swizzled<T, block_k>(row, k) / sizeof(T); }
+  static GC_INLINE const char* tile_of(const char* stage, int slab) { return stage + column_of(slab) / block_n * B::bytes; }
   static GC_INLINE char* stage_at(int stage) { return shared<char>() + stages_offset + stage * stage_bytes; }
+  static GC_INLINE float* bias_at(unsigned k, int row) { return reinterpret_cast<float*>(shared<char>() + biases_offset) + k / chunk * even_rows + row; }
   static GC_INLINE float* sum_at(int product, int slice, int row, int column) {
     return shared<float>() + ((product * KSlices + slice) * rows + row) * sums_pitch + column;
   }
@@ -132,9 +142,13 @@ class SkinnyGemm {
         if (next < Steps) copy_weights(next, spent), copy_a(next, spent);
         cp_async_commit();
       }
-      if (is_working) {
+      if (!is_working) continue;
+      if constexpr (Where == Scaling::Weights) {
 #pragma unroll (warp_slabs * row_tiles > 4 ? 2 : copiers < 256 ? 8 : 4)
         for (int k = 0; k < run; k += 32) multiply_32(sums, a_of(step, stage), stage_at(stage), slice() * run, k);
+      } else {
+#pragma unroll 4
+        for (int k = 0; k < run; k += chunk) multiply_chunk(sums, a_of(step, stage), stage_at(stage), step, k);
       }
     }
     __syncthreads();  // the sums take the place of the stages
@@ -142,11 +156,26 @@ class SkinnyGemm {
     __syncthreads();
   }
 
+  // Multiplies a chunk by its integers, and adds its sums, scaled.
+  static GC_INLINE void multiply_chunk(Sums& sums, const T* a, const char* stage, int step, int k) {
+    const int first = slice() * run;
+    Sums own;
+    if constexpr (Where == Scaling::BiasedSums) {
+      const auto biases = load<2>(bias_at(step * block_k + first, minimum<int>(threadIdx.x % 4 * 2, even_rows - 2)) + k / chunk * even_rows);
+      unrolled<4 * warp_slabs>([&](int n) { own.main[n / 4][0][n % 4] = biases[n % 2]; });
+    }
+    unrolled<chunk / 32>([&](int j) { multiply_32(own, a, stage, first, k + 32 * j); });
+    unrolled<4 * warp_slabs>([&](int n) {
+      const float scale = float(B::scale(tile_of(stage, n / 4), column_of(n / 4) % block_n, first, k, n % 4 / 2));
+      sums.main[n / 4][0][n % 4] = multiply_add(own.main[n / 4][0][n % 4], scale, sums.main[n / 4][0][n % 4]);
+    });
+  }
+
   // Multiplies 32 of k, which begin `k` after the warp's `first` of a stage.
   static GC_INLINE void multiply_32(Sums& sums, const T* a, const char* stage, int first, int k) {
     const unsigned lane = threadIdx.x % 32;
     WeightFragments<T> b[warp_slabs];
-    unrolled<warp_slabs>([&](int x) { b[x] = B::fragments(stage + column_of(x) / block_n * B::bytes, column_of(x) % block_n, first, k); });
+    unrolled<warp_slabs>([&](int x) { b[x] = B::template fragments<Where>(tile_of(stage, x), column_of(x) % block_n, first, k); });
     if constexpr (is_half<T>) {
       unrolled<row_tiles>([&](int y) {
         uint32_t words[4];

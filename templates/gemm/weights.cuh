@@ -18,6 +18,10 @@ struct WeightFragments {
 // cp.async is far slower if a cache line does not go to one line of shared memory.
 template <int Bytes> constexpr int whole_lines = (Bytes + 127) / 128 * 128;
 
+// Where quantized weights meet their scales. With few rows it is cheaper to multiply integers, and to scale
+// each group's sum. Cheaper still is to leave in them the bias that made them floats, and to take that from the sum.
+enum class Scaling { Weights, Sums, BiasedSums };
+
 // Deals the copies out to so many of the block's threads.
 template <int Count, int Threads, typename Copy>
 GC_INLINE void for_each_copy(Copy copy) {
@@ -45,7 +49,7 @@ GC_INLINE unsigned swizzled(unsigned row, unsigned at) {
 
 template <typename T, Major Order, int K, int N, int BlockN, int BlockK>
 struct PlainWeights {
-  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, bytes = BlockN * BlockK * sizeof(T);
+  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, group = BlockK, bytes = BlockN * BlockK * sizeof(T);
   static constexpr bool is_k_major = Order == Major::K;
   static constexpr int width = 16 / sizeof(T), across = (is_k_major ? BlockK : BlockN) / width;
   const T* source;
@@ -62,6 +66,7 @@ struct PlainWeights {
     });
   }
 
+  template <Scaling>
   static GC_INLINE WeightFragments<T> fragments(const char* tile, int column, int first, int k) {
     const int lane = threadIdx.x % 32;
     const auto at = [&](int x, int y) { return tile + (is_k_major ? offset(column + x, first + k + y) : offset(first + k + y, column + x)); };
@@ -86,7 +91,9 @@ struct PlainWeights {
 template <typename T, typename Scale, int Bits, int Group, int K, int N, int BlockN, int BlockK>
 struct QuantizedWeights {
   static constexpr int unit = 128 / Bits, columns = (N + 7) / 8 * 8, code_bytes = BlockN * BlockK * Bits / 8;
-  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, scale_bytes = BlockK / Group * BlockN * 2, bytes = code_bytes + whole_lines<scale_bytes>;
+  static constexpr int block_n = BlockN, block_k = BlockK, k_unit = K, group = Group;
+  static constexpr int scale_bytes = BlockK / Group * BlockN * 2, bytes = code_bytes + whole_lines<scale_bytes>;
+  static constexpr float bias = (is_same<T, float16> ? 1024 : 128) + (1 << (Bits - 1));
   const int32_t* codes;
   const Scale* scales;
 
@@ -104,32 +111,41 @@ struct QuantizedWeights {
     });
   }
 
+  // The scale of the lane's first or second column.
+  static GC_INLINE Scale scale(const char* tile, int column, unsigned first, unsigned k, int half) {
+    return reinterpret_cast<const Scale*>(tile + code_bytes)[(first / Group + k / Group) * BlockN + column + threadIdx.x % 32 / 4 + 8 * half];
+  }
+
+  template <Scaling Where>
   static GC_INLINE WeightFragments<T> fragments(const char* tile, int column, unsigned first, unsigned k) {
     const auto* const words = reinterpret_cast<const uint32_t*>(tile) + ((first / unit + k / unit) * BlockN + column) * 4 + threadIdx.x % 32;
-    const auto* const own = reinterpret_cast<const Scale*>(tile + code_bytes) + (first / Group + k / Group) * BlockN + column + threadIdx.x % 32 / 4;
     WeightFragments<T> result;
     unrolled<8>([&](int n) {
       const int j = n / 2, half = n % 2;
       const uint32_t fields = words[8 * j / unit * BlockN * 4 + 32 * half] >> j % (unit / 8) * Bits;
-      const Scale scale = own[8 * half];
+      const Scale own = scale(tile, column, first, k, half);
       if constexpr (is_half<T>) {
-        result.of[j / 2][j % 2 * 2 + half] = multiply_pairs<T>(integers(fields), scale.bits * 0x10001u);
+        const uint32_t pair = Where == Scaling::BiasedSums ? biased(fields) : integers(fields);
+        result.of[j / 2][j % 2 * 2 + half] = Where == Scaling::Weights ? multiply_pairs<T>(pair, own.bits * 0x10001u) : pair;
       } else {
-        unrolled<2>([&](int i) { result.of[j][2 * i + half] = __float_as_uint(signed_field<Bits>(fields, 16 * i) * float(scale)); });
+        unrolled<2>([&](int i) { result.of[j][2 * i + half] = __float_as_uint(signed_field<Bits>(fields, 16 * i) * float(own)); });
       }
     });
     return result;
   }
 
  private:
-  // The two fields as 16-bit floats. Each becomes the last bits of a number whose last place is 1, and that is subtracted.
+  static constexpr uint32_t base = is_same<T, float16> ? 0x64006400 : 0x43004300;  // 1024 or 128, whose last place is 1
+  static constexpr uint32_t signs = 0x10001u << (Bits - 1), lows = signs - 0x10001u;
+
+  // The two fields plus `bias`, as 16-bit floats: each becomes the last bits of a mantissa.
+  static GC_INLINE uint32_t biased(uint32_t fields) { return mask_and_flip(fields, lows | signs, base | signs); }
+
   static GC_INLINE uint32_t integers(uint32_t fields) {
-    constexpr uint32_t base = is_same<T, float16> ? 0x64006400 : 0x43004300;  // 1024 or 128
-    constexpr uint32_t signs = 0x10001u << (Bits - 1), lows = signs - 0x10001u;
     if constexpr (Bits == 8 && is_same<T, bfloat16>) {  // whose mantissa has no room for the sign
       return subtract_pairs<T>(mask_and_flip(fields, lows, base), mask_and_flip(fields, signs, base));
     } else {
-      return subtract_pairs<T>(mask_and_flip(fields, lows | signs, base | signs), base | signs);
+      return subtract_pairs<T>(biased(fields), base | signs);
     }
   }
 };

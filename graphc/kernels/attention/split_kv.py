@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,7 +38,8 @@ from graphc.ops.core import Value
 from graphc.ops.movement import reshape
 from graphc.ops.passing import where
 
-SPLIT_KEYS = 128  # the fewest in a split, and under batch invariance the only choice
+SPLIT_KEYS = 128  # in a split: usually, and under batch invariance always
+_NARROW_HEAD_BYTES = 128  # beyond which a warp takes so long that idle multiprocessors should help
 MOST_ROWS = 64  # of a tile
 _MOST_SPLITS = 64
 _HEADER = "attention/split_kv.cuh"
@@ -61,7 +63,15 @@ def in_splits(
     block_m = max(power_of_two_above(q.type.extents[2]), 16) if copies_async else MOST_ROWS
     tile = replace(tile, block_m=min(block_m, tile.block_m, MOST_ROWS), own_stages=1, stages=2)
     tile = replace(tile, engine=Engine.MMA) if tile.engine is Engine.WGMMA else tile
-    split_keys = SPLIT_KEYS * (1 if is_invariant else ceil_div(keys, _MOST_SPLITS * SPLIT_KEYS))
+    split_keys = SPLIT_KEYS
+    if not is_invariant:
+        is_idle = math.prod(k.type.extents[:3]) <= SPLIT_KEYS * card.multiprocessors
+        if is_idle and tile.head_dim * tile.itemsize > _NARROW_HEAD_BYTES:
+            split_keys, tile = (
+                SPLIT_KEYS // 2,
+                replace(tile, block_n=min(tile.block_n, SPLIT_KEYS // 2)),
+            )
+        split_keys *= ceil_div(keys, _MOST_SPLITS * split_keys)
     each = SplitAttention(op.scale, op.masked_rows, tile, split_keys, copies_async)
     splits = graph.apply(each, q, k, v, bias, lengths, select)
     output = graph.apply(MergeSplits(q.dtype, op.masked_rows), splits)

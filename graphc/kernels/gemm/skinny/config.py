@@ -23,7 +23,6 @@ from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.kernels.layouts import VECTOR_BYTES, StridedLayout, operand_layout
 from graphc.kernels.reduce.ordered import RUN, lanes_for
 
-_EARLY_STAGES = 2
 _LARGEST_PREFETCHED = THREADS * 128  # bytes, of a norm's weights
 
 
@@ -43,7 +42,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
     template, header = "gemm/skinny.cu.j2", "gemm/skinny.cuh"
     stages: int
     nbytes: int
-    early_stages: int  # which it fills before the previous kernel has ended
+    loads_early: bool
 
     @staticmethod
     def of(fusion: Fusion, card: Card) -> SkinnyConfig:
@@ -54,11 +53,8 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
         # What a kernel has made may still be under way, as may a predicate or a loop's position.
         is_ready = op.has_fixed_b and all(dag[x].op.kind is Kind.STORED for x in sources)
         loads_early = is_ready and not (fusion.conditions or fusion.stepped)
-        stages = early = tile.stages(problem, card)
-        if tile.weights.bits:  # arithmetic bounds it, so more would only hold up the others' loads
-            early = min(stages, _EARLY_STAGES)
-        early *= loads_early and card.has_dependent_launch
-        return SkinnyConfig(problem, tile, stages, tile.shared_bytes(problem, card), early)
+        sizes = tile.stages(problem, card), tile.shared_bytes(problem, card)
+        return SkinnyConfig(problem, tile, *sizes, loads_early and card.has_dependent_launch)
 
     @property
     def tuning_name(self) -> str | None:
@@ -71,7 +67,7 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
 
     @property
     def prefetches(self) -> bool:
-        return self.early_stages > 0
+        return self.loads_early
 
     @property
     def shared_bytes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -113,7 +113,7 @@ def _choices(
     dag: Dag, found: Mapping[int, WeightFormat], users: _Users, options: LoweringOptions
 ) -> Iterator[tuple[int, _Choice]]:
     """Yield each product's tile. Two that meet in one epilogue, as in a gate, share theirs."""
-    alike = defaultdict(list)
+    alike, sharers = defaultdict(list), Counter(dag.operands(node)[0] for node in found)
     for node, weights in found.items():
         alike[dag.operands(node)[0], dag[node].type, weights].append(node)
     for (a, _, weights), nodes in alike.items():
@@ -122,7 +122,7 @@ def _choices(
         reached = {node: _maps_after(dag, node, users) for node in nodes}
         for node in nodes:
             is_paired = any(reached[node] & reached[x] for x in nodes if x != node)
-            may_split = not (is_paired or whole.is_ordered)
+            may_split = sharers[a] == 1 and not whole.is_ordered  # else they fill the card together
             if best := best_choice(whole, weights, 1 + is_paired, options.card, may_split):
                 yield node, _Choice(*best)
 

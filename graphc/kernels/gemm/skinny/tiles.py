@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import NamedTuple
 
 from graphc.card import Card
@@ -27,6 +28,7 @@ _SPLIT_KS = 2, 4, 8
 _LEAST_SPLIT = 512
 _L2_SHARE, _LONE_L2_SHARE = 0.45, 0.7  # of a multiprocessor's L2 rate, with the others and alone
 _MMA_LATENCY, _START_CYCLES = 33, 2500
+_EXCLUSION_CYCLES = 5000  # that are lost where two large neighbours cannot overlap
 _SPLIT_CYCLES = 4000  # of the launch that adds the splits. With many rows, a norm's often does.
 
 
@@ -38,6 +40,15 @@ class WeightFormat(NamedTuple):
     group_size: int = 0
 
 
+class Scaling(Enum):
+    """Where quantized weights meet their scales. See templates/gemm/weights.cuh."""
+
+    WEIGHTS, SUMS, BIASED_SUMS = "Weights", "Sums", "BiasedSums"
+
+
+_EXPANDING_CYCLES = {Scaling.WEIGHTS: 60, Scaling.SUMS: 44, Scaling.BIASED_SUMS: 28}  # of 16 x 32
+
+
 @dataclass(frozen=True)
 class SkinnyTile(Tile):
     """The block has `block_n` columns of each of its `products`, which share a."""
@@ -47,6 +58,8 @@ class SkinnyTile(Tile):
     weights: WeightFormat
     holds_a: bool  # all of its k, as opposed to a part in each stage
     products: int = 1
+    # Blocks that start early go wherever there is room, so some multiprocessor would get two.
+    is_exclusive: bool = False  # it claims over half of the shared memory, to prevent that
 
     def block_k(self, problem: GemmProblem) -> int:
         return self.depth
@@ -62,6 +75,12 @@ class SkinnyTile(Tile):
 
     def rows(self, problem: GemmProblem) -> int:
         return min(self.block_m, problem.m)
+
+    def scaling(self, problem: GemmProblem) -> Scaling:
+        if not self.weights.bits or problem.is_ordered or problem.is_3xtf32 or self.block_m > 8:
+            return Scaling.WEIGHTS
+        sums_a = self.weights.bits == 4 and self.holds_a and problem.k % 8 == 0
+        return Scaling.BIASED_SUMS if sums_a else Scaling.SUMS
 
     def sum_words(self, problem: GemmProblem) -> int:
         return self.warp_slabs * self.block_m // 2 * (1 + problem.is_3xtf32)
@@ -84,13 +103,17 @@ class SkinnyTile(Tile):
         return self.weight_bytes(problem) + _in_lines(of_a) * (not self.holds_a)
 
     def fixed_bytes(self, problem: GemmProblem) -> int:
-        row = self.steps(problem) * self.depth * problem.dtype.itemsize + _SKEW_BYTES
-        return _HEADER_BYTES + _in_lines(self.rows(problem) * row) * self.holds_a
+        rows, k = self.rows(problem), self.steps(problem) * self.depth
+        of_a = _in_lines(rows * (k * problem.dtype.itemsize + _SKEW_BYTES)) * self.holds_a
+        if self.scaling(problem) is Scaling.BIASED_SUMS:
+            chunk = min(self.weights.group_size, self.depth // self.k_slices)
+            of_a += _in_lines(k // chunk * (rows + rows % 2) * 4)
+        return _HEADER_BYTES + of_a
 
     def stages(self, problem: GemmProblem, card: Card) -> int:
         """Count the stages. If it can, it leaves room for the next kernel to fill its own."""
         fixed, stage = self.fixed_bytes(problem), self.stage_bytes(problem)
-        half = min(card.shared_bytes // 2 - 1024, _PIPELINE_BYTES + fixed)
+        half = min(card.shared_bytes // 2 - 2048, _PIPELINE_BYTES + fixed)
         wanted = min(self.steps(problem), _MOST_STAGES)
         room = half if half - fixed >= min(wanted, 3) * stage else card.shared_bytes
         return min((room - fixed) // stage, wanted)
@@ -98,7 +121,8 @@ class SkinnyTile(Tile):
     def shared_bytes(self, problem: GemmProblem, card: Card) -> int:
         fixed, stage = self.fixed_bytes(problem), self.stage_bytes(problem)
         sums = self.products * self.k_slices * self.rows(problem) * (self.block_n + 4) * 4
-        return max(fixed + self.stages(problem, card) * stage, sums)
+        claimed = (card.shared_bytes // 2 + 128) * self.is_exclusive
+        return max(fixed + self.stages(problem, card) * stage, sums, claimed)
 
     def fits(self, problem: GemmProblem, card: Card) -> bool:
         has_pipeline = self.stages(problem, card) >= min(self.steps(problem), 2)
@@ -110,7 +134,9 @@ class SkinnyTile(Tile):
         busy = min(self.slabs // self.warp_slabs * self.k_slices, 4)  # of the four schedulers
         units = self.slabs * self.steps(problem) * self.depth // DEPTH
         mmas = self.block_m // 4 * (6 if problem.is_3xtf32 else 1)
-        expanding = (64 if self.weights.bits else 4) + 70 * problem.is_3xtf32
+        expanding = (
+            _EXPANDING_CYCLES[self.scaling(problem)] if self.weights.bits else 4
+        ) + 70 * problem.is_3xtf32
         reading = self.block_m // 8 / self.warp_slabs * (30 if problem.is_3xtf32 else 4)
         multiplying = 4 * mmas * 2048 / card.mma_rate(dtypes.FLOAT16)
         return units * max((expanding + multiplying) / busy, reading)
@@ -121,17 +147,18 @@ class SkinnyTile(Tile):
             of_b = int(of_b * max(128 / (self.block_n * problem.dtype.itemsize), 1) ** 0.18)
         loaded = of_b + self.rows(problem) * problem.k_per_split * problem.dtype.itemsize
         each, l2_rate = blocks / card.multiprocessors, card.architecture.l2_rate
-        # Blocks that start early go wherever there is room, so some multiprocessor gets two.
         fitting = card.shared_bytes // self.shared_bytes(problem, card)
-        waves, resident = math.ceil(each), min(fitting, self.resident_blocks(problem), 2)
+        waves = math.ceil(each)
+        crowd = max(waves, min(fitting, self.resident_blocks(problem), 2))
         terms = (
             each * of_b / self.tiles_m(problem) / card.memory_rate,
             each * loaded / (_L2_SHARE * l2_rate),
-            waves * loaded / (_LONE_L2_SHARE * l2_rate),
-            max(waves, resident) * self.own_cycles(problem, card),
+            crowd * loaded / (_LONE_L2_SHARE * l2_rate),
+            crowd * self.own_cycles(problem, card),
             problem.k_per_split / 16 / self.k_slices * _MMA_LATENCY,
         )
         finishing = waves * (200 + self.products * self.rows(problem) * self.block_n / 8)
+        finishing += _EXCLUSION_CYCLES * (fitting < 2)
         return _START_CYCLES + finishing + math.pow(sum(x**4 for x in terms), 1 / 4)
 
 
@@ -157,6 +184,8 @@ def candidates(
             tile = replace(tile, depth=2 * tile.depth)
         if tile.fits(problem, card):
             yield tile
+            if card.has_dependent_launch and tile.count(problem) <= card.multiprocessors:
+                yield replace(tile, is_exclusive=True)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -174,7 +203,7 @@ def best_choice(
 
     def cycles(choice: tuple[GemmProblem, SkinnyTile]) -> float:
         problem, tile = choice
-        partials = 8 * problem.split_k * problem.m * problem.n / card.multiprocessors
+        partials = problem.split_k * (8 * problem.m * problem.n / card.multiprocessors + 4096)
         adding = _SPLIT_CYCLES / (1 if problem.m <= 8 else 3) + partials / card.memory_rate
         return tile.cycles(problem, card) + adding * (problem.split_k > 1)
 
