@@ -57,12 +57,20 @@ GC_INLINE void attend_to_split(Engine& engine, const WorkTile& work, const Softm
 // One element of the output.
 template <MaskedRows Policy, typename Acc, int Splits, int HeadDim>
 GC_INLINE auto merge_splits(Partials<const Acc, Splits, HeadDim> partials, int64_t row, int column) {
+  constexpr int most = 128 / sizeof(Acc), together = Splits < most ? Splits : most;  // splits whose loads travel at once
   Acc o = 0, row_max = -infinity, row_sum = 0;
-#pragma unroll 16
-  for (int split = 0; split < Splits; ++split) {
-    const Acc* const own = partials.at(row, split);
-    const SplitMerger<Acc> merge(row_max, own[HeadDim]);
-    merge(row_sum, own[HeadDim + 1]), merge(o, own[column]);
+#pragma unroll 1
+  for (int first = 0; first < Splits; first += together) {
+    Acc own[together][3];
+    unrolled<together>([&](int n) {
+      const Acc* const split = partials.at(row, minimum(first + n, Splits - 1));
+      own[n][0] = split[column], own[n][1] = split[HeadDim], own[n][2] = split[HeadDim + 1];
+    });
+    unrolled<together>([&](int n) {
+      if (Splits % together && first + n >= Splits) return;
+      const SplitMerger<Acc> merge(row_max, own[n][1]);
+      merge(o, own[n][0]), merge(row_sum, own[n][2]);
+    });
   }
   const bool is_void = gives_zeros<Policy>(row_sum);
   return Policy == MaskedRows::Guarded && is_void ? 0 : o * (is_void ? 0 : 1 / row_sum);

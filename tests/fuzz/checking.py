@@ -85,6 +85,7 @@ def _run(device, trial, texts):
             training=trial.training,
             precision=trial.precision,
             dynamic=trial.dynamic,
+            batch_invariant=trial.batch_invariant,
         )
         feeds = [_feed(scripts.values(), trial.sizes, call) for call in range(trial.calls)]
         outputs = iter(_stacked_outputs(program, feeds, trial.loops))

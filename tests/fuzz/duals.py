@@ -186,7 +186,7 @@ class _Evaluation(Walk):
                 return Dual(operands[0].value)
             case _ if op.name == "track" or isinstance(op, Copy):
                 return operands[0]
-            case _ if op.name == "convolution":
+            case _ if op.name in ("convolution", "dequantize"):
                 return self._expanded(op, operands)[0]
         value = np.asarray(op.reference(*(x.value for x in operands)))
         if dtype != dtypes.FLOAT64 or all(x.tangent is None for x in operands):

@@ -1,6 +1,7 @@
 """The moves that add layers to a script."""
 
 from graphc.ir.dims import Dim
+from graphc.ops.quantization import Dequantize
 from tests.fuzz import moves
 from tests.fuzz.writer import Misfit
 
@@ -98,6 +99,17 @@ def dense(w):
             f"dropout({x}, 0.5",
         ),
     )
+
+
+def dequantized(w):
+    x, bits = w.floats(1), w.one_of(4, 8)
+    if not isinstance(x.shape[-1], int) or not x.shape[-1] or x.dtype == "float64":
+        return dense(w)
+    op = Dequantize((x.shape[-1], w.one_of(1, 5, 24)), bits, 32, x.dtype)
+    codes, scales = op.packed_types
+    words = w.leaf(codes.shape, "int32", range(-(2**31), 2**31))
+    options = f"{op.shape}, {bits}, 32, {x.dtype.name!r}"
+    w.let(f"{x} @ dequantize({words}, {w.like(scales.shape, scales.dtype.name)} / 64, {options})")
 
 
 def attention(w):
@@ -220,6 +232,7 @@ LAYER_MOVES = {
     resize: 1,
     norm: 4,
     dense: 3,
+    dequantized: 2,
     attention: 3,
     written_out: 3,
     independent_rows: 1,

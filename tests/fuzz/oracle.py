@@ -125,7 +125,7 @@ class _Evaluation(Walk):
     def _computed(self, op, operands):
         if op.name in ("matmul", "convolution"):
             operands = [balls.perhaps_rounded(x, self._rounding) for x in operands]
-        if op.is_composite:
+        if op.is_composite or op.name == "dequantize":
             return _expanded(op, operands, self._trial)[0]
         result = balls.apply(op, operands)
         return result if op.kind is Kind.VIEW else balls.perhaps_rounded(result, self._rounding)

@@ -13,6 +13,7 @@ import graphc
 from graphc.autodiff import reverse as gradient
 from graphc.autodiff.reverse import gradients
 from graphc.ir import dims, dtypes
+from graphc.ops.quantization import dequantize
 from graphc.ops.scan import ScanParts
 from graphc.optim import optimizer
 
@@ -38,6 +39,7 @@ class Script:
         self.names |= {"output": self.outputs.append, "update": self.updates.update}
         self.names["max"] = lambda size, _: dims.positive_part(size)  # as a named size spells it
         self.names |= {"vmap": _one_by_one if plain else graphc.vmap, "jvp": self._jvp}
+        self.names["dequantize"] = dequantize
         hints = {"shard": graphc.shard, "replicate": graphc.replicate}
         blocks = {"context": graph.context, "recompute": graph.recompute}
         self.names |= dict.fromkeys(hints, lambda x, *_: graphc.here(x)) if plain else hints

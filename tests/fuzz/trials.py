@@ -34,6 +34,12 @@ _LOWERED = {
     "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
     "statistics": {"kernels.reduce.statistics.LEAST_ELEMENTS": 8},
     "short attention": {"kernels.attention.tiles._MOST_PADDING": 99},
+    "skinny": {"kernels.gemm.skinny.lowering._LEAST_WEIGHTS": 0},
+    "streamed rows": {"kernels.gemm.skinny.tiles.RESIDENT_BYTES": 0},
+    "split keys": {
+        "kernels.attention.lowering._FEWEST_KEYS": 1,
+        "kernels.attention.lowering._LONG_CACHE": 1,
+    },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"passes.shard._BUCKET_BYTES": 64},
     "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},
@@ -60,6 +66,7 @@ class Trial:
     lowered: tuple[str, ...] = ()
     card: str | None = None  # that `cpu` and the emulator plan for, in place of an H100
     dynamic: dict[str, int | None] | None = None  # the bounds of the sizes that are
+    batch_invariant: bool = False
 
     @staticmethod
     def drawn(rng, is_dynamic=False):
@@ -78,6 +85,7 @@ class Trial:
             way=rng.choice([*WAYS, BY_ROWS, BY_ROWS, None, None]),
             engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT", "TALL"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
+            batch_invariant=rng.random() < 0.15,
         )
         needs_hopper = trial.engine == "WGMMA" or trial.way == "cluster"
         card = random.Random(repr(trial)).choice([None, None, None, *_CARDS])
@@ -102,6 +110,7 @@ class Trial:
             {"engine": None},
             {"card": None},
             {"dynamic": None},
+            {"batch_invariant": False},
         ]
         changes += [{"lowered": tuple(x for x in self.lowered if x != y)} for y in self.lowered]
         return [other for each in changes if (other := replace(self, **each)) != self]

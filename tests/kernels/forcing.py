@@ -41,6 +41,7 @@ def forcing(engine, tile=None, piece=None):
     with (
         mock.patch.multiple(engines, _engines=ways, _splits=splits),
         mock.patch.object(tiles, "candidates", only),
+        mock.patch("graphc.kernels.gemm.skinny.lowering._MOST_ROWS", 0),
     ):
         tiles.best_tile.cache_clear()
         try:

@@ -19,7 +19,7 @@ KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "t
 TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
 LACKS = {Engine.WGMMA: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
 LACKS[Engine.TALL] = ["float32", "float64", "tf32"]
-each_engine = pytest.mark.parametrize("engine", Engine, ids=lambda engine: engine.name)
+each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=lambda engine: engine.name)
 
 
 def dtype_of(kind):
@@ -27,7 +27,7 @@ def dtype_of(kind):
 
 
 def every_tile():
-    for engine in Engine:
+    for engine in ENGINES.values():
         for kind in ("float32", "float64") if engine is Engine.FMA else KINDS:
             planes = 2 if kind == "float32" else 1
             product = tiles.GemmProblem(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)

@@ -32,6 +32,8 @@ SAMPLES = {
     "sorts": ("kernels/test_sorts.py", "each_length or (radix_passes and float32) or 4099-50-awk"),
     "depthwise": ("kernels/test_convolutions.py", "any_share_of_a_thread"),
     "tall products": ("kernels/test_products.py", "a_tall_product"),
+    "skinny products": ("kernels/test_skinny.py", "wraps or 5-32 or (gate and 7) or 4-64-float16"),
+    "split keys": ("kernels/test_split_kv.py", "own_length and bfloat16"),
     "dropout": (
         "kernels/test_attention.py",
         "(dropout_draws and 96 or of_a_bias) and bfloat16 and WGMMA",

@@ -49,7 +49,9 @@ BOUNDS, CASES = {"batch": 3, "time": 256}, [(3, 256), (3, 1), (2, 129), (1, 65),
 
 @pytest.mark.parametrize("piece", [None, 256], ids=["whole", "split-K"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("engine", [x for x in Engine if x is not Engine.TALL], ids=str)
+@pytest.mark.parametrize(
+    "engine", [x for x in Engine if x not in (Engine.TALL, Engine.SKINNY)], ids=str
+)
 def test_products_by_every_engine(engine, dtype, piece, cuda_device):
     with forcing(engine, piece=piece):
         axes = against_the_reference(

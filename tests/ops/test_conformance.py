@@ -14,7 +14,7 @@ from tests.ops.test_elementwise import FUNCTIONS, smooth_examples
 TESTED_ELSEWHERE = {"input", "param", "is_training", "stop_gradient"}
 TESTED_ELSEWHERE |= {"uniform", "normal", "bernoulli", "dropout", "rnn", "gru", "lstm", "reservoir"}
 TESTED_ELSEWHERE |= {"embedding", "embedding_bag", "track", "randint", "categorical"}
-TESTED_ELSEWHERE |= {"permutation", "printed", "loop_condition"}
+TESTED_ELSEWHERE |= {"permutation", "printed", "loop_condition", "streamed", "sample", "dequantize"}
 OPS = sorted({example.op for example in EXAMPLES})
 
 

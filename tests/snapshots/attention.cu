@@ -59,7 +59,7 @@ __device__ __forceinline__ void attention_k0_fusion0(
   const gc::LiveExtents live{4, 4096, 4096};
   const auto scheduler = [&](auto visit) { WorkTile::for_each</*Blocks=*/132, /*Pairs=*/true>(tile, live, length, visit); };
   const auto compute = [&](auto& engine, const WorkTile& work) {
-    gc::attention_forward(engine, work, softmax, dropout, output_result, lse_result, residual_result);
+    gc::attention_forward</*SplitSteps=*/0>(engine, work, softmax, dropout, output_result, lse_result, residual_result);
   };
   using Engine = gc::WgmmaAttention<gc::bfloat16, 128, 128, /*HeadDim=*/128, /*UnpaddedDim=*/128, /*Owned=*/1, /*OwnStages=*/2, /*Stages=*/4>;
   static_assert(Engine::shared_bytes <= 229632);

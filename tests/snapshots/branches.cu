@@ -1,8 +1,7 @@
-// greater_while_loop_k0: 3 blocks of 256 threads, with 0 bytes of shared memory.
-//   a_in             float32[64, 256]
-//   greater_out      bool[]
-//   while_loop_out   bool[]
-//   while_loop2_out  bool[]
+// greater_while_loop_k0: 2 blocks of 256 threads, with 0 bytes of shared memory.
+//   a_in            float32[64, 256]
+//   greater_out     bool[]
+//   while_loop_out  bool[]
 
 #include "graphc.cuh"
 
@@ -29,28 +28,15 @@ __device__ __forceinline__ void while_loop_k0_fusion1(
   }
 }
 
-// Map of 1, 1 to a thread.
-__device__ __forceinline__ void while_loop_k0_fusion2(
-    const int tile,
-    bool* __restrict__ while_loop2_out) {
-  const int at = tile * 256 + threadIdx.x;
-  if (at < 1) {
-    while_loop2_out[0] = true;
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(256) greater_while_loop_k0(
     const float* __restrict__ a_in,
     bool* __restrict__ greater_out,
-    bool* __restrict__ while_loop_out,
-    bool* __restrict__ while_loop2_out) {
+    bool* __restrict__ while_loop_out) {
   if (!gc::wait_for_previous_kernel()) return;
   if (blockIdx.x < 1) {
     greater_k0_fusion0(blockIdx.x, a_in, greater_out);
-  } else if (blockIdx.x < 2) {
-    while_loop_k0_fusion1(blockIdx.x - 1, while_loop_out);
   } else {
-    while_loop_k0_fusion2(blockIdx.x - 2, while_loop2_out);
+    while_loop_k0_fusion1(blockIdx.x - 1, while_loop_out);
   }
 }
 
@@ -179,61 +165,53 @@ extern "C" __global__ void __launch_bounds__(256) cond_k3(
 }
 
 // while_loop_k4: 17 blocks of 256 threads, with 0 bytes of shared memory.
-//   a_io             float32[64, 256]
 //   cond_in          float32[64, 256]
-//   while_loop_4_in  bool[]
 //   while_loop_out   bool[]
 //   while_loop2_out  bool[]
+//   while_loop3_out  float32[64, 256]
 
 #include "graphc.cuh"
 
-// Map of 16384, 4 to a thread.
+// Map of 1, 1 to a thread.
 __device__ __forceinline__ void while_loop_k4_fusion0(
     const int tile,
-    float* __restrict__ a_io,
     const float* __restrict__ cond_in,
-    const bool* __restrict__ while_loop_4_in) {
-  const int at = (tile * 256 + threadIdx.x) * 4;
-  const bool while_loop_4_0 = while_loop_4_in[0];
-  const auto cond_1 = gc::load<4>(&cond_in[at]);
-  const auto a_2 = gc::load<4>(&a_io[at]);
-  gc::Vector<float, 4> where_3;
-  #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    where_3[i] = while_loop_4_0 ? cond_1[i] : a_2[i];
-  }
-  gc::store(&a_io[at], where_3);
-}
-
-// Map of 1, 1 to a thread.
-__device__ __forceinline__ void while_loop_k4_fusion1(
-    const int tile,
-    const float* __restrict__ cond_in,
-    const bool* __restrict__ while_loop_4_in,
     bool* __restrict__ while_loop_out,
     bool* __restrict__ while_loop2_out) {
   const int at = tile * 256 + threadIdx.x;
   if (at < 1) {
-    const bool while_loop_4_0 = while_loop_4_in[0];
-    const float cond_1 = cond_in[1];
-    const bool where_2 = while_loop_4_0 ? cond_1 > 1.0f : true;
-    while_loop_out[0] = where_2;
-    while_loop2_out[0] = where_2;
+    const float cond_0 = cond_in[1];
+    const bool greater_1 = cond_0 > 1.0f;
+    while_loop_out[0] = greater_1;
+    while_loop2_out[0] = greater_1;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) while_loop_k4(
-    float* __restrict__ a_io,
+// Map of 16384, 4 to a thread.
+__device__ __forceinline__ void while_loop_k4_fusion1(
+    const int tile,
     const float* __restrict__ cond_in,
-    const bool* __restrict__ while_loop_4_in,
+    float* __restrict__ while_loop3_out) {
+  const int at = (tile * 256 + threadIdx.x) * 4;
+  const auto cond_0 = gc::load<4>(&cond_in[at]);
+  gc::Vector<float, 4> stop_gradient_1;
+  #pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    stop_gradient_1[i] = cond_0[i];
+  }
+  gc::store(&while_loop3_out[at], stop_gradient_1);
+}
+
+extern "C" __global__ void __launch_bounds__(256) while_loop_k4(
+    const float* __restrict__ cond_in,
     bool* __restrict__ while_loop_out,
-    bool* __restrict__ while_loop2_out) {
+    bool* __restrict__ while_loop2_out,
+    float* __restrict__ while_loop3_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  if (blockIdx.x < 16) {
-    while_loop_k4_fusion0(blockIdx.x, a_io, cond_in, while_loop_4_in);
+  if (blockIdx.x < 1) {
+    while_loop_k4_fusion0(blockIdx.x, cond_in, while_loop_out, while_loop2_out);
   } else {
-    while_loop_k4_fusion1(blockIdx.x - 16, cond_in, while_loop_4_in, while_loop_out,
-        while_loop2_out);
+    while_loop_k4_fusion1(blockIdx.x - 1, cond_in, while_loop3_out);
   }
 }
 

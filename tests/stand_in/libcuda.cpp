@@ -250,7 +250,8 @@ IN_CONTEXT(cuModuleUnload, (Module* module), if (module->card != current()) retu
 IN_CONTEXT(cuModuleGetFunction, (Function** function, Module* module, const char* name),
   if (!module->functions.count(name)) return not_found;
   *function = &module->functions[name])
-IN_CONTEXT(cuFuncSetAttribute, (Function* function, int, int bytes),
+IN_CONTEXT(cuFuncSetAttribute, (Function* function, int which, int bytes),
+  if (which != 8) return ok;
   if (bytes > cards[current()].shared_kib << 10) return invalid_value;
   function->shared_bytes = bytes)
 IN_CONTEXT(cuFuncSetBlockShape, (Function*, int, int, int))

@@ -172,6 +172,10 @@ class MergeSplitsConfig(KernelConfig):
         return MergeSplitsConfig(op.dtype, op.masked_rows, batch * heads * rows, splits, pitch - 2)
 
     @property
+    def resident_blocks(self) -> int:
+        return 2
+
+    @property
     def tiles(self) -> int:
         return ceil_div(self.rows * self.size, THREADS)
 

@@ -87,7 +87,7 @@ class SkinnyTile(Tile):
 
     def resident_blocks(self, problem: GemmProblem) -> int:
         """Count the blocks that the registers hold. Some are those of waiting kernels."""
-        words = self.sum_words(problem) + 24 * problem.is_3xtf32
+        words = self.sum_words(problem) + 24 * problem.is_3xtf32 + 8 * bool(self.weights.bits)
         return 4 if words <= 8 else 2 if words <= 32 else 1
 
     def weight_bytes(self, problem: GemmProblem) -> int:
