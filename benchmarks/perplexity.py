@@ -21,14 +21,12 @@ _FORMATS = [(None, 0), (8, 64), (4, 32), (4, 64), (4, 128)]
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     folder, text = llama.fetch(name), "\n".join(topics[key] for key in sorted(topics))
-    tokens = AutoTokenizer.from_pretrained(folder).encode(" ".join(text.split()[:10_000]))
+    tokens = AutoTokenizer.from_pretrained(folder).encode(" ".join(text.split()[:4000]))
     windows = np.reshape(tokens[: _WINDOWS * (_WINDOW + 1)], (_WINDOWS, 1, -1))
     for bits, group_size in _FORMATS:
         with graphc.Graph() as g:
             loss = llama.configured(folder, dtype="float32").loss(g, (1, _WINDOW))
-            llama.load_weights(g, folder)
-            if bits:
-                g.quantize(bits, group_size=group_size)
+            llama.load_weights(g, folder, bits, group_size)
             program = graphc.compile(loss)
             losses = [float(program(tokens=x[:, :-1], targets=x[:, 1:])) for x in windows]
             megabytes = sum(x.nbytes for x in g.params.values()) / 1e6

@@ -184,12 +184,13 @@ def configured(folder, **options):
     )
 
 
-def load_weights(g, folder, bits=None):
+def load_weights(g, folder, bits=None, group_size=64):
     base = [name for name in g.params if ".lora_" not in name]
     g.restore(folder, params=base, cast=True)
     if bits:
-        head = "lm_head.weight" if "lm_head.weight" in g else "model.embed_tokens.weight"
-        g.quantize(bits, params=["*_proj.weight", head])
+        g.quantize(bits, group_size=group_size, params="*_proj.weight")
+        # The output layer suffers most from few bits.
+        g.quantize(8, params="lm_head.weight" if "lm_head.weight" in g else "*.embed_tokens.weight")
 
 
 def fine_tune(loss, text, steps, **options):

@@ -104,7 +104,7 @@ def dense(w):
 def dequantized(w):
     x, bits = w.floats(1), w.one_of(4, 8)
     if not isinstance(x.shape[-1], int) or not x.shape[-1] or x.dtype == "float64":
-        return dense(w)
+        raise Misfit
     op = Dequantize((x.shape[-1], w.one_of(1, 5, 24)), bits, 32, x.dtype)
     codes, scales = op.packed_types
     words = w.leaf(codes.shape, "int32", range(-(2**31), 2**31))
