@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import graphc
-from graphc.cli import devices, launch, plans, running, seeing, training
+from graphc.cli import devices, exporting, launch, plans, running, seeing, training
 from graphc.training.display import inert
 from graphc.training.metrics import as_json
 
@@ -25,6 +25,7 @@ COMMANDS: list[Any] = [
     seeing.profile,
     plans.emit,
     plans.tune,
+    exporting.export,
     devices.devices,
     devices.install,
     launch,

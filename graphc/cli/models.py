@@ -14,6 +14,7 @@ from graphc.frontends.document import parse_document
 from graphc.frontends.model_file import is_onnx
 from graphc.model import checkpoint
 from graphc.ops.linalg import PRECISIONS
+from graphc.optim import Adam
 from graphc.runtime.context import Context
 from graphc.training.data.names import listed
 from graphc.trees import leaves
@@ -104,3 +105,17 @@ def outputs_of(graph: graphc.Graph) -> dict[str, graphc.Value]:
     if not graph.outputs:
         raise Error("the model file lists no `outputs`")
     return graph.outputs
+
+
+def training_step(graph: graphc.Graph, **options: Any) -> graphc.Program:
+    loss, optimizer = graph.train_options["minimize"], graph.train_options.get("optimizer")
+    return graphc.compile(loss, updates=(optimizer or Adam()).minimize(loss), **options)
+
+
+def warn_if_untrained(model: str, graph: graphc.Graph) -> None:
+    if not is_onnx(model) and any(each.trainable for each in graph.variables.values()):
+        warnings.warn(
+            f"{model} runs with its initial, untrained weights: pass those that"
+            " `graphc train --out W` saves as --weights W",
+            stacklevel=1,
+        )

@@ -14,7 +14,6 @@ from graphc.codegen import templates
 from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
 from graphc.kernels.gemm.config import GemmConfig
-from graphc.optim import Adam
 from graphc.training.job import DEFAULT_BATCH
 
 _STEPS_SHOWN = 100  # how a loop runs does not depend on its length
@@ -95,12 +94,10 @@ def main_program(
     """
     graph = models.loaded(model, arg, size if is_onnx(model) else ())
     options["dynamic"] = models.dynamic_in(options["dynamic"])
-    loss = graph.train_options.get("minimize")
-    if inference or loss is None:
+    if inference or graph.train_options.get("minimize") is None:
         program = graphc.compile(models.outputs_of(graph), **options)
     else:
-        optimizer = graph.train_options.get("optimizer") or Adam()
-        program = graphc.compile(loss, updates=optimizer.minimize(loss), **options)
+        program = models.training_step(graph, **options)
     sizes = dict.fromkeys(program.size_names, graph.train_options.get("batch", DEFAULT_BATCH))
     bounds = options["dynamic"] or {}
     sizes |= {name: bound for name in sizes if (bound := bounds.get(name))}

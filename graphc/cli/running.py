@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ import graphc
 from graphc.cli import models
 from graphc.cli.command import CommandResult, command, option, repeatable
 from graphc.errors import Error
-from graphc.frontends.model_file import is_onnx
 from graphc.ir import dims
 from graphc.ir.types import as_count
 from graphc.training.data import writing
@@ -63,12 +61,8 @@ def run(
         writing.check_writable(out, len(graph.outputs))
     if weights:
         models.restore(graph, weights, partial, cast, ema, program.contexts[0])
-    elif not is_onnx(model) and any(each.trainable for each in graph.variables.values()):
-        warnings.warn(
-            f"{model} runs with its initial, untrained weights: pass those that"
-            " `graphc train --out W` saves as --weights W",
-            stacklevel=1,
-        )
+    else:
+        models.warn_if_untrained(model, graph)
     reader = DataReader(graph, learns=not weights)
     loaded = reader.read(files, program.input_names)
     if batch is None:  # all the rows go in one call, since an output may depend on all of them

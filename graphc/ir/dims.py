@@ -14,6 +14,7 @@ from numbers import Integral
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from graphc.errors import Error
+from graphc.ir.assumptions import assume_at_most
 
 _LONGEST_TEXT = 120  # characters of a factor, beyond which a digest stands for its middle
 _MOST_TERMS = 16  # of a polynomial. A longer one is kept in brackets, as one factor
@@ -283,7 +284,11 @@ def may_equal(a: Size, b: Size) -> bool:
     Numbers and bare names must be the same. Computed sizes may be equal without looking it, so
     they pass here and are compared once the sizes are known.
     """
-    return a == b or any(isinstance(size, Dim) and not size.is_name for size in (a, b))
+    if a == b:
+        return True
+    assume_at_most(a, b)
+    assume_at_most(b, a)
+    return any(isinstance(size, Dim) and not size.is_name for size in (a, b))
 
 
 def loosened(size: Size) -> Size:

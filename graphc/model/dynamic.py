@@ -8,15 +8,14 @@ from typing import Any
 
 from graphc.dynamic.layout import capacity_of
 from graphc.errors import Error, unknown
-from graphc.ir import dims
+from graphc.ir import assumptions, dims
 from graphc.ir.dag import Computation
 from graphc.ir.site import user_line
 from graphc.ir.types import Shape, TensorType, TupleType, as_count
 from graphc.ops.custom import CustomKernel
-from graphc.passes.specialize import LOOP_STEPS, Repetition, Setting
+from graphc.passes.specialize import LOOP_STEPS, STEPS, Repetition, Setting
 from graphc.runtime.padding import Extents
 
-STEPS = "steps"  # names `program.loop`'s steps, unless the graph has such a size
 _SMALLEST_BUCKET = 16
 
 
@@ -170,3 +169,24 @@ class SizeCheck:
                 dag[node].op.bound(sizes).infer(*(type_ for _, type_ in operands))
             except Error as error:
                 raise dag[node].site.error(error, operands) from None
+
+    def misfits(self, sizes: Mapping[str, dims.Size]) -> dict[dims.Size, str]:
+        """Return the same checks for bounded `sizes`: formulas that must be zero, with messages."""
+        dag, found = self._dag, dict[dims.Size, str]()
+
+        def bound(type_: TensorType) -> TensorType:
+            if isinstance(type_, TupleType):
+                return type_
+            return TensorType(tuple(dims.substitute(x, sizes) for x in type_.shape), type_.dtype)
+
+        for node in self._nodes:
+            op, type_, site, _ = dag[node]
+            with assumptions.collected() as assumed:
+                op.bound(sizes).infer(*(bound(dag[x].type) for x in dag.operands(node)))
+                for size in bound(type_).shape:
+                    assumptions.assume_at_most(0, size)
+            for low, high, given in assumed:
+                if (excess := dims.is_positive(given) * dims.is_positive(low - high)) != 0:
+                    needs = f"{dims.plain_text(low)} must be at most {dims.plain_text(high)}"
+                    found.setdefault(excess, f"{site}: the sizes do not fit: {needs}")
+        return found

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from graphc import trees
-from graphc.card import Card, Speed
+from graphc.card import Card
 from graphc.errors import Error
 from graphc.ir.dag import Computation
 from graphc.ir.site import Site, user_line
 from graphc.ir.types import as_integer
 from graphc.model.call import CallMemory
 from graphc.model.debug import DebugRunner
+from graphc.model.deploying import export
 from graphc.model.distributed import DistributedRunner
 from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.graph import Graph
@@ -32,6 +35,7 @@ from graphc.runtime import registry
 from graphc.runtime.context import Closing, Context
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import is_integer
+from graphc.runtime.progress import shown_as
 from graphc.runtime.ranks import group
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
@@ -49,7 +53,7 @@ class Program(Closing, Public):
     6.0
     """
 
-    _public = "close contexts graph input_names loop loop_plan plan stream tune"
+    _public = "close contexts export graph input_names loop loop_plan plan stream tune"
 
     def __init__(
         self,
@@ -167,8 +171,27 @@ class Program(Closing, Public):
 
     def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
         """Return the plan if every context were such a card, with no limit to its memory."""
-        names, speed = (target.name for target in self._runner.targets), Speed.of_gpu(card)
-        return self._runner.plan(sizes, [Target(name, card, speed, name, None) for name in names])
+        return self._runner.plan(
+            sizes, [Target.of_card(x.name, card) for x in self._runner.targets]
+        )
+
+    @shown_as("exporting")
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str = "model",
+        arch: str | Sequence[str] | None = None,
+        **sizes: int,
+    ) -> list[Path]:
+        """Write libNAME.so, NAME.h, NAME.safetensors and an example main.c. Returns their paths.
+
+        The library runs the program from C, and needs nothing but NVIDIA's driver. `arch` names
+        one or more GPUs, such as "sm_80"; by default the program's own, and else "sm_90a".
+        `sizes` fix the named sizes, and bound the dynamic ones. With `steps`, it exports `loop`.
+        """
+        parts = self.graph, self._runner, self._signature, self._arguments[1]
+        return export(*parts, self._streamed is not None, folder, name, arch, sizes)
 
     def cover(self, largest: Mapping[str, int], steps: int | None = None) -> None:
         """Make sizes dynamic up to the `largest`, and loops up to `steps`. `dynamic=False` wins."""

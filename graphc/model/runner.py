@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.artifact import Schedule
+from graphc.artifact import Artifact, Schedule
 from graphc.errors import Error
 from graphc.ir.dtypes import DType
 from graphc.ir.sharding import REPLICATED, Sharding
 from graphc.ir.site import user_line, warn
+from graphc.ir.types import as_count
 from graphc.model.call import CallMemory, LoadedPlan
 from graphc.model.dynamic import DynamicSizes, TrueSizes
 from graphc.model.plan_cache import StoredPlan
@@ -159,6 +160,22 @@ class Runner:
         setting = self._setting_of(sizes, (), None)
         setting = self._asked.applied_to(setting) if self._asked else setting
         return self._stored(setting, self.targets, self._plan).predicted_seconds()
+
+    def exported(
+        self, sizes: Mapping[str, int], repetition: Repetition | None, targets: Sequence[Target]
+    ) -> tuple[Setting, list[Artifact]]:
+        """Return an artifact for each target. Of a dynamic size, `sizes` may give the bound."""
+        self._check_open()
+        bounds = self._asked.bounds if self._asked else {}
+        own = {name: most for name, most in bounds.items() if most is not None}
+        setting = self._setting_of({**own, **sizes}, (), repetition)
+        if self._asked:
+            self._asked.applied_to(setting)  # which refuses a size over its bound
+            given = (each for each in setting.sizes.items() if each[0] in bounds)
+            most = {name: as_count(size, f"the bound of {name!r}") for name, size in given}
+            steps = repetition.steps if repetition else None
+            setting = DynamicSizes(most, steps).applied_to(setting)
+        return setting, [self._stored(setting, [x], self._plan).artifact() for x in targets]
 
     @shown_as("tuning")
     def tune(self, sizes: Mapping[str, int]) -> None:

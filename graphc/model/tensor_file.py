@@ -35,7 +35,7 @@ _DTYPES: dict[str, DType] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ def _header(
     for name, type_ in types.items():
         offsets = [start, start := start + type_.nbytes]
         entries[name] = {
-            "dtype": _CODES[type_.dtype],
+            "dtype": CODES[type_.dtype],
             "shape": type_.extents,
             "data_offsets": offsets,
         }
     sums = {
-        "tensors": {x: f"{_CODES[types[x].dtype]} {crc:08x}" for x, crc in checksums.items()},
+        "tensors": {x: f"{CODES[types[x].dtype]} {crc:08x}" for x, crc in checksums.items()},
         "notes": {key: _note_checksum(note) for key, note in notes.items()},
     }
     header = json.dumps({METADATA: {**notes, _CHECKSUMS: json.dumps(sums)}, **entries}).encode()

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_numbers
@@ -52,6 +53,7 @@ class CheckedIndex(Map):
             raise Error(f"indices must be integers, not {index.dtype}")
         if self.size == 0 and isinstance(index.size, int) and index.size > 0:
             raise Error("an index is out of range: the axis is empty")
+        assume_at_most(1, self.size, given=index.size)
         return TensorType(index.shape, dtypes.common(index.dtype, dtypes.INT32))
 
     def gated(self, is_taken: Value, index: Value) -> Value:

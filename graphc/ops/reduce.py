@@ -12,6 +12,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Size
 from graphc.ir.dtypes import DType
 from graphc.ir.op import Kind, Op
@@ -43,8 +44,10 @@ class Reduce(Op):
         return ReduceShape.along(x, self.axis[0], self.axis[-1])
 
     def infer(self, x: TensorType) -> TensorType:
-        if not self.takes_empty and 0 in [x.shape[axis] for axis in self.axis]:
-            raise Error(f"an empty axis has no {self.combine}")
+        for axis in () if self.takes_empty else self.axis:
+            if x.shape[axis] == 0:
+                raise Error(f"an empty axis has no {self.combine}")
+            assume_at_most(1, x.shape[axis])
         shape = tuple(1 if axis in self.axis else size for axis, size in enumerate(x.shape))
         return TensorType(shape, x.dtype)
 

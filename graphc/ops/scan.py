@@ -14,6 +14,7 @@ from typing import Any
 from graphc import trees
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Dim, Size, may_equal
 from graphc.ir.dtypes import DType
 from graphc.ir.host import as_numbers
@@ -107,6 +108,7 @@ class Scan(TupleOp):
                 raise Error(f"carry {number} enters the step as {old}, and leaves it as {new}")
         if isinstance(self.length, int) and self.length < 0:
             raise Error(f"the length cannot be {self.length}")
+        assume_at_most(0, self.length)
         ys = (TensorType((self.length, *y.shape), y.dtype) for y in rest[self.carries :])
         return TupleType.of((*inits, *ys))
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphc.errors import Error, unknown
 from graphc.ir import dims
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Dim, Size
 from graphc.ir.dtypes import BOOL
 from graphc.ir.index import never_holds, within
@@ -64,10 +65,12 @@ class _Strided(AlongAxis):
 
     def check_fits(self, size: Size, whole: TensorType) -> None:
         extent = whole.shape[self.axis]
-        if isinstance(size, int) and size > 0 and isinstance(extent, int):
-            for end in (self.start, self.start + (size - 1) * self.step):
-                if isinstance(end, int) and not 0 <= end < extent:
-                    raise Error(f"index {end} is outside axis {self.axis}, of size {extent}")
+        for end in (self.start, self.start + (size - 1) * self.step):
+            if not (isinstance(size, int) and isinstance(extent, int) and isinstance(end, int)):
+                assume_at_most(0, end, given=size)
+                assume_at_most(end + 1, extent, given=size)
+            elif size > 0 and not 0 <= end < extent:
+                raise Error(f"index {end} is outside axis {self.axis}, of size {extent}")
 
     def key(self, size: int) -> tuple[builtins.slice, ...]:
         start = int(self.start) if size else 0

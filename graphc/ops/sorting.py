@@ -9,6 +9,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Size
 from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType, as_axis, as_size
@@ -38,6 +39,7 @@ class _TopK(Op):
             raise Error(f"k is {k}, and the axis has {extent} elements")
         if isinstance(extent, int) and extent >= 2**31 - 1:
             raise Error(f"an axis of {extent} is too long to sort")
+        assume_at_most(k, extent)
         return TensorType((*x.shape[:-1], k), x.dtype)
 
     def batch(self, length: Size) -> Op:

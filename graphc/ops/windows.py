@@ -11,6 +11,7 @@ import numpy as np
 
 from graphc.errors import Error
 from graphc.ir import dtypes
+from graphc.ir.assumptions import assume_at_most
 from graphc.ir.dims import Size
 from graphc.ir.index import Guard, within
 from graphc.ir.op import Kind, Op
@@ -152,6 +153,7 @@ def window_counts(
         span = (count - 1) * as_count(dilation, "a dilation") + 1
         if isinstance(size, int) and size < span:
             raise Error(f"a window that spans {span} does not fit a padded size of {size}")
+        assume_at_most(span, size)
         counts.append((size - span) // as_count(stride, "a stride") + 1)
     return tuple(counts)
 

@@ -20,7 +20,8 @@ from graphc.passes.simplify import simplify
 from graphc.patterns.recognize import recognized
 
 BATCH = "batch"  # the size that parallel="data" splits
-LOOP_STEPS = "steps of the loop"  # a name that no size of a model can have
+STEPS = "steps"  # users' name for `program.loop`'s steps, unless the graph has such a size
+LOOP_STEPS = "steps of the loop"  # a plan's name for them, which no size of a model can have
 
 
 @dataclass(frozen=True)

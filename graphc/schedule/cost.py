@@ -26,6 +26,11 @@ class Target:
     memory_limit: int | None
     tuned: Mapping[str, str] | None = None  # each fusion's config that autotuning chose
 
+    @staticmethod
+    def of_card(name: str, card: Card) -> Target:
+        """Return a target for a GPU that need not be here, with no limit to its memory."""
+        return Target(name, card, Speed.of_gpu(card), name, None)
+
 
 def fusion_seconds(fusion: Fusion, speed: Speed) -> float:
     """Predict a fusion's time, without its launch."""

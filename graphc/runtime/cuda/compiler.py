@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple
 
@@ -54,10 +54,7 @@ def compile_ahead(function: GlobalFunction, arch: str) -> None:
 def compile_modules(functions: Sequence[GlobalFunction], arch: str) -> list[Module]:
     """Return modules that hold all these functions."""
     compiler = nvcc.choose(arch, machine.driver_release())
-    if any(function.tensor_maps for function in functions) and (
-        slow := nvcc.slowness(compiler, arch)
-    ):
-        warnings.warn(str(slow), stacklevel=1)
+    warn_if_slow(functions, compiler, arch)
     names = {function: _key_of(function, compiler, arch) for function in functions}
     started = {name: job for name in names.values() if (job := _started.pop(name, None))}
     locations = dict(_cached([name for name in names.values() if name not in started]))
@@ -69,6 +66,17 @@ def compile_modules(functions: Sequence[GlobalFunction], arch: str) -> list[Modu
     for function, name in names.items():
         modules[locations[name].cubin].append((function, locations[name].symbol))
     return [Module(*each) for each in modules.items()]
+
+
+def warn_if_slow(functions: Sequence[GlobalFunction], compiler: nvcc.Nvcc, arch: str) -> None:
+    if any(each.tensor_maps for each in functions) and (slow := nvcc.slowness(compiler, arch)):
+        warnings.warn(str(slow), stacklevel=1)
+
+
+def modules_of(functions: Collection[GlobalFunction]) -> list[list[GlobalFunction]]:
+    """Group functions for nvcc. A user's macro must not reach a kernel that others will share."""
+    groups = ([x for x in functions if x.has_user_code == each] for each in (True, False))
+    return [module for group in groups for module in _balanced(group)]
 
 
 def flags_for(functions: Sequence[GlobalFunction]) -> list[str]:
@@ -103,9 +111,7 @@ def _compiled(
 ) -> dict[str, _Location]:
     """Compile these kernels. So many `others` have been started already."""
     names = {function: name for name, function in functions.items()}
-    # Apart, so that a user's macro cannot reach a kernel that other programs will share.
-    groups = ([x for x in names if x.has_user_code == each] for each in (True, False))
-    modules = [{x: names[x] for x in module} for group in groups for module in _balanced(group)]
+    modules = [{x: names[x] for x in module} for module in modules_of(names)]
     locations: dict[str, _Location] = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for future in as_completed([pool.submit(_built, x, compiler, arch) for x in modules]):

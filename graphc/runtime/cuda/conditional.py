@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from graphc.artifact import GlobalFunction, Replay, Span
 from graphc.codegen import templates
@@ -14,23 +14,27 @@ from graphc.runtime.cuda.driver import checked
 from graphc.runtime.stopping import POLLED_EVERY
 
 CONTROL, COPY = "control_loop", "copy_carry"
-_FIRST_RELEASE = machine.Release(12, 4)
+FIRST_RELEASE = machine.Release(12, 4)
+_T = TypeVar("_T")
+
+
+def check_driver() -> None:
+    if (release := machine.driver_release()) < FIRST_RELEASE:
+        raise Error(f"while_loop needs a driver for CUDA {FIRST_RELEASE} or later, not {release}")
 
 
 def control_functions() -> list[GlobalFunction]:
     """Return the two kernels that every such loop needs beside its body."""
-    if (release := machine.driver_release()) < _FIRST_RELEASE:
-        raise Error(f"while_loop needs a driver for CUDA {_FIRST_RELEASE} or later, not {release}")
     return [_function(CONTROL, "control.cu", 1, 1, 9), _function(COPY, "copy.cu", 256, 256, 3)]
 
 
-def control_arguments(loop: Replay, handle: Any, is_first: bool, stop: int) -> list[Span | int]:
+def control_arguments(loop: Replay, handle: _T, is_first: bool, stop: _T) -> list[Span | int | _T]:
     """Return the arguments of templates/loops/control.cu. `stop` is the stop word's address."""
     assert loop.control is not None
     goes_on, is_reverse, is_endless = loop.control
     counting = loop.window, loop.parts[0].times, -1 if is_reverse else 1, int(is_first)
-    limits = loop.count.size if loop.count else 0, goes_on or 0, stop * is_endless, POLLED_EVERY
-    return [int(handle), *counting, *limits]
+    limits = loop.count.size if loop.count else 0, goes_on or 0
+    return [handle, *counting, *limits, stop if is_endless else 0, POLLED_EVERY]
 
 
 def new_handle(stream: Any) -> Any:

@@ -18,7 +18,7 @@ from graphc.errors import Error, byte_count
 from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.compiler import compile_ahead, compile_modules
-from graphc.runtime.cuda.conditional import control_functions
+from graphc.runtime.cuda.conditional import check_driver, control_functions
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
 from graphc.runtime.cuda.graph import CudaGraph
@@ -210,6 +210,8 @@ class CudaContext(Context):
     def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
         steps = [step for submission in submissions for step in submission.values()]
         specs, loops = schedule.functions_of(steps), list(controlled_loops(steps))
+        if loops:
+            check_driver()
         modules = compile_modules(specs + (control_functions() if loops else []), self.card.arch)
         stop = stop_word(self).address if any(loop.is_endless for loop in loops) else 0
         if self.free_bytes() < _ROOM_FOR_KERNELS:

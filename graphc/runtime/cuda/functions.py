@@ -13,10 +13,14 @@ from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.compiler import Module
 from graphc.runtime.cuda.driver import checked
 
-_BOX_ROWS, _ROW_BYTES = 64, 128  # see templates/include/hopper.cuh
+BOX_ROWS, ROW_BYTES = 64, 128  # see templates/include/hopper.cuh
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _FIRST_ARGUMENT = 0x210  # in sm_90's constant bank, where a tensor map's alignment is counted
-_DATA_TYPES = {"float16": "FLOAT16", "bfloat16": "BFLOAT16", "float32": "TFLOAT32"}
+DATA_TYPES = {
+    "float16": "CU_TENSOR_MAP_DATA_TYPE_FLOAT16",
+    "bfloat16": "CU_TENSOR_MAP_DATA_TYPE_BFLOAT16",
+    "float32": "CU_TENSOR_MAP_DATA_TYPE_TFLOAT32",
+}
 
 
 class LoadedFunction:
@@ -84,16 +88,15 @@ class TensorMapArgument:
         bindings = driver.load().bindings
         size = as_dtype(described.dtype).itemsize
         u32, u64 = bindings.cuuint32_t, bindings.cuuint64_t
-        name = f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[described.dtype]}"
         self.read, self._offset = described.read, described.offset * size
-        self._type = getattr(bindings.CUtensorMapDataType, name)
+        self._type = getattr(bindings.CUtensorMapDataType, DATA_TYPES[described.dtype])
         self._rank = len(described.extents)
         if box := described.im2col:
             self._encode, steps = bindings.cuTensorMapEncodeIm2col, (1, *box.strides, 1)
-            shape = [list(box.lower), list(box.upper), _ROW_BYTES // size, _BOX_ROWS]
+            shape = [list(box.lower), list(box.upper), ROW_BYTES // size, BOX_ROWS]
         else:
             self._encode, steps = bindings.cuTensorMapEncodeTiled, (1,) * self._rank
-            shape = [[u32(_ROW_BYTES // size), u32(_BOX_ROWS), *[u32(1)] * (self._rank - 2)]]
+            shape = [[u32(ROW_BYTES // size), u32(BOX_ROWS), *[u32(1)] * (self._rank - 2)]]
         self._layout = (
             list(map(u64, described.extents)),
             [u64(stride * size) for stride in described.strides],

@@ -186,7 +186,7 @@ class CudaGraph:
             self._kernel(COPY, (to, source, to.nbytes), stream) for to, source in step.copies
         ]
         handle, previous = new_handle(stream), None
-        first, later = (control_arguments(step, handle, x, self._stop) for x in (True, False))
+        first, later = (control_arguments(step, int(handle), x, self._stop) for x in (True, False))
         kernels.append(self._kernel(CONTROL, first, stream))
         with capturing_while(stream, handle) as body:
             for inner in step.first_iteration:

@@ -62,15 +62,19 @@ class Nvcc:
 
     def cubin(self, source: str, arch: str) -> bytes:
         """Compile a small source that includes nothing."""
+        return self.output(source, "-cubin", f"-arch={arch}")
+
+    def output(self, source: str, *flags: str) -> bytes:
+        """Return the file that these flags make of a source, from the cache if it is there."""
 
         def build() -> bytes:
             with tempfile.TemporaryDirectory() as directory:
                 (file := Path(directory, "kernel.cu")).write_text(source)
-                toolchain.run(self.path, "-cubin", f"-arch={arch}", file, "-o", f"{file}bin")
+                toolchain.run(self.path, *flags, file, "-o", f"{file}bin")
                 return Path(f"{file}bin").read_bytes()
 
         host = toolchain.version(toolchain.host_compiler())
-        return cache.remember([source, arch, self.path, self.version, host], build)
+        return cache.remember([source, *flags, self.path, self.version, host], build)
 
     def __str__(self) -> str:
         return f"nvcc {self.release} at {self.path}"

@@ -1,0 +1,1 @@
+"""Exporting an artifact as a C library that needs nothing but the driver."""
