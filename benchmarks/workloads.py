@@ -117,4 +117,16 @@ WORKLOADS = {
         [],
     ),
     "call_overhead": Workload("overhead.call_overhead", [(1024,)], []),
+    "deployed": Workload(
+        "deployed.deployed",
+        [
+            ("tiny", 500),
+            ("mnist", 500),
+            ("resnet50", 20),
+            ("minilm", 20),
+            ("lstm", 20),
+            ("llama", 2),
+        ],
+        [],
+    ),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from graphc.cli import models
 from graphc.cli.command import CommandResult, command, option, repeatable
 from graphc.errors import Error
 from graphc.frontends.model_file import is_onnx
+from graphc.model.checkpoint import ENCODING
+from graphc.training.data.encoding import Encoding
 
 
 @command(
@@ -51,6 +54,12 @@ def export(
         models.restore(graph, weights, partial, cast, ema, None)
     elif not training:
         models.warn_if_untrained(model, graph)
+    if (encoding := Encoding.of(graph)).means or encoding.categories:
+        warnings.warn(
+            "these weights were trained on data that was standardized or had categories. The export"
+            f" takes numbers that are encoded likewise: see {ENCODING!r} in the weights' metadata",
+            stacklevel=1,
+        )
     sizes = {} if is_onnx(model) else models.pairs_in(size, "--size")
     bounded = {key for key, bound in (options["dynamic"] or {}).items() if bound is not None}
     for key in sorted({*program.size_names} - sizes.keys() - bounded):

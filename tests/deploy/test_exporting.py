@@ -60,6 +60,7 @@ def test_the_command_exports_a_model_file(driver, tmp_path, capsys):
     assert main([*command, "--weights", _WEIGHTS]) == 2
     assert "--dynamic batch=N bounds it" in capsys.readouterr().err
     assert main([*command, "--weights", _WEIGHTS, "--dynamic", "batch=8", "--name", "f"]) == 0
+    assert "standardized or had categories" in capsys.readouterr().err
     (g := graphc.load(_FLOWERS)).restore(_WEIGHTS)
     program = graphc.compile(g.outputs, dynamic={"batch": 8}, on="emulator")
     feed = {name: normal(3, *g.inputs[name].shape[1:]) for name in program.input_names}
