@@ -10,7 +10,7 @@ from graphc.ops.printing import Reported
 
 
 @dataclass(frozen=True)
-class Stream(Reported):
+class Streamed(Reported):
     """An identity, of which `passes.streaming` makes an output."""
 
     name = "streamed"
@@ -25,4 +25,4 @@ def streamed(x: Value) -> Value:
     >>> [int(x) for x in graphc.compile(last, on="cpu").stream()]
     [2, 4, 8, 16]
     """
-    return x.graph.apply(Stream(), x)
+    return x.graph.apply(Streamed(), x)

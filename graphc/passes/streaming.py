@@ -17,7 +17,7 @@ from graphc.ops.core import Builder, Value
 from graphc.ops.passing import where
 from graphc.ops.scan import ENDLESS, Scan, ScanParts
 from graphc.ops.scatter_rows import ScatterRows
-from graphc.ops.streaming import Stream
+from graphc.ops.streaming import Streamed
 from graphc.passes.rewrite import Replacement, rewrite_nodes
 
 UNWRITTEN = 0xA5
@@ -26,7 +26,7 @@ UNWRITTEN = 0xA5
 def with_stream_log(computation: Computation) -> tuple[Computation, DType | None]:
     """Return the computation with those outputs, and the values' type, if it streams any."""
     dag, found, outputs = computation.dag, list[Value](), list[Value]()
-    streams = [node for node in computation.live_nodes() if isinstance(dag[node].op, Stream)]
+    streams = [node for node in computation.live_nodes() if isinstance(dag[node].op, Streamed)]
     if not streams:
         return computation, None
     _, type_, site, loops = dag[streams[-1]]
@@ -38,7 +38,7 @@ def with_stream_log(computation: Computation) -> tuple[Computation, DType | None
         raise site.error(f"its sizes must be numbers, and it is {type_}")
 
     def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Replacement:
-        if isinstance(op := dag[node].op, Stream):
+        if isinstance(op := dag[node].op, Streamed):
             found.extend([*operands, graph.ones((), dtypes.BOOL)][:2])
             return operands[0]
         if not (isinstance(op, Scan) and op.loop in loops):

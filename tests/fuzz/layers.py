@@ -1,6 +1,7 @@
 """The moves that add layers to a script."""
 
 from graphc.ir.dims import Dim
+from graphc.ir.dtypes import as_dtype
 from graphc.ops.quantization import Dequantize
 from tests.fuzz import moves
 from tests.fuzz.writer import Misfit
@@ -105,10 +106,10 @@ def dequantized(w):
     x, bits = w.floats(1), w.one_of(4, 8)
     if not isinstance(x.shape[-1], int) or not x.shape[-1] or x.dtype == "float64":
         raise Misfit
-    op = Dequantize((x.shape[-1], w.one_of(1, 5, 24)), bits, 32, x.dtype)
+    op = Dequantize((x.shape[-1], w.one_of(1, 5, 24)), bits, 32, as_dtype(x.dtype))
     codes, scales = op.packed_types
     words = w.leaf(codes.shape, "int32", range(-(2**31), 2**31))
-    options = f"{op.shape}, {bits}, 32, {x.dtype.name!r}"
+    options = f"{op.shape}, {bits}, 32, {x.dtype!r}"
     w.let(f"{x} @ dequantize({words}, {w.like(scales.shape, scales.dtype.name)} / 64, {options})")
 
 

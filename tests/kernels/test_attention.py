@@ -10,7 +10,7 @@ import graphc
 from graphc import nn
 from graphc.card import H100, Card
 from graphc.ir import dtypes
-from graphc.kernels.attention import lowering
+from graphc.kernels.attention import lowering, tiles
 from graphc.kernels.attention.config import AttentionConfig
 from graphc.kernels.gemm.ops import Engine
 from graphc.ops.attention import fused_attention
@@ -58,12 +58,15 @@ def dtype(request):
     """A type, whose attention takes the tiles of one engine."""
     (dtype, engine), choose = request.param, lowering.choose_tile
 
-    def tile(op, q, v, card):
-        chosen = choose(op, q, v, CARDS[engine])
+    def tile(op, q, v, card, is_batch_invariant):
+        chosen = choose(op, q, v, CARDS[engine], is_batch_invariant)
         assert chosen.engine is engine
         return chosen
 
-    with mock.patch.multiple(lowering, choose_tile=tile, _MOST_PADDING=np.inf):
+    with (
+        mock.patch.object(lowering, "choose_tile", tile),
+        mock.patch.object(tiles, "_MOST_PADDING", np.inf),
+    ):
         yield dtype
 
 

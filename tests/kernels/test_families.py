@@ -83,7 +83,7 @@ def test_reductions_fill_the_card_at_any_shape(shape, axis):
 def test_a_vector_times_a_matrix_has_a_block_for_each_sector_of_a_row(dtype, blocks):
     g = graphc.Graph()
     product = g.input("x", (1, 2048), dtype) @ g.input("w", (2048, 1000), dtype)
-    (kernel,) = graphc.compile(product, on="cpu").plan().kernels
+    (kernel,) = graphc.compile(product, precision="fma", on="cpu").plan().kernels
     assert kernel.code.blocks == blocks
 
 
