@@ -7,10 +7,11 @@ their positions, and dtypes are names.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ import numpy as np
 
 from graphc.errors import Error
 
-FORMAT = 6  # raise it with any change to the classes here, or to what they mean
+FORMAT = 7  # raise it with any change to the classes here, or to what they mean
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -27,6 +28,8 @@ STREAM_COUNT = 4
 ALIGNMENT = 256  # of the regions that a call allocates, and of the buffers within them
 POSITION_BYTES = 4  # of an iteration's number in a loop
 SIZE_PITCH = 16  # bytes from one dynamic size to the next, so that each is an aligned buffer
+ALL_GATHER, ALL_TO_ALL, RESPLIT = "all-gather", "all-to-all", "resplit"
+RANK = "rank"  # the key of the region of constants that holds a context's own number
 
 
 class ContextSpec(NamedTuple):
@@ -170,17 +173,69 @@ class Boundary(Step):
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Step):
-    """A copy of `reads[0]`, on another context, to `writes[0]`."""
+    """A copy of `reads[0]`, on any context, to `writes[0]`."""
 
     label: str
 
 
+class Message(NamedTuple):
+    """The bytes of a buffer that go to a rank, or come from it."""
+
+    peer: int
+    offset: int
+    nbytes: int
+
+
+class Route(NamedTuple):
+    """How one array travels in an exchange. Both ends' buffers are in the order of the ranks.
+
+    Rank s sends rank d so many `unit`s of bytes: in an all-gather all its `sources[s]`; in an
+    all-to-all `sources[s] * destinations[d]`; and in a resplit those of its range that are in d's.
+    """
+
+    kind: str
+    unit: int
+    sources: tuple[int, ...]
+    destinations: tuple[int, ...] = ()
+
+    def sends(self, rank: int) -> list[Message]:
+        if self.kind == ALL_GATHER:
+            nbytes = self.unit * self.sources[rank]
+            return [Message(peer, 0, nbytes) for peer in range(len(self.sources)) if nbytes]
+        return self._messages(rank, self.sources, self.destinations)
+
+    def receives(self, rank: int) -> list[Message]:
+        return self._messages(rank, self.destinations, self.sources)
+
+    def traffic(self, rank: int) -> tuple[int, int]:
+        """Return the bytes that a rank sends to the others, and that it receives from them."""
+        own, whole = self.sources[rank], sum(self.sources)
+        if self.kind == ALL_GATHER:
+            return self.unit * own * (len(self.sources) - 1), self.unit * (whole - own)
+        wanted = self.destinations[rank]
+        if self.kind == ALL_TO_ALL:
+            sent = own * (sum(self.destinations) - wanted)
+            return self.unit * sent, self.unit * wanted * (whole - own)
+        kept = sum(each.nbytes for each in self.sends(rank) if each.peer == rank)
+        return self.unit * own - kept, self.unit * wanted - kept
+
+    def _messages(self, rank: int, own: Sequence[int], others: Sequence[int]) -> list[Message]:
+        if self.kind == RESPLIT:
+            start = sum(own[:rank])
+            ends = [min(max(x - start, 0), own[rank]) for x in itertools.accumulate(others)]
+        else:
+            scale = 1 if self.kind == ALL_GATHER else own[rank]
+            ends = [scale * x for x in itertools.accumulate(others)]
+        pairs = enumerate(itertools.pairwise([0, *(self.unit * x for x in ends)]))
+        return [Message(peer, start, end - start) for peer, (start, end) in pairs if end > start]
+
+
 @dataclass(frozen=True, eq=False)
 class Exchange(Step):
-    """A send of each of `reads` to another rank, at once with a receive of each of `writes`."""
+    """A collective, which every rank comes to. Each of `reads` travels to one of `writes`."""
 
-    destinations: tuple[int, ...]
-    sources: tuple[int, ...]
+    routes: tuple[Route, ...]
+    labels: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,7 +332,13 @@ class Schedule(ABC):
 
     @property
     def transfers(self) -> list[Transfer]:
-        return [step for step in self.steps if isinstance(step, Transfer)]
+        """The copies from one context to another."""
+        copies = (step for step in self.steps if isinstance(step, Transfer))
+        return [step for step in copies if self.source_of(step) != step.queue.context]
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [step for step in self.steps if isinstance(step, Exchange)]
 
     def source_of(self, transfer: Transfer) -> int:
         """Return the context that a transfer copies from."""
@@ -369,7 +430,7 @@ class Artifact(Schedule):
 
 _MEMORY = Region, Span, Binding, OutputType, SizeTable
 _LOOPS = Unrolled, StepCount, LoopControl
-_RECORDS = *_MEMORY, *_LOOPS, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue
+_RECORDS = *_MEMORY, *_LOOPS, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Route
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
 

@@ -29,14 +29,15 @@ from graphc.passes.lift import lift_params
 from graphc.passes.mixed import mix_precision
 from graphc.passes.results import separate_results
 from graphc.passes.rounding import round_intermediates
-from graphc.passes.shard import Optimized, shard
 from graphc.passes.simplify import simplify
 from graphc.passes.specialize import Setting, drop_hints, specialize
-from graphc.passes.storage import choose_storage
-from graphc.schedule.cost import Target
+from graphc.schedule.cost import Target, bandwidth
 from graphc.schedule.plan import Plan
 from graphc.schedule.planner import DoesNotFit, schedule
+from graphc.schedule.spmd_plan import SpmdPlan
 from graphc.schedule.tasks import is_one_launch
+from graphc.spmd.partition import Optimized, shard
+from graphc.spmd.storage import choose_storage
 
 
 @contextmanager
@@ -53,14 +54,36 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def make_plan(computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-    optimized = optimize(computation, setting, len(targets))
-    computation = optimized.computation
+    """Return the plan for all the targets; or if the setting names a rank, that rank's part."""
     options = LoweringOptions(
-        Card.common([target.card for target in targets]),
+        Card.common(list({target.card for target in targets})),
         setting.precision,
         is_batch_invariant=setting.is_batch_invariant,
         is_for_cpu=all(target.speed.card is None for target in targets),
     )
+    optimized = optimize(computation, setting, len(targets), setting.rank or 0)
+    if optimized.sharded is None:
+        return _planned(optimized, setting, options, targets)
+
+    def of_rank(rank: int, first_number: int, own: Optimized | None = None) -> Plan:
+        own = own or optimize(computation, setting, len(targets), rank)
+        link = min(bandwidth(each, targets[rank]) for n, each in enumerate(targets) if n != rank)
+        return _planned(own, setting, options, [replace(targets[rank], link=link)], first_number)
+
+    plan = of_rank(setting.rank or 0, 0, optimized)
+    if setting.rank is not None:
+        return plan
+    return SpmdPlan(plan, targets, optimized.sharded.splits, _without_collection()(of_rank))
+
+
+def _planned(
+    optimized: Optimized,
+    setting: Setting,
+    options: LoweringOptions,
+    targets: Sequence[Target],
+    first_number: int = 0,
+) -> Plan:
+    computation = optimized.computation
     if computation.has(Scan):
         computation = lower_scans(computation, targets[0], options)
     if len(targets) == 1 and not (setting.is_sharded or setting.runs_once):
@@ -69,7 +92,7 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
             plan = _with_transform(optimized, computation, options, targets[0])
             if not plan.transform or plan.peak_bytes <= (targets[0].memory_limit or math.inf) / 2:
                 return plan
-    return _scheduled(optimized, lower(computation, options), targets)
+    return _scheduled(optimized, lower(computation, options), targets, first_number)
 
 
 def _with_transform(
@@ -98,8 +121,8 @@ def _scheduled(
     return schedule(optimized, fused, targets, first_number)
 
 
-def optimize(computation: Computation, setting: Setting, contexts: int) -> Optimized:
-    """Run the passes that know nothing of the hardware."""
+def optimize(computation: Computation, setting: Setting, contexts: int, rank: int = 0) -> Optimized:
+    """Run the passes that know nothing of the hardware. A sharded result is that of `rank`."""
     computation, shapes = specialize(computation, setting), None
     if setting.bounds:
         is_whole = not (setting.is_sharded or setting.repetition)
@@ -114,8 +137,10 @@ def optimize(computation: Computation, setting: Setting, contexts: int) -> Optim
     if setting.repetition:
         computation = hoist_indices(repeat(computation, setting.repetition, flags))
     if setting.is_sharded:
-        storage = choose_storage(computation, contexts, setting.given, setting.axes)
-        sharded = shard(computation, contexts, storage, flags, setting.delivered)
+        storage = choose_storage(
+            computation, contexts, setting.given, setting.axes, setting.fully_sharded
+        )
+        sharded = shard(computation, contexts, rank, storage, setting.delivered)
         computation = sharded.computation
     computation = drop_hints(computation)
     if computation.has(Scan):

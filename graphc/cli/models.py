@@ -13,6 +13,7 @@ from graphc.errors import Error
 from graphc.frontends.document import parse_document
 from graphc.frontends.model_file import is_onnx
 from graphc.model import checkpoint
+from graphc.model.compiling import PARALLELISMS
 from graphc.ops.linalg import PRECISIONS
 from graphc.optim import Adam
 from graphc.runtime.context import Context
@@ -28,7 +29,7 @@ MODEL = (
 )
 PLACEMENT = (
     option("--on", "SPEC", "such as cpu, cuda:0, cuda:all or left=cuda:0,right=cpu"),
-    option("--parallel", help="share each batch among contexts or processes", choices=["data"]),
+    option("--parallel", help="share each batch among contexts or processes", choices=PARALLELISMS),
 )
 WEIGHTS = (
     repeatable("--weights", "W", "a safetensors file, or its shards' index or folder; may repeat"),

@@ -20,7 +20,8 @@ class Split:
     @staticmethod
     def evenly(axis: int, extent: int, count: int) -> Split:
         """Split `extent` into `count` shards, as `np.array_split` does."""
-        return Split(axis, tuple(extent // count + (i < extent % count) for i in range(count)))
+        size, longer = divmod(extent, count)
+        return Split(axis, (size + 1,) * longer + (size,) * (count - longer))
 
     @property
     def ranges(self) -> list[range]:

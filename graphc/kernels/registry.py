@@ -9,6 +9,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.kernels.attention.family import AttentionFamily, SplitKvFamily
+from graphc.kernels.collective import CollectiveFamily
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.conv.family import ConvFamily
 from graphc.kernels.custom.family import CustomFamily
@@ -36,6 +37,7 @@ FAMILIES: list[Family] = [
     SkinnyFamily(),
     ReduceFamily(),
     CustomFamily(),
+    CollectiveFamily(),
     PointwiseFamily(),
 ]
 _by_class = {kind: family for family in FAMILIES for kind in family.ops}

@@ -238,13 +238,13 @@ class LoadedPlan:
 
 
 class LoadedRankPlan(LoadedPlan):
-    """This rank's steps of a plan for all the ranks, loaded."""
+    """This rank's part of an SPMD plan, loaded."""
 
     def __init__(
         self, plan: Schedule, context: Context, store: Store, replan: Callable[[], Plan], link: Link
     ) -> None:
         own = rank_plan(plan, link.rank)
-        super().__init__(own, [context], store, lambda: rank_plan(replan(), link.rank), link)
+        super().__init__(own, [context], store, replan, link)
         self._splits = {name: _split_of(binding) for name, binding in plan.states.items()}
 
     def _prepare(self) -> None:

@@ -19,6 +19,9 @@ from graphc.ops.linalg import checked_precision
 from graphc.ops.promotion import as_value
 from graphc.passes.specialize import Setting
 
+PARALLELISMS = "data", "fully_sharded"
+_LARGE_BYTES = 64 << 10  # from which a param that is not trained is fully sharded too
+
 
 @typed
 def compile(
@@ -38,6 +41,7 @@ def compile(
     `outputs` is a value, or a tuple, list or dict of them. Outputs and updates all read the old
     params. `training` switches on dropout, and defaults to whether there are updates.
     With several contexts, `parallel="data"` gives each a share of the size named `batch`.
+    `parallel="fully_sharded"` also splits the params, their gradients and the optimizer's state.
     With several ranks, each passes its own rows, and all must compile and call alike.
     `precision` applies to the matrix products that have none of their own.
     `dynamic={"time": 512}` makes one plan for every `time` up to 512. Sizes that are only named,
@@ -52,8 +56,8 @@ def compile(
     (3.0, 33.0)
     """
     site = Site("compile", user_line())
-    if parallel not in (None, "data"):
-        raise site.error(unknown("kind of parallelism", parallel, ["data"]))
+    if parallel not in (None, *PARALLELISMS):
+        raise site.error(unknown("kind of parallelism", parallel, PARALLELISMS))
     if not isinstance(updates := {} if updates is None else updates, Mapping):
         raise site.error("updates must map params to their new values")
     if strays := [leaf for leaf in trees.leaves(outputs) if not isinstance(leaf, Value)]:
@@ -74,6 +78,10 @@ def compile(
     graph.cautions.give(graph.dag, results, [graph.states[x].node for x in checked], training)
     setting = Setting({}, training, precision, splits_batch=bool(parallel))
     setting = replace(setting, is_batch_invariant=bool(batch_invariant))
+    if parallel == "fully_sharded":
+        params = ((name, graph.variables[name]) for name in graph.store.param_names)
+        split = (name for name, x in params if x.trainable or x.type.nbytes >= _LARGE_BYTES)
+        setting = replace(setting, fully_sharded=frozenset(split))
     return Program(graph, outputs, checked, on, setting, bool(debug), dynamic)
 
 

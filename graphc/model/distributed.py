@@ -1,6 +1,6 @@
 """An SPMD program, which spans the ranks of a job.
 
-Every rank makes the same plan, in which each of them is one context, and runs its own steps of it.
+Each rank plans for itself alone, as one of so many contexts, whatever their number.
 So the results have the bits that one process would get from as many contexts, if those had
 the multiprocessors that the link leaves.
 """
@@ -35,10 +35,10 @@ from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.ranks import links
 from graphc.runtime.ranks.group import ProcessGroup
-from graphc.runtime.targets import target_of
-from graphc.schedule import ranks
+from graphc.runtime.targets import targets_of
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
+from graphc.schedule.spmd_plan import SpmdPlan
 
 _UNKNOWN = -1  # the checksum of inputs that are not on the host
 _numbers = itertools.count(1)
@@ -91,7 +91,8 @@ class DistributedRunner(Runner):
             graph.store.replicas = self._replicas
             # Unused params too. What will be split need never be whole on the other ranks.
             names = graph.store.param_names
-            self._replicas.adopt(x for x in names if graph.stored_axes.get(x) is None)
+            whole = (x for x in names if graph.stored_axes.get(x) is None)
+            self._replicas.adopt(x for x in whole if x not in setting.fully_sharded)
 
     @property
     def targets(self) -> list[Target]:
@@ -152,21 +153,24 @@ class DistributedRunner(Runner):
     def _load_for_rank(self, setting: Setting) -> LoadedPlan:
         self._note_sizes({x: size for x, size in setting.sizes.items() if x != BATCH})
         make = functools.partial(make_plan, self._signature.computation)
+        setting = replace(setting, rank=self._group.rank)
         plan = self._schedule(setting, self._targets, make)
         replan = functools.partial(make, setting, self._targets)
         loaded = LoadedRankPlan(plan, self.contexts[0], self._store, replan, self._link)
-        (digests,) = self._group.meet("plans a call", zlib.crc32(b"%a" % ranks.messages(plan)))
+        routes = [step.routes for step in plan.exchanges]
+        (digests,) = self._group.meet("plans a call", zlib.crc32(b"%a" % routes))
         if len(set(digests)) > 1:
             raise Error("the ranks made different plans: do all have one version of graphc?")
         return loaded
 
     def _autotune(self, plan: Plan) -> None:
-        super()._autotune(ranks.rank_plan(plan, self._group.rank))
+        assert isinstance(plan, SpmdPlan)
+        super()._autotune(plan.of_rank(self._group.rank))
         self._targets = self._shared_targets()
 
     def _shared_targets(self) -> list[Target]:
         """Return every rank's target. Its autotuning results come too: their files are local."""
-        own = target_of(self.contexts[0], self._link.reserved_multiprocessors)
+        (own,) = targets_of(self.contexts, self._link.reserved_multiprocessors)
         name = f"rank {self._group.rank} ({own.name})"
         return self._group.share("describes its context", replace(own, name=name))
 
@@ -188,6 +192,7 @@ def _listing(
     lines = list(itertools.zip_longest(str(computation).splitlines(), sites, fillvalue="compile"))
     options = f"training={setting.training}, precision={setting.precision}"
     options += ", batch_invariant=True" * setting.is_batch_invariant
+    options += ", fully sharded" * bool(setting.fully_sharded)
     options += f", dynamic {dynamic}" if dynamic else ""
     params = (f"param {x}: {graph.variables[x].type}" for x in sorted(graph.store.param_names))
     layouts = f"sharded: {sorted(graph.stored_axes.items())}"

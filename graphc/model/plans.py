@@ -42,7 +42,10 @@ class PlanCache(LruCache[Plan]):
     """One program's plans, in memory."""
 
     def plan(self, computation: Computation, setting: Setting, targets: Sequence[Target]) -> Plan:
-        hardware = ((replace(x, tuned=None), *(x.tuned or {}).items()) for x in targets)
+        hardware = (
+            (x.name, x.speed, x.card, x.memory_limit, x.link, *(x.tuned or {}).items())
+            for x in targets
+        )
         key = *hardware, key_of(setting)
         return self.lookup(key, lambda: make_plan(computation, setting, targets))
 

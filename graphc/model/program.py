@@ -241,7 +241,7 @@ class Program(Closing, Public):
             f"on {', '.join(map(str, self.contexts))}",
             "training" if setting.training else "inference",
             f"precision {setting.precision}",
-            *["data parallel"] * setting.splits_batch,
+            *["fully sharded" if setting.fully_sharded else "data parallel"] * setting.splits_batch,
             *[f"dynamic {self._dynamic}"] * bool(self._dynamic),
             *["batch-invariant"] * setting.is_batch_invariant,
             *["debug"] * debug,
@@ -285,7 +285,7 @@ def _runner_for(
     if len(contexts) > 1:
         setting = for_several_contexts(setting, graph, signature, pins)
     else:
-        setting = replace(setting, splits_batch=False)
+        setting = replace(setting, splits_batch=False, fully_sharded=frozenset())
     return (DebugRunner if debug else Runner)(
         signature, setting, contexts, graph.store, dynamic
     ), pins

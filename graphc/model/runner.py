@@ -28,7 +28,7 @@ from graphc.runtime.array import Array
 from graphc.runtime.context import Context
 from graphc.runtime.progress import shown_as
 from graphc.runtime.stacking import stacked
-from graphc.runtime.targets import target_of
+from graphc.runtime.targets import targets_of
 from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
@@ -78,7 +78,7 @@ class Runner:
 
     @property
     def targets(self) -> list[Target]:
-        return list(map(target_of, self.contexts))
+        return targets_of(self.contexts)
 
     def run_again(self, given: Mapping[str, Any]) -> list[Array] | None:
         """Enqueue a call whose inputs are just like the last one's, and so need no other checks."""
@@ -267,7 +267,7 @@ class Runner:
             return self._plans.plan(self._signature.computation, setting, targets)
 
     def _targets_of(self, setting: Setting) -> list[Target]:
-        return [target_of(self.contexts[0])] if setting.repetition else self.targets
+        return targets_of(self.contexts[:1]) if setting.repetition else self.targets
 
     def _exact_setting(self, inputs: Inputs, repetition: Repetition | None) -> Setting:
         self._check_open()

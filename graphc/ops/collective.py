@@ -1,7 +1,7 @@
-"""Values on several contexts: hints for the sharding pass, and the collectives that it inserts.
+"""Values on several contexts: hints for SPMD partitioning, and collectives between pins.
 
-A collective takes one value for each context, pinned there. It is ordinary slicing, joining and
-adding: the scheduler makes a transfer wherever a node reads one that is pinned elsewhere.
+Such a collective takes one value for each context, pinned there. It is ordinary slicing, joining
+and adding: the scheduler makes a transfer wherever a node reads one that is pinned elsewhere.
 """
 
 from __future__ import annotations
@@ -147,17 +147,3 @@ def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
     flat = [reshape(part, count) for _, part in beside(parts)]
     totals = all_gather(reduce_scatter(flat, Split(0, tuple(sizes)), combine), 0)
     return [reshape(total, shape) for _, total in beside(totals)]
-
-
-def resplit(parts: Sequence[Value], old: Split, new: Split) -> list[Value]:
-    """Move from one split to another, as an all-to-all. Each element travels at most once."""
-
-    def ranges(number: int) -> list[range]:
-        if old.axis != new.axis:
-            return new.ranges
-        own = old.ranges[number]
-        local = range(len(own))
-        return [local[max(x.start - own.start, 0) : max(x.stop - own.start, 0)] for x in new.ranges]
-
-    received = _cut(parts, new.axis, ranges)
-    return [materialize(concat(received[number], old.axis)) for number, _ in beside(parts)]

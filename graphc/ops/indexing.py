@@ -121,8 +121,8 @@ class Take(Op):
             return Partition((split, REPLICATED), PARTIAL, is_shifted=True)
         return Partition((split, REPLICATED), result)
 
-    def shifted(self, start: int, x: Value, indices: Value) -> Value:
-        is_own, own = _among(indices - start, x.shape[self.axis], 0)
+    def shifted(self, start: Value, x: Value, indices: Value) -> Value:
+        is_own, own = _among(indices - start.astype(indices.dtype), x.shape[self.axis], 0)
         is_own = reshape(is_own, (*is_own.shape, *[1] * (x.ndim - self.axis - 1)))
         nothing = x.graph.full((), -0.0, x.dtype)  # adding it changes not even a zero
         return where(is_own, take_checked(x, own, self.axis), nothing)
@@ -186,11 +186,11 @@ class Scatter(Op):
         operands = PARTIAL, split.along(0), split.along(self.axis)
         return Partition(operands, PARTIAL) if self.adds and updates.count > x.count else None
 
-    def shifted(self, start: int, x: Value, indices: Value, updates: Value) -> Value:
+    def shifted(self, start: Value, x: Value, indices: Value, updates: Value) -> Value:
         """Scatter into a piece of x, with a spare row for the other contexts' updates."""
         extent = x.shape[self.axis]
         longer = pad(x, with_axis([(0, 0)] * x.ndim, self.axis, (0, 1)))
-        _, own = _among(indices - start, extent, extent)
+        _, own = _among(indices - start.astype(indices.dtype), extent, extent)
         return narrow(x.graph.apply(self, longer, own, updates), self.axis, 0, extent)
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:

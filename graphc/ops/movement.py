@@ -67,13 +67,14 @@ class Reshape(Op):
     def shard(self, slot: int, split: Split, x: TensorType) -> Partition | None:
         """A reshape works on pieces if some axis of the result is cut at the same elements."""
         shape, inner = self.infer(x).extents, math.prod(x.extents[split.axis + 1 :])
-        outer = math.prod(x.extents[: split.axis])
+        outer, distinct = math.prod(x.extents[: split.axis]), set(split.sizes)
         for axis, extent in enumerate(shape):
             stride = math.prod(shape[axis + 1 :])
-            is_aligned = stride and all(size * inner % stride == 0 for size in split.sizes)
+            is_aligned = stride and all(size * inner % stride == 0 for size in distinct)
             is_new = extent == 1 and x.shape[split.axis] != 1
             if math.prod(shape[:axis]) == outer and is_aligned and not is_new:
-                sizes = tuple(size * inner // stride for size in split.sizes)
+                scaled = {size: size * inner // stride for size in distinct}
+                sizes = tuple(map(scaled.__getitem__, split.sizes))
                 return Partition((split,), Split(axis, sizes)) if sum(sizes) == extent else None
         return None
 

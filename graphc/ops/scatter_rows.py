@@ -164,8 +164,8 @@ class GatherRows(Take):
             return Partition((split, REPLICATED), REPLICATED, is_shifted=True, is_local=True)
         return super().shard(slot, split, x, ids)
 
-    def shifted(self, start: int, x: Value, ids: Value) -> Value:
-        return x.graph.apply(self, x, ids - start)
+    def shifted(self, start: Value, x: Value, ids: Value) -> Value:
+        return x.graph.apply(self, x, ids - start.astype(ids.dtype))
 
     def index(self, at: Element, given: Scalar) -> Scalar:
         bounds = (Literal(dtypes.INT64, n) for n in (0, at.operands[0].extents[self.axis]))
@@ -204,8 +204,8 @@ class ScatterRows(Op):
         is_across = slot in (0, 3) and split.axis != self.axis
         return Partition((split, REPLICATED, REPLICATED, split), split) if is_across else None
 
-    def shifted(self, start: int, x: Value, ids: Value, live: Value, rows: Value) -> Value:
-        return x.graph.apply(self, x, ids - start, live, rows)
+    def shifted(self, start: Value, x: Value, ids: Value, live: Value, rows: Value) -> Value:
+        return x.graph.apply(self, x, ids - start.astype(ids.dtype), live, rows)
 
 
 class Search(Op):

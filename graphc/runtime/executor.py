@@ -62,7 +62,7 @@ class Executable:
         launchers = load(submissions, schedule, contexts)
         if link is not None:
             exchanges = ((n, step) for n, step in steps.items() if isinstance(step, Exchange))
-            launchers |= {n: functools.partial(link.launch, step) for n, step in exchanges}
+            launchers |= {n: link.launcher(step) for n, step in exchanges}
         awaited.update(self._ends.values())
         endless = (x for x in schedule.steps if any(y.is_endless for y in controlled_loops([x])))
         self._with_endless_loops = {contexts[step.queue.context] for step in endless}

@@ -25,7 +25,7 @@ from graphc.runtime.ranks import job
 
 _SPEC = re.compile(r"(cpu|emulator|cuda)(?::(\d+|all|free))?(?:/(\d+))?(?:#(\d+))?")
 _EXAMPLES = ("cpu", "emulator", "cuda:0", "cuda:all", "cuda:free", "cpu/2", "cuda:0/2")
-_MOST_SHARES = 256
+_MOST_SHARES = 1024
 
 _Opener = Callable[[], Context]  # a context on a GPU takes memory there, so it is made when needed
 

@@ -11,6 +11,7 @@ from graphc.artifact import (
     Binding,
     Boundary,
     ContextSpec,
+    Exchange,
     Launch,
     OutputType,
     Queue,
@@ -22,10 +23,11 @@ from graphc.artifact import (
     Use,
 )
 from graphc.fusion.fuser import FusedGraph
+from graphc.fusion.fusion import Fusion
 from graphc.ir.sharding import REPLICATED, Sharding, Split
 from graphc.kernels.source import KernelCode, arguments_of, structure_of
+from graphc.ops.spmd import Collective
 from graphc.passes.guard import FLAG_OUTPUTS
-from graphc.passes.shard import Optimized, shard_key
 from graphc.schedule.cost import Target
 from graphc.schedule.launches import share_launches
 from graphc.schedule.memory import MemoryMap
@@ -33,7 +35,10 @@ from graphc.schedule.origins import Kernel, Origins
 from graphc.schedule.place import Placement
 from graphc.schedule.plan import Plan
 from graphc.schedule.streams import Slot, Timeline
-from graphc.schedule.tasks import Task, make_tasks, strategy_of
+from graphc.schedule.tasks import PlacedNode, Task, make_tasks, strategy_of
+from graphc.spmd.partition import Optimized
+
+_NOTHING = Span(0, 0, 0)  # for an empty shard
 
 
 def assemble(
@@ -54,23 +59,17 @@ def assemble(
     pins = (computation.dag[node].site.context for node in computation.outputs)
     pinned = zip(computation.outputs, pins, strict=True)
     outputs = [made_on.get(node, int(pin or 0)) for node, pin in pinned]
+    outputs = outputs[: len(sharded.outputs)] if sharded else outputs  # less the last token
     touched = {copy.context for task in tasks for copy in task.reads + task.writes}
-    used = range(len(targets)) if sharded else sorted(touched.union(outputs)) or [0]
+    used = sorted(touched.union(outputs)) or [0]
     timeline = Timeline(tasks, targets, used, overlaps)
     memory = MemoryMap(computation, timeline, placement.states, outputs)
     builder = _StepBuilder(fused, memory, targets, first_number)
     steps = tuple(map(builder.step, timeline.slots))
     inputs, states = (_bindings(memory.regions, use) for use in (Use.INPUT, Use.STATE))
-    updated = list(computation.updates)
     if sharded:
-        count = len(targets)
-        inputs = _joined(inputs, sharded.storage.inputs, count)
-        updated = [
-            name
-            for name in sharded.storage.states
-            if any(shard_key(name, n) in computation.updates for n in range(count))
-        ]
-        states = _joined(states, sharded.storage.states, count)
+        inputs = _with_splits(inputs, sharded.storage.inputs)
+        states = _with_splits(states, sharded.storage.states)
     results, types = _outputs(list(_bindings(memory.regions, Use.OUTPUT).values()), optimized)
     first_flag = len(results) - FLAG_OUTPUTS * bool(optimized.faults)
     return Plan(
@@ -79,7 +78,7 @@ def assemble(
         steps=steps,
         inputs=inputs,
         states=states,
-        updated=tuple(updated),
+        updated=sharded.updated if sharded else tuple(computation.updates),
         outputs=tuple(results[:first_flag]),
         output_types=tuple(types[:first_flag]),
         constants=memory.constants,
@@ -110,12 +109,24 @@ class _StepBuilder:
             regions = enumerate(memory.regions)
             whole = (Span(n, 0, x.nbytes) for n, x in regions if x.context == queue.context)
             return Boundary(queue, slot.waits, (), tuple(whole))
+        if task.exchanges:
+            return self._exchange(queue, slot.waits, task, task.exchanges)
         if task.is_transfer:
             node = self._dag[task.reads[0].node]
             ends = (memory.spans[task.reads[0]],), (memory.spans[task.writes[0]],)
             return Transfer(queue, slot.waits, *ends, f"{node.site.label} {node.type}")
         spans = {copy.node: memory.spans[copy] for copy in task.reads + task.writes}
         return self._work(queue, slot.waits, task, spans)
+
+    def _exchange(self, queue: Queue, waits: tuple[int, ...], task: Task, fusion: Fusion) -> Step:
+        op, spans = fusion.leader, self._memory.spans
+        assert isinstance(op, Collective)
+        sent = (PlacedNode(x, task.context) for x in self._dag.operands(fusion.group.leader))
+        reads, writes = (
+            tuple(spans.get(x, _NOTHING) for x in each)[: len(op.routes)]
+            for each in (sent, task.writes)
+        )
+        return Exchange(queue, waits, reads, writes, op.routes, op.labels)
 
     def _work(
         self, queue: Queue, waits: tuple[int, ...], task: Task, spans: Mapping[int, Span]
@@ -147,36 +158,30 @@ def _bindings(regions: Sequence[Region], use: Use) -> dict[str, Binding]:
     }
 
 
-def _joined(
-    shards: Mapping[str, Binding], shardings: Mapping[str, Sharding], count: int
+def _with_splits(
+    own: Mapping[str, Binding], shardings: Mapping[str, Sharding]
 ) -> dict[str, Binding]:
-    """Return the bindings of whole arrays, whose shards the sharding pass made into leaves."""
-    joined = {}
-    for name, sharding in shardings.items():
-        own = [shards.get(shard_key(name, number)) for number in range(count)]
-        if any(own):
-            regions = tuple(each.regions[0] if each else None for each in own)
-            joined[name] = Binding(regions, tuple(range(count)), _split_of(sharding))
-    return joined
+    """Return a rank's bindings with all the ranks' sizes. It may not touch its own shard."""
+    unused = Binding((None,), (0,))
+    return {
+        name: own.get(name, unused)._replace(split=_split_of(x)) for name, x in shardings.items()
+    }
 
 
 def _outputs(
-    shards: Sequence[Binding], optimized: Optimized
+    own: Sequence[Binding], optimized: Optimized
 ) -> tuple[list[Binding], list[OutputType]]:
     """Return each whole output's binding and type. Later passes keep the bytes, not the shapes."""
     computation, sharded = optimized.computation, optimized.sharded
-    bindings, types, start = [], [], 0
-    for sharding, count in sharded.outputs if sharded else [(REPLICATED, 1)] * len(shards):
-        type_ = computation.dag[computation.outputs[start]].type
+    shardings = sharded.outputs if sharded else [REPLICATED] * len(own)
+    types = []
+    for node, sharding in zip(computation.outputs, shardings, strict=False):
+        type_ = computation.dag[node].type
         shape = (
             sharding.whole_shape(type_.extents) if isinstance(sharding, Split) else type_.extents
         )
         types.append(OutputType(type_.dtype.name, shape))
-        regions = tuple(each.regions[0] for each in shards[start : start + count])
-        contexts = tuple(range(count)) if sharded else shards[start].contexts
-        bindings.append(Binding(regions, contexts, _split_of(sharding)))
-        start += count
-    return bindings, types
+    return [x._replace(split=_split_of(y)) for x, y in zip(own, shardings, strict=True)], types
 
 
 def _split_of(sharding: Sharding) -> tuple[int, tuple[int, ...]] | None:

@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from graphc.artifact import Route
 from graphc.card import Card, Speed
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.registry import family_of
@@ -25,6 +26,7 @@ class Target:
     memory: str  # contexts with equal names here copy to each other without crossing a bus
     memory_limit: int | None
     tuned: Mapping[str, str] | None = None  # each fusion's config that autotuning chose
+    link: float = _BUS_BANDWIDTH  # bytes a second in each direction, to and from other memories
 
     @staticmethod
     def of_card(name: str, card: Card) -> Target:
@@ -38,7 +40,22 @@ def fusion_seconds(fusion: Fusion, speed: Speed) -> float:
 
 
 def transfer_seconds(nbytes: int, source: Target, destination: Target) -> float:
-    bandwidth = (
-        source.speed.bandwidth / 2 if source.memory == destination.memory else _BUS_BANDWIDTH
+    return (
+        source.speed.handoff + destination.speed.handoff + nbytes / bandwidth(source, destination)
     )
-    return source.speed.handoff + destination.speed.handoff + nbytes / bandwidth
+
+
+def bandwidth(source: Target, destination: Target) -> float:
+    is_within = source.memory == destination.memory
+    return source.speed.bandwidth / 2 if is_within else min(source.link, destination.link)
+
+
+def exchange_seconds(routes: Iterable[Route], target: Target) -> float:
+    """Predict a collective's time on the first rank, whose shards are mostly the largest."""
+    return 2 * target.speed.handoff + max(traffic(routes, 0)) / target.link
+
+
+def traffic(routes: Iterable[Route], rank: int) -> tuple[int, int]:
+    """Return the bytes that a rank sends to others, and that it receives from them."""
+    pairs = [route.traffic(rank) for route in routes]
+    return sum(sent for sent, _ in pairs), sum(received for _, received in pairs)

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from graphc.artifact import SIZE_PITCH, Region, SizeTable, Span, Use
+from graphc.artifact import RANK, SIZE_PITCH, Region, SizeTable, Span, Use
 from graphc.ir import dims
 from graphc.ir.dag import Computation
 from graphc.ops.creation import Constant, Input, State, Transformed
 from graphc.ops.dynamic import RunTimeSize
+from graphc.ops.spmd import RankNumber
 from graphc.schedule.arena import Arena
 from graphc.schedule.place import pinned_input
 from graphc.schedule.scratch import Lifetime, pack
@@ -46,6 +47,9 @@ class MemoryMap:
             op = dag[copy.node].op
             if isinstance(op, Input) and pinned_input(dag[copy.node]) in (None, copy.context):
                 self._add_region(Use.INPUT, op.key, [copy])
+            elif isinstance(op, RankNumber):
+                self.constants[len(self.regions)] = np.zeros(self._nbytes(copy), np.uint8)
+                self._add_region(Use.CONSTANTS, RANK, [copy])
             elif isinstance(op, Transformed):
                 self._add_region(Use.TRANSFORMED, op.key, [copy])
             elif isinstance(op, State) and state_contexts[op.key] == copy.context:
@@ -54,7 +58,7 @@ class MemoryMap:
             states[key].append(PlacedNode(node, state_contexts[key]))
         for key, copies in states.items():
             self._add_region(Use.STATE, key, copies)
-        for number, output in enumerate(zip(computation.outputs, output_contexts, strict=True)):
+        for number, output in enumerate(zip(computation.outputs, output_contexts, strict=False)):
             self._add_region(Use.OUTPUT, str(number), [PlacedNode(*output)])
         self._pack_constants()
         self.sizes = self._place_sizes()

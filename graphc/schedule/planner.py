@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 from graphc.errors import Error, byte_count
 from graphc.fusion.fuser import FusedGraph
-from graphc.passes.shard import Optimized
 from graphc.schedule.assemble import assemble
 from graphc.schedule.cost import Target
 from graphc.schedule.place import only_on, place
 from graphc.schedule.plan import Plan
 from graphc.schedule.races import find_race
+from graphc.spmd.partition import Optimized
 
 _WORTH_SPREADING = 0.9  # of the time on one context: the model is rough, and spreading has risks
 _ATTEMPTS = 8
@@ -28,8 +28,8 @@ def schedule(
 ) -> Plan:
     """Place the fusions and assemble their plan. Its kernels' names count from `first_number`."""
     assembled = functools.partial(assemble, optimized, fused, targets, first_number)
-    plan = _spread(assembled, fused, targets, bool(optimized.sharded))
-    if len(targets) > 1 and not optimized.sharded:
+    plan = _spread(assembled, fused, targets)
+    if len(targets) > 1:
         fastest = max(range(len(targets)), key=lambda each: targets[each].speed.multiply_adds)
         together = assembled(place(fused, targets, only_on(fastest, len(targets))))
         is_worth_it = plan.predicted_seconds < _WORTH_SPREADING * together.predicted_seconds
@@ -42,13 +42,11 @@ def schedule(
     return plan
 
 
-def _spread(
-    assembled: Callable[..., Plan], fused: FusedGraph, targets: Sequence[Target], is_sharded: bool
-) -> Plan:
+def _spread(assembled: Callable[..., Plan], fused: FusedGraph, targets: Sequence[Target]) -> Plan:
     """Use all the contexts. Placement only estimates memory, so one that overflows gets less."""
     budgets = [math.inf if each.memory_limit is None else each.memory_limit for each in targets]
     attempts: list[Plan] = []
-    for _ in range(_ATTEMPTS if len(targets) > 1 and not is_sharded else 1):
+    for _ in range(_ATTEMPTS if len(targets) > 1 else 1):
         placement = place(fused, targets, budgets)
         for overlaps in (True, False):  # streams that overlap cannot share memory
             attempts.append(assembled(placement, overlaps))

@@ -1,142 +1,184 @@
-"""One rank's steps of a plan in which each context is a process.
-
-Transfers are gathered into rounds, and a rank's messages in a round are one `Exchange`. All ranks
-find the same rounds and take them in order, and a round needs only what earlier ones have
-brought. So no rank can wait for a message that another is holding back.
-"""
+"""An SPMD plan as one rank runs it, and as the contexts of one process run it together."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from graphc.artifact import (
-    MAIN_STREAM,
-    TRANSFER_STREAM,
+    RANK,
+    SIZE_PITCH,
     Binding,
+    ContextSpec,
     Exchange,
+    Launch,
     Queue,
-    Region,
+    Replay,
     Schedule,
+    SizeTable,
+    Span,
     Step,
     Transfer,
     Use,
 )
+from graphc.schedule.cost import Target
+from graphc.schedule.origins import Origins
 from graphc.schedule.plan import Plan
-from graphc.schedule.races import Accesses, find_race
+from graphc.schedule.races import Accesses
 from graphc.schedule.streams import VectorClocks
 
-_LARGE_BYTES = 1 << 20  # from one rank to all. Fewer take about as long as starting a round.
-_MAIN, _ASIDE = Queue(0, MAIN_STREAM), Queue(0, TRANSFER_STREAM)
-_ELSEWHERE = Region(Use.INPUT, "another rank's", 0, 0)  # keeps the numbers; no call supplies it
 _S = TypeVar("_S", bound=Schedule)
 
 
 def rank_plan(plan: _S, rank: int) -> _S:
-    """Return what one rank does of a plan, as a plan for one context."""
+    """Return the plan of a rank that is a process, whose arrays are its own shards."""
 
     def local(binding: Binding) -> Binding:
-        split = binding.split and (binding.split[0], (binding.split[1][rank],))
-        return Binding((binding.regions[rank],), (0,), split)
+        return binding._replace(
+            split=binding.split and (binding.split[0], (binding.split[1][rank],))
+        )
 
-    result = replace(
+    return replace(
         plan,
-        contexts=(plan.contexts[rank],),
-        steps=tuple(_on_streams(list(_steps_of(plan, rank)))),
-        regions=tuple(
-            x._replace(context=0) if x.context == rank else _ELSEWHERE for x in plan.regions
-        ),
         # The caller passes its shard as an array like any other.
-        inputs={name: local(x)._replace(split=None) for name, x in plan.inputs.items()},
+        inputs={name: x._replace(split=None) for name, x in plan.inputs.items()},
         states={name: local(binding) for name, binding in plan.states.items()},
         outputs=tuple(map(local, plan.outputs)),
-        flags=tuple(map(local, plan.flags)),
-        constants={n: x for n, x in plan.constants.items() if plan.regions[n].context == rank},
+        constants=_constants(plan, rank),
     )
-    if isinstance(result, Plan):
-        result = replace(result, targets=(result.targets[rank],))
-    race = find_race(result)
-    assert race is None, race
-    return result
 
 
-def messages(plan: Schedule) -> list[tuple[int, int, int, int]]:
-    """Return each transfer's round, source, destination and size, which all ranks must agree on."""
-    return [
-        (round_, plan.source_of(step), step.queue.context, step.reads[0].nbytes)
-        for round_, step in _with_rounds(plan)
-        if isinstance(step, Transfer)
+def joined(plans: Sequence[Plan], targets: Sequence[Target]) -> Plan:
+    """Return one plan for all the contexts, in which each exchange has become transfers."""
+    origins, first = Origins(), plans[0]
+    sizes, slots = _joined_sizes(plans)
+    starts = itertools.accumulate((len(plan.regions) for plan in plans), initial=0)
+    ranks = [
+        _Renumbering(plan, rank, start, slots[plan], targets[rank].name, origins)
+        for rank, (plan, start) in enumerate(zip(plans, starts, strict=False))
     ]
 
+    def together(own: Sequence[Binding]) -> Binding:
+        regions = (rank.region(x.regions[0]) for rank, x in zip(ranks, own, strict=True))
+        return Binding(tuple(regions), tuple(range(len(ranks))), own[0].split)
 
-def _with_rounds(plan: Schedule) -> Iterator[tuple[int, Step]]:
-    """Yield each transfer with its round, and each other step with the last round before it.
-
-    A small transfer takes the earliest round that it can, so that there are few. A large one joins
-    no round that a step is waiting for, nor one with a large transfer that could start sooner.
-    """
-    touched, rounds = Accesses(), dict[int, int]()
-    reached: dict[int, int] = defaultdict(int)  # by rank
-    latest_large: dict[int, tuple[int, int]] = {}  # its round, and the step that it follows
-    for number, step in enumerate(plan.steps):
-        if isinstance(step, Transfer) and not step.reads[0].nbytes:
-            continue
-        after = touched.conflicts(step)
-        round_ = max((rounds[each] for each in after), default=0)
-        if not isinstance(step, Transfer):
-            rank = step.queue.context
-            round_ = reached[rank] = max(reached[rank], round_)
-        elif step.reads[0].nbytes * len(plan.contexts) < _LARGE_BYTES:
-            round_ += 1
-        else:
-            rank = plan.source_of(step)
-            ready = max(each for each in after if plan.steps[each].queue.context == rank)
-            last_round, last_ready = latest_large.get(rank, (0, 0))
-            round_ = max(round_ + 1, max(reached.values()) + 1, last_round + (ready > last_ready))
-            latest_large[rank] = round_, max(ready, last_ready)
-        rounds[number] = round_
-        touched.add(number, step)
-        yield round_, step
+    regions = (
+        x._replace(
+            context=rank, nbytes=SIZE_PITCH * len(sizes.results) if x.use is Use.SIZES else x.nbytes
+        )
+        for rank, plan in enumerate(plans)
+        for x in plan.regions
+    )
+    return replace(
+        first,
+        contexts=tuple(ContextSpec(target.name, target.card.arch) for target in targets),
+        regions=tuple(regions),
+        steps=tuple(_with_waits(_interleaved(ranks))),
+        inputs={x: together([plan.inputs[x] for plan in plans]) for x in first.inputs},
+        states={x: together([plan.states[x] for plan in plans]) for x in first.states},
+        outputs=tuple(map(together, zip(*(plan.outputs for plan in plans), strict=True))),
+        constants={
+            x.start + n: data for x in ranks for n, data in _constants(x.plan, x.rank).items()
+        },
+        sizes=sizes,
+        targets=tuple(targets),
+        origins=origins,
+        predicted_seconds=max(plan.predicted_seconds for plan in plans),
+    )
 
 
-def _steps_of(plan: Schedule, rank: int) -> Iterator[Step]:
-    rounds: dict[int, list[Step]] = defaultdict(list)
-    for round_, step in _with_rounds(plan):
-        rounds[round_].append(step)
-    for _, steps in sorted(rounds.items()):
-        transfers = [x for x in steps if isinstance(x, Transfer)]
-        sends = [x for x in transfers if plan.source_of(x) == rank]
-        receives = [x for x in transfers if x.queue.context == rank]
-        if sends or receives:
-            yield Exchange(
-                _ASIDE,
-                waits=(),
-                reads=tuple(x.reads[0] for x in sends),
-                writes=tuple(x.writes[0] for x in receives),
-                destinations=tuple(x.queue.context for x in sends),
-                sources=tuple(plan.source_of(x) for x in receives),
+def _constants(plan: Schedule, rank: int) -> dict[int, np.ndarray]:
+    number = np.array([rank], np.int32).view(np.uint8)
+    return {n: number if plan.regions[n].key == RANK else x for n, x in plan.constants.items()}
+
+
+def _joined_sizes(plans: Iterable[Plan]) -> tuple[SizeTable, dict[Plan, int]]:
+    """Return a table with every plan's dynamic sizes, and the place of each one's first."""
+    rows, results, slots = list[tuple[Any, ...]](), list[int](), dict[Plan, int]()
+    for plan in dict.fromkeys(plans):
+        slots[plan], start = len(results), len(rows)
+        results += (start + row for row in plan.sizes.results)
+        for operation, *arguments in plan.sizes.rows:
+            is_leaf = operation in ("name", "number")
+            rows.append((operation, *(x if is_leaf else start + x for x in arguments)))
+    return SizeTable(tuple(rows), tuple(results)), slots
+
+
+class _Renumbering:
+    """A rank's steps, with the joined plan's numbers. Their origins are added to its own."""
+
+    def __init__(
+        self, plan: Plan, rank: int, start: int, slot: int, name: str, origins: Origins
+    ) -> None:
+        self.plan, self.rank, self.start, self._slot = plan, rank, start, slot
+        self._first_kernel, self._first_loop = len(origins.kernels), len(origins.loops)
+        origins.loops.extend(plan.origins.loops)
+        origins.codes.update(plan.origins.codes)
+        for kernel in plan.origins.kernels:
+            spans = {node: self._moved(span) for node, span in kernel.spans.items()}
+            origins.kernels.append(replace(kernel, context=name, spans=spans))
+
+    def region(self, number: int | None) -> int | None:
+        return None if number is None else self.start + number
+
+    def steps(self) -> Iterator[Step]:
+        return map(self._moved, self.plan.steps)
+
+    def _moved(self, x: Any) -> Any:
+        if isinstance(x, Span):
+            is_size = x.nbytes and self.plan.regions[x.region].use is Use.SIZES
+            return Span(
+                self.start + x.region, x.offset + SIZE_PITCH * self._slot * bool(is_size), x.nbytes
             )
-        yield from (x for x in steps if x.queue.context == rank and not isinstance(x, Transfer))
+        if isinstance(x, Queue):
+            return Queue(self.rank, x.stream)
+        if isinstance(x, Step):
+            fields = {key: y if key == "routes" else self._moved(y) for key, y in vars(x).items()}
+            if isinstance(x, Launch | Replay):
+                fields["number"] += (
+                    self._first_kernel if isinstance(x, Launch) else self._first_loop
+                )
+            return type(x)(**fields)
+        return getattr(x, "_make", tuple)(map(self._moved, x)) if isinstance(x, tuple) else x
 
 
-def _on_streams(steps: Sequence[Step]) -> Iterator[Step]:
-    """Yield a rank's steps with their streams and waits.
+def _interleaved(ranks: Sequence[_Renumbering]) -> Iterator[Step]:
+    """Yield every rank's steps up to an exchange, then its transfers, and so on."""
+    pending = [rank.steps() for rank in ranks]
+    while True:
+        exchanges = []
+        for steps in pending:
+            for step in steps:
+                if isinstance(step, Exchange):
+                    exchanges.append(step)
+                    break
+                yield step
+        if not exchanges:
+            return
+        yield from _transfers(exchanges)
 
-    Kernels share the main stream, so that those between two exchanges are one submission. An
-    exchange goes beside them if any can run meanwhile. The waits are found anew, because the
-    whole plan leaves out those that follow from another context's.
-    """
+
+def _transfers(exchanges: Sequence[Exchange]) -> Iterator[Transfer]:
+    for part, (route, label) in enumerate(
+        zip(exchanges[0].routes, exchanges[0].labels, strict=True)
+    ):
+        offsets = [{x.peer: x.offset for x in route.sends(rank)} for rank in range(len(exchanges))]
+        for rank, step in enumerate(exchanges):
+            for peer, offset, nbytes in route.receives(rank):
+                sent, received = exchanges[peer].reads[part], step.writes[part]
+                source = Span(sent.region, sent.offset + offsets[peer][rank], nbytes)
+                destination = Span(received.region, received.offset + offset, nbytes)
+                yield Transfer(step.queue, (), (source,), (destination,), label)
+
+
+def _with_waits(steps: Iterable[Step]) -> Iterator[Step]:
+    """Give each step the fewest waits that order it behind all that share its memory."""
     clocks, touched = VectorClocks(), Accesses()
-    exchanges: list[int] = []
-    last_on_main = 0
     for number, step in enumerate(steps):
-        after, queue = touched.conflicts(step), _MAIN
-        if isinstance(step, Exchange):
-            after.update(exchanges[-1:])
-            exchanges.append(number)
-            queue = _MAIN if last_on_main in after else _ASIDE
-        last_on_main = number if queue == _MAIN else last_on_main
+        waits = clocks.add(step.queue, touched.conflicts(step))
         touched.add(number, step)
-        yield replace(step, queue=queue, waits=clocks.add(queue, after))
+        yield replace(step, waits=waits)

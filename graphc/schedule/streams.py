@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -81,10 +82,17 @@ class Timeline:
         self._busy_until: dict[int, float] = defaultdict(float)
         numbers: dict[Task, int] = {}
         users = {context: [self._append(None, Queue(context, MAIN_STREAM), [])] for context in used}
+        # Kernels on one stream make one submission between two exchanges.
+        self._has_side_streams = overlaps and not any(task.exchanges for task in tasks)
+        following, last_kernel = dict(itertools.pairwise(tasks)), list[Task]()
         for task in self._in_order(tasks, by_readiness=len(used) > 1):
             touched = {each.context for each in task.reads + task.writes}
-            after = [*(numbers[each] for each in task.after), *(users[each][0] for each in touched)]
-            numbers[task] = self._append(task, self._simulate(task), after)
+            # An exchange that ran ahead of its place could reuse none of the kernels' memory.
+            earlier = task.after + (last_kernel if task.exchanges else [])
+            after = [*map(numbers.__getitem__, earlier), *(users[each][0] for each in touched)]
+            is_awaited = bool(task.exchanges) and _awaits(following.get(task), task)
+            numbers[task] = self._append(task, self._simulate(task, earlier, is_awaited), after)
+            last_kernel = last_kernel if task.is_transfer else [task]
             for context in touched:
                 users[context].append(numbers[task])
         for context in used:
@@ -96,8 +104,8 @@ class Timeline:
         self.slots.append(Slot(task, queue, self.clocks.add(queue, after)))
         return len(self.slots) - 1
 
-    def _ready(self, task: Task) -> float:
-        return max((self._finish[each] for each in task.after), default=0)
+    def _ready(self, earlier: Iterable[Task]) -> float:
+        return max((self._finish[each] for each in earlier), default=0)
 
     def _in_order(self, tasks: Sequence[Task], by_readiness: bool) -> Iterator[Task]:
         """Yield the tasks in order. `by_readiness` lets them pass one that awaits a transfer."""
@@ -112,14 +120,13 @@ class Timeline:
             for number in followers[task]:
                 waiting[tasks[number]] -= 1
                 if not waiting[tasks[number]]:
-                    heapq.heappush(heap, (self._ready(tasks[number]) * by_readiness, number))
+                    heapq.heappush(heap, (self._ready(tasks[number].after) * by_readiness, number))
 
-    def _simulate(self, task: Task) -> Queue:
+    def _simulate(self, task: Task, earlier: Iterable[Task], is_awaited: bool) -> Queue:
         """Choose the task's stream, and advance the predicted times."""
-        target, ready = self._targets[task.context], self._ready(task)
-        queue = Queue(
-            task.context, TRANSFER_STREAM if task.is_transfer and self._overlaps else MAIN_STREAM
-        )
+        target, ready = self._targets[task.context], self._ready(earlier)
+        is_aside = task.is_transfer and self._overlaps and not is_awaited
+        queue = Queue(task.context, TRANSFER_STREAM if is_aside else MAIN_STREAM)
         share = min(task.tiles / (_FILLING_TILES * target.card.multiprocessors), 1)
 
         def start(queue: Queue) -> float:
@@ -127,7 +134,7 @@ class Timeline:
 
         # On one stream, grid-wide kernels cannot hold multiprocessors that another is waiting for.
         is_grid_wide = any(body.config.is_grid_wide for body in task.bodies)
-        if self._overlaps and 0 < share < 1 and not is_grid_wide:
+        if self._has_side_streams and 0 < share < 1 and not is_grid_wide:
             # Among equals, the stream that was busy longest: it is the one that feeds this task.
             sides = (Queue(task.context, stream) for stream in _SIDE_STREAMS)
             side = min(sides, key=lambda each: (start(each), -self._free_at[each]))
@@ -142,3 +149,8 @@ class Timeline:
             finish = max(finish, self._busy_until[task.context])
         self._finish[task] = self._free_at[queue] = finish
         return queue
+
+
+def _awaits(following: Task | None, exchange: Task) -> bool:
+    """Whether the very next kernel needs an exchange, so that none could run beside it."""
+    return following is None or (not following.is_transfer and exchange in following.after)

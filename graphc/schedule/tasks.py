@@ -12,10 +12,13 @@ from graphc.artifact import Launch, LoopControl, Replay, Span, StepCount, Unroll
 from graphc.fusion.fuser import FusedGraph
 from graphc.fusion.fusion import Fusion
 from graphc.ir.op import Kind
+from graphc.ir.types import TupleType
 from graphc.kernels.registry import choose_config
 from graphc.kernels.source import DeviceFunction
 from graphc.ops.creation import State
-from graphc.schedule.cost import Target, fusion_seconds, transfer_seconds
+from graphc.ops.spmd import Collective
+from graphc.ops.tuples import GetTupleElement
+from graphc.schedule.cost import Target, exchange_seconds, fusion_seconds, transfer_seconds
 from graphc.schedule.place import Placement, pinned_input
 
 
@@ -30,7 +33,7 @@ class PlacedNode(NamedTuple):
 class Task:
     """A launch of `bodies`; or, with none, a transfer from `reads[0]` to `writes[0]`.
 
-    A task that `replays` a loop has no bodies either.
+    A task that `replays` a loop has no bodies either, nor has one that `exchanges` arrays.
     """
 
     context: int
@@ -40,6 +43,7 @@ class Task:
     seconds: float
     after: list[Task] = field(default_factory=list)
     replays: Fusion | None = None
+    exchanges: Fusion | None = None
     triggers_early: bool = False  # it lets the next launch start as soon as it has itself
 
     @property
@@ -79,6 +83,15 @@ def is_one_launch(fusion: Fusion) -> bool:
     return not isinstance(strategy_of(fusion), ReplayStrategy)
 
 
+def received_by(collective: Fusion) -> list[int]:
+    """Return a node for each of a collective's results. One that no node reads still arrives."""
+    dag, node = collective.dag, collective.group.leader
+    type_, found = dag[node].type, {dag[x].op: x for x in dag.users(node)}
+    assert isinstance(type_, TupleType)
+    ops = map(GetTupleElement, range(len(type_.members)))
+    return [found[op] if op in found else dag.add(op, [node], dag[node].site) for op in ops]
+
+
 def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target]) -> list[Task]:
     """Return a task for each fusion, in order, preceded by the transfers of what it lacks."""
     dag = fused.computation.dag
@@ -91,7 +104,7 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
     def add(task: Task) -> None:
         task.after += [writers[each] for each in task.reads if each in writers]
         for node, context in task.writes:
-            if not task.is_transfer and node in updated:
+            if (task.exchanges or not task.is_transfer) and node in updated:
                 task.after += old_readers[updated[node], context]
         for node, context in task.reads:
             if isinstance(op := dag[node].op, State):
@@ -117,7 +130,19 @@ def make_tasks(fused: FusedGraph, placement: Placement, targets: Sequence[Target
                 seconds = transfer_seconds(dag[wanted.node].type.nbytes, targets[origin], target)
                 add(Task(context, [], [PlacedNode(wanted.node, origin)], [wanted], seconds))
         seconds = target.speed.launch + fusion_seconds(fusion, target.speed)
-        if not is_one_launch(fusion):
+        if isinstance(op := fusion.leader, Collective):
+            writes = [PlacedNode(node, context) for node in received_by(fusion)]
+            add(
+                Task(
+                    context,
+                    [],
+                    reads,
+                    writes,
+                    exchange_seconds(op.routes, target),
+                    exchanges=fusion,
+                )
+            )
+        elif not is_one_launch(fusion):
             add(Task(context, [], reads, writes, seconds, replays=fusion))
         else:
             body = DeviceFunction(fusion, choose_config(fusion, target.card, target.tuned))

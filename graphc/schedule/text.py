@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphc.artifact import Boundary, Launch, Replay, Schedule, Span, Transfer, Use
+from graphc.artifact import Boundary, Exchange, Launch, Replay, Schedule, Span, Transfer, Use
 from graphc.errors import byte_count
 from graphc.ir.dag import Node
 from graphc.schedule.cost import Target
@@ -18,27 +18,36 @@ def summary(plan: Schedule) -> str:
     """Return the counts of a plan's kernels and transfers, in words."""
     counts = [_counted(len(plan.launches), "kernel")]
     counts += [_counted(len(plan.transfers), "transfer")] if plan.transfers else []
+    counts += [_counted(len(plan.exchanges), "collective")] if plan.exchanges else []
     return " and ".join(counts)
 
 
 def describe(plan: Schedule, origins: Origins, targets: Sequence[Target], seconds: float) -> str:
     """Return a plan's predicted time, and each context's memory and steps."""
-    time = f"{seconds * 1e6:,.0f} µs"
-    if all(target.speed.card is None for target in targets):
-        time += " in NumPy on the CPU, which says nothing of a GPU"
-    lines = [f"{summary(plan)}, predicted to take {time}"]
+    lines = [f"{summary(plan)}, {prediction(targets, seconds)}"]
     for number, target in enumerate(targets):
-        uses = ", ".join(
-            f"{use.value} {byte_count(n)}" for use in Use if (n := plan.nbytes(number, use))
-        )
-        limit = "" if target.memory_limit is None else f" of {byte_count(target.memory_limit)}"
-        memory = f"{byte_count(plan.nbytes(number))}{limit} ({uses})" if uses else "unused"
-        how = "planned for" if target.speed.card else "where NumPy stands in for the kernels of"
-        lines += ["", f"{target.name}, {how} {target.card.arch}: {memory}"]
-        for position, step in enumerate(plan.steps):
-            if step.queue.context == number:
-                lines += _step_lines(plan, origins, position)
+        lines += ["", *context_lines(plan, origins, number, target)]
     return "\n".join(lines)
+
+
+def prediction(targets: Sequence[Target], seconds: float) -> str:
+    is_numpy = all(target.speed.card is None for target in targets)
+    remark = " in NumPy on the CPU, which says nothing of a GPU" * is_numpy
+    return f"predicted to take {seconds * 1e6:,.0f} µs{remark}"
+
+
+def context_lines(plan: Schedule, origins: Origins, number: int, target: Target) -> Iterator[str]:
+    """Yield a line on a context's memory, and then its steps."""
+    uses = ", ".join(
+        f"{use.value} {byte_count(n)}" for use in Use if (n := plan.nbytes(number, use))
+    )
+    limit = "" if target.memory_limit is None else f" of {byte_count(target.memory_limit)}"
+    memory = f"{byte_count(plan.nbytes(number))}{limit} ({uses})" if uses else "unused"
+    how = "planned for" if target.speed.card else "where NumPy stands in for the kernels of"
+    yield f"{target.name}, {how} {target.card.arch}: {memory}"
+    for position, step in enumerate(plan.steps):
+        if step.queue.context == number:
+            yield from _step_lines(plan, origins, position)
 
 
 def describe_loops(plan: Schedule, origins: Origins) -> list[str]:
@@ -76,6 +85,11 @@ def _step_lines(plan: Schedule, origins: Origins, position: int) -> Iterator[str
     elif isinstance(step, Transfer):
         source = plan.contexts[plan.source_of(step)].name
         yield f"  #{position} transfer {step.label} from {source}{order}"
+    elif isinstance(step, Exchange):
+        yield f"  #{position} collective{order}"
+        yield from (
+            f"      {x.kind} of {label}" for x, label in zip(step.routes, step.labels, strict=True)
+        )
     elif isinstance(step, Launch | Replay):
         first, *rest = _work_lines(plan, origins, step)
         yield f"  #{position} {first}{order}"

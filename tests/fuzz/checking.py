@@ -81,7 +81,7 @@ def _run(device, trial, texts):
             [x for script in scripts.values() for x in script.outputs] + sized,
             updates={old: new for x in scripts.values() for old, new in x.updates.items()},
             on=on,
-            parallel="data" if trial.layout == "data" else None,
+            parallel=trial.parallel,
             training=trial.training,
             precision=trial.precision,
             dynamic=trial.dynamic,

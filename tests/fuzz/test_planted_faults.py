@@ -14,12 +14,13 @@ from graphc.fusion import fuser as fuse
 from graphc.ir.scalar import subexpressions
 from graphc.kernels.conv import channels_last as convolutions
 from graphc.kernels.gemm import lowering as engines
-from graphc.ops import collective, elementwise, identities, indexing
+from graphc.ops import elementwise, identities, indexing
 from graphc.ops.attention import RESIDUAL, Attention
 from graphc.ops.reduce import Max
 from graphc.ops.scatter_rows import SortedIds
 from graphc.ops.tuples import element, producer_of
 from graphc.passes import row_updates
+from graphc.spmd.collectives import RankBuilder
 from tests.fuzz import edges, graphs, layers
 from tests.fuzz.campaign import run_batch
 from tests.fuzz.checking import assert_agrees, check
@@ -58,7 +59,7 @@ FAULTS = {
         engines, "_engines", lambda real, plain, _, *rest: list(real(plain, "tf32", *rest))[-1:]
     ),
     "a context's share is lost": wrapping(
-        collective, "all_reduce", lambda real, parts, combine: parts
+        RankBuilder, "all_reduce", lambda real, self, flat, *_: flat
     ),
     "a sunk transpose is wrong": wrapping(convolutions, "_sunk", loses_the_turn),
 }

@@ -41,7 +41,8 @@ _LOWERED = {
         "kernels.attention.lowering._LONG_CACHE": 1,
     },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
-    "buckets": {"passes.shard._BUCKET_BYTES": 64},
+    "buckets": {"spmd.shards._BUCKET_BYTES": 64, "spmd.weights._BUCKET_BYTES": (1, 1)},
+    "all-reduces": {"spmd.collectives._SMALL_BYTES": 0, "spmd.collectives._MOST_IN_A_ROW": 1},
     "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},
 }
@@ -67,6 +68,11 @@ class Trial:
     card: str | None = None  # that `cpu` and the emulator plan for, in place of an H100
     dynamic: dict[str, int | None] | None = None  # the bounds of the sizes that are
     batch_invariant: bool = False
+    fully_sharded: bool = False  # if the layout is "data"
+
+    @property
+    def parallel(self):
+        return ("data", "fully_sharded")[self.fully_sharded] if self.layout == "data" else None
 
     @staticmethod
     def drawn(rng, is_dynamic=False):
@@ -86,6 +92,7 @@ class Trial:
             engine=rng.choice([None, None, None, "MMA", "WGMMA", "DIRECT", "TALL"]),
             lowered=tuple(name for name in _LOWERED if rng.random() < 0.4),
             batch_invariant=rng.random() < 0.15,
+            fully_sharded=layout == "data" and rng.random() < 0.5,
         )
         needs_hopper = trial.engine == "WGMMA" or trial.way == "cluster"
         card = random.Random(repr(trial)).choice([None, None, None, *_CARDS])
@@ -111,6 +118,7 @@ class Trial:
             {"card": None},
             {"dynamic": None},
             {"batch_invariant": False},
+            {"fully_sharded": False},
         ]
         changes += [{"lowered": tuple(x for x in self.lowered if x != y)} for y in self.lowered]
         return [other for each in changes if (other := replace(self, **each)) != self]

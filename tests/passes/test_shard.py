@@ -4,13 +4,13 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.artifact import Launch
-from graphc.passes import shard as shard_pass
+from graphc.spmd import shards
 from tests.helpers import assert_close, declare, evaluate, integers, normal, to_numpy
 from tests.ops.examples import EXAMPLES
 from tests.ops.test_conformance import as_list, with_gradients
 
 
-def classifier(on, is_hybrid=False, optimizer=None):
+def classifier(on, is_hybrid=False, optimizer=None, parallel="data"):
     g = graphc.Graph(seed=3)
     x, label = g.input("x", ("batch", 3, 4)), g.input("label", ("batch",), "int32")
     hidden = nn.dense(graphc.flatten(x, 1), 10, activation="tanh", name="early")
@@ -20,7 +20,7 @@ def classifier(on, is_hybrid=False, optimizer=None):
         hidden = nn.dropout(graphc.shard(hidden, 1) if is_hybrid else hidden, 0.1)
     loss = nn.cross_entropy(nn.dense(hidden, 5, name="out"), label)
     updates = (optimizer or optim.SGD(0.2, momentum=0.9)).minimize(loss)
-    return graphc.compile(loss, updates=updates, on=on, parallel="data")
+    return graphc.compile(loss, updates=updates, on=on, parallel=parallel)
 
 
 def batch(rows, seed=0):
@@ -110,7 +110,7 @@ def test_gradients_are_exchanged_in_buckets_while_the_backward_pass_goes_on(monk
     first = next(x for x in own if x in bucketed.transfers and x.reads[0].nbytes > 4)
     assert own.index(first) < own.index(products[-1])
     assert first.queue != products[-1].queue
-    monkeypatch.setattr(shard_pass, "_BUCKET_BYTES", 1)
+    monkeypatch.setattr(shards, "_BUCKET_BYTES", 1)
     assert 2 * len(bucketed.transfers) < len(plan().transfers)
 
 

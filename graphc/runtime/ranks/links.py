@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphc.artifact import Exchange
+from graphc.artifact import Exchange, Span
 from graphc.errors import Error
-from graphc.runtime.context import Buffer, Context, Event, buffer_at
+from graphc.runtime.context import Buffer, Context, Event, Launcher, buffer_at
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
 from graphc.runtime.host import HostContext, bytes_of
@@ -20,6 +20,7 @@ from graphc.runtime.ranks.group import ProcessGroup
 _LARGEST_MESSAGE = 1 << 30  # before MPI 4, counts have 32 bits
 _EXCHANGING = "exchanges a program's values"
 
+_Route = tuple[int, Span]
 _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 
 
@@ -31,12 +32,30 @@ class Link(ABC):
     def __init__(self, group: ProcessGroup, context: Context) -> None:
         self._group, self._context, self.rank = group, context, group.rank
 
-    def launch(self, step: Exchange, stream: int, regions: Sequence[Buffer]) -> None:
-        sends, receives = (
-            [(rank, buffer_at(span, regions)) for rank, span in zip(ranks, spans, strict=True)]
-            for ranks, spans in ((step.destinations, step.reads), (step.sources, step.writes))
-        )
-        self._enqueue(sends, receives, stream)
+    def launcher(self, step: Exchange) -> Launcher:
+        rank, sends, receives, own = self.rank, list[_Route](), list[_Route](), list[Span]()
+        for route, sent, received in zip(step.routes, step.reads, step.writes, strict=True):
+            for found, whole, messages in (
+                (sends, sent, route.sends(rank)),
+                (receives, received, route.receives(rank)),
+            ):
+                for peer, offset, nbytes in messages:
+                    span = Span(whole.region, whole.offset + offset, nbytes)
+                    if peer == rank:
+                        own.append(span)
+                    else:
+                        found.append((peer, span))
+
+        def launch(stream: int, regions: Sequence[Buffer]) -> None:
+            for source, destination in zip(own[::2], own[1::2], strict=True):
+                self._context.copy(
+                    buffer_at(destination, regions), buffer_at(source, regions), stream
+                )
+            outgoing = [(peer, buffer_at(span, regions)) for peer, span in sends]
+            incoming = [(peer, buffer_at(span, regions)) for peer, span in receives]
+            self._enqueue(outgoing, incoming, stream)
+
+        return launch
 
     @abstractmethod
     def see_through(self, end: Event) -> None:

@@ -1,6 +1,6 @@
-"""How scans lie on several contexts.
+"""How scans lie on several ranks.
 
-Each context runs a loop of its own, so no collective can stand in a body. A loop is split if its
+Each rank runs a loop of its own, so no collective can stand in a body. A loop is split if its
 steps need none, as a recurrent layer is along its batch, and is otherwise repeated whole.
 """
 
