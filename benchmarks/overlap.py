@@ -14,7 +14,7 @@ import graphc
 from benchmarks import models
 from benchmarks.measure import GPU
 from graphc.runtime.ranks import nccl
-from graphc.runtime.targets import target_of
+from graphc.runtime.targets import targets_of
 
 CASES = {
     "8192 x 8192 x 8192": lambda on: models.product(on, 8192, 8192, 8192, "bfloat16", None),
@@ -59,7 +59,7 @@ if __name__ == "__main__":
         context.enqueue(lambda stream: communicator.exchange(*messages, stream), SIDE_STREAM)
 
     exchange()
-    for card in (context.card, target_of(context, blocks).card):
+    for card in (context.card, targets_of([context], blocks)[0].card):
         context.card = card
         for name, build in CASES.items():
             alone, beside = microseconds(build(context), exchange)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,51 @@ from graphc.card import Card
 from graphc.cli import models
 from graphc.cli.command import CommandResult, command, option
 from graphc.codegen import templates
+from graphc.errors import Error
 from graphc.files import replacing
 from graphc.frontends.model_file import is_onnx
+from graphc.ir.types import as_count
 from graphc.kernels.gemm.config import GemmConfig
+from graphc.runtime.ranks import nccl
+from graphc.schedule.spmd_plan import SpmdPlan
 from graphc.training.job import DEFAULT_BATCH
 
+_LISTED = 8  # contexts, beyond which the first stands for all
 _STEPS_SHOWN = 100  # how a loop runs does not depend on its length
 PROGRAM = (*models.MODEL, option("--inference", help="the outputs, not the training step"))
 
 
-@command(*PROGRAM, *models.PLACEMENT)
-def explain(inference: bool, **options: Any) -> CommandResult:
+@command(
+    *PROGRAM,
+    *models.PLACEMENT,
+    option("--gpus", "N", "plan for so many GPUs, which need not be here", type=int),
+    option("--arch", "ARCH", "of those (default: sm_90a)", default="sm_90a"),
+    option(
+        "--link", "GB/S", "that each can send to the others (default: 50)", type=float, default=50
+    ),
+)
+def explain(
+    inference: bool, gpus: int | None, arch: str, link: float, **options: Any
+) -> CommandResult:
     """Show each context's kernels, transfers and memory, and the predicted time."""
-    program, sizes = main_program(inference=inference, **options)
-    plan = program.plan(**sizes)
+    if gpus is None:
+        program, sizes = main_program(inference=inference, **options)
+        plan = program.plan(**sizes)
+    else:
+        if options.pop("on") is not None or not link > 0:
+            raise Error("--gpus takes the place of --on, and --link must be positive")
+        on = f"cpu/{as_count(gpus, '--gpus')}"
+        program, sizes = main_program(inference=inference, on=on, **options)
+        plan = program.plan_for(_as_a_rank(Card.typical(arch), gpus), sizes, link * 1e9)
+    # Many contexts of one plan would repeat its kernels, and have the square in transfers.
+    shown = plan.of_rank(0) if isinstance(plan, SpmdPlan) and len(plan.targets) > _LISTED else plan
     kernels = [
         {
             "name": kernel.name,
             "context": kernel.context,
             "nodes": [label for body in kernel.bodies for label in body.labels],
         }
-        for kernel in plan.kernels
+        for kernel in shown.kernels
     ]
     transfers = [
         {
@@ -40,15 +65,20 @@ def explain(inference: bool, **options: Any) -> CommandResult:
             "to": plan.contexts[each.queue.context].name,
             "bytes": each.reads[0].nbytes,
         }
-        for each in plan.transfers
+        for each in shown.transfers
     ]
     contexts = [
         {"name": target.name, "bytes": plan.nbytes(number), "limit": target.memory_limit}
+        | dict(zip(("sent", "received"), plan.traffic(number), strict=True))
         for number, target in enumerate(plan.targets)
     ]
     totals = {"peak_bytes": plan.peak_bytes, "predicted_seconds": plan.predicted_seconds}
     text, loops = str(plan), plan.describe_loops()
-    if not inference and "minimize" in program.graph.train_options and len(plan.targets) == 1:
+    if (
+        not (inference or gpus)
+        and "minimize" in program.graph.train_options
+        and len(plan.targets) == 1
+    ):
         training = program.loop_plan(_STEPS_SHOWN, **sizes).describe_loops()
         text += "".join(f"\n\nTraining repeats this step in a {line}" for line in training)
         loops += training
@@ -83,6 +113,11 @@ def emit(out: str, arch: str, **options: Any) -> CommandResult:
             scratch.write_text(text.replace('#include "', f'#include "{to_root}'))
     paths = [str(Path(out, name)) for name in sources]
     return CommandResult("\n".join(paths), {"arch": plan.targets[0].card.arch, "files": paths})
+
+
+def _as_a_rank(card: Card, ranks: int) -> Card:
+    reserved = nccl.reserved_multiprocessors(card) if ranks > 1 else 0
+    return replace(card, multiprocessors=card.multiprocessors - reserved)
 
 
 def main_program(

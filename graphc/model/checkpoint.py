@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from graphc.errors import Error
 from graphc.files import as_path, replacing
 from graphc.ir import dtypes
 from graphc.ir.dtypes import DType
+from graphc.ir.sharding import Split
 from graphc.ir.site import warn
 from graphc.ir.state import EMA, EMA_STEPS, Role, owner_of, slot_name
 from graphc.ir.types import TensorType
-from graphc.model import tensor_file, weights
+from graphc.model import pieces, tensor_file, weights
+from graphc.model.replicas import Replicas
 from graphc.model.store import Store
 from graphc.model.tensor_file import StoredTensor
 from graphc.model.weights import FORMAT, Weights
@@ -26,11 +29,13 @@ from graphc.runtime import registry
 from graphc.runtime.array import Array
 from graphc.runtime.context import Context, NoRoom
 from graphc.runtime.host import bytes_of
+from graphc.runtime.ranks import group
 
 ENCODING = "encoding"  # the note that belongs to the weights, and so is restored with them
 
 _PYTORCH_COUNTER = ".num_batches_tracked"  # beside each batch norm; no result depends on it
 _PROBLEMS_SHOWN = 12
+_Values = Iterable[Array | np.ndarray]
 
 
 def save(
@@ -39,10 +44,12 @@ def save(
     notes: Mapping[str, str] | None = None,
     check: Callable[[str, np.ndarray], None] | None = None,
     names: Iterable[str] | None = None,
+    in_pieces: bool | None = False,
 ) -> None:
     """Write a checkpoint, by default of all the `saved_types`.
 
-    `check` sees every chunk, and may raise to leave the file as it is.
+    `check` sees every chunk, and may raise to leave the file as it is. With `in_pieces`, each rank
+    writes its own shards. With None, that is so if the params are fully sharded.
     """
 
     def checked(name: str, value: Array | np.ndarray) -> Iterator[np.ndarray]:
@@ -51,10 +58,15 @@ def save(
                 check(name, chunk)
             yield chunk
 
-    def write(values: Iterable[Array | np.ndarray]) -> None:
-        own = {"graphc": str(FORMAT), **store.notes, **(notes or {})}
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            tensor_file.write(file, types, map(checked, types, values), own)
+    def write(
+        to: Path, own: Mapping[str, TensorType], notes: Mapping[str, str], values: _Values
+    ) -> None:
+        with replacing(to) as scratch, scratch.open("wb") as file:
+            tensor_file.write(file, own, map(checked, own, values), notes)
+
+    def write_whole(values: _Values) -> None:
+        write(path, types, {"graphc": str(FORMAT), **store.notes, **(notes or {})}, values)
+        pieces.remove_folders(path)
 
     path = as_path(path, "a checkpoint is saved to a path")
     chosen = (
@@ -64,7 +76,12 @@ def save(
     for name in types:
         if name == tensor_file.METADATA or name != name.encode(errors="replace").decode():
             raise Error(f"cannot write {path}: safetensors cannot have a param named {name!r}")
-    store.export(types, write)
+    replicas = store.replicas
+    if replicas and (replicas.is_fully_sharded if in_pieces is None else in_pieces):
+        with store.lock:
+            replicas.save_pieces(path, types, {**store.notes, **(notes or {})}, write)
+    else:
+        store.export(types, write_whole)
 
 
 def restore(
@@ -85,6 +102,7 @@ def restore(
     with weights.opened(source) as found:
         found = _under_first_names(found, store.aliases)
         found, types = _with_ema(found) if ema else found, saved_types(store, params)
+        ranks = group.joined() if weights.is_in_pieces(found) else None
         strays = found.tensors.keys() - store.variables.keys() if params is None else set()
         wanted = {name: x for name, x in found.tensors.items() if name in types or name in strays}
         found = found._replace(tensors=wanted)
@@ -92,9 +110,7 @@ def restore(
         if problems and strict:
             raise Error(_listing(f"{found.name} does not fit this graph:", problems))
         fitting = {x: found.tensors[x] for x in types if x in found.tensors and x not in problems}
-        # There is no room for the old state beside the new, so the tensors are read twice.
-        for name, tensor in fitting.items():
-            _verify(f"{found.name}: {name!r}", tensor, types[name].dtype)
+        shards = _verified(found.name, fitting, types, ranks)
         _warn_of_what_is_left(found, problems, fitting)
         free = None if on is None else on.free_bytes()
         has_room = free is None or sum(types[name].nbytes for name in fitting) <= free
@@ -103,9 +119,18 @@ def restore(
             own = {key: note for key, note in found.notes.items() if key == ENCODING}
             notes = own if params is None else notes | own
         # A strict restore resets the rest: momentum from before would not belong to these weights.
-        new = {name: fitting.get(name) for name in (types if strict else fitting)}
+        new = {x: fitting.get(x) for x in (types if strict else fitting) if x not in shards}
+        if ranks:
+            with store.lock:
+                store.replicas = store.replicas or Replicas(store, ranks)
+                store.replicas.take_shards(shards)
         _replace_state(store, new, notes, on if has_room else None)
     return list(problems)
+
+
+def is_in_pieces(path: Any) -> bool:
+    with weights.opened(path) as found:
+        return weights.is_in_pieces(found)
 
 
 def read_notes(path: Any) -> dict[str, str]:
@@ -182,10 +207,37 @@ def _widens(source: DType, target: DType) -> bool:
     return source == target or (source.itemsize < target.itemsize and np.can_cast(source, target))
 
 
-def _verify(label: str, tensor: StoredTensor, dtype: DType) -> None:
+def _verified(
+    source: str,
+    tensors: Mapping[str, StoredTensor],
+    types: Mapping[str, TensorType],
+    ranks: group.ProcessGroup | None,
+) -> dict[str, tuple[np.ndarray, Split]]:
+    """Read the tensors through, since the old state leaves no room to keep them.
+
+    Of one that is in pieces a rank reads its own shard, and those are returned.
+    """
+    shards = {}
+
+    def verify() -> None:
+        for name, tensor in tensors.items():
+            label, dtype = f"{source}: {name!r}", types[name].dtype
+            if ranks is None or not isinstance(tensor, pieces.SplitTensor):
+                _verify(label, tensor.chunks(), dtype)
+                continue
+            split = Split.evenly(tensor.split.axis, sum(tensor.split.sizes), ranks.size)
+            own = tensor.part(split.ranges[ranks.rank])
+            _verify(label, weights.chunks_of(own), dtype)
+            shards[name] = own.astype(dtype, copy=False), split
+
+    ranks.on_each("restores a checkpoint that is in pieces", verify) if ranks else verify()
+    return shards
+
+
+def _verify(label: str, chunks: Iterable[np.ndarray], dtype: DType) -> None:
     """Test a tensor's checksum by reading it. Narrowing it may round, but not overflow."""
     overflow = None
-    for chunk in tensor.chunks():
+    for chunk in chunks:
         if overflow is None and not _widens(chunk.dtype, dtype):
             with np.errstate(all="ignore"):
                 narrowed = chunk.astype(dtype)

@@ -89,6 +89,7 @@ class DistributedRunner(Runner):
         with graph.store.lock:
             self._replicas = graph.store.replicas or Replicas(graph.store, group)
             graph.store.replicas = self._replicas
+            self._replicas.is_fully_sharded |= bool(setting.fully_sharded)
             # Unused params too. What will be split need never be whole on the other ranks.
             names = graph.store.param_names
             whole = (x for x in names if graph.stored_axes.get(x) is None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,6 +138,15 @@ class TrueSizes:
             {name: {n: capacity_of(size) for n, size in axes.items()} for name, axes in given},
             tuple({n: dims.evaluate(size, sizes) for n, size in x.items()} for x in results),
         )
+
+    def with_steps(self, stacked: Container[str]) -> TrueSizes:
+        """Return it for several calls at once, which gives these inputs and all outputs an axis."""
+
+        def moved(extents: Extents) -> Extents:
+            return {axis + 1: extent for axis, extent in extents.items()}
+
+        inputs = {name: moved(x) if name in stacked else x for name, x in self.inputs.items()}
+        return TrueSizes(self.sizes, inputs, tuple(map(moved, self.outputs)))
 
 
 class SizeCheck:

@@ -58,14 +58,18 @@ class Graph(Builder, Closing, Public):
         self.programs: weakref.WeakSet[_Compiled] = weakref.WeakSet()
 
     @shown_as("saving")
-    def save(self, path: str | os.PathLike[str], *, params: Any = None) -> None:
+    def save(
+        self, path: str | os.PathLike[str], *, params: Any = None, sharded: bool | None = None
+    ) -> None:
         """Write the params, the optimizer state and the random state, as safetensors.
 
         `restore` reads the file back. An earlier file is replaced only once the new one is whole.
         `params` chooses some params, with their optimizer state: by name, or as in "*.lora_*".
+        Among ranks, with `sharded` each writes its own shards to a folder beside the file. That is
+        the default if the params are fully sharded.
         """
         names = checkpoint.saved_types(self.store, selected_params(self, params))
-        checkpoint.save(self.store, path, names=names)
+        checkpoint.save(self.store, path, names=names, in_pieces=sharded)
 
     @shown_as("restoring")
     def restore(

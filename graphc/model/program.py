@@ -169,10 +169,11 @@ class Program(Closing, Public):
         plan = self._runner.plan_of(accepted, repetition)
         return plan, accepted, self._runner.true_sizes(accepted, repetition)
 
-    def plan_for(self, card: Card, sizes: Mapping[str, int]) -> Plan:
+    def plan_for(self, card: Card, sizes: Mapping[str, int], link: float = Target.link) -> Plan:
         """Return the plan if every context were such a card, with no limit to its memory."""
+        names = (f"gpu {number}" for number in range(len(self._runner.targets)))
         return self._runner.plan(
-            sizes, [Target.of_card(x.name, card) for x in self._runner.targets]
+            sizes, [replace(Target.of_card(x, card), link=link) for x in names]
         )
 
     @shown_as("exporting")

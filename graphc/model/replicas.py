@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from graphc.errors import Error
 from graphc.ir.sharding import Split
+from graphc.ir.types import TensorType
+from graphc.model import pieces
 from graphc.model.faults import FaultWatch
 from graphc.runtime.ranks.group import ProcessGroup
+
+_Writer = Callable[[Path, Mapping[str, TensorType], Mapping[str, str], Iterable[np.ndarray]], None]
 
 
 class _Replicated(Protocol):
@@ -36,6 +42,7 @@ class Replicas:
         self._changed: set[str] = set()  # here, since it was agreed
         self._assigned: dict[str, np.ndarray] = {}  # on rank 0, the new values of split state
         self._clearings = store.faults.clearings
+        self.is_fully_sharded = False  # by any program, so that no rank may have room for it all
 
     @property
     def has_news(self) -> bool:
@@ -109,6 +116,47 @@ class Replicas:
             pass
         self.group.on_first(purpose, lambda: failure)
 
+    def save_pieces(
+        self, path: Path, types: Mapping[str, TensorType], notes: Mapping[str, str], write: _Writer
+    ) -> None:
+        """Have each rank write its shards, and then rank 0 the rest, at `path`. Collective."""
+        self.reconcile(purpose := "saves the graph in pieces")
+        group, peek = self.group, self._store.peek
+        split = {x: (type_, own) for x, type_ in types.items() if (own := self._splits.get(x))}
+        whole = {name: type_ for name, type_ in types.items() if name not in split}
+        shards = {
+            x: TensorType(y.shape_of(z.extents, group.rank), z.dtype) for x, (z, y) in split.items()
+        }
+        folder = group.on_first(purpose, lambda: pieces.new_folder(path))
+
+        def finish() -> None:
+            for rank in range(group.size):
+                if not pieces.file_of(folder, rank).exists():
+                    raise Error(
+                        f"cannot write {path}: rank 0 does not see what rank {rank} has written."
+                        " Name a folder that all the ranks share, or save with sharded=False"
+                    )
+            own = {"graphc": str(pieces.FORMAT), pieces.NOTE: pieces.note_of(folder, split)}
+            write(path, whole, {**notes, **own}, map(peek, whole))
+            pieces.remove_folders(path, kept=folder)
+
+        try:
+            group.on_each(
+                purpose,
+                lambda: write(pieces.file_of(folder, group.rank), shards, {}, map(peek, shards)),
+            )
+            group.on_first(purpose, finish)
+        except Error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def take_shards(self, shards: Mapping[str, tuple[np.ndarray, Split]]) -> None:
+        """Set state of which each rank has read its own shard. Collective."""
+        self.reconcile("restores a checkpoint that is in pieces")
+        self.is_fully_sharded = True
+        for name, (own, split) in shards.items():
+            self._keep(name, own, split)
+
     def _on_first(self, name: str) -> np.ndarray | None:
         """Return a state's whole value on rank 0, and None on the others. Collective."""
         if (split := self._splits.get(name)) is None:
@@ -119,13 +167,15 @@ class Replicas:
         return None if self.group.rank else np.concatenate(shards, split.axis)
 
     def _hand_out(self, name: str, whole: np.ndarray | None, split: Split | None) -> None:
-        rank = self.group.rank
         with self.group.together(f"takes {name!r} from rank 0") as comm:
             if split is None:
                 own = comm.bcast(whole)
             else:
                 ends = [each.stop for each in split.ranges[:-1]]
                 own = comm.scatter(None if whole is None else np.split(whole, ends, split.axis))
-        self._store.put(name, own, split and Split(split.axis, (split.sizes[rank],)))
+        self._keep(name, own, split)
+
+    def _keep(self, name: str, own: np.ndarray, split: Split | None) -> None:
+        self._store.put(name, own, split and Split(split.axis, (split.sizes[self.group.rank],)))
         self._splits[name] = split
         self._changed.discard(name)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.artifact import Artifact, Schedule
+from graphc.artifact import Artifact, Schedule, Use
 from graphc.errors import Error
 from graphc.ir.dtypes import DType
 from graphc.ir.sharding import REPLICATED, Sharding
@@ -32,12 +32,15 @@ from graphc.runtime.targets import targets_of
 from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
+from graphc.schedule.spmd_plan import SpmdPlan
+from graphc.schedule.unrolling import unrolled
 
 Shardings = tuple[tuple[str, Sharding], ...]  # of the inputs that are spread already
 _Planner = Callable[[Setting, Sequence[Target]], Plan]
 _PLAIN = Array, np.ndarray
 _SHAPES_KEPT = 4096
 _PLANS_BEFORE_WARNING = 5
+_MOST_UNROLLED, _MOST_UNROLLED_STEPS, _MOST_UNROLLED_BYTES = 32, 2048, 64 << 20
 
 
 class _PaddedCall(NamedTuple):
@@ -71,6 +74,7 @@ class Runner:
         self._plans, self._loaded = PlanCache(), LruCache[LoadedPlan]()
         self._asked = self._dynamic = dynamic  # `cover` adds to what was asked for
         self._padded_calls = LruCache[_PaddedCall](_SHAPES_KEPT)
+        self._loop_lengths = LruCache[int]()  # the steps in a call of `_run_unrolled`
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._last: _LastCall | None = None
         self.memory = CallMemory()
@@ -114,16 +118,13 @@ class Runner:
 
     def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
         """Enqueue a loop, as one call if it can be. Returns the results, stacked."""
-        # Transfers between contexts cannot be part of a kernel or of a replayed graph.
         if (self._compiles_loops and len(self.contexts) == 1) or repetition.steps == 0:
             return self.run(inputs, repetition)
-        steps = [
-            {name: x[step] if name in repetition.stacked else x for name, x in inputs.items()}
-            for step in range(repetition.steps)
-        ]
         with self._store.lock:
-            results = self._run_each(steps)
-        return list(map(stacked, zip(*results, strict=True)))
+            if self._compiles_loops:
+                return stacked(self._run_unrolled(inputs, repetition), repetition.steps, True)
+            steps = [_slices(inputs, repetition, step) for step in range(repetition.steps)]
+            return stacked(self._run_each(steps), repetition.steps)
 
     def cover(self, largest: Mapping[str, int], steps: int | None) -> None:
         """Serve all sizes up to the `largest`, and all loops up to so many `steps`, by one plan."""
@@ -194,18 +195,47 @@ class Runner:
             for context in self.contexts:
                 context.trim()
 
-    def _run_each(self, steps: Sequence[Inputs]) -> list[list[Array]]:
-        return list(map(self.run, steps))
+    def _run_each(self, steps: Sequence[Inputs]) -> Iterable[list[Array]]:
+        return map(self.run, steps)
+
+    def _run_unrolled(self, inputs: Inputs, repetition: Repetition) -> Iterator[list[Array]]:
+        """Yield the results of calls that each make several steps, by the plan of one."""
+        setting, true = self._exact_setting(_slices(inputs, repetition, 0), None), None
+        if self._dynamic:
+            _, setting, true = self._padded(setting)
+            true = true.with_steps(repetition.stacked)
+        schedule = functools.cache(lambda: self._schedule_to_load(setting))
+        key, start = (key_of(setting), repetition.stacked), 0
+        most = self._loop_lengths.lookup(key, lambda: _steps_at_once(schedule()))
+
+        def load(count: int) -> LoadedPlan:
+            return self._load(setting, unrolled(schedule(), count, repetition.stacked), True)
+
+        while left := repetition.steps - start:
+            count = next(n for n in (most, 4, 1) if n <= min(left, most))
+            loaded = self._loaded.lookup((key, count), functools.partial(load, count))
+            yield loaded.run(
+                _slices(inputs, repetition, slice(start, start + count)), self.memory, true
+            )
+            start += count
 
     @shown_as("compiling")
-    def _load(self, setting: Setting) -> LoadedPlan:
+    def _load(
+        self, setting: Setting, schedule: Schedule | None = None, is_loop: bool = False
+    ) -> LoadedPlan:
+        schedule, targets = schedule or self._schedule_to_load(setting), self._targets_of(setting)
+        replan = functools.partial(make_plan, self._signature.computation, setting, targets)
+        return LoadedPlan(
+            schedule, self.contexts[: len(targets)], self._store, replan, is_loop=is_loop
+        )
+
+    @shown_as("compiling")
+    def _schedule_to_load(self, setting: Setting) -> Schedule:
         self._check_open()
         self._note_sizes(setting.sizes)
-        targets = self._targets_of(setting)
-        self._draw_ahead(targets)
+        self._draw_ahead(targets := self._targets_of(setting))
         schedule = self._schedule(setting, targets, self._plan_and_start_compiling)
-        replan = functools.partial(make_plan, self._signature.computation, setting, targets)
-        return LoadedPlan(schedule, self.contexts[: len(targets)], self._store, replan)
+        return schedule.joined if isinstance(schedule, SpmdPlan) else schedule
 
     def _draw_ahead(self, targets: Sequence[Target]) -> None:
         """Start on the initial values, unless they are so large that the plan will be refused."""
@@ -307,3 +337,13 @@ class Runner:
     def _check_open(self) -> None:
         if self._refusal is not None:
             raise Error(f"{user_line()}: {self._refusal}")
+
+
+def _slices(inputs: Inputs, repetition: Repetition, steps: int | slice) -> Inputs:
+    return {name: x[steps] if name in repetition.stacked else x for name, x in inputs.items()}
+
+
+def _steps_at_once(schedule: Schedule) -> int:
+    nbytes = schedule.nbytes(use=Use.INPUT) + schedule.nbytes(use=Use.OUTPUT)
+    limits = _MOST_UNROLLED_STEPS // len(schedule.steps), _MOST_UNROLLED_BYTES // max(nbytes, 1)
+    return max(min(_MOST_UNROLLED, *limits), 1)

@@ -15,10 +15,11 @@ import numpy as np
 from graphc.errors import Error
 from graphc.files import as_path
 from graphc.ir import dtypes
+from graphc.model import pieces
 from graphc.model.tensor_file import CHUNK_BYTES, StoredTensor, TensorFile
 from graphc.runtime.array import Array, accepted
 
-FORMAT = 1
+FORMAT = 1  # of a checkpoint in one file
 
 _INDEX = ".index.json"
 # What a folder's weights may be called, in order of preference.
@@ -54,7 +55,15 @@ def opened(source: Any) -> Iterator[Weights]:
             yield _sharded(path, stack)
         else:
             file = _open(path, stack)
-            yield Weights(str(path), file.tensors, file.notes)
+            tensors = dict(file.tensors)
+            if file.notes.get("graphc") == str(pieces.FORMAT):
+                note = file.notes.pop(pieces.NOTE, "")
+                tensors |= pieces.tensors_of(path, note, lambda piece: _open(piece, stack))
+            yield Weights(str(path), tensors, file.notes)
+
+
+def is_in_pieces(found: Weights) -> bool:
+    return any(isinstance(each, pieces.SplitTensor) for each in found.tensors.values())
 
 
 def chunks_of(value: Array | np.ndarray) -> Iterator[np.ndarray]:
@@ -106,8 +115,10 @@ def _open(path: Path, stack: ExitStack) -> TensorFile:
         file = TensorFile(stack.enter_context(path.open("rb")), path)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    if (found := file.notes.get("graphc", str(FORMAT))) != str(FORMAT):
-        raise Error(f"{path} has format {found}, and this graphc reads format {FORMAT}")
+    if (found := file.notes.get("graphc", str(FORMAT))) not in (str(FORMAT), str(pieces.FORMAT)):
+        raise Error(
+            f"{path} has format {found}, and this graphc reads formats up to {pieces.FORMAT}"
+        )
     return file
 
 

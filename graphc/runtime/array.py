@@ -310,6 +310,8 @@ class _Distributed(Array):
                 x for x in zip(self._shards, split.ranges, strict=True) if index in x[1]
             )
             return shard[with_axis(items, split.axis, index - own.start)]
+        if split.axis and len(items) == 1 and (is_integer(key) or isinstance(key, slice)):
+            return joined([x[key] for x in self._shards], split.along(split.axis - is_integer(key)))
         return self._gathered(key)
 
 
@@ -380,11 +382,27 @@ def buffers_for(data: Array | np.ndarray, spread: Spread, copy: bool = False) ->
         ):
             wanted = zip(contexts, _byte_ranges(data, spread), strict=True)
             return [_fetch(data, context, bytes_, copy) for context, bytes_ in wanted]
+        if split and data.spread.split is None and data.size:
+            pairs = zip(contexts, split.ranges, strict=True)
+            return [
+                _fetch(x := _slab(data, split.axis, own), to, range(x.nbytes), False)
+                for to, own in pairs
+            ]
         data = data.numpy()
     if split is None:
         return [context.upload(data) for context in contexts]
     shards = np.split(data, [each.stop for each in split.ranges[:-1]], split.axis)
     return [context.upload(shard) for context, shard in zip(contexts, shards, strict=True)]
+
+
+def _slab(data: Array, axis: int, own: range) -> Array:
+    """Copy a range along an inner axis, on the array's own context."""
+    context, shape = data.context, with_axis(data.shape, axis, len(own))
+    stride, rows = math.prod(shape[axis + 1 :]) * data.dtype.itemsize, math.prod(shape[:axis])
+    buffer = context.allocate(rows * len(own) * stride)
+    if own:
+        context.copy_rows(buffer, data.buffer.view(0, data.nbytes), rows, own.start * stride)
+    return Array(buffer, shape, data.dtype, context.record(), data.check)
 
 
 def duplicate(buffer: Buffer) -> Buffer:

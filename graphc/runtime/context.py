@@ -161,8 +161,11 @@ class Context(Closing, Public):
         """Like `upload`, into the front of a buffer that earlier work may still be using."""
 
     @abstractmethod
-    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
-        """Enqueue a copy within the context, between matrices whose rows differ in length."""
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int, skip: int = 0) -> None:
+        """Enqueue a copy within the context, between matrices whose rows differ in length.
+
+        It leaves out the first `skip` bytes of each of the source's.
+        """
 
     @abstractmethod
     def download(self, buffer: Buffer) -> np.ndarray:
@@ -187,6 +190,10 @@ class Context(Closing, Public):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """Return the memory that is left, or None if it is the host's."""
+
+    def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
+        """Return one launcher for the steps of all these contexts, if there can be one."""
+        return None
 
     def compile_ahead(self, function: GlobalFunction) -> None:
         """Note a kernel that `load` will be asked for, while others are still being written."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from graphc.artifact import (
+    MAIN_STREAM,
     POSITION_BYTES,
     SIZE_PITCH,
     Exchange,
@@ -48,15 +49,27 @@ class Executable:
     """A schedule that is compiled and loaded. That of one rank needs a link to the others."""
 
     def __init__(
-        self, schedule: Schedule, contexts: Sequence[Context], link: Link | None = None
+        self,
+        schedule: Schedule,
+        contexts: Sequence[Context],
+        link: Link | None = None,
+        is_loop: bool = False,
     ) -> None:
+        """The steps of a loop are worth joining into one launch, even on several contexts."""
         steps, self._link = dict(enumerate(schedule.steps)), link
         # The last step on a context closes the call there.
         self._ends = {step.queue.context: number for number, step in steps.items()}
         self._only = min(self._ends, default=0)  # the context, if it is one launch
+        self._used = {number: contexts[number] for number in self._ends}
+        self._joint = contexts[self._only].load_jointly(schedule, contexts) if is_loop else None
+        if self._joint is not None:
+            self.is_one_launch = False
+            return
         awaited = {number for step in schedule.steps for number in step.waits}
         is_whole = all(contexts[each].takes_whole_plans for each in self._ends)
-        is_whole &= not any(isinstance(x, Exchange) or _is_replayed(x) for x in schedule.steps)
+        is_whole &= not any(
+            isinstance(x, Exchange | Transfer) or _is_replayed(x) for x in schedule.steps
+        )
         self.is_one_launch = is_whole and len(self._ends) == 1
         submissions = [steps] if self.is_one_launch else _submissions(steps, awaited)
         launchers = load(submissions, schedule, contexts)
@@ -77,6 +90,8 @@ class Executable:
 
     def run(self, regions: Sequence[Buffer]) -> dict[int, Event]:
         """Enqueue one call. Returns the event that ends it on each context."""
+        if self._joint is not None:
+            return self._run_jointly(self._joint, regions)
         for context in self._with_endless_loops:
             resume_loops(context)
         if self.is_one_launch and self._link is None and (entry := self._entries[0]).launcher:
@@ -93,6 +108,17 @@ class Executable:
         if self._link is not None:
             self._link.see_through(events[self._ends[0]])
         return {context: events[number] for context, number in self._ends.items()}
+
+    def _run_jointly(self, launcher: Launcher, regions: Sequence[Buffer]) -> dict[int, Event]:
+        """Launch on one context's main stream, between the other contexts' work."""
+        first = self._used[self._only]
+        others = [context for context in self._used.values() if context is not first]
+        for context in others:
+            first.wait_for(context.record())
+        end = first.run(launcher, MAIN_STREAM, regions)
+        for context in others:
+            context.wait_for(end)
+        return dict.fromkeys(self._used, end)
 
 
 def _is_replayed(step: Step) -> TypeGuard[Replay]:

@@ -86,10 +86,10 @@ class HostContext(Context):
     def write(self, buffer: Buffer, array: np.ndarray) -> None:
         self.copy(buffer.view(0, array.nbytes), self.upload(array))
 
-    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int, skip: int = 0) -> None:
         def work() -> None:
             to, data = (bytes_of(each).reshape(rows, -1) for each in (destination, source))
-            to[:, : data.shape[1]] = data[:, : to.shape[1]]
+            to[:, : data.shape[1] - skip] = data[:, skip : skip + to.shape[1]]
 
         self.enqueue(lambda: attempt(work, [source], [destination]), MAIN_STREAM)
 

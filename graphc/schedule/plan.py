@@ -60,6 +60,11 @@ class Plan(Schedule, Public):
         schedule["transform"] = self.transform and self.transform.to_artifact()
         return Artifact(**schedule, functions={x.name: x for x in self.functions_of(self.steps)})
 
+    def traffic(self, context: int) -> tuple[int, int]:
+        """Return the bytes that a context sends in a call, and that it receives."""
+        sent = sum(x.reads[0].nbytes for x in self.transfers if self.source_of(x) == context)
+        return sent, sum(x.reads[0].nbytes for x in self.transfers if x.queue.context == context)
+
     def largest_buffers(self, context: int) -> list[str]:
         """Return a line of text for each of the few largest buffers on a context."""
         return text.largest_buffers(self, self.origins, context)

@@ -1,10 +1,11 @@
-"""The static race check, which every plan passes before it is used."""
+"""The static race check, which every plan passes before it is used, and the waits that pass it."""
 
 from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphc.artifact import Schedule, Step
@@ -62,6 +63,15 @@ def find_race(plan: Schedule) -> str | None:
                 return f"steps #{earlier} and #{number} race"
         accesses.add(number, step)
     return None
+
+
+def with_waits(steps: Iterable[Step]) -> Iterator[Step]:
+    """Give each step the fewest waits that order it behind all that share its memory."""
+    clocks, accesses = VectorClocks(), Accesses()
+    for number, step in enumerate(steps):
+        waits = clocks.add(step.queue, accesses.conflicts(step))
+        accesses.add(number, step)
+        yield replace(step, waits=waits)
 
 
 def _accesses_of(step: Step) -> Iterator[tuple[int, int, int, bool]]:

@@ -28,8 +28,7 @@ from graphc.artifact import (
 from graphc.schedule.cost import Target
 from graphc.schedule.origins import Origins
 from graphc.schedule.plan import Plan
-from graphc.schedule.races import Accesses
-from graphc.schedule.streams import VectorClocks
+from graphc.schedule.races import with_waits
 
 _S = TypeVar("_S", bound=Schedule)
 
@@ -77,7 +76,7 @@ def joined(plans: Sequence[Plan], targets: Sequence[Target]) -> Plan:
         first,
         contexts=tuple(ContextSpec(target.name, target.card.arch) for target in targets),
         regions=tuple(regions),
-        steps=tuple(_with_waits(_interleaved(ranks))),
+        steps=tuple(with_waits(_interleaved(ranks))),
         inputs={x: together([plan.inputs[x] for plan in plans]) for x in first.inputs},
         states={x: together([plan.states[x] for plan in plans]) for x in first.states},
         outputs=tuple(map(together, zip(*(plan.outputs for plan in plans), strict=True))),
@@ -173,12 +172,3 @@ def _transfers(exchanges: Sequence[Exchange]) -> Iterator[Transfer]:
                 source = Span(sent.region, sent.offset + offsets[peer][rank], nbytes)
                 destination = Span(received.region, received.offset + offset, nbytes)
                 yield Transfer(step.queue, (), (source,), (destination,), label)
-
-
-def _with_waits(steps: Iterable[Step]) -> Iterator[Step]:
-    """Give each step the fewest waits that order it behind all that share its memory."""
-    clocks, touched = VectorClocks(), Accesses()
-    for number, step in enumerate(steps):
-        waits = clocks.add(step.queue, touched.conflicts(step))
-        touched.add(number, step)
-        yield replace(step, waits=waits)

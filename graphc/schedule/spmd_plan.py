@@ -47,7 +47,7 @@ class SpmdPlan(Plan):
     def __getattr__(self, name: str) -> Any:
         if name not in Plan.__dataclass_fields__:
             raise AttributeError(name)
-        return getattr(self._joined, name)
+        return getattr(self.joined, name)
 
     def of_kind(self, number: int) -> Plan:
         while (count := len(self._plans)) <= number:
@@ -76,9 +76,8 @@ class SpmdPlan(Plan):
             return self.of_rank(context).nbytes(use=use)
         return sum(len(own) * self.of_kind(n).nbytes(use=use) for n, own in enumerate(self.kinds))
 
-    def traffic(self, rank: int) -> tuple[int, int]:
-        """Return the bytes that a rank sends in a call, and that it receives."""
-        return traffic((route for step in self.of_kind(0).exchanges for route in step.routes), rank)
+    def traffic(self, context: int) -> tuple[int, int]:
+        return traffic((x for step in self.of_kind(0).exchanges for x in step.routes), context)
 
     def largest_buffers(self, context: int) -> list[str]:
         return self.of_rank(context).largest_buffers(0)
@@ -112,5 +111,6 @@ class SpmdPlan(Plan):
         return [plans[rank] for rank in range(len(plans))]
 
     @functools.cached_property
-    def _joined(self) -> Plan:
+    def joined(self) -> Plan:
+        """The steps of all the contexts, with transfers in place of the collectives."""
         return ranks.joined(self._by_rank(), self.targets)

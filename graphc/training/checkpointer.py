@@ -36,6 +36,7 @@ class Checkpointer:
         self._params = job.save_params
         self._kept: str | None = None  # the position that the file has
         self._saved_at = time.monotonic()
+        self.is_stopping = False  # the ranks have agreed on a signal
 
     def check_complete(self, loss: Value, updates: Iterable[Value]) -> None:
         """Refuse a checkpoint that would lack a param which training changes."""
@@ -50,29 +51,42 @@ class Checkpointer:
             )
 
     def restore(self) -> Mapping[str, str] | None:
-        """Restore the checkpoint, if any, and return its notes. Only rank 0 need see the file."""
+        """Restore the checkpoint, if any, and return its notes.
+
+        Only rank 0 need see the file, unless it is in pieces.
+        """
+        if (path := self.path) is None:
+            return None
         store = self._graph.store
 
-        def restore() -> tuple[dict[str, str] | None, dict[str, str]]:
-            if self.path is None or not os.path.exists(self.path):
-                return None, store.notes
-            self._graph.restore(self.path, params=self._params)
-            return checkpoint.read_notes(self.path), store.notes
+        def restore() -> tuple[dict[str, str], dict[str, str]]:
+            self._graph.restore(path, params=self._params)
+            return checkpoint.read_notes(path), store.notes
 
+        def look() -> bool | None:
+            return checkpoint.is_in_pieces(path) if os.path.exists(path) else None
+
+        if (in_pieces := self._ranks.on_first("looks for the checkpoint", look)) is None:
+            return None
+        if in_pieces:
+            return restore()[0]
         notes, store.notes = self._ranks.on_first("restores the checkpoint", restore)
         return notes
 
     def note_kept(self, position: Position) -> None:
         self._kept, self._saved_at = str(position), time.monotonic()
 
-    def is_due(self, after_an_epoch: bool) -> bool:
-        def is_due() -> bool:
-            seconds = time.monotonic() - self._saved_at
-            if after_an_epoch:
-                return self._kept is None or seconds >= SECONDS_BETWEEN_SAVES
-            return seconds >= SECONDS_WITHOUT_A_SAVE
-
-        return self.path is not None and self._ranks.on_first("decides whether to save", is_due)
+    def is_due(self, after_an_epoch: bool, signals: list[int]) -> bool:
+        """Whether it is time to save, or any rank has had a signal. Then all take it as theirs."""
+        if self.path is None:
+            return False
+        seconds = time.monotonic() - self._saved_at
+        is_due = seconds >= (SECONDS_BETWEEN_SAVES if after_an_epoch else SECONDS_WITHOUT_A_SAVE)
+        is_due |= after_an_epoch and self._kept is None
+        dues, numbers = self._ranks.meet("decides whether to save", is_due, sum(signals[:1]))
+        self.is_stopping = any(numbers)
+        signals += [max(numbers)] * (self.is_stopping and not signals)
+        return bool(dues[0]) or self.is_stopping
 
     def save(self, position: Position) -> None:
         if self.path is not None and self._kept != str(position):
@@ -103,7 +117,7 @@ class Checkpointer:
             if self._is_spoiled(name, chunk):
                 raise self.stopped(f"{name!r} is not finite after {position}")
 
-        checkpoint.save(self._graph.store, path, notes, check, names)
+        checkpoint.save(self._graph.store, path, notes, check, names, in_pieces=None)
 
     def _is_spoiled(self, name: str, tensor: np.ndarray) -> bool:
         if tensor.dtype not in dtypes.FLOATS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,19 +43,30 @@ class Trainer:
 
     def run(self, log: Callable[[Record], None] | None) -> None:
         position, checkpointer = self.position, self.checkpointer
-        # Ranks get a signal at different moments, so they cannot stop together to save.
-        saves_at_signals = checkpointer.path is not None and self.ranks.size == 1
         self.display.begin(position.steps_done, position.steps * self.job.epochs)
-        while position.epoch < self.job.epochs and not self.has_stopped_early:
-            with interrupts.deferred(saves_at_signals) as signals:
-                self._take_steps(signals)
-                if is_finished := position.step == position.steps:
-                    self._finish_epoch(log)
-                if signals or not is_finished or checkpointer.is_due(after_an_epoch=True):
-                    checkpointer.save(position)
+        while True:  # the user's own handler of a signal may let training go on
+            with interrupts.deferred(checkpointer.path is not None) as signals:
+                while self._has_work and not self._advance(log, signals):
+                    pass
+                checkpointer.save(position)
                 if signals:
                     self.display.say(f"interrupted; {checkpointer}")
-        checkpointer.save(position)
+            if not self._has_work:
+                return
+
+    def _advance(self, log: Callable[[Record], None] | None, signals: list[int]) -> bool:
+        """Train until the epoch ends or a save is due. Returns whether a signal has come."""
+        position, checkpointer = self.position, self.checkpointer
+        self._take_steps(signals)
+        if is_finished := position.step == position.steps:
+            self._finish_epoch(log)
+        if checkpointer.is_due(True, signals) or not is_finished:
+            checkpointer.save(position)
+        return checkpointer.is_stopping
+
+    @property
+    def _has_work(self) -> bool:
+        return self.position.epoch < self.job.epochs and not self.has_stopped_early
 
     @property
     def has_stopped_early(self) -> bool:
@@ -101,7 +112,7 @@ class Trainer:
     def _share(self) -> tuple[int, int]:
         return self.ranks.rank, self.ranks.size
 
-    def _take_steps(self, signals: Sequence[int]) -> None:
+    def _take_steps(self, signals: list[int]) -> None:
         """Train to the end of the epoch, or until a signal comes or a checkpoint is due."""
         job, position = self.job, self.position
         order = self.data.training.permutation(position.seed, f"epoch {position.epoch}")
@@ -119,7 +130,7 @@ class Trainer:
                 except NanFound as found:
                     problem = f"step {number} of epoch {position.epoch + 1} has a NaN"
                     raise self.checkpointer.stopped(problem, f"Its cause:\n{found}") from None
-                if signals or self.checkpointer.is_due(after_an_epoch=False):
+                if self.checkpointer.is_due(False, signals):
                     return
 
         for rows, outputs in collected(calls()):

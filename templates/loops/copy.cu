@@ -1,6 +1,14 @@
-// Copies a loop's first carry. Both buffers are aligned to 16 bytes.
-extern "C" __global__ void copy_carry(char* to, const char* from, long long bytes) {
-  const long long thread = blockIdx.x * blockDim.x + threadIdx.x, vectors = bytes / 16;
-  for (long long n = thread; n < vectors; n += gridDim.x * blockDim.x) ((int4*)to)[n] = ((const int4*)from)[n];
-  if (thread < bytes % 16) to[vectors * 16 + thread] = from[vectors * 16 + thread];
+// A copy as a kernel, whose arguments a CUDA graph can change: a loop's first carry, or a transfer.
+template <typename Word>
+__device__ void copy_words(char* to, const char* from, long long bytes) {
+  const long long thread = blockIdx.x * blockDim.x + threadIdx.x, words = bytes / sizeof(Word);
+  for (long long n = thread; n < words; n += gridDim.x * blockDim.x) ((Word*)to)[n] = ((const Word*)from)[n];
+  if (thread < bytes % sizeof(Word)) to[words * sizeof(Word) + thread] = from[words * sizeof(Word) + thread];
+}
+
+extern "C" __global__ void copy_bytes(char* to, const char* from, long long bytes) {
+  const unsigned long long both = (unsigned long long)to | (unsigned long long)from;
+  if (both % 16 == 0) copy_words<int4>(to, from, bytes);
+  else if (both % 4 == 0) copy_words<int>(to, from, bytes);
+  else copy_words<char>(to, from, bytes);
 }

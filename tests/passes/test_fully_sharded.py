@@ -116,7 +116,8 @@ def test_exchanges_run_beside_the_products():
             )
             beside = [x for x in own.steps[number : next(later, 0)] if isinstance(x, Launch)]
             is_hidden = (
-                any("matmul" in x.function for x in beside) and step.queue.stream == TRANSFER_STREAM
+                any(y.leader.is_contraction for x in beside for y in own.origins.fusions_of(x))
+                and step.queue.stream == TRANSFER_STREAM
             )
             hidden[step.routes[0].kind, is_hidden] += 1
     for kind in (ALL_GATHER, ALL_TO_ALL):

@@ -1,9 +1,12 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import graphc
 from graphc import nn, optim
 from graphc.artifact import Launch
+from graphc.runtime.executor import Executable
 from graphc.spmd import shards
 from tests.helpers import assert_close, declare, evaluate, integers, normal, to_numpy
 from tests.ops.examples import EXAMPLES
@@ -146,3 +149,38 @@ def test_misuse_is_named():
         graphc.compile(x + 1, parallel="date")
     with pytest.raises(graphc.Error, match="axis 2 does not exist"):
         graphc.shard(x, 2)
+
+
+@pytest.mark.parametrize("parallel", ["data", "fully_sharded"])
+@pytest.mark.parametrize("source", ["host", "whole", "split"])
+def test_a_loop_has_the_bits_of_its_calls_and_takes_few_launches(source, parallel, several):
+    contexts, steps = several(2), [batch(7, seed) for seed in range(41)]
+    looped, called = (classifier(contexts, parallel=parallel) for _ in range(2))
+    stacks = {name: np.stack([each[name] for each in steps]) for name in steps[0]}
+    if source != "host":
+        where = {"on": contexts[1]} if source == "whole" else {"on": contexts, "axis": 1}
+        stacks = {name: graphc.array(x, **where) for name, x in stacks.items()}
+    with mock.patch.object(Executable, "run", autospec=True, side_effect=Executable.run) as runs:
+        losses = looped.loop(stacks)
+    assert runs.call_count < len(steps) / 4
+    assert all(
+        (x.args[0]._joint is not None) == ("cuda" in str(contexts)) for x in runs.call_args_list
+    )
+    np.testing.assert_array_equal(losses, [called(each).numpy() for each in steps])
+    for name, param in looped.graph.params.items():
+        np.testing.assert_array_equal(param, called.graph.params[name])
+
+
+def test_a_loop_with_dynamic_sizes_odd_bytes_and_a_bad_index(several):
+    g = graphc.Graph()
+    x, ids = g.input("x", ("batch", "time"), "int8"), g.input("ids", ("batch",), "int32")
+    total = g.param("total", np.zeros(3, "int32"))
+    updates = {total: total.at[ids].add(x.sum(1).astype("int32"))}
+    step = graphc.compile(
+        x + 1, updates=updates, on=several(2), parallel="data", dynamic={"time": 7}
+    )
+    data = integers(-9, 9, 6, 3, 5, dtype="int8")
+    np.testing.assert_array_equal(step.loop(x=data, ids=[2, 0, 1]), data + 1)
+    with pytest.raises(graphc.Error, match="out of range"):
+        step.loop(x=data, ids=[[0, 1, 2]] * 2 + [[0, 1, 3]] + [[0, 1, 2]] * 3).numpy()
+    assert g.params["total"].tolist() == list(data.sum((0, 2))[[1, 2, 0]] + data[:2].sum((0, 2)))

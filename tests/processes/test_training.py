@@ -11,7 +11,7 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.runtime.ranks import nccl
-from graphc.runtime.targets import target_of
+from graphc.runtime.targets import targets_of
 from tests.helpers import normal
 from tests.processes import words
 from tests.processes.helpers import run_job
@@ -55,7 +55,7 @@ def leaving_room_for_nccl(spec):
     """In the block, contexts on a GPU plan for the multiprocessors that ranks would."""
     with ExitStack() as stack:
         for context in graphc.contexts(spec) if "cuda" in spec else ():
-            target = target_of(context, nccl.reserved_multiprocessors(context.card))
+            (target,) = targets_of([context], nccl.reserved_multiprocessors(context.card))
             stack.enter_context(mock.patch.object(context, "card", target.card))
         yield spec
 

@@ -7,6 +7,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.artifact import Transfer
 from graphc.cli.main import main
 from graphc.codegen import templates
 from graphc.kernels.family import Unit
@@ -123,7 +124,7 @@ def test_inputs_with_an_axis_more_profile_the_loop():
 def test_the_trace_has_every_step_of_every_context_in_an_order_that_the_plan_allows(on, tmp_path):
     step = classifier(on=on, parallel="data")
     plan, slices = step.plan(batch=8), slices_in(graphc.profile(step, FEED), tmp_path)
-    assert len(slices) == len(plan.kernels) + len(plan.transfers)
+    assert len(slices) == len(plan.kernels) + sum(isinstance(x, Transfer) for x in plan.steps)
     assert {each["context"] for each in slices} == {each.name for each in step.contexts}
     by_step = {each["args"]["step"]: each for each in slices}
     for number, each in by_step.items():

@@ -13,7 +13,7 @@ from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.stopping import POLLED_EVERY
 
-CONTROL, COPY = "control_loop", "copy_carry"
+CONTROL, COPY = "control_loop", "copy_bytes"
 FIRST_RELEASE = machine.Release(12, 4)
 _T = TypeVar("_T")
 
@@ -25,7 +25,11 @@ def check_driver() -> None:
 
 def control_functions() -> list[GlobalFunction]:
     """Return the two kernels that every such loop needs beside its body."""
-    return [_function(CONTROL, "control.cu", 1, 1, 9), _function(COPY, "copy.cu", 256, 256, 3)]
+    return [_function(CONTROL, "control.cu", 1, 1, 9), copy_function()]
+
+
+def copy_function() -> GlobalFunction:
+    return _function(COPY, "copy.cu", 256, 256, 3)
 
 
 def control_arguments(loop: Replay, handle: _T, is_first: bool, stop: _T) -> list[Span | int | _T]:

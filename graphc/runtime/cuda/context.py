@@ -6,22 +6,29 @@ import atexit
 import ctypes
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, STREAM_COUNT, GlobalFunction, Schedule, controlled_loops
+from graphc.artifact import (
+    MAIN_STREAM,
+    STREAM_COUNT,
+    GlobalFunction,
+    Replay,
+    Schedule,
+    controlled_loops,
+)
 from graphc.errors import Error, byte_count
 from graphc.runtime.context import Buffer, Context, Event, Launcher, NoRoom, Submission, attempt
 from graphc.runtime.cuda import driver, machine
 from graphc.runtime.cuda.compiler import compile_ahead, compile_modules
-from graphc.runtime.cuda.conditional import check_driver, control_functions
+from graphc.runtime.cuda.conditional import check_driver, control_functions, copy_function
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
-from graphc.runtime.cuda.graph import CudaGraph
+from graphc.runtime.cuda.graph import Capturer, CudaGraph
 from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
@@ -154,13 +161,13 @@ class CudaContext(Context):
             data = own.reshape(-1).view(np.uint8)
             self._issue(lambda: self._uploads[MAIN_STREAM].upload(buffer.address, data))
 
-    def copy_rows(self, destination: Buffer, source: Buffer, rows: int) -> None:
+    def copy_rows(self, destination: Buffer, source: Buffer, rows: int, skip: int = 0) -> None:
         def work() -> None:
             copy = self._pycuda.Memcpy2D()
             copy.set_dst_device(destination.address)
-            copy.set_src_device(source.address)
+            copy.set_src_device(source.address + skip)
             copy.dst_pitch, copy.src_pitch = destination.nbytes // rows, source.nbytes // rows
-            copy.width_in_bytes, copy.height = min(copy.dst_pitch, copy.src_pitch), rows
+            copy.width_in_bytes, copy.height = min(copy.dst_pitch, copy.src_pitch - skip), rows
             copy(self._streams[MAIN_STREAM])
 
         self._issue(lambda: attempt(work, [source], [destination]))
@@ -212,18 +219,41 @@ class CudaContext(Context):
         specs, loops = schedule.functions_of(steps), list(controlled_loops(steps))
         if loops:
             check_driver()
-        modules = compile_modules(specs + (control_functions() if loops else []), self.card.arch)
+        own = self._capturer(specs + (control_functions() if loops else []))
         stop = stop_word(self).address if any(loop.is_endless for loop in loops) else 0
+        return [self._launcher(x, {x[min(x)].queue.context: own}, stop) for x in submissions]
+
+    def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
+        """Capture one CUDA graph, whose nodes keep their contexts. Its transfers are kernels."""
+        steps, cards = schedule.steps, [x for x in contexts if isinstance(x, CudaContext)]
+        if len(cards) < len(contexts) or any(isinstance(step, Replay) for step in steps):
+            return None
+        if any(function.is_cooperative for function in schedule.functions_of(steps)):
+            return None  # such a kernel must take its turn with other contexts' grids
+        if not all(a.gpu.link_to(b.gpu) for a in cards for b in cards):
+            return None
+        capturers = {}
+        for number in {step.queue.context for step in steps}:
+            specs = schedule.functions_of(x for x in steps if x.queue.context == number)
+            capturers[number] = cards[number]._capturer([*specs, copy_function()])
+        return self._launcher(dict(enumerate(steps)), capturers, 0)
+
+    def _capturer(self, functions: Sequence[GlobalFunction]) -> Capturer:
+        modules = compile_modules(functions, self.card.arch)
         if self.free_bytes() < _ROOM_FOR_KERNELS:
             self._trim_the_card()
+        overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
         with self._lock, self._current:
             self._destroy_retired()
-            functions = load_functions(modules)
-            overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
-            graphs = [
-                Lease(CudaGraph(x, functions, overlaps, stop), self._retired) for x in submissions
-            ]
-        return [_GraphLauncher(graph, self._launch) for graph in graphs]
+            return Capturer(self._current, load_functions(modules), overlaps)
+
+    def _launcher(
+        self, steps: Submission, capturers: Mapping[int, Capturer], stop: int
+    ) -> Launcher:
+        with self._lock, self._current:
+            return _GraphLauncher(
+                Lease(CudaGraph(steps, capturers, stop), self._retired), self._launch
+            )
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:
         """Enqueue another library's work, which is given the stream's handle in its turn."""

@@ -56,7 +56,7 @@ class Gpu:
         self.contexts: list[Context] = []
         self._shares: dict[int, list[tuple[Any, int]]] = {}
         self.grids = GridGate()
-        self._peers: set[Gpu] = set()
+        self._peers: dict[Gpu, bool] = {}
 
     def check_supported(self) -> None:
         if not self.is_supported:
@@ -82,17 +82,21 @@ class Gpu:
 
     def copy_from(self, other: Gpu, to: int, source: int, nbytes: int, stream: int) -> None:
         """Enqueue a copy: peer to peer if the cards allow it, and else through pinned memory."""
-        self._link_to(other)
+        self.link_to(other)
         # PyCUDA's own function ignores both contexts, and names the current one twice.
         ends = to, self.primary.handle, source, other.primary.handle
         checked(self._bindings.cuMemcpyPeerAsync(*ends, nbytes, stream))
 
-    def _link_to(self, other: Gpu) -> None:
-        if other not in self._peers and self._device.can_access_peer(other._device):
-            with driver.Current(self.model, self.primary):
-                # If this fails, a link exists already or there are too many. Copies work anyway.
-                self._bindings.cuCtxEnablePeerAccess(other.primary.handle, 0)
-        self._peers.add(other)
+    def link_to(self, other: Gpu) -> bool:
+        """Let this card's kernels reach another's memory. Returns whether they can."""
+        if other not in self._peers:
+            is_linked = other is self
+            if not is_linked and self._device.can_access_peer(other._device):
+                with driver.Current(self.model, self.primary):
+                    (status,) = self._bindings.cuCtxEnablePeerAccess(other.primary.handle, 0)
+                is_linked = not status or status.name == "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED"
+            self._peers[other] = is_linked
+        return self._peers[other]
 
     def _divide(self, count: int) -> list[Any]:
         bindings = self._bindings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from graphc.artifact import (
     Replay,
     Span,
     Step,
+    Transfer,
     controlled_loops,
     is_launched,
 )
@@ -36,12 +38,21 @@ _CALLS_REMEMBERED = 8
 _Addresses = tuple[int, ...]  # of the regions that a submission uses
 
 
+class Capturer(NamedTuple):
+    """What a graph needs of one context. With `overlaps`, a kernel starts before the last ends."""
+
+    current: driver.Current
+    functions: Mapping[str, LoadedFunction]
+    overlaps: bool
+
+
 class _Captured(NamedTuple):
     """A kernel as it was captured, with zeros in place of its `arguments`."""
 
     function: GlobalFunction
     arguments: Sequence[Span | int]
     handle: Any
+    guest: driver.Current | None  # its context, if that is not the one which launches the graph
 
 
 class _KernelNode:
@@ -49,6 +60,7 @@ class _KernelNode:
 
     def __init__(self, kernel: _Captured, slots: Mapping[int, int]) -> None:
         self._bindings, self._handle = driver.load().bindings, kernel.handle
+        self._current = kernel.guest or nullcontext()
         self.arguments = [
             (slots[x.region], x.offset) if isinstance(x, Span) else (None, x % 2**64)
             for x in kernel.arguments
@@ -65,11 +77,11 @@ class _KernelNode:
     def update(self, instance: Any, addresses: _Addresses) -> None:
         pointers = [x if slot is None else addresses[slot] + x for slot, x in self.arguments]
         self._pointers[:] = pointers
-        for position, each in enumerate(self._maps, len(pointers)):
-            self._table[position] = each.encoded(pointers[each.read])
-        checked(
-            self._bindings.cuGraphExecKernelNodeSetParams(instance, self._handle, self._parameters)
-        )
+        with self._current:
+            for position, each in enumerate(self._maps, len(pointers)):
+                self._table[position] = each.encoded(pointers[each.read])
+            update = self._bindings.cuGraphExecKernelNodeSetParams
+            checked(update(instance, self._handle, self._parameters))
 
 
 class CudaGraph:
@@ -80,18 +92,11 @@ class CudaGraph:
     """
 
     def __init__(
-        self,
-        submission: Submission,
-        functions: Mapping[str, LoadedFunction],
-        overlaps: bool,
-        stop: int,
+        self, submission: Submission, capturers: Mapping[int, Capturer], stop: int
     ) -> None:
-        """With `overlaps`, a kernel starts while the one before it on its stream still runs.
-
-        `stop` is the address of the word that endless loops poll.
-        """
-        self._bindings, self._functions, self._stop = driver.load().bindings, functions, stop
-        self._overlaps = overlaps
+        """`stop` is the address of the word that endless loops poll."""
+        self._bindings, self._capturers, self._stop = driver.load().bindings, capturers, stop
+        self._home = min(capturers)
         self._graph, kernels = self._capture(submission)
         spans = (x for kernel in kernels for x in kernel.arguments if isinstance(x, Span))
         self._regions = list({span.region for span in spans})
@@ -102,7 +107,7 @@ class CudaGraph:
                 if slot is not None:
                     self._users[slot].add(node)
         self.is_cooperative = any(kernel.function.is_cooperative for kernel in kernels)
-        launched = list(filter(is_launched, submission.values()))
+        launched = [x for x in submission.values() if is_launched(x) or isinstance(x, Transfer)]
         self._written = {span.region for step in launched for span in step.writes}
         # The driver allows a graph with conditional nodes one instance.
         self._most_instances = 1 if any(controlled_loops(launched)) else _MOST_INSTANCES
@@ -129,7 +134,7 @@ class CudaGraph:
         for instance in self._instances.values():
             checked(self._bindings.cuGraphExecDestroy(instance))
         checked(self._bindings.cuGraphDestroy(self._graph))
-        self._functions = {}
+        self._capturers = {}
 
     def _instantiate(self) -> Any:
         return checked(self._bindings.cuGraphInstantiate(self._graph, 0))
@@ -149,29 +154,46 @@ class CudaGraph:
 
     def _capture(self, submission: Submission) -> tuple[Any, list[_Captured]]:
         """Return the graph, with null pointers for arguments, and its kernels."""
-        streams = {
-            queue: driver.new_stream() for queue in {step.queue for step in submission.values()}
-        }
-        awaited = {
-            number for step in submission.values() for number in step.waits if number in submission
-        }
-        events = {number: driver.new_event() for number in awaited}
+        streams, last = dict[Queue, Any](), {step.queue: n for n, step in submission.items()}
+        first = min(
+            last, key=lambda queue: (queue.context, queue != submission[min(submission)].queue)
+        )
+        # The other contexts' streams branch off from the first, and must end in it.
+        guests = {queue: n for queue, n in last.items() if queue.context != self._home}
+        awaited = {n for step in submission.values() for n in step.waits if n in submission}
+        events = {}
+        for number, step in submission.items():
+            with self._guest(step) or nullcontext():
+                streams |= {} if step.queue in streams else {step.queue: driver.new_stream()}
+                if number in awaited or guests.get(step.queue) == number:
+                    events[number] = driver.new_event()
         kernels, previous = list[_Captured](), dict[Queue, Any]()
-        with driver.capturing(streams[submission[min(submission)].queue]) as captured:
+        with driver.capturing(streams[first]) as captured:
+            if guests:
+                (start := driver.new_event()).record(streams[first])
+                for queue in guests:
+                    streams[queue].wait_for_event(start)
             for number, step in submission.items():
-                stream = streams[step.queue]
-                self._overlap(previous.pop(step.queue, None), step, stream)
-                for earlier in awaited.intersection(step.waits):
-                    stream.wait_for_event(events[earlier])
-                kernels += self._captured(step, stream)
-                previous |= {step.queue: kernels[-1].handle} if self._starts_early(step) else {}
-                if number in events:
-                    events[number].record(stream)
+                with self._guest(step) or nullcontext():
+                    stream = streams[step.queue]
+                    self._overlap(previous.pop(step.queue, None), step, stream)
+                    for earlier in awaited.intersection(step.waits):
+                        stream.wait_for_event(events[earlier])
+                    kernels += self._captured(step, stream)
+                    previous |= {step.queue: kernels[-1].handle} if self._starts_early(step) else {}
+                    if number in events:
+                        events[number].record(stream)
+            for number in guests.values():
+                streams[first].wait_for_event(events[number])
         return captured[0], kernels
 
+    def _guest(self, step: Step) -> driver.Current | None:
+        context = step.queue.context
+        return None if context == self._home else self._capturers[context].current
+
     def _starts_early(self, step: Step) -> bool:
-        function = self._functions[step.function] if isinstance(step, Launch) else None
-        return self._overlaps and function is not None and function.spec.starts_early
+        _, functions, overlaps = self._capturers[step.queue.context]
+        return overlaps and isinstance(step, Launch) and functions[step.function].spec.starts_early
 
     def _overlap(self, previous: Any, step: Step, stream: Any) -> None:
         if previous is not None and self._starts_early(step):
@@ -179,22 +201,28 @@ class CudaGraph:
 
     def _captured(self, step: Step, stream: Any) -> list[_Captured]:
         if isinstance(step, Launch):
-            return [self._kernel(step.function, step.arguments, stream)]
+            return [self._kernel(step, step.function, step.arguments, stream)]
+        if isinstance(step, Transfer):
+            return [
+                self._kernel(step, COPY, (*step.writes, *step.reads, step.reads[0].nbytes), stream)
+            ]
         if not isinstance(step, Replay):
             return []
         kernels = [
-            self._kernel(COPY, (to, source, to.nbytes), stream) for to, source in step.copies
+            self._kernel(step, COPY, (to, source, to.nbytes), stream) for to, source in step.copies
         ]
         handle, previous = new_handle(stream), None
         first, later = (control_arguments(step, int(handle), x, self._stop) for x in (True, False))
-        kernels.append(self._kernel(CONTROL, first, stream))
+        kernels.append(self._kernel(step, CONTROL, first, stream))
         with capturing_while(stream, handle) as body:
             for inner in step.first_iteration:
                 self._overlap(previous, inner, body)
                 kernels += self._captured(inner, body)
                 previous = kernels[-1].handle if self._starts_early(inner) else None
-            return [*kernels, self._kernel(CONTROL, later, body)]
+            return [*kernels, self._kernel(step, CONTROL, later, body)]
 
-    def _kernel(self, name: str, arguments: Sequence[Span | int], stream: Any) -> _Captured:
-        self._functions[name].launch_blank(stream)
-        return _Captured(self._functions[name].spec, arguments, driver.newest_node(stream))
+    def _kernel(
+        self, step: Step, name: str, arguments: Sequence[Span | int], stream: Any
+    ) -> _Captured:
+        (function := self._capturers[step.queue.context].functions[name]).launch_blank(stream)
+        return _Captured(function.spec, arguments, driver.newest_node(stream), self._guest(step))

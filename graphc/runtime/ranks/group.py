@@ -43,6 +43,9 @@ class Alone:
     def on_first(self, purpose: str, function: Callable[[], _T]) -> _T:
         return function()
 
+    def meet(self, purpose: str, *numbers: int) -> list[list[int]]:
+        return [[number] for number in numbers]
+
     def end_job(self, problem: str, status: int = 1) -> NoReturn:
         job.report(problem)
         sys.exit(status)
@@ -111,6 +114,17 @@ class ProcessGroup:
             raise shared
         return shared
 
+    def on_each(self, purpose: str, function: Callable[[], object]) -> None:
+        """Call `function` on every rank. If any raises an `Error`, all raise the first."""
+        self.meet(purpose)
+        failure = None
+        try:
+            function()
+        except Error as error:
+            failure = error
+        for each in filter(None, self.share(purpose, failure)):
+            raise each
+
     def end_job(self, problem: str, status: int = 1) -> NoReturn:
         """End every rank, from any thread."""
         job.report(problem)
@@ -156,6 +170,11 @@ def current() -> ProcessGroup | Alone:
         if _joined is None and (seat := job.seat()).size > 1:
             _joined = ProcessGroup(seat)
     return _joined or Alone()
+
+
+def joined() -> ProcessGroup | None:
+    """Return this process's group, if it has started MPI already."""
+    return _joined
 
 
 def rank() -> int:
