@@ -173,9 +173,13 @@ class Boundary(Step):
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Step):
-    """A copy of `reads[0]`, on any context, to `writes[0]`."""
+    """A copy of `reads[0]`, on any context, to `writes[0]`.
+
+    With `row_bytes`, only as many rows matter as `reads[1]`, an int32 on its own context, says.
+    """
 
     label: str
+    row_bytes: int = 0
 
 
 class Message(NamedTuple):
@@ -191,12 +195,14 @@ class Route(NamedTuple):
 
     Rank s sends rank d so many `unit`s of bytes: in an all-gather all its `sources[s]`; in an
     all-to-all `sources[s] * destinations[d]`; and in a resplit those of its range that are in d's.
+    If it `is_ragged`, only the first units of each message matter, and each call counts them.
     """
 
     kind: str
     unit: int
     sources: tuple[int, ...]
     destinations: tuple[int, ...] = ()
+    is_ragged: bool = False
 
     def sends(self, rank: int) -> list[Message]:
         if self.kind == ALL_GATHER:
@@ -208,14 +214,18 @@ class Route(NamedTuple):
         return self._messages(rank, self.destinations, self.sources)
 
     def traffic(self, rank: int) -> tuple[int, int]:
-        """Return the bytes that a rank sends to the others, and that it receives from them."""
+        """Return the bytes that a rank sends to the others, and that it receives from them.
+
+        Of a ragged route it is the average, since each unit goes to one rank only.
+        """
         own, whole = self.sources[rank], sum(self.sources)
         if self.kind == ALL_GATHER:
             return self.unit * own * (len(self.sources) - 1), self.unit * (whole - own)
         wanted = self.destinations[rank]
         if self.kind == ALL_TO_ALL:
-            sent = own * (sum(self.destinations) - wanted)
-            return self.unit * sent, self.unit * wanted * (whole - own)
+            sent, received = own * (sum(self.destinations) - wanted), wanted * (whole - own)
+            share = len(self.sources) if self.is_ragged else 1
+            return self.unit * sent // share, self.unit * received // share
         kept = sum(each.nbytes for each in self.sends(rank) if each.peer == rank)
         return self.unit * own - kept, self.unit * wanted - kept
 
@@ -232,7 +242,10 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exchange(Step):
-    """A collective, which every rank comes to. Each of `reads` travels to one of `writes`."""
+    """A collective, which every rank comes to. Each of `reads` travels to one of `writes`.
+
+    A ragged route stands alone. A further read has its int32 counts: to each rank, and from each.
+    """
 
     routes: tuple[Route, ...]
     labels: tuple[str, ...]

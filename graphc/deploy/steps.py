@@ -22,7 +22,7 @@ from graphc.artifact import (
 )
 from graphc.deploy.initializers import Struct
 from graphc.deploy.regions import STOP_WORD
-from graphc.runtime.cuda.conditional import CONTROL, COPY, control_arguments
+from graphc.runtime.cuda.conditional import CONTROL, COPY, control_arguments, copy_arguments
 
 _LITERAL, _CONDITION = -1, -2  # in place of a region, as in templates/deploy/tables.h
 _NONE = -1
@@ -98,7 +98,7 @@ class StepTable:
         loop, inner = len(self._nodes), None
         self._nodes.append(Struct("Node", function=_NONE, loop=around))
         for to, source in step.copies:
-            previous = self._kernel(COPY, (to, source, to.nbytes), around, previous)
+            previous = self._kernel(COPY, copy_arguments(to, source), around, previous)
         condition, stop = _Placed(_CONDITION, loop), _Placed(STOP_WORD, 0)
         first, later = (control_arguments(step, condition, x, stop) for x in (True, False))
         self._connect(self._kernel(CONTROL, first, around, previous), loop)

@@ -26,7 +26,7 @@ from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType, with_axis
 from graphc.model.tensor_file import CHUNK_BYTES, StoredTensor, TensorFile
 
-FORMAT = 2
+FORMAT = "1, in pieces"
 NOTE = "pieces"
 _FOLDER = re.compile(r"[^/\0]+\.ranks-[0-9a-f]{12}")
 

@@ -136,7 +136,7 @@ class Replicas:
                         f"cannot write {path}: rank 0 does not see what rank {rank} has written."
                         " Name a folder that all the ranks share, or save with sharded=False"
                     )
-            own = {"graphc": str(pieces.FORMAT), pieces.NOTE: pieces.note_of(folder, split)}
+            own = {"graphc": pieces.FORMAT, pieces.NOTE: pieces.note_of(folder, split)}
             write(path, whole, {**notes, **own}, map(peek, whole))
             pieces.remove_folders(path, kept=folder)
 

@@ -56,7 +56,7 @@ def opened(source: Any) -> Iterator[Weights]:
         else:
             file = _open(path, stack)
             tensors = dict(file.tensors)
-            if file.notes.get("graphc") == str(pieces.FORMAT):
+            if file.notes.get("graphc") == pieces.FORMAT:
                 note = file.notes.pop(pieces.NOTE, "")
                 tensors |= pieces.tensors_of(path, note, lambda piece: _open(piece, stack))
             yield Weights(str(path), tensors, file.notes)
@@ -115,10 +115,8 @@ def _open(path: Path, stack: ExitStack) -> TensorFile:
         file = TensorFile(stack.enter_context(path.open("rb")), path)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    if (found := file.notes.get("graphc", str(FORMAT))) not in (str(FORMAT), str(pieces.FORMAT)):
-        raise Error(
-            f"{path} has format {found}, and this graphc reads formats up to {pieces.FORMAT}"
-        )
+    if (found := file.notes.get("graphc", str(FORMAT))) not in (str(FORMAT), pieces.FORMAT):
+        raise Error(f"{path} has format {found}, and this graphc reads format {FORMAT}")
     return file
 
 

@@ -72,7 +72,8 @@ class Collective(TupleOp):
     """Moves the bytes of each operand between the ranks, by its route, into a result.
 
     The last result is a token, which the next collective takes as a further operand. So all ranks
-    keep them all, and in one order, whatever their shards let the later passes do.
+    keep them all, and in one order, whatever their shards let the later passes do. The counts of a
+    ragged route come between the two.
     """
 
     name, takes_buffers = "collective", True

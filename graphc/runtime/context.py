@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from graphc.artifact import MAIN_STREAM, SIZE_PITCH, GlobalFunction, Schedule, Span, Step
+from graphc.artifact import MAIN_STREAM, SIZE_PITCH, GlobalFunction, Schedule, Span, Step, Transfer
 from graphc.card import Card
 from graphc.errors import Error, byte_count
 from graphc.public import Public
@@ -190,6 +190,10 @@ class Context(Closing, Public):
     @abstractmethod
     def free_bytes(self) -> int | None:
         """Return the memory that is left, or None if it is the host's."""
+
+    def load_ragged(self, transfer: Transfer, source: Context) -> Launcher | None:
+        """Return a launcher that copies just the rows that matter, if the device can count them."""
+        return None
 
     def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
         """Return one launcher for the steps of all these contexts, if there can be one."""

@@ -157,8 +157,10 @@ def load(
         loaded = iter(context.load(everything, schedule) if everything else ())
         launchers |= {min(submission): next(loaded) for submission in plain}
         launchers |= {n: loop.take(loaded) for n, loop in loops.items()}
-        transfers = ((n, step) for n, step in steps if isinstance(step, Transfer))
-        launchers |= {n: functools.partial(_transfer, step, context) for n, step in transfers}
+        for n, step in ((n, step) for n, step in steps if isinstance(step, Transfer)):
+            source = contexts[schedule.source_of(step)]
+            ragged = context.load_ragged(step, source) if step.row_bytes else None
+            launchers[n] = ragged or functools.partial(_transfer, step, context)
     return launchers
 
 

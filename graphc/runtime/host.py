@@ -18,6 +18,7 @@ from graphc.artifact import (
     Schedule,
     Span,
     Step,
+    Transfer,
     controlled_loops,
     is_launched,
     launches_in,
@@ -102,6 +103,17 @@ class HostContext(Context):
             bytes_of(destination)[:] = data
 
         self.enqueue(lambda: attempt(work, [source], [destination]), stream)
+
+    def load_ragged(self, transfer: Transfer, source: Context) -> Launcher:
+        def work(destination: Buffer, whole: Buffer, count: Buffer) -> None:
+            nbytes = transfer.row_bytes * int(bytes_of(count).view(np.int32)[0])
+            bytes_of(destination)[:nbytes] = source.download(whole.view(0, nbytes))
+
+        def launch(stream: int, regions: Sequence[Buffer]) -> None:
+            to, *reads = (buffer_at(x, regions) for x in (*transfer.writes, *transfer.reads))
+            self.enqueue(lambda: attempt(lambda: work(to, *reads), reads, [to]), stream)
+
+        return launch
 
     def load(self, submissions: Sequence[Submission], schedule: Schedule) -> list[Launcher]:
         own = [list(filter(is_launched, each.values())) for each in submissions]

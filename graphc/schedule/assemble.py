@@ -122,10 +122,10 @@ class _StepBuilder:
         op, spans = fusion.leader, self._memory.spans
         assert isinstance(op, Collective)
         sent = (PlacedNode(x, task.context) for x in self._dag.operands(fusion.group.leader))
-        reads, writes = (
-            tuple(spans.get(x, _NOTHING) for x in each)[: len(op.routes)]
-            for each in (sent, task.writes)
-        )
+        reads = tuple(spans.get(x, _NOTHING) for x in sent)[
+            : len(op.routes) + op.routes[0].is_ragged
+        ]
+        writes = tuple(spans[x] for x in task.writes[: len(op.routes)])
         return Exchange(queue, waits, reads, writes, op.routes, op.labels)
 
     def _work(

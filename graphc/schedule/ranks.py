@@ -30,6 +30,7 @@ from graphc.schedule.origins import Origins
 from graphc.schedule.plan import Plan
 from graphc.schedule.races import with_waits
 
+_COUNT_BYTES = 4
 _S = TypeVar("_S", bound=Schedule)
 
 
@@ -171,4 +172,13 @@ def _transfers(exchanges: Sequence[Exchange]) -> Iterator[Transfer]:
                 sent, received = exchanges[peer].reads[part], step.writes[part]
                 source = Span(sent.region, sent.offset + offsets[peer][rank], nbytes)
                 destination = Span(received.region, received.offset + offset, nbytes)
-                yield Transfer(step.queue, (), (source,), (destination,), label)
+                reads, row_bytes = (source, *_count_of(step, peer)), route.unit * route.is_ragged
+                yield Transfer(step.queue, (), reads, (destination,), label, row_bytes)
+
+
+def _count_of(step: Exchange, source: int) -> list[Span]:
+    """Return where a ragged exchange has the number of rows that come from a rank."""
+    return [
+        Span(x.region, x.offset + x.nbytes // 2 + _COUNT_BYTES * source, _COUNT_BYTES)
+        for x in step.reads[len(step.routes) :]
+    ]

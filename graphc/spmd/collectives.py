@@ -133,10 +133,25 @@ class RankBuilder:
         order = [new.axis, old.axis, *(n for n in range(x.ndim) if n not in (new.axis, old.axis))]
         return permute_dims(concat(runs, 1), list(map(order.index, range(x.ndim))))
 
-    def _moved(
-        self, x: Value, route: Route, shape: Shape, label: str, timing: Timing, ready: int
+    def ragged(
+        self, rows: Value, route: Route, counts: tuple[Value, Value], count: int, label: str
     ) -> Value:
-        results = self.graph.apply(Collective((route,), (shape,), (label,)), x)
+        """Return `count` rows of an all-to-all, in which only so many go to each rank and come."""
+        route = route._replace(unit=_row_bytes(rows, 1), is_ragged=True)
+        now, both = (Timing.ON_DEMAND, self.time), concat(counts).astype(dtypes.INT32)
+        return self._moved(rows, route, (count, *rows.shape[1:]), label, *now, both)
+
+    def _moved(
+        self,
+        x: Value,
+        route: Route,
+        shape: Shape,
+        label: str,
+        timing: Timing,
+        ready: int,
+        *counts: Value,
+    ) -> Value:
+        results = self.graph.apply(Collective((route,), (shape,), (label,)), x, *counts)
         nbytes = route.unit * sum(route.destinations or route.sources)
         self.requests.append(Request(results.node, timing, ready, self.time, nbytes))
         return element(results, 0)

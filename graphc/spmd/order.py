@@ -139,7 +139,7 @@ class _Copier:
 
     def add_collective(self, requests: Sequence[Request], deadline: int | None) -> None:
         dag, nodes = self._dag, [each.node for each in requests]
-        operands = [self.copy(*dag.operands(node)) for node in nodes]
+        operands = [self.copy(x) for node in nodes for x in dag.operands(node)]
         parts = [op for node in nodes if isinstance(op := dag[node].op, Collective)]
         routes, shapes, labels = zip(
             *((*x.routes, *x.shapes, *x.labels) for x in parts), strict=True

@@ -81,7 +81,7 @@ class _Sharder:
         self._rank, self.graph, self._scans = rank, rank.graph, scans
         self._shards = Shards(self.dag, rank, scans, storage.gathered_bytes)
         self._natural, self._weights = self._shards.natural, self._shards.weights
-        self._lookups = Lookups(computation, rank, self._shards)
+        self._lookups = Lookups(computation, storage, rank, self._shards)
         self._updating = splits_of_updates(computation, storage)
         self._results: dict[int, list[Sharding]] = {}  # of the scans
         self._asked_for: set[int] = set()
@@ -154,6 +154,9 @@ class _Sharder:
             self._apply(node, Partition((REPLICATED,) * len(operands), REPLICATED))
         elif owners := [self._owners[each] for each in operands if each in self._owners]:
             self._add_owned(node, owners[0])
+        elif self._lookups.is_partial_norm(node):
+            self._shards.combine[node] = op.combine
+            self._apply(node, Partition((REPLICATED,), PARTIAL))
         elif isinstance(op, Carry):
             self._apply(node, Partition((), self._scans.of_carry(op)))
         elif isinstance(op, Shard):
@@ -295,7 +298,11 @@ class _Sharder:
 
     def _apply(self, node: int, partition: Partition) -> None:
         op, operands = self.dag[node].op, self.dag.operands(node)
-        own = list(map(self._shards.of, operands, partition.operands))
+        routed, pairs = (
+            self._lookups.routed(node, partition),
+            zip(operands, partition.operands, strict=True),
+        )
+        own = [routed[n] if n in routed else self._shards.of(*pair) for n, pair in enumerate(pairs)]
         type_ = self._rank.local(self.dag[node].type, partition.result)
         if op.kind is Kind.REDUCTION and own[0].size == 0:
             value = op.on_empty(type_, *own)

@@ -88,14 +88,15 @@ class Shards:
         """Gather a split node; or if it only spreads out smaller ones, those."""
         (op, type_, site, _), rank, split = self._dag[node], self._rank, self.natural[node]
         assert isinstance(split, Split)
-        if 2 * self._gathered_bytes(node, _DEEPEST) <= type_.nbytes and type_.nbytes:
+        if 2 * self.gathered_bytes(node) <= type_.nbytes and type_.nbytes:
             operands = [self.of(x, REPLICATED) for x in self._dag.operands(node)]
             with rank.graph.building(site):
                 return rank.graph.apply(op, *operands)
         own = self._values[node, split]
         return rank.all_gather(own, split, self.label(node), Timing.ON_DEMAND, rank.time)
 
-    def _gathered_bytes(self, node: int, depth: int) -> int:
+    def gathered_bytes(self, node: int, depth: int = _DEEPEST) -> int:
+        """Return the least that must be gathered to replicate a node."""
         op, type_, _, loops = self._dag[node]
         if self.is_at_hand(node, REPLICATED):
             return 0
@@ -107,7 +108,7 @@ class Shards:
         ):
             return type_.nbytes
         operands = set(self._dag.operands(node))
-        return min(type_.nbytes, sum(self._gathered_bytes(x, depth - 1) for x in operands))
+        return min(type_.nbytes, sum(self.gathered_bytes(x, depth - 1) for x in operands))
 
     def _bucket_of(self, node: int) -> list[int]:
         """List `node` and the partial values of its kind that were computed about the same time."""

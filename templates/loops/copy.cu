@@ -6,7 +6,9 @@ __device__ void copy_words(char* to, const char* from, long long bytes) {
   if (thread < bytes % sizeof(Word)) to[words * sizeof(Word) + thread] = from[words * sizeof(Word) + thread];
 }
 
-extern "C" __global__ void copy_bytes(char* to, const char* from, long long bytes) {
+// With `rows`, it copies only so many.
+extern "C" __global__ void copy_bytes(char* to, const char* from, long long bytes, const int* rows, long long row_bytes) {
+  if (rows) bytes = *rows * row_bytes;
   const unsigned long long both = (unsigned long long)to | (unsigned long long)from;
   if (both % 16 == 0) copy_words<int4>(to, from, bytes);
   else if (both % 4 == 0) copy_words<int>(to, from, bytes);

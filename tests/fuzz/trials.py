@@ -42,6 +42,7 @@ _LOWERED = {
     },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "buckets": {"spmd.shards._BUCKET_BYTES": 64, "spmd.weights._BUCKET_BYTES": (1, 1)},
+    "routed rows": {"spmd.lookups._LEAST_ROUTED_BYTES": 1},
     "all-reduces": {"spmd.collectives._SMALL_BYTES": 0, "spmd.collectives._MOST_IN_A_ROW": 1},
     "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},
     "folding": {"passes.simplify._LARGEST_FOLDED": 4},

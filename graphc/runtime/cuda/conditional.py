@@ -29,7 +29,14 @@ def control_functions() -> list[GlobalFunction]:
 
 
 def copy_function() -> GlobalFunction:
-    return _function(COPY, "copy.cu", 256, 256, 3)
+    return _function(COPY, "copy.cu", 256, 256, 5)
+
+
+def copy_arguments(
+    to: Span, source: Span, rows: Span | int = 0, row_bytes: int = 0
+) -> list[Span | int]:
+    """Return the arguments of templates/loops/copy.cu."""
+    return [to, source, source.nbytes, rows, row_bytes]
 
 
 def control_arguments(loop: Replay, handle: _T, is_first: bool, stop: _T) -> list[Span | int | _T]:

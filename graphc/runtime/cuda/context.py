@@ -19,6 +19,7 @@ from graphc.artifact import (
     GlobalFunction,
     Replay,
     Schedule,
+    Transfer,
     controlled_loops,
 )
 from graphc.errors import Error, byte_count
@@ -222,6 +223,13 @@ class CudaContext(Context):
         own = self._capturer(specs + (control_functions() if loops else []))
         stop = stop_word(self).address if any(loop.is_endless for loop in loops) else 0
         return [self._launcher(x, {x[min(x)].queue.context: own}, stop) for x in submissions]
+
+    def load_ragged(self, transfer: Transfer, source: Context) -> Launcher | None:
+        if not (isinstance(source, CudaContext) and self.gpu.link_to(source.gpu)):
+            return None
+        return self._launcher(
+            {0: transfer}, {transfer.queue.context: self._capturer([copy_function()])}, 0
+        )
 
     def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
         """Capture one CUDA graph, whose nodes keep their contexts. Its transfers are kernels."""

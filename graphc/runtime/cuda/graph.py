@@ -27,6 +27,7 @@ from graphc.runtime.cuda.conditional import (
     COPY,
     capturing_while,
     control_arguments,
+    copy_arguments,
     new_handle,
 )
 from graphc.runtime.cuda.driver import checked
@@ -203,13 +204,14 @@ class CudaGraph:
         if isinstance(step, Launch):
             return [self._kernel(step, step.function, step.arguments, stream)]
         if isinstance(step, Transfer):
-            return [
-                self._kernel(step, COPY, (*step.writes, *step.reads, step.reads[0].nbytes), stream)
-            ]
+            rows = step.reads[1] if step.row_bytes else 0
+            arguments = copy_arguments(step.writes[0], step.reads[0], rows, step.row_bytes)
+            return [self._kernel(step, COPY, arguments, stream)]
         if not isinstance(step, Replay):
             return []
         kernels = [
-            self._kernel(step, COPY, (to, source, to.nbytes), stream) for to, source in step.copies
+            self._kernel(step, COPY, copy_arguments(to, source), stream)
+            for to, source in step.copies
         ]
         handle, previous = new_handle(stream), None
         first, later = (control_arguments(step, int(handle), x, self._stop) for x in (True, False))

@@ -8,9 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from graphc.artifact import Exchange, Span
 from graphc.errors import Error
 from graphc.runtime.context import Buffer, Context, Event, Launcher, buffer_at
+from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.context import CudaContext
 from graphc.runtime.emulator import EmulatorContext
 from graphc.runtime.host import HostContext, bytes_of
@@ -24,6 +27,26 @@ _Route = tuple[int, Span]
 _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 
 
+class _Batch(NamedTuple):
+    """The messages of one exchange. If it is ragged, `counts` will say how many rows each has."""
+
+    sends: _Messages
+    receives: _Messages
+    counts: Buffer | None
+    row_bytes: int
+
+    def trimmed(self) -> tuple[_Messages, _Messages]:
+        """Return the sends and the receives, once the counts have been computed."""
+        if self.counts is None:
+            return self.sends, self.receives
+        counts = self.counts.context.download(self.counts).view(np.int32).reshape(2, -1).tolist()
+        sends, receives = (
+            [(peer, x.view(0, own[peer] * self.row_bytes)) for peer, x in messages if own[peer]]
+            for own, messages in zip(counts, (self.sends, self.receives), strict=True)
+        )
+        return sends, receives
+
+
 class Link(ABC):
     """This rank's end of the connections. Messages between two ranks are matched by their order."""
 
@@ -34,17 +57,13 @@ class Link(ABC):
 
     def launcher(self, step: Exchange) -> Launcher:
         rank, sends, receives, own = self.rank, list[_Route](), list[_Route](), list[Span]()
-        for route, sent, received in zip(step.routes, step.reads, step.writes, strict=True):
-            for found, whole, messages in (
-                (sends, sent, route.sends(rank)),
-                (receives, received, route.receives(rank)),
-            ):
+        for route, sent, received in zip(step.routes, step.reads, step.writes, strict=False):
+            ends = (sends, sent, route.sends(rank)), (receives, received, route.receives(rank))
+            for found, whole, messages in ends:
                 for peer, offset, nbytes in messages:
                     span = Span(whole.region, whole.offset + offset, nbytes)
-                    if peer == rank:
-                        own.append(span)
-                    else:
-                        found.append((peer, span))
+                    own += [span] * (peer == rank)
+                    found += [(peer, span)] * (peer != rank)
 
         def launch(stream: int, regions: Sequence[Buffer]) -> None:
             for source, destination in zip(own[::2], own[1::2], strict=True):
@@ -53,7 +72,8 @@ class Link(ABC):
                 )
             outgoing = [(peer, buffer_at(span, regions)) for peer, span in sends]
             incoming = [(peer, buffer_at(span, regions)) for peer, span in receives]
-            self._enqueue(outgoing, incoming, stream)
+            counts = buffer_at(step.reads[-1], regions) if step.routes[0].is_ragged else None
+            self._enqueue(_Batch(outgoing, incoming, counts, step.routes[0].unit), stream)
 
         return launch
 
@@ -62,7 +82,7 @@ class Link(ABC):
         """See that a call reaches its `end`: other ranks need it, even if nothing here reads it."""
 
     @abstractmethod
-    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None: ...
+    def _enqueue(self, batch: _Batch, stream: int) -> None: ...
 
     def _check(self, sends: _Messages) -> None:
         """End the job if a failure has spoiled what is to be sent, since it cannot travel along."""
@@ -84,11 +104,12 @@ class _MpiLink(Link):
         if isinstance(self._context, EmulatorContext):  # it runs only while somebody waits
             end.wait()
 
-    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None:
-        self._context.enqueue(lambda: self._exchange(sends, receives), stream)
+    def _enqueue(self, batch: _Batch, stream: int) -> None:
+        self._context.enqueue(lambda: self._exchange(batch), stream)
 
-    def _exchange(self, sends: _Messages, receives: _Messages) -> None:
-        self._check(sends)
+    def _exchange(self, batch: _Batch) -> None:
+        self._check(batch.sends)
+        sends, receives = batch.trimmed()
         group, comm = self._group, self._comm
         try:
             with group.watchdog.waiting(_EXCHANGING):
@@ -121,12 +142,14 @@ class _NcclLink(Link):
     def see_through(self, end: Event) -> None:
         self._group.watchdog.follow(end)
 
-    def _enqueue(self, sends: _Messages, receives: _Messages, stream: int) -> None:
+    def _enqueue(self, batch: _Batch, stream: int) -> None:
         def exchange(handle: int) -> None:
-            self._check(sends)
+            self._check(batch.sends)
             try:
                 with self._group.watchdog.waiting(_EXCHANGING):  # the first one waits to connect
-                    self._nccl.exchange(sends, receives, handle)
+                    if batch.counts is not None:  # NCCL takes sizes from the host
+                        driver.checked(driver.load().bindings.cuStreamSynchronize(handle))
+                    self._nccl.exchange(*batch.trimmed(), handle)
             except Error as error:
                 self._group.end_job(f"rank {self.rank} failed: {error}")
 
