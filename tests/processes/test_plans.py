@@ -1,78 +1,51 @@
-"""The ranks' parts of a plan fit together."""
+"""The ranks' plans fit together, though each is made alone."""
 
-import functools
+from collections import Counter
+from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-import graphc
-from graphc import nn, optim
-from graphc.artifact import TRANSFER_STREAM, Exchange, Launch
-from graphc.schedule.ranks import rank_plan
-
-
-@functools.cache
-def plan_of_a_step(ranks, layers, width, batch):
-    hidden = graphc.Graph().input("x", ("batch", width))
-    for _ in range(layers):
-        hidden = graphc.tanh(nn.dense(hidden, width))
-    loss = graphc.mean(hidden**2)
-    updates = optim.SGD(0.1).minimize(loss)
-    step = graphc.compile(loss, updates=updates, on=f"emulator/{ranks}", parallel="data")
-    return step.plan(batch=batch)
+from graphc.artifact import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
+from graphc.pipeline import make_plan
+from tests.passes.test_shard import classifier
 
 
-def exchanges_of(plan, rank):
-    return [step for step in rank_plan(plan, rank).steps if isinstance(step, Exchange)]
+@given(
+    st.sampled_from([ALL_GATHER, ALL_TO_ALL, RESPLIT]),
+    st.lists(st.integers(0, 5), min_size=1),
+    st.randoms(),
+)
+def test_every_message_meets_its_other_end(kind, sizes, rng):
+    route, ranks = (
+        Route(kind, 3, tuple(sizes), tuple(rng.sample(sizes, len(sizes)))),
+        range(len(sizes)),
+    )
+    sent = Counter((rank, x.peer, x.nbytes) for rank in ranks for x in route.sends(rank))
+    assert sent == Counter((x.peer, rank, x.nbytes) for rank in ranks for x in route.receives(rank))
+    for rank in ranks:
+        ends = route.sends(rank), route.receives(rank)
+        assert route.traffic(rank) == tuple(
+            sum(x.nbytes for x in each if x.peer != rank) for each in ends
+        )
 
 
-def messages_of(exchange, rank):
-    sends = zip(exchange.destinations, exchange.reads, strict=True)
-    receives = zip(exchange.sources, exchange.writes, strict=True)
-    return [
-        *((rank, other, span.nbytes) for other, span in sends),
-        *((other, rank, span.nbytes) for other, span in receives),
+@pytest.mark.parametrize("parallel", ["data", "fully_sharded"])
+@pytest.mark.parametrize("is_hybrid", [False, True], ids=["data", "hybrid"])
+def test_ranks_with_any_rows_have_the_same_collectives(is_hybrid, parallel):
+    runner = classifier("emulator/5", is_hybrid, parallel=parallel)._runner
+    setting = runner._setting_of({"batch": 3}, (), None)
+    plans = [
+        make_plan(runner._signature.computation, replace(setting, rank=rank), runner.targets)
+        for rank in range(5)
     ]
+    assert len({len(plan.launches) for plan in plans}) > 1
+    assert len({tuple(step.routes for step in plan.exchanges) for plan in plans}) == 1
 
 
-@pytest.mark.parametrize("sizes", [(2, 2, 8, 4), (5, 2, 8, 3), (3, 6, 1024, 8000)])
-def test_every_message_meets_its_other_end_without_any_buffering(sizes):
-    plan, ranks = plan_of_a_step(*sizes), range(sizes[0])
-    queues = [[messages_of(each, rank) for each in exchanges_of(plan, rank)] for rank in ranks]
-    delivered = 0
-    while any(queues):
-        posted = [queue[0] if queue else [] for queue in queues]
-        firsts = [
-            [next((x for x in posted[end] if x[:2] == (a, b)), None) for end in (a, b)]
-            for a in ranks
-            for b in ranks
-        ]
-        ready = [ends for ends in firsts if all(ends)]
-        assert ready, "a deadlock"
-        for sent, received in ready:
-            assert sent == received
-            posted[sent[0]].remove(sent)
-            posted[sent[1]].remove(sent)
-            delivered += 1
-        queues = [[each for each in queue if each] for queue in queues]
-    assert delivered == sum(1 for each in plan.transfers if each.reads[0].nbytes)
-
-
-def test_a_small_all_reduce_is_two_exchanges():
-    assert len(exchanges_of(plan_of_a_step(4, 2, 8, 8), rank=1)) == 2
-
-
-def test_early_gradients_travel_beside_the_backward_pass():
-    steps = rank_plan(plan_of_a_step(3, 6, 1024, 8000), 1).steps
-    number, first = next(
-        (number, step)
-        for number, step in enumerate(steps)
-        if isinstance(step, Exchange) and any(span.nbytes > 1e6 for span in step.reads)
-    )
-    awaited_by = next(
-        n
-        for n, step in enumerate(steps)
-        if max(step.waits, default=0) >= number and isinstance(step, Launch)
-    )
-    beside = steps[max(first.waits) + 1 : awaited_by]
-    assert first.queue.stream == TRANSFER_STREAM
-    assert sum(isinstance(step, Launch) for step in beside) >= 3
+def test_ranks_with_equal_shards_share_one_plan():
+    plan = classifier("emulator/16").plan(batch=16 * 3 + 2)
+    assert plan.kinds == [[0, 1], list(range(2, 16))]
+    assert len(plan.codes) == len(plan.of_rank(0).codes) + len(plan.of_rank(2).codes)
+    assert "emulator/16#2 and 13 like it" in str(plan)
