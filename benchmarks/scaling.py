@@ -1,12 +1,17 @@
-"""Two equal halves of the card against one. The products are plain FMA, so power is no limit."""
+"""Two equal halves of the card. Against one, the products are plain FMA, so power is no limit."""
 
 from __future__ import annotations
+
+import functools
 
 import numpy as np
 
 import graphc
 from benchmarks import models
 from benchmarks.measure import GPU, Comparison, check, our_seconds, seconds
+from benchmarks.networks import integers
+from examples import llama
+from graphc import optim
 
 
 def two_contexts(size: int) -> Comparison:
@@ -36,3 +41,19 @@ def data_parallel(width: int, batch: int) -> Comparison:
     check("data parallel", changes[1], changes[0], 1e-3)
     peak = step.plan(batch=batch).peak_bytes
     return Comparison(f"4 x {width}, batch {batch}", times[1], {"one half": times[0]}, peak)
+
+
+def fully_sharded(batch: int, time: int) -> Comparison:
+    """A step of AdamW on a Llama in mixed precision, against the same with whole replicas."""
+    halves, tokens = graphc.contexts(f"{GPU}/2"), integers(32000, batch, time + 1)
+    data = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}
+    data = {name: graphc.array(x, on=halves, axis=0) for name, x in data.items()}
+    steps, model = [], llama.Llama(32000, 1024, 2816, 8, 16, 4, dtype="float32")
+    for parallel in ("fully_sharded", "data"):
+        loss = model.loss(graphc.Graph(), ("batch", time))
+        options = {"on": halves, "parallel": parallel, "precision": "bfloat16"}
+        steps.append(graphc.compile(loss, updates=optim.AdamW(1e-4).minimize(loss), **options))
+    check("the losses", *([float(step(data)) for _ in range(4)] for step in steps), 1e-3)
+    ours, theirs = (our_seconds(functools.partial(step, data), 5) for step in steps)
+    peaks = (step.plan(batch=batch).peak_bytes for step in steps)
+    return Comparison(f"{batch} x {time}, 8 layers", ours, {"data parallel": theirs}, *peaks)

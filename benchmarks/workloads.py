@@ -76,6 +76,7 @@ WORKLOADS = {
     "data_parallel": Workload(
         "scaling.data_parallel", [(2048, 16384)], [(1000, 10000), (3000, 7777)]
     ),
+    "fully_sharded": Workload("scaling.fully_sharded", [(16, 1024)], [(7, 777)]),
     "onnx_convnext": _image_model("convnext_tiny", "convnext_nano"),
     "onnx_mobilenetv3": _image_model("mobilenetv3_large_100", "efficientnet_b0"),
     "onnx_vit": _image_model("vit_base_patch16_224", "deit_small_distilled_patch16_224"),

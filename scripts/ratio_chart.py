@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-WITHOUT_A_PEER = ("two_contexts", "data_parallel")
+WITHOUT_A_PEER = ("two_contexts", "data_parallel", "fully_sharded")
 WIDTH, LINE, MARGIN, LETTER = 640, 18, 10, 8  # pixels; few letters are wider, in any usual font
 WIN, LOSS = "#2a72c8", "#d1622b"
 

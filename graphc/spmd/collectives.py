@@ -18,6 +18,7 @@ from graphc.ops import elementwise
 from graphc.ops.core import Builder, Value
 from graphc.ops.indexing import take_checked
 from graphc.ops.movement import moveaxis, permute_dims, reshape
+from graphc.ops.passing import where
 from graphc.ops.reduce import AllTrue, AnyTrue, Max, Min, Prod, Sum
 from graphc.ops.slicing import concat, narrow, pad, unstack
 from graphc.ops.spmd import Collective, DynamicSlice, RankNumber
@@ -166,6 +167,10 @@ def _reduced(terms: Value, combine: str) -> Value:
     wide = terms.astype(dtypes.widened(terms.dtype))
     if terms.type.extents[0] > _MOST_IN_A_ROW:
         total = terms.graph.apply(_REDUCTIONS[combine]((0,)), wide)
+        if combine == "add" and terms.dtype in dtypes.FLOATS:
+            # A reduction starts from 0.0, and a row that was looked up must keep its -0.0.
+            is_negative = terms.graph.apply(AllTrue((0,)), elementwise.signbit(wide))
+            total = where(is_negative & (total == 0), terms.graph.full((), -0.0, wide.dtype), total)
         return reshape(total, terms.shape[1:]).astype(terms.dtype)
     total = functools.reduce(getattr(elementwise, combine), unstack(wide))
     return total.astype(terms.dtype)

@@ -1,5 +1,6 @@
 """Rows of a sharded table travel once, and so do their gradients."""
 
+import numpy as np
 import pytest
 
 import graphc
@@ -55,3 +56,10 @@ def test_the_traffic(bags, optimizer):
     # Each row there and back; or from each rank a row for each bag, and its gradient to each.
     rows = 2 * batch * (count if bags else 16)
     assert 0.8 < sum(plan.traffic(rank)[0] for rank in range(count)) / (rows * row) < 1.1
+
+
+def test_a_row_keeps_its_bits_among_many_contexts():
+    g, table = graphc.Graph(), np.float32([[-0.0, 0.0, -1e-45, np.inf]] * 11)
+    rows = graphc.shard(g.param("table", table), 0)[g.input("ids", ("batch",), "int32")]
+    program = graphc.compile(rows, on="cpu/9", parallel="data")
+    assert program(ids=np.arange(11)).numpy().tobytes() == table.tobytes()

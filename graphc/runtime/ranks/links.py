@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.artifact import Exchange, Span
+from graphc.artifact import ALL_GATHER, Exchange, Span
 from graphc.errors import Error
 from graphc.runtime.context import Buffer, Context, Event, Launcher, buffer_at
 from graphc.runtime.cuda import driver
@@ -32,6 +32,7 @@ class _Batch(NamedTuple):
 
     sends: _Messages
     receives: _Messages
+    gathers: Sequence[tuple[Buffer, Buffer]]  # of equal shards, each with its whole
     counts: Buffer | None
     row_bytes: int
 
@@ -51,13 +52,19 @@ class Link(ABC):
     """This rank's end of the connections. Messages between two ranks are matched by their order."""
 
     reserved_multiprocessors = 0  # which its own kernels may hold while the plan's run
+    _has_all_gather = False
 
     def __init__(self, group: ProcessGroup, context: Context) -> None:
         self._group, self._context, self.rank = group, context, group.rank
 
     def launcher(self, step: Exchange) -> Launcher:
         rank, sends, receives, own = self.rank, list[_Route](), list[_Route](), list[Span]()
+        gathers = list[tuple[Span, Span]]()
         for route, sent, received in zip(step.routes, step.reads, step.writes, strict=False):
+            is_even = route.kind == ALL_GATHER and len(set(route.sources)) == 1 and sent.nbytes
+            if is_even and self._has_all_gather:
+                gathers.append((sent, received))
+                continue
             ends = (sends, sent, route.sends(rank)), (receives, received, route.receives(rank))
             for found, whole, messages in ends:
                 for peer, offset, nbytes in messages:
@@ -73,7 +80,8 @@ class Link(ABC):
             outgoing = [(peer, buffer_at(span, regions)) for peer, span in sends]
             incoming = [(peer, buffer_at(span, regions)) for peer, span in receives]
             counts = buffer_at(step.reads[-1], regions) if step.routes[0].is_ragged else None
-            self._enqueue(_Batch(outgoing, incoming, counts, step.routes[0].unit), stream)
+            whole = [(buffer_at(a, regions), buffer_at(b, regions)) for a, b in gathers]
+            self._enqueue(_Batch(outgoing, incoming, whole, counts, step.routes[0].unit), stream)
 
         return launch
 
@@ -84,9 +92,9 @@ class Link(ABC):
     @abstractmethod
     def _enqueue(self, batch: _Batch, stream: int) -> None: ...
 
-    def _check(self, sends: _Messages) -> None:
+    def _check(self, batch: _Batch) -> None:
         """End the job if a failure has spoiled what is to be sent, since it cannot travel along."""
-        for _, buffer in sends:
+        for buffer in (*(x for _, x in batch.sends), *(x for x, _ in batch.gathers)):
             if buffer.failures:
                 self._group.end_job(f"rank {self.rank} failed: {buffer.failures[0]}")
 
@@ -108,7 +116,7 @@ class _MpiLink(Link):
         self._context.enqueue(lambda: self._exchange(batch), stream)
 
     def _exchange(self, batch: _Batch) -> None:
-        self._check(batch.sends)
+        self._check(batch)
         sends, receives = batch.trimmed()
         group, comm = self._group, self._comm
         try:
@@ -128,6 +136,7 @@ class _MpiLink(Link):
 
 class _NcclLink(Link):
     _context: CudaContext
+    _has_all_gather = True  # whose rings bring a shard into each machine only once
 
     def __init__(self, group: ProcessGroup, context: CudaContext) -> None:
         super().__init__(group, context)
@@ -144,12 +153,12 @@ class _NcclLink(Link):
 
     def _enqueue(self, batch: _Batch, stream: int) -> None:
         def exchange(handle: int) -> None:
-            self._check(batch.sends)
+            self._check(batch)
             try:
                 with self._group.watchdog.waiting(_EXCHANGING):  # the first one waits to connect
                     if batch.counts is not None:  # NCCL takes sizes from the host
                         driver.checked(driver.load().bindings.cuStreamSynchronize(handle))
-                    self._nccl.exchange(*batch.trimmed(), handle)
+                    self._nccl.exchange(*batch.trimmed(), handle, batch.gathers)
             except Error as error:
                 self._group.end_job(f"rank {self.rank} failed: {error}")
 

@@ -56,6 +56,7 @@ class Communicator:
         sends: Sequence[tuple[int, Buffer]],
         receives: Sequence[tuple[int, Buffer]],
         stream: int,
+        gathers: Sequence[tuple[Buffer, Buffer]] = (),
     ) -> None:
         """Enqueue the messages as one group, in which none waits for another rank's."""
         bindings = self._bindings
@@ -64,6 +65,10 @@ class Communicator:
             for start, messages in ((bindings.send, sends), (bindings.recv, receives)):
                 for rank, buffer in messages:
                     start(buffer.address, buffer.nbytes, self._byte, rank, self._comm, stream)
+            for own, whole in gathers:
+                bindings.all_gather(
+                    own.address, whole.address, own.nbytes, self._byte, self._comm, stream
+                )
             bindings.group_end()
 
     def close(self) -> None:
