@@ -83,7 +83,7 @@ class LoadedPlan:
         replan: Callable[[], Plan],
         link: Link | None = None,
         executable: Executable | None = None,
-        is_loop: bool = False,
+        is_joint: bool = False,
     ) -> None:
         def resolved(binding: Binding) -> tuple[list[int], Spread]:
             numbers = [_UNUSED if number is None else number for number in binding.regions]
@@ -96,7 +96,7 @@ class LoadedPlan:
         # Both wait for nvcc, so they are loaded side by side.
         other = transform and Worker("loading").submit(lambda: Executable(transform, contexts))
         if executable is None and compiles:
-            loading = Worker("loading").submit(lambda: Executable(plan, contexts, None, is_loop))
+            loading = Worker("loading").submit(lambda: Executable(plan, contexts, None, is_joint))
             with suppress(NoRoom):  # the call will explain it
                 store.initialize({name: spread for name, (_, spread) in states.items()})
             executable = loading.result()

@@ -40,6 +40,7 @@ _Planner = Callable[[Setting, Sequence[Target]], Plan]
 _PLAIN = Array, np.ndarray
 _SHAPES_KEPT = 4096
 _PLANS_BEFORE_WARNING = 5
+_MOST_JOINT_BYTES = 32 << 20
 _MOST_UNROLLED, _MOST_UNROLLED_STEPS, _MOST_UNROLLED_BYTES = 32, 2048, 64 << 20
 
 
@@ -225,9 +226,11 @@ class Runner:
     ) -> LoadedPlan:
         schedule, targets = schedule or self._schedule_to_load(setting), self._targets_of(setting)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
-        return LoadedPlan(
-            schedule, self.contexts[: len(targets)], self._store, replan, is_loop=is_loop
-        )
+        # Small transfers take the host longer than the devices. Large ones suit the copy engines.
+        is_small = sum(x.reads[0].nbytes for x in schedule.transfers) <= _MOST_JOINT_BYTES
+        is_joint = is_loop or (setting.is_sharded and is_small)
+        contexts = self.contexts[: len(targets)]
+        return LoadedPlan(schedule, contexts, self._store, replan, is_joint=is_joint)
 
     @shown_as("compiling")
     def _schedule_to_load(self, setting: Setting) -> Schedule:

@@ -53,15 +53,15 @@ class Executable:
         schedule: Schedule,
         contexts: Sequence[Context],
         link: Link | None = None,
-        is_loop: bool = False,
+        is_joint: bool = False,
     ) -> None:
-        """The steps of a loop are worth joining into one launch, even on several contexts."""
+        """If it `is_joint`, the steps of several contexts are one launch where they can be."""
         steps, self._link = dict(enumerate(schedule.steps)), link
         # The last step on a context closes the call there.
         self._ends = {step.queue.context: number for number, step in steps.items()}
         self._only = min(self._ends, default=0)  # the context, if it is one launch
         self._used = {number: contexts[number] for number in self._ends}
-        self._joint = contexts[self._only].load_jointly(schedule, contexts) if is_loop else None
+        self._joint = contexts[self._only].load_jointly(schedule, contexts) if is_joint else None
         if self._joint is not None:
             self.is_one_launch = False
             return

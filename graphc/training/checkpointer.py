@@ -117,7 +117,7 @@ class Checkpointer:
             if self._is_spoiled(name, chunk):
                 raise self.stopped(f"{name!r} is not finite after {position}")
 
-        checkpoint.save(self._graph.store, path, notes, check, names, in_pieces=None)
+        checkpoint.save(self._graph.store, path, notes, check, names, None)
 
     def _is_spoiled(self, name: str, tensor: np.ndarray) -> bool:
         if tensor.dtype not in dtypes.FLOATS:
