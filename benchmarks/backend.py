@@ -113,8 +113,9 @@ def compared(name: str, *sizes: int) -> Comparison:
     with tempfile.TemporaryDirectory() as empty:
         os.environ |= {cache: os.path.join(empty, cache) for cache in CACHES}
         expected = _started(model, inputs, None)[2][0]
-        # The imports of Dynamo and AOTAutograd would else be charged to whichever side came first.
-        torch.compile(torch.sin, backend="aot_eager")(torch.ones(2, requires_grad=True).cuda())
+        # Dynamo and AOTAutograd keep what they import and learn, which would favour the later side.
+        _started(model, inputs, {"backend": "aot_eager"})
+        torch.compiler.reset()
         ours, first, results = _started(model, inputs, _OURS)
         check(
             name, results[0], expected, 0.2 if name == "bert" else 2e-2

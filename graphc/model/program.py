@@ -37,6 +37,7 @@ from graphc.runtime.interrupts import entry_point
 from graphc.runtime.keys import is_integer
 from graphc.runtime.progress import shown_as
 from graphc.runtime.ranks import group
+from graphc.runtime.worker import Worker
 from graphc.schedule.cost import Target
 from graphc.schedule.plan import Plan
 
@@ -204,6 +205,10 @@ class Program(Closing, Public):
             names = [name for name in names if name != BATCH]
         largest = {name: size for name, size in largest.items() if name in names}
         self._runner.cover(largest, steps if is_alone else None)
+
+    def prepare(self) -> None:
+        """Start to plan and compile in the background. Any error is left to the first call."""
+        Worker("preparing").submit(self._runner.prepare)
 
     def use_memory(self, memory: CallMemory) -> None:
         """Take results and scratch from another allocator, such as a framework's."""

@@ -127,6 +127,12 @@ class Runner:
             steps = [_slices(inputs, repetition, step) for step in range(repetition.steps)]
             return stacked(self._run_each(steps), repetition.steps)
 
+    def prepare(self) -> None:
+        """Plan and compile for a first call that has no named sizes. No device is touched."""
+        with self._store.lock:
+            schedule = self._schedule_to_load(self._setting_of({}, (), None))
+            self.contexts[0].compile_all(schedule.functions_of(schedule.steps))
+
     def cover(self, largest: Mapping[str, int], steps: int | None) -> None:
         """Serve all sizes up to the `largest`, and all loops up to so many `steps`, by one plan."""
         dynamic = self._asked

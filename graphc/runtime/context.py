@@ -202,6 +202,9 @@ class Context(Closing, Public):
     def compile_ahead(self, function: GlobalFunction) -> None:
         """Note a kernel that `load` will be asked for, while others are still being written."""
 
+    def compile_all(self, functions: Sequence[GlobalFunction]) -> None:
+        """Put kernels in the cache, where a later `load` will find them."""
+
     def upload_all(self, arrays: Sequence[np.ndarray]) -> list[Buffer]:
         """Like `upload` of each. The buffers may be views of one."""
         return list(map(self.upload, arrays))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as aot_config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from graphc.errors import Error, unknown
@@ -41,11 +42,15 @@ def backend(
     compiler = functools.partial(_compiled, checked)
     trace = aot_autograd(
         fw_compiler=compiler,
+        bw_compiler=functools.partial(compiler, starts_at_once=True),
         partition_fn=functools.partial(_forward_and_backward, checked),
         decompositions=decompositions.for_backend(),
         keep_inference_input_mutations=True,
     )
-    with tracing_our_attention(), decompositions.without_onednn():
+    # So that nvcc has the backward graph's kernels while it compiles the forward's.
+    is_cuda = any(getattr(x, "is_cuda", False) for x in example_inputs) or checked.on != "cpu"
+    backward_early = aot_config.patch(force_non_lazy_backward_lowering=is_cuda)
+    with tracing_our_attention(), decompositions.without_onednn(), backward_early:
         return trace(module, example_inputs)
 
 
@@ -75,7 +80,9 @@ def _forward_and_backward(
     return halves
 
 
-def _compiled(options: Options, module: fx.GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+def _compiled(
+    options: Options, module: fx.GraphModule, _: Any, starts_at_once: bool = False
+) -> Callable[[list[Any]], Any]:
     stages = Stages(module)
     _tell(stages.refusals, options)
     stitched = Stitched(module, stages, options)
@@ -86,6 +93,8 @@ def _compiled(options: Options, module: fx.GraphModule, _: Any) -> Callable[[lis
         name_of(node.target) for node in ours if hasattr(node.target, "_schema")
     )
     REPORT.in_pytorch += stages.refusals
+    for segment in stitched.segments if starts_at_once else ():
+        segment.prepare()
     forward = stitched.module.forward
 
     def run(inputs: list[Any]) -> Any:

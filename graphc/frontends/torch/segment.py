@@ -85,6 +85,13 @@ class Segment:
         lender: Any = CudaLender if isinstance(context, CudaContext) else HostLender
         self._lender: Lender = lender(context, device)
 
+    def prepare(self) -> None:
+        """Start to compile for the layouts that were traced, ahead of the first call."""
+        if self._lender.context.runs_cuda and not self._sources:
+            layouts = tuple(layout_of(x.shape, x.stride()) for x in map(traced, self._inputs))
+            self._programs[layouts] = self._compiled(layouts)
+            self._programs[layouts].prepare()
+
     def run(self, tensors: list[torch.Tensor], numbers: list[float]) -> list[torch.Tensor]:
         strides, lender = [x.stride() for x in tensors], self._lender
         with self._lock:

@@ -208,6 +208,9 @@ class CudaContext(Context):
     def compile_ahead(self, function: GlobalFunction) -> None:
         compile_ahead(function, self.card.arch)
 
+    def compile_all(self, functions: Sequence[GlobalFunction]) -> None:
+        compile_modules(functions, self.card.arch)
+
     def wait_for(self, event: Event, stream: int = MAIN_STREAM) -> None:
         if isinstance(event, CudaEvent):
             own = self._streams[stream]
