@@ -30,24 +30,26 @@ PROGRAM = (*models.MODEL, option("--inference", help="the outputs, not the train
     *PROGRAM,
     *models.PLACEMENT,
     option("--gpus", "N", "plan for so many GPUs, which need not be here", type=int),
-    option("--arch", "ARCH", "of those (default: sm_90a)", default="sm_90a"),
-    option(
-        "--link", "GB/S", "that each can send to the others (default: 50)", type=float, default=50
-    ),
+    option("--arch", "ARCH", "of those (default: sm_90a)"),
+    option("--link", "GB/S", "that each can send to the others (default: 50)", type=float),
 )
 def explain(
-    inference: bool, gpus: int | None, arch: str, link: float, **options: Any
+    inference: bool, gpus: int | None, arch: str | None, link: float | None, **options: Any
 ) -> CommandResult:
     """Show each context's kernels, transfers and memory, and the predicted time."""
     if gpus is None:
+        if arch is not None or link is not None:
+            raise Error("--arch and --link describe the cards of --gpus, which is not given")
         program, sizes = main_program(inference=inference, **options)
         plan = program.plan(**sizes)
     else:
-        if options.pop("on") is not None or not link > 0:
-            raise Error("--gpus takes the place of --on, and --link must be positive")
-        on = f"cpu/{as_count(gpus, '--gpus')}"
+        if options.pop("on") is not None:
+            raise Error("--gpus takes the place of --on; give only one of them")
+        if link is not None and not link > 0:
+            raise Error(f"--link must be positive, not {link:g}")
+        card, on = Card.typical(arch or "sm_90a"), f"cpu/{as_count(gpus, '--gpus')}"
         program, sizes = main_program(inference=inference, on=on, **options)
-        plan = program.plan_for(_as_a_rank(Card.typical(arch), gpus), sizes, link * 1e9)
+        plan = program.plan_for(_as_a_rank(card, gpus), sizes, (link or 50) * 1e9)
     # Many contexts of one plan would repeat its kernels, and have the square in transfers.
     shown = plan.of_rank(0) if isinstance(plan, SpmdPlan) and len(plan.targets) > _LISTED else plan
     kernels = [

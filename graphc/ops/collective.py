@@ -7,6 +7,7 @@ and adding: the scheduler makes a transfer wherever a node reads one that is pin
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,6 @@ from graphc.ir import dtypes
 from graphc.ir.dims import Size
 from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType, as_axis
-from graphc.ops import elementwise
 from graphc.ops.core import Value
 from graphc.ops.creation import Input, State
 from graphc.ops.movement import reshape
@@ -124,19 +124,19 @@ def split(replicas: Sequence[Value], into: Split) -> list[Value]:
     return [narrow(x, into.axis, ranges[n].start, len(ranges[n])) for n, x in beside(replicas)]
 
 
-def reduce_scatter(parts: Sequence[Value], into: Split, combine: str = "add") -> list[Value]:
-    """Reduce the parts, each element on one context and in the order of the parts."""
+def reduce_scatter(parts: Sequence[Value], into: Split) -> list[Value]:
+    """Sum the parts, each element on one context and in the order of the parts."""
     received, dtype = _cut(parts, into.axis, lambda _: into.ranges), parts[0].dtype
-    function, wide = getattr(elementwise, combine), dtypes.widened(dtype)
+    wide = dtypes.widened(dtype)
     return [
         materialize(
-            functools.reduce(function, (x.astype(wide) for x in received[number])).astype(dtype)
+            functools.reduce(operator.add, (x.astype(wide) for x in received[number])).astype(dtype)
         )
         for number, _ in beside(parts)
     ]
 
 
-def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
+def all_reduce(parts: Sequence[Value]) -> list[Value]:
     """All-reduce as a reduce-scatter and an all-gather, so that all get the same bits."""
     count, shape = parts[0].type.count, parts[0].shape
     blocks = Split.evenly(0, -(-count // _ALIGNMENT), len(parts))
@@ -145,5 +145,5 @@ def all_reduce(parts: Sequence[Value], combine: str = "add") -> list[Value]:
         for each in blocks.ranges
     )
     flat = [reshape(part, count) for _, part in beside(parts)]
-    totals = all_gather(reduce_scatter(flat, Split(0, tuple(sizes)), combine), 0)
+    totals = all_gather(reduce_scatter(flat, Split(0, tuple(sizes))), 0)
     return [reshape(total, shape) for _, total in beside(totals)]

@@ -12,6 +12,7 @@ from graphc.runtime.cuda import nvcc
 from tests.helpers import EXAMPLES, ROOT, run_python
 
 MNIST, DATA = EXAMPLES / "mnist.yaml", EXAMPLES / "data" / "mnist_5k.npz"
+SPLIT = "fully_sharded"
 FLOWERS = ROOT / "tests" / "fixtures" / "flowers"
 
 
@@ -115,6 +116,42 @@ def test_several_contexts(graphc_json, capsys):
     assert plan["predicted_seconds"] > 0
 
 
+def small_llama():
+    sizes = {"layers": 2, "width": 64, "heads": 4, "hidden": 128, "time": 16, "vocabulary": 96}
+    return [EXAMPLES / "llama.yaml", *(f"--arg={name}={size}" for name, size in sizes.items())]
+
+
+def test_explain_for_cards_that_are_not_here(graphc_json):
+    def explained(parallel, link):
+        flags = "--gpus", 16, "--arch", "sm_80", "--parallel", parallel, "--link", link
+        return graphc_json("explain", *small_llama(), *flags)
+
+    whole, split, slow = (explained(*x) for x in [("data", 50), (SPLIT, 50), (SPLIT, 0.01)])
+    param_bytes = 4 * (2 * 96 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 128) + 5 * 64)
+    assert len(whole["contexts"]) == 16
+    assert whole["contexts"][0]["sent"] == pytest.approx(2 * 15 / 16 * param_bytes, rel=0.01)
+    assert split["contexts"][0]["bytes"] < 3 * param_bytes < whole["contexts"][0]["bytes"]
+    assert slow["predicted_seconds"] > slow["contexts"][0]["sent"] / 1e7
+    assert slow["predicted_seconds"] > split["predicted_seconds"]
+
+
+@pytest.mark.slow
+def test_a_7b_llama_fits_64_cards(graphc_json):
+    flags = "--gpus", 64, "--parallel", SPLIT, "--precision", "bfloat16"
+    contexts = graphc_json("explain", EXAMPLES / "llama.yaml", *flags)["contexts"]
+    assert len(contexts) == 64
+    assert all(12 * 6.7e9 / 64 < each["bytes"] < 80e9 for each in contexts)
+
+
+def test_fully_sharded_training_has_the_losses_of_one_context(graphc_json, tmp_path):
+    tokens = (7 * np.arange(20)[:, None] + np.arange(17)) % 96
+    np.savez(data := tmp_path / "text.npz", tokens=tokens[:, :-1], targets=tokens[:, 1:])
+    command = "train", *small_llama(), "--data", data, "--batch", 8, "--epochs", 3, "--on"
+    alone = graphc_json(*command, "cpu")["losses"]
+    assert graphc_json(*command, "cpu/3", "--parallel", SPLIT)["losses"] == pytest.approx(alone)
+    assert alone[-1] < alone[0]
+
+
 def test_a_model_file_pins_nodes(graphc_json, tmp_path):
     (model := tmp_path / "model.yaml").write_text(
         "graphc: 1\ninputs: {x: {shape: [4]}}\noutputs: [b]\nnodes:\n"
@@ -147,6 +184,8 @@ def test_devices(graphc_json):
         (["run", MNIST, "--data", DATA, "--out", "out.txt"], "must end in .npz"),
         (["run", MNIST, "--data", DATA, "--size", "batch=1"], "only an ONNX file takes sizes"),
         (["explain", MNIST, "--size", "bacth=1"], "did you mean 'batch'"),
+        (["explain", MNIST, "--arch", "sm_80"], "the cards of --gpus, which is not given"),
+        (["explain", MNIST, "--gpus", "2", "--link", "0"], "--link must be positive"),
         (["emit", MNIST, "--out", "cuda", "--arch", "sm_60"], "sm_75 or later"),
     ],
 )

@@ -12,6 +12,7 @@ import graphc
 from benchmarks import models
 from graphc import nn
 from graphc.runtime.cuda import compiler, interop
+from graphc.runtime.worker import Worker
 from tests.helpers import normal
 from tests.model.test_control_flow import collatz
 from tests.schedule.test_loops import invented_cell, persistent_in
@@ -333,6 +334,23 @@ def test_a_kernel_that_was_started_ahead_is_compiled_once(monkeypatch, tmp_path)
     assert sum(count for _, count in compiled) == len(program.plan().codes) > 1
     assert sum("compiling" in thread for thread, _ in compiled) == 1
     assert not compiler._started
+
+
+@machine("12.4", "h100")
+def test_a_prepared_program_compiles_nothing_at_its_first_call(driver, monkeypatch, tmp_path):
+    def counting(source, *arguments):
+        compiled.append(source)
+        return real(source, *arguments)
+
+    real, compiled = compiler._compile, []
+    monkeypatch.setattr(compiler, "_compile", counting)
+    monkeypatch.setenv("GRAPHC_CACHE_DIR", str(tmp_path))
+    (program := doubling("cuda:0")).prepare()
+    for worker in Worker.all():
+        worker.mark().wait()
+    assert len(compiled) == 1
+    program(zeros_for(program)).sync()
+    assert len(compiled) == 1
 
 
 @machine("12.4", "h100")
