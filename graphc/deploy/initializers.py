@@ -20,7 +20,7 @@ class Struct:
         self.type, self.fields = type_, fields
 
 
-class Pointer:
+class Address:
     """A pointer to an array, without the count that a list has."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -33,7 +33,7 @@ def initializer(value: Any) -> str:
         case Struct():
             fields = (f".{key} = {initializer(x)}" for key, x in value.fields.items())
             return f"{{{', '.join(fields)}}}"
-        case Pointer():
+        case Address():
             return _array(value.items)
         case list():
             return f"{{{len(value)}, {_array(value)}}}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from graphc.artifact import SizeTable
-from graphc.deploy.initializers import Pointer, Struct, Symbol, identifiers, string_literal
+from graphc.deploy.initializers import Address, Struct, Symbol, identifiers, string_literal
 from graphc.dynamic.layout import capacity_of
 from graphc.ir import dims
 from graphc.ir.dims import Size
@@ -71,11 +71,11 @@ class Interface:
             input_count=len(self.inputs),
             output_count=len(self.outputs),
             param_count=len(self.params),
-            sizes=Pointer(sizes),
-            inputs=Pointer(_tensor(*each) for each in self.inputs.items()),
-            outputs=Pointer(_tensor(*each) for each in self.outputs),
-            params=Pointer(_tensor(name, x.type) for name, x in self.params.items()),
-            streamed=Pointer([_tensor("streamed", self.streamed)] if self.streamed else []),
+            sizes=Address(sizes),
+            inputs=Address(_tensor(*each) for each in self.inputs.items()),
+            outputs=Address(_tensor(*each) for each in self.outputs),
+            params=Address(_tensor(name, x.type) for name, x in self.params.items()),
+            streamed=Address([_tensor("streamed", self.streamed)] if self.streamed else []),
         )
         operands = *self.inputs.values(), *(type_ for _, type_ in self.outputs)
         return {
@@ -133,7 +133,7 @@ def _tensor(name: str, type_: TensorType) -> Struct:
         itemsize=itemsize,
         bytes=itemsize * math.prod(shape),
         rank=len(shape),
-        shape=Pointer(shape),
+        shape=Address(shape),
     )
 
 

@@ -15,10 +15,10 @@ from graphc.ops.core import Builder, Value
 from graphc.ops.spmd import Collective
 from graphc.ops.tuples import GetTupleElement, elements
 from graphc.passes.rewrite import Draft
-from graphc.spmd.collectives import Request, Timing
+from graphc.spmd.collectives import Request, Urgency
 
 _Key = tuple[int, float, float]  # a time, a place among that time's nodes, and a tie-break
-_OVERLAPPED = Timing.EARLY, Timing.BUCKETED, Timing.TRAILING
+_OVERLAPPED = Urgency.EARLY, Urgency.BUCKETED, Urgency.TRAILING
 
 
 class _Bucket(NamedTuple):
@@ -26,8 +26,8 @@ class _Bucket(NamedTuple):
     requests: Sequence[Request]
 
     @property
-    def timing(self) -> Timing:
-        return self.requests[0].timing
+    def urgency(self) -> Urgency:
+        return self.requests[0].urgency
 
 
 def sequenced(
@@ -62,8 +62,8 @@ def sequenced(
 
 
 def _buckets(requests: Sequence[Request], bucket_bytes: int) -> list[_Bucket]:
-    def of(timing: Timing) -> list[Request]:
-        return [each for each in requests if each.timing is timing]
+    def of(urgency: Urgency) -> list[Request]:
+        return [each for each in requests if each.urgency is urgency]
 
     def on_demand(request: Request) -> _Key:
         return request.needed, request.node, 0
@@ -72,20 +72,20 @@ def _buckets(requests: Sequence[Request], bucket_bytes: int) -> list[_Bucket]:
         key = max(each.ready for each in group), math.inf, max(each.node for each in group)
         return _Bucket(min(key, *map(on_demand, group)), group)
 
-    by_readiness = sorted(of(Timing.BUCKETED), key=lambda each: each.ready)
-    buckets = [early([each]) for each in of(Timing.EARLY)]
+    by_readiness = sorted(of(Urgency.BUCKETED), key=lambda each: each.ready)
+    buckets = [early([each]) for each in of(Urgency.EARLY)]
     starts = sorted(bucket.key for bucket in buckets)
     buckets += map(early, _grouped(by_readiness, bucket_bytes))
-    buckets += (_Bucket(on_demand(each), [each]) for each in of(Timing.ON_DEMAND))
-    for each in of(Timing.TRAILING):
+    buckets += (_Bucket(on_demand(each), [each]) for each in of(Urgency.ON_DEMAND))
+    for each in of(Urgency.TRAILING):
         own = next(
             x.key
             for x in reversed(buckets)
-            if x.timing is Timing.EARLY and x.requests[0].node < each.node
+            if x.urgency is Urgency.EARLY and x.requests[0].node < each.node
         )
         following = [(*x[:2], x[2] - 0.5) for x in starts if x > own][:1]
         buckets.append(_Bucket(min([on_demand(each), *following]), [each]))
-    groups = list(_grouped(of(Timing.PREFETCHED), bucket_bytes))
+    groups = list(_grouped(of(Urgency.PREFETCHED), bucket_bytes))
     for before, group in zip([*groups[:1], *groups], groups, strict=False):
         buckets.append(_Bucket((before[0].needed, -1, group[0].node), group))
     return sorted(buckets, key=lambda bucket: bucket.key)
@@ -106,8 +106,8 @@ def _grouped(requests: Sequence[Request], bucket_bytes: int) -> Iterator[list[Re
 def _deadlines(buckets: Sequence[_Bucket]) -> list[int | None]:
     """Give each overlapped collective until the next of its kind is issued."""
     deadlines: list[int | None] = [None] * len(buckets)
-    for timing in _OVERLAPPED:
-        numbers = (number for number, each in enumerate(buckets) if each.timing is timing)
+    for urgency in _OVERLAPPED:
+        numbers = (number for number, each in enumerate(buckets) if each.urgency is urgency)
         for number, following in itertools.pairwise(numbers):
             deadlines[number] = following
     return deadlines
