@@ -11,6 +11,7 @@ from dataclasses import replace
 from graphc.ops.core import Builder, Value
 from tests.fuzz.checking import check
 from tests.fuzz.scripts import Script
+from tests.fuzz.writer import has_abbreviated_size
 
 _LEAVES = "given", "param", "constant"
 
@@ -76,7 +77,7 @@ def _replacements(statement, values):
         case ast.Assign([ast.Name(name)], expression):
             if isinstance(expression, ast.Call) and ast.unparse(expression.func) in _LEAVES:
                 return
-            if isinstance(x := values.get(name), Value):
+            if isinstance(x := values.get(name), Value) and not has_abbreviated_size(str(x.shape)):
                 filling = range(1) if x.dtype.kind == "i" else "halves"  # it may be an index
                 yield f"{name} = given('${name}', {x.shape}, {x.dtype.name!r}, {filling!r})"
             for operand in sorted(_names(expression, ast.Load)):

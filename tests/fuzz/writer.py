@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from contextlib import contextmanager
 
 import graphc
@@ -15,6 +16,11 @@ _LONG_SIZES = (128, 256, 300, 1024, 1030, 2048, 4100, 20_000)
 _ROOM = 1200  # elements of a leaf. Other values may have ten times as many.
 _FLOATS = ("float32",) * 6 + ("float16", "bfloat16", "float64")
 _FILLINGS = ("halves",) * 5 + ("normal", "normal", "positive", "special")
+
+
+def has_abbreviated_size(text):
+    """A size with a long formula prints as a digest, which no script can evaluate."""
+    return bool(re.search(r"\.\.\.[0-9a-f]{24}>", text))
 
 
 class Misfit(Exception):
@@ -175,6 +181,8 @@ class Writer:
 
     def say(self, *lines):
         """Add a statement, unless graphc refuses it, now or at the trial's sizes."""
+        if any(map(has_abbreviated_size, lines)):
+            raise Misfit
         first = len(self.script.graph.dag)
         self.lines += (self._indent + line for line in lines)
         try:

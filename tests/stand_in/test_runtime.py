@@ -136,6 +136,18 @@ def test_pinned_buffers_grow_with_the_depth_of_the_queue_and_no_further(driver):
 
 
 @two_cards
+def test_pinned_memory_that_outlives_a_trim_is_freed_by_the_next(driver):
+    (context,) = graphc.contexts("cuda:1")
+    held = [context.allocate_visible()]
+    context.trim()
+    (thread := threading.Thread(target=held.clear)).start()  # where PyCUDA could not free it
+    thread.join()
+    context.trim()
+    expected = ["cuMemHostAlloc", "cuMemFreeHost"]
+    assert [call.name for call in driver.calls(*expected)] == expected
+
+
+@two_cards
 def test_closing_gives_everything_back_in_the_right_context(driver):
     with doubling("cuda:1") as program:
         program(x=normal(64)).numpy()

@@ -306,7 +306,8 @@ class CudaContext(Context):
             self._destroy_retired()
             self._pool.release_free_blocks()
             self._spare_events.clear()
-            self._spare_visible.clear()
+            for spare in self._spare_visible.values():  # to which leases will still return
+                spare.clear()
             with self._download_lock:
                 for staging in (*self._uploads, self._downloads):
                     staging.clear()
