@@ -51,6 +51,8 @@ class Trainer:
                 checkpointer.save(position)
                 if signals:
                     self.display.say(f"interrupted; {checkpointer}")
+                if checkpointer.is_stopping:  # the first rank to end takes the others with it
+                    self.ranks.meet("has saved after a signal", 0)
             if not self._has_work:
                 return
 
