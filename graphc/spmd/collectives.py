@@ -120,10 +120,8 @@ class RankBuilder:
             route = Route(RESPLIT, _row_bytes(rows, 1), old.sizes, new.sizes)
             return moveaxis(self._moved(rows, route, (own, *rows.shape[1:]), *now), 0, old.axis)
         blocks = moveaxis(x, (new.axis, old.axis), (0, 1))
-        route, rest = (
-            Route(ALL_TO_ALL, _row_bytes(blocks, 2), old.sizes, new.sizes),
-            blocks.shape[2:],
-        )
+        route = Route(ALL_TO_ALL, _row_bytes(blocks, 2), old.sizes, new.sizes)
+        rest = blocks.shape[2:]
         received = self._moved(blocks, route, (own * sum(old.sizes), *rest), *now)
         runs, start = [], 0
         for size, ranks in itertools.groupby(old.sizes):

@@ -298,10 +298,8 @@ class _Sharder:
 
     def _apply(self, node: int, partition: Partition) -> None:
         op, operands = self.dag[node].op, self.dag.operands(node)
-        routed, pairs = (
-            self._lookups.routed(node, partition),
-            zip(operands, partition.operands, strict=True),
-        )
+        routed = self._lookups.routed(node, partition)
+        pairs = list(zip(operands, partition.operands, strict=True))
         own = [routed[n] if n in routed else self._shards.of(*pair) for n, pair in enumerate(pairs)]
         type_ = self._rank.local(self.dag[node].type, partition.result)
         if op.kind is Kind.REDUCTION and own[0].size == 0:
@@ -311,8 +309,5 @@ class _Sharder:
             value = op.shifted(self._rank.start(split), *own)
         else:
             value = self.graph.apply(op.resized(type_.shape), *own)
-        follows = any(
-            operand in self._asked_for and wanted == self._natural[operand]
-            for operand, wanted in zip(operands, partition.operands, strict=True)
-        )
+        follows = any(x in self._asked_for and wanted == self._natural[x] for x, wanted in pairs)
         self._record(node, partition.result, value, follows)

@@ -48,10 +48,8 @@ class RowRouting:
         rows = take_checked(
             shard, take_checked(where(self._is_own, own, 0), self._held.order, 0), 0
         )
-        route, counts = (
-            Route(ALL_TO_ALL, 0, self._each, self._batch.sizes),
-            (self._held.sizes[::2], asked.sizes),
-        )
+        route = Route(ALL_TO_ALL, 0, self._each, self._batch.sizes)
+        counts = self._held.sizes[::2], asked.sizes
         received = rank.ragged(rows, route, counts, rank.count * room, label)
         slots = (
             asked.labels * room
@@ -65,10 +63,8 @@ class RowRouting:
         rank, asked, room = self._rank, self._asked, self._room
         places = minimum(asked.firsts[:, None] + rank.graph.arange(room), room - 1)
         sent = take_checked(rows, take_checked(asked.order, reshape(places, places.size), 0), 0)
-        route, counts = (
-            Route(ALL_TO_ALL, 0, self._batch.sizes, self._each),
-            (asked.sizes, self._held.sizes[::2]),
-        )
+        route = Route(ALL_TO_ALL, 0, self._batch.sizes, self._each)
+        counts = asked.sizes, self._held.sizes[::2]
         received = rank.ragged(sent, route, counts, self._ids.type.count, label)
         is_kept = reshape(self._is_own, (self._ids.size, *[1] * (rows.ndim - 1)))
         return where(is_kept, take_checked(received, self._held.places, 0), 0)

@@ -165,7 +165,8 @@ class CudaGraph:
         events = {}
         for number, step in submission.items():
             with self._guest(step) or nullcontext():
-                streams |= {} if step.queue in streams else {step.queue: driver.new_stream()}
+                if step.queue not in streams:
+                    streams[step.queue] = driver.new_stream()
                 if number in awaited or guests.get(step.queue) == number:
                     events[number] = driver.new_event()
         kernels, previous = list[_Captured](), dict[Queue, Any]()
