@@ -29,17 +29,17 @@ _UNUSED = -1  # a spare slot takes the shards that nothing touches
 
 
 class CallMemory:
-    """Where a program's calls get memory. One scratch block on each context serves all plans."""
+    """Where a program's calls get memory. A block of scratch memory serves all its plans."""
 
     def __init__(self) -> None:
-        self._blocks: dict[str, Buffer] = {}
+        self._blocks: dict[tuple[str, str], Buffer] = {}
 
     def result(self, context: Context, nbytes: int, output: int | None = None) -> Buffer:
         """Return memory that outlives the call: for the `output` of that number, if it is known."""
         return context.allocate(nbytes)
 
-    def scratch(self, context: Context, nbytes: int) -> Buffer:
-        blocks, name = self._blocks, context.name
+    def scratch(self, context: Context, nbytes: int, key: str) -> Buffer:
+        blocks, name = self._blocks, (context.name, key)
         if name not in blocks or blocks[name].nbytes < nbytes:
             blocks.pop(name, None)  # released first, so that both need not fit
             blocks[name] = context.allocate(nbytes)
@@ -101,7 +101,7 @@ class LoadedPlan:
                 store.initialize({name: spread for name, (_, spread) in states.items()})
             executable = loading.result()
         self._executable = executable or Worker("loading").shielded(
-            lambda: Executable(plan, contexts, link)
+            lambda: Executable(plan, contexts, link, is_joint)
         )
         if transform and other:
             self._transform = LoadedPlan(transform, contexts, store, replan, None, other.result())
@@ -122,14 +122,11 @@ class LoadedPlan:
             self._outputs.append((shards, dtypes.as_dtype(dtype), spread.split))
         self._flags = [(resolved(binding)[0][0], binding.contexts[0]) for binding in plan.flags]
         holds = {x.regions[0]: n for n, x in reversed(list(enumerate(plan.outputs)))}
-        self._fresh, self._scratch = (
-            [
-                (n, contexts[x.context], x.nbytes, holds.get(n))
-                for n, x in enumerate(plan.regions)
-                if x.use is use
-            ]
-            for use in (Use.OUTPUT, Use.SCRATCH)
-        )
+        placed = [(n, contexts[x.context], x) for n, x in enumerate(plan.regions)]
+        self._fresh = [
+            (n, on, x.nbytes, holds.get(n)) for n, on, x in placed if x.use is Use.OUTPUT
+        ]
+        self._scratch = [(n, on, x.nbytes, x.key) for n, on, x in placed if x.use is Use.SCRATCH]
         self._regions: list[Any] = [None] * (len(plan.regions) + 1)
         for number, data in plan.constants.items():
             self._regions[number] = contexts[plan.regions[number].context].upload(data)
@@ -185,8 +182,8 @@ class LoadedPlan:
         self._gather_inputs(inputs, regions, true)
         for number, context, nbytes, output in self._fresh:
             regions[number] = memory.result(context, nbytes, output)
-        for number, context, nbytes, _ in self._scratch:
-            regions[number] = memory.scratch(context, nbytes)
+        for number, context, nbytes, key in self._scratch:
+            regions[number] = memory.scratch(context, nbytes, key)
         if self._flags:
             _, (signal, signal_on) = self._flags
             regions[signal] = store.faults.signal(self._contexts[signal_on])
@@ -242,10 +239,16 @@ class LoadedRankPlan(LoadedPlan):
     """This rank's part of an SPMD plan, loaded."""
 
     def __init__(
-        self, plan: Schedule, context: Context, store: Store, replan: Callable[[], Plan], link: Link
+        self,
+        plan: Schedule,
+        context: Context,
+        store: Store,
+        replan: Callable[[], Plan],
+        link: Link,
+        is_joint: bool,
     ) -> None:
         own = rank_plan(plan, link.rank)
-        super().__init__(own, [context], store, replan, link)
+        super().__init__(own, [context], store, replan, link, is_joint=is_joint)
         self._splits = {name: _split_of(binding) for name, binding in plan.states.items()}
 
     def _prepare(self) -> None:

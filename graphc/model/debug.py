@@ -9,12 +9,13 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.state import FAULT_FLAG
 from graphc.model.nans import first_nan, has_nan
-from graphc.model.runner import Runner
+from graphc.model.runner import Runner, slices
 from graphc.model.signature import Inputs
 from graphc.passes.simplify import expand_composites
 from graphc.passes.specialize import Repetition
 from graphc.pipeline import optimize
 from graphc.runtime.array import Array
+from graphc.runtime.stacking import stacked
 
 _UNDONE = "The call's updates were not applied."
 
@@ -26,7 +27,7 @@ class NanFound(Error):
 class DebugRunner(Runner):
     """Looks for NaNs after every call. It has the usual kernels, and so gives the usual bits."""
 
-    _compiles_loops = _repeats_calls = False
+    _repeats_calls = False
 
     def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
         if repetition:
@@ -46,6 +47,14 @@ class DebugRunner(Runner):
                 " A value may lie at the edge of an overflow, or of a function's domain."
             )
         raise NanFound(f"{problem}\n{_UNDONE}" if before else problem)
+
+    def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
+        """Make each step a call of its own."""
+        if repetition.steps == 0:
+            return self.run(inputs, repetition)
+        with self._store.lock:
+            steps = (slices(inputs, repetition, step) for step in range(repetition.steps))
+            return stacked(map(self.run, steps), repetition.steps)
 
     def _first_nan(self, inputs: Inputs, states: Iterable[str]) -> Error | None:
         """Repeat a call node by node in NumPy, and describe the first node that makes a NaN."""

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphc.artifact import Schedule
 from graphc.errors import Error
 from graphc.ir import dims
 from graphc.ir.dag import Computation
@@ -54,8 +55,6 @@ class CallSizes(NamedTuple):
 class DistributedRunner(Runner):
     """Runs this rank's steps of an SPMD program. Its making, calls and tuning are collective."""
 
-    _compiles_loops = False
-
     def __init__(
         self,
         group: ProcessGroup,
@@ -83,6 +82,7 @@ class DistributedRunner(Runner):
         self._asked = self._dynamic = dynamic and dynamic.without({BATCH}.union(*split))
         self._common = [x for x in signature.names if not batch_axes(graph.inputs[x].shape)]
         self._own_sizes = functools.lru_cache(lambda shapes: signature.sizes_of(dict(shapes)))
+        self._make = functools.partial(make_plan, signature.computation)
         self._name = f"program {next(_numbers)}"
         self._link = links.connect(group, context, may_share_a_gpu=on is not None)
         self._targets = self._shared_targets()
@@ -99,21 +99,30 @@ class DistributedRunner(Runner):
     def targets(self) -> list[Target]:
         return self._targets
 
-    def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
-        return super().run(inputs, repetition) if repetition else self._run_each([inputs])[0]
+    @property
+    def _is_alone(self) -> bool:
+        return False
 
-    def _run_each(self, steps: Sequence[Inputs]) -> list[list[Array]]:
+    def run(self, inputs: Inputs, repetition: Repetition | None = None) -> list[Array]:
+        if repetition:  # of no steps, which needs no other rank
+            return super().run(inputs, repetition)
         with self._store.lock:
-            self._check_open()
-            sizes = self._meet(steps)
+            sizes = self._meet(inputs)
             if not self._dynamic:
-                loaded = self._loaded.lookup(sizes, lambda: self._load_for_rank(self._exact(sizes)))
-                return [loaded.run(inputs, self.memory) for inputs in steps]
+                loaded = self._loaded.lookup(sizes, lambda: self._load(self._exact(sizes)))
+                return loaded.run(inputs, self.memory)
             key, setting, true = self._padded_calls.lookup(
                 sizes, lambda: self._padded(self._exact(sizes))
             )
-            loaded = self._loaded.lookup((key, sizes.rows), lambda: self._load_for_rank(setting))
-            return [loaded.run(inputs, self.memory, true) for inputs in steps]
+            loaded = self._loaded.lookup((key, sizes.rows), lambda: self._load(setting))
+            return loaded.run(inputs, self.memory, true)
+
+    def _step_setting(self, inputs: Inputs, repetition: Repetition) -> Setting:
+        return self._exact(self._meet(inputs, repetition))
+
+    def _steps_at_once(self, schedule: Schedule) -> int:
+        (counts,) = self._group.meet("unrolls a loop", super()._steps_at_once(schedule))
+        return min(counts)
 
     def _exact(self, call: CallSizes) -> Setting:
         return self._with_rows(dict(call.sizes), call.rows)
@@ -132,12 +141,17 @@ class DistributedRunner(Runner):
             delivered=[output_sharding(x, sizes, rows) for x in self._outputs],
         )
 
-    def _meet(self, steps: Sequence[Inputs]) -> CallSizes:
-        """Agree with the other ranks on these calls, whose inputs all have the same shapes."""
-        sizes = self._own_sizes(tuple([(name, x.shape) for name, x in steps[0].items()]))
+    def _meet(self, inputs: Inputs, repetition: Repetition | None = None) -> CallSizes:
+        """Agree with the other ranks on a call, or on each step of a loop."""
+        self._check_open()
+        stacks = repetition.stacked if repetition else ()
+        shapes = [(name, x.shape[1:] if name in stacks else x.shape) for name, x in inputs.items()]
+        sizes = self._own_sizes(tuple(shapes))
         details = "".join([f", {name}={size}" for name, size in sizes.items() if name != BATCH])
-        purpose = f"calls {self._name} (steps={len(steps)}{details})"
-        common = [step[name] for step in steps for name in self._common]
+        if repetition:
+            details += f", over {' and '.join(sorted(stacks)) or 'no inputs'}"
+        purpose = f"calls {self._name} (steps={repetition.steps if repetition else 1}{details})"
+        common = [inputs[name] for name in self._common]
         rows, news, checksums = self._group.meet(
             purpose, sizes.get(BATCH, 0), self._replicas.has_news, _checksum(common)
         )
@@ -151,13 +165,21 @@ class DistributedRunner(Runner):
         whole = sizes | {BATCH: sum(rows)} if BATCH in sizes else sizes
         return CallSizes(tuple(whole.items()), tuple(rows))
 
-    def _load_for_rank(self, setting: Setting) -> LoadedPlan:
+    def _schedule_to_load(self, setting: Setting) -> Schedule:
+        if setting.repetition:
+            return super()._schedule_to_load(setting)
         self._note_sizes({x: size for x, size in setting.sizes.items() if x != BATCH})
-        make = functools.partial(make_plan, self._signature.computation)
-        setting = replace(setting, rank=self._group.rank)
-        plan = self._schedule(setting, self._targets, make)
-        replan = functools.partial(make, setting, self._targets)
-        loaded = LoadedRankPlan(plan, self.contexts[0], self._store, replan, self._link)
+        return self._schedule(replace(setting, rank=self._group.rank), self._targets, self._make)
+
+    def _load(
+        self, setting: Setting, schedule: Schedule | None = None, is_loop: bool = False
+    ) -> LoadedPlan:
+        if setting.repetition:
+            return super()._load(setting)
+        plan = schedule or self._schedule_to_load(setting)
+        own = replace(setting, rank=self._group.rank)
+        replan = functools.partial(self._make, own, self._targets)
+        loaded = LoadedRankPlan(plan, self.contexts[0], self._store, replan, self._link, is_loop)
         routes = [step.routes for step in plan.exchanges]
         (digests,) = self._group.meet("plans a call", zlib.crc32(b"%a" % routes))
         if len(set(digests)) > 1:

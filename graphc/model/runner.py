@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +59,6 @@ class _LastCall(NamedTuple):
 class Runner:
     """Plans, loads and runs a program on the contexts of one process."""
 
-    _compiles_loops = True  # or else each step of `loop` is a call of its own
     _repeats_calls = True  # or else each goes through `run`
 
     def __init__(
@@ -84,6 +83,10 @@ class Runner:
     @property
     def targets(self) -> list[Target]:
         return targets_of(self.contexts)
+
+    @property
+    def _is_alone(self) -> bool:
+        return len(self.contexts) == 1
 
     def run_again(self, given: Mapping[str, Any]) -> list[Array] | None:
         """Enqueue a call whose inputs are just like the last one's, and so need no other checks."""
@@ -119,13 +122,10 @@ class Runner:
 
     def loop(self, inputs: Inputs, repetition: Repetition) -> list[Array]:
         """Enqueue a loop, as one call if it can be. Returns the results, stacked."""
-        if (self._compiles_loops and len(self.contexts) == 1) or repetition.steps == 0:
+        if self._is_alone or repetition.steps == 0:
             return self.run(inputs, repetition)
         with self._store.lock:
-            if self._compiles_loops:
-                return stacked(self._run_unrolled(inputs, repetition), repetition.steps, True)
-            steps = [_slices(inputs, repetition, step) for step in range(repetition.steps)]
-            return stacked(self._run_each(steps), repetition.steps)
+            return stacked(self._run_unrolled(inputs, repetition), repetition.steps, True)
 
     def prepare(self) -> None:
         """Plan and compile for a first call that has no named sizes. No device is touched."""
@@ -202,18 +202,15 @@ class Runner:
             for context in self.contexts:
                 context.trim()
 
-    def _run_each(self, steps: Sequence[Inputs]) -> Iterable[list[Array]]:
-        return map(self.run, steps)
-
     def _run_unrolled(self, inputs: Inputs, repetition: Repetition) -> Iterator[list[Array]]:
         """Yield the results of calls that each make several steps, by the plan of one."""
-        setting, true = self._exact_setting(_slices(inputs, repetition, 0), None), None
+        setting, true = self._step_setting(inputs, repetition), None
         if self._dynamic:
             _, setting, true = self._padded(setting)
             true = true.with_steps(repetition.stacked)
         schedule = functools.cache(lambda: self._schedule_to_load(setting))
         key, start = (key_of(setting), repetition.stacked), 0
-        most = self._loop_lengths.lookup(key, lambda: _steps_at_once(schedule()))
+        most = self._loop_lengths.lookup(key, lambda: self._steps_at_once(schedule()))
 
         def load(count: int) -> LoadedPlan:
             return self._load(setting, unrolled(schedule(), count, repetition.stacked), True)
@@ -221,10 +218,18 @@ class Runner:
         while left := repetition.steps - start:
             count = next(n for n in (most, 4, 1) if n <= min(left, most))
             loaded = self._loaded.lookup((key, count), functools.partial(load, count))
-            yield loaded.run(
-                _slices(inputs, repetition, slice(start, start + count)), self.memory, true
-            )
+            steps = slices(inputs, repetition, slice(start, start + count))
+            yield loaded.run(steps, self.memory, true)
             start += count
+
+    def _step_setting(self, inputs: Inputs, repetition: Repetition) -> Setting:
+        """Return the exact setting of one of a loop's steps."""
+        return self._exact_setting(slices(inputs, repetition, 0), None)
+
+    def _steps_at_once(self, schedule: Schedule) -> int:
+        nbytes = max(schedule.nbytes(use=Use.INPUT) + schedule.nbytes(use=Use.OUTPUT), 1)
+        limits = _MOST_UNROLLED_STEPS // len(schedule.steps), _MOST_UNROLLED_BYTES // nbytes
+        return max(min(_MOST_UNROLLED, *limits), 1)
 
     @shown_as("compiling")
     def _load(
@@ -348,11 +353,6 @@ class Runner:
             raise Error(f"{user_line()}: {self._refusal}")
 
 
-def _slices(inputs: Inputs, repetition: Repetition, steps: int | slice) -> Inputs:
+def slices(inputs: Inputs, repetition: Repetition, steps: int | slice) -> Inputs:
+    """Return the inputs of one of a loop's steps, or of several."""
     return {name: x[steps] if name in repetition.stacked else x for name, x in inputs.items()}
-
-
-def _steps_at_once(schedule: Schedule) -> int:
-    nbytes = schedule.nbytes(use=Use.INPUT) + schedule.nbytes(use=Use.OUTPUT)
-    limits = _MOST_UNROLLED_STEPS // len(schedule.steps), _MOST_UNROLLED_BYTES // max(nbytes, 1)
-    return max(min(_MOST_UNROLLED, *limits), 1)

@@ -55,13 +55,17 @@ class Executable:
         link: Link | None = None,
         is_joint: bool = False,
     ) -> None:
-        """If it `is_joint`, the steps of several contexts are one launch where they can be."""
+        """If it `is_joint`, transfers and exchanges are part of one launch where they can be."""
         steps, self._link = dict(enumerate(schedule.steps)), link
         # The last step on a context closes the call there.
         self._ends = {step.queue.context: number for number, step in steps.items()}
         self._only = min(self._ends, default=0)  # the context, if it is one launch
         self._used = {number: contexts[number] for number in self._ends}
-        self._joint = contexts[self._only].load_jointly(schedule, contexts) if is_joint else None
+        self._joint = None
+        if is_joint and link is not None:
+            self._joint = link.load_jointly(schedule)
+        elif is_joint:
+            self._joint = contexts[self._only].load_jointly(schedule, contexts)
         if self._joint is not None:
             self.is_one_launch = False
             return
@@ -118,6 +122,8 @@ class Executable:
         end = first.run(launcher, MAIN_STREAM, regions)
         for context in others:
             context.wait_for(end)
+        if self._link is not None:
+            self._link.see_through(end)
         return dict.fromkeys(self._used, end)
 
 

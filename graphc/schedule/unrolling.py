@@ -36,7 +36,7 @@ def unrolled(plan: _S, count: int, stacked: Container[str]) -> _S:
             if own is not None:
                 pairs.append((own, len(regions)))
                 regions.append(regions[own]._replace(nbytes=count * regions[own].nbytes))
-                regions[own] = regions[own]._replace(use=Use.OUTPUT)  # which a call allocates
+                regions[own] = regions[own]._replace(use=Use.SCRATCH, key=f"slice {own}")
         split = binding.split and (binding.split[0] + 1, binding.split[1])
         return Binding(tuple(numbers), binding.contexts, split)
 

@@ -86,11 +86,28 @@ def outputs_are_a_ranks_own_rows_or_else_whole(on, folder):
 
 @scene
 def a_loop_is_its_calls(on, folder):
-    (looped, loop), (called, call) = regression(on), regression(on)
-    x = own(normal(4, 7, 5), (1, 4, 2), axis=1)
-    assert loop.loop(x=x[:0]).shape == (0,)
-    np.testing.assert_array_equal(loop.loop(x=x), np.stack([call(x=each) for each in x]))
-    np.testing.assert_array_equal(looped.params["out.weight"], called.params["out.weight"])
+    for parallel in ("data", "fully_sharded"):
+        (looped, loop), (called, call) = regression(on, parallel), regression(on, parallel)
+        x = own(normal(37, 7, 5), (1, 4, 2), axis=1)
+        assert loop.loop(x=x[:0]).shape == (0,)
+        for _ in range(2):
+            np.testing.assert_array_equal(loop.loop(x=x), np.stack([call(x=each) for each in x]))
+            if graphc.rank() == 1:  # whose memory then moves, and no other's
+                loop._runner.memory.clear()
+                kept = graphc.array(np.zeros(64, np.float32), on=on)  # noqa: F841
+        np.testing.assert_array_equal(looped.params["out.weight"], called.params["out.weight"])
+
+
+@scene
+def a_loop_has_a_ranks_own_rows_and_dynamic_sizes(on, folder):
+    g, rows = graphc.Graph(), (2, 0, 3)
+    x, scale = g.input("x", ("batch", "time")), g.input("scale", ())
+    centred = (x - graphc.mean(x)) * scale
+    step = graphc.compile(centred, on=on, parallel="data", dynamic={"time": 6})
+    for time in (6, 3):
+        data = normal(5, 5, time)
+        expected = 2 * (data - data.mean((1, 2), keepdims=True))
+        assert_close(step.loop(x=own(data, rows, 1), scale=2), own(expected, rows, 1), 1e-5)
 
 
 @scene

@@ -118,7 +118,7 @@ class CudaLender(Lender):
         super().__init__(context, device)
         self._cuda, self._stream = context, torch.cuda.ExternalStream(context.main_stream, device)
 
-    def scratch(self, context: Context, nbytes: int) -> Buffer:
+    def scratch(self, context: Context, nbytes: int, key: str) -> Buffer:
         return self.result(context, nbytes)
 
     def _follow(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import functools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +30,7 @@ from graphc.runtime.cuda.compiler import compile_ahead, compile_modules
 from graphc.runtime.cuda.conditional import check_driver, control_functions, copy_function
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
-from graphc.runtime.cuda.graph import Capturer, CudaGraph
+from graphc.runtime.cuda.graph import CaptureExchange, CudaGraph, LoadedKernels
 from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
@@ -223,7 +224,7 @@ class CudaContext(Context):
         specs, loops = schedule.functions_of(steps), list(controlled_loops(steps))
         if loops:
             check_driver()
-        own = self._capturer(specs + (control_functions() if loops else []))
+        own = self._load_kernels(specs + (control_functions() if loops else []))
         stop = stop_word(self).address if any(loop.is_endless for loop in loops) else 0
         return [self._launcher(x, {x[min(x)].queue.context: own}, stop) for x in submissions]
 
@@ -231,7 +232,7 @@ class CudaContext(Context):
         if not (isinstance(source, CudaContext) and self.gpu.link_to(source.gpu)):
             return None
         return self._launcher(
-            {0: transfer}, {transfer.queue.context: self._capturer([copy_function()])}, 0
+            {0: transfer}, {transfer.queue.context: self._load_kernels([copy_function()])}, 0
         )
 
     def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
@@ -243,28 +244,36 @@ class CudaContext(Context):
             return None  # such a kernel must take its turn with other contexts' grids
         if not all(a.gpu.link_to(b.gpu) for a in cards for b in cards):
             return None
-        capturers = {}
+        loaded = {}
         for number in {step.queue.context for step in steps}:
             specs = schedule.functions_of(x for x in steps if x.queue.context == number)
-            capturers[number] = cards[number]._capturer([*specs, copy_function()])
-        return self._launcher(dict(enumerate(steps)), capturers, 0)
+            loaded[number] = cards[number]._load_kernels([*specs, copy_function()])
+        return self._launcher(dict(enumerate(steps)), loaded, 0)
 
-    def _capturer(self, functions: Sequence[GlobalFunction]) -> Capturer:
+    def load_with_exchanges(self, schedule: Schedule) -> Callable[[CaptureExchange], Launcher]:
+        """Load a rank's kernels. Returns what captures them and its exchanges as one CUDA graph."""
+        own = self._load_kernels([*schedule.functions_of(schedule.steps), copy_function()])
+        return functools.partial(self._launcher, dict(enumerate(schedule.steps)), {0: own}, 0)
+
+    def _load_kernels(self, functions: Sequence[GlobalFunction]) -> LoadedKernels:
         modules = compile_modules(functions, self.card.arch)
         if self.free_bytes() < _ROOM_FOR_KERNELS:
             self._trim_the_card()
         overlaps = self.card.has_dependent_launch and machine.driver_release() >= _GRAPH_EDGES
         with self._lock, self._current:
-            self._destroy_retired()
-            return Capturer(self._current, load_functions(modules), overlaps)
+            return LoadedKernels(self._current, load_functions(modules), overlaps)
 
     def _launcher(
-        self, steps: Submission, capturers: Mapping[int, Capturer], stop: int
+        self,
+        steps: Submission,
+        loaded: Mapping[int, LoadedKernels],
+        stop: int,
+        exchange: CaptureExchange | None = None,
     ) -> Launcher:
         with self._lock, self._current:
-            return _GraphLauncher(
-                Lease(CudaGraph(steps, capturers, stop), self._retired), self._launch
-            )
+            self._destroy_retired()
+            graph = CudaGraph(steps, loaded, stop, exchange)
+            return _GraphLauncher(Lease(graph, self._retired), self._launch)
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:
         """Enqueue another library's work, which is given the stream's handle in its turn."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphc.artifact import (
+    Exchange,
     GlobalFunction,
     Launch,
     Queue,
@@ -36,11 +37,12 @@ from graphc.runtime.cuda.functions import LoadedFunction, TensorMapArgument
 _MOST_INSTANCES = 4
 _CALLS_REMEMBERED = 8
 
+CaptureExchange = Callable[[Exchange, Any], None]  # issues it on a stream, at fixed addresses
 _Addresses = tuple[int, ...]  # of the regions that a submission uses
 
 
-class Capturer(NamedTuple):
-    """What a graph needs of one context. With `overlaps`, a kernel starts before the last ends."""
+class LoadedKernels(NamedTuple):
+    """One context's functions. With `overlaps`, a kernel starts before the last ends."""
 
     current: driver.Current
     functions: Mapping[str, LoadedFunction]
@@ -53,7 +55,7 @@ class _Captured(NamedTuple):
     function: GlobalFunction
     arguments: Sequence[Span | int]
     handle: Any
-    guest: driver.Current | None  # its context, if that is not the one which launches the graph
+    peer: driver.Current | None  # its context, if that is not the one which launches the graph
 
 
 class _KernelNode:
@@ -61,7 +63,7 @@ class _KernelNode:
 
     def __init__(self, kernel: _Captured, slots: Mapping[int, int]) -> None:
         self._bindings, self._handle = driver.load().bindings, kernel.handle
-        self._current = kernel.guest or nullcontext()
+        self._current = kernel.peer or nullcontext()
         self.arguments = [
             (slots[x.region], x.offset) if isinstance(x, Span) else (None, x % 2**64)
             for x in kernel.arguments
@@ -93,12 +95,16 @@ class CudaGraph:
     """
 
     def __init__(
-        self, submission: Submission, capturers: Mapping[int, Capturer], stop: int
+        self,
+        submission: Submission,
+        loaded: Mapping[int, LoadedKernels],
+        stop: int,
+        exchange: CaptureExchange | None = None,
     ) -> None:
         """`stop` is the address of the word that endless loops poll."""
-        self._bindings, self._capturers, self._stop = driver.load().bindings, capturers, stop
-        self._home = min(capturers)
-        self._graph, kernels = self._capture(submission)
+        self._bindings, self._loaded, self._stop = driver.load().bindings, loaded, stop
+        self._home = min(loaded)
+        self._graph, kernels = self._capture(submission, exchange)
         spans = (x for kernel in kernels for x in kernel.arguments if isinstance(x, Span))
         self._regions = list({span.region for span in spans})
         slots = {region: slot for slot, region in enumerate(self._regions)}
@@ -110,8 +116,8 @@ class CudaGraph:
         self.is_cooperative = any(kernel.function.is_cooperative for kernel in kernels)
         launched = [x for x in submission.values() if is_launched(x) or isinstance(x, Transfer)]
         self._written = {span.region for step in launched for span in step.writes}
-        # The driver allows a graph with conditional nodes one instance.
-        self._most_instances = 1 if any(controlled_loops(launched)) else _MOST_INSTANCES
+        # The driver allows a graph with conditional nodes one instance, and NCCL counts on one.
+        self._most_instances = 1 if exchange or any(controlled_loops(launched)) else _MOST_INSTANCES
         self._blank = (0,) * len(slots)
         self._instances = {self._blank: self._instantiate()}  # the least recently used comes first
         self._missed: deque[_Addresses] = deque(maxlen=_CALLS_REMEMBERED)
@@ -135,7 +141,7 @@ class CudaGraph:
         for instance in self._instances.values():
             checked(self._bindings.cuGraphExecDestroy(instance))
         checked(self._bindings.cuGraphDestroy(self._graph))
-        self._capturers = {}
+        self._loaded = {}
 
     def _instantiate(self) -> Any:
         return checked(self._bindings.cuGraphInstantiate(self._graph, 0))
@@ -153,48 +159,52 @@ class CudaGraph:
             node.update(instance, addresses)
         return instance
 
-    def _capture(self, submission: Submission) -> tuple[Any, list[_Captured]]:
+    def _capture(
+        self, submission: Submission, exchange: CaptureExchange | None
+    ) -> tuple[Any, list[_Captured]]:
         """Return the graph, with null pointers for arguments, and its kernels."""
         streams, last = dict[Queue, Any](), {step.queue: n for n, step in submission.items()}
         first = min(
             last, key=lambda queue: (queue.context, queue != submission[min(submission)].queue)
         )
         # The other contexts' streams branch off from the first, and must end in it.
-        guests = {queue: n for queue, n in last.items() if queue.context != self._home}
+        peers = {queue: n for queue, n in last.items() if queue.context != self._home}
         awaited = {n for step in submission.values() for n in step.waits if n in submission}
         events = {}
         for number, step in submission.items():
-            with self._guest(step) or nullcontext():
+            with self._peer(step) or nullcontext():
                 if step.queue not in streams:
                     streams[step.queue] = driver.new_stream()
-                if number in awaited or guests.get(step.queue) == number:
+                if number in awaited or peers.get(step.queue) == number:
                     events[number] = driver.new_event()
         kernels, previous = list[_Captured](), dict[Queue, Any]()
         with driver.capturing(streams[first]) as captured:
-            if guests:
+            if peers:
                 (start := driver.new_event()).record(streams[first])
-                for queue in guests:
+                for queue in peers:
                     streams[queue].wait_for_event(start)
             for number, step in submission.items():
-                with self._guest(step) or nullcontext():
+                with self._peer(step) or nullcontext():
                     stream = streams[step.queue]
                     self._overlap(previous.pop(step.queue, None), step, stream)
                     for earlier in awaited.intersection(step.waits):
                         stream.wait_for_event(events[earlier])
+                    if exchange and isinstance(step, Exchange):
+                        exchange(step, stream)
                     kernels += self._captured(step, stream)
                     previous |= {step.queue: kernels[-1].handle} if self._starts_early(step) else {}
                     if number in events:
                         events[number].record(stream)
-            for number in guests.values():
+            for number in peers.values():
                 streams[first].wait_for_event(events[number])
         return captured[0], kernels
 
-    def _guest(self, step: Step) -> driver.Current | None:
+    def _peer(self, step: Step) -> driver.Current | None:
         context = step.queue.context
-        return None if context == self._home else self._capturers[context].current
+        return None if context == self._home else self._loaded[context].current
 
     def _starts_early(self, step: Step) -> bool:
-        _, functions, overlaps = self._capturers[step.queue.context]
+        _, functions, overlaps = self._loaded[step.queue.context]
         return overlaps and isinstance(step, Launch) and functions[step.function].spec.starts_early
 
     def _overlap(self, previous: Any, step: Step, stream: Any) -> None:
@@ -227,5 +237,5 @@ class CudaGraph:
     def _kernel(
         self, step: Step, name: str, arguments: Sequence[Span | int], stream: Any
     ) -> _Captured:
-        (function := self._capturers[step.queue.context].functions[name]).launch_blank(stream)
-        return _Captured(function.spec, arguments, driver.newest_node(stream), self._guest(step))
+        (function := self._loaded[step.queue.context].functions[name]).launch_blank(stream)
+        return _Captured(function.spec, arguments, driver.newest_node(stream), self._peer(step))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from graphc.artifact import ALL_GATHER, Exchange, Span
+from graphc.artifact import ALL_GATHER, Exchange, Replay, Schedule, Span
 from graphc.errors import Error
 from graphc.runtime.context import Buffer, Context, Event, Launcher, buffer_at
 from graphc.runtime.cuda import driver
@@ -30,11 +32,16 @@ _Messages = Sequence[tuple[int, Buffer]]  # each with the rank at its other end
 class _Batch(NamedTuple):
     """The messages of one exchange. If it is ragged, `counts` will say how many rows each has."""
 
+    copies: Sequence[tuple[Buffer, Buffer]]  # to and from, of what stays on this rank
     sends: _Messages
     receives: _Messages
     gathers: Sequence[tuple[Buffer, Buffer]]  # of equal shards, each with its whole
     counts: Buffer | None
     row_bytes: int
+
+    @property
+    def sent(self) -> list[Buffer]:
+        return [*(x for _, x in self.sends), *(x for x, _ in self.gathers)]
 
     def trimmed(self) -> tuple[_Messages, _Messages]:
         """Return the sends and the receives, once the counts have been computed."""
@@ -58,6 +65,22 @@ class Link(ABC):
         self._group, self._context, self.rank = group, context, group.rank
 
     def launcher(self, step: Exchange) -> Launcher:
+        batch_in = self._batcher(step)
+
+        def launch(stream: int, regions: Sequence[Buffer]) -> None:
+            batch = batch_in(regions)
+            for destination, source in batch.copies:
+                self._context.copy(destination, source, stream)
+            self._enqueue(batch, stream)
+
+        return launch
+
+    def load_jointly(self, schedule: Schedule) -> Launcher | None:
+        """Return one launcher for all a rank's steps, if the device can run them. Collective."""
+        return None
+
+    def _batcher(self, step: Exchange) -> Callable[[Sequence[Buffer]], _Batch]:
+        """Return what finds an exchange's messages in a call's regions."""
         rank, sends, receives, own = self.rank, list[_Route](), list[_Route](), list[Span]()
         gathers = list[tuple[Span, Span]]()
         for route, sent, received in zip(step.routes, step.reads, step.writes, strict=False):
@@ -72,18 +95,22 @@ class Link(ABC):
                     own += [span] * (peer == rank)
                     found += [(peer, span)] * (peer != rank)
 
-        def launch(stream: int, regions: Sequence[Buffer]) -> None:
-            for source, destination in zip(own[::2], own[1::2], strict=True):
-                self._context.copy(
-                    buffer_at(destination, regions), buffer_at(source, regions), stream
-                )
-            outgoing = [(peer, buffer_at(span, regions)) for peer, span in sends]
-            incoming = [(peer, buffer_at(span, regions)) for peer, span in receives]
-            counts = buffer_at(step.reads[-1], regions) if step.routes[0].is_ragged else None
-            whole = [(buffer_at(a, regions), buffer_at(b, regions)) for a, b in gathers]
-            self._enqueue(_Batch(outgoing, incoming, whole, counts, step.routes[0].unit), stream)
+        copies = list(zip(own[1::2], own[::2], strict=True))
 
-        return launch
+        def batch_in(regions: Sequence[Buffer]) -> _Batch:
+            def at(span: Span) -> Buffer:
+                return buffer_at(span, regions)
+
+            return _Batch(
+                [(at(to), at(source)) for to, source in copies],
+                [(peer, at(span)) for peer, span in sends],
+                [(peer, at(span)) for peer, span in receives],
+                [(at(shard), at(whole)) for shard, whole in gathers],
+                at(step.reads[-1]) if step.routes[0].is_ragged else None,
+                step.routes[0].unit,
+            )
+
+        return batch_in
 
     @abstractmethod
     def see_through(self, end: Event) -> None:
@@ -92,9 +119,9 @@ class Link(ABC):
     @abstractmethod
     def _enqueue(self, batch: _Batch, stream: int) -> None: ...
 
-    def _check(self, batch: _Batch) -> None:
+    def _check(self, sent: Iterable[Buffer]) -> None:
         """End the job if a failure has spoiled what is to be sent, since it cannot travel along."""
-        for buffer in (*(x for _, x in batch.sends), *(x for x, _ in batch.gathers)):
+        for buffer in sent:
             if buffer.failures:
                 self._group.end_job(f"rank {self.rank} failed: {buffer.failures[0]}")
 
@@ -116,7 +143,7 @@ class _MpiLink(Link):
         self._context.enqueue(lambda: self._exchange(batch), stream)
 
     def _exchange(self, batch: _Batch) -> None:
-        self._check(batch)
+        self._check(batch.sent)
         sends, receives = batch.trimmed()
         group, comm = self._group, self._comm
         try:
@@ -146,26 +173,61 @@ class _NcclLink(Link):
         self.reserved_multiprocessors = blocks if group.size > 1 else 0
         with group.together("connects its GPU"), context.current:
             self._nccl = nccl.Communicator(ticket, group.rank, group.size, blocks)
+        self._graphs = WeakKeyDictionary[Launcher, dict[tuple[int, ...], Launcher]]()
         group.before_leaving.callback(self._close)
 
     def see_through(self, end: Event) -> None:
         self._group.watchdog.follow(end)
 
-    def _enqueue(self, batch: _Batch, stream: int) -> None:
-        def exchange(handle: int) -> None:
-            self._check(batch)
-            try:
-                with self._group.watchdog.waiting(_EXCHANGING):  # the first one waits to connect
-                    if batch.counts is not None:  # NCCL takes sizes from the host
-                        driver.checked(driver.load().bindings.cuStreamSynchronize(handle))
-                    self._nccl.exchange(*batch.trimmed(), handle, batch.gathers)
-            except Error as error:
-                self._group.end_job(f"rank {self.rank} failed: {error}")
+    def load_jointly(self, schedule: Schedule) -> Launcher | None:
+        """Make the kernels and NCCL's calls one CUDA graph, unless some rank's need the host."""
+        needs_host = any(isinstance(step, Replay) for step in schedule.steps) or any(
+            step.routes[0].is_ragged for step in schedule.exchanges
+        )
+        if any(self._group.meet("loads a loop", needs_host)[0]):
+            return None
+        capture = self._context.load_with_exchanges(schedule)
+        exchanged = sorted(
+            {x.region for step in schedule.exchanges for x in step.reads + step.writes}
+        )
+        graphs: dict[tuple[int, ...], Launcher] = {}  # one at most, by the addresses NCCL was given
 
-        self._context.enqueue(exchange, stream)
+        def launch(stream: int, regions: Sequence[Buffer]) -> None:
+            self._check(filter(None, regions))
+            addresses = tuple([regions[number].address for number in exchanged])
+            # NCCL's nodes cannot be patched, and all ranks must capture them together.
+            if any(self._group.meet("runs a loop", addresses not in graphs)[0]):
+                graphs.clear()
+                self._context.flush()
+                graphs[addresses] = capture(functools.partial(self._capture, list(regions)))
+            graphs[addresses](stream, regions)
+
+        self._graphs[launch] = graphs
+        return launch
+
+    def _capture(self, regions: Sequence[Buffer], step: Exchange, stream: Any) -> None:
+        batch = self._batcher(step)(regions)
+        for to, source in batch.copies:
+            driver.load().pycuda.memcpy_dtod_async(to.address, source.address, to.nbytes, stream)
+        self._exchange(batch, stream.handle)
+
+    def _enqueue(self, batch: _Batch, stream: int) -> None:
+        self._context.enqueue(functools.partial(self._exchange, batch), stream)
+
+    def _exchange(self, batch: _Batch, stream: int) -> None:
+        self._check(batch.sent)
+        try:
+            with self._group.watchdog.waiting(_EXCHANGING):  # the first one waits to connect
+                if batch.counts is not None:  # NCCL takes sizes from the host
+                    driver.checked(driver.load().bindings.cuStreamSynchronize(stream))
+                self._nccl.exchange(*batch.trimmed(), stream, batch.gathers)
+        except Error as error:
+            self._group.end_job(f"rank {self.rank} failed: {error}")
 
     def _close(self) -> None:
-        self._context.sync()
+        for graphs in self._graphs.values():
+            graphs.clear()
+        self._context.trim()  # NCCL waits until the graphs that hold its calls are destroyed
         with self._group.watchdog.waiting("closes NCCL"), self._context.current:
             self._nccl.close()
 

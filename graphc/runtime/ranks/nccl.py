@@ -44,6 +44,8 @@ class Communicator:
     """An NCCL communicator. The caller makes the GPU's context current."""
 
     def __init__(self, ticket: bytes, rank: int, size: int, blocks: int) -> None:
+        # A buffer that a CUDA graph has registered could be freed, and its address used again.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         self._bindings = bindings = _bindings()
         self._byte = int(bindings.DataType.Uint8)
         with _calling():
