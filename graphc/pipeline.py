@@ -59,6 +59,7 @@ def make_plan(computation: Computation, setting: Setting, targets: Sequence[Targ
         Card.common(list({target.card for target in targets})),
         setting.precision,
         is_batch_invariant=setting.is_batch_invariant,
+        is_padded=bool(setting.bounds),
         is_for_cpu=all(target.speed.card is None for target in targets),
     )
     optimized = optimize(computation, setting, len(targets), setting.rank or 0)

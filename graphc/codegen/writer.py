@@ -188,10 +188,10 @@ class VectorLoop:
     def element_of(self, vector: str) -> str:
         return f"{vector}[{ELEMENT if self.width > 1 else 0}]"
 
-    def store(self, node: int, offset: Index, scalar: Scalar) -> None:
+    def store(self, node: int, offset: Index, scalar: Scalar, pointer: str = "") -> None:
         """Stores follow all the loads of their vector, so they may overwrite what was loaded."""
         writer, value = self._writer, self.value(scalar)
-        pointer = writer.buffers[node]
+        pointer = pointer or writer.buffers[node]
         held = self._cache.copy_of(node)
         if self.width == 1:
             self.after.append(Assign(f"{pointer}[{self.offset(offset)}]", value.code))
@@ -272,7 +272,7 @@ class VectorLoop:
 
     def _kept(self, scalar: Scalar) -> Text | None:
         writer = self._writer
-        if writer.steps is None or not scalar.variables & self._loop_variables:
+        if writer.steps is None or not self._is_worth_keeping(scalar):
             return None
         if scalar not in writer.kept:
             owner = next((loop for loop in writer.loops if scalar in loop._names), None)
@@ -290,6 +290,17 @@ class VectorLoop:
             writer.kept[scalar] = Kept(text, words, owner._number, self._number)
         writer.kept[scalar].last = self._number
         return writer.kept[scalar].text
+
+    def _is_worth_keeping(self, scalar: Scalar) -> bool:
+        """Whether it differs from step to step, and is more than a comparison of positions."""
+        parts = (
+            scalar.operands
+            if isinstance(scalar, Call) and scalar.dtype == dtypes.BOOL
+            else [scalar]
+        )
+        return any(
+            x.variables & self._loop_variables and not isinstance(x, Coordinate) for x in parts
+        )
 
     def _vector_start(self, load: Load) -> Index | None:
         """Where the vector starts, if the load's elements are adjacent and aligned."""

@@ -28,6 +28,7 @@ class LoweringOptions:
     is_staged: bool = False  # for the stages of a persistent kernel, and not for launches
     lifts_params: bool = False  # work on params alone will be done only once
     is_batch_invariant: bool = False  # no order of summation may follow the number of rows
+    is_padded: bool = False  # so that garbage lies beside the true elements
     is_for_cpu: bool = False  # the ops' references will run, and not their kernels
 
 
@@ -39,6 +40,7 @@ class Unit(Enum):
     TENSOR_16 = auto()
     TENSOR_TF32 = auto()
     TENSOR_SPLIT = auto()  # three TF32 products for one
+    TENSOR_3XFP16 = auto()
     TENSOR_64 = auto()
 
     @staticmethod

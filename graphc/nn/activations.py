@@ -43,7 +43,7 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return where(x > 0, x, alpha * expm1(where(x > 0, 0, x)))
 
 
-def _less_maximum(x: Value, axis: Axes) -> Value:
+def less_maximum(x: Value, axis: Axes) -> Value:
     """Subtract the maximum, which keeps exp finite and changes no softmax nor its gradient."""
     wide = wide_float(x)
     return wide - stop_gradient(reduce.peak(wide, axis))
@@ -56,14 +56,14 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
     >>> graphc.compile(nn.softmax(graphc.Graph().input("x", (2,))), on="cpu")(x=[7, 7]).numpy()
     array([0.5, 0.5], dtype=float32)
     """
-    powers = exp(_less_maximum(x, axis))
+    powers = exp(less_maximum(x, axis))
     return like_float(powers * (1 / reduce.sum(powers, axis, keepdims=True)), x)
 
 
 @operation
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """Compute the logarithm of `softmax`, without underflow."""
-    shifted = _less_maximum(x, axis)
+    shifted = less_maximum(x, axis)
     return like_float(shifted - log(reduce.sum(exp(shifted), axis, keepdims=True)), x)
 
 

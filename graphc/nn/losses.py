@@ -8,10 +8,10 @@ from typing import Any
 from graphc.errors import Error, unknown
 from graphc.ir import dtypes
 from graphc.ir.types import Shape, as_integer, same_shape
-from graphc.nn.activations import log_softmax, softplus
+from graphc.nn.activations import less_maximum, softplus
 from graphc.ops import reduce
 from graphc.ops.core import Value
-from graphc.ops.elementwise import clip, isfinite, isinf, nextafter, square
+from graphc.ops.elementwise import clip, exp, isfinite, isinf, log, nextafter, square
 from graphc.ops.indexing import checked_index, take_checked
 from graphc.ops.operation import Operand, operation
 from graphc.ops.passing import stop_gradient, where
@@ -78,7 +78,9 @@ def cross_entropy(
     >>> round(float(graphc.compile(loss, on="cpu")(logits=[[0, 0], [5, 1]])), 4)  # log 2
     0.6931
     """
-    log_p, target = log_softmax(wide_float(logits)), as_value(target, logits)
+    shifted, target = less_maximum(wide_float(logits), -1), as_value(target, logits)
+    log_total = log(reduce.sum(exp(shifted), -1, keepdims=True))
+    log_p = shifted - log_total
     classes: Any = logits.shape[-1]
     counts = None  # how much each target counts in the mean, unless all count alike
     if weight is not None:
@@ -92,17 +94,18 @@ def cross_entropy(
         weights = _target(target, logits, logits.shape, log_p.dtype)
         # An impossible class that is not wanted counts for nothing.
         unwanted = stop_gradient(where(isfinite(log_p), log_p, 0))
-        terms = weights * where(weights == 0, unwanted, log_p)
+        losses = -reduce.sum(weights * where(weights == 0, unwanted, log_p), -1)
     else:
         target = _target(target, logits, logits.shape[:-1])
         if ignore_index is not None:
             is_kept = _is_kept(target, ignore_index)
             target, counts = where(is_kept, target, 0), is_kept.astype(log_p.dtype)
-        terms = where(one_hot(target, classes, bool), log_p, 0)
+        # Picked from the logits and not from log_p, so that both sums share a pass.
+        picked = reduce.sum(where(one_hot(target, classes, bool), shifted, 0), -1)
+        losses = log_total[..., 0] - picked
         if weight is not None:
             own = take_checked(weight, checked_index(target, classes, wraps=False), 0)
-            counts = own if counts is None else own * counts
-    losses = -reduce.sum(terms, -1)
+            losses, counts = losses * own, own if counts is None else own * counts
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * reduce.mean(log_p, -1)
     if ignore_index is not None:

@@ -27,6 +27,7 @@ class Ceilings:
         cycles = 1e3 * kilohertz * context.card.multiprocessors
         row = context.card.architecture
         half = row.tensor16 or row.fma  # attention counts on tensor cores even where there are none
-        peaks = zip(Unit, (row.fma, row.fma64, half, half / 2, half / 6, row.tensor64), strict=True)
+        rates = row.fma, row.fma64, half, half / 2, half / 6, half / 3, row.tensor64
+        peaks = zip(Unit, rates, strict=True)
         bandwidth = 2e3 * memory_kilohertz * bus_bits / 8  # two transfers a cycle
         return Ceilings(bandwidth, {unit: 2 * cycles * peak for unit, peak in peaks})

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "ampere.cuh"
-#include "gemm/common.cuh"
+#include "gemm/sliced_sums.cuh"
 #include "tf32.cuh"
 
 namespace gc {
@@ -57,13 +57,13 @@ struct DirectOperand {
 };
 
 template <typename T, int BlockM, int BlockN, int WarpM, int WarpN>
-class DirectGemm {
+class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM * BlockN)> {
   static constexpr int warps_m = BlockM / WarpM, warps_n = BlockN / WarpN, k_slices = 8 / (warps_m * warps_n);
   static constexpr int a_rows = WarpM / 8, b_columns = WarpN / 8;
-  static constexpr int pitch = BlockN + 4, block_k = 16 * k_slices;
+  static constexpr int block_k = 16 * k_slices;
 
  public:
-  static constexpr int shared_bytes = k_slices * BlockM * pitch * sizeof(float);  // for each GEMM of the fusion
+  static constexpr int shared_bytes = DirectGemm::sums_bytes;
   using A = Fragment<T, a_rows>;
   using B = Fragment<T, b_columns>;
 
@@ -110,46 +110,12 @@ class DirectGemm {
     gemm.store_slice(number, a, b, first, end);
   }
 
-  // Starts the `epilogue` on this thread's vector of a `round` of the tile. What it returns finishes
-  // that vector, with the sums of each GEMM.
-  template <int Width, int... Numbers, typename Epilogue, typename Index>
-  static GC_INLINE auto start_epilogue(Epilogue epilogue, Index first_row, Index first_column, unsigned round = 0) {
-    const unsigned n = (round * 256 + threadIdx.x) * Width, row = n / BlockN % BlockM, column = n % BlockN;
-    const auto finish = epilogue(first_row + Index(row), first_column + Index(column));
-    return [=] {
-      if (BlockM * BlockN >= 256 * Width || n < BlockM * BlockN) finish(reduce_slices<Width>(Numbers, row, column)...);
-    };
-  }
-
-  template <typename Finish>
-  static GC_INLINE void run_epilogue(Finish finish) {
-    __syncthreads();
-    finish();
-    __syncthreads();  // the next tile uses the same memory
-  }
-
  private:
   float acc_[a_rows / 2][b_columns][4] = {}, corrections_[a_rows / 2][b_columns][4] = {};
 
   static GC_INLINE int slice() { return threadIdx.x / 32 / (warps_m * warps_n); }
   static GC_INLINE int warp_row() { return threadIdx.x / 32 / warps_n % warps_m * WarpM; }
   static GC_INLINE int warp_column() { return threadIdx.x / 32 % warps_n * WarpN; }
-
-  static GC_INLINE float* at(int number, int slice, int row, int column) {
-    return shared<float>() + ((number * k_slices + slice) * BlockM + row) * pitch + column;
-  }
-
-  template <int Width>
-  static GC_INLINE Vector<float, Width> reduce_slices(int number, int row, int column) {
-    auto sums = load<Width>(at(number, 0, row, column));
-#pragma unroll
-    for (int slice = 1; slice < k_slices; ++slice) {
-      const auto more = load<Width>(at(number, slice, row, column));
-#pragma unroll
-      for (int i = 0; i < Width; ++i) sums[i] += more[i];
-    }
-    return sums;
-  }
 
   // The parts of 3xTF32 (tf32.cuh), in four instructions. They are wrong only where a sum ends up not finite.
   template <int Count>
@@ -196,7 +162,7 @@ class DirectGemm {
   template <typename OperandA, typename OperandB, typename Index>
   GC_INLINE void store_slice(int number, const OperandA& a, const OperandB& b, Index first, Index end) const {
     const int row = threadIdx.x % 32 / 4 * a_rows, column = threadIdx.x % 4 * 2 * b_columns;
-    float* const own = at(number, slice(), warp_row() + row, warp_column() + column);
+    const auto own = [&](int y, int x) { return DirectGemm::sum_at(number, slice(), warp_row() + row + y, warp_column() + column + x); };
     bool is_finite = true;
 #pragma unroll
     for (int y = 0; y < a_rows; ++y) {
@@ -210,20 +176,20 @@ class DirectGemm {
           is_finite &= isfinite(values[x]);
         }
       }
-      store(own + y * pitch, values);
+      store(own(y, 0), values);
     }
     if (is_finite) return;
     // Plain arithmetic knows which infinity or NaN is the right one, if any is.
 #pragma unroll 1
     for (int n = 0; n < a_rows * 2 * b_columns; ++n) {
       const int y = n / (2 * b_columns), x = n % (2 * b_columns);
-      if (isfinite(own[y * pitch + x])) continue;
+      if (isfinite(*own(y, x))) continue;
       float sum = 0;
 #pragma unroll 1
       for (Index k = first + 16 * slice(); k < end && sum == sum; k += k % 16 < 15 ? 1 : block_k - 15) {
         sum = multiply_add(a.element(row + y, k), b.element(column + x, k), sum);
       }
-      own[y * pitch + x] = sum;
+      *own(y, x) = sum;
     }
   }
 };

@@ -203,7 +203,7 @@ class SkinnyGemm {
   }
 
   static GC_INLINE void split(float x, uint32_t& high, uint32_t& low) {
-    high = __float_as_uint(truncated_high(x)), low = __float_as_uint(rounded_low(x, truncated_high(x)));
+    high = __float_as_uint(truncated_high(x)), low = __float_as_uint(bounded_low(x, truncated_high(x)));
   }
 
   static GC_INLINE void store_slice(const Sums& sums) {

@@ -25,11 +25,20 @@ GC_INLINE float tf32_low(float x, float high) {
   return isfinite(x) ? tf32_high((x - high) * (2 * low_scale)) / 2 : 0;
 }
 
+// For 3xFP16 (kernels/gemm/float16.py): the power of two of which x is at least 2^14, and under 2^15.
+GC_INLINE float float16_unit(float x) { return __uint_as_float(maximum(__float_as_uint(x) >> 23 & 0xff, 15u) - 14 << 23); }
+
 // A split for inner loops. It truncates the high part, which doubles the error.
 GC_INLINE float truncated_high(float x) { return __uint_as_float(__float_as_uint(x) & 0xffffe000); }
 
 // Tensor cores ignore the bits below TF32's, so adding half a unit rounds. A NaN's low part is zero.
 GC_INLINE float rounded_low(float x, float high) { return __uint_as_float(__float_as_uint((x - high) * low_scale) + 0x1000); }
+
+// This rounds up only where nothing carries, so the parts of the largest floats do not add up to an overflow.
+GC_INLINE float bounded_low(float x, float high) {
+  const uint32_t bits = __float_as_uint((x - high) * low_scale);
+  return __uint_as_float(bits | bits << 1 & 0x2000);
+}
 
 // An infinity makes nonsense of the correction, and needs none.
 GC_INLINE float add_correction(float high_sum, float correction) {

@@ -41,6 +41,12 @@ _LOWERED = {
         "kernels.attention.lowering._LONG_CACHE": 1,
     },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
+    "direct wgmma": {"kernels.gemm.tiles._FILLING_CYCLES": -1e6},
+    "3xFP16": {"kernels.gemm.float16._LEAST_SIZE": 2, "kernels.gemm.float16._LAUNCH_CYCLES": -1e9},
+    "staged stores": {
+        "kernels.staged_stores.LEAST_ELEMENTS": 1,
+        "kernels.pointwise.transpose._LEAST_STAGED_COLUMNS": 2,
+    },
     "buckets": {"spmd.shards._BUCKET_BYTES": 64, "spmd.weights._BUCKET_BYTES": (1, 1)},
     "routed rows": {"spmd.lookups._LEAST_ROUTED_BYTES": 1},
     "all-reduces": {"spmd.collectives._SMALL_BYTES": 0, "spmd.collectives._MOST_IN_A_ROW": 1},

@@ -4,13 +4,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+from graphc.kernels.gemm import float16, tiles
 from graphc.kernels.gemm import lowering as engines
-from graphc.kernels.gemm import tiles
 from graphc.kernels.gemm.ops import Engine
 
 ENGINES = {
     tiles.FmaTile: Engine.FMA,
     tiles.DirectTile: Engine.DIRECT,
+    tiles.DirectWgmmaTile: Engine.DIRECT,
     tiles.TallTile: Engine.TALL,
     tiles.MmaTile: Engine.MMA,
     tiles.WgmmaTile: Engine.WGMMA,
@@ -41,6 +42,7 @@ def forcing(engine, tile=None, piece=None):
     with (
         mock.patch.multiple(engines, _engines=ways, _splits=splits),
         mock.patch.object(tiles, "candidates", only),
+        mock.patch.object(float16, "_is_faster", return_value=False),
         mock.patch("graphc.kernels.gemm.skinny.lowering._MOST_ROWS", 0),
     ):
         tiles.best_tile.cache_clear()
@@ -48,6 +50,15 @@ def forcing(engine, tile=None, piece=None):
             yield
         finally:
             tiles.best_tile.cache_clear()
+
+
+@contextmanager
+def forcing_3xfp16():
+    with (
+        mock.patch.multiple(float16, _is_faster=lambda *_: True, _LEAST_SIZE=1),
+        mock.patch("graphc.kernels.gemm.skinny.lowering._MOST_ROWS", 0),
+    ):
+        yield
 
 
 @contextmanager

@@ -170,3 +170,20 @@ def test_message_passing_stores_nothing_for_an_edge(edges, hub, device):
         body.fusion for k in plan_of(apply, x, sources, targets).kernels for body in k.bodies
     ]
     assert max(f.dag[node].type.count for f in fusions for node in f.writes) < edges * 64
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_odd_transposes_and_short_rows_store_through_shared_memory(dtype, cuda_device, monkeypatch):
+    monkeypatch.setattr("graphc.kernels.staged_stores.LEAST_ELEMENTS", 1)
+    shapes = [(1001, 7), (2, 133, 100), (640, 3), (701, 7), (333, 5)]
+
+    def apply(few, odd, aligned, rows, scaled):
+        centred = scaled - scaled.max(-1, keepdims=True)
+        maps = few.T, odd.mT * 2, odd.mT > 0, aligned.T
+        return [*maps, rows - rows.min(-1, keepdims=True), centred, centred < 0]
+
+    arrays = [normal(*shape, dtype=dtype) for shape in shapes]
+    assert "\n".join(x.source for x in plan_of(apply, *arrays).kernels).count("store_runs") == 7
+    results = evaluate(apply, *arrays, on=cuda_device)
+    for actual, expected in zip(results, apply(*arrays), strict=True):
+        np.testing.assert_array_equal(actual, expected)

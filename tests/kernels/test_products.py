@@ -1,6 +1,7 @@
 """The templates of matrix products, in every tile and layout, against float64."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,13 +14,15 @@ from graphc.kernels.gemm import tiles
 from graphc.kernels.gemm.ops import Engine
 from graphc.kernels.gemm.tensor_cores import WgmmaConfig, straddling
 from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
-from tests.kernels.forcing import ENGINES, forcing
+from tests.kernels.forcing import ENGINES, forcing, forcing_3xfp16
 
 KINDS = {"bfloat16": None, "float16": None, "float32": None, "float64": None, "tf32": "tf32"}
 TF32_TOLERANCE = 4e-4  # two operands, each rounded to 11 bits. Truncating them would give 8e-4.
 LACKS = {Engine.WGMMA: ["float64"], Engine.DIRECT: ["float64", "tf32"]}
 LACKS[Engine.TALL] = ["float32", "float64", "tf32"]
-each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=lambda engine: engine.name)
+each_engine = pytest.mark.parametrize(
+    "engine", dict.fromkeys(ENGINES.values()), ids=lambda engine: engine.name
+)
 
 
 def dtype_of(kind):
@@ -27,7 +30,7 @@ def dtype_of(kind):
 
 
 def every_tile():
-    for engine in ENGINES.values():
+    for engine in dict.fromkeys(ENGINES.values()):
         for kind in ("float32", "float64") if engine is Engine.FMA else KINDS:
             planes = 2 if kind == "float32" else 1
             product = tiles.GemmProblem(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
@@ -135,9 +138,17 @@ DRAWS = {
     "positive": lambda rng, shape: rng.random(shape),
     "widely scaled": widely_scaled,
 }
-tensor_cores = pytest.mark.parametrize(
-    "engine", [Engine.MMA, Engine.WGMMA, Engine.DIRECT], ids=lambda engine: engine.name
-)
+WAYS = {
+    "mma": functools.partial(forcing, Engine.MMA),
+    "wgmma": functools.partial(forcing, Engine.WGMMA),
+    "direct mma": functools.partial(forcing, Engine.DIRECT, tiles.DirectTile(16, 16, 16, 16)),
+    "direct wgmma": functools.partial(forcing, Engine.DIRECT, tiles.DirectWgmmaTile(128, 64)),
+    "3xFP16": forcing_3xfp16,
+    "skinny": functools.partial(
+        mock.patch, "graphc.kernels.gemm.skinny.lowering._LEAST_WEIGHTS", 0
+    ),
+}
+tensor_cores = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 def check_accuracy(m, k, n, on):
@@ -148,10 +159,10 @@ def check_accuracy(m, k, n, on):
         assert_close(program(a=a, b=b), a.astype("float64") @ b, 1e-6, name)
 
 
-@each_engine
+@pytest.mark.parametrize("way", [*WAYS.values(), lambda: forcing(Engine.FMA)], ids=[*WAYS, "fma"])
 @pytest.mark.parametrize("k", [8, 1000, 40_000])
-def test_every_engine_gives_float32_accuracy(k, engine, cuda_device):
-    with forcing(engine):
+def test_every_engine_gives_float32_accuracy(k, way, cuda_device):
+    with way():
         check_accuracy(16, k, 16, cuda_device)
 
 
@@ -168,25 +179,58 @@ def test_so_do_products_with_vectors(m, n, cuda_device):
 
 
 @tensor_cores
-def test_products_of_small_integers_are_exact(engine, cuda_device):
+def test_products_of_small_integers_are_exact(way, cuda_device):
     a, b = (integers(-4095, 4096, 16, 72, dtype="float32"), integers(-50, 50, 72, 16))
     b = b.astype("float32")
-    with forcing(engine):
+    with way():
         results = evaluate(lambda a, b: [a @ b, b.T @ a.T], a, b, on=cuda_device)
     exact = a.astype("int64") @ b.astype("int64")
     np.testing.assert_equal(results, [exact, exact.T])
 
 
 @tensor_cores
-def test_the_ends_of_the_range_come_out_as_in_numpy(engine, cuda_device):
+def test_the_ends_of_the_range_come_out_as_in_numpy(way, cuda_device):
     limits = np.finfo("float32")
     sizes = [0, 1, 1 + 2**-20, 1e-30, 1e30, limits.max, limits.tiny * 1.2345678, np.inf, np.nan]
     values = np.array([*sizes, *np.negative(sizes)], "float32")
     a, b = np.zeros((len(values), 8), "float32"), np.zeros((8, len(values)), "float32")
     a[:, 3] = b[3] = values
-    with forcing(engine), np.errstate(all="ignore"):
+    with way(), np.errstate(all="ignore"):
         actual, expected = evaluate(graphc.matmul, a, b, on=cuda_device), a @ b
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=4 * limits.smallest_subnormal)
+
+
+def test_3xfp16_scales_rows_and_columns_and_knows_when_that_is_not_enough(cuda_device):
+    def powers(*shape):
+        return np.exp2(integers(-50, 50, *shape, dtype="float32"))
+
+    def product(way):
+        with way():
+            g = graphc.Graph()
+            y = g.input("a", (2, 24, 72)) @ g.input("b", (2, 40, 72)).mT
+            program = graphc.compile(y, on=cuda_device)
+            program(a=a, b=b)
+        return program
+
+    a, b = normal(2, 24, 72) * powers(2, 24, 1), normal(2, 40, 72, seed=1) * powers(2, 40, 1)
+    a[0, 3] = b[1, 5] = 0
+    halves, tf32 = product(forcing_3xfp16), product(lambda: forcing(Engine.DIRECT))
+    exact, bound = a.astype(float) @ b.mT, abs(a).astype(float) @ abs(b).mT
+    assert (abs(halves(a=a, b=b).numpy() - exact) <= 2e-7 * bound).all()
+    assert not np.array_equal(halves(a=a, b=b), tf32(a=a, b=b))
+    a[1, 7, 0], b[1, :, 0] = a[1, 7, 0] * 2.0**45, 0  # the rest of that row underflows
+    np.testing.assert_array_equal(halves(a=a, b=b), tf32(a=a, b=b))
+
+
+def test_only_large_products_that_stand_alone_take_3xfp16():
+    def plan(size, **options):
+        g = graphc.Graph()
+        y = g.input("a", ("batch", size)) @ g.input("b", (size, size))
+        return str(graphc.compile(y, on="emulator", **options).plan(batch=size))
+
+    assert "3xFP16" in plan(4096)
+    others = {"batch_invariant": True}, {"dynamic": ["batch"]}, {"precision": "tf32"}
+    assert "3xFP16" not in plan(1024) + "".join(plan(4096, **each) for each in others)
 
 
 def test_precision_selects_the_engine():

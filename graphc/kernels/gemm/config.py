@@ -41,6 +41,10 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
         return repr(self.tile)
 
     @property
+    def engine_name(self) -> str:
+        return self.problem.engine.value
+
+    @property
     def block_k(self) -> int:
         return self.tile.block_k(self.problem)
 
@@ -87,7 +91,7 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
 
     def __str__(self) -> str:
         problem, tile = self.problem, self.tile
-        engine = "3xTF32 " * problem.is_3xtf32 + problem.engine.value
+        engine = "3xTF32 " * problem.is_3xtf32 + "3xFP16 " * problem.is_3xfp16 + self.engine_name
         return f"GEMM {problem}, by {engine} in tiles of {tile.block_m} x {tile.block_n}"
 
 

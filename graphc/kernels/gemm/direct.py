@@ -1,10 +1,11 @@
-"""Small GEMMs on tensor cores, whose warps load their operands straight into registers."""
+"""Small GEMMs on tensor cores, whose threads load any view as an operand, with no copy before."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 from graphc.card import Card
 from graphc.codegen import spelling
@@ -12,8 +13,9 @@ from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.config import THREADS, WARP, dividing
 from graphc.kernels.gemm.config import GemmConfig, Loader, loader_of, overlap_of, sums_name
-from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
+from graphc.kernels.gemm.tiles import DirectTile, DirectWgmmaTile, GemmProblem
 
+_Tile = TypeVar("_Tile", DirectTile, DirectWgmmaTile)
 _MOST_WORDS = 208  # of a thread's registers, for operands and sums
 
 
@@ -23,39 +25,38 @@ class DirectOperand:
     name: str
     loader: Loader
     k: int
-    steps: int | None  # if a warp fetches all of them at once, into `fragments`
-    fragments: str
-    is_held: bool
+    steps: int | None = None  # if a warp fetches all of them at once, into `fragments`
+    fragments: str = ""
+    is_held: bool = False
 
 
 @dataclass(frozen=True)
-class DirectConfig(GemmConfig[DirectTile]):
+class _UnpreparedConfig(GemmConfig[_Tile]):
     """The config of one or more GEMMs of one shape, such as the gates of a recurrent cell."""
 
-    template, header = "gemm/direct.cu.j2", "gemm/direct.cuh"
+    template = "gemm/direct.cu.j2"
+    uses_wgmma: ClassVar[bool] = False
     problems: tuple[GemmProblem, ...]
 
-    @staticmethod
-    def of(fusion: Fusion, tile: DirectTile, card: Card) -> DirectConfig:
+    @classmethod
+    def of(cls, fusion: Fusion, tile: _Tile, card: Card) -> Self:
         products = tuple(GemmProblem.of(fusion, node) for node in fusion.anchors)
-        return DirectConfig(products[0], tile, products)
+        return cls(products[0], tile, products)
 
     @property
     def resident_blocks(self) -> int:
         return 1
-
-    @property
-    def shared_bytes(self) -> int:
-        return len(self.problems) * self.tile.sums_bytes
 
     def code(self, fusion: Fusion, buffers: Buffers) -> dict[str, Any]:
         operands: dict[tuple[int, int], DirectOperand] = {}
         pairs = []
         for node, problem in zip(fusion.anchors, self.problems, strict=True):
             keys = list(enumerate(fusion.dag.operands(node)))
-            for key in keys:
-                if key not in operands:
-                    operands[key] = self._operand(fusion, buffers, problem, *key, len(operands))
+            for slot, operand in (key for key in keys if key not in operands):
+                name = "ab"[slot] + (str(len(operands)) if len(operands) > 1 else "")
+                operands[slot, operand] = self._operand(
+                    fusion, buffers, problem, slot, operand, name
+                )
             pairs.append([operands[key] for key in keys])
         elements = self.tile.block_m * self.tile.block_n
         width = dividing(min(max(elements // THREADS, 1), 4), self.problem.n)
@@ -68,6 +69,27 @@ class DirectConfig(GemmConfig[DirectTile]):
             "is_once": is_once,
             "overlap": overlap_of(fusion, width, most=8),
         }
+
+    @abstractmethod
+    def _operand(
+        self,
+        fusion: Fusion,
+        buffers: Buffers,
+        problem: GemmProblem,
+        slot: int,
+        node: int,
+        name: str,
+    ) -> DirectOperand: ...
+
+
+class DirectConfig(_UnpreparedConfig[DirectTile]):
+    """By mma.sync, from fragments that each warp loads for itself."""
+
+    header = "gemm/direct.cuh"
+
+    @property
+    def shared_bytes(self) -> int:
+        return len(self.problems) * self.tile.sums_bytes
 
     @property
     def fetches_whole(self) -> bool:
@@ -86,10 +108,9 @@ class DirectConfig(GemmConfig[DirectTile]):
         problem: GemmProblem,
         slot: int,
         node: int,
-        number: int,
+        name: str,
     ) -> DirectOperand:
-        side, rows = "ab"[slot], self.tile.fragment_rows[slot]
-        name = f"{side}{number if number > 1 else ''}"
+        rows = self.tile.fragment_rows[slot]
         steps = self.tile.steps(problem) if self.fetches_whole else None
         held, registers = None, buffers.registers
         if steps and registers and is_fixed(fusion, node, registers.fixed):
@@ -98,11 +119,39 @@ class DirectConfig(GemmConfig[DirectTile]):
                 type_, name, 4 * self.tile.fragment_words(problem, slot), (steps,)
             )
         loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=rows)
-        return DirectOperand(side, name, loader, problem.k, steps, held or f"of_{name}", bool(held))
+        return DirectOperand(
+            "ab"[slot], name, loader, problem.k, steps, held or f"of_{name}", bool(held)
+        )
 
     def __str__(self) -> str:
         others = len(self.problems) - 1
         return super().__str__() + f", and {others} more beside it" * bool(others)
+
+
+class DirectWgmmaConfig(_UnpreparedConfig[DirectWgmmaTile]):
+    """By wgmma, from parts that the threads store in shared memory. It has one GEMM."""
+
+    header, uses_wgmma = "gemm/direct_wgmma.cuh", True
+
+    @property
+    def engine_name(self) -> str:
+        return "wgmma, split in shared memory,"
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * self.tile.stage_bytes
+
+    def _operand(
+        self,
+        fusion: Fusion,
+        buffers: Buffers,
+        problem: GemmProblem,
+        slot: int,
+        node: int,
+        name: str,
+    ) -> DirectOperand:
+        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=2)
+        return DirectOperand("ab"[slot], name, loader, problem.k)
 
 
 def is_fixed(fusion: Fusion, operand: int, fixed: Container[int]) -> bool:

@@ -16,18 +16,28 @@ from graphc.ir.op import Kind
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm import lowering, tiles
-from graphc.kernels.gemm.direct import DirectConfig, is_fixed
+from graphc.kernels.gemm.direct import DirectConfig, DirectWgmmaConfig, is_fixed
+from graphc.kernels.gemm.float16 import split_large_products
 from graphc.kernels.gemm.fma import FmaConfig
 from graphc.kernels.gemm.gates import cut_sliced_products
 from graphc.kernels.gemm.liveness import live_rows_and_steps
 from graphc.kernels.gemm.merging import merge_products
-from graphc.kernels.gemm.ops import Engine, Gemm
+from graphc.kernels.gemm.ops import Engine, Gemm, SplitMatMul
 from graphc.kernels.gemm.padding import pad_odd_rows
 from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
 from graphc.kernels.gemm.skinny.lowering import lower_skinny_products
 from graphc.kernels.gemm.tall import TallConfig
 from graphc.kernels.gemm.tensor_cores import MmaConfig, WgmmaConfig, straddling
-from graphc.kernels.gemm.tiles import DirectTile, GemmProblem
+from graphc.kernels.gemm.tiles import (
+    DirectTile,
+    DirectWgmmaTile,
+    FmaTile,
+    GemmProblem,
+    MmaTile,
+    TallTile,
+    Tile,
+    WgmmaTile,
+)
 from graphc.kernels.stages import (
     DEPENDENT_CYCLES,
     SHARING_CYCLES,
@@ -40,12 +50,13 @@ from graphc.ops.linalg import MatMul
 from graphc.passes.simplify import simplify
 
 _MOST_GEMMS = 8  # in one stage of a persistent kernel
-_CONFIGS: dict[Engine, Any] = {
-    Engine.FMA: FmaConfig,
-    Engine.DIRECT: DirectConfig,
-    Engine.TALL: TallConfig,
-    Engine.MMA: MmaConfig,
-    Engine.WGMMA: WgmmaConfig,
+_CONFIGS: dict[type[Tile], Any] = {
+    FmaTile: FmaConfig,
+    DirectTile: DirectConfig,
+    DirectWgmmaTile: DirectWgmmaConfig,
+    TallTile: TallConfig,
+    MmaTile: MmaConfig,
+    WgmmaTile: WgmmaConfig,
 }
 
 
@@ -66,10 +77,17 @@ class GemmFamily(Family):
             computation = merge_products(computation, options.precision, options.card)
         if not options.is_batch_invariant:
             computation = expand_thin_products(computation)
-        return pad_odd_rows(computation)
+        computation = pad_odd_rows(computation)
+        return split_large_products(computation, options)
 
-    def lower(self, op: MatMul, operands: Sequence[Value], options: LoweringOptions) -> Value:
+    def lower(
+        self, op: MatMul, operands: Sequence[Value], options: LoweringOptions
+    ) -> Value | None:
         precision, card = op.precision or options.precision, options.card
+        if isinstance(op, Gemm):
+            return None
+        if isinstance(op, SplitMatMul):
+            return lowering.lower_3xfp16(operands, card)
         if options.is_staged:
             return lowering.lower_for_stage(operands, precision, card)
         return lowering.lower_for_launch(operands, precision, card, options.is_batch_invariant)
@@ -86,10 +104,10 @@ class GemmFamily(Family):
         problem = GemmProblem.of(fusion)
         if problem.engine is Engine.WGMMA:
             problem = replace(problem, straddles=straddling(fusion))
-        (best, _), config = tiles.best_tile(problem, card), _CONFIGS[problem.engine]
+        best, _ = tiles.best_tile(problem, card)
         if periods := [x.period for x in fusion.live.get("row", ())]:
             best = tiles.best_padded_tile(problem, card, periods[0])
-        yield config.of(fusion, best, card)
+        yield (config := _CONFIGS[type(best)]).of(fusion, best, card)
         for tile in tiles.candidates(problem, card):
             if tile != best and tile.order == best.order:
                 yield config.of(fusion, tile, card)
@@ -99,8 +117,12 @@ class GemmFamily(Family):
 
     def stage_options(self, fusion: Fusion, budget: StageBudget) -> Iterator[StageOption]:
         for tile in tiles.candidates(GemmProblem.of(fusion), budget.card):
-            assert isinstance(tile, DirectTile)
-            yield _stage_option(fusion, DirectConfig.of(fusion, tile, budget.card), budget)
+            if isinstance(tile, DirectTile):
+                yield _stage_option(fusion, DirectConfig.of(fusion, tile, budget.card), budget)
+            elif isinstance(tile, DirectWgmmaTile) and len(fusion.anchors) == 1:
+                config = DirectWgmmaConfig.of(fusion, tile, budget.card)
+                cycles = tile.mainloop_cycles(config.problem) + _other_cycles(fusion, tile, budget)
+                yield StageOption(config, cycles, 0)
 
     def compute_seconds(self, fusion: Fusion, speed: Speed) -> float:
         problem, epilogue = GemmProblem.of(fusion), super().compute_seconds(fusion, speed)
@@ -116,7 +138,7 @@ class GemmFamily(Family):
 def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> StageOption:
     tile, seen = config.tile, set[int]()
     may_hold = config.tiles <= budget.blocks and config.fetches_whole
-    cycles, words = float(budget.load_cycles + 2 * SHARING_CYCLES), 0
+    cycles, words = _other_cycles(fusion, tile, budget), 0
     for node, problem in zip(fusion.anchors, config.problems, strict=True):
         steps, rows = tile.steps(problem), 0
         for slot, operand in enumerate(fusion.dag.operands(node)):
@@ -129,7 +151,12 @@ def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> 
             seen.add(operand)
         least = 0 if config.fetches_whole else budget.load_cycles
         cycles += steps * max(tile.step_cycles(problem, budget.card, rows), least)
+    return StageOption(config, cycles, words)
+
+
+def _other_cycles(fusion: Fusion, tile: DirectTile | DirectWgmmaTile, budget: StageBudget) -> float:
+    """Predict a stage's cycles beside its mainloop: the first load, and the epilogue."""
     visited = ceil_div(tile.block_m * tile.block_n, THREADS)
     work = instructions(fusion, fusion.group.elements) + 2 * tile.k_slices * len(fusion.anchors)
     finishing = work * (DEPENDENT_CYCLES + 2 * visited) + visited * len(fusion.writes) * 40
-    return StageOption(config, cycles + finishing, words)
+    return budget.load_cycles + 2 * SHARING_CYCLES + finishing

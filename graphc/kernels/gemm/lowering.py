@@ -53,29 +53,57 @@ def lower_for_launch(
 
     If it `is_ordered`, its sizes have no say in either.
     """
-    plain, graph = GemmProblem.plain(*(x.type for x in operands)), operands[0].graph
-    plain = replace(plain, is_ordered=is_ordered)
+    problem = _best_problem(operands, precision, card, is_ordered)[0]
+    if not problem.engine.takes_views:
+        pairs = zip(*(_prepare(x, slot, problem) for slot, x in enumerate(operands)), strict=True)
+        operands = [plane for pair in pairs for plane in pair]
+    return _multiplied(operands, precision, problem).astype(problem.dtype)
+
+
+def lower_3xfp16(parts: Sequence[Value], card: Card) -> Value:
+    """Multiply the operands of a `SplitMatMul`."""
+    problem = _best_3xfp16(parts[0].type, parts[1].type, card)[0]
+    plane = replace(problem, planes=1)
+    planes = [_prepare(x, number % 2, plane)[0] for number, x in enumerate(parts)]
+    return _multiplied(planes, "float32", problem)
+
+
+def cycles_saved_by_3xfp16(operands: Sequence[Value], card: Card) -> float:
+    """Predict how much sooner a float32 GEMM would end, if its float16 parts cost nothing."""
+    if any(isinstance(x, Im2colLayout) for x in map(_layout, operands, (0, 1))):
+        return 0
+    usual = _best_problem(operands, "float32", card, False)[1]
+    return usual - _best_3xfp16(operands[0].type, operands[1].type, card)[1]
+
+
+def _best_3xfp16(a: TensorType, b: TensorType, card: Card) -> tuple[GemmProblem, float]:
+    whole = replace(GemmProblem.plain(a, b), dtype=dtypes.FLOAT16, engine=Engine.WGMMA, planes=2)
+    return min(((x, _cycles(x, 0, card)) for x in _splits(whole)), key=operator.itemgetter(1))
+
+
+def _best_problem(
+    operands: Sequence[Value], precision: str, card: Card, is_ordered: bool
+) -> tuple[GemmProblem, float]:
+    plain = replace(GemmProblem.plain(*(x.type for x in operands)), is_ordered=is_ordered)
     layouts = list(map(_layout, operands, (0, 1)))
     # For wgmma, float32 windows that are not k-major would have to be stored.
     turns = plain.dtype == dtypes.FLOAT32 and Im2colLayout(is_k_major=False) in layouts
     has_long_windows = isinstance(layouts[0], Im2colLayout) and plain.k > _LONGEST_GATHERED
     engines = _engines(plain, precision, card, card.has_wgmma and not turns, not has_long_windows)
 
-    def cycles(problem: GemmProblem) -> float:
-        return _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
+    def timed(problem: GemmProblem) -> tuple[GemmProblem, float]:
+        return problem, _cycles(problem, sum(map(_copied, operands, layouts, [problem] * 2)), card)
 
     if is_ordered:
-        problem = next((each for each in engines if not each.engine.takes_views), plain)
-    else:
-        problem = min((each for engine in engines for each in _splits(engine)), key=cycles)
-    if not problem.engine.takes_views:
-        pairs = zip(*(_prepare(x, slot, problem) for slot, x in enumerate(operands)), strict=True)
-        operands = [plane for pair in pairs for plane in pair]
-    gemm = Gemm(precision, problem.engine, problem.k_per_split, is_ordered=is_ordered)
-    result = graph.apply(gemm, *operands)
-    if problem.split_k > 1:
-        result = reduce.sum(result, -3, dtype=result.dtype).astype(plain.dtype)
-    return result
+        return timed(next((each for each in engines if not each.engine.takes_views), plain))
+    return min((timed(x) for each in engines for x in _splits(each)), key=operator.itemgetter(1))
+
+
+def _multiplied(operands: Sequence[Value], precision: str, problem: GemmProblem) -> Value:
+    """Apply the GEMM. With split-K, the sum of its splits is left unrounded."""
+    gemm = Gemm(precision, problem.engine, problem.k_per_split, is_ordered=problem.is_ordered)
+    result = operands[0].graph.apply(gemm, *operands)
+    return reduce.sum(result, -3, dtype=result.dtype) if problem.split_k > 1 else result
 
 
 def launch_cycles(a: TensorType, b: TensorType, precision: str, card: Card) -> float:

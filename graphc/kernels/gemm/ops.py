@@ -15,7 +15,7 @@ from graphc.kernels.ordered import ordered_matmul
 from graphc.ops.formula import Map
 from graphc.ops.linalg import MatMul
 
-_LOW_SCALE = 1024  # see templates/include/tf32.cuh
+LOW_SCALE = 1024  # see templates/include/tf32.cuh
 
 
 class Engine(Enum):
@@ -33,8 +33,24 @@ class Engine(Enum):
 
 
 @dataclass(frozen=True)
+class SplitMatMul(MatMul):
+    """A float32 matmul of the high and then the low float16 parts of a and b."""
+
+    def infer(self, a: TensorType, b: TensorType, *lows: TensorType) -> TensorType:
+        return TensorType(super().infer(a, b).shape, dtypes.FLOAT32)
+
+    def reference(self, *parts: np.ndarray) -> Any:
+        return super().reference(*_joined(*parts))
+
+
+def _joined(*parts: np.ndarray) -> list[np.ndarray]:
+    a, b, a_low, b_low = (x.astype(np.float32, copy=False) for x in parts)
+    return [a + a_low / LOW_SCALE, b + b_low / LOW_SCALE]
+
+
+@dataclass(frozen=True)
 class Gemm(MatMul):
-    """A matmul on one engine, of a and b; or for 3xTF32, of their high and then their low parts.
+    """A matmul on one engine, of a and b; or of their high and then their low parts.
 
     Under split-K the result has the unrounded sum of each split, on a new axis.
     """
@@ -50,7 +66,7 @@ class Gemm(MatMul):
         shape = (*whole.shape[:-2], *[split_k] * (split_k > 1), *whole.shape[-2:])
         return (
             whole
-            if split_k == 1 and not self.is_term
+            if split_k == 1 and not (self.is_term or lows)
             else TensorType(shape, dtypes.widened(whole.dtype))
         )
 
@@ -59,7 +75,7 @@ class Gemm(MatMul):
 
     def reference(self, a: np.ndarray, b: np.ndarray, *lows: np.ndarray) -> Any:
         if lows:
-            a, b = (high + low / _LOW_SCALE for high, low in zip((a, b), lows, strict=True))
+            a, b = _joined(a, b, *lows)
         if self.is_ordered:
             return ordered_matmul(a, b).astype(a.dtype)
         is_whole = a.shape[-1] <= self.k_per_split
@@ -73,7 +89,7 @@ class Gemm(MatMul):
 
 
 @dataclass(frozen=True)
-class _Tf32Part(Map):
+class _Float32Map(Map):
     @property
     def cost(self) -> int:
         return 4
@@ -86,7 +102,7 @@ class _Tf32Part(Map):
         return Call(at.type.dtype, self.name, operands)
 
 
-class HighPart(_Tf32Part):
+class HighPart(_Float32Map):
     """The nearest TF32 number that is finite if x is, and zero only if x is."""
 
     name = "tf32_high"
@@ -98,10 +114,20 @@ class HighPart(_Tf32Part):
         return np.where(np.isfinite(x) & (x != 0), rounded, x)
 
 
-class LowPart(_Tf32Part):
+class LowPart(_Float32Map):
     """What x has beyond its high part, scaled."""
 
     name = "tf32_low"
 
     def reference(self, x: np.ndarray, high: np.ndarray) -> Any:
-        return np.where(np.isfinite(x), (x - high) * _LOW_SCALE, 0)
+        return np.where(np.isfinite(x), (x - high) * LOW_SCALE, 0)
+
+
+class Float16Unit(_Float32Map):
+    """The power of two of which x is at least 2¹⁴ and under 2¹⁵; or 2⁻¹²⁶, if that is more."""
+
+    name = "float16_unit"
+
+    def reference(self, x: np.ndarray) -> Any:
+        exponent = np.maximum(x.view(np.uint32) >> 23 & 0xFF, 15)
+        return (exponent - 14 << 23).astype(np.uint32).view(np.float32)

@@ -24,6 +24,7 @@ STAGING_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 _OF_OVERHANGING_BOXES = 3.5  # times those cycles
+_FILLING_CYCLES = 800  # until a first step has passed through shared memory
 _LIVE_SHARES = 0.3, 0.5, 0.7, 0.9, 1  # of a dynamic size's bound, which calls are taken to have
 
 
@@ -66,19 +67,26 @@ class GemmProblem:
     def is_3xtf32(self) -> bool:
         """Whether it is made of three TF32 products."""
         splits_itself = self.engine in (Engine.DIRECT, Engine.SKINNY)
-        return self.planes > 1 or (splits_itself and self.dtype == dtypes.FLOAT32)
+        return self.dtype == dtypes.FLOAT32 and (self.planes > 1 or splits_itself)
+
+    @property
+    def is_3xfp16(self) -> bool:
+        """Whether it is a float32 GEMM that is made of three float16 products."""
+        return self.dtype == dtypes.FLOAT16 and self.planes > 1
 
     @property
     def unit(self) -> Unit:
         if self.engine is Engine.FMA:
             return Unit.fma(self.dtype)
+        if self.is_3xfp16:
+            return Unit.TENSOR_3XFP16
         if self.dtype == dtypes.FLOAT32:
             return Unit.TENSOR_SPLIT if self.is_3xtf32 else Unit.TENSOR_TF32
         return Unit.TENSOR_64 if self.dtype == dtypes.FLOAT64 else Unit.TENSOR_16
 
     @property
     def result(self) -> DType:
-        return self.dtype if self.split_k == 1 else dtypes.widened(self.dtype)
+        return self.dtype if self.split_k == self.planes == 1 else dtypes.widened(self.dtype)
 
     def __str__(self) -> str:
         batch = f"{self.batch} of " if self.batch > 1 else ""
@@ -269,11 +277,46 @@ class DirectTile(Tile):
         computing = self.block_m * self.block_n * self.block_k(problem) / rate
         preparing = sum(self.fragment_rows) * (40 if problem.is_3xtf32 else 12)
         loading = rows * self.block_k(problem) * problem.dtype.itemsize / card.architecture.l2_rate
-        return max(computing + preparing, loading)
+        # With two warps to a scheduler, 3xTF32's splits, MMAs and loads hardly overlap.
+        return (
+            computing + preparing + loading / 2
+            if problem.is_3xtf32
+            else max(computing + preparing, loading)
+        )
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
         step = max(self.step_cycles(problem, card, self.block_m + self.block_n), LOAD_CYCLES)
         return self.steps(problem) * step + 1200 + self.block_m * self.block_n / 6
+
+
+@dataclass(frozen=True)
+class DirectWgmmaTile(Tile):
+    """Two warpgroups, each with 64 x 64 sums of 3xTF32, split the operands into shared memory."""
+
+    @property
+    def k_slices(self) -> int:
+        return 128 * 64 // (self.block_m * self.block_n)
+
+    @property
+    def order(self) -> object:
+        return "wgmma", self.k_slices
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * self.k_slices * (self.block_m + self.block_n) * BLOCK_K_BYTES
+
+    def block_k(self, problem: GemmProblem) -> int:
+        return 32 * self.k_slices
+
+    def fits(self, problem: GemmProblem, card: Card) -> bool:
+        return card.has_wgmma and problem.dtype == dtypes.FLOAT32
+
+    def mainloop_cycles(self, problem: GemmProblem) -> float:
+        """Shared memory bounds a step: its stage is loaded and stored, and wgmma reads 96 KiB."""
+        return self.steps(problem) * (1.5 * self.stage_bytes + (96 << 10)) / 128 + _FILLING_CYCLES
+
+    def own_cycles(self, problem: GemmProblem, card: Card) -> float:
+        return self.mainloop_cycles(problem) + 1200 + self.block_m * self.block_n / 6
 
 
 @dataclass(frozen=True)
@@ -356,10 +399,11 @@ _WGMMA_TILES = [
 ]
 
 
-_DIRECT_TILES = [
+_DIRECT_TILES: list[Tile] = [
     *(DirectTile(*shape, 32, 32) for shape in ((64, 128), (64, 64), (32, 64), (64, 32), (32, 32))),
     *(DirectTile(*shape, *shape) for shape in ((16, 32), (32, 16), (16, 16), (32, 8), (16, 8))),
     *(DirectTile(*shape, 16, 8) for shape in ((16, 32), (16, 64), (32, 32))),
+    *(DirectWgmmaTile(*shape) for shape in ((64, 128), (128, 64), (64, 64))),
 ]
 _TALL_TILES = [TallTile(m, n, depth) for m in (256, 128) for n in (32, 16) for depth in (32, 16)]
 

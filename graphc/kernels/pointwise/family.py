@@ -14,7 +14,7 @@ from graphc.ir.op import Op
 from graphc.kernels.config import THREADS, KernelConfig
 from graphc.kernels.family import Family
 from graphc.kernels.pointwise.config import MapConfig
-from graphc.kernels.pointwise.transpose import TransposeConfig
+from graphc.kernels.pointwise.transpose import choose_transpose
 from graphc.kernels.stages import (
     StageBudget,
     StageOption,
@@ -29,7 +29,7 @@ class PointwiseFamily(Family):
         return guest.is_epilogue_of(host)
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
-        yield TransposeConfig.choose(fusion) or MapConfig.choose(fusion)
+        yield choose_transpose(fusion) or MapConfig.choose(fusion)
 
     def live_work(self, fusion: Fusion, facts: Liveness) -> Mapping[str, Limits]:
         return {"element": facts.of_writes(fusion.writes)}

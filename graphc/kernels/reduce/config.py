@@ -6,7 +6,7 @@ earlier one's result, and keep it in registers between passes if it fits.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphc.card import Card
@@ -17,6 +17,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.scalar import Given, Scalar, walk
+from graphc.kernels import staged_stores as staged
 from graphc.kernels.config import (
     THREADS,
     WARP,
@@ -66,6 +67,7 @@ class ReduceConfig(KernelConfig):
     lane_stride: int  # neighbouring threads that take neighbouring columns
     blocks: int = 1  # a cluster, whose registers hold a row that is too long for one block's
     is_ordered: bool = False  # see ordered.py
+    staged_bytes: int = 0  # for a tile's results, if its threads' own stores would be fragments
 
     @staticmethod
     def choose(fusion: Fusion, shape: ReduceShape, card: Card) -> ReduceConfig:
@@ -90,7 +92,8 @@ class ReduceConfig(KernelConfig):
             to_coalesce = min(power_of_two_above(shape.length // widest), _CACHE_LINE_VECTORS)
             wanted = max(to_hold, min(to_fill, THREADS), to_coalesce)
             lanes = min(wanted, power_of_two_above(shape.length // width), _MOST_THREADS)
-            return ReduceConfig(shape, width, lanes, 1)
+            config = ReduceConfig(shape, width, lanes, 1)
+            return config._with_staged_stores(fusion) if width < widest and lanes < WARP else config
         lane_stride = min(power_of_two_above(shape.inner // width), _CACHE_LINE_VECTORS)
         # A few long columns wait for memory at every step. Narrower tiles make more blocks.
         while (
@@ -103,6 +106,18 @@ class ReduceConfig(KernelConfig):
         return ReduceConfig(
             shape, width, lanes, lane_stride if lanes * lane_stride < WARP else THREADS // lanes
         )
+
+    def _with_staged_stores(self, fusion: Fusion) -> ReduceConfig:
+        nbytes = staged.staged_bytes(fusion, self._full_writes(fusion), self.tile_elements)
+        is_staged = staged.may_stage(fusion) and nbytes <= staged.MOST_BYTES
+        return replace(self, staged_bytes=nbytes) if is_staged else self
+
+    def _full_writes(self, fusion: Fusion) -> list[int]:
+        return [x for x in fusion.writes if fusion.dag[x].type.count == self.shape.elements]
+
+    @property
+    def tile_elements(self) -> int:
+        return self.rows_per_tile * self.shape.length
 
     @property
     def is_rows(self) -> bool:
@@ -152,6 +167,8 @@ class ReduceConfig(KernelConfig):
 
     @property
     def headers(self) -> list[str]:
+        if self.staged_bytes:
+            return [staged.HEADER]
         return ["reduce/cluster_group.cuh" if self.blocks > 1 else self.header]
 
     @property
@@ -159,7 +176,7 @@ class ReduceConfig(KernelConfig):
         if self.blocks > 1:
             return 2 * (1 + self.lanes // WARP) * _WIDEST_ACCUMULATOR  # two inboxes
         if self.lanes == 1 or self.lanes * self.lane_stride <= WARP:
-            return 0
+            return self.staged_bytes
         slots = self.threads // WARP * min(self.lane_stride, WARP)
         return slots * self.row_width * _WIDEST_ACCUMULATOR
 
@@ -181,12 +198,12 @@ class ReduceConfig(KernelConfig):
     def _write(
         self, fusion: Fusion, buffers: Buffers, steps: int | None
     ) -> tuple[Writer, dict[str, Any]]:
-        dag, shape = fusion.dag, self.shape
+        shape = self.shape
         row = vector_index("row", shape.count, self.row_width)
         element = shape.offset(row, vector_index("at", shape.length, self.along_width))
         tracer, terms = self._trace(fusion, row, element)
         stores = {node: tracer.to_store[node] for node in fusion.writes}
-        full = [node for node in stores if dag[node].type.count == shape.elements]
+        full = self._full_writes(fusion)
         roots = [*(term for _, term in terms.values()), *stores.values()]
         writer = Writer(fusion, tracer, buffers, roots, steps)
 
@@ -209,15 +226,26 @@ class ReduceConfig(KernelConfig):
             identity = spelling.literal(op.identity(total.dtype), total.dtype).code
             type_ = spelling.register_type(total.dtype)
             current.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
+        copies = staged.staged_stores(
+            fusion, buffers, full * bool(self.staged_bytes), self.tile_elements
+        )
+        in_tile = element - Index.variable("tile", self.tiles) * self.tile_elements
         for node in full:
-            passes[-1].vector_loop.store(node, element, stores.pop(node))
+            offset, pointer = (in_tile, copies[node].name) if copies else (element, "")
+            passes[-1].vector_loop.store(node, offset, stores.pop(node), pointer)
         per_row = writer.vector_loop(self.row_width, is_once=True) if stores else None
         if per_row and buffers.registers:
             per_row.load_early()
         for node, value in stores.items():
             assert per_row is not None
             per_row.store(node, row, value)
-        return writer, {"passes": passes, "per_row": per_row, "is_unrolled": steps is not None}
+        return writer, {
+            "passes": passes,
+            "per_row": per_row,
+            "is_unrolled": steps is not None,
+            "staged": list(copies.values()),
+            "widest": widest_vector(fusion),
+        }
 
     def _trace(
         self, fusion: Fusion, row: Index, element: Index
