@@ -41,6 +41,7 @@ from graphc.ir.trace import Tracer
 from graphc.ops.custom import CustomCall
 
 ELEMENT = "i"  # counts the elements of one vector
+_LEAST_ONE_HOT = 4096  # positions, so that few warps hold the one that matches
 _LONGEST_INLINED = 56  # characters
 
 
@@ -162,6 +163,9 @@ class VectorLoop:
         self.before: list[Statement] = []
         self.each: list[Statement] = []
         self.after: list[Statement] = []
+        self.may_match: str | None = (
+            None  # whether the vector has the one position that it tests for
+        )
         self._writer, self._loop_variables = writer, loop_variables
         self._number = len(writer.loops)
         self._names: dict[Scalar, Text] = {}
@@ -252,6 +256,8 @@ class VectorLoop:
             return self._load_vector(scalar, start)
         level = self._level(scalar.variables)
         text = self._spell(scalar, level)
+        if self.may_match is None and (condition := self._may_match(scalar)):
+            self.may_match, text = condition, operator("&&", Text("may_match"), text)
         is_inlined = (
             writer.uses[scalar] <= 1
             and (level == user_level or (self.width == 1 and level != Level.ONCE))
@@ -265,6 +271,19 @@ class VectorLoop:
         )
         self._add(level, Let(register_type(scalar.dtype), name, text.code), scalar)
         return self._remember(scalar, level, Text(name))
+
+    def _may_match(self, scalar: Scalar) -> str | None:
+        """For a one-hot test of positions, the condition that few of a long row's vectors meet."""
+        if self.width == 1 or not (isinstance(scalar, Call) and scalar.function == "=="):
+            return None
+        for position, wanted in itertools.permutations(scalar.operands):
+            is_known = not wanted.variables & {ELEMENT} and (text := self._known(wanted))
+            if isinstance(position, Coordinate) and is_known and text:
+                start = position.index - Index.variable(ELEMENT, self.width)
+                if ELEMENT not in start.variables and start.high >= _LEAST_ONE_HOT:
+                    distance = operator("-", text, self._index(start, Level.PER_VECTOR))
+                    return call("gc::within", distance, Text(str(self.width))).code
+        return None
 
     def _remember(self, scalar: Scalar, level: Level, text: Text) -> Text:
         (self._writer.invariants if level == Level.ONCE else self._names)[scalar] = text

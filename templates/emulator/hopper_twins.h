@@ -32,6 +32,7 @@ struct Mbarrier {
 };
 
 inline void mbarrier_init(Mbarrier* barrier, unsigned arrivals) { *barrier = {0, 0, arrivals, arrivals}; }
+inline void mbarrier_invalidate(Mbarrier* barrier) { *barrier = {}; }
 inline void fence_barrier_init() {}
 inline void sync_cluster_relaxed() { sync_cluster(); }
 inline void mbarrier_arrive_expect_tx(Mbarrier* barrier, int bytes) { barrier->change(1, bytes); }

@@ -39,16 +39,16 @@ GC_INLINE void unrolled(Visit visit) {
 // `start(n)` makes the loads of an epilogue's vector, and returns the rest of its work. The compiler would
 // keep each load behind the store before it, so `Overlap` vectors are started before any is finished.
 template <int Overlap, typename Start, typename... Rests>
-GC_INLINE void start_then_finish(unsigned first, Start start, Rests... rests) {
-  if constexpr (Overlap > 0) start_then_finish<Overlap - 1>(first + 1, start, rests..., start(first));
-  else (rests(), ...);
+GC_INLINE auto start_all(unsigned first, Start start, Rests... rests) {
+  if constexpr (Overlap > 0) return start_all<Overlap - 1>(first + 1, start, rests..., start(first));
+  else return [=]() GC_ALWAYS { (rests(), ...); };
 }
 
 template <int Count, int Overlap, typename Start>
 GC_INLINE void for_each_overlapped(Start start) {
   constexpr int together = Count % Overlap ? Count & -Count : Overlap;
 #pragma unroll (together > 1 ? 1 : 4)
-  for (unsigned first = 0; first < Count; first += together) start_then_finish<together>(first, start);
+  for (unsigned first = 0; first < Count; first += together) start_all<together>(first, start)();
 }
 
 constexpr int staging_bytes = 16 * 256;  // of shared memory, for one warp's epilogue

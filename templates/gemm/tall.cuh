@@ -66,13 +66,13 @@ class TallGemm {
         });
       });
       constexpr int vectors = Width / EpilogueWidth;
-      start_then_finish<2 * Slabs * vectors>(0, [&](unsigned n) {
+      start_all<2 * Slabs * vectors>(0, [&](unsigned n) {
         const int y = n / vectors, first = n % vectors * EpilogueWidth;
         Vector<float, EpilogueWidth> sums;
         unrolled<EpilogueWidth>([&](int i) { sums[i] = acc[y / 2][(first + i) / 2 * 4 + y % 2 * 2 + (first + i) % 2]; });
         const auto finish = epilogue(own_row + 8 * y, Index((4 * group + threadIdx.x % 4) * Width + first));
         return [=] { finish(sums); };
-      });
+      })();
     }
   }
 };

@@ -50,7 +50,8 @@ template <typename T, int BlockM, int BlockN, Major MajorA, Major MajorB, int Pl
           int Stages, int ClusterM, bool Gathers, Schedule Warpgroups>
 class WgmmaGemm {
   // A box holds one step's worth of 64 rows of A, or of 64 columns of B.
-  static constexpr int plane_bytes = (BlockM + BlockN) / 64 * box_bytes;
+  static constexpr int loaded_n = (BlockN + 63) / 64 * 64;
+  static constexpr int plane_bytes = (BlockM + loaded_n) / 64 * box_bytes;
   static constexpr int stage_bytes = Planes * plane_bytes, consumer_warps = BlockM / 16;
   static constexpr bool is_pingpong = Warpgroups == Schedule::Pingpong;
   static_assert(!is_pingpong || (BlockM == 128 && Planes == 1));
@@ -101,7 +102,7 @@ class WgmmaGemm {
 
     template <typename Operand>
     GC_INLINE void tma_load_b(int plane, Operand operand, int first_column, int k) {
-      load_boxes<BlockN, MajorB, ClusterM>(b(this->stage, plane), operand, first_column, k);
+      load_boxes<loaded_n, MajorB, ClusterM>(b(this->stage, plane), operand, first_column, k);
     }
 
     // `find(mn, k)` gives the `Im2colSource` of each vector.
@@ -112,7 +113,7 @@ class WgmmaGemm {
 
     template <typename Find>
     GC_INLINE void im2col_load_b(int plane, Find find, int first_column, int k) {
-      load_im2col<BlockN, MajorB>(b(this->stage, plane), find, first_column, k);
+      load_im2col<loaded_n, MajorB>(b(this->stage, plane), find, first_column, k);
     }
 
     GC_INLINE void commit_im2col() { cp_async_mbarrier_arrive(full(this->stage)); }

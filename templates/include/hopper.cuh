@@ -24,6 +24,11 @@ GC_INLINE void mbarrier_init(Mbarrier* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(arrivals));
 }
 
+// After this, its memory may hold anything.
+GC_INLINE void mbarrier_invalidate(Mbarrier* barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" :: "r"(shared_address(barrier)) : "memory");
+}
+
 // Shows initialized mbarriers to TMA and to the other blocks of the cluster.
 GC_INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
@@ -148,8 +153,9 @@ GC_INLINE void fence_operand(uint32_t (&words)[Count]) {
 #define GC_NAMES_64 GC_NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define GC_NAMES_96 GC_NAMES_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define GC_NAMES_80 GC_NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define GC_NAMES_96 GC_NAMES_80 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define GC_NAMES_128 GC_NAMES_96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
@@ -158,7 +164,8 @@ GC_INLINE void fence_operand(uint32_t (&words)[Count]) {
 #define GC_16(n) GC_4(n), GC_4(n + 4), GC_4(n + 8), GC_4(n + 12)
 #define GC_ACC_32 GC_16(0), GC_16(16)
 #define GC_ACC_64 GC_ACC_32, GC_16(32), GC_16(48)
-#define GC_ACC_96 GC_ACC_64, GC_16(64), GC_16(80)
+#define GC_ACC_80 GC_ACC_64, GC_16(64)
+#define GC_ACC_96 GC_ACC_80, GC_16(80)
 #define GC_ACC_128 GC_ACC_96, GC_16(96), GC_16(112)
 #define GC_WGMMA_SS_OF(count, shape_and_types, predicate, descriptors, transposes)           \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " predicate ", 0;"                      \
@@ -179,6 +186,7 @@ template <typename T, bool TransA, bool TransB, int Count>
 GC_INLINE void wgmma_ss(float (&acc)[Count], uint64_t a, uint64_t b, bool accumulates) {
   GC_WGMMA_SS(32, "m64n64", "%32", "%33, %34", ", %35, %36");
   GC_WGMMA_SS(64, "m64n128", "%64", "%65, %66", ", %67, %68");
+  GC_WGMMA_SS(80, "m64n160", "%80", "%81, %82", ", %83, %84");
   GC_WGMMA_SS(96, "m64n192", "%96", "%97, %98", ", %99, %100");
   GC_WGMMA_SS(128, "m64n256", "%128", "%129, %130", ", %131, %132");
 }

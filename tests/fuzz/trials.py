@@ -41,7 +41,7 @@ _LOWERED = {
         "kernels.attention.lowering._LONG_CACHE": 1,
     },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
-    "direct wgmma": {"kernels.gemm.tiles._FILLING_CYCLES": -1e6},
+    "direct wgmma": {"kernels.gemm.tiles._BOX_CYCLES": -1e4},
     "3xFP16": {"kernels.gemm.float16._LEAST_SIZE": 2, "kernels.gemm.float16._LAUNCH_CYCLES": -1e9},
     "staged stores": {
         "kernels.staged_stores.LEAST_ELEMENTS": 1,

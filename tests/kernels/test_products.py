@@ -142,7 +142,7 @@ WAYS = {
     "mma": functools.partial(forcing, Engine.MMA),
     "wgmma": functools.partial(forcing, Engine.WGMMA),
     "direct mma": functools.partial(forcing, Engine.DIRECT, tiles.DirectTile(16, 16, 16, 16)),
-    "direct wgmma": functools.partial(forcing, Engine.DIRECT, tiles.DirectWgmmaTile(128, 64)),
+    "direct wgmma": functools.partial(forcing, Engine.DIRECT, tiles.DirectWgmmaTile(64, 64)),
     "3xFP16": forcing_3xfp16,
     "skinny": functools.partial(
         mock.patch, "graphc.kernels.gemm.skinny.lowering._LEAST_WEIGHTS", 0

@@ -73,25 +73,37 @@ extern "C" __global__ void __cluster_dims__(2) __launch_bounds__(384, 1) conv2d_
       b_map);
 }
 
-// conv2d_0_k1: 144 blocks of 256 threads, with 0 bytes of shared memory.
+// conv2d_0_k1: 256 blocks of 256 threads, with 2608 bytes of shared memory.
 //   conv2d_0_weight_in  bfloat16[256, 128, 3, 3]
 //   conv2d_0_out        bfloat16[256, 3, 3, 128]
 
 #include "graphc.cuh"
+#include "staged_stores.cuh"
 
-// Map of 294912, 8 to a thread.
+// Transposing map of 2304 x 128, through shared memory.
 __device__ __forceinline__ void conv2d_0_k1_fusion0(
     const int tile,
     const gc::bfloat16* __restrict__ conv2d_0_weight_in,
     gc::bfloat16* __restrict__ conv2d_0_out) {
-  const int at = (tile * 256 + threadIdx.x) * 8;
-  gc::Vector<float, 8> conv2d_0_1;
-  #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float conv2d_0_weight_0 = float(conv2d_0_weight_in[at / 8 / 144 * 1152 + at / 8 % 16 * 72 + i * 9 + at / 8 / 16 % 9]);
-    conv2d_0_1[i] = conv2d_0_weight_0;
+  gc::bfloat16* const conv2d_0_out_staged = reinterpret_cast<gc::bfloat16*>(gc::shared<char>() + 0);
+  const int first_row = tile / 1 * 9, first_column = tile % 1 * 140;
+  const int first = first_row * 128 + first_column;
+  const int rows = gc::minimum<int>(2304 - first_row, 9), columns = gc::minimum<int>(128 - first_column, 140);
+  // Neighbouring threads take neighbouring rows. Those beyond the edge repeat its elements, so no test parts the loads.
+  if (threadIdx.x < 252) {
+    const int own_row = gc::minimum<int>(threadIdx.x % 9, rows - 1);
+    const int row = first_row + own_row;
+    #pragma unroll 5
+    for (int step = 0; step < 5; ++step) {
+      const int column = step * 28 + threadIdx.x / 9;
+      const int slot = unsigned(first) % 8 + own_row * 144 + column;
+      const int at = first_column + gc::minimum(column, columns - 1);
+      const float conv2d_0_weight_0 = float(conv2d_0_weight_in[row / 9 * 1152 + at * 9 + row % 9]);
+      conv2d_0_out_staged[slot] = conv2d_0_weight_0;
+    }
   }
-  gc::store(&conv2d_0_out[at], conv2d_0_1);
+  __syncthreads();
+  gc::store_runs</*Width=*/8, /*Longest=*/140, /*StagedPitch=*/144>(conv2d_0_out, conv2d_0_out_staged, first, int(128), rows, columns);
 }
 
 extern "C" __global__ void __launch_bounds__(256) conv2d_0_k1(

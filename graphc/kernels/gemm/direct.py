@@ -139,7 +139,7 @@ class DirectWgmmaConfig(_UnpreparedConfig[DirectWgmmaTile]):
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * self.tile.stage_bytes
+        return self.tile.stages * (self.tile.stage_bytes + 16)  # with two mbarriers
 
     def _operand(
         self,
@@ -150,7 +150,7 @@ class DirectWgmmaConfig(_UnpreparedConfig[DirectWgmmaTile]):
         node: int,
         name: str,
     ) -> DirectOperand:
-        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=2)
+        loader = loader_of(fusion, buffers, node, slot, problem.split_k)
         return DirectOperand("ab"[slot], name, loader, problem.k)
 
 

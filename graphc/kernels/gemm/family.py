@@ -16,6 +16,7 @@ from graphc.ir.op import Kind
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm import lowering, tiles
+from graphc.kernels.gemm.config import streamed_by_epilogue
 from graphc.kernels.gemm.direct import DirectConfig, DirectWgmmaConfig, is_fixed
 from graphc.kernels.gemm.float16 import split_large_products
 from graphc.kernels.gemm.fma import FmaConfig
@@ -103,7 +104,8 @@ class GemmFamily(Family):
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         problem = GemmProblem.of(fusion)
         if problem.engine is Engine.WGMMA:
-            problem = replace(problem, straddles=straddling(fusion))
+            streamed = sum(fusion.dag[x].type.dtype.itemsize for x in streamed_by_epilogue(fusion))
+            problem = replace(problem, straddles=straddling(fusion), streamed=streamed)
         best, _ = tiles.best_tile(problem, card)
         if periods := [x.period for x in fusion.live.get("row", ())]:
             best = tiles.best_padded_tile(problem, card, periods[0])

@@ -26,7 +26,7 @@ from graphc.ops.core import Builder, Value
 from graphc.ops.linalg import MatMul
 from graphc.passes.rewrite import rewrite
 
-_LAUNCH_CYCLES = 45_000  # of the small kernels that it adds
+_LAUNCH_CYCLES = 30_000  # of the small kernels that it adds
 _LEAST_SIZE = 256  # of m, k and n, below which the passes over memory cost more than it can save
 # A scaled element's parts miss it by at most 2⁻³⁵ through underflow, and it meets one under 2¹⁵.
 _UNDERFLOW = 2 * 2.0**-35 * 2.0**15  # the most that one term of a sum can lose

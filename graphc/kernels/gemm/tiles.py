@@ -24,7 +24,7 @@ STAGING_BYTES = 16 * 256  # in which a warp hands its sums to the epilogue
 _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 _OF_OVERHANGING_BOXES = 3.5  # times those cycles
-_FILLING_CYCLES = 800  # until a first step has passed through shared memory
+_BOX_CYCLES = 600  # for four warps to load, split and store 64 x 32 elements
 _LIVE_SHARES = 0.3, 0.5, 0.7, 0.9, 1  # of a dynamic size's bound, which calls are taken to have
 
 
@@ -42,6 +42,7 @@ class GemmProblem:
     planes: int = 1  # of each operand: two for a high and a low part
     straddles: tuple[bool, bool] = (False, False)  # whether a's and b's rows cross cache rows
     is_ordered: bool = False  # so that no tile may slice k
+    streamed: int = 0  # bytes that the epilogue loads for each element
 
     @staticmethod
     def plain(a: TensorType, b: TensorType) -> GemmProblem:
@@ -209,7 +210,12 @@ class WgmmaTile(Tile):
         return math.ceil(problem.m / (self.block_m * self.cluster)) * self.cluster
 
     def stage_bytes(self, problem: GemmProblem) -> int:
-        return problem.planes * (self.block_m + self.block_n) * BLOCK_K_BYTES
+        return problem.planes * (self.block_m + self.loaded_n) * BLOCK_K_BYTES
+
+    @property
+    def loaded_n(self) -> int:
+        """The columns of b that TMA loads, in whole boxes."""
+        return math.ceil(self.block_n / 64) * 64
 
     @property
     def spare_bytes(self) -> int:
@@ -228,13 +234,13 @@ class WgmmaTile(Tile):
         peak = card.architecture.tensor16 * 2 / problem.dtype.itemsize
         rate = _WGMMA_EFFICIENCY * peak * self.block_n / (self.block_n + 12)
         for_a, for_b = (problem.planes * _TMA_CYCLES[each] for each in problem.straddles)
-        copying = self.block_m * for_a + self.block_n * for_b
+        copying = self.block_m * for_a + self.loaded_n * for_b
         # TMA is slow to fill a box beyond a narrow matrix.
         is_narrow = problem.n < 64 or (problem.k_per_split < 4 * 64 and problem.k_per_split % 64)
         copying *= _OF_OVERHANGING_BOXES if is_narrow and problem.dtype in dtypes.HALVES else 1
-        rows = self.block_m + self.block_n / self.cluster
+        rows = self.block_m + self.loaded_n / self.cluster
         step = self._tensor_step(problem, card, rate, rows, copying)
-        finishing = self.block_m * self.block_n * problem.result.itemsize / 24
+        finishing = self.block_m * self.block_n * (problem.result.itemsize + problem.streamed) / 24
         multiplying = self.steps(problem) * step
         if not self.is_pingpong:
             return multiplying + finishing + 300
@@ -291,29 +297,30 @@ class DirectTile(Tile):
 
 @dataclass(frozen=True)
 class DirectWgmmaTile(Tile):
-    """Two warpgroups, each with 64 x 64 sums of 3xTF32, split the operands into shared memory."""
+    """For 3xTF32: one warpgroup splits the operands into shared memory, and one multiplies."""
 
-    @property
-    def k_slices(self) -> int:
-        return 128 * 64 // (self.block_m * self.block_n)
+    k_slices = 1
 
     @property
     def order(self) -> object:
-        return "wgmma", self.k_slices
+        return "wgmma"
 
     @property
     def stage_bytes(self) -> int:
-        return 2 * self.k_slices * (self.block_m + self.block_n) * BLOCK_K_BYTES
+        return 2 * (self.block_m + self.block_n) * BLOCK_K_BYTES
 
-    def block_k(self, problem: GemmProblem) -> int:
-        return 32 * self.k_slices
+    @property
+    def stages(self) -> int:
+        """They leave L1 the room that the loads need."""
+        return (144 << 10) // self.stage_bytes
 
     def fits(self, problem: GemmProblem, card: Card) -> bool:
         return card.has_wgmma and problem.dtype == dtypes.FLOAT32
 
     def mainloop_cycles(self, problem: GemmProblem) -> float:
-        """Shared memory bounds a step: its stage is loaded and stored, and wgmma reads 96 KiB."""
-        return self.steps(problem) * (1.5 * self.stage_bytes + (96 << 10)) / 128 + _FILLING_CYCLES
+        """The producers bound it. The consumers take four boxes off them."""
+        boxes = self.steps(problem) * (self.block_m + self.block_n) // 64
+        return max(boxes - 4, 4) * _BOX_CYCLES + 1000
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
         return self.mainloop_cycles(problem) + 1200 + self.block_m * self.block_n / 6
@@ -392,7 +399,7 @@ _MMA_TILES = [
     MmaTile(16, 128, 1),
 ]
 _WGMMA_TILES = [
-    *(WgmmaTile(128, columns, cluster) for columns in (256, 192, 128) for cluster in (2, 1)),
+    *(WgmmaTile(128, columns, cluster) for columns in (256, 192, 160, 128) for cluster in (2, 1)),
     *(WgmmaTile(128, 128, cluster, is_pingpong=True) for cluster in (2, 1)),
     WgmmaTile(128, 64),
     *(WgmmaTile(64, columns) for columns in (256, 128, 64)),
@@ -403,7 +410,7 @@ _DIRECT_TILES: list[Tile] = [
     *(DirectTile(*shape, 32, 32) for shape in ((64, 128), (64, 64), (32, 64), (64, 32), (32, 32))),
     *(DirectTile(*shape, *shape) for shape in ((16, 32), (32, 16), (16, 16), (32, 8), (16, 8))),
     *(DirectTile(*shape, 16, 8) for shape in ((16, 32), (16, 64), (32, 32))),
-    *(DirectWgmmaTile(*shape) for shape in ((64, 128), (128, 64), (64, 64))),
+    *(DirectWgmmaTile(64, columns) for columns in (128, 64)),
 ]
 _TALL_TILES = [TallTile(m, n, depth) for m in (256, 128) for n in (32, 16) for depth in (32, 16)]
 

@@ -38,7 +38,7 @@ def _crossings(fusion: Fusion) -> Iterator[tuple[int, int, int]]:
     elements = fusion.group.elements
     for read in fusion.group.reads:
         type_ = fusion.dag[read.source].type
-        for atom, scale in read.offset.terms if read.offset and 2 * type_.count > elements else ():
+        for atom, scale in read.offset.terms if read.offset and 4 * type_.count > elements else ():
             is_across = isinstance(atom, Digit) and abs(scale) == 1 and atom.base == read.element
             if isinstance(atom, Digit) and is_across and elements % atom.divisor == 0:
                 yield atom.divisor, atom.high + 1, type_.dtype.itemsize
