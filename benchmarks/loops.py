@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,9 @@ def linreg(width: int) -> Comparison:
         slopes = jax.grad(lambda p: 0.5 * (sample[0] @ p[0] + p[1] - sample[1]) ** 2)(params)
         return (params[0] - 0.1 * slopes[0], params[1] - 0.1 * slopes[1]), None
 
-    ours = our_seconds(lambda: step.loop(inputs), 3, STEPS)
     start = np.zeros(width, np.float32), np.float32(0)
-    theirs = peers.jax_scans(jax_step, start, (xs, targets), STEPS)
+    theirs = peers.timed(peers.jax_scans(jax_step, start, (xs, targets), STEPS))
+    ours = our_seconds(lambda: step.loop(inputs), 3, STEPS)
     return Comparison(
         f"{width} to 1, {STEPS} steps", ours, theirs, step.loop_plan(STEPS).peak_bytes
     )
@@ -64,13 +65,13 @@ def reservoir(units: int) -> Comparison:
         for n in range(STEPS):
             torch.lerp(hs[n], torch.addmv(us[n], torch_w, hs[n]).tanh_(), 0.1, out=hs[n + 1])
 
-    ours = our_seconds(lambda: program(x=on_gpu), 3, STEPS)
     jax_w, hs = jnp.array(w.T.copy()), torch.zeros(STEPS + 1, units, device="cuda")
     torch_w, us = (torch.tensor(each, device="cuda") for each in (w.T.copy(), drive))
-    theirs = peers.jax_scans(jax_step, np.zeros(units, np.float32), drive, STEPS)
+    theirs = peers.timed(peers.jax_scans(jax_step, np.zeros(units, np.float32), drive, STEPS))
     theirs["torch in a CUDA graph"] = peers.torch_seconds(
         peers.in_cuda_graph(torch_steps), 3, STEPS
     )
+    ours = our_seconds(lambda: program(x=on_gpu), 3, STEPS)
     return Comparison(f"{units} units, {STEPS} steps", ours, theirs, program.plan().peak_bytes)
 
 
@@ -84,9 +85,9 @@ def lstm(batch: int, steps: int, units: int) -> Comparison:
         program.graph.params[f"lstm.{name}"] = peers.to_numpy(param).T
     on_gpu = graphc.array(peers.to_numpy(x).swapaxes(0, 1), on=GPU)
 
-    cudnn = peers.torch_seconds(peers.in_cuda_graph(lambda: layer(x)), 20, steps)
-    expected = peers.to_numpy(layer.double()(x.double())[0]).swapaxes(0, 1)
+    expected = peers.to_numpy(copy.deepcopy(layer).double()(x.double())[0]).swapaxes(0, 1)
     check("the outputs", program(x=on_gpu)[0], expected, 2e-3)
+    cudnn = peers.torch_seconds(peers.in_cuda_graph(lambda: layer(x)), 20, steps)
     ours = our_seconds(lambda: program(x=on_gpu)[0], 20, steps)
     return Comparison(
         f"{units} units, batch {batch}", ours, {"cuDNN": cudnn}, program.plan().peak_bytes

@@ -91,7 +91,7 @@ def minilm(batch: int, tokens: int) -> Comparison:
     ours = {name: graphc.array(x.cpu(), on=GPU) for name, x in zip(INPUTS, theirs, strict=True)}
     check(case, program(ours), peers.to_numpy(reference(*theirs)), 1e-5)
     replay = peers.frozen(encoder, *theirs)
-    times = peers.torch_modes(lambda: encoder(*theirs)) | {
+    times = peers.timed(peers.torch_modes(lambda: encoder(*theirs))) | {
         peers.FROZEN: peers.torch_seconds(replay)
     }
     our_time = our_seconds(lambda: program(ours))

@@ -67,8 +67,9 @@ def mlp(batch: int, inputs: int, hidden: int) -> Comparison:
     for (name, ours), theirs, first in zip(step.graph.params.items(), expected, start, strict=True):
         check(name, ours.numpy() - first, peers.to_numpy(theirs) - first, 1e-3)
 
+    timers = peers.torch_modes(in_torch(torch.float32)[1], calls=100)
+    timers |= peers.jax_scans(jax_step, (start, [0 * p for p in start]), (xs, targets), BATCHES)
+    theirs = peers.timed(timers)
     ours = our_seconds(lambda: step.loop(x=on_gpu[0], target=on_gpu[1]), 3, BATCHES)
-    theirs = peers.torch_modes(in_torch(torch.float32)[1], calls=100)
-    theirs |= peers.jax_scans(jax_step, (start, [0 * p for p in start]), (xs, targets), BATCHES)
     case = f"{inputs}-{hidden}-1, batch {batch}"
     return Comparison(case, ours, theirs, step.loop_plan(BATCHES).peak_bytes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from benchmarks.measure import seconds
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card is shared with PyTorch and us
 
 FROZEN = "torch.compile, frozen, in a CUDA graph"
+# Configurations that are compiled already, so that no other case waits while they are.
+Timers = dict[str, Callable[[], float]]
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -59,25 +62,30 @@ def frozen(model: torch.nn.Module, *inputs: torch.Tensor) -> Callable[[], None]:
         return in_cuda_graph(lambda: compiled(*inputs))
 
 
-def torch_modes(call: Callable[[], Any], calls: int = 20) -> dict[str, float]:
+def torch_modes(call: Callable[[], Any], calls: int = 20) -> Timers:
     torch.compiler.reset()  # or many sizes of one function would meet its limit on recompiling
     compiled = torch.compile(call, dynamic=False)
-    replay = in_cuda_graph(compiled)
-    return {
-        "torch eager": torch_seconds(call, calls),
-        "torch.compile": torch_seconds(compiled, calls),
-        "torch.compile in a CUDA graph": torch_seconds(replay, calls),
+    modes = {
+        "torch eager": call,
+        "torch.compile": compiled,
+        "torch.compile in a CUDA graph": in_cuda_graph(compiled),
     }
+    return {name: functools.partial(torch_seconds, each, calls) for name, each in modes.items()}
 
 
-def jax_scans(step: Callable[..., Any], state: Any, xs: Any, steps: int) -> dict[str, float]:
+def jax_scans(step: Callable[..., Any], state: Any, xs: Any, steps: int) -> Timers:
     import jax
 
     jax.config.update("jax_default_matmul_precision", "highest")
     state, xs = jax.device_put((state, xs))
 
-    def timed(unroll: int) -> float:
+    def compiled(unroll: int) -> Callable[[], float]:
         loop = jax.jit(lambda state, xs: jax.lax.scan(step, state, xs, unroll=unroll))
-        return seconds(lambda: loop(state, xs), jax.block_until_ready, 3, steps)
+        loop(state, xs)
+        return lambda: seconds(lambda: loop(state, xs), jax.block_until_ready, 3, steps)
 
-    return {f"JAX scan, unrolled {unroll}": timed(unroll) for unroll in (1, 16)}
+    return {f"JAX scan, unrolled {unroll}": compiled(unroll) for unroll in (1, 16)}
+
+
+def timed(timers: Timers) -> dict[str, float]:
+    return {name: timer() for name, timer in timers.items()}

@@ -19,7 +19,7 @@ def rbm(batch: int, visible: int, hidden: int) -> Comparison:
     machine = RBM(visible, hidden, on=GPU)
     _check_first_step(machine, batches[0])
     on_gpu = graphc.array(batches, on=GPU)
-    ours = our_seconds(lambda: machine.step.loop(visible=on_gpu), 3, BATCHES)
+    machine.step.loop(visible=on_gpu)
 
     v0 = torch.tensor(batches[0], device="cuda")
     w = torch.randn(visible, hidden, device="cuda") * 0.1
@@ -35,7 +35,9 @@ def rbm(batch: int, visible: int, hidden: int) -> Comparison:
 
     peak_bytes = machine.step.loop_plan(BATCHES, batch=batch).peak_bytes
     case = f"{visible} x {hidden}, batch {batch}"
-    return Comparison(case, ours, peers.torch_modes(torch_step, 100), peak_bytes)
+    theirs = peers.timed(peers.torch_modes(torch_step, 100))
+    ours = our_seconds(lambda: machine.step.loop(visible=on_gpu), 3, BATCHES)
+    return Comparison(case, ours, theirs, peak_bytes)
 
 
 def _check_first_step(machine: RBM, v0: np.ndarray) -> None:

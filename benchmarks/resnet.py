@@ -22,7 +22,9 @@ def resnet(batch: int, size: int) -> Comparison:
     check("resnet50", program(images=ours)[-1:], expected, 2e-2)
     model.to(torch.bfloat16)
     replay = peers.frozen(model, images)
-    theirs = peers.torch_modes(lambda: model(images)) | {peers.FROZEN: peers.torch_seconds(replay)}
+    theirs = peers.timed(peers.torch_modes(lambda: model(images))) | {
+        peers.FROZEN: peers.torch_seconds(replay)
+    }
     our_time = our_seconds(lambda: program(images=ours))
     return Comparison(
         f"batch {batch}, {size} x {size}", our_time, theirs, program.plan().peak_bytes

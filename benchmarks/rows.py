@@ -25,6 +25,6 @@ def rows(op: str, count: int, length: int) -> Comparison:
     program.graph.params.update(dict.fromkeys(program.graph.params, peers.to_numpy(gain)))
     expected = function(x[-512:].double(), gain.double())
     check(op, program(x=ours)[-512:], peers.to_numpy(expected), 4e-3)
+    theirs = peers.timed(peers.torch_modes(lambda: function(x, gain)))
     our_time = our_seconds(lambda: program(x=ours))
-    theirs = peers.torch_modes(lambda: function(x, gain))
     return Comparison(f"{op}, {count} x {length}", our_time, theirs, program.plan().peak_bytes)

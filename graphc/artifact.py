@@ -6,21 +6,16 @@ their positions, and dtypes are names.
 
 from __future__ import annotations
 
-import hashlib
-import itertools
-import json
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphc.errors import Error
-
-FORMAT = 7  # raise it with any change to the classes here, or to what they mean
+from graphc.routes import Route
 
 MAIN_STREAM = 0  # a context's calls follow one another on this one
 TRANSFER_STREAM = 1
@@ -28,7 +23,6 @@ STREAM_COUNT = 4
 ALIGNMENT = 256  # of the regions that a call allocates, and of the buffers within them
 POSITION_BYTES = 4  # of an iteration's number in a loop
 SIZE_PITCH = 16  # bytes from one dynamic size to the next, so that each is an aligned buffer
-ALL_GATHER, ALL_TO_ALL, RESPLIT = "all-gather", "all-to-all", "resplit"
 RANK = "rank"  # the key of the region of constants that holds a context's own number
 
 
@@ -180,64 +174,6 @@ class Transfer(Step):
 
     label: str
     row_bytes: int = 0
-
-
-class Message(NamedTuple):
-    """The bytes of a buffer that go to a rank, or come from it."""
-
-    peer: int
-    offset: int
-    nbytes: int
-
-
-class Route(NamedTuple):
-    """How one array travels in an exchange. Both ends' buffers are in the order of the ranks.
-
-    Rank s sends rank d so many `unit`s of bytes: in an all-gather all its `sources[s]`; in an
-    all-to-all `sources[s] * destinations[d]`; and in a resplit those of its range that are in d's.
-    If it `is_ragged`, only the first units of each message matter, and each call counts them.
-    """
-
-    kind: str
-    unit: int
-    sources: tuple[int, ...]
-    destinations: tuple[int, ...] = ()
-    is_ragged: bool = False
-
-    def sends(self, rank: int) -> list[Message]:
-        if self.kind == ALL_GATHER:
-            nbytes = self.unit * self.sources[rank]
-            return [Message(peer, 0, nbytes) for peer in range(len(self.sources)) if nbytes]
-        return self._messages(rank, self.sources, self.destinations)
-
-    def receives(self, rank: int) -> list[Message]:
-        return self._messages(rank, self.destinations, self.sources)
-
-    def traffic(self, rank: int) -> tuple[int, int]:
-        """Return the bytes that a rank sends to the others, and that it receives from them.
-
-        Of a ragged route it is the average, since each unit goes to one rank only.
-        """
-        own, whole = self.sources[rank], sum(self.sources)
-        if self.kind == ALL_GATHER:
-            return self.unit * own * (len(self.sources) - 1), self.unit * (whole - own)
-        wanted = self.destinations[rank]
-        if self.kind == ALL_TO_ALL:
-            sent, received = own * (sum(self.destinations) - wanted), wanted * (whole - own)
-            share = len(self.sources) if self.is_ragged else 1
-            return self.unit * sent // share, self.unit * received // share
-        kept = sum(each.nbytes for each in self.sends(rank) if each.peer == rank)
-        return self.unit * own - kept, self.unit * wanted - kept
-
-    def _messages(self, rank: int, own: Sequence[int], others: Sequence[int]) -> list[Message]:
-        if self.kind == RESPLIT:
-            start = sum(own[:rank])
-            ends = [min(max(x - start, 0), own[rank]) for x in itertools.accumulate(others)]
-        else:
-            scale = 1 if self.kind == ALL_GATHER else own[rank]
-            ends = [scale * x for x in itertools.accumulate(others)]
-        pairs = enumerate(itertools.pairwise([0, *(self.unit * x for x in ends)]))
-        return [Message(peer, start, end - start) for peer, (start, end) in pairs if end > start]
 
 
 @dataclass(frozen=True, eq=False)
@@ -401,75 +337,3 @@ class Artifact(Schedule):
         return Artifact(
             (), (), (), {}, {}, (), (), (), {}, {}, (), None, (), SizeTable(), functions
         )
-
-    def to_data(self) -> tuple[dict[str, Any], bytes]:
-        """Return the artifact as data that JSON can hold, and the bytes of its constants."""
-        body, constants = self._packed()
-        return {"format": FORMAT, "checksum": _checksum(body, constants), "body": body}, constants
-
-    def _packed(self) -> tuple[dict[str, Any], bytes]:
-        fields = vars(self) | {"constants": None, "transform": None}
-        body = {key: _encoded(value) for key, value in fields.items()}
-        constants = b"".join(self.constants[number].data for number in sorted(self.constants))
-        if isinstance(self.transform, Artifact):
-            body["transform"], more = self.transform._packed()
-            constants += more
-        return body, constants
-
-    @staticmethod
-    def _unpacked(body: Any, constants: np.ndarray) -> Artifact:
-        fields = {key: _decoded(value) for key, value in body.items() if key != "transform"}
-        sizes = {n: x.nbytes for n, x in enumerate(fields["regions"]) if x.use is Use.CONSTANTS}
-        *arrays, rest = np.split(constants, np.cumsum([*sizes.values()], dtype=int))
-        fields["constants"] = dict(zip(sizes, arrays, strict=True))
-        return Artifact(
-            **fields, transform=body["transform"] and Artifact._unpacked(body["transform"], rest)
-        )
-
-    @staticmethod
-    def from_data(data: Any, constants: bytes) -> Artifact:
-        """Return the artifact that `to_data` described. This builds no class of another module."""
-        if not isinstance(data, dict) or "format" not in data:
-            raise Error("this is not an artifact of graphc's: it names no format")
-        if (found := data["format"]) != FORMAT:
-            raise Error(f"the artifact has format {found!r}, and this graphc reads format {FORMAT}")
-        try:
-            if data["checksum"] != _checksum(data["body"], constants):
-                raise Error("the artifact is damaged: it does not match its checksum")
-            return Artifact._unpacked(data["body"], np.frombuffer(constants, np.uint8))
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-            raise Error(f"the artifact is damaged: {error!r}") from None
-
-
-_MEMORY = Region, Span, Binding, OutputType, SizeTable
-_LOOPS = Unrolled, StepCount, LoopControl
-_RECORDS = *_MEMORY, *_LOOPS, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Route
-_STEPS = Boundary, Transfer, Exchange, Launch, Replay
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
-
-
-def _encoded(value: Any) -> Any:
-    """Return `value` in JSON's types. A record becomes an object that names its `kind`."""
-    if isinstance(value, Use):
-        return {"kind": "Use", "value": value.value}
-    if isinstance(value, Mapping):
-        return {"kind": "Mapping", "items": _encoded(tuple(value.items()))}
-    if isinstance(value, _RECORDS + _STEPS):
-        named = vars(value) if isinstance(value, Step) else value._asdict()
-        return {"kind": type(value).__name__} | {key: _encoded(x) for key, x in named.items()}
-    if isinstance(value, tuple):
-        return list(map(_encoded, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _decoded(data: Any) -> Any:
-    if isinstance(data, dict):
-        named = {key: _decoded(value) for key, value in data.items() if key != "kind"}
-        return dict(named["items"]) if data["kind"] == "Mapping" else _KINDS[data["kind"]](**named)
-    return tuple(map(_decoded, data)) if isinstance(data, list) else data
-
-
-def _checksum(body: Any, constants: bytes) -> str:
-    checksum = hashlib.sha256(json.dumps(body, sort_keys=True).encode())
-    checksum.update(constants)
-    return checksum.hexdigest()

@@ -18,7 +18,7 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.ir.dag import Computation, Dag
 from graphc.ir.op import Kind
-from graphc.ops.branching import Predicate
+from graphc.ops.branching import LikelyPredicate, Predicate
 from graphc.ops.passing import Where
 
 Conditions: TypeAlias = frozenset[tuple[int, bool]]  # predicates, each with the value it must have
@@ -58,6 +58,12 @@ def skip_branches(fused: FusedGraph, can_skip: Callable[[Fusion], bool]) -> Fuse
     fusions.add_nodes_from(map(new.__getitem__, order))
     fusions.add_edges_from((new[a], new[b]) for a, b in graph.edges)
     return replace(fused, fusions=fusions)
+
+
+def is_unlikely(fusion: Fusion) -> bool:
+    """Whether it runs only if a `LikelyPredicate` fails."""
+    failed = (node for node, side in fusion.conditions if not side)
+    return any(isinstance(fusion.dag[node].op, LikelyPredicate) for node in failed)
 
 
 def _needed_if(computation: Computation) -> dict[int, Conditions]:

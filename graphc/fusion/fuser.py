@@ -143,23 +143,23 @@ class _Fuser:
     def _try_join(self, first: int, second: int) -> None:
         keep, drop = self.group_of[first], self.group_of[second]
         a, b = self.groups[keep], self.groups[drop]
-        host, guest = (b, a) if a.is_map else (a, b)
+        owner, other = (b, a) if a.is_map else (a, b)
         if any(self.dag[each.leader].op.is_stored for each in (a, b)):
             return
-        if keep != drop and self._rule(host).admits(self.dag, host, guest):
-            self._try_replace(keep, drop, host)
+        if keep != drop and self._rule(owner).admits(self.dag, owner, other):
+            self._try_replace(keep, drop, owner)
 
     def _try_absorb(self, write: int) -> None:
         """Join a write in place to what computes its rows, last, so as to hinder no order."""
         (*_, rows), dag, group = self.dag.operands(write), self.dag, self.groups[write]
         for node in (x for x in dag.back_to(self.stored, [rows]) if x in self.group_of):
             if (keep := self.group_of[node]) != write and self.group_of[write] == write:
-                host = self._rule(group).host_of_write(dag, group, self.groups[keep], self.stored)
-                if host is not None:
-                    self._try_replace(keep, write, host)
+                owner = self._rule(group).owner_of_write(dag, group, self.groups[keep], self.stored)
+                if owner is not None:
+                    self._try_replace(keep, write, owner)
 
-    def _try_replace(self, keep: int, drop: int, host: FusionGroup) -> None:
-        both = self.groups[keep].joined(self.groups[drop], host, self.dag)
+    def _try_replace(self, keep: int, drop: int, owner: FusionGroup) -> None:
+        both = self.groups[keep].joined(self.groups[drop], owner, self.dag)
         if both is not None and self.order.try_merge(keep, drop):
             self.group_of.update(dict.fromkeys(self.groups.pop(drop).members, keep))
             self.groups[keep] = both

@@ -36,6 +36,12 @@ class Fusion:
         return tuple(sorted({*self.group.sources, *steps, *counts, *dict(self.conditions)}))
 
     @cached_property
+    def read_in_step(self) -> tuple[int, ...]:
+        """The buffers of which it loads an element for each of its own, at the same position."""
+        whole = {x.source for x in self.group.reads if x.is_of_same_element(self.dag)}
+        return tuple(node for node in self.reads if node in whole)
+
+    @cached_property
     def stepped(self) -> tuple[int, ...]:
         """In a loop's body, the buffers that are one step's slice of a longer array."""
         nodes = (*self.group.sources, *self.writes)

@@ -89,23 +89,23 @@ class FusionGroup:
     def is_map(self) -> bool:
         return self.reduce_shape is None and self.anchor is None
 
-    def is_epilogue_of(self, host: FusionGroup) -> bool:
-        """Whether it is a map over the same elements as `host`."""
-        return self.is_map and self.elements == host.elements
+    def is_epilogue_of(self, owner: FusionGroup) -> bool:
+        """Whether it is a map over the same elements as `owner`."""
+        return self.is_map and self.elements == owner.elements
 
-    def joined(self, other: FusionGroup, host: FusionGroup, dag: Dag) -> FusionGroup | None:
-        """Return both groups in the loop of `host`, if they read each other only in step."""
+    def joined(self, other: FusionGroup, owner: FusionGroup, dag: Dag) -> FusionGroup | None:
+        """Return both groups in the loop of `owner`, if they read each other only in step."""
         pins = {self.pin, other.pin} - {None}
         if len(pins) > 1:
             return None
         for reader, writer in ((self, other), (other, self)):
             for read in reader.reads:
                 if read.source in writer.members and not (
-                    read.is_of_same_element(dag) or read.is_of_own_row(dag, host.reduce_shape)
+                    read.is_of_same_element(dag) or read.is_of_own_row(dag, owner.reduce_shape)
                 ):
                     return None
         members = tuple(sorted(self.members + other.members))
         pin = pins.pop() if pins else None
-        both = replace(host, members=members, reads=self.reads + other.reads, pin=pin)
+        both = replace(owner, members=members, reads=self.reads + other.reads, pin=pin)
         is_small = len(members) <= _MOST_MEMBERS and len(both.sources) <= _MOST_SOURCES
         return both if is_small else None

@@ -11,11 +11,11 @@ from graphc.ir.dag import Dag
 class FusionRule:
     """Which groups one of a family's kernels can take in. By default it takes in none."""
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        """Whether the loop of `host`, a group of this family, can compute `guest` too."""
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        """Whether the loop of `group`, a group of this family, can compute `other` too."""
         return False
 
-    def host_of_write(
+    def owner_of_write(
         self, dag: Dag, write: FusionGroup, producer: FusionGroup, stored: Container[int]
     ) -> FusionGroup | None:
         """Return which of the two can compute both a write in place and its rows, if either."""

@@ -20,7 +20,7 @@ from graphc.ir.sharding import Split
 from graphc.ir.site import warn
 from graphc.ir.state import EMA, EMA_STEPS, Role, owner_of, slot_name
 from graphc.ir.types import TensorType
-from graphc.model import pieces, tensor_file, weights
+from graphc.model import sharded_checkpoint, tensor_file, weights
 from graphc.model.replicas import Replicas
 from graphc.model.store import Store
 from graphc.model.tensor_file import StoredTensor
@@ -44,11 +44,11 @@ def save(
     notes: Mapping[str, str] | None = None,
     check: Callable[[str, np.ndarray], None] | None = None,
     names: Iterable[str] | None = None,
-    in_pieces: bool | None = False,
+    sharded: bool | None = False,
 ) -> None:
     """Write a checkpoint, by default of all the `saved_types`.
 
-    `check` sees every chunk, and may raise to leave the file as it is. With `in_pieces`, each rank
+    `check` sees every chunk, and may raise to leave the file as it is. With `sharded`, each rank
     writes its own shards. With None, that is so if the params are fully sharded.
     """
 
@@ -66,7 +66,7 @@ def save(
 
     def write_whole(values: _Values) -> None:
         write(path, types, {"graphc": str(FORMAT), **store.notes, **(notes or {})}, values)
-        pieces.remove_folders(path)
+        sharded_checkpoint.remove_folders(path)
 
     path = as_path(path, "a checkpoint is saved to a path")
     chosen = (
@@ -77,9 +77,9 @@ def save(
         if name == tensor_file.METADATA or name != name.encode(errors="replace").decode():
             raise Error(f"cannot write {path}: safetensors cannot have a param named {name!r}")
     replicas = store.replicas
-    if replicas and (replicas.is_fully_sharded if in_pieces is None else in_pieces):
+    if replicas and (replicas.is_fully_sharded if sharded is None else sharded):
         with store.lock:
-            replicas.save_pieces(path, types, {**store.notes, **(notes or {})}, write)
+            replicas.save_shards(path, types, {**store.notes, **(notes or {})}, write)
     else:
         store.export(types, write_whole)
 
@@ -102,7 +102,7 @@ def restore(
     with weights.opened(source) as found:
         found = _under_first_names(found, store.aliases)
         found, types = _with_ema(found) if ema else found, saved_types(store, params)
-        ranks = group.joined() if weights.is_in_pieces(found) else None
+        ranks = group.joined() if weights.is_sharded(found) else None
         strays = found.tensors.keys() - store.variables.keys() if params is None else set()
         wanted = {name: x for name, x in found.tensors.items() if name in types or name in strays}
         found = found._replace(tensors=wanted)
@@ -128,9 +128,9 @@ def restore(
     return list(problems)
 
 
-def is_in_pieces(path: Any) -> bool:
+def is_sharded(path: Any) -> bool:
     with weights.opened(path) as found:
-        return weights.is_in_pieces(found)
+        return weights.is_sharded(found)
 
 
 def read_notes(path: Any) -> dict[str, str]:
@@ -215,14 +215,14 @@ def _verified(
 ) -> dict[str, tuple[np.ndarray, Split]]:
     """Read the tensors through, since the old state leaves no room to keep them.
 
-    Of one that is in pieces a rank reads its own shard, and those are returned.
+    Of one that is sharded a rank reads its own shard, and those are returned.
     """
     shards = {}
 
     def verify() -> None:
         for name, tensor in tensors.items():
             label, dtype = f"{source}: {name!r}", types[name].dtype
-            if ranks is None or not isinstance(tensor, pieces.SplitTensor):
+            if ranks is None or not isinstance(tensor, sharded_checkpoint.SplitTensor):
                 _verify(label, tensor.chunks(), dtype)
                 continue
             split = Split.evenly(tensor.split.axis, sum(tensor.split.sizes), ranks.size)
@@ -230,7 +230,7 @@ def _verified(
             _verify(label, weights.chunks_of(own), dtype)
             shards[name] = own.astype(dtype, copy=False), split
 
-    ranks.on_each("restores a checkpoint that is in pieces", verify) if ranks else verify()
+    ranks.on_each("restores a sharded checkpoint", verify) if ranks else verify()
     return shards
 
 

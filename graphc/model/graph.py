@@ -69,7 +69,7 @@ class Graph(Builder, Closing, Public):
         the default if the params are fully sharded.
         """
         names = checkpoint.saved_types(self.store, selected_params(self, params))
-        checkpoint.save(self.store, path, names=names, in_pieces=sharded)
+        checkpoint.save(self.store, path, names=names, sharded=sharded)
 
     @shown_as("restoring")
     def restore(

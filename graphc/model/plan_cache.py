@@ -14,6 +14,7 @@ import networkx as nx
 import numpy as np
 
 from graphc.artifact import Artifact
+from graphc.artifact_json import from_data, to_data
 from graphc.codegen import templates
 from graphc.errors import Error
 from graphc.ir.dag import Computation
@@ -56,7 +57,7 @@ class StoredPlan:
         header, _, constants = entry.partition(b"\n")
         data, places = json.loads(header)
         artifact, moves = (
-            Artifact.from_data(data, constants),
+            from_data(data, constants),
             zip(places, self._places, strict=True),
         )
         return dataclasses.replace(artifact, faults=_relocated(artifact.faults, dict(moves)))
@@ -70,7 +71,7 @@ class StoredPlan:
         return seconds
 
     def _packed(self, artifact: Artifact) -> bytes:
-        data, constants = artifact.to_data()
+        data, constants = to_data(artifact)
         return b"%b\n%b" % (json.dumps([data, self._places]).encode(), constants)
 
     def _read(self, part: str) -> bytes | None:

@@ -12,7 +12,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType
-from graphc.model import pieces
+from graphc.model import sharded_checkpoint
 from graphc.model.faults import FaultWatch
 from graphc.runtime.ranks.group import ProcessGroup
 
@@ -116,34 +116,39 @@ class Replicas:
             pass
         self.group.on_first(purpose, lambda: failure)
 
-    def save_pieces(
+    def save_shards(
         self, path: Path, types: Mapping[str, TensorType], notes: Mapping[str, str], write: _Writer
     ) -> None:
         """Have each rank write its shards, and then rank 0 the rest, at `path`. Collective."""
-        self.reconcile(purpose := "saves the graph in pieces")
+        self.reconcile(purpose := "saves a sharded checkpoint")
         group, peek = self.group, self._store.peek
         split = {x: (type_, own) for x, type_ in types.items() if (own := self._splits.get(x))}
         whole = {name: type_ for name, type_ in types.items() if name not in split}
         shards = {
             x: TensorType(y.shape_of(z.extents, group.rank), z.dtype) for x, (z, y) in split.items()
         }
-        folder = group.on_first(purpose, lambda: pieces.new_folder(path))
+        folder = group.on_first(purpose, lambda: sharded_checkpoint.new_folder(path))
 
         def finish() -> None:
             for rank in range(group.size):
-                if not pieces.file_of(folder, rank).exists():
+                if not sharded_checkpoint.file_of(folder, rank).exists():
                     raise Error(
                         f"cannot write {path}: rank 0 does not see what rank {rank} has written."
                         " Name a folder that all the ranks share, or save with sharded=False"
                     )
-            own = {"graphc": pieces.FORMAT, pieces.NOTE: pieces.note_of(folder, split)}
+            own = {
+                "graphc": sharded_checkpoint.FORMAT,
+                sharded_checkpoint.NOTE: sharded_checkpoint.note_of(folder, split),
+            }
             write(path, whole, {**notes, **own}, map(peek, whole))
-            pieces.remove_folders(path, kept=folder)
+            sharded_checkpoint.remove_folders(path, kept=folder)
 
         try:
             group.on_each(
                 purpose,
-                lambda: write(pieces.file_of(folder, group.rank), shards, {}, map(peek, shards)),
+                lambda: write(
+                    sharded_checkpoint.file_of(folder, group.rank), shards, {}, map(peek, shards)
+                ),
             )
             group.on_first(purpose, finish)
         except Error:
@@ -152,7 +157,7 @@ class Replicas:
 
     def take_shards(self, shards: Mapping[str, tuple[np.ndarray, Split]]) -> None:
         """Set state of which each rank has read its own shard. Collective."""
-        self.reconcile("restores a checkpoint that is in pieces")
+        self.reconcile("restores a sharded checkpoint")
         self.is_fully_sharded = True
         for name, (own, split) in shards.items():
             self._keep(name, own, split)

@@ -115,11 +115,13 @@ class Store:
 
     def _bind(self, name: str, spread: Spread, is_updated: bool) -> list[Buffer]:
         held = self._held.get(name) or self._hold(name, self._initial(name), spread)
-        if (lies := held.spread) != spread:
-            if not (is_updated or lies.split or spread.split) and {*spread.contexts} <= {
-                *lies.contexts
+        if (present := held.spread) != spread:
+            if not (is_updated or present.split or spread.split) and {*spread.contexts} <= {
+                *present.contexts
             }:
-                return [held.buffers[lies.contexts.index(context)] for context in spread.contexts]
+                return [
+                    held.buffers[present.contexts.index(context)] for context in spread.contexts
+                ]
             held = self._hold(name, self._lend(name), spread)
         # An `Array` never changes, so one that is still held keeps the old buffers.
         if is_updated and any(view() for view in held.lent):

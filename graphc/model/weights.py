@@ -15,7 +15,7 @@ import numpy as np
 from graphc.errors import Error
 from graphc.files import as_path
 from graphc.ir import dtypes
-from graphc.model import pieces
+from graphc.model import sharded_checkpoint
 from graphc.model.tensor_file import CHUNK_BYTES, StoredTensor, TensorFile
 from graphc.runtime.array import Array, accepted
 
@@ -56,14 +56,16 @@ def opened(source: Any) -> Iterator[Weights]:
         else:
             file = _open(path, stack)
             tensors = dict(file.tensors)
-            if file.notes.get("graphc") == pieces.FORMAT:
-                note = file.notes.pop(pieces.NOTE, "")
-                tensors |= pieces.tensors_of(path, note, lambda piece: _open(piece, stack))
+            if file.notes.get("graphc") == sharded_checkpoint.FORMAT:
+                note = file.notes.pop(sharded_checkpoint.NOTE, "")
+                tensors |= sharded_checkpoint.tensors_of(
+                    path, note, lambda shard: _open(shard, stack)
+                )
             yield Weights(str(path), tensors, file.notes)
 
 
-def is_in_pieces(found: Weights) -> bool:
-    return any(isinstance(each, pieces.SplitTensor) for each in found.tensors.values())
+def is_sharded(found: Weights) -> bool:
+    return any(isinstance(each, sharded_checkpoint.SplitTensor) for each in found.tensors.values())
 
 
 def chunks_of(value: Array | np.ndarray) -> Iterator[np.ndarray]:
@@ -115,7 +117,10 @@ def _open(path: Path, stack: ExitStack) -> TensorFile:
         file = TensorFile(stack.enter_context(path.open("rb")), path)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
-    if (found := file.notes.get("graphc", str(FORMAT))) not in (str(FORMAT), pieces.FORMAT):
+    if (found := file.notes.get("graphc", str(FORMAT))) not in (
+        str(FORMAT),
+        sharded_checkpoint.FORMAT,
+    ):
         raise Error(f"{path} has format {found}, and this graphc reads format {FORMAT}")
     return file
 

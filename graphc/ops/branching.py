@@ -51,6 +51,10 @@ class Predicate(_Flag):
         return "predicate"
 
 
+class LikelyPredicate(Predicate):
+    """A predicate that nearly always holds, so that its other side is counted as no work."""
+
+
 class Branch(Where):
     """A select by a `Predicate`. No kernel of a branch takes it in, since that could not skip."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,15 +103,13 @@ def beside(parts: Sequence[Value]) -> Iterator[tuple[int, Value]]:
             yield number, part
 
 
-def _cut(
-    parts: Sequence[Value], axis: int, ranges: Callable[[int], Sequence[range]]
-) -> list[list[Value]]:
-    """Return, for each context, its piece of every part. A piece is cut before it travels."""
-    pieces = [
-        [materialize(narrow(part, axis, each.start, len(each))) for each in ranges(number)]
-        for number, part in beside(parts)
+def _cut(parts: Sequence[Value], into: Split) -> list[list[Value]]:
+    """Return, for each context, its shard of every part. A shard is cut before it travels."""
+    shards = [
+        [materialize(narrow(part, into.axis, each.start, len(each))) for each in into.ranges]
+        for _, part in beside(parts)
     ]
-    return [list(received) for received in zip(*pieces, strict=True)]
+    return [list(received) for received in zip(*shards, strict=True)]
 
 
 def all_gather(parts: Sequence[Value], axis: int) -> list[Value]:
@@ -126,7 +124,7 @@ def split(replicas: Sequence[Value], into: Split) -> list[Value]:
 
 def reduce_scatter(parts: Sequence[Value], into: Split) -> list[Value]:
     """Sum the parts, each element on one context and in the order of the parts."""
-    received, dtype = _cut(parts, into.axis, lambda _: into.ranges), parts[0].dtype
+    received, dtype = _cut(parts, into), parts[0].dtype
     wide = dtypes.widened(dtype)
     return [
         materialize(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from graphc.artifact import Route
 from graphc.ir import dtypes
 from graphc.ir.index import Index, Lookup
 from graphc.ir.op import Kind, Op
@@ -16,6 +15,7 @@ from graphc.ir.types import Shape, TensorType, TupleType, with_axis
 from graphc.ops.core import Value
 from graphc.ops.movement import Broadcast, Reshape
 from graphc.ops.tuples import TupleOp
+from graphc.routes import Route
 
 TOKEN = TensorType((), dtypes.UINT8)
 

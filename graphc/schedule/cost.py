@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from graphc.artifact import Route
 from graphc.card import Card, Speed
+from graphc.fusion.branches import is_unlikely
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.registry import family_of
+from graphc.routes import Route
 
 _BUS_BANDWIDTH = 20e9  # between two cards, or a card and the host
 
@@ -36,7 +37,7 @@ class Target:
 
 def fusion_seconds(fusion: Fusion, speed: Speed) -> float:
     """Predict a fusion's time, without its launch."""
-    return family_of(fusion.leader).seconds(fusion, speed)
+    return 0 if is_unlikely(fusion) else family_of(fusion.leader).seconds(fusion, speed)
 
 
 def transfer_seconds(nbytes: int, source: Target, destination: Target) -> float:

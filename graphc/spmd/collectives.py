@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphc.artifact import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
 from graphc.ir import dtypes
 from graphc.ir.sharding import Sharding, Split
 from graphc.ir.types import Shape, TensorType, with_axis
@@ -23,6 +22,7 @@ from graphc.ops.reduce import AllTrue, AnyTrue, Max, Min, Prod, Sum
 from graphc.ops.slicing import concat, narrow, pad, unstack
 from graphc.ops.spmd import Collective, DynamicSlice, RankNumber
 from graphc.ops.tuples import element
+from graphc.routes import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
 
 _ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
 _SMALL_BYTES = 256 << 10  # of all ranks together. Then one exchange is faster than two smaller ones
@@ -30,7 +30,7 @@ _MOST_IN_A_ROW = 8  # terms that are added one after the other, alike on every d
 _REDUCTIONS = {kind.combine: kind for kind in (Sum, Prod, Max, Min, AnyTrue, AllTrue)}
 
 
-class Urgency(Enum):
+class IssuePolicy(Enum):
     """When a collective is issued."""
 
     ON_DEMAND = auto()  # just before its first reader
@@ -44,7 +44,7 @@ class Request(NamedTuple):
     """A collective of one array. All but its `node` is the same on every rank."""
 
     node: int
-    urgency: Urgency
+    policy: IssuePolicy
     ready: int  # the time of its operand: a position in the whole computation
     needed: int
     nbytes: int  # of the whole array
@@ -85,36 +85,40 @@ class RankBuilder:
         op = DynamicSlice(split.axis, self.own_size(split), multiple)
         return self.graph.apply(op, x, self.start(split, multiple))
 
-    def all_gather(self, x: Value, split: Split, label: str, urgency: Urgency, ready: int) -> Value:
+    def all_gather(
+        self, x: Value, split: Split, label: str, policy: IssuePolicy, ready: int
+    ) -> Value:
         rows = moveaxis(x, split.axis, 0)
         route = Route(ALL_GATHER, _row_bytes(rows, 1), split.sizes)
         shape = sum(split.sizes), *rows.shape[1:]
-        return moveaxis(self._moved(rows, route, shape, label, urgency, ready), 0, split.axis)
+        return moveaxis(self._moved(rows, route, shape, label, policy, ready), 0, split.axis)
 
     def reduce_scatter(
-        self, x: Value, into: Split, combine: str, label: str, urgency: Urgency, ready: int
+        self, x: Value, into: Split, combine: str, label: str, policy: IssuePolicy, ready: int
     ) -> Value:
         """Reduce the ranks' arrays. Each element is reduced on one rank, in a fixed order."""
         rows = moveaxis(x, into.axis, 0)
         route = Route(ALL_TO_ALL, _row_bytes(rows, 1), (1,) * self.count, into.sizes)
         shape = self.count, self.own_size(into), *rows.shape[1:]
-        terms = self._moved(rows, route, shape, label, urgency, ready)
+        terms = self._moved(rows, route, shape, label, policy, ready)
         return moveaxis(_reduced(terms, combine), 0, into.axis)
 
     def all_reduce(self, flat: Value, combine: str, label: str, ready: int) -> Value:
         """Reduce the ranks' vectors, to the same bits on all."""
         if self.count <= _MOST_IN_A_ROW and flat.type.nbytes * self.count <= _SMALL_BYTES:
             each = Split(0, (1,) * self.count)
-            return _reduced(self.all_gather(flat[None], each, label, Urgency.EARLY, ready), combine)
+            return _reduced(
+                self.all_gather(flat[None], each, label, IssuePolicy.EARLY, ready), combine
+            )
         count = flat.type.count
         chunks = Split(0, (-(-count // (self.count * _ALIGNMENT)) * _ALIGNMENT,) * self.count)
         padded = pad(flat, (0, sum(chunks.sizes) - count))
-        own = self.reduce_scatter(padded, chunks, combine, label, Urgency.EARLY, ready)
-        return narrow(self.all_gather(own, chunks, label, Urgency.TRAILING, ready), 0, 0, count)
+        own = self.reduce_scatter(padded, chunks, combine, label, IssuePolicy.EARLY, ready)
+        return narrow(self.all_gather(own, chunks, label, IssuePolicy.TRAILING, ready), 0, 0, count)
 
     def resplit(self, x: Value, old: Split, new: Split, label: str) -> Value:
         """Move from one split to another. Each element travels at most once."""
-        own, now = self.own_size(new), (label, Urgency.ON_DEMAND, self.time)
+        own, now = self.own_size(new), (label, IssuePolicy.ON_DEMAND, self.time)
         if old.axis == new.axis:
             rows = moveaxis(x, old.axis, 0)
             route = Route(RESPLIT, _row_bytes(rows, 1), old.sizes, new.sizes)
@@ -137,7 +141,7 @@ class RankBuilder:
     ) -> Value:
         """Return `count` rows of an all-to-all, in which only so many go to each rank and come."""
         route = route._replace(unit=_row_bytes(rows, 1), is_ragged=True)
-        now, both = (Urgency.ON_DEMAND, self.time), concat(counts).astype(dtypes.INT32)
+        now, both = (IssuePolicy.ON_DEMAND, self.time), concat(counts).astype(dtypes.INT32)
         return self._moved(rows, route, (count, *rows.shape[1:]), label, *now, both)
 
     def _moved(
@@ -146,13 +150,13 @@ class RankBuilder:
         route: Route,
         shape: Shape,
         label: str,
-        urgency: Urgency,
+        policy: IssuePolicy,
         ready: int,
         *counts: Value,
     ) -> Value:
         results = self.graph.apply(Collective((route,), (shape,), (label,)), x, *counts)
         nbytes = route.unit * sum(route.destinations or route.sources)
-        self.requests.append(Request(results.node, urgency, ready, self.time, nbytes))
+        self.requests.append(Request(results.node, policy, ready, self.time, nbytes))
         return element(results, 0)
 
 

@@ -14,7 +14,7 @@ from graphc.ops.passing import Cast, where
 from graphc.ops.reduce import Reduce, Sum
 from graphc.ops.scatter_rows import ScatterRows, SegmentSum
 from graphc.passes.row_updates import same_bytes
-from graphc.spmd.collectives import RankBuilder, Urgency
+from graphc.spmd.collectives import IssuePolicy, RankBuilder
 from graphc.spmd.routing import RowRouting, is_own
 from graphc.spmd.shards import Shards
 from graphc.spmd.storage import Storage
@@ -106,8 +106,8 @@ class Lookups:
         )
         nothing = rank.graph.full((), op.identity(rows.dtype), rows.dtype)
         bags = rank.graph.apply(op, where(is_kept, rows, nothing))
-        urgency = shards.label(node), Urgency.ON_DEMAND, rank.time
-        shards.record(node, home, rank.reduce_scatter(bags, home, op.combine, *urgency))
+        policy = shards.label(node), IssuePolicy.ON_DEMAND, rank.time
+        shards.record(node, home, rank.reduce_scatter(bags, home, op.combine, *policy))
         return True
 
     def _chain(self, node: int, depth: int) -> set[int]:

@@ -15,10 +15,10 @@ from graphc.ops.core import Builder, Value
 from graphc.ops.spmd import Collective
 from graphc.ops.tuples import GetTupleElement, elements
 from graphc.passes.rewrite import Draft
-from graphc.spmd.collectives import Request, Urgency
+from graphc.spmd.collectives import IssuePolicy, Request
 
 _Key = tuple[int, float, float]  # a time, a place among that time's nodes, and a tie-break
-_OVERLAPPED = Urgency.EARLY, Urgency.BUCKETED, Urgency.TRAILING
+_OVERLAPPED = IssuePolicy.EARLY, IssuePolicy.BUCKETED, IssuePolicy.TRAILING
 
 
 class _Bucket(NamedTuple):
@@ -26,8 +26,8 @@ class _Bucket(NamedTuple):
     requests: Sequence[Request]
 
     @property
-    def urgency(self) -> Urgency:
-        return self.requests[0].urgency
+    def policy(self) -> IssuePolicy:
+        return self.requests[0].policy
 
 
 def sequenced(
@@ -62,8 +62,8 @@ def sequenced(
 
 
 def _buckets(requests: Sequence[Request], bucket_bytes: int) -> list[_Bucket]:
-    def of(urgency: Urgency) -> list[Request]:
-        return [each for each in requests if each.urgency is urgency]
+    def of(policy: IssuePolicy) -> list[Request]:
+        return [each for each in requests if each.policy is policy]
 
     def on_demand(request: Request) -> _Key:
         return request.needed, request.node, 0
@@ -72,20 +72,20 @@ def _buckets(requests: Sequence[Request], bucket_bytes: int) -> list[_Bucket]:
         key = max(each.ready for each in group), math.inf, max(each.node for each in group)
         return _Bucket(min(key, *map(on_demand, group)), group)
 
-    by_readiness = sorted(of(Urgency.BUCKETED), key=lambda each: each.ready)
-    buckets = [early([each]) for each in of(Urgency.EARLY)]
+    by_readiness = sorted(of(IssuePolicy.BUCKETED), key=lambda each: each.ready)
+    buckets = [early([each]) for each in of(IssuePolicy.EARLY)]
     starts = sorted(bucket.key for bucket in buckets)
     buckets += map(early, _grouped(by_readiness, bucket_bytes))
-    buckets += (_Bucket(on_demand(each), [each]) for each in of(Urgency.ON_DEMAND))
-    for each in of(Urgency.TRAILING):
+    buckets += (_Bucket(on_demand(each), [each]) for each in of(IssuePolicy.ON_DEMAND))
+    for each in of(IssuePolicy.TRAILING):
         own = next(
             x.key
             for x in reversed(buckets)
-            if x.urgency is Urgency.EARLY and x.requests[0].node < each.node
+            if x.policy is IssuePolicy.EARLY and x.requests[0].node < each.node
         )
         following = [(*x[:2], x[2] - 0.5) for x in starts if x > own][:1]
         buckets.append(_Bucket(min([on_demand(each), *following]), [each]))
-    groups = list(_grouped(of(Urgency.PREFETCHED), bucket_bytes))
+    groups = list(_grouped(of(IssuePolicy.PREFETCHED), bucket_bytes))
     for before, group in zip([*groups[:1], *groups], groups, strict=False):
         buckets.append(_Bucket((before[0].needed, -1, group[0].node), group))
     return sorted(buckets, key=lambda bucket: bucket.key)
@@ -106,8 +106,8 @@ def _grouped(requests: Sequence[Request], bucket_bytes: int) -> Iterator[list[Re
 def _deadlines(buckets: Sequence[_Bucket]) -> list[int | None]:
     """Give each overlapped collective until the next of its kind is issued."""
     deadlines: list[int | None] = [None] * len(buckets)
-    for urgency in _OVERLAPPED:
-        numbers = (number for number, each in enumerate(buckets) if each.urgency is urgency)
+    for policy in _OVERLAPPED:
+        numbers = (number for number, each in enumerate(buckets) if each.policy is policy)
         for number, following in itertools.pairwise(numbers):
             deadlines[number] = following
     return deadlines

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphc.artifact import ALL_TO_ALL, Route
 from graphc.ir import dtypes
 from graphc.ir.sharding import Split
 from graphc.ops.core import Value
@@ -17,6 +16,7 @@ from graphc.ops.movement import reshape
 from graphc.ops.passing import where
 from graphc.ops.scatter_rows import Sort
 from graphc.ops.searching import searchsorted
+from graphc.routes import ALL_TO_ALL, Route
 from graphc.spmd.collectives import RankBuilder
 
 

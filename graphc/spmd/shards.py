@@ -10,7 +10,7 @@ from graphc.ops.movement import reshape
 from graphc.ops.passing import where
 from graphc.ops.slicing import concat, narrow
 from graphc.passes.rewrite import compiler_site
-from graphc.spmd.collectives import RankBuilder, Urgency
+from graphc.spmd.collectives import IssuePolicy, RankBuilder
 from graphc.spmd.scans import ScanShardings
 from graphc.spmd.weights import ShardedWeights
 
@@ -81,8 +81,8 @@ class Shards:
         if isinstance(natural, Split):
             return rank.resplit(own, natural, wanted, label)
         self.unreduced.pop(node, None)
-        urgency = Urgency.BUCKETED, self._times[node]
-        return rank.reduce_scatter(own, wanted, self.combine[node], label, *urgency)
+        policy = IssuePolicy.BUCKETED, self._times[node]
+        return rank.reduce_scatter(own, wanted, self.combine[node], label, *policy)
 
     def _gathered(self, node: int) -> Value:
         """Gather a split node; or if it only spreads out smaller ones, those."""
@@ -93,7 +93,7 @@ class Shards:
             with rank.graph.building(site):
                 return rank.graph.apply(op, *operands)
         own = self._values[node, split]
-        return rank.all_gather(own, split, self.label(node), Urgency.ON_DEMAND, rank.time)
+        return rank.all_gather(own, split, self.label(node), IssuePolicy.ON_DEMAND, rank.time)
 
     def gathered_bytes(self, node: int, depth: int = _DEEPEST) -> int:
         """Return the least that must be gathered to replicate a node."""

@@ -14,7 +14,7 @@ from graphc.ir.op import Kind
 from graphc.ir.sharding import REPLICATED, Sharding, Split
 from graphc.ops.core import Value
 from graphc.ops.passing import Cast
-from graphc.spmd.collectives import RankBuilder, Urgency
+from graphc.spmd.collectives import IssuePolicy, RankBuilder
 
 _DEEPEST = 8  # views and maps between a param and its weight
 _BUCKETS, _BUCKET_BYTES = 32, (4 << 10, 32 << 20)
@@ -92,7 +92,7 @@ class ShardedWeights:
         if node not in self._recent:
             label, split = self._name_of(node), self.splits[node]
             self._recent[node] = self._rank.all_gather(
-                self._shard(node), split, label, Urgency.PREFETCHED, 0
+                self._shard(node), split, label, IssuePolicy.PREFETCHED, 0
             )
             self._room -= self._dag[node].type.nbytes
         self._recent.move_to_end(node)

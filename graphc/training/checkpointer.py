@@ -53,7 +53,7 @@ class Checkpointer:
     def restore(self) -> Mapping[str, str] | None:
         """Restore the checkpoint, if any, and return its notes.
 
-        Only rank 0 need see the file, unless it is in pieces.
+        Only rank 0 need see the file, unless it is sharded.
         """
         if (path := self.path) is None:
             return None
@@ -64,11 +64,11 @@ class Checkpointer:
             return checkpoint.read_notes(path), store.notes
 
         def look() -> bool | None:
-            return checkpoint.is_in_pieces(path) if os.path.exists(path) else None
+            return checkpoint.is_sharded(path) if os.path.exists(path) else None
 
-        if (in_pieces := self._ranks.on_first("looks for the checkpoint", look)) is None:
+        if (sharded := self._ranks.on_first("looks for the checkpoint", look)) is None:
             return None
-        if in_pieces:
+        if sharded:
             return restore()[0]
         notes, store.notes = self._ranks.on_first("restores the checkpoint", restore)
         return notes

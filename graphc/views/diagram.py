@@ -14,7 +14,7 @@ from graphc.ir.dag import Dag
 from graphc.ir.op import Kind, Op
 from graphc.ir.state import Role
 from graphc.kernels.gemm.ops import Gemm
-from graphc.kernels.gemm.tiles import GemmProblem
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.loops.op import Loop, Strategy, operands_and_results
 from graphc.loops.persistent import PersistentConfig
 from graphc.loops.replay import Replayed

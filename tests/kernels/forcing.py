@@ -19,7 +19,7 @@ ENGINES = {
 
 
 @contextmanager
-def forcing(engine, tile=None, piece=None):
+def forcing(engine, tile=None, k_per_split=None):
     def ways(plain, precision, card, has_wgmma, *_):
         if engine is Engine.DIRECT and plain.dtype != "float64":
             return [replace(plain, engine=engine)]
@@ -33,7 +33,7 @@ def forcing(engine, tile=None, piece=None):
     def splits(whole):
         if whole.engine is Engine.TALL:
             return [whole]
-        return [replace(whole, k_per_split=min(piece or whole.k, whole.k))]
+        return [replace(whole, k_per_split=min(k_per_split or whole.k, whole.k))]
 
     def only(product, card):
         return [tile] if tile else candidates(product, card)

@@ -61,13 +61,13 @@ def test_every_tile_in_every_transposition(kind, tile, cuda_device):
 
 @each_engine
 @pytest.mark.parametrize("kind", ["bfloat16", "float32"])
-def test_batches_slices_and_pieces_of_k(kind, engine, cuda_device):
+def test_batches_slices_and_split_k(kind, engine, cuda_device):
     shapes = [(3, 24, 600), (3, 600, 40), (600, 40), (32, 624)]
 
     def apply(a, b, shared, wide):
         return [a @ b, shared.T @ b, wide[8:, 16:616] @ shared, wide[::-1, 1:601] @ b[1, :, ::2]]
 
-    with forcing(engine, piece=256):
+    with forcing(engine, k_per_split=256):
         check(apply, [normal(*shape, dtype=kind) for shape in shapes], cuda_device, kind)
 
 

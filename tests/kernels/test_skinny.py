@@ -14,11 +14,11 @@ from tests.helpers import TOLERANCES, assert_close, normal
 
 
 @contextmanager
-def skinny(block_n=None, piece=None, **changes):
+def skinny(block_n=None, k_per_split=None, **changes):
     """Make every product of few rows skinny, and perhaps choose its tile."""
 
     def chosen(whole, weights, products, card, may_split):
-        problem = replace(whole, k_per_split=piece) if piece and may_split else whole
+        problem = replace(whole, k_per_split=k_per_split) if k_per_split and may_split else whole
         offered = tiles.candidates(problem, weights, products, card)
         tile = max((x for x in offered if x.block_n == block_n), key=lambda x: x.block_m)
         return problem, replace(tile, **changes)
@@ -62,7 +62,7 @@ def test_layouts_and_tiles_with_ragged_edges(m, block_n, is_k_major, dtype, cuda
 @pytest.mark.parametrize("holds_a", [True, False])
 def test_a_pipeline_that_wraps_around_and_split_k(holds_a, cuda_device):
     x = normal(3, 2600, dtype="float16")
-    with skinny(16, piece=1024, depth=64, k_slices=2, holds_a=holds_a):
+    with skinny(16, k_per_split=1024, depth=64, k_slices=2, holds_a=holds_a):
         text = run(lambda x: graphc.tanh(times_weights(x, 24)), x, cuda_device)
     assert "split-K 3" in text
 

@@ -47,13 +47,13 @@ def layer_types(dtype):
 BOUNDS, CASES = {"batch": 3, "time": 256}, [(3, 256), (3, 1), (2, 129), (1, 65), (3, 0), (0, 9)]
 
 
-@pytest.mark.parametrize("piece", [None, 256], ids=["whole", "split-K"])
+@pytest.mark.parametrize("k_per_split", [None, 256], ids=["whole", "split-K"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
     "engine", [x for x in Engine if x not in (Engine.TALL, Engine.SKINNY)], ids=str
 )
-def test_products_by_every_engine(engine, dtype, piece, cuda_device):
-    with forcing(engine, piece=piece):
+def test_products_by_every_engine(engine, dtype, k_per_split, cuda_device):
+    with forcing(engine, k_per_split=k_per_split):
         axes = against_the_reference(
             layer_and_gradients, layer_types(dtype), BOUNDS, CASES, cuda_device
         )
@@ -91,7 +91,7 @@ def test_convolutions_of_a_dynamic_batch(engine, channels, cuda_device):
         return [y, *graphc.grad(graphc.sum(y * y), [x, w])]
 
     types = [(("batch", 7, 6, channels), "float16"), ((16, channels, 3, 3), "float16")]
-    with forcing(engine, piece=256):
+    with forcing(engine, k_per_split=256):
         axes = against_the_reference(apply, types, {"batch": 12}, [[12], [5], [0]], cuda_device)
     assert {"row", "k"} <= axes
 

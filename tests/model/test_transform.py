@@ -8,7 +8,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.artifact import Artifact, Use
+from graphc.artifact import Use
+from graphc.artifact_json import from_data, to_data
 from graphc.model.transformed import TransformedParams
 from tests.helpers import assert_close, normal
 
@@ -115,9 +116,9 @@ def test_the_artifact_holds_the_transform_and_its_constants():
         .plan(batch=6)
         .to_artifact()
     )
-    data, constants = artifact.to_data()
-    again = Artifact.from_data(json.loads(json.dumps(data)), constants)
-    assert again.to_data() == (data, constants)
+    data, constants = to_data(artifact)
+    again = from_data(json.loads(json.dumps(data)), constants)
+    assert to_data(again) == (data, constants)
     assert again.transform.nbytes(use=Use.CONSTANTS) > 0
 
 

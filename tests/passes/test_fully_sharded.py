@@ -7,7 +7,8 @@ import pytest
 import graphc
 from examples import llama
 from graphc import nn, optim
-from graphc.artifact import ALL_GATHER, ALL_TO_ALL, TRANSFER_STREAM, Launch, Use
+from graphc.artifact import TRANSFER_STREAM, Launch, Use
+from graphc.routes import ALL_GATHER, ALL_TO_ALL
 from tests.helpers import assert_close, integers, normal
 from tests.passes.test_shard import batch, classifier
 

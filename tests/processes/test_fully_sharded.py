@@ -1,4 +1,4 @@
-"""Ranks that each hold a share of the state, and checkpoints that they write in pieces."""
+"""Ranks that each hold a share of the state, and their sharded checkpoints."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ import pytest
 
 import graphc
 from graphc import optim
-from graphc.model import checkpoint, pieces
+from graphc.model import checkpoint, sharded_checkpoint
 from graphc.spmd import lookups
 from tests.helpers import EXAMPLES, ROOT, assert_close
 from tests.passes import test_lookups
@@ -82,7 +82,7 @@ def test_params_equal_those_of_one_context_after_every_step(count, on):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A checkpoint of three ranks after two steps, and what else they saw of saving it."""
-    path = tmp_path_factory.mktemp("pieces") / "run [1].safetensors"
+    path = tmp_path_factory.mktemp("shards") / "run [1].safetensors"
 
     def spoil(name, chunk):
         if graphc.rank() == 2:
@@ -99,10 +99,10 @@ def saved(tmp_path_factory):
         g.save(path.with_name("whole.safetensors"), sharded=False)
         history = trained(step, [2], 3)
         unseen = mock.patch.object(
-            pieces, "file_of", lambda folder, rank: folder / f"{rank}{graphc.rank()}"
+            sharded_checkpoint, "file_of", lambda folder, rank: folder / f"{rank}{graphc.rank()}"
         )
         with pytest.raises(graphc.Error) as failure:
-            checkpoint.save(g.store, path, check=spoil, in_pieces=True)
+            checkpoint.save(g.store, path, check=spoil, sharded=True)
         errors.append(str(failure.value))
         with unseen, pytest.raises(graphc.Error) as failure:
             g.save(path)
@@ -140,14 +140,14 @@ def test_it_restores_on_any_number_of_contexts_or_ranks(saved):
 
 def test_a_damaged_set_changes_nothing(saved, tmp_path):
     path = shutil.copytree(saved[0].parent, tmp_path / "copy") / saved[0].name
-    (piece,), g = path.parent.glob("*/1.safetensors"), step_on("cpu").graph
-    before, whole = g.params["early.weight"].numpy(), piece.read_bytes()
+    (shard,), g = path.parent.glob("*/1.safetensors"), step_on("cpu").graph
+    before, whole = g.params["early.weight"].numpy(), shard.read_bytes()
     for damage, message in [
-        (lambda: piece.write_bytes(whole[:-1] + b"\x55"), "does not match its checksum"),
-        (lambda: piece.write_bytes(whole[:-1]), "not a whole safetensors file"),
-        (lambda: shutil.copy(path.with_name("whole.safetensors"), piece), "rank 1 lacks its piece"),
-        (piece.unlink, "there is no such file"),
-        (lambda: shutil.rmtree(piece.parent), r"needs the folder .*\.ranks-"),
+        (lambda: shard.write_bytes(whole[:-1] + b"\x55"), "does not match its checksum"),
+        (lambda: shard.write_bytes(whole[:-1]), "not a whole safetensors file"),
+        (lambda: shutil.copy(path.with_name("whole.safetensors"), shard), "rank 1 lacks its shard"),
+        (shard.unlink, "there is no such file"),
+        (lambda: shutil.rmtree(shard.parent), r"needs the folder .*\.ranks-"),
     ]:
         damage()
         with pytest.raises(graphc.Error, match=message):
@@ -155,7 +155,7 @@ def test_a_damaged_set_changes_nothing(saved, tmp_path):
     np.testing.assert_array_equal(g.params["early.weight"], before)
 
 
-def test_saving_in_one_process_replaces_the_pieces(saved, tmp_path):
+def test_saving_in_one_process_replaces_the_shards(saved, tmp_path):
     path = shutil.copytree(saved[0].parent, tmp_path / "copy") / saved[0].name
     (g := step_on("cpu").graph).restore(path)
     g.save(path)

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphc.artifact import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
 from graphc.pipeline import make_plan
+from graphc.routes import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
 from tests.passes.test_shard import classifier
 
 

@@ -1,11 +1,14 @@
 """What programs mean among ranks. The scenes share one job, since a job takes seconds to start."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import graphc
 from graphc import nn, optim
+from graphc.runtime.ranks import links
 from tests.helpers import assert_close, integers, normal
 
 RANKS, TABLE = 3, "words.weight"
@@ -91,7 +94,10 @@ def a_loop_is_its_calls(on, folder):
         x = own(normal(37, 7, 5), (1, 4, 2), axis=1)
         assert loop.loop(x=x[:0]).shape == (0,)
         for _ in range(2):
-            np.testing.assert_array_equal(loop.loop(x=x), np.stack([call(x=each) for each in x]))
+            with mock.patch.object(links._NcclLink, "_enqueue") as from_the_host:
+                losses = loop.loop(x=x).numpy()
+            from_the_host.assert_not_called()
+            np.testing.assert_array_equal(losses, np.stack([call(x=each) for each in x]))
             if graphc.rank() == 1:  # whose memory then moves, and no other's
                 loop._runner.memory.clear()
                 kept = graphc.array(np.zeros(64, np.float32), on=on)  # noqa: F841

@@ -8,7 +8,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
-from graphc.artifact import FORMAT, Artifact, Replay, _checksum
+from graphc.artifact import Replay
+from graphc.artifact_json import FORMAT, _checksum, from_data, to_data
 from graphc.ir.state import FAULT_FLAG
 from graphc.model.call import CallMemory, LoadedPlan
 from tests.helpers import normal, run_python
@@ -24,7 +25,7 @@ LAUNCHER = """
 
     folder = pathlib.Path({folder!r})
     data = json.loads((folder / "artifact.json").read_text())
-    artifact = Artifact.from_data(data, (folder / "constants").read_bytes())
+    artifact = from_data(data, (folder / "constants").read_bytes())
     arrays = pickle.loads((folder / "arrays").read_bytes())
     contexts = [EmulatorContext(each.name) for each in artifact.contexts]
     regions = [contexts[each.context].allocate(each.nbytes) for each in artifact.regions]
@@ -97,7 +98,7 @@ CASES = {
 
 
 def stored(program, inputs):
-    data, constants = program.plan_of(None, inputs)[0].to_artifact().to_data()
+    data, constants = to_data(program.plan_of(None, inputs)[0].to_artifact())
     return json.loads(json.dumps(data)), constants
 
 
@@ -107,9 +108,9 @@ def test_a_process_without_the_compiler_gets_the_same_bits(case, tmp_path):
     program, inputs = make()
     with running_loops(way):
         data, constants = stored(program, inputs)
-    artifact, store = Artifact.from_data(data, constants), program.graph.store
+    artifact, store = from_data(data, constants), program.graph.store
     assert is_the_case(artifact)
-    assert artifact.to_data() == (data, constants)
+    assert to_data(artifact) == (data, constants)
     states = {name: store.read(name).numpy() for name in artifact.states}
     (tmp_path / "artifact.json").write_text(json.dumps(data))
     (tmp_path / "constants").write_bytes(constants)
@@ -125,7 +126,7 @@ def test_a_process_without_the_compiler_gets_the_same_bits(case, tmp_path):
 
 def test_an_artifact_updates_a_graph_and_reports_its_faults():
     (program, inputs), (twin, _) = training_step(), training_step()
-    artifact, store = Artifact.from_data(*stored(twin, inputs)), twin.graph.store
+    artifact, store = from_data(*stored(twin, inputs)), twin.graph.store
     assert FAULT_FLAG in artifact.updated
     loaded, scratch = LoadedPlan(artifact, twin.contexts, store, twin.plan), CallMemory()
     for _ in range(2):
@@ -138,7 +139,7 @@ def test_an_artifact_updates_a_graph_and_reports_its_faults():
 
 def test_cpu_refuses_an_artifact():
     program, inputs = training_step("cpu")
-    artifact = Artifact.from_data(*stored(program, inputs))
+    artifact = from_data(*stored(program, inputs))
     with pytest.raises(graphc.Error, match="an artifact has only their CUDA"):
         LoadedPlan(artifact, program.contexts, program.graph.store, program.plan)
 
@@ -177,7 +178,7 @@ def edited(data, old, new):
 )
 def test_damage_is_refused(damage, message):
     with pytest.raises(graphc.Error, match=message):
-        Artifact.from_data(*damage(*stored(*training_step("cpu"))))
+        from_data(*damage(*stored(*training_step("cpu"))))
 
 
 @pytest.mark.parametrize("kind", ["Error", "eval", "Launch"])
@@ -186,4 +187,4 @@ def test_data_that_matches_its_checksum_builds_only_the_artifacts_own_records(ki
     data = edited(data, '"kind": "Span"', f'"kind": "{kind}"')
     data["checksum"] = _checksum(data["body"], constants)
     with pytest.raises(graphc.Error, match=r"damaged: (Key|Type)Error"):
-        Artifact.from_data(data, constants)
+        from_data(data, constants)

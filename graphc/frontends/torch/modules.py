@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from graphc.errors import Error
 from graphc.frontends.torch import naming
@@ -18,7 +18,7 @@ from graphc.frontends.torch.exporting import exported
 from graphc.frontends.torch.interpreter import Interpreter
 from graphc.frontends.torch.report import Refusal, listing
 from graphc.frontends.torch.stages import is_assertion, is_number
-from graphc.frontends.torch.state import check_module, declare_state
+from graphc.frontends.torch.state import ModuleState, check_module
 from graphc.frontends.torch.symbols import Symbols
 from graphc.frontends.torch.table import TranslationOptions, name_of
 from graphc.frontends.torch.tensors import as_dtype, check_plain, to_numpy, traced
@@ -61,8 +61,9 @@ def imported(
     programs = {is_training: each.program for is_training, each in exports.items()}
     if True in programs and _text(programs[True]) == _text(programs[False]):
         del programs[True]
-    importer = _Importer(module, list(naming.arguments_of(module, args, kwargs, dynamic_shapes)))
-    importer.build(programs)
+    arguments = list(naming.arguments_of(module, args, kwargs, dynamic_shapes))
+    importer = _Importer(module, arguments, programs)
+    importer.build()
     for problem, result in itertools.product(problems, importer.graph.outputs.values()):
         importer.graph.cautions.add(Caution(True, problem), result.node)
     return importer.graph
@@ -77,18 +78,18 @@ def _text(program: ExportedProgram) -> tuple[Any, ...]:
 
 class _Importer:
     def __init__(
-        self, module: torch.nn.Module, arguments: Sequence[naming.ForwardArgument]
+        self,
+        module: torch.nn.Module,
+        arguments: Sequence[naming.ForwardArgument],
+        programs: Mapping[bool, ExportedProgram],
     ) -> None:
         self.graph, self._module, self._arguments = Graph(), module, arguments
-        self._state_names = declare_state(self.graph, module)
+        self._programs, self._state = programs, ModuleState(self.graph, module, programs.values())
         self._refusals: list[Refusal] = []
 
-    def build(self, programs: Mapping[bool, ExportedProgram]) -> None:
+    def build(self) -> None:
         """Translate each mode's program. A lone one serves both."""
-        graph = self.graph
-        self._mutated = {
-            spec.target for x in programs.values() for spec in x.graph_signature.output_specs
-        }
+        graph, programs = self.graph, self._programs
         if len(programs) == 1:
             graph.outputs = self._results(programs[False], None)
         else:
@@ -118,7 +119,7 @@ class _Importer:
             if node in arguments and isinstance(traced(node), torch.Tensor):
                 value = self._input(arguments[node].name, traced(node), interpreter.symbols)
             elif node.users and spec.kind not in (InputKind.USER_INPUT, InputKind.TOKEN):
-                value = self._stored(spec, program)
+                value = self._state.value_of(spec, program)
             else:
                 continue
             # Through this choice, the gradient of the mode that is off is known to be zero.
@@ -142,7 +143,7 @@ class _Importer:
             if spec.kind is OutputKind.USER_OUTPUT:
                 results.append(value)
             elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
-                updates.append((self._param(spec.target), stop_gradient(value)))
+                updates.append((self._state.param(spec.target), stop_gradient(value)))
         outputs = {}
         for name, result in zip(
             naming.result_names(program.call_spec.out_spec), results, strict=True
@@ -158,28 +159,6 @@ class _Importer:
         if name not in self.graph.inputs:
             self.graph.input(name, symbols.shape(tensor), as_dtype(tensor.dtype))
         return self.graph.inputs[name]
-
-    def _stored(self, spec: InputSpec, program: ExportedProgram) -> Value:
-        if spec.kind is InputKind.CONSTANT_TENSOR:
-            return self.graph.constant(to_numpy(program.constants[spec.target]))
-        if spec.kind not in (InputKind.PARAMETER, InputKind.BUFFER):
-            raise Error(
-                f"graphc cannot take {spec.target or spec.arg.name!r}, which is not a tensor"
-            )
-        tensor = self._tensor(spec.target)
-        if id(tensor) in self._state_names or spec.target in self._mutated:
-            return self._param(spec.target)
-        return self.graph.constant(to_numpy(tensor))
-
-    def _param(self, target: str) -> Value:
-        """A buffer outside the `state_dict` is a param only if it changes, and is never saved."""
-        if id(tensor := self._tensor(target)) not in self._state_names:
-            self.graph.param(target, to_numpy(tensor), trainable=False, persistent=False)
-            self._state_names[id(tensor)] = target
-        return self.graph.states[self._state_names[id(tensor)]]
-
-    def _tensor(self, target: str) -> torch.Tensor:
-        return functools.reduce(getattr, target.split("."), self._module)
 
 
 def _named_sizes(arguments: Mapping[fx.Node, naming.ForwardArgument]) -> dict[Any, Dim]:

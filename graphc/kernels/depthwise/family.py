@@ -101,8 +101,8 @@ class DepthwiseFamily(Family):
 
     ops, needs_launch = (DepthwiseConvolution,), "one of its kernels needs a launch of its own"
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        return dag[host.leader].op.attributes["gives"] == "output" and guest.is_epilogue_of(host)
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        return dag[group.leader].op.attributes["gives"] == "output" and other.is_epilogue_of(group)
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         op, problem = _problem_of(fusion)

@@ -12,7 +12,8 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index, unflatten
 from graphc.ir.scalar import Given, loads_in
 from graphc.kernels.config import KernelConfig, ceil_div, dividing
-from graphc.kernels.gemm.tiles import GemmProblem, Tile
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import Tile
 
 _Tile = TypeVar("_Tile", bound=Tile)
 VECTOR = 4  # elements that a loader fetches
@@ -95,15 +96,9 @@ class GemmConfig(KernelConfig, Generic[_Tile]):
         return f"GEMM {problem}, by {engine} in tiles of {tile.block_m} x {tile.block_n}"
 
 
-def streamed_by_epilogue(fusion: Fusion) -> list[int]:
-    """List the arrays of which the epilogue loads an element for each of the GEMM's."""
-    whole = {x.source for x in fusion.group.reads if x.is_of_same_element(fusion.dag)}
-    return [node for node in fusion.reads if node in whole]
-
-
 def overlap_of(fusion: Fusion, width: int, most: int) -> int:
     """Return for how many vectors the epilogue can have its loads under way at once."""
-    sizes = (fusion.dag[node].type.dtype.itemsize for node in streamed_by_epilogue(fusion))
+    sizes = (fusion.dag[node].type.dtype.itemsize for node in fusion.read_in_step)
     words = sum(ceil_div(width * size, 4) for size in sizes)
     fitting = (count for count in (8, 4, 2) if 0 < count * words <= _EARLY_WORDS)
     return min(next(fitting, 1), most)

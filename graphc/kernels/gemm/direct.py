@@ -13,7 +13,8 @@ from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.config import THREADS, WARP, dividing
 from graphc.kernels.gemm.config import GemmConfig, Loader, loader_of, overlap_of, sums_name
-from graphc.kernels.gemm.tiles import DirectTile, DirectWgmmaTile, GemmProblem
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import DirectTile, DirectWgmmaTile
 
 _Tile = TypeVar("_Tile", DirectTile, DirectWgmmaTile)
 _MOST_WORDS = 208  # of a thread's registers, for operands and sums

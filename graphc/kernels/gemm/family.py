@@ -16,7 +16,6 @@ from graphc.ir.op import Kind
 from graphc.kernels.config import THREADS, KernelConfig, ceil_div
 from graphc.kernels.family import Family, LoweringOptions, Unit
 from graphc.kernels.gemm import lowering, tiles
-from graphc.kernels.gemm.config import streamed_by_epilogue
 from graphc.kernels.gemm.direct import DirectConfig, DirectWgmmaConfig, is_fixed
 from graphc.kernels.gemm.float16 import split_large_products
 from graphc.kernels.gemm.fma import FmaConfig
@@ -25,6 +24,7 @@ from graphc.kernels.gemm.liveness import live_rows_and_steps
 from graphc.kernels.gemm.merging import merge_products
 from graphc.kernels.gemm.ops import Engine, Gemm, SplitMatMul
 from graphc.kernels.gemm.padding import pad_odd_rows
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.rewrites import absorb_transposes, expand_thin_products
 from graphc.kernels.gemm.skinny.lowering import lower_skinny_products
 from graphc.kernels.gemm.tall import TallConfig
@@ -33,7 +33,6 @@ from graphc.kernels.gemm.tiles import (
     DirectTile,
     DirectWgmmaTile,
     FmaTile,
-    GemmProblem,
     MmaTile,
     TallTile,
     Tile,
@@ -93,10 +92,10 @@ class GemmFamily(Family):
             return lowering.lower_for_stage(operands, precision, card)
         return lowering.lower_for_launch(operands, precision, card, options.is_batch_invariant)
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        if guest.anchor is None:
-            return guest.is_epilogue_of(host)
-        gemms = [x for n in host.members + guest.members if (x := dag[n]).op.kind is Kind.ANCHOR]
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        if other.anchor is None:
+            return other.is_epilogue_of(group)
+        gemms = [x for n in group.members + other.members if (x := dag[n]).op.kind is Kind.ANCHOR]
         return len(gemms) <= _MOST_GEMMS and all(
             isinstance(x.op, Gemm) and x.op.is_staged and x.type == gemms[0].type for x in gemms
         )
@@ -104,7 +103,7 @@ class GemmFamily(Family):
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         problem = GemmProblem.of(fusion)
         if problem.engine is Engine.WGMMA:
-            streamed = sum(fusion.dag[x].type.dtype.itemsize for x in streamed_by_epilogue(fusion))
+            streamed = sum(fusion.dag[x].type.dtype.itemsize for x in fusion.read_in_step)
             problem = replace(problem, straddles=straddling(fusion), streamed=streamed)
         best, _ = tiles.best_tile(problem, card)
         if periods := [x.period for x in fusion.live.get("row", ())]:

@@ -20,7 +20,7 @@ from graphc.kernels.gemm.lowering import cycles_saved_by_3xfp16
 from graphc.kernels.gemm.ops import LOW_SCALE, Engine, Float16Unit, Gemm, SplitMatMul
 from graphc.kernels.gemm.rewrites import is_transposed, transposed
 from graphc.ops import elementwise, reduce
-from graphc.ops.branching import Predicate, branch
+from graphc.ops.branching import LikelyPredicate, branch
 from graphc.ops.collective import materialize
 from graphc.ops.core import Builder, Value
 from graphc.ops.linalg import MatMul
@@ -82,7 +82,7 @@ def _product(a: Value, b: Value) -> Value:
     # The lesser unit comes first, or a finite result could overflow on its way.
     result = scaled * elementwise.minimum(a_unit, b_unit) * elementwise.maximum(a_unit, b_unit)
     again = graph.apply(Gemm("float32", Engine.DIRECT, k), a, b)
-    return branch(graph.apply(Predicate(), reduce.all(is_accurate)), result, again)
+    return branch(graph.apply(LikelyPredicate(), reduce.all(is_accurate)), result, again)
 
 
 def _parts(x: Value, k_axis: int) -> list[Value]:

@@ -11,7 +11,8 @@ from graphc.fusion.fusion import Fusion
 from graphc.ir import dtypes
 from graphc.kernels.config import THREADS, dividing
 from graphc.kernels.gemm.config import VECTOR, GemmConfig, loader_of, operands_of
-from graphc.kernels.gemm.tiles import FmaTile, GemmProblem
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import FmaTile
 from graphc.kernels.layouts import StridedLayout, operand_layout
 
 _LONGEST_RUN = 1024  # of one running float32 sum, whose relative error is then about 6e-7

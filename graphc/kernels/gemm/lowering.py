@@ -16,8 +16,9 @@ from graphc.ir import dtypes
 from graphc.ir.op import Kind
 from graphc.ir.types import TensorType, with_axis
 from graphc.kernels.gemm.ops import Engine, Gemm, HighPart, LowPart
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.rewrites import as_thin_product, cut_at_seams, is_transposed, transposed
-from graphc.kernels.gemm.tiles import GemmProblem, best_tile, candidates
+from graphc.kernels.gemm.tiles import best_tile, candidates
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
     Im2colLayout,

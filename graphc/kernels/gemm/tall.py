@@ -10,7 +10,8 @@ from graphc.codegen.buffers import Buffers
 from graphc.fusion.fusion import Fusion
 from graphc.kernels.config import ceil_div, dividing
 from graphc.kernels.gemm.config import GemmConfig, loader_along, operands_of
-from graphc.kernels.gemm.tiles import GemmProblem, TallTile
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import TallTile
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ from graphc.kernels.gemm.config import (
     matrix_of,
     operands_of,
     overlap_of,
-    streamed_by_epilogue,
 )
 from graphc.kernels.gemm.im2col import TmaWindows, tma_windows
 from graphc.kernels.gemm.ops import Engine
-from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STAGING_BYTES, GemmProblem, MmaTile, WgmmaTile
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import BLOCK_K_BYTES, STAGING_BYTES, MmaTile, WgmmaTile
 from graphc.kernels.layouts import (
     VECTOR_BYTES,
     Im2colLayout,
@@ -102,7 +102,7 @@ class _TensorCoreConfig(GemmConfig[_Tile]):
         pairs = zip(self.operands, operands_of(fusion), strict=True)
         gathers = {x: self._gather(fusion, buffers, x, node) for x, node in pairs if x.is_gathered}
         epilogue = self.epilogue(fusion, buffers, width)
-        expected = [buffers[node] for node in streamed_by_epilogue(fusion)]
+        expected = [buffers[node] for node in fusion.read_in_step]
         return {
             "epilogue": epilogue,
             "overlap": overlap_of(fusion, width, most=4),

@@ -25,8 +25,8 @@ from graphc.kernels.stages import (
 class PointwiseFamily(Family):
     ops = (Op,)
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        return guest.is_epilogue_of(host)
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        return other.is_epilogue_of(group)
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         yield choose_transpose(fusion) or MapConfig.choose(fusion)

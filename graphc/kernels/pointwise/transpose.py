@@ -101,7 +101,9 @@ class StagedTransposeConfig(KernelConfig):
     @staticmethod
     def choose(fusion: Fusion, columns: int, adjacent: int) -> StagedTransposeConfig | None:
         """So many rows are `adjacent` in what is read."""
-        if columns < _LEAST_STAGED_COLUMNS or not staged.may_stage(fusion):
+        # An array that is read in the result's order would then be read across its own.
+        is_mixed = bool(fusion.read_in_step)
+        if is_mixed or columns < _LEAST_STAGED_COLUMNS or not staged.may_stage(fusion):
             return None
         width = widest_vector(fusion)
         tile_rows = adjacent if adjacent <= 8 * width else 8 * width

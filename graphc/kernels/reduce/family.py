@@ -43,12 +43,12 @@ class ReduceFamily(Family):
             return split_in_order(computation)
         return split_long_sums(share_passes(computation, options.card), options.card)
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        if (shape := host.reduce_shape) is None:
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        if (shape := group.reduce_shape) is None:
             return False
-        if guest.is_map:
-            return guest.elements in (shape.elements, shape.count)
-        return guest.reduce_shape == shape
+        if other.is_map:
+            return other.elements in (shape.elements, shape.count)
+        return other.reduce_shape == shape
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         shape = fusion.group.reduce_shape

@@ -23,19 +23,19 @@ class ScatterFamily(Family):
     def rewrite(self, computation: Computation, options: LoweringOptions) -> Computation:
         return lower_scatters(computation, may_chunk=not options.is_batch_invariant)
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        op = dag[host.leader].op
-        return not isinstance(op, ScatterRows | ChunkSum) and guest.is_epilogue_of(host)
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        op = dag[group.leader].op
+        return not isinstance(op, ScatterRows | ChunkSum) and other.is_epilogue_of(group)
 
-    def host_of_write(
+    def owner_of_write(
         self, dag: Dag, write: FusionGroup, producer: FusionGroup, stored: Container[int]
     ) -> FusionGroup | None:
         """The producer may read of the table only those very rows that are written."""
         node, members = write.leader, producer.members
         table, ids, live, _ = dag.operands(node)
-        host = write if producer.is_map else producer
+        owner = write if producer.is_map else producer
         kin = [n for n in members if isinstance(dag[n].op, self.ops)]
-        if host.anchor not in (node, *kin) or producer.elements != write.elements:
+        if owner.anchor not in (node, *kin) or producer.elements != write.elements:
             return None
         if any(rows_of(dag, each) != rows_of(dag, node) for each in kin):
             return None
@@ -48,7 +48,7 @@ class ScatterFamily(Family):
             is_own = isinstance(dag[each].op, GatherRows) and dag.operands(each) == [table, ids]
             if not is_own and state.intersection(dag.operands(each)):
                 return None
-        return host
+        return owner
 
     def can_overwrite(self, dag: Dag, state: int, new: int) -> bool | None:
         return dag[new].op.writes_in_place or None  # lowering leaves only those that are safe

@@ -12,8 +12,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from graphc.artifact import ALL_GATHER, Exchange, Replay, Schedule, Span
+from graphc.artifact import Exchange, Replay, Schedule, Span
 from graphc.errors import Error
+from graphc.routes import ALL_GATHER
 from graphc.runtime.context import Buffer, Context, Event, Launcher, buffer_at
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.context import CudaContext

@@ -17,9 +17,9 @@ from graphc.ir.op import Kind
 from graphc.ir.scalar import Given
 from graphc.kernels.config import THREADS, ceil_div, dividing
 from graphc.kernels.gemm.config import GemmConfig, overlap_of, sums_name
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.skinny.ops import PackedWeights, RowStatistic, SkinnyGemm
 from graphc.kernels.gemm.skinny.tiles import SkinnyTile
-from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.kernels.layouts import VECTOR_BYTES, StridedLayout, operand_layout
 from graphc.kernels.reduce.ordered import RUN, lanes_for
 

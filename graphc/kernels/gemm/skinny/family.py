@@ -14,9 +14,9 @@ from graphc.ir.op import Kind
 from graphc.kernels.config import KernelConfig
 from graphc.kernels.family import Family, Unit
 from graphc.kernels.gemm.liveness import live_rows
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.skinny.config import SkinnyConfig
 from graphc.kernels.gemm.skinny.ops import SkinnyGemm
-from graphc.kernels.gemm.tiles import GemmProblem
 
 
 class SkinnyFamily(Family):
@@ -24,12 +24,12 @@ class SkinnyFamily(Family):
 
     ops = (SkinnyGemm,)
 
-    def admits(self, dag: Dag, host: FusionGroup, guest: FusionGroup) -> bool:
-        if guest.anchor is None:
-            return guest.is_epilogue_of(host)
-        gemms = [x for x in host.members + guest.members if dag[x].op.kind is Kind.ANCHOR]
+    def admits(self, dag: Dag, group: FusionGroup, other: FusionGroup) -> bool:
+        if other.anchor is None:
+            return other.is_epilogue_of(group)
+        gemms = [x for x in group.members + other.members if dag[x].op.kind is Kind.ANCHOR]
         kinds = {(dag[x].op.text, dag[x].type, dag.operands(x)[0]) for x in gemms}
-        op = dag[host.leader].op
+        op = dag[group.leader].op
         return isinstance(op, SkinnyGemm) and len(kinds) == 1 and len(gemms) <= op.tile.products
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:

@@ -15,9 +15,9 @@ from graphc.ir.op import Kind
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.kernels.family import LoweringOptions
 from graphc.kernels.gemm.ops import Engine
+from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.skinny.ops import PackedWeights, RowStatistic, SkinnyGemm
 from graphc.kernels.gemm.skinny.tiles import SkinnyTile, WeightFormat, best_choice
-from graphc.kernels.gemm.tiles import GemmProblem
 from graphc.kernels.layouts import Im2colLayout, StridedLayout, operand_layout
 from graphc.kernels.reduce.ordered import RUN, in_order
 from graphc.ops.collective import materialize

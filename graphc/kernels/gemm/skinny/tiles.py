@@ -13,7 +13,8 @@ from typing import NamedTuple
 from graphc.card import Card
 from graphc.ir import dtypes
 from graphc.kernels.config import ceil_div, power_of_two_above
-from graphc.kernels.gemm.tiles import GemmProblem, Tile
+from graphc.kernels.gemm.problem import GemmProblem
+from graphc.kernels.gemm.tiles import Tile
 
 WARPS = 8
 DEPTH = 32  # of k, which a warp multiplies at a time

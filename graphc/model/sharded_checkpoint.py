@@ -1,4 +1,4 @@
-"""The format of a checkpoint that ranks write in pieces.
+"""The format of a sharded checkpoint.
 
 Its file holds the whole tensors, and a note that lists the split ones and names a folder beside
 it. That has a safetensors file for each rank. Replacing the file replaces the whole set.
@@ -26,15 +26,15 @@ from graphc.ir.sharding import Split
 from graphc.ir.types import TensorType, with_axis
 from graphc.model.tensor_file import CHUNK_BYTES, StoredTensor, TensorFile
 
-FORMAT = "1, in pieces"
-NOTE = "pieces"
+FORMAT = "1, sharded"
+NOTE = "shards"
 _FOLDER = re.compile(r"[^/\0]+\.ranks-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
 class SplitTensor(StoredTensor):
     split: Split
-    piece: Callable[[int], np.ndarray]
+    shard: Callable[[int], np.ndarray]
 
     def part(self, wanted: range) -> np.ndarray:
         """Return a range along the split axis, from just the files that have some of it."""
@@ -43,7 +43,7 @@ class SplitTensor(StoredTensor):
         for rank, own in enumerate(self.split.ranges):
             if common := range(max(own.start, wanted.start), min(own.stop, wanted.stop)):
                 rows = slice(common.start - own.start, common.stop - own.start)
-                parts.append(self.piece(rank)[(*[slice(None)] * axis, rows)])
+                parts.append(self.shard(rank)[(*[slice(None)] * axis, rows)])
         return np.concatenate(parts, axis)
 
 
@@ -57,7 +57,7 @@ def file_of(folder: Path, rank: int) -> Path:
 
 
 def remove_folders(path: Path, kept: Path | None = None) -> None:
-    """Remove the pieces of the checkpoints that `path` has been, or was to become."""
+    """Remove the shards of the checkpoints that `path` has been, or was to become."""
     for found in map(Path, glob.glob(f"{glob.escape(os.path.realpath(path))}.ranks-{'?' * 12}")):
         if _FOLDER.fullmatch(found.name) and found != kept:
             shutil.rmtree(found, ignore_errors=True)
@@ -83,9 +83,9 @@ def tensors_of(
         file = functools.cache(lambda rank: opened(file_of(folder, rank)))
         tensors = {name: _tensor(path, file, name, *x) for name, x in described["tensors"].items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, MemoryError, Error):
-        raise Error(f"{path} is damaged: its list of pieces cannot be read") from None
+        raise Error(f"{path} is damaged: its list of shards cannot be read") from None
     if not folder.is_dir():
-        raise Error(f"{path} is saved in pieces, and needs the folder {folder.name} beside it")
+        raise Error(f"{path} is sharded, and needs the folder {folder.name} beside it")
     return tensors
 
 
@@ -113,10 +113,10 @@ def _tensor(
     def stored(rank: int) -> StoredTensor:
         found = file(rank).tensors.get(name)
         if found is None or (found.shape, found.dtype) != (split.shape_of(shape, rank), dtype):
-            raise Error(f"{path} is damaged: the file of rank {rank} lacks its piece of {name!r}")
+            raise Error(f"{path} is damaged: the file of rank {rank} lacks its shard of {name!r}")
         return found
 
-    def piece(rank: int) -> np.ndarray:
+    def shard(rank: int) -> np.ndarray:
         (own := stored(rank)).read_into((whole := np.empty(own.shape, dtype)).reshape(-1))
         return whole
 
@@ -125,7 +125,7 @@ def _tensor(
         if split.is_contiguous(shape):
             yield from (chunk for rank in ranks for chunk in stored(rank).chunks())
         else:
-            flat = np.concatenate(list(map(piece, ranks)), axis).reshape(-1)
+            flat = np.concatenate(list(map(shard, ranks)), axis).reshape(-1)
             yield from (flat[start : start + step] for start in range(0, flat.size, step))
 
-    return SplitTensor(shape, dtype, chunks, split, piece)
+    return SplitTensor(shape, dtype, chunks, split, shard)
