@@ -9,16 +9,19 @@ HAS_NVCC := $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvc
 NVCC := $(if $(HAS_NVCC)$(HAS_GPU),,$(comma)nvcc)
 CUDA := $(if $(HAS_GPU),.venv/has-cuda)
 
+# A worker to each core leaves none for threads of BLAS, which would only spin.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto
+
 .PHONY: demo test test-full lint snapshots docs references
 
 demo: .venv/has-base $(CUDA)
 	$(BIN)/graphc train examples/mnist.yaml
 
 test: .venv/has-test $(CUDA)
-	$(BIN)/pytest -q -n auto -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-full: .venv/has-test $(CUDA)
-	$(BIN)/pytest -q -n auto $(ONLY)
+	$(PYTEST) $(ONLY)
 
 snapshots: .venv/has-test
 	$(BIN)/pytest -q tests/test_api.py tests/kernels/test_snapshots.py -k as_reviewed --update-snapshots

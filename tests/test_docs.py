@@ -34,6 +34,7 @@ def pages_with_code():
 
 
 @pytest.mark.parametrize("page", list(pages_with_code()))
+@pytest.mark.slow
 def test_the_code_runs(page, tmp_path):
     if any("import torch" in code for code in blocks_of(page, "python")):
         pytest.importorskip("torch")

@@ -67,6 +67,7 @@ def test_deep_belief_net(host, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_own_cell(host):
     output = output_of(EXAMPLES / "own_cell.py")
     assert "persistent loop of 29 steps" in output
@@ -99,6 +100,7 @@ def test_mixture_of_experts(host):
     assert float(imbalance) < 1.5 and float(accuracy) >= 0.9  # 1 is even, and 4 two experts
 
 
+@pytest.mark.slow
 def test_diffusion(host, tmp_path):
     steps = {"any": 1000, "gpu": 3000}[host]
     output_of(EXAMPLES / "diffusion.py", steps, tmp_path / "digits.png")
@@ -112,10 +114,12 @@ def test_diffusion(host, tmp_path):
     assert (nearest == np.arange(10)[:, None]).mean() >= 0.6
 
 
+@pytest.mark.slow
 def test_cartpole(host):
     assert int(output_of(EXAMPLES / "cartpole.py").split()[-1]) >= 200
 
 
+@pytest.mark.slow
 def test_pytorch_model(host):
     pytest.importorskip("torch")
     lines = output_of(EXAMPLES / "pytorch_model.py").splitlines()

@@ -108,6 +108,8 @@ __thread Block* block;
 // Launches take turns, since a process has only one handler for a signal.
 GuardedBuffers guarded;
 const CatchingFaults* catching;
+constexpr int kept_stacks = 1024;  // fresh ones would fault in a page for each thread
+alignas(16) char usual_stacks[kept_stacks * stack_bytes];
 
 void on_fault(int) {
   if (cluster) fail("it read or wrote outside its buffers");
@@ -236,7 +238,9 @@ extern "C" char* guard(char* original, size_t nbytes, int parity) { return guard
 // Returns null, or what went wrong.
 extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, int together,
                               int threads, int shared_bytes, int parity) {
-  const std::unique_ptr<char[]> stacks(new char[together * threads * stack_bytes]);
+  const bool is_large = together * threads > kept_stacks;
+  const std::unique_ptr<char[]> more_stacks(is_large ? new char[together * threads * stack_bytes] : nullptr);
+  char* const stacks = is_large ? more_stacks.get() : usual_stacks;
   const std::vector<unsigned char> fence(fence_bytes, poison);
   Cluster current = {entry, arguments};
   current.blocks.assign(together, {{}, std::vector<Fiber>(threads), std::vector<Warp>(threads / 32),
@@ -247,7 +251,7 @@ extern "C" const char* launch(Entry entry, void* const* arguments, int blocks, i
   cluster = &current, catching = &faults;
   for (int n = 0; n < blocks && !current.failure; n += together) {
     for (int rank = 0; rank < together; ++rank) {
-      reset(current.blocks[rank], stacks.get() + rank * threads * stack_bytes);
+      reset(current.blocks[rank], stacks + rank * threads * stack_bytes);
     }
     const int first = parity ? blocks - together - n : n;
     run_cluster(first, (first / together + parity) % 2);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 namespace emulator {
@@ -19,12 +20,9 @@ class GuardedBuffers {
   char* copy_of(char* original, size_t nbytes, bool is_at_end) {
     const size_t page = sysconf(_SC_PAGESIZE), phase = reinterpret_cast<uintptr_t>(original) % 16;
     const size_t used = (phase + nbytes + 15) / 16 * 16, open = (used + page - 1) / page * page;
-    const size_t guard = std::max(open, size_t(1) << 20);
-    void* const mapping = mmap(nullptr, open + 2 * guard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED) return nullptr;
-    char* const pages = static_cast<char*>(mapping) + guard;
-    if (mprotect(pages, open, PROT_READ | PROT_WRITE)) return munmap(mapping, open + 2 * guard), nullptr;
-    const Copy copy = {original, pages + (is_at_end ? open - used : 0) + phase, pages, nbytes, open, guard, copies_.size()};
+    char* const pages = between_guards(open);
+    if (!pages) return nullptr;
+    const Copy copy = {original, pages + (is_at_end ? open - used : 0) + phase, pages, nbytes, open, copies_.size()};
     copy.for_each_spare([&](char& byte, char poison) { byte = poison; });
     copies_.push_back(copy);
     return static_cast<char*>(memcpy(copy.data, original, nbytes));
@@ -45,15 +43,35 @@ class GuardedBuffers {
       const Copy& copy = copies_.back();
       copy.for_each_spare([&](char& byte, char poison) { is_clean &= byte == poison; });
       if (memcmp(copy.original, copy.data, copy.nbytes)) memcpy(copy.original, copy.data, copy.nbytes);
-      munmap(copy.pages - copy.guard, copy.open + 2 * copy.guard);
+      if (copy.open <= largest_kept && spare_.size() < most_kept) spare_.emplace(copy.open, copy.pages);
+      else unmap(copy.pages, copy.open);
     }
     return is_clean;
   }
 
+  ~GuardedBuffers() {
+    for (const auto& [open, pages] : spare_) unmap(pages, open);
+  }
+
  private:
+  // Mapping pages takes longer than a small kernel, so some are kept for the next launch.
+  static constexpr size_t largest_kept = 256 << 10, most_kept = 64;
+
+  static size_t guard_bytes(size_t open) { return std::max(open, size_t(1) << 20); }
+  static void unmap(char* pages, size_t open) { munmap(pages - guard_bytes(open), open + 2 * guard_bytes(open)); }
+
+  char* between_guards(size_t open) {
+    if (const auto kept = spare_.extract(open)) return kept.mapped();
+    void* const mapping = mmap(nullptr, open + 2 * guard_bytes(open), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return nullptr;
+    char* const pages = static_cast<char*>(mapping) + guard_bytes(open);
+    if (mprotect(pages, open, PROT_READ | PROT_WRITE)) return unmap(pages, open), nullptr;
+    return pages;
+  }
+
   struct Copy {
     char *original, *data, *pages;
-    size_t nbytes, open, guard, number;
+    size_t nbytes, open, number;
 
     // The poison is a NaN in every float type. Neighbours differ in it, or copying one buffer's
     // spare bytes to another's would go unseen.
@@ -66,6 +84,7 @@ class GuardedBuffers {
   };
 
   std::vector<Copy> copies_;
+  std::multimap<size_t, char*> spare_;  // pages, by their size
 };
 
 // While it lives, a segmentation fault calls `handler`, which need not return.

@@ -215,6 +215,7 @@ def test_attention_in_a_scan(device):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(70, 136), (21, 75), (131, 96)])
+@pytest.mark.slow
 def test_dropout_draws_the_mask_of_a_dropout_layer(queries, keys, dtype, cuda_device):
     def written_out(q, k, v, grad):
         p = graphc.exp(nn.log_softmax(q @ k.mT / 4))

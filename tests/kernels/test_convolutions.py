@@ -69,6 +69,7 @@ def check(image, weight, *geometry, dtype, on, tolerance=None, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_every_engine(engine, dtype, case, cuda_device):
     with forcing(engine, k_per_split=128):
         check(*CASES[case], dtype=dtype, on=cuda_device)

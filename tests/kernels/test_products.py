@@ -36,7 +36,7 @@ def every_tile():
             product = tiles.GemmProblem(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
             if kind not in LACKS.get(engine, ()):
                 for number, tile in enumerate(tiles.candidates(product, H100)):
-                    is_slow = number > 0 and kind not in ("bfloat16", "float32")
+                    is_slow = number > 0 and kind != "bfloat16"
                     yield pytest.param(kind, tile, marks=[pytest.mark.slow] * is_slow)
 
 
@@ -160,7 +160,7 @@ def check_accuracy(m, k, n, on):
 
 
 @pytest.mark.parametrize("way", [*WAYS.values(), lambda: forcing(Engine.FMA)], ids=[*WAYS, "fma"])
-@pytest.mark.parametrize("k", [8, 1000, 40_000])
+@pytest.mark.parametrize("k", [8, 1000, pytest.param(40_000, marks=pytest.mark.slow)])
 def test_every_engine_gives_float32_accuracy(k, way, cuda_device):
     with way():
         check_accuracy(16, k, 16, cuda_device)

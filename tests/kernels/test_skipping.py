@@ -52,6 +52,7 @@ BOUNDS, CASES = {"batch": 3, "time": 256}, [(3, 256), (3, 1), (2, 129), (1, 65),
 @pytest.mark.parametrize(
     "engine", [x for x in Engine if x not in (Engine.TALL, Engine.SKINNY)], ids=str
 )
+@pytest.mark.slow
 def test_products_by_every_engine(engine, dtype, k_per_split, cuda_device):
     with forcing(engine, k_per_split=k_per_split):
         axes = against_the_reference(

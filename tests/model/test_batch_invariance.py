@@ -79,6 +79,7 @@ def test_with_a_dynamic_batch(device):
     ("dtype", "bits", "head_dim"),
     [("bfloat16", None, 64), ("float16", 4, 32), ("float32", None, 32), ("float32", 8, 16)],
 )
+@pytest.mark.slow
 def test_logits_in_prefill_in_decoding_and_in_training(dtype, bits, head_dim, device):
     g, time = graphc.Graph(), 140
     model = Llama(104, 128, 192, 1, 4, 2, head_dim, dtype=dtype, lora_rank=0)

@@ -62,6 +62,7 @@ def test_each_sequence_comes_out_as_if_it_were_alone(kind, device):
 @pytest.mark.parametrize(
     "options", [{"bias": False}, {"num_layers": 2, "bidirectional": True}], ids=str
 )
+@pytest.mark.slow
 def test_forward_and_backward_match_pytorch(kind, options, device):
     torch = pytest.importorskip("torch")
     layer = getattr(torch.nn, kind.upper())(7, 8, batch_first=True, **options).double()

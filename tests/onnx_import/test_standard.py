@@ -87,6 +87,7 @@ def sample(cases, per_op):
 
 
 @pytest.mark.parametrize("shard", range(4))
+@pytest.mark.slow
 def test_every_case_passes_on_the_cpu_or_is_refused(cases, shard):
     own = [case for case in cases[shard::4] if not is_exception(case)]
     assert count_passes(own, "CPU") > 0.75 * len(own)

@@ -136,6 +136,7 @@ def test_values_and_gradients(model, looping):
 
 
 @each_model
+@pytest.mark.slow
 def test_second_derivatives(model):
     arrays = arrays_of(model, "float64")
     results = (
@@ -227,6 +228,7 @@ def test_a_carry_can_update_the_param_that_it_starts_from(looping):
 
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("model", [cell, gates_in_reverse, sums, nested], ids=lambda x: x.__name__)
+@pytest.mark.slow
 def test_sharding_changes_nothing(model, count, several):
     def sharded(xs, *others):
         return with_gradients(model, graphc.scan)(graphc.shard(xs, xs.ndim - 2), *others)

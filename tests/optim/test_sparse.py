@@ -214,6 +214,7 @@ def test_a_scatter_whose_old_and_new_values_meet_is_not_in_place(device):
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize(("rule", "lazy"), [("sgd", False), ("adam", False), ("adam", True)])
+@pytest.mark.slow
 def test_replicas_exchange_ids_and_rows(rule, lazy, sharded, several):
     def step(on, rows=ROWS):
         def model(ids):

@@ -63,6 +63,7 @@ def text(rows, seed=0):
     return {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]}
 
 
+@pytest.mark.slow
 def test_a_transformer_that_no_one_context_holds(several, monkeypatch):
     reference = transformer("cpu", width=128, layers=8)
     step = transformer(contexts := several(4), width=128, layers=8)
@@ -125,6 +126,7 @@ def test_exchanges_run_beside_the_products():
         assert hidden[kind, True] > 8 * hidden[kind, False]
 
 
+@pytest.mark.slow
 def test_mixed_precision_gives_the_data_parallel_result(several):
     step, reference = (
         transformer(several(2), parallel, precision="bfloat16")
@@ -160,6 +162,7 @@ def test_many_ranks_agree_on_a_sum():
 
 
 @pytest.mark.parametrize("parallel", ["data", "fully_sharded"])
+@pytest.mark.slow
 def test_planning_takes_no_more_memory_for_many_ranks(parallel):
     peaks = []
     for count in (2, 2, 1024):

@@ -32,6 +32,7 @@ def feeds(rows=23):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.slow
 def test_routed_rows_train_as_on_one_context(optimizer, several, monkeypatch):
     monkeypatch.setattr(lookups, "_LEAST_ROUTED_BYTES", 1)
     step, reference = step_of(several(3), optimizer), step_of("cpu", optimizer)

@@ -153,6 +153,7 @@ def test_misuse_is_named():
 
 @pytest.mark.parametrize("parallel", ["data", "fully_sharded"])
 @pytest.mark.parametrize("source", ["host", "whole", "split"])
+@pytest.mark.slow
 def test_a_loop_has_the_bits_of_its_calls_and_takes_few_launches(source, parallel, several):
     contexts, steps = several(2), [batch(7, seed) for seed in range(41)]
     looped, called = (classifier(contexts, parallel=parallel) for _ in range(2))

@@ -68,6 +68,7 @@ def verdicts(done):
         pytest.param("launch", "os._exit(0)", "rank 1 was killed", marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_ends_is_named(way, mishap, verdict, tmp_path):
     (said,) = verdicts(run_job(way, write_script(tmp_path, SCRIPT), mishap, "cpu"))
     assert re.match(verdict, said)
@@ -83,6 +84,7 @@ def test_a_rank_that_ends_is_named(way, mishap, verdict, tmp_path):
     ],
     ids=["asleep", "frozen", "frozen in a call", "frozen in a call on a GPU"],
 )
+@pytest.mark.slow
 def test_a_rank_that_never_comes_is_named(mishap, on, timeout, verdict, tmp_path):
     done = run_job("launch", write_script(tmp_path, SCRIPT), mishap, on, timeout=timeout)
     (said,) = verdicts(done)

@@ -177,6 +177,7 @@ def rank_that_writes(out):
 
 
 @pytest.mark.parametrize("target", ["launcher", pytest.param("one rank", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_signal_saves_first(target, tmp_path):
     launch, out = [sys.executable, "-m", "graphc", "launch", "-n", "2"], tmp_path / "out"
     command = [*launch, *training_command(out, "--epochs", 10_000)]

@@ -30,6 +30,7 @@ ON_GPU = {"marks": pytest.mark.gpu}
         pytest.param("launch", "cuda:0", **ON_GPU),
     ],
 )
+@pytest.mark.slow
 def test_two_processes_learn_what_one_does(way, on, tmp_path):
     if way == "spawn":
         ranks = graphc.spawn(lambda: words.runs(on), 2)

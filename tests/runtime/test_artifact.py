@@ -19,7 +19,7 @@ from tests.schedule.ways import running_loops
 LAUNCHER = """
     import json, pathlib, pickle, sys
     import numpy as np
-    from graphc.artifact import Artifact
+    from graphc.artifact_json import from_data
     from graphc.runtime.emulator import EmulatorContext
     from graphc.runtime.executor import Executable
 

@@ -29,6 +29,7 @@ def own_alarm():
     signal.signal(signal.SIGALRM, inherited)
 
 
+@pytest.mark.slow
 def test_interrupts_at_random_moments(device):
     assert interrupts_survived("at_random_moments", device, 2000) == 2000
 

@@ -94,6 +94,7 @@ def always_recomputing(monkeypatch):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_values_and_gradients(name, recomputes, device, request):
     function, arrays = CASES[name]
     if recomputes:

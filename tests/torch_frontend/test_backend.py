@@ -170,6 +170,7 @@ def test_graph_breaks():
     assert graphc.torch_report().graphs == 6
 
 
+@pytest.mark.slow
 def test_symbolic_sizes_share_a_plan(device, monkeypatch):
     loads, load = [], Runner._load
     monkeypatch.setattr(Runner, "_load", lambda *args: loads.append(1) or load(*args))

@@ -17,12 +17,14 @@ MODULES = "nn.BatchNorm2d nn.Bilinear nn.CrossEntropyLoss nn.GroupNorm nn.GRUCel
 @pytest.mark.parametrize(
     ("kind", "name"), [*(("ops", x) for x in OPS), *(("modules", x) for x in MODULES)]
 )
+@pytest.mark.slow
 def test_an_entry_matches(kind, name, device):
     assert databases.outcome_of(kind, name, device, samples=2) == (name, databases.MATCHES, "")
 
 
 # PyTorch's own gradient of logcumsumexp is off by 2e-3 on these samples, against float64.
 @pytest.mark.parametrize("name", [name for name in OPS[::3] if name != "logcumsumexp"])
+@pytest.mark.slow
 def test_an_entry_matches_with_our_own_gradients(name):
     assert databases.outcome_of("ops", name, samples=2, exports=True) == (
         name,

@@ -138,6 +138,7 @@ def test_dynamic_shapes_and_data_parallelism(shapes):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.slow
 def test_recurrent_layers_become_scans(kind, device):
     def forward(self, x):
         outputs, last = self.rnn(x)

@@ -141,6 +141,7 @@ def tagger():
     return g
 
 
+@pytest.mark.slow
 def test_training_equals_that_on_rows_padded_by_hand_and_takes_two_plans(device):
     lengths = integers(1, 8, 23)
     rows = [integers(0, 9, n, seed=seed) for seed, n in enumerate(lengths)]
