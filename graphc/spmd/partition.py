@@ -1,8 +1,8 @@
 """Sharding propagation, which turns a computation into that of one rank.
 
 Every value is replicated, split along an axis, or a partial result. Each op says how it can work
-on split operands, and where they lie otherwise a collective is inserted. The decisions rest on
-the whole arrays' sizes, so they are the same on every rank.
+on split operands, and where they are sharded otherwise a collective is inserted. The decisions
+rest on the whole arrays' sizes, so they are the same on every rank.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def shard(
 ) -> Sharded:
     """Return the computation of one of `count` ranks.
 
-    The first outputs lie as `delivered` says, and the others as they come out.
+    The first outputs are sharded as `delivered` says, and the others as they come out.
     """
     scans = ScanShardings()
     while True:
@@ -198,7 +198,8 @@ class _Sharder:
     def _add_scan(self, node: int, op: Scan) -> None:
         operands = self.dag.operands(node)
         types = [self.dag[operand].type for operand in operands]
-        inner = self._scans.of_results(op, types, [self._natural[operand] for operand in operands])
+        shardings = [self._natural[operand] for operand in operands]
+        inner = self._scans.of_results(op, self.dag[node].loops, types, shardings)
         carries, ys = inner[: op.carries], inner[op.carries :]
         self._results[node] = carries + [
             x.along(x.axis + 1) if isinstance(x, Split) else x for x in ys
@@ -206,7 +207,7 @@ class _Sharder:
         self._apply(node, Partition((*carries, *inner), REPLICATED))
 
     def _add_element(self, node: int, number: int) -> None:
-        """A tuple's elements lie as the tuple does, except a scan's, which each lie their way."""
+        """A tuple's elements have its sharding, except a scan's, which each have their own."""
         (results,) = self.dag.operands(node)
         together = self._natural[results]
         own = self._results[results][number] if results in self._results else together

@@ -1,4 +1,4 @@
-"""How scans lie on several ranks.
+"""The sharding of scans.
 
 Each rank runs a loop of its own, so no collective can stand in a body. A loop is split if its
 steps need none, as a recurrent layer is along its batch, and is otherwise repeated whole.
@@ -32,16 +32,23 @@ class ScanShardings:
         return REPLICATED if op.loop in self._whole else self._carries.get(op, REPLICATED)
 
     def repeat_whole(self, loops: frozenset[str]) -> NoReturn:
+        assert not loops <= self._whole, "the next attempt would be the same"
         self._whole |= loops
         raise StartOver
 
     def of_results(
-        self, op: Scan, types: Sequence[TensorType], operands: Sequence[Sharding]
+        self,
+        op: Scan,
+        around: frozenset[str],
+        types: Sequence[TensorType],
+        operands: Sequence[Sharding],
     ) -> list[Sharding]:
         """Return the shardings of the carries and of one step's ys, given the operands'."""
         count, known = op.carries, len(self._carries)
         if op.loop in self._whole:
             return [REPLICATED] * (len(operands) - count)
+        if self.is_whole(around):  # split results would need a collective in the outer body
+            self.repeat_whole(frozenset({op.loop}))
         carries = [Carry(op.loop, n, types[n].shape, types[n].dtype) for n in range(count)]
         for carry, sharding in zip(carries * 2, operands, strict=False):
             if isinstance(sharding, Split):

@@ -95,3 +95,16 @@ def test_a_gather_of_a_gather_with_more_indices_than_rows(device):
 
     arrays = np.ones(2), np.int32([0, 0]), np.int8([0, 1, 1]), np.float64([1, 2, 4])
     assert evaluate(apply, *arrays, on=device) == 7
+
+
+def test_a_scan_of_shards_inside_a_scan_that_cannot_be_split(device):
+    def apply(x):
+        def step(carry, _):
+            inner, _ = graphc.scan(lambda c, _: (c + x, None), carry, length=2)
+            return inner + inner.sum(0), None
+
+        x = graphc.shard(x, 0)
+        return graphc.scan(step, x, length=2)[0]
+
+    result = evaluate(apply, np.float32([1, 2, 3]), on=[device] * 3)
+    np.testing.assert_array_equal(result, [107, 112, 117])
