@@ -22,7 +22,7 @@ from graphc.artifact import (
 )
 from graphc.deploy.initializers import Struct
 from graphc.deploy.regions import STOP_WORD
-from graphc.runtime.cuda.conditional import CONTROL, COPY, control_arguments, copy_arguments
+from graphc.runtime.cuda.conditional import while_calls
 
 _LITERAL, _CONDITION = -1, -2  # in place of a region, as in templates/deploy/tables.h
 _NONE = -1
@@ -97,14 +97,13 @@ class StepTable:
         assert isinstance(step, Replay)
         loop, inner = len(self._nodes), None
         self._nodes.append(Struct("Node", function=_NONE, loop=around))
-        for to, source in step.copies:
-            previous = self._kernel(COPY, copy_arguments(to, source), around, previous)
-        condition, stop = _Placed(_CONDITION, loop), _Placed(STOP_WORD, 0)
-        first, later = (control_arguments(step, condition, x, stop) for x in (True, False))
-        self._connect(self._kernel(CONTROL, first, around, previous), loop)
+        before, last = while_calls(step, _Placed(_CONDITION, loop), _Placed(STOP_WORD, 0))
+        for call in before:
+            previous = self._kernel(*call, around, previous)
+        self._connect(len(self._nodes) - 1, loop)
         for each in step.first_iteration:
             inner = self._add(each, loop, inner)
-        self._kernel(CONTROL, later, loop, inner)
+        self._kernel(*last, loop, inner)
         return loop
 
     def _kernel(

@@ -1,4 +1,4 @@
-"""Where the true elements of a padded axis lie.
+"""The layout of a padded axis's true elements.
 
 An axis that a reshape has merged keeps each part's padding: batch * time is `batch` runs of `time`
 live rows, each followed by dead ones. So merging and splitting such axes moves nothing.

@@ -51,7 +51,7 @@ def save_model(
 ) -> None:
     """Write a graph as a model file that `load` and the command line open, with its weights.
 
-    `outputs` are by default the graph's. Beside `NAME.yaml` lie `NAME.safetensors`, and for any
+    `outputs` are by default the graph's. Beside `NAME.yaml` are `NAME.safetensors`, and for any
     fixed arrays `NAME.constants.safetensors`.
 
     >>> import tempfile

@@ -1,6 +1,6 @@
 """What a model file cannot spell as plain YAML: `{array: NAME}` and `{size: FORMULA}`.
 
-Arrays lie in the file's `constants`. A formula is a number, a name, or [operator, *operands].
+Arrays are in the file's `constants`. A formula is a number, a name, or [operator, *operands].
 """
 
 from __future__ import annotations

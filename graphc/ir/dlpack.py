@@ -63,7 +63,7 @@ def _opened(capsule: Any) -> tuple[_Header, _Versioned | None]:
     if name != b"dltensor_versioned":
         raise BufferError("its DLPack capsule has been consumed already")
     versioned = _Versioned.from_address(address)
-    if (major := versioned.version[0]) != _VERSION[0]:  # the tensor may lie otherwise
+    if (major := versioned.version[0]) != _VERSION[0]:  # the struct's layout may differ
         raise BufferError(f"it speaks DLPack {major}, and graphc speaks DLPack {_VERSION[0]}")
     return versioned.header, versioned
 

@@ -1,4 +1,4 @@
-"""How a value lies on several contexts, and how an op can work on such shards."""
+"""How a value is sharded over contexts, and how an op can work on such shards."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ class Replayed(ReplayStrategy):
 
 
 class LoopMemory:
-    """Where a replayed loop's operands, carries and intermediates lie."""
+    """The buffers of a replayed loop's operands, carries and intermediates."""
 
     def __init__(self, loop: Replayed, fusion: Fusion, spans: Mapping[int, Span]) -> None:
         self._loop, self._workspace = loop, spans[fusion.group.members[0]]

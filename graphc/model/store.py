@@ -32,7 +32,7 @@ _BINDINGS_KEPT = 16
 
 @dataclass(frozen=True, eq=False)
 class StateNeeds:
-    """The state that a plan uses: each name, where it must lie, and whether it is updated."""
+    """The state that a plan uses: each name, its placement, and whether it is updated."""
 
     items: Sequence[tuple[str, Spread, bool]]
 

@@ -1,4 +1,4 @@
-"""Losses and metrics. Classes lie on the last axis."""
+"""Losses and metrics. Classes are on the last axis."""
 
 from __future__ import annotations
 

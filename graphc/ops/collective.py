@@ -27,7 +27,7 @@ _ALIGNMENT = 8  # elements: an all-reduce's chunks start where vector loads can
 
 
 class _Transparent(Copy):
-    """A copy that is there for where it lies, so that no simplification may remove it."""
+    """A copy that is there for its placement, so that no simplification may remove it."""
 
     keeps_bytes = True
 

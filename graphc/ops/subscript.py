@@ -80,7 +80,7 @@ class _Selection:
         return with_axis(self.part.shape, self.axis, *self.indices.shape)
 
     def is_scatter_into(self, x: Value) -> bool:
-        """Whether `put` is one scatter into x as it lies, with no cut or transpose around it."""
+        """Whether `put` is one scatter into x itself, with no cut or transpose around it."""
         is_uncut = self.indices is not None and self.cut_shape == x.shape
         return is_uncut and self.sources == list(self.targets)
 

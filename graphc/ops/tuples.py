@@ -48,7 +48,7 @@ class GetTupleElement(Op):
 
 
 def element(results: Value, number: int) -> Value:
-    """Return one result of a node that has several. It lies on that node's context."""
+    """Return one result of a node that has several. It is on that node's context."""
     with results.graph.pinned(results.site.context):
         return results.graph.apply(GetTupleElement(number), results)
 

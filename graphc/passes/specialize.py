@@ -49,9 +49,9 @@ class Setting:
     is_sharded: bool = False
     splits_batch: bool = False
     fully_sharded: frozenset[str] = frozenset()  # the params that no context holds whole
-    given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that lie so already
+    given: Mapping[str, Sharding] = field(default_factory=dict)  # inputs that come sharded
     axes: Mapping[str, int | None] = field(default_factory=dict)  # asked for, of inputs and params
-    delivered: Sequence[Sharding] | None = None  # how each output must lie, among processes
+    delivered: Sequence[Sharding] | None = None  # each output's sharding, among processes
     rank: int | None = None  # among processes, the one that the plan is for
     runs_once: bool = False  # so that no work is worth keeping for another call
     bounds: Mapping[str, int] = field(default_factory=dict)  # of the sizes that are not in `sizes`

@@ -1,6 +1,6 @@
 """Making two further outputs of what a loop streams: a log of the values, and their count.
 
-The log lies in the host's memory. It starts full of `UNWRITTEN` bytes, so the host can tell which
+The log is in the host's memory. It starts full of `UNWRITTEN` bytes, so the host can tell which
 rows have come, whatever the order in which their elements do.
 """
 

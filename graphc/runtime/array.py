@@ -27,7 +27,7 @@ from graphc.runtime.printing import values_text
 
 
 class Spread(NamedTuple):
-    """Where an array lies: in shards, or whole on each context."""
+    """An array's placement: in shards, or whole on each context."""
 
     contexts: tuple[Context, ...]
     split: Split | None = None
@@ -221,7 +221,7 @@ class Array(NumpyLike, Public):
         # This protocol's consumers hold the array itself, so the loan ends with it.
         if not hasattr(self, "_loan"):
             if foreign.device_of(self.context) == dlpack.HOST or self.spread.split is not None:
-                raise AttributeError(f"{self.label} does not lie whole on a GPU")
+                raise AttributeError(f"{self.label} is not whole on one GPU")
             if self.dtype == dtypes.BFLOAT16:
                 raise AttributeError("the CUDA array interface has no bfloat16: use DLPack")
             tensor = foreign.lend(self.sync().buffer, self.shape, self.dtype)
@@ -362,7 +362,7 @@ def check_shards(shards: Sequence[Array], axis: int | None) -> int | None:
 
 
 def arranged(data: Array | np.ndarray, spread: Spread) -> Array:
-    """Return `data`, lying as `spread` says."""
+    """Return `data`, placed as `spread` says."""
     if isinstance(data, Array) and data.spread == spread:
         return data
     check = data.check if isinstance(data, Array) else None

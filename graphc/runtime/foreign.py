@@ -80,7 +80,7 @@ def copy_from_gpu(data: Any) -> ForeignCopy | None:
 def _by_dlpack(data: Any) -> ForeignCopy | None:
     try:
         kind, ordinal = data.__dlpack_device__()
-    except BufferError:  # it lies on several devices, and may still be read through the host
+    except BufferError:  # it is on several devices, and may still be read through the host
         return None
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         return None

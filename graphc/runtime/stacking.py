@@ -1,4 +1,4 @@
-"""Stacking a loop's results where they lie."""
+"""Stacking a loop's results on their own contexts."""
 
 from __future__ import annotations
 

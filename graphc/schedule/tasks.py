@@ -71,7 +71,7 @@ class ReplayStrategy(ABC):
 
     @abstractmethod
     def unroll(self, fusion: Fusion, spans: Mapping[int, Span], make_step: StepMaker) -> LoopParts:
-        """Return the loop's own fields of a `Replay`, given where its operands and results lie."""
+        """Return the loop's own fields of a `Replay`, given its operands' and results' spans."""
 
 
 def strategy_of(fusion: Fusion) -> Any:

@@ -35,7 +35,7 @@ class Lookups:
         self.disjoint: set[int] = set()  # replicated nodes that are zero in other ranks' rows
 
     def send_home(self, node: int, table: Split, home: Split) -> None:
-        """Make a lookup, which is partial, lie as its ids do."""
+        """Give a lookup, which is partial, the sharding of its ids."""
         (source, ids), shards = self._dag.operands(node), self._shards
         self._tables[node], type_ = table, self._dag[node].type
         if table.axis or home.axis or type_.nbytes < _LEAST_ROUTED_BYTES:
@@ -80,7 +80,7 @@ class Lookups:
         return bool(self.disjoint) and _squared_by(self._dag, node) in self.disjoint
 
     def try_pool(self, node: int) -> bool:
-        """Reduce bags where their rows lie, so that a rank sends one row for each."""
+        """Reduce bags where their rows are stored, so that a rank sends one row for each."""
         dag, rank, shards = self._dag, self._rank, self._shards
         if not (self._tables and isinstance(op := dag[node].op, Reduce)):
             return False

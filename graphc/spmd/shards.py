@@ -1,4 +1,4 @@
-"""How each node of the whole computation lies, and a rank's value of it, lying any other way."""
+"""Each node's sharding, and resharding it to any other."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Shards:
             self.unreduced[node] = None
 
     def is_at_hand(self, node: int, wanted: Sharding) -> bool:
-        """Whether the node can lie so without a collective."""
+        """Whether the node can be resharded so without a collective."""
         if node in self.weights:
             return wanted == self.weights.splits.get(node)
         return any((node, each) in self._values for each in (wanted, REPLICATED))

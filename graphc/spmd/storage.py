@@ -51,7 +51,7 @@ def choose_storage(
     axes |= gathered
 
     def sharding(name: str, type_: TensorType) -> Sharding:
-        if Role.of(name) is Role.OPTIMIZER:  # it lies like its param
+        if Role.of(name) is Role.OPTIMIZER:  # it is sharded like its param
             param = owner_of(name)
             name = param if param in states and states[param].shape == type_.shape else name
         axis = axes.get(name)

@@ -22,14 +22,14 @@ _KEPT_SHARE = 1 / 16  # of the params, which covers a layer that is recomputed
 
 
 class ShardedWeights:
-    """`other` returns a node that is no weight, lying as it is asked to."""
+    """`other` returns a node that is no weight, with the sharding that is asked for."""
 
     def __init__(
         self, dag: Dag, rank: RankBuilder, nbytes: int, other: Callable[[int, Sharding], Value]
     ) -> None:
         self._dag, self._rank, self._other = dag, rank, other
         self.bucket_bytes = min(max(nbytes // _BUCKETS, _BUCKET_BYTES[0]), _BUCKET_BYTES[1])
-        self.splits: dict[int, Split] = {}  # of the weights that the shards give as they lie
+        self.splits: dict[int, Split] = {}  # of the weights that the shards give with no gather
         self._depths: dict[int, int] = {}
         self._shards: dict[int, Value] = {}
         self._recent = OrderedDict[int, Value]()

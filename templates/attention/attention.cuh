@@ -164,7 +164,7 @@ struct AttentionOutput {
     if (time < Seqlen && at < HeadDim) store(memory + work.batch * BatchStride + work.head * HeadStride + time * TimeStride + at, values);
   }
 
-  // For a result with an element for each score. A lane's pairs are stored as they lie.
+  // For a result with an element for each score. A lane's pairs are stored with no shuffle.
   template <typename WorkTile, int Count>
   GC_INLINE void set_scores(const WorkTile& work, int first_row, int step, const Wide<T> (&acc)[Count]) const {
     unrolled<Count / Width>([&](int x) {

@@ -7,7 +7,7 @@
 namespace gc {
 
 // BlockMN x BlockK elements of an operand, on their way through registers to shared memory, which is
-// double-buffered. There they lie MN-major, whatever the operand's `Order`.
+// double-buffered. There they are MN-major, whatever the operand's `Order`.
 template <typename T, int BlockMN, int BlockK, int Width, Major Order>
 class FmaOperandTile {
   static constexpr int pitch = BlockMN + 4;  // spreads a transposing store over the banks

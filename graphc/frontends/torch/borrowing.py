@@ -57,7 +57,7 @@ class Lender(CallMemory, ABC):
         return self.lend(Buffer(context, 0, nbytes, memory), memory)
 
     def tensors(self, results: Sequence[Array], wanted: Sequence[Allocation]) -> list[torch.Tensor]:
-        """Return a call's results as the tensors whose memory they lie in."""
+        """Return a call's results as the tensors that own their memory."""
         made = self._tensors
         return [made[n] if n in made else self._other(x, wanted[n]) for n, x in enumerate(results)]
 

@@ -1,4 +1,4 @@
-"""How a segment's inputs and results lie in memory.
+"""The memory layouts of a segment's inputs and results.
 
 Results have PyTorch's strides, except for images that only our backward graph reads. Convolutions
 compute with the channels last, so those are saved that way.
@@ -23,7 +23,7 @@ _SHAPES_KEPT = 1 << 12
 
 
 class InputLayout(NamedTuple):
-    """How a tensor that is not contiguous lies: densely in some `order`, or else at `strides`."""
+    """A layout that is not contiguous: dense in some `order`, or else with `strides`."""
 
     order: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()

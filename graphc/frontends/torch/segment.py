@@ -177,7 +177,7 @@ class Segment:
 
 
 def _input(interpreter: Interpreter, node: fx.Node, layout: InputLayout | None) -> Value:
-    """Declare a tensor as it lies in memory, and return it with its own axes."""
+    """Declare a tensor in its memory order, and return it with its own axes."""
     shape: Any = interpreter.symbols.shape(traced(node))
     dtype = as_dtype(traced(node).dtype)
     stored = interpreter.graph.input(node.name, stored_shape(shape, layout), dtype)

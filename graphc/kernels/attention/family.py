@@ -42,7 +42,7 @@ class AttentionFamily(Family):
     def lower(
         self, op: FlashAttention, operands: Sequence[Value], options: LoweringOptions
     ) -> Value | None:
-        """Store the operands that TMA could not load where they lie."""
+        """Store the operands that TMA could not load in place."""
         if op.tile.engine is not Engine.WGMMA:
             return None
         graph = operands[0].graph

@@ -58,7 +58,7 @@ def tile_attention(computation: Computation, options: LoweringOptions) -> Comput
         if q.type.extents[2] < _FEWEST_QUERIES and not is_invariant:
             return op.expanded(*operands)
         operands = [*map(_in_order_of_source, operands[:3]), *operands[3:]]
-        # A result lies like its operand, which is how the layers around it will want it.
+        # A result has its operand's layout, which the layers around it will want.
         turned = tuple(x in _LIKE and _is_time_major(operands[_LIKE[x]]) for x in op.results)
         operands, is_causal = masks.simplified(operands)
         keep = operands[KEEP]
@@ -93,7 +93,7 @@ def _is_time_major(x: Value) -> bool:
 
 
 def _in_order_of_source(x: Value) -> Value:
-    """Store a map of a projection's heads, such as a rotary embedding, as the projection lies."""
+    """Store a map of a projection's heads, such as a rotary embedding, in that one's layout."""
     source = x
     for _ in range(_DEEPEST):
         if not source.op.is_elementwise:

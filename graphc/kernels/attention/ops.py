@@ -67,7 +67,7 @@ class SplitAttention(Op):
     masked_rows: str
     tile: AttentionTile
     split_keys: int
-    copies_async: bool  # the keys and the values, which then lie at aligned strides
+    copies_async: bool  # the keys and the values, which then have aligned strides
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *_: TensorType) -> TensorType:
         splits = ceil_div(k.extents[2], self.split_keys)

@@ -31,7 +31,7 @@ def sink_transposes(computation: Computation) -> Computation:
 class _Sinker:
     def __init__(self) -> None:
         self._images: set[Value] = set()  # whose order in memory is the one to keep
-        self._settled: set[Value] = set()  # state and maps of it, which are updated where they lie
+        self._settled: set[Value] = set()  # state and maps of it, which are updated in place
 
     def __call__(self, graph: Builder, op: Op, operands: Sequence[Value]) -> Value:
         turned = (
@@ -103,5 +103,5 @@ def _reshaped(
                 return None
             merged.append(pending.pop(0))
         places.append(merged[0] if merged else -1)
-    lying = sorted(range(len(shape)), key=places.__getitem__)
-    return reshape(stored, [shape[n] for n in lying]), list(map(lying.index, range(len(shape))))
+    axes = sorted(range(len(shape)), key=places.__getitem__)
+    return reshape(stored, [shape[n] for n in axes]), list(map(axes.index, range(len(shape))))

@@ -108,7 +108,7 @@ def _multiplied(operands: Sequence[Value], precision: str, problem: GemmProblem)
 
 
 def launch_cycles(a: TensorType, b: TensorType, precision: str, card: Card) -> float:
-    """Predict the cycles of a product and its launch, if its operands lie as they should."""
+    """Predict the cycles of a product and its launch, if its operands need no copy."""
     engines = _engines(GemmProblem.plain(a, b), precision, card, card.has_wgmma)
     return _LAUNCH_CYCLES + min(_cycles(x, 0, card) for each in engines for x in _splits(each))
 

@@ -1,6 +1,6 @@
 """Compiling kernels with PyCUDA: those that the cache lacks, as a few modules in parallel.
 
-The cache has an entry for each module's cubin, and one for each kernel that says where it lies.
+The cache has an entry for each module's cubin, and one for each kernel that names its module.
 """
 
 from __future__ import annotations

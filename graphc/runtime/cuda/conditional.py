@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from graphc.runtime.stopping import POLLED_EVERY
 CONTROL, COPY = "control_loop", "copy_bytes"
 FIRST_RELEASE = machine.Release(12, 4)
 _T = TypeVar("_T")
+Call = tuple[str, Sequence[Span | int | _T]]  # a kernel's name, and its arguments
 
 
 def check_driver() -> None:
@@ -39,8 +40,18 @@ def copy_arguments(
     return [to, source, source.nbytes, rows, row_bytes]
 
 
-def control_arguments(loop: Replay, handle: _T, is_first: bool, stop: _T) -> list[Span | int | _T]:
-    """Return the arguments of templates/loops/control.cu. `stop` is the stop word's address."""
+def while_calls(loop: Replay, handle: _T, stop: _T) -> tuple[list[Call[_T]], Call[_T]]:
+    """Return the kernels before a loop's conditional node, and the one that ends its body.
+
+    `handle` is the node's condition, and `stop` is the stop word's address.
+    """
+    copies: list[Call[_T]] = [(COPY, copy_arguments(to, source)) for to, source in loop.copies]
+    first, later = ((CONTROL, _control_arguments(loop, handle, x, stop)) for x in (True, False))
+    return [*copies, first], later
+
+
+def _control_arguments(loop: Replay, handle: _T, is_first: bool, stop: _T) -> list[Span | int | _T]:
+    """Return the arguments of templates/loops/control.cu."""
     assert loop.control is not None
     goes_on, is_reverse, is_endless = loop.control
     counting = loop.window, loop.parts[0].times, -1 if is_reverse else 1, int(is_first)

@@ -24,12 +24,11 @@ from graphc.artifact import (
 from graphc.runtime.context import Buffer, Submission
 from graphc.runtime.cuda import driver
 from graphc.runtime.cuda.conditional import (
-    CONTROL,
     COPY,
     capturing_while,
-    control_arguments,
     copy_arguments,
     new_handle,
+    while_calls,
 )
 from graphc.runtime.cuda.driver import checked
 from graphc.runtime.cuda.functions import LoadedFunction, TensorMapArgument
@@ -220,19 +219,15 @@ class CudaGraph:
             return [self._kernel(step, COPY, arguments, stream)]
         if not isinstance(step, Replay):
             return []
-        kernels = [
-            self._kernel(step, COPY, copy_arguments(to, source), stream)
-            for to, source in step.copies
-        ]
         handle, previous = new_handle(stream), None
-        first, later = (control_arguments(step, int(handle), x, self._stop) for x in (True, False))
-        kernels.append(self._kernel(step, CONTROL, first, stream))
+        before, last = while_calls(step, int(handle), self._stop)
+        kernels = [self._kernel(step, *call, stream) for call in before]
         with capturing_while(stream, handle) as body:
             for inner in step.first_iteration:
                 self._overlap(previous, inner, body)
                 kernels += self._captured(inner, body)
                 previous = kernels[-1].handle if self._starts_early(inner) else None
-            return [*kernels, self._kernel(step, CONTROL, later, body)]
+            return [*kernels, self._kernel(step, *last, body)]
 
     def _kernel(
         self, step: Step, name: str, arguments: Sequence[Span | int], stream: Any

@@ -80,7 +80,7 @@ def lower_skinny_products(computation: Computation, options: LoweringOptions) ->
 
 
 def _weights_of(dag: Dag, node: int, options: LoweringOptions) -> WeightFormat | None:
-    """Return how the node's b lies, if it is a product that this engine should take."""
+    """Return the layout of the node's b, if it is a product that this engine should take."""
     op, type_, card = dag[node].op, dag[node].type, options.card
     if not isinstance(op, MatMul) or len(type_.shape) != 2 or type_.dtype not in _TYPES:
         return None

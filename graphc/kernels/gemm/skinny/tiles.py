@@ -34,7 +34,7 @@ _SPLIT_CYCLES = 4000  # of the launch that adds the splits. With many rows, a no
 
 
 class WeightFormat(NamedTuple):
-    """How b lies in memory: plain, or quantized in groups along k."""
+    """The layout of b: plain, or quantized in groups along k."""
 
     is_k_major: bool = True
     bits: int = 0
