@@ -46,19 +46,21 @@ def _nll_loss_backward(
     grad: Any, log_p: Any, target: Any, weight: Any, reduction: int, ignored: int, total: Any
 ) -> Any:
     """A select that takes only its shape from `log_p`, which therefore need not be saved."""
-    if log_p.ndim != 2:
-        return NotImplemented
+    axis = min(1, log_p.ndim - 1)
+    target = (target if axis else target.reshape(())).long()
     is_kept = target != ignored
     slope = -(grad / total if reduction == MEAN else grad)
-    slope = slope if weight is None else slope * weight[torch.where(is_kept, target, 0).long()]
-    is_class = torch.arange(log_p.shape[1], device=target.device) == target[:, None]
-    return torch.where(is_class & is_kept[:, None], slope[..., None], 0)
+    slope = slope if weight is None else slope * weight.take(torch.where(is_kept, target, 0))
+    is_class = torch.arange(log_p.shape[axis], device=target.device) == target[..., None]
+    selected = torch.where(is_class & is_kept[..., None], slope[..., None], 0)
+    return selected.movedim(-1, axis).contiguous()
 
 
 @functools.cache
 def for_backend() -> Decompositions:
     in_pieces = get_decompositions([getattr(_aten, name) for name in _RECOMPUTED])
-    in_pieces[_aten.nll_loss_backward.default] = _nll_loss_backward
+    for op in (_aten.nll_loss_backward, _aten.nll_loss2d_backward):
+        in_pieces[op.default] = _nll_loss_backward
     return _lacking(dict(core_aten_decompositions())) | _further() | in_pieces
 
 

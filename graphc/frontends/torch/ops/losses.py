@@ -17,44 +17,20 @@ from graphc.ops.reduce import wide_float
 NONE, MEAN = 0, 1  # of the reductions
 
 
-def _classes(
-    log_p: Value, target: Value, weight: Value | None, ignored: int
-) -> tuple[Value, Value]:
-    """Return a mask of each target's class, on a new last axis, and how much the target counts."""
-    is_kept = target.astype(dtypes.INT64) != ignored
-    own = where(is_kept, target, 0)
-    classes: Any = log_p.shape[min(1, log_p.ndim - 1)]
-    counts = is_kept.astype(dtypes.widened(log_p.dtype))
-    counts = counts if weight is None else counts * take(stop_gradient(weight), own)
-    return one_hot(own, classes, bool) & is_kept[..., None], counts
-
-
 @translates("nll_loss_forward nll_loss2d_forward")
 def nll_loss(
     log_p: Value, target: Value, weight: Value | None, reduction: int, ignored: int
 ) -> list[Value | None]:
     target = target if log_p.ndim > 1 else target.reshape(())
-    is_class, counts = _classes(log_p, target, weight, ignored)
+    is_kept = target.astype(dtypes.INT64) != ignored
+    own, counts = where(is_kept, target, 0), is_kept.astype(dtypes.widened(log_p.dtype))
+    counts = counts if weight is None else counts * take(stop_gradient(weight), own)
     terms = moveaxis(wide_float(log_p), min(1, log_p.ndim - 1), -1)
+    classes: Any = terms.shape[-1]
+    is_class = one_hot(own, classes, bool) & is_kept[..., None]
     losses, total = -reduce.sum(where(is_class, terms, 0), -1) * counts, reduce.sum(counts)
     if reduction == NONE:
         return [losses, None if target.ndim else total]
     mean = reduce.sum(losses) / total
     mean.graph.divisors[mean] = total
     return [mean if reduction == MEAN else reduce.sum(losses), total]
-
-
-@translates("nll_loss_backward nll_loss2d_backward")
-def nll_loss_backward(
-    grad: Value,
-    log_p: Value,
-    target: Value,
-    weight: Any,
-    reduction: int,
-    ignored: int,
-    total: Value,
-) -> Value:
-    target = target if log_p.ndim > 1 else target.reshape(())
-    is_class, counts = _classes(log_p, target, weight, ignored)
-    slope = -counts * (wide_float(grad) / total if reduction == MEAN else grad)
-    return moveaxis(where(is_class, slope[..., None], 0), -1, min(1, log_p.ndim - 1))
