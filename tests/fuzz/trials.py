@@ -9,6 +9,7 @@ from unittest import mock
 
 from graphc.card import Card
 from graphc.kernels.gemm import lowering as engines
+from graphc.kernels.gemm import tiles
 from graphc.kernels.gemm.ops import Engine
 from graphc.loops import watchdog
 from graphc.model import plan_cache
@@ -41,7 +42,10 @@ _LOWERED = {
         "kernels.attention.lowering._LONG_CACHE": 1,
     },
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
-    "direct wgmma": {"kernels.gemm.tiles._BOX_CYCLES": -1e4},
+    "direct wgmma": {
+        "kernels.gemm.tiles.DirectWgmmaTile.mainloop_cycles": lambda *_: 1,
+        "kernels.gemm.tiles.DirectWgmmaTile.own_cycles": lambda *_: 1,
+    },
     "3xFP16": {"kernels.gemm.float16._LEAST_SIZE": 2, "kernels.gemm.float16._LAUNCH_CYCLES": -1e9},
     "staged stores": {
         "kernels.staged_stores.LEAST_ELEMENTS": 1,
@@ -133,6 +137,9 @@ class Trial:
     @contextmanager
     def in_force(self):
         with ExitStack() as stack:
+            for cached in (tiles.best_tile, tiles.best_padded_tile):  # from the patched model
+                cached.cache_clear()
+                stack.callback(cached.cache_clear)
             for name in self.lowered:
                 for constant, value in _LOWERED[name].items():
                     stack.enter_context(mock.patch(f"graphc.{constant}", value))
