@@ -73,9 +73,12 @@ class _Batcher:
             return _mapped(op.expanded, operands)
         if isinstance(op, CustomGradient):
             op = BatchedGradient(op.definition, op.attributes.get("depth", 0) + 1)
-        if (stacked := op.batch(self._count)) is None:
-            raise Error("vmap has no batching rule for this op")
-        return graph.apply(stacked, *(x.stacked() for x in operands))
+        if (stacked := op.batch(self._count)) is not None:
+            return graph.apply(stacked, *(x.stacked() for x in operands))
+        try:
+            return _mapped(op.expanded, operands)
+        except NotImplementedError:
+            raise Error("vmap has no batching rule for this op") from None
 
     def _scan(self, old: ScanParts) -> list[Value]:
         """Batch the carries that vary in any step, and the ys that do."""

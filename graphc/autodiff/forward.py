@@ -129,10 +129,19 @@ class _Linearization:
         grad, stops = out.graph.apply(RematBarrier(), out), {out, *out.operands, tangent}
         if (pulled := out.op.vjp(slot, grad, out, *out.operands)) is None:
             return None
+        if pulled is NotImplemented:
+            return self._term_of_expansion(out, slot, tangent)
         term = transposed(self._known, pulled, grad, tangent, {x.node for x in (grad, *stops)})
         if term is not None and _reads(term, grad, stops):
             raise Error(f"{out.op.name} has no JVP, since its gradient is not linear in `grad`")
         return term
+
+    def _term_of_expansion(self, out: Value, slot: int, tangent: Value) -> Value | None:
+        operands = out.operands
+        own = out.graph.apply(RematBarrier(), operands[slot])  # one value may fill several slots
+        expanded = out.op.expanded(*operands[:slot], own, *operands[slot + 1 :])
+        inner = _Linearization(self._known, [expanded], {own: tangent}, {own, *operands})
+        return inner.tangents.get(expanded)
 
     def _through_expansion(self, results: Value) -> dict[int, Value]:
         operands = results.operands

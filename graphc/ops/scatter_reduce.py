@@ -12,6 +12,7 @@ from graphc.ir import dtypes
 from graphc.ir.types import as_axis
 from graphc.ops import elementwise
 from graphc.ops.core import Value
+from graphc.ops.creation import ones_like, zeros_like
 from graphc.ops.indexing import (
     Scatter,
     as_checked_index,
@@ -59,7 +60,10 @@ class ScatterReduce(Scatter):
         if self.function != "multiply":
             is_extreme = x == out, updates == take_checked(out, indices, self.axis)
             share = grad / elementwise.maximum(taken(total(*is_extreme)), 1)
-            return where(is_extreme[bool(slot)], share, 0).astype(own.dtype)
+            if slot:
+                return where(is_extreme[1], share, 0).astype(own.dtype)
+            is_untouched = total(zeros_like(x), ones_like(updates)) == 0  # a NaN equals nothing
+            return where(is_extreme[0] | is_untouched, share, 0).astype(own.dtype)
         # The product of the others, as for `prod`: a lone other zero stays a factor.
         factors = x.astype(updates.dtype), updates
         nonzero = [where(each == 0, 1, each) for each in factors]

@@ -5,6 +5,7 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.ops.quantization import dequantize
 from tests.fuzz.checking import assert_agrees
 from tests.fuzz.trials import Trial
 from tests.helpers import assert_close, evaluate
@@ -108,3 +109,35 @@ def test_a_scan_of_shards_inside_a_scan_that_cannot_be_split(device):
 
     result = evaluate(apply, np.float32([1, 2, 3]), on=[device] * 3)
     np.testing.assert_array_equal(result, [107, 112, 117])
+
+
+def test_the_jvp_of_a_quantized_matrix_by_its_scales(device):
+    def apply(codes, scales):
+        scales = scales.astype("bfloat16")
+        matrix = dequantize(codes, scales, (2, 1), 8, 32, "float32")
+        return graphc.jvp([matrix], [scales], [np.full((1, 8), 5)])[0]
+
+    codes, scales = np.full((2, 8, 4), 0x03030303, "int32"), np.ones((1, 8), "float32")
+    np.testing.assert_array_equal(evaluate(apply, codes, scales, on=device), [[15], [15]])
+
+
+def test_a_nan_that_a_scattered_maximum_does_not_touch_keeps_its_gradient(device):
+    def apply(x, ids, weights):
+        result = x.at[ids].max(x[1:2] + 1)
+        return graphc.grad((result * weights).sum(), [x])[0]
+
+    arrays = np.float32([np.nan, 1, 0]), np.int32([2]), np.float32([2, 3, 4])
+    np.testing.assert_array_equal(evaluate(apply, *arrays, on=device), [2, 7, 0])
+
+
+def test_vmap_over_the_scales_of_a_quantized_matrix(device):
+    def apply(codes, scales):
+        def matrix(own):
+            return dequantize(codes, own.astype("bfloat16"), (2, 1), 8, 32, "float32")
+
+        return graphc.vmap(matrix)(scales)
+
+    codes, scales = np.full((2, 8, 4), 0x03030303, "int32"), np.ones((2, 1, 8), "float32")
+    scales[1] = 2
+    result = evaluate(apply, codes, scales, on=device)
+    np.testing.assert_array_equal(result, [[[3], [3]], [[6], [6]]])

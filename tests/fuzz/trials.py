@@ -23,7 +23,7 @@ _LOWERED = {
     "splits": {
         "kernels.reduce.split._BLOCK_LIMIT": 32,
         "kernels.reduce.split._LEAST_SPLIT": 8,
-        "kernels.reduce.split._SERIAL_STEPS": 1,
+        "kernels.reduce.split._SERIAL_STEPS": 2,
     },
     "merges": {
         "kernels.sort.merge._SORTED_BY_A_BLOCK": 8,

@@ -15,6 +15,7 @@ _SIZES = (2, 3, 4, 5, 8, 1, 2, 3, 4, 6, 7, 8, 12, 16, 17, 24, 32, 33, 64, 100, 1
 _LONG_SIZES = (128, 256, 300, 1024, 1030, 2048, 4100, 20_000)
 _ROOM = 1200  # elements of a leaf. Other values may have ten times as many.
 _FLOATS = ("float32",) * 6 + ("float16", "bfloat16", "float64")
+_LARGEST_LEAF = 1 << 24  # elements. A square matrix for a long vector would fill the memory
 _FILLINGS = ("halves",) * 5 + ("normal", "normal", "positive", "special")
 
 
@@ -105,6 +106,8 @@ class Writer:
     def leaf(self, shape=None, dtype=None, filling=None, kind=None):
         shape = self.shape() if shape is None else tuple(shape)
         dtype, filling = dtype or self.any_type(), filling or self.rng.choice(_FILLINGS)
+        if self.count(shape) > _LARGEST_LEAF:
+            raise Misfit
         simple = tuple(1 if isinstance(x, Dim) and not x.is_name else x for x in shape)
         if simple != shape:
             return self.let(f"graphc.broadcast_to({self.leaf(simple, dtype, filling)}, {shape})")
