@@ -16,6 +16,8 @@ from tests.fuzz.balls import Ball
 from tests.fuzz.scripts import extents
 from tests.fuzz.walking import Walk
 
+_GELU_ERROR = 2e-7  # of |x|, as docs/numerics.md promises
+
 
 class Oracle:
     """Stands in for the program that computes `outputs` and makes `updates`."""
@@ -99,6 +101,9 @@ class _Evaluation(Walk):
         if op.name == "multiply" and self._follows(node, ["erf", "tanh"], 2):
             # It may end a written-out GELU, which ours replaces, and rounds otherwise.
             result = balls.perhaps_rounded(result, type_.dtype)
+            if type_.dtype == dtypes.FLOAT32 and (x := self._gelu_input(node)) is not None:
+                radius = result.radius + _GELU_ERROR * self._known[x].bound.value
+                result = Ball(result.value, radius, result.is_signed)
         if op.attributes.get("gives") == "input" and max(op.strides, default=1) > 1:
             # The reference multiplies the zeros between strides too. No kernel does.
             result = result.unknown_where(
@@ -117,10 +122,24 @@ class _Evaluation(Walk):
         return self._follows(self._dag.operands(matmul)[0], ["exp"], 6)
 
     def _follows(self, node, names, depth):
+        return any(self._dag[x].op.name in names for x in self._behind(node, depth))
+
+    def _gelu_input(self, product):
+        """The value that is both a factor of the product and the argument of its erf or tanh."""
+        dag, names = self._dag, ["erf", "tanh"]
+        factors = self._behind(product, 2, stops=names)
+        functions = {x for x in factors if dag[x].op.name in names}
+        arguments = set().union(*(self._behind(x, 5) for x in functions)) - functions
+        return max(
+            (x for x in factors & arguments if dag[x].type == dag[product].type), default=None
+        )
+
+    def _behind(self, node, depth, stops=()):
         nodes = {node}
         for _ in range(depth):
-            nodes |= {x for node in nodes for x in self._dag.operands(node)}
-        return any(self._dag[node].op.name in names for node in nodes)
+            passed = (x for x in nodes if self._dag[x].op.name not in stops)
+            nodes |= {y for x in passed for y in self._dag.operands(x)}
+        return nodes
 
     def _computed(self, op, operands):
         if op.name in ("matmul", "convolution"):
