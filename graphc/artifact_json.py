@@ -35,13 +35,14 @@ from graphc.artifact import (
 from graphc.errors import Error
 from graphc.routes import Route
 
-FORMAT = 7  # raise it with any change to the artifact's classes, or to what they mean
+FORMAT = 8  # raise it with any change to the artifact's classes, or to what they mean
 
 _MEMORY = Region, Span, Binding, OutputType, SizeTable
 _LOOPS = Unrolled, StepCount, LoopControl
 _RECORDS = *_MEMORY, *_LOOPS, ContextSpec, Im2colBox, TensorMap, GlobalFunction, Queue, Route
 _STEPS = Boundary, Transfer, Exchange, Launch, Replay
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Use, *_RECORDS, *_STEPS)}
+_CLASSES: dict[str, Any] = {each.__name__: each for each in (Use, *_RECORDS, *_STEPS)}
+_TAG = "class"  # which no field can be named
 
 
 def to_data(artifact: Artifact) -> tuple[dict[str, Any], bytes]:
@@ -83,14 +84,14 @@ def _unpacked(body: Any, constants: np.ndarray) -> Artifact:
 
 
 def _encoded(value: Any) -> Any:
-    """Return `value` in JSON's types. A record becomes an object that names its `kind`."""
+    """Return `value` in JSON's types. A record becomes an object that names its class."""
     if isinstance(value, Use):
-        return {"kind": "Use", "value": value.value}
+        return {_TAG: "Use", "value": value.value}
     if isinstance(value, Mapping):
-        return {"kind": "Mapping", "items": _encoded(tuple(value.items()))}
+        return {_TAG: "Mapping", "items": _encoded(tuple(value.items()))}
     if isinstance(value, _RECORDS + _STEPS):
         named = vars(value) if isinstance(value, Step) else value._asdict()
-        return {"kind": type(value).__name__} | {key: _encoded(x) for key, x in named.items()}
+        return {_TAG: type(value).__name__} | {key: _encoded(x) for key, x in named.items()}
     if isinstance(value, tuple):
         return list(map(_encoded, value))
     return value.item() if isinstance(value, np.generic) else value
@@ -98,8 +99,8 @@ def _encoded(value: Any) -> Any:
 
 def _decoded(data: Any) -> Any:
     if isinstance(data, dict):
-        named = {key: _decoded(value) for key, value in data.items() if key != "kind"}
-        return dict(named["items"]) if data["kind"] == "Mapping" else _KINDS[data["kind"]](**named)
+        named = {key: _decoded(value) for key, value in data.items() if key != _TAG}
+        return dict(named["items"]) if data[_TAG] == "Mapping" else _CLASSES[data[_TAG]](**named)
     return tuple(map(_decoded, data)) if isinstance(data, list) else data
 
 

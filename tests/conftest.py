@@ -1,10 +1,13 @@
 import gc
+import json
 import os
 from unittest import mock
 
 import pytest
 
 import graphc
+from graphc.artifact_json import from_data, to_data
+from graphc.model.plan_cache import StoredPlan
 from graphc.runtime.cuda import compiler
 from tests.schedule.ways import BY_ROWS, WAYS, running_loops
 
@@ -27,6 +30,19 @@ def private_cache(tmp_path_factory):
     shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
     os.environ.setdefault("GRAPHC_CACHE_DIR", str(shared / "kernels"))
     os.environ["GRAPHC_CACHE_PLANS"] = "0"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stored_artifacts():
+    """Every artifact is read back from JSON, as it is when a user's plan cache has it."""
+    original = StoredPlan.artifact
+
+    def read_back(plan):
+        data, constants = to_data(original(plan))
+        return from_data(json.loads(json.dumps(data)), constants)
+
+    with mock.patch.object(StoredPlan, "artifact", read_back):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

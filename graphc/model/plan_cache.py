@@ -56,11 +56,8 @@ class StoredPlan:
             return artifact
         header, _, constants = entry.partition(b"\n")
         data, places = json.loads(header)
-        artifact, moves = (
-            from_data(data, constants),
-            zip(places, self._places, strict=True),
-        )
-        return dataclasses.replace(artifact, faults=_relocated(artifact.faults, dict(moves)))
+        artifact, moves = from_data(data, constants), dict(zip(places, self._places, strict=True))
+        return dataclasses.replace(artifact, faults=_relocated(artifact.faults, moves))
 
     def predicted_seconds(self) -> float:
         """Return the time that the cost model predicts for a call. This renders no CUDA."""

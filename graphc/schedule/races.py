@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from graphc.artifact import Schedule, Step
+from graphc.artifact import Exchange, Schedule, Step
 from graphc.schedule.streams import VectorClocks
+
+# Messages are matched by their order, so each exchange counts as a write to this region.
+_LINK = -1
 
 
 class _ByteRun(NamedTuple):
@@ -77,3 +80,5 @@ def with_waits(steps: Iterable[Step]) -> Iterator[Step]:
 def _accesses_of(step: Step) -> Iterator[tuple[int, int, int, bool]]:
     for spans, is_write in ((step.reads, False), (step.writes, True)):
         yield from ((span.region, span.offset, span.end, is_write) for span in spans)
+    if isinstance(step, Exchange):
+        yield _LINK, 0, 1, True

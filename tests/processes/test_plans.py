@@ -1,5 +1,6 @@
 """The ranks' plans fit together, though each is made alone."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -7,9 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graphc.artifact import Exchange
+from graphc.artifact_json import from_data, to_data
 from graphc.pipeline import make_plan
 from graphc.routes import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
+from graphc.schedule.races import find_race
+from graphc.schedule.streams import VectorClocks
+from graphc.schedule.unrolling import unrolled
 from tests.passes.test_shard import classifier
+from tests.processes.test_programs import regression
 
 
 @given(
@@ -42,6 +49,31 @@ def test_ranks_with_any_rows_have_the_same_collectives(is_hybrid, parallel):
     ]
     assert len({len(plan.launches) for plan in plans}) > 1
     assert len({tuple(step.routes for step in plan.exchanges) for plan in plans}) == 1
+
+
+@pytest.fixture(scope="module")
+def own_plan():
+    return regression("emulator/3", "fully_sharded")[1].plan(batch=7).of_rank(1)
+
+
+def test_the_plan_cache_can_hold_a_ranks_plan(own_plan):
+    data, constants = to_data(own_plan.to_artifact())
+    found = from_data(json.loads(json.dumps(data)), constants)
+    assert [x.routes for x in found.exchanges] == [x.routes for x in own_plan.exchanges] != []
+
+
+def test_a_loop_keeps_the_order_of_exchanges_on_different_streams(own_plan):
+    loop, clocks = unrolled(own_plan, 3, own_plan.inputs), VectorClocks()
+    for step in loop.steps:
+        clocks.add(step.queue, step.waits)
+    numbers = [n for n, step in enumerate(loop.steps) if isinstance(step, Exchange)]
+    assert len({step.queue for step in loop.exchanges}) > 1
+    assert all(map(clocks.precedes, numbers, numbers[1:]))
+
+
+def test_unordered_exchanges_are_a_race_though_they_share_no_memory(own_plan):
+    pair = {x.queue: replace(x, waits=(), reads=(), writes=()) for x in own_plan.exchanges}
+    assert find_race(replace(own_plan, steps=tuple(pair.values()))) == "steps #0 and #1 race"
 
 
 def test_ranks_with_equal_shards_share_one_plan():

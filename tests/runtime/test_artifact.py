@@ -184,7 +184,7 @@ def test_damage_is_refused(damage, message):
 @pytest.mark.parametrize("kind", ["Error", "eval", "Launch"])
 def test_data_that_matches_its_checksum_builds_only_the_artifacts_own_records(kind):
     data, constants = stored(*training_step("cpu"))
-    data = edited(data, '"kind": "Span"', f'"kind": "{kind}"')
+    data = edited(data, '"class": "Span"', f'"class": "{kind}"')
     data["checksum"] = _checksum(data["body"], constants)
     with pytest.raises(graphc.Error, match=r"damaged: (Key|Type)Error"):
         from_data(data, constants)
