@@ -35,10 +35,15 @@ class RoundToType(Map):
         return Call(at.type.dtype, "cast", (at.read(0, at.position),), takes_type=True)
 
 
+def is_arithmetic(op: Op) -> bool:
+    """Whether it is a map that computes new numbers, and so rounds them only if they are stored."""
+    is_map = op.is_elementwise and op.kind is Kind.MAP and not op.is_stored
+    return is_map and not (op.keeps_bytes or isinstance(op, Cast | Where))
+
+
 def round_intermediates(computation: Computation) -> Computation:
     def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        is_map = op.is_elementwise and op.kind is Kind.MAP and not op.is_stored
-        if not is_map or op.keeps_bytes or isinstance(op, Cast | Where):
+        if not is_arithmetic(op):
             return None
         value = graph.apply(op, *operands)
         return graph.apply(RoundToType(), value) if value.dtype in dtypes.HALVES else value

@@ -24,6 +24,7 @@ from graphc.ops.scan import Carry, Scan
 from graphc.ops.tuples import GetTupleElement
 from graphc.passes.rewrite import Draft
 from graphc.spmd.collectives import RankBuilder
+from graphc.spmd.divergence import divergent_cut, with_exchanges
 from graphc.spmd.lookups import Lookups
 from graphc.spmd.order import sequenced
 from graphc.spmd.scans import ScanShardings, StartOver
@@ -68,9 +69,11 @@ def shard(
     scans = ScanShardings()
     while True:
         with suppress(StartOver):
-            return _Sharder(computation, RankBuilder(count, rank), storage, scans).run(
-                delivered or ()
-            )
+            sharder = _Sharder(computation, RankBuilder(count, rank), storage, scans)
+            sharded = sharder.run(delivered or ())
+            if not (cut := sharder.divergent_cut()):
+                return sharded
+            computation = with_exchanges(computation, cut)
 
 
 class _Sharder:
@@ -108,6 +111,14 @@ class _Sharder:
             draft, rank.requests, self._times, self._stand_ins, self._weights.bucket_bytes
         )
         return Sharded(own, storage, shardings, tuple(updates), frozenset(rank.splits))
+
+    def divergent_cut(self) -> set[int]:
+        """After `run`, return the nodes to exchange so that replicas stay bit-identical."""
+        natural = self._natural
+        if not any(isinstance(x, Split) and len(set(x.sizes)) > 1 for x in natural.values()):
+            return set()
+        whole = {node for node, sharding in natural.items() if sharding is REPLICATED}
+        return divergent_cut(self._computation, (whole - set(self._owners)) | self._shards.redone)
 
     def _can_wait(self, node: int) -> bool:
         """Whether it is a map of a partial value. Until it is needed, that can join a bucket."""

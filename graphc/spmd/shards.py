@@ -31,6 +31,7 @@ class Shards:
         self.natural: dict[int, Sharding] = {}  # how each node comes out
         self.combine: dict[int, str] = {}  # of the partial nodes
         self.unreduced: dict[int, None] = {}
+        self.redone: set[int] = set()  # split nodes that every rank also computes whole
         self._values: dict[tuple[int, Sharding], Value] = {}
         self._times: dict[int, int] = {}
 
@@ -90,6 +91,7 @@ class Shards:
         assert isinstance(split, Split)
         if 2 * self.gathered_bytes(node) <= type_.nbytes and type_.nbytes:
             operands = [self.of(x, REPLICATED) for x in self._dag.operands(node)]
+            self.redone.add(node)
             with rank.graph.building(site):
                 return rank.graph.apply(op, *operands)
         own = self._values[node, split]

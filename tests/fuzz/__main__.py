@@ -17,6 +17,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first batch; the rest count on")
     parser.add_argument("--on", default="emulator", help="cpu, emulator, or a GPU such as cuda:0")
     parser.add_argument("--workers", type=int, default=1, help="processes")
+    parser.add_argument("--ranks", type=int, default=1, help="processes that share each program")
     parser.add_argument("--batch", type=int, default=BATCH, help="graphs to a seed")
     parser.add_argument("--shrink", type=int, default=40, help="attempts for each failure")
     parser.add_argument("--seconds", type=float, help="after which no further batch starts")
@@ -31,7 +32,7 @@ def main():
         for seed, done in enumerate(range(0, options.count, options.batch), options.seed):
             count = min(options.batch, options.count - done)
             arguments = options.on, seed, count, options.shrink, options.dynamic
-            seeds[pool.submit(run_before, deadline, *arguments)] = seed
+            seeds[pool.submit(run_before, deadline, options.ranks, *arguments)] = seed
         for batch in as_completed(seeds):
             total += (findings := batch.result())
             for failure in findings.failures:

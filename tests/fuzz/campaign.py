@@ -7,10 +7,12 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
+import graphc
 from graphc.runtime import emulator
 from graphc.runtime.cuda import compiler
 from tests.fuzz.checking import Findings, check
 from tests.fuzz.graphs import draw_scripts
+from tests.fuzz.ranks import among
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trials import Trial
 
@@ -21,6 +23,8 @@ _FEWEST_FOR_NVCC = 7  # graphs to a program
 def run_batch(device, seed, count=BATCH, attempts=40, is_dynamic=False):
     """Its failures are shrunk, with at most so many attempts for each."""
     trial = Trial.drawn(rng := random.Random(seed), is_dynamic)
+    if graphc.world_size() > 1:
+        trial = trial.among_ranks(graphc.world_size(), rng)
     texts = [(f"g{n}", text) for n, text in enumerate(draw_scripts(trial, seed, count))]
     # Some things happen only in a small program: one gather anywhere guards every update, and
     # a loop of many parts is never one kernel.
@@ -49,5 +53,5 @@ def start_worker():
     gc.set_threshold(200_000)  # planning makes many small objects, and few cycles
 
 
-def run_before(deadline, *arguments):
-    return run_batch(*arguments) if time.time() < deadline else Findings()
+def run_before(deadline, ranks, *arguments):
+    return among(ranks, lambda: run_batch(*arguments)) if time.time() < deadline else Findings()

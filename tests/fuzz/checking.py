@@ -8,11 +8,10 @@ import numpy as np
 
 import graphc
 from graphc.ops.core import Builder
-from tests.fuzz import duals
+from tests.fuzz import duals, ranks
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.scripts import SIZE_NAMES, Script
 from tests.fuzz.trials import Trial
-from tests.helpers import to_numpy
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Findings:
 
 def assert_agrees(device, trial, **texts):
     """What a failure prints is a call of this, so that it can be pasted into a test."""
-    findings = check(device, trial, texts)
+    findings = ranks.among(len(trial.rows) or 1, lambda: check(device, trial, texts))
     assert not findings.failures, findings.failures[0].details
     assert findings.counts["elements"] > findings.counts["open"], "nothing was compared"
 
@@ -77,8 +76,9 @@ def _run(device, trial, texts):
         scripts = {tag: Script(graph, f"{tag}_").run(text) for tag, text in texts.items()}
         # An input for every size, and something that has the batch, whatever the scripts use.
         sized = [graph.input(name, (name,)) for name in SIZE_NAMES]
+        values = [x for script in scripts.values() for x in script.outputs] + sized
         program = graphc.compile(
-            [x for script in scripts.values() for x in script.outputs] + sized,
+            values,
             updates={old: new for x in scripts.values() for old, new in x.updates.items()},
             on=on,
             parallel=trial.parallel,
@@ -88,8 +88,13 @@ def _run(device, trial, texts):
             batch_invariant=trial.batch_invariant,
         )
         feeds = [_feed(scripts.values(), trial.sizes, call) for call in range(trial.calls)]
-        outputs = iter(_stacked_outputs(program, feeds, trial.loops))
-        state = {name: graph.store.read(name).numpy() for name in graph.states}
+        if trial.rows:
+            feeds = [ranks.own_rows(feed, graph, trial) for feed in feeds]
+        stacks = _stacked_outputs(program, feeds, trial.loops)
+        outputs = iter(ranks.gathered(stacks, values, trial) if trial.rows else stacks)
+        state = {name: _whole(graph.store.read(name)) for name in graph.states}
+        if trial.rows:
+            ranks.assert_alike(state.values())
     return {
         tag: (
             [next(outputs) for _ in script.outputs],
@@ -107,9 +112,15 @@ def _feed(scripts, sizes, call):
 def _stacked_outputs(program, feeds, loops):
     if loops:
         stacks = {name: np.stack([feed[name] for feed in feeds]) for name in feeds[0]}
-        return to_numpy(program.loop(stacks))
-    calls = to_numpy([program(feed) for feed in feeds])
-    return list(map(np.stack, zip(*calls, strict=True)))
+        return list(map(_whole, program.loop(stacks)))
+    calls = [program(feed) for feed in feeds]
+    return [np.stack(list(map(_whole, each))) for each in zip(*calls, strict=True)]
+
+
+def _whole(array):
+    if array.spread.split is None:
+        assert len({x.numpy().tobytes() for x in array.shards}) == 1, "the replicas differ"
+    return array.numpy()
 
 
 def _compare(trial, tag, text, outputs, state):

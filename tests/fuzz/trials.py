@@ -80,6 +80,7 @@ class Trial:
     dynamic: dict[str, int | None] | None = None  # the bounds of the sizes that are
     batch_invariant: bool = False
     fully_sharded: bool = False  # if the layout is "data"
+    rows: tuple[int, ...] = ()  # of the batch, for each rank, if the contexts are processes
 
     @property
     def parallel(self):
@@ -118,10 +119,16 @@ class Trial:
         bounds = {x: None if n is None else max(sizes[x] + n, 1) for x, n in margins.items()}
         return replace(self, dynamic=bounds)
 
+    def among_ranks(self, count, rng):
+        """The rows fall to the ranks at random, so some have none."""
+        owners = [rng.randrange(count) for _ in range(self.sizes["batch"])]
+        rows = tuple(map(owners.count, range(count)))
+        return replace(self, layout="data", contexts=1, rows=rows, fully_sharded=rng.random() < 0.5)
+
     def simpler(self):
         """Trials that differ from this one by having one thing less."""
         changes = [
-            {"layout": None, "contexts": 1},
+            {"layout": None, "contexts": 1, "rows": ()},
             {"precision": None},
             {"loops": False},
             {"way": None},

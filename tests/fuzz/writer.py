@@ -16,6 +16,7 @@ _LONG_SIZES = (128, 256, 300, 1024, 1030, 2048, 4100, 20_000)
 _ROOM = 1200  # elements of a leaf. Other values may have ten times as many.
 _FLOATS = ("float32",) * 6 + ("float16", "bfloat16", "float64")
 _LARGEST_LEAF = 1 << 24  # elements. A square matrix for a long vector would fill the memory
+_BATCH = Dim.named("batch")
 _FILLINGS = ("halves",) * 5 + ("normal", "normal", "positive", "special")
 
 
@@ -109,6 +110,10 @@ class Writer:
         if self.count(shape) > _LARGEST_LEAF:
             raise Misfit
         simple = tuple(1 if isinstance(x, Dim) and not x.is_name else x for x in shape)
+        if self.trial.rows:  # ranks can pass an input only if one axis has their rows
+            simple = tuple(
+                1 if x == _BATCH and x in simple[:n] else x for n, x in enumerate(simple)
+            )
         if simple != shape:
             return self.let(f"graphc.broadcast_to({self.leaf(simple, dtype, filling)}, {shape})")
         if kind is None and not isinstance(filling, range) and self.chance(4):
