@@ -123,7 +123,8 @@ class Trial:
         """The rows fall to the ranks at random, so some have none."""
         owners = [rng.randrange(count) for _ in range(self.sizes["batch"])]
         rows = tuple(map(owners.count, range(count)))
-        return replace(self, layout="data", contexts=1, rows=rows, fully_sharded=rng.random() < 0.5)
+        fully_sharded = rng.random() < 0.5
+        return replace(self, layout="data", contexts=count, rows=rows, fully_sharded=fully_sharded)
 
     def simpler(self):
         """Trials that differ from this one by having one thing less."""
