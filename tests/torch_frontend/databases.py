@@ -181,6 +181,8 @@ def verdict_of(name, case, on, exports=False):
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE)
     except AssertionError as error:
+        if "cuda" in on and matches_on_the_cpu(actual, case):
+            return MATCHES, ""
         if name in _UNDEFINED or is_random(case):
             assert types_of(actual) == types_of(expected)
             return BY_CONTRACT, "undefined" if name in _UNDEFINED else "other random numbers"
@@ -192,6 +194,18 @@ def verdict_of(name, case, on, exports=False):
             return NOT_CAPTURED, "PyTorch traces other shapes than it computes"
         return WRONG, " ".join(str(error).split())[:300] + f" {[x.shape for x in case.tensors]}"
     return MATCHES, ""
+
+
+def matches_on_the_cpu(actual, case):
+    """PyTorch's own devices can differ by more than the tolerance, as for logcumsumexp."""
+    tensors = [x.detach().cpu().requires_grad_(x.requires_grad) for x in case.tensors]
+    try:
+        expected = evaluated(case.function, case._replace(tensors=tensors))
+        options = {"equal_nan": True, "check_device": False}
+        torch.testing.assert_close(actual, expected, **options, **TOLERANCE)
+    except (AssertionError, RuntimeError):  # a module's params are still on the GPU
+        return False
+    return True
 
 
 def traced_alone(case):

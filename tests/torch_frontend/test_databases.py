@@ -11,7 +11,8 @@ OPS = """addmm argsort as_strided cdist cummax div.trunc_rounding erfinv gather 
     nn.functional.conv_transpose2d nn.functional.embedding_bag nn.functional.max_pool2d
     nn.functional.nll_loss nn.functional.pad.reflect scatter_reduce.mean searchsorted unfold
     var_mean""".split()
-MODULES = "nn.BatchNorm2d nn.Bilinear nn.CrossEntropyLoss nn.GroupNorm nn.GRUCell".split()
+MODULES = """nn.BatchNorm2d nn.Bilinear nn.CrossEntropyLoss nn.GroupNorm nn.GRUCell nn.LSTMCell
+    nn.RMSNorm""".split()
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,8 @@ MODULES = "nn.BatchNorm2d nn.Bilinear nn.CrossEntropyLoss nn.GroupNorm nn.GRUCel
 )
 @pytest.mark.slow
 def test_an_entry_matches(kind, name, device):
-    assert databases.outcome_of(kind, name, device, samples=2) == (name, databases.MATCHES, "")
+    outcome = databases.outcome_of(kind, name, device, samples=2)
+    assert outcome.verdict == databases.MATCHES, outcome.detail
 
 
 # PyTorch's own gradient of logcumsumexp is off by 2e-3 on these samples, against float64.

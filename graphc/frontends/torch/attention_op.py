@@ -5,10 +5,7 @@ The backward op must draw the forward op's dropout mask again, so both take its 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphc.frontends.torch.tensors import DTYPES
 
-_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key, float p, bool is_causal, float? scale"
 )
@@ -67,7 +64,7 @@ torch.library.register_fake("graphc::attention_backward", _backward_types)
 torch.library.register_autograd("graphc::attention", _backward, setup_context=_save)
 
 
-def _traced(
+def traced_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -78,6 +75,7 @@ def _traced(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Take the place of `scaled_dot_product_attention`."""
     arguments = q, k, v, attn_mask
     is_plain = all(x.ndim == 4 and not x.is_nested and x.numel() for x in (q, k, v))
     is_plain = is_plain and q.dtype in DTYPES and q.device.type != "meta"
@@ -85,18 +83,7 @@ def _traced(
     if not (is_plain and (enable_gqa or q.shape[1] == k.shape[1])):
         with sdpa_kernel(SDPBackend.MATH):
             options = {"scale": scale, "enable_gqa": enable_gqa}
-            return _ATTENTION._op_dk(_COMPOSITE, *arguments, dropout_p, is_causal, **options)
+            return ATTENTION._op_dk(COMPOSITE, *arguments, dropout_p, is_causal, **options)
     key = torch.randint(1 << 32, (2,), device=q.device) if dropout_p else None
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
     return torch.ops.graphc.attention(*arguments, key, dropout_p, is_causal, scale)[0]
-
-
-@contextmanager
-def tracing_our_attention() -> Iterator[None]:
-    """Replace attention below autocast and above autograd, in PyTorch's Python dispatcher."""
-    try:
-        with mock.patch.dict(_ATTENTION.py_kernels, {_COMPOSITE: _traced}):
-            _ATTENTION._dispatch_cache.clear()
-            yield
-    finally:
-        _ATTENTION._dispatch_cache.clear()

@@ -17,7 +17,6 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from graphc.errors import Error, unknown
 from graphc.frontends.torch import decompositions
-from graphc.frontends.torch.attention_op import tracing_our_attention
 from graphc.frontends.torch.layouts import save_channels_last
 from graphc.frontends.torch.report import REPORT, Refusal, listing
 from graphc.frontends.torch.segment import Options
@@ -50,7 +49,7 @@ def backend(
     # So that nvcc has the backward graph's kernels while it compiles the forward's.
     is_cuda = any(getattr(x, "is_cuda", False) for x in example_inputs) or checked.on != "cpu"
     backward_early = aot_config.patch(force_non_lazy_backward_lowering=is_cuda)
-    with tracing_our_attention(), decompositions.without_onednn(), backward_early:
+    with decompositions.with_our_composites(), decompositions.without_onednn(), backward_early:
         return trace(module, example_inputs)
 
 

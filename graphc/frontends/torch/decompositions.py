@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from graphc.frontends.torch import ops  # noqa: F401 (which fills the table)
+from graphc.frontends.torch.attention_op import ATTENTION, COMPOSITE, traced_attention
+from graphc.frontends.torch.composites import COMPOSITES
 from graphc.frontends.torch.ops.losses import MEAN
 from graphc.frontends.torch.table import translation_of
 
@@ -66,7 +69,18 @@ def for_backend() -> Decompositions:
 
 @functools.cache
 def for_export() -> Decompositions:
-    return _lacking(torch.export.default_decompositions().materialize()) | _further()
+    return _lacking(torch.export.default_decompositions().materialize()) | _further() | COMPOSITES
+
+
+@contextmanager
+def with_our_composites() -> Iterator[None]:
+    """Replace some ops below autocast and above autograd, in PyTorch's Python dispatcher."""
+    with ExitStack() as stack:
+        for op, function in {ATTENTION: traced_attention, **COMPOSITES}.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {COMPOSITE: function}))
+            op._dispatch_cache.clear()
+        yield
 
 
 def without_onednn() -> AbstractContextManager[Any]:
