@@ -1,5 +1,5 @@
 // The weights of a skinny GEMM, plain or quantized. Each kind can `copy` a tile of BlockN x BlockK to
-// shared memory, and give a warp its `fragments` from there. `K` is any number that divides the end of each split.
+// shared memory, and give a warp its `fragments` from there. Unless BlockK divides `K`, a step may pass the end of k.
 #pragma once
 
 #include "ampere.cuh"

@@ -67,6 +67,14 @@ def test_a_pipeline_that_wraps_around_and_split_k(holds_a, cuda_device):
     assert "split-K 3" in text
 
 
+@pytest.mark.parametrize(("m", "bits"), [(2, None), (64, None), (2, 8), (20, 4)])
+def test_a_last_split_that_is_shorter_by_whole_steps(m, bits, cuda_device):
+    x = normal(m, 2560, dtype="float16")
+    with skinny(32, k_per_split=2048):
+        text = run(lambda x: times_weights(x, 64), x, cuda_device, bits)
+    assert "split-K 2" in text
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("bits", "group_size"), [(8, 128), (4, 32), (4, 64)])
 @pytest.mark.parametrize(("m", "block_n"), [(1, 16), (3, 128), (150, 64)])

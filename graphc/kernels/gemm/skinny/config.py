@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -62,8 +61,8 @@ class SkinnyConfig(GemmConfig[SkinnyTile]):
 
     @property
     def k_unit(self) -> int:
-        """The greatest number that divides the length of every split."""
-        return math.gcd(self.problem.k, self.problem.k_per_split)
+        """The length of every split, or 1 if the last is shorter. All take as many steps."""
+        return 1 if self.problem.k % self.problem.k_per_split else self.problem.k_per_split
 
     @property
     def prefetches(self) -> bool:
