@@ -1,14 +1,13 @@
 import gc
-import json
 import os
 from unittest import mock
 
 import pytest
 
 import graphc
-from graphc.artifact_json import from_data, to_data
 from graphc.model.plan_cache import StoredPlan
 from graphc.runtime.cuda import compiler
+from tests.helpers import through_json
 from tests.schedule.ways import BY_ROWS, WAYS, running_loops
 
 _EFFORT_A_MODULE = 300_000
@@ -36,12 +35,7 @@ def private_cache(tmp_path_factory):
 def stored_artifacts():
     """Every artifact is read back from JSON, as it is when a user's plan cache has it."""
     original = StoredPlan.artifact
-
-    def read_back(plan):
-        data, constants = to_data(original(plan))
-        return from_data(json.loads(json.dumps(data)), constants)
-
-    with mock.patch.object(StoredPlan, "artifact", read_back):
+    with mock.patch.object(StoredPlan, "artifact", lambda plan: through_json(original(plan))):
         yield
 
 

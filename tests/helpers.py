@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import graphc
+from graphc.artifact_json import from_data, to_data
 from graphc.ir import dtypes
 from graphc.model.runner import Runner
 
@@ -107,3 +109,8 @@ def row_writes_of(plan):
     fusions = (body.fusion for kernel in plan.kernels for body in kernel.bodies)
     counts = (sum(x.dag[node].op.writes_in_place for node in x.anchors) for x in fusions)
     return list(filter(None, counts))
+
+
+def through_json(artifact):
+    data, constants = to_data(artifact)
+    return from_data(json.loads(json.dumps(data)), constants)

@@ -1,8 +1,8 @@
 """Keeping replicas bit-identical when the ranks' shards differ in size.
 
-Such ranks have different plans, so work that all of them repeat may be tiled or fused otherwise
-on each, and round otherwise. Between that work and any replicated result, each rank contributes
-a slice of the value to an all-gather. The values for this are a minimum cut, by their bytes.
+Such ranks have different plans, so replicated work may be tiled or fused differently on each, and
+round differently. Every path from that work to a replicated result must pass a value that is split
+and then all-gathered. Those values are chosen as a minimum cut, by their bytes.
 """
 
 from __future__ import annotations
@@ -43,12 +43,14 @@ def divergent_cut(computation: Computation, repeated: set[int]) -> set[int]:
         if not (is_source or sources) or isinstance(own.op, Like):
             continue
         divergent.add(node)
-        flow.add_edges_from((x, (node, 0)) for x in [_SOURCE] * is_source)
+        if is_source:
+            flow.add_edge(_SOURCE, (node, 0))
         flow.add_edges_from(((x, 1), (node, 0)) for x in sources)
         can_travel = not (own.loops or isinstance(own.type, TupleType))
         cost = {"capacity": own.type.nbytes + _LATENCY_BYTES} if can_travel else {}
         flow.add_edge((node, 0), (node, 1), **cost)
-        flow.add_edges_from(((node, 1), x) for x in [_SINK] * (node in results))
+        if node in results:
+            flow.add_edge((node, 1), _SINK)
     if _SINK not in flow:
         return set()
     _, (before, after) = nx.minimum_cut(flow, _SOURCE, _SINK)

@@ -1,6 +1,5 @@
 """Work on params alone is done once, and again when they change by any route."""
 
-import json
 from unittest import mock
 
 import numpy as np
@@ -9,9 +8,9 @@ import pytest
 import graphc
 from graphc import nn, optim
 from graphc.artifact import Use
-from graphc.artifact_json import from_data, to_data
+from graphc.artifact_json import to_data
 from graphc.model.transformed import TransformedParams
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, through_json
 
 X = normal(6, 8)
 
@@ -116,9 +115,8 @@ def test_the_artifact_holds_the_transform_and_its_constants():
         .plan(batch=6)
         .to_artifact()
     )
-    data, constants = to_data(artifact)
-    again = from_data(json.loads(json.dumps(data)), constants)
-    assert to_data(again) == (data, constants)
+    again = through_json(artifact)
+    assert to_data(again) == to_data(artifact)
     assert again.transform.nbytes(use=Use.CONSTANTS) > 0
 
 

@@ -1,6 +1,5 @@
 """The ranks' plans fit together, though each is made alone."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 
@@ -9,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphc.artifact import Exchange
-from graphc.artifact_json import from_data, to_data
 from graphc.pipeline import make_plan
 from graphc.routes import ALL_GATHER, ALL_TO_ALL, RESPLIT, Route
 from graphc.schedule.races import find_race
 from graphc.schedule.streams import VectorClocks
 from graphc.schedule.unrolling import unrolled
+from tests.helpers import through_json
 from tests.passes.test_shard import classifier
 from tests.processes.test_programs import regression
 
@@ -57,8 +56,7 @@ def own_plan():
 
 
 def test_the_plan_cache_can_hold_a_ranks_plan(own_plan):
-    data, constants = to_data(own_plan.to_artifact())
-    found = from_data(json.loads(json.dumps(data)), constants)
+    found = through_json(own_plan.to_artifact())
     assert [x.routes for x in found.exchanges] == [x.routes for x in own_plan.exchanges] != []
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from graphc.frontends.torch.tensors import DTYPES
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key, float p, bool is_causal, float? scale"
 )
@@ -83,7 +83,7 @@ def traced_attention(
     if not (is_plain and (enable_gqa or q.shape[1] == k.shape[1])):
         with sdpa_kernel(SDPBackend.MATH):
             options = {"scale": scale, "enable_gqa": enable_gqa}
-            return ATTENTION._op_dk(COMPOSITE, *arguments, dropout_p, is_causal, **options)
+            return ATTENTION._op_dk(COMPOSITE_KEY, *arguments, dropout_p, is_causal, **options)
     key = torch.randint(1 << 32, (2,), device=q.device) if dropout_p else None
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
     return torch.ops.graphc.attention(*arguments, key, dropout_p, is_causal, scale)[0]

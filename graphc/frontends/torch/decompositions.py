@@ -12,7 +12,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from graphc.frontends.torch import ops  # noqa: F401 (which fills the table)
-from graphc.frontends.torch.attention_op import ATTENTION, COMPOSITE, traced_attention
+from graphc.frontends.torch.attention_op import ATTENTION, COMPOSITE_KEY, traced_attention
 from graphc.frontends.torch.composites import COMPOSITES
 from graphc.frontends.torch.ops.losses import MEAN
 from graphc.frontends.torch.table import translation_of
@@ -78,7 +78,7 @@ def with_our_composites() -> Iterator[None]:
     with ExitStack() as stack:
         for op, function in {ATTENTION: traced_attention, **COMPOSITES}.items():
             stack.callback(op._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(op.py_kernels, {COMPOSITE: function}))
+            stack.enter_context(mock.patch.dict(op.py_kernels, {COMPOSITE_KEY: function}))
             op._dispatch_cache.clear()
         yield
 
