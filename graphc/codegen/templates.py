@@ -61,6 +61,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,  # folding constants takes longer than it ever saves
     )
     environment.filters["kind"] = lambda statement: type(statement).__name__
     environment.filters["register_type"] = spelling.register_type

@@ -89,7 +89,7 @@ def _sort(op: Sort, graph: Builder, keys: Padded) -> Padded:
     """Give dead keys the greatest numbers, which must be distinct too."""
     axis, layout = keys.value.ndim - 1, prefix(size_of(keys.layouts[-1]))
     dead = _LAST_KEY - graph.arange(keys.value.shape[axis])
-    ordered = graph.apply(op, _with_dead(keys, dead, axis))
+    ordered = graph.apply(replace(op, shift=None), _with_dead(keys, dead, axis))
     return Padded(fitted(ordered, axis, extent_of(layout)), (*keys.layouts[:-1], layout))
 
 

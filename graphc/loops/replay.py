@@ -53,7 +53,7 @@ class Replayed(ReplayStrategy):
     def of(cls, body: LoopBody, fused: FusedGraph, target: Target) -> Self:
         fused = skip_branches(fused, is_one_launch)
         placement = Placement(dict.fromkeys(fused.fusions, 0), dict.fromkeys(body.carries, 0))
-        tasks = share_launches(make_tasks(fused, placement, [target]), [target])
+        tasks = share_launches(make_tasks(fused, placement, [target]), [target], is_serial=True)
         least = target.speed.launch + _LEAST_KERNEL_SECONDS
         seconds = sum(max(task.seconds, least) for task in tasks)
         return cls(body, tuple(tasks), fused.alternating, *_arrange(body, fused, tasks), seconds)

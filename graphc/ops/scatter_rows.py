@@ -30,13 +30,15 @@ from graphc.ops.slicing import narrow, pad
 class Sort(Op):
     """A merge of ordered runs of distinct keys into ordered runs of `span`, or with none, into one.
 
-    It works along the last axis.
+    It works along the last axis. With a `shift`, no key is negative, and the bits below it ascend
+    already, so that a stable sort by the others will do.
     """
 
     name, kind = "sort", Kind.ANCHOR
 
     run: int = 1
     span: int | None = None
+    shift: int | None = None
 
     def infer(self, keys: TensorType) -> TensorType:
         return keys
@@ -243,7 +245,8 @@ class SortedIds:
             raise Error(f"{ids.size} indices are too many for an axis of {extent}")
         turns, mask = self._graph.arange(ids.size), (1 << self._shift) - 1
         low = mask * last_first  # flips the positions, and with them their order
-        keys = self._graph.apply(Sort(), ids.astype(dtypes.INT64) << self._shift | turns ^ low)
+        sort = Sort(shift=None if last_first else self._shift)
+        keys = self._graph.apply(sort, ids.astype(dtypes.INT64) << self._shift | turns ^ low)
         self._keys, self._positions = keys, (keys ^ low) & mask
         self._ids = (keys >> self._shift).astype(ids.dtype)
         before = narrow(pad(keys, (1, 0), constant_values=-1), 0, 0, ids.size)

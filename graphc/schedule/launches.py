@@ -17,27 +17,30 @@ _SMALL_TILES = 8  # for each multiprocessor. A larger fusion gains nothing by sh
 _OVERSUBSCRIPTION = 1.5
 
 
-def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Task]:
-    """Fold small tasks into earlier ones, and return all in an order that their waits allow."""
+def share_launches(
+    tasks: Sequence[Task], targets: Sequence[Target], is_serial: bool = False
+) -> list[Task]:
+    """Fold small tasks into earlier ones, and return all in an order that their waits allow.
+
+    If they run on one stream (`is_serial`), a tiny task also shares a launch with a large one.
+    """
     shared: list[Task] = []
     position: dict[Task, int] = {}
     recent: dict[int, deque[Task | None]] = defaultdict(lambda: deque(maxlen=_LOOK_BACK))
     for task in tasks:
         target = targets[task.context]
-        is_small = 0 < task.tiles <= _SMALL_TILES * target.card.multiprocessors
-        is_small &= all(body.config.shares_launches for body in task.bodies)
+        may_share = is_serial or task.tiles <= _SMALL_TILES * target.card.multiprocessors
+        may_share &= task.tiles > 0 and all(body.config.shares_launches for body in task.bodies)
         earlier = sorted({position[each] for each in task.after})
         task.after = [shared[each] for each in earlier]
         ready = max(earlier, default=-1)
-        candidates = filter(None, recent[task.context] if is_small else ())
-        host = next(
-            (x for x in candidates if position[x] > ready and _admits(x, task, target)), None
-        )
+        hosts = (x for x in recent[task.context] if may_share and x and position[x] > ready)
+        host = next((x for x in hosts if _admits(x, task, target, is_serial)), None)
         if host is None:
             position[task] = len(shared)
             shared.append(task)
             if not task.is_transfer:
-                recent[task.context].append(task if is_small else None)
+                recent[task.context].append(task if may_share else None)
         else:
             position[task] = position[host]
             host.bodies += task.bodies
@@ -51,11 +54,12 @@ def share_launches(tasks: Sequence[Task], targets: Sequence[Target]) -> list[Tas
     return shared
 
 
-def _admits(host: Task, task: Task, target: Target) -> bool:
+def _admits(host: Task, task: Task, target: Target, is_serial: bool) -> bool:
     # All the blocks get the registers of the hungriest fusion, and then few of them fit at once.
     limits = (body.config.resident_blocks for body in host.bodies + task.bodies)
     resident = min(filter(None, limits), default=_SMALL_TILES) * target.card.multiprocessors
-    if host.tiles + task.tiles > _OVERSUBSCRIPTION * resident:
+    is_crowded = host.tiles + task.tiles > _OVERSUBSCRIPTION * resident
+    if is_crowded and not (is_serial and (_is_tiny(host) or _is_tiny(task))):
         return False
     # Neither may come to wait for another context on the other's account.
     transfers = [{each for each in x.after if each.is_transfer} for x in (host, task)]
@@ -64,4 +68,12 @@ def _admits(host: Task, task: Task, target: Target) -> bool:
         and host.bodies[0].config.threads == task.bodies[0].config.threads
         and len(host.bodies) < _MOST_BODIES
         and len(arguments_of(host.bodies + task.bodies)) <= _MOST_ARGUMENTS
+    )
+
+
+def _is_tiny(task: Task) -> bool:
+    """Whether each fusion has at most an element for each thread of a block, and few registers."""
+    return all(
+        not body.config.resident_blocks and body.fusion.group.elements <= body.config.threads
+        for body in task.bodies
     )

@@ -5,7 +5,7 @@ import pytest
 
 import graphc
 from graphc.ir import dtypes
-from graphc.kernels.sort import family
+from graphc.kernels.sort import family, radix
 from tests.helpers import assert_close, evaluate, integers, normal, plan_of
 
 
@@ -76,6 +76,7 @@ def test_lists_of_each_length(shape, device):
 )
 def test_radix_passes(dtype, shape, device, monkeypatch):
     monkeypatch.setattr(family, "_MOST_MERGED", 0)
+    monkeypatch.setattr(radix, "_LONGEST_RUN", 2)
     check_sort(x := awkward(dtype, *shape), device)
     assert "radix pass" in str(plan_of(graphc.sort, x))
 

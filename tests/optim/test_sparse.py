@@ -5,6 +5,8 @@ import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.artifact import Replay
+from graphc.kernels.sort import family as sort_family
 from graphc.ops.scatter_rows import ScatterRows
 from tests.helpers import assert_close, integers, normal, row_writes_of
 
@@ -87,6 +89,29 @@ def test_repeated_ids_merge_exactly(count, width, device):
         step(ids=ids, rows=rows)
         np.subtract.at(expected, ids, rows)
         np.testing.assert_array_equal(g.params["table"], expected)
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(256, 1), (257, 2), (70_000, 3)])
+def test_many_ids_take_a_radix_pass_for_each_of_their_bytes(rows, passes, device, monkeypatch):
+    monkeypatch.setattr(sort_family, "_MOST_MERGED", 0)
+    g, rng = graphc.Graph(), np.random.default_rng(rows)
+    table = g.param("table", shape=(rows, 2))
+    loss = graphc.sum(table[g.input("ids", (4500,), "int32")] * g.input("terms", (4500, 2)))
+    step = graphc.compile(loss, updates=optim.SGD(1).minimize(loss), on=device)
+    ids, terms = rng.integers(-rows, rows, (2, 4500), "int32"), rng.integers(-9, 10, (2, 4500, 2))
+    ids[:, ::7] = rows - 1
+    step.loop(ids=ids, terms=terms)
+    np.subtract.at(expected := np.zeros((rows, 2)), ids, terms)
+    np.testing.assert_array_equal(g.params["table"], expected)
+    assert str(step.loop_plan(2)).count("radix pass of 2 lists") == passes
+
+
+def test_a_loops_loss_takes_no_launch_of_its_own():
+    ids = graphc.Graph().input("ids", (4096, 16), "int32")
+    loss = graphc.mean(nn.embedding_bag(ids, 10**6, 64, name="table") ** 2)
+    step = graphc.compile(loss, updates=optim.SGD(1).minimize(loss), on="cpu")
+    (loop,) = (x for x in step.loop_plan(8).steps if isinstance(x, Replay))
+    assert len(loop.first_iteration) == 3
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "adam"])

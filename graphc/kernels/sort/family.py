@@ -15,7 +15,7 @@ from graphc.kernels.sort.tiles import MOST_COUNTED, TILE, TileConfig, TileSort
 from graphc.ops.core import Value
 from graphc.ops.scatter_rows import Sort
 from graphc.ops.slicing import narrow
-from graphc.ops.sort_keys import KeySort
+from graphc.ops.sort_keys import WORD, KeySort
 
 _MOST_MERGED = 1 << 18  # keys in all, up to which launches cost more than searches
 
@@ -27,7 +27,7 @@ class SortFamily(Family):
         if isinstance(op, KeySort):
             ordered = _sorted(op, operands[0])
             return narrow(ordered, ordered.ndim - 1, 0, op.keep or ordered.shape[-1])
-        return in_merges(*operands) if isinstance(op, Sort) and op.span is None else None
+        return _sorted_ids(op, *operands) if isinstance(op, Sort) and op.span is None else None
 
     def configs(self, fusion: Fusion, card: Card) -> Iterator[KernelConfig]:
         op, keys = fusion.leader, fusion.dag[fusion.dag.operands(fusion.group.leader)[0]].type
@@ -53,4 +53,14 @@ def _sorted(op: KeySort, keys: Value) -> Value:
         return keys
     if keys.type.extents[-1] <= TILE:
         return keys.graph.apply(TileSort(op.bits), keys)
-    return in_merges(keys) if keys.type.count <= _MOST_MERGED else in_passes(keys, op.bits)
+    return in_passes(keys, range(op.bits)) if _are_many(keys) else in_merges(keys)
+
+
+def _sorted_ids(op: Sort, keys: Value) -> Value:
+    if op.shift is None or op.shift < WORD or not _are_many(keys):
+        return in_merges(keys)
+    return in_passes(keys, range(op.shift - WORD, WORD - 1))
+
+
+def _are_many(keys: Value) -> bool:
+    return keys.type.extents[-1] > TILE and keys.type.count > _MOST_MERGED

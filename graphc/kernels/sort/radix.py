@@ -27,6 +27,8 @@ from graphc.ops.reduce import CumulativeSum
 from graphc.ops.slicing import pad
 from graphc.ops.sort_keys import WORD
 
+_LONGEST_RUN = 32  # tiles whose counts one level adds up
+
 
 @dataclass(frozen=True)
 class RadixPass(Op):
@@ -66,8 +68,9 @@ class DigitCounts(RadixPass):
         return found.astype(type_.dtype).reshape(type_.extents)
 
 
-def in_passes(keys: Value, bits: int) -> Value:
-    for shift in range(0, bits, DIGIT_BITS):
+def in_passes(keys: Value, bits: range) -> Value:
+    """Sort stably by these bits of the keys' codes."""
+    for shift in bits[::DIGIT_BITS]:
         counts = keys.graph.apply(DigitCounts(shift), keys)
         keys = keys.graph.apply(RadixPass(shift), keys, *_running_totals(counts))
     return keys
@@ -76,6 +79,9 @@ def in_passes(keys: Value, bits: int) -> Value:
 def _running_totals(counts: Value) -> tuple[Value, Value]:
     """Return the sums over the tiles before each, and over all. Two levels keep the runs short."""
     tiles, apply = counts.type.extents[-2], counts.graph.apply
+    if tiles <= _LONGEST_RUN:
+        totals = apply(CumulativeSum(1), counts := counts.reshape(-1, tiles, DIGITS))
+        return totals - counts, totals[:, -1]
     run = math.isqrt(tiles - 1) + 1
     padded = pad(counts.reshape(-1, tiles, DIGITS), [(0, 0), (0, -tiles % run), (0, 0)])
     runs = padded.reshape(padded.shape[0], -1, run, DIGITS)
