@@ -15,7 +15,8 @@ from benchmarks.turns import take_turn
 from graphc.trees import leaves
 
 GPU = "cuda:0"
-_ROUNDS = 6  # the first is a warm-up
+_ROUNDS = 5
+_WARM_UP_SECONDS = 0.02  # at least, for an idle card's clocks to rise
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,20 @@ def seconds(
     call: Callable[[], Any], wait: Callable[[Any], Any], calls: int = 20, steps: int = 1
 ) -> float:
     """The median wall time of one step, where a call makes `steps` of them."""
-    wait(call())
-    take_turn()
-    times = []
-    for _ in range(_ROUNDS):
+
+    def one_round() -> float:
         start = time.perf_counter()
         for _ in range(calls):
             result = call()
         wait(result)
-        times.append((time.perf_counter() - start) / calls / steps)
-    return statistics.median(times[1:])
+        return time.perf_counter() - start
+
+    wait(call())
+    take_turn()
+    warm_up = 0.0
+    while warm_up < _WARM_UP_SECONDS:
+        warm_up += one_round()
+    return statistics.median(one_round() for _ in range(_ROUNDS)) / calls / steps
 
 
 def our_seconds(call: Callable[[], Any], calls: int = 20, steps: int = 1) -> float:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import fcntl
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-_locks: list[IO[bytes]] = []
+_EXIT_SECONDS = 1.0  # in which the last case's process ends, and the driver frees its memory
+_waiting: list[IO[bytes]] = []
 
 
 @contextmanager
@@ -16,14 +18,15 @@ def sharing(lock: Path) -> Iterator[None]:
     """Keep other processes from timing until this one is ready to time, or has ended."""
     with lock.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_SH)
-        _locks.append(file)
+        _waiting.append(file)
         try:
             yield
         finally:
-            _locks.pop()
+            _waiting.clear()
 
 
 def take_turn() -> None:
     """Wait until the other processes are idle. They stay so until this one's `sharing` ends."""
-    for file in _locks:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    while _waiting:
+        fcntl.flock(_waiting.pop(), fcntl.LOCK_EX)
+        time.sleep(_EXIT_SECONDS)
