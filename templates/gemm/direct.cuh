@@ -11,15 +11,21 @@
 
 namespace gc {
 
-// A thread's share of one MMA step, which is 16 deep: four of k, on each of `Count` adjacent rows of A or
-// columns of B. Both operands permute k alike, so a thread's elements can be neighbours in memory.
+// A thread's share of one step: 16 bytes of k, on each of `Count` adjacent rows of A or columns of B.
+// Both operands permute k alike, so that a thread's elements can be one vector in memory.
 template <typename T, int Count>
 struct Fragment {
-  static constexpr int words = sizeof(T);  // what four elements take
-  uint32_t of[Count][words];
+  static constexpr int length = 16 / sizeof(T), warp_k = 4 * length;  // four lanes share a row
+  Vector<uint32_t, 4> of[Count];
 };
 
-// A warp's view of A or B. `load(mn, k)` gives a vector of the operand, with zeros outside it.
+// Eight 16-bit floats, packed as an MMA takes them.
+using Pairs = Vector<uint32_t, 4>;
+
+template <typename T>
+GC_INLINE Pairs load_pairs(bool is_inside, const T* from) { return load_if<4>(is_inside, reinterpret_cast<const uint32_t*>(from)); }
+
+// A warp's view of A or B. `load(mn, k)` gives a vector of floats or `Pairs`, with zeros outside the operand.
 template <typename T, int Count, int Width, Major Order, typename Load, typename Index>
 struct DirectOperand {
   Load load;
@@ -27,21 +33,27 @@ struct DirectOperand {
 
   GC_INLINE Fragment<T, Count> fragment(Index first_k) const {
     constexpr bool is_k_major = Order == Major::K;
-    const Index mn = first + Index(threadIdx.x % 32 / 4 * Count), k = first_k + Index(threadIdx.x % 4 * 4);
-    float values[Count][4];
-#pragma unroll
-    for (int n = 0; n < 4 * Count; n += Width) {
-      const int x = is_k_major ? n / 4 : n % Count, y = is_k_major ? n % 4 : n / Count;
-      const auto vector = load(mn + x, k + y);
-#pragma unroll
-      for (int i = 0; i < Width; ++i) values[x + i * !is_k_major][y + i * is_k_major] = vector[i];
-    }
+    constexpr int length = Fragment<T, Count>::length;
+    const Index mn = first + Index(threadIdx.x % 32 / 4 * Count), k = first_k + Index(threadIdx.x % 4 * length);
     Fragment<T, Count> packed;
+    if constexpr (is_same<decltype(load(mn, k)), Pairs>) {
 #pragma unroll
-    for (int n = 0; n < Count * packed.words; ++n) {
-      const int x = n / packed.words, word = n % packed.words;
-      if constexpr (is_half<T>) packed.of[x][word] = T::pack(values[x][2 * word], values[x][2 * word + 1]);
-      else packed.of[x][word] = __float_as_uint(values[x][word]);
+      for (int x = 0; x < Count; ++x) packed.of[x] = load(mn + x, k);
+    } else {
+      float values[Count][length];
+#pragma unroll
+      for (int n = 0; n < length * Count; n += Width) {
+        const int x = is_k_major ? n / length : n % Count, y = is_k_major ? n % length : n / Count;
+        const auto vector = load(mn + x, k + y);
+#pragma unroll
+        for (int i = 0; i < Width; ++i) values[x + i * !is_k_major][y + i * is_k_major] = vector[i];
+      }
+#pragma unroll
+      for (int n = 0; n < 4 * Count; ++n) {
+        const int x = n / 4, word = n % 4;
+        if constexpr (is_half<T>) packed.of[x][word] = T::pack(values[x][2 * word], values[x][2 * word + 1]);
+        else packed.of[x][word] = __float_as_uint(values[x][word]);
+      }
     }
     return packed;
   }
@@ -60,7 +72,7 @@ template <typename T, int BlockM, int BlockN, int WarpM, int WarpN>
 class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM * BlockN)> {
   static constexpr int warps_m = BlockM / WarpM, warps_n = BlockN / WarpN, k_slices = 8 / (warps_m * warps_n);
   static constexpr int a_rows = WarpM / 8, b_columns = WarpN / 8;
-  static constexpr int block_k = 16 * k_slices;
+  static constexpr int warp_k = Fragment<T, 1>::warp_k, block_k = warp_k * k_slices;
 
  public:
   static constexpr int shared_bytes = DirectGemm::sums_bytes;
@@ -81,7 +93,7 @@ class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM
   template <typename Operand, typename Fragments, int Steps>
   static GC_INLINE void load_fragments(const Operand& operand, Fragments (&fragments)[Steps]) {
 #pragma unroll
-    for (int step = 0; step < Steps; ++step) fragments[step] = operand.fragment(step * block_k + 16 * slice());
+    for (int step = 0; step < Steps; ++step) fragments[step] = operand.fragment(step * block_k + warp_k * slice());
   }
 
   // Multiplies fragments that are loaded already, and leaves the tile in shared memory as GEMM `number`.
@@ -98,10 +110,10 @@ class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM
   template <typename OperandA, typename OperandB, typename Index>
   static GC_INLINE void mainloop(int number, const OperandA& a, const OperandB& b, Index first, Index end) {
     DirectGemm gemm;
-    A next_a = a.fragment(first + 16 * slice());
-    B next_b = b.fragment(first + 16 * slice());
+    A next_a = a.fragment(first + warp_k * slice());
+    B next_b = b.fragment(first + warp_k * slice());
 #pragma unroll 1
-    for (Index k = first + 16 * slice(); k < end; k += block_k) {
+    for (Index k = first + warp_k * slice(); k < end; k += block_k) {
       const A this_a = next_a;
       const B this_b = next_b;
       next_a = a.fragment(k + block_k), next_b = b.fragment(k + block_k);
@@ -130,7 +142,7 @@ class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM
 
   static GC_INLINE void accumulate(float (&acc)[a_rows / 2][b_columns][4], const A& a, const B& b) {
 #pragma unroll
-    for (int word = 0; word < A::words; word += 2) {
+    for (int word = 0; word < 4; word += 2) {
 #pragma unroll
       for (int n = 0; n < a_rows / 2 * b_columns; ++n) {
         const int y = n / b_columns, x = n % b_columns;
@@ -178,15 +190,21 @@ class DirectGemm : public SlicedSums<BlockM, BlockN, 8 * WarpM * WarpN / (BlockM
       }
       store(own(y, 0), values);
     }
-    if (is_finite) return;
-    // Plain arithmetic knows which infinity or NaN is the right one, if any is.
+    if constexpr (!is_half<T>) {
+      if (!is_finite) recompute_slice(own, a, b, row, column, first, end);
+    }
+  }
+
+  // Plain arithmetic knows which infinity or NaN is the right one, if any is.
+  template <typename Own, typename OperandA, typename OperandB, typename Index>
+  static GC_INLINE void recompute_slice(Own own, const OperandA& a, const OperandB& b, int row, int column, Index first, Index end) {
 #pragma unroll 1
     for (int n = 0; n < a_rows * 2 * b_columns; ++n) {
       const int y = n / (2 * b_columns), x = n % (2 * b_columns);
       if (isfinite(*own(y, x))) continue;
       float sum = 0;
 #pragma unroll 1
-      for (Index k = first + 16 * slice(); k < end && sum == sum; k += k % 16 < 15 ? 1 : block_k - 15) {
+      for (Index k = first + warp_k * slice(); k < end && sum == sum; k += (k + 1) % warp_k ? 1 : block_k - warp_k + 1) {
         sum = multiply_add(a.element(row + y, k), b.element(column + x, k), sum);
       }
       *own(y, x) = sum;

@@ -71,6 +71,22 @@ def test_batches_slices_and_split_k(kind, engine, cuda_device):
         check(apply, [normal(*shape, dtype=kind) for shape in shapes], cuda_device, kind)
 
 
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+def test_only_stored_halves_skip_their_widening(dtype, cuda_device):
+    a, b, ids = normal(24, 72, dtype=dtype), normal(16, 72, dtype=dtype), integers(0, 72, 72)
+    views = [lambda a, _: a, lambda a, ids: a[:, ids], lambda a, _: a[:, ::-1]]
+
+    def apply(a, b, ids):
+        return [view(a, ids) @ b.T for view in views]
+
+    with forcing(Engine.DIRECT):
+        sources = "".join(code.source for code in plan_of(apply, a, b, ids).codes)
+        results = evaluate(apply, a, b, ids, on=cuda_device)
+    assert sources.count("gc::load_pairs(") == 5  # all but the reversed one: a gather is stored
+    for actual, expected in zip(results, apply(a.astype(float), b.astype(float), ids), strict=True):
+        assert_close(actual, expected, TOLERANCES[dtype.name])
+
+
 @pytest.mark.parametrize("cluster", [1, 2])
 def test_a_persistent_block_takes_many_tiles(cluster, cuda_device):
     a, b = normal(70, 130, 8, dtype="bfloat16"), normal(70, 8, 8, dtype="bfloat16")

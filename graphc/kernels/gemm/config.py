@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from graphc.codegen.buffers import Buffers
+from graphc.codegen.statements import LoadVector
 from graphc.codegen.writer import FusionTracer, VectorLoop, Writer, vector_index
 from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index, unflatten
-from graphc.ir.scalar import Given, loads_in
+from graphc.ir.scalar import Given, Load, loads_in
 from graphc.kernels.config import KernelConfig, ceil_div, dividing
 from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.tiles import Tile
@@ -27,6 +28,7 @@ class Loader:
 
     vector_loop: VectorLoop
     is_k_major: bool
+    copied: str | None = None  # the vector's address, if it is stored just as it is needed
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ def loader_of(
     node: int,
     slot: int,
     split_k: int,
+    widest_along_k: int = VECTOR,
     widest_across: int = VECTOR,
 ) -> Loader:
     names = _AXES[slot]
@@ -126,7 +129,7 @@ def loader_of(
     terms = (term for load in loads_in(probe) for term in load.offset.terms)
     contiguous = {name for atom, scale in terms if abs(scale) == 1 for name in atom.variables}
     along = names[0] if contiguous & set(names) == {names[0]} else names[1]
-    width = dividing(VECTOR if along == "k" else widest_across, axes[along])
+    width = dividing(widest_along_k if along == "k" else widest_across, axes[along])
     return loader_along(fusion, buffers, node, slot, along, width, split_k)
 
 
@@ -139,6 +142,10 @@ def loader_along(
     value = tracer.read(node, (*matrix_of(fusion, node, split_k), *position))
     loop = Writer(fusion, tracer, buffers, [value]).vector_loop(width, *names)
     loop.assign(loop.element_of("values"), loop.value(value))
+    is_stored = isinstance(value, Load) and value.dtype == fusion.dag[node].type.dtype
+    match loop.setup + loop.before + loop.each:
+        case [LoadVector(address=address, condition=None), _] if is_stored:
+            return Loader(loop, along == "k", address)
     return Loader(loop, along == "k")
 
 

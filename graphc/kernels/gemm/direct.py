@@ -15,6 +15,7 @@ from graphc.kernels.config import THREADS, WARP, dividing
 from graphc.kernels.gemm.config import GemmConfig, Loader, loader_of, overlap_of, sums_name
 from graphc.kernels.gemm.problem import GemmProblem
 from graphc.kernels.gemm.tiles import DirectTile, DirectWgmmaTile
+from graphc.kernels.layouts import VECTOR_BYTES
 
 _Tile = TypeVar("_Tile", DirectTile, DirectWgmmaTile)
 _MOST_WORDS = 208  # of a thread's registers, for operands and sums
@@ -29,6 +30,11 @@ class DirectOperand:
     steps: int | None = None  # if a warp fetches all of them at once, into `fragments`
     fragments: str = ""
     is_held: bool = False
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its 16-bit floats go from memory to the MMA as they are, without widening."""
+        return self.loader.copied is not None and self.loader.vector_loop.width == 8
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class DirectConfig(_UnpreparedConfig[DirectTile]):
         """Whether k is so short that a warp can have all of its operands in registers."""
         tile = self.tile
         a, b = (
-            [tile.steps(x) * tile.fragment_words(x, slot) for x in self.problems] for slot in (0, 1)
+            [tile.steps(x) * tile.fragment_words(slot) for x in self.problems] for slot in (0, 1)
         )
         sums = 3 * tile.warp_m * tile.warp_n // WARP
         return self.problem.split_k == 1 and max(a) + sum(b) + sums <= _MOST_WORDS
@@ -116,10 +122,9 @@ class DirectConfig(_UnpreparedConfig[DirectTile]):
         held, registers = None, buffers.registers
         if steps and registers and is_fixed(fusion, node, registers.fixed):
             type_ = f"gc::Fragment<{spelling.storage_type(problem.dtype)}, {rows}>"
-            held = registers.claim(
-                type_, name, 4 * self.tile.fragment_words(problem, slot), (steps,)
-            )
-        loader = loader_of(fusion, buffers, node, slot, problem.split_k, widest_across=rows)
+            held = registers.claim(type_, name, 4 * self.tile.fragment_words(slot), (steps,))
+        length = VECTOR_BYTES // problem.dtype.itemsize
+        loader = loader_of(fusion, buffers, node, slot, problem.split_k, length, rows)
         return DirectOperand(
             "ab"[slot], name, loader, problem.k, steps, held or f"of_{name}", bool(held)
         )

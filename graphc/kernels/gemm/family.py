@@ -143,7 +143,7 @@ def _stage_option(fusion: Fusion, config: DirectConfig, budget: StageBudget) -> 
     for node, problem in zip(fusion.anchors, config.problems, strict=True):
         steps, rows = tile.steps(problem), 0
         for slot, operand in enumerate(fusion.dag.operands(node)):
-            needed = steps * tile.fragment_words(problem, slot)
+            needed = steps * tile.fragment_words(slot)
             fits = may_hold and words + needed <= budget.spare_words
             if operand not in seen and fits and is_fixed(fusion, operand, budget.fixed):
                 words += needed

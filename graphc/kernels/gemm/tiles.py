@@ -203,17 +203,17 @@ class DirectTile(Tile):
     def sums_bytes(self) -> int:
         return self.k_slices * self.block_m * (self.block_n + 4) * 4
 
-    def fragment_words(self, problem: GemmProblem, slot: int) -> int:
-        return self.fragment_rows[slot] * problem.dtype.itemsize
+    def fragment_words(self, slot: int) -> int:
+        return 4 * self.fragment_rows[slot]
 
     def block_k(self, problem: GemmProblem) -> int:
-        return 16 * self.k_slices
+        return 64 // problem.dtype.itemsize * self.k_slices
 
     def step_cycles(self, problem: GemmProblem, card: Card, rows: int) -> float:
         """Predict one step's cycles, if so many of the operands' rows come from L2."""
         rate = card.mma_rate(problem.dtype) / (3 if problem.is_3xtf32 else 1)
         computing = self.block_m * self.block_n * self.block_k(problem) / rate
-        preparing = sum(self.fragment_rows) * (40 if problem.is_3xtf32 else 12)
+        preparing = sum(self.fragment_rows) * (40 if problem.is_3xtf32 else 24)
         loading = rows * self.block_k(problem) * problem.dtype.itemsize / card.architecture.l2_rate
         # With two warps to a scheduler, 3xTF32's splits, MMAs and loads hardly overlap.
         return (
