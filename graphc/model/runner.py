@@ -263,7 +263,7 @@ class Runner:
         plan = self._plan(setting, targets)
 
         def start() -> None:
-            for code in sorted(plan.codes, key=lambda code: -code.expansion):
+            for code in sorted(plan.codes, key=lambda x: (-x.expansion, -x.argument_count)):
                 self.contexts[0].compile_ahead(code.rendered())
 
         if self.contexts[0].runs_cuda and len({target.card.arch for target in targets}) == 1:

@@ -70,14 +70,16 @@ GC_INLINE void warp_epilogue(const Wide<Result> (&acc)[Columns / 2], void* stagi
     // An XOR swizzle: groups of eight trade places within a row, which spreads a column over the banks.
     return static_cast<Result*>(staging) + row * span + (column ^ row % swizzled * 8);
   };
-#pragma unroll
+  constexpr int spans = Columns / span;
+#pragma unroll (spans > 4 ? 1 : spans)  // so many copies of an epilogue would double the time to compile
   for (int first = 0; first < Columns; first += span) {
-#pragma unroll
-    for (int pair = 0; pair < span / 4; ++pair) {
-      const int n = first / 2 + 2 * pair;
-      store(at(lane / 4 + pair % 2 * 8, pair / 2 * 8 + lane % 4 * 2),
-            Vector<Wide<Result>, 2>{{acc[n], acc[n + 1]}});
-    }
+    unrolled<spans>([&](int number) {  // registers have no run-time index
+      if (number * span != first) return;
+      unrolled<span / 4>([&](int pair) {
+        const int n = number * span / 2 + 2 * pair;
+        store(at(lane / 4 + pair % 2 * 8, pair / 2 * 8 + lane % 4 * 2), Vector<Wide<Result>, 2>{{acc[n], acc[n + 1]}});
+      });
+    });
     __syncwarp();
     for_each_overlapped<span / (2 * Width), Overlap>([&](unsigned step) {
       const unsigned n = (step * 32 + lane) * Width, row = n / span, column = n % span;
