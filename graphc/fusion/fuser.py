@@ -143,10 +143,11 @@ class _Fuser:
     def _try_join(self, first: int, second: int) -> None:
         keep, drop = self.group_of[first], self.group_of[second]
         a, b = self.groups[keep], self.groups[drop]
-        owner, other = (b, a) if a.is_map else (a, b)
-        if any(self.dag[each.leader].op.is_stored for each in (a, b)):
+        if keep == drop or any(self.dag[each.leader].op.is_stored for each in (a, b)):
             return
-        if keep != drop and self._rule(owner).admits(self.dag, owner, other):
+        pairs = [(b, a) if a.is_map else (a, b)]
+        pairs += [(b, a)] if a.reduce_shape and b.reduce_shape else []
+        if owner := next((x for x, y in pairs if self._rule(x).admits(self.dag, x, y)), None):
             self._try_replace(keep, drop, owner)
 
     def _try_absorb(self, write: int) -> None:

@@ -17,6 +17,7 @@ _LARGEST_EXPRESSION = 80  # nodes
 # Storing a large array costs so many instructions for each element, and so does each load of it.
 _LARGE, _COST_OF_A_TRIP = 1 << 20, 22
 _MOST_DESTINATIONS = 4
+_MOST_REREAD = 1.5 + 1 / 64  # times a node's own bytes, with room for a bias or a scale
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _can_repeat(
     if _reads_updated_state(computation, expression, least=type_.count * is_large):
         return False
     source_bytes = sum(dag[source].type.nbytes for source in expression.sources)
-    reads_no_more = type_.count == 1 or source_bytes <= 1.5 * type_.nbytes
+    reads_no_more = type_.count == 1 or source_bytes <= _MOST_REREAD * type_.nbytes
     is_cheap = expression.cost <= _REPEATABLE_COST or (
         is_large
         and destinations <= _MOST_DESTINATIONS

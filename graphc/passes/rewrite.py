@@ -17,6 +17,7 @@ from graphc.ops.tuples import GetTupleElement
 # None keeps the node as it is.
 Replacement: TypeAlias = Value | Sequence[Value] | Mapping[int, Value] | None
 Rule: TypeAlias = Callable[[Builder, Op, Sequence[Value]], Replacement]  # of the new operands
+NodeRule: TypeAlias = Callable[[Builder, int, Sequence[Value]], Replacement]  # and the old node
 
 
 @dataclass
@@ -66,7 +67,7 @@ def rewrite(
 
 def rewrite_nodes(
     computation: Computation,
-    rule: Callable[[Builder, int, Sequence[Value]], Replacement],
+    rule: NodeRule,
     into: Builder | None = None,
     pins: Mapping[Any, int] | None = None,
     first: Sequence[int] = (),

@@ -14,7 +14,7 @@ from graphc.ir.op import Kind, Op
 from graphc.ir.types import TensorType, TupleType
 from graphc.ops.core import Builder, Value
 from graphc.ops.creation import Constant, Full, State
-from graphc.passes.rewrite import CseBuilder, Rule, rewrite
+from graphc.passes.rewrite import CseBuilder, Draft, NodeRule, Rule, rewrite, rewrite_nodes
 
 _LARGEST_FOLDED = 1 << 16  # elements; beyond this a kernel computes faster than the host
 _LITERALS = Constant, Full
@@ -22,8 +22,17 @@ _LITERALS = Constant, Full
 
 def simplify(computation: Computation, rule: Rule | None = None) -> Computation:
     """Simplify every node. What a `rule` builds is simplified in the same pass."""
+    return _finished(computation, rewrite(computation, rule, into=SimplifyingBuilder()))
+
+
+def simplify_nodes(computation: Computation, rule: NodeRule) -> Computation:
+    """Like `simplify`, for a rule that looks at the old node."""
+    return _finished(computation, rewrite_nodes(computation, rule, into=SimplifyingBuilder()))
+
+
+def _finished(computation: Computation, draft: Draft) -> Computation:
+    """Return the draft without the updates that change nothing."""
     dag = computation.dag
-    draft = rewrite(computation, rule, into=SimplifyingBuilder())
     for name, value in list(draft.updates.items()):
         is_unchanged = isinstance(value.op, State) and value.op.key == name
         if is_unchanged or dag[computation.updates[name]].type.count == 0:

@@ -13,6 +13,14 @@ def _rows(w, filling):
     return w.leaf((*w.shape(w.one_of(1, 1, 2)), w.one_of(2, 3, 4, 40)), w.float_type(), filling)
 
 
+def sums_both_ways(w):
+    shape = (*w.shape(w.one_of(0, 0, 1)), w.one_of(8, 16, 24), w.one_of(2, 8, 16, 33, 260))
+    x = w.leaf(shape, w.float_type(), "normal")
+    y = w.let(f"{x} - graphc.{w.one_of('mean', 'max')}({x}, -1, keepdims=True)")
+    for term in w.rng.sample([x, y, f"{x} * {y}", f"-{y}"], w.one_of(1, 2, 4)):
+        w.say(f"output(graphc.sum({term}, -2))")
+
+
 def norm_at_zero(w):
     x = _rows(w, "flat")
     norm = w.one_of(
@@ -78,6 +86,7 @@ def deep_chain(w):
 
 EDGES = {
     norm_at_zero: 4,
+    sums_both_ways: 3,
     log_sum: 4,
     left_out: 4,
     unused_carry: 4,

@@ -34,6 +34,10 @@ _LOWERED = {
     "padding": {"kernels.gemm.padding._LEAST_ELEMENTS": 4, "kernels.gemm.padding._LEAST_LENGTH": 2},
     "checkpoints": {"loops.checkpoint.LEAST_BYTES": 1},
     "statistics": {"kernels.reduce.statistics.LEAST_ELEMENTS": 8},
+    "mixed orders": {
+        "kernels.reduce.mixed_order._WIDTHS": range(2, 8193),
+        "kernels.reduce.mixed_order._LEAST_BLOCKS": 1e-3,
+    },
     "short attention": {"kernels.attention.tiles._MOST_PADDING": 99},
     "skinny": {"kernels.gemm.skinny.lowering._LEAST_WEIGHTS": 0},
     "streamed rows": {"kernels.gemm.skinny.tiles.RESIDENT_BYTES": 0},

@@ -20,6 +20,7 @@ SAMPLES = {
         "kernels/test_families.py",
         "chains and (1027 or 40001 or 30011 or 777) or 100003",
     ),
+    "mixed orders": ("kernels/test_mixed_order.py", "one_pass and (777 or 1030)"),
     "rows": ("optim/test_sparse.py", "13000 or (lazy_optimizer and adamw)"),
     "convolutions": (
         "kernels/test_convolutions.py",

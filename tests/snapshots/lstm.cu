@@ -148,10 +148,10 @@ __device__ __forceinline__ void lstm_k3_fusion0(
   gc::float16* lstm_now = lstm2_out;  // float16[32, 512]
   gc::float16* lstm_next = gc::place<gc::float16>(lstm_out, 0, 16384);  // float16[32, 512]
   gc::float16* const lstm_1_now = lstm3_out;  // float16[32, 512]
-  gc::Fragment<gc::float16, 1> b_held0[4];
-  gc::Fragment<gc::float16, 1> b2_held1[4];
-  gc::Fragment<gc::float16, 1> b3_held2[4];
-  gc::Fragment<gc::float16, 1> b4_held3[4];
+  gc::Fragment<gc::float16, 1> b_held0[2];
+  gc::Fragment<gc::float16, 1> b2_held1[2];
+  gc::Fragment<gc::float16, 1> b3_held2[2];
+  gc::Fragment<gc::float16, 1> b4_held3[2];
   gc::Cached<gc::float16, 1> lstm_5_held4;
   gc::Cached<gc::float16, 1> lstm_bias_ih_l0_held5;
   gc::Cached<gc::float16, 1> lstm_bias_hh_l0_held6;
@@ -185,15 +185,9 @@ __device__ __forceinline__ void lstm_k3_fusion0(
     using Gemm = gc::DirectGemm<gc::float16, /*BlockM=*/16, /*BlockN=*/8, /*WarpM=*/16, /*WarpN=*/8>;
     static_assert(4 * Gemm::shared_bytes == 24576);
     const auto load_a = [&](const int row, const int k) {
-      gc::Vector<float, 4> values = {};
-      const auto lstm_0 = gc::load<4>(&lstm_now[row * 512 + k]);
-      #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i] = lstm_0[i];
-      }
-      return values;
+      return gc::load_pairs(true, &lstm_now[row * 512 + k]);
     };
-    const auto a = Gemm::a<4, gc::Major::K>(load_a, first_row);
+    const auto a = Gemm::a<8, gc::Major::K>(load_a, first_row);
     const auto load_b = [&](const int column, const int k) {
       gc::Vector<float, 1> values = {};
       const float lstm_weight_hh_l0_0 = float(lstm_weight_hh_l0_all[k * 2048 + column]);
@@ -222,7 +216,7 @@ __device__ __forceinline__ void lstm_k3_fusion0(
       return values;
     };
     const auto b4 = Gemm::b<1, gc::Major::MN>(load_b4, first_column);
-    Gemm::A of_a[4];
+    Gemm::A of_a[2];
     Gemm::load_fragments(a, of_a);
     if (is_first) Gemm::load_fragments(b, b_held0);
     if (is_first) Gemm::load_fragments(b2, b2_held1);

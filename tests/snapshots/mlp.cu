@@ -150,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
       hidden_gradient_out);
 }
 
-// binary_cross_entropy_with_logits_out_gra_k2: 170 blocks of 256 threads, with 147504 bytes of shared memory.
+// binary_cross_entropy_with_logits_out_gra_k2: 170 blocks of 256 threads, with 33792 bytes of shared memory.
 //   target_in                                    float32[128, 1]
 //   binary_cross_entropy_with_logits_in          float32[128, 1]
 //   binary_cross_entropy_with_logits_out         float32[]
@@ -168,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(256) out_binary_cross_entropy_with_
 //   hidden_weight_momentum_io                    float32[784, 1024]
 
 #include "graphc.cuh"
-#include "gemm/direct_wgmma.cuh"
+#include "gemm/direct.cuh"
 
 // 1 rows of 128, 32 threads to each.
 __device__ __forceinline__ void binary_cross_entropy_with_logits_k2_fusion0(
@@ -322,7 +322,7 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion3(
   }
 }
 
-// GEMM 784 x 128 x 1024, by 3xTF32 wgmma, split in shared memory, in tiles of 64 x 128.
+// GEMM 784 x 128 x 1024, by 3xTF32 mma.sync from registers in tiles of 64 x 128.
 __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     const int tile,
     const float* __restrict__ x_in,
@@ -331,11 +331,11 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
     float* __restrict__ hidden_weight_momentum_io) {
   const auto coord = gc::rasterize<int>(tile, 13, 8);
   const int first_row = coord.m * 64, first_column = coord.n * 128;
-  using Gemm = gc::DirectWgmmaGemm</*BlockN=*/128, /*Stages=*/3>;
-  static_assert(Gemm::shared_bytes == 147504);
+  using Gemm = gc::DirectGemm<float, /*BlockM=*/64, /*BlockN=*/128, /*WarpM=*/32, /*WarpN=*/32>;
+  static_assert(Gemm::shared_bytes == 33792);
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 4> values = {};
-    if (row < 784) {
+    if (row < 784 && k < 128) {
       const auto x_0 = gc::load<4>(&x_in[k * 784 + row]);
       #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -347,10 +347,12 @@ __device__ __forceinline__ void hidden_gradient_k2_fusion4(
   const auto a = Gemm::a<4, gc::Major::MN>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
-    const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[k * 1024 + column]);
-    #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i] = hidden_gradient_0[i];
+    if (k < 128) {
+      const auto hidden_gradient_0 = gc::load<4>(&hidden_gradient_in[k * 1024 + column]);
+      #pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        values[i] = hidden_gradient_0[i];
+      }
     }
     return values;
   };

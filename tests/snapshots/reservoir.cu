@@ -1,7 +1,11 @@
-// pool_k0: 1 block of 256 threads, with 0 bytes of shared memory.
-//   pool_out  float32[1, 1000]
+// pool_k0: 129 blocks of 256 threads, with 33792 bytes of shared memory.
+//   pool_out              float32[1, 1000]
+//   x_in                  float32[1, 2000, 77]
+//   pool_input_weight_in  float32[77, 1000]
+//   pool2_out             float32[2000, 1000]
 
 #include "graphc.cuh"
+#include "gemm/fma.cuh"
 
 // Map of 1000, 4 to a thread.
 __device__ __forceinline__ void pool_k0_fusion0(
@@ -18,30 +22,16 @@ __device__ __forceinline__ void pool_k0_fusion0(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) pool_k0(
-    float* __restrict__ pool_out) {
-  if (!gc::wait_for_previous_kernel()) return;
-  pool_k0_fusion0(blockIdx.x, pool_out);
-}
-
-// pool_k1: 256 blocks of 256 threads, with 147504 bytes of shared memory.
-//   x_in                  float32[1, 2000, 77]
-//   pool_input_weight_in  float32[77, 1000]
-//   pool_out              float32[2000, 1000]
-
-#include "graphc.cuh"
-#include "gemm/direct_wgmma.cuh"
-
-// GEMM 2000 x 77 x 1000, by 3xTF32 wgmma, split in shared memory, in tiles of 64 x 128.
-__device__ __forceinline__ void pool_k1_fusion0(
+// GEMM 2000 x 77 x 1000, by FMA in tiles of 128 x 128.
+__device__ __forceinline__ void pool_k0_fusion1(
     const int tile,
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
-    float* __restrict__ pool_out) {
-  const auto coord = gc::rasterize<int>(tile, 32, 8);
-  const int first_row = coord.m * 64, first_column = coord.n * 128;
-  using Gemm = gc::DirectWgmmaGemm</*BlockN=*/128, /*Stages=*/3>;
-  static_assert(Gemm::shared_bytes == 147504);
+    float* __restrict__ pool2_out) {
+  const auto coord = gc::rasterize<int>(tile, 16, 8);
+  const int first_row = coord.m * 128, first_column = coord.n * 128;
+  const int first_k = 0;
+
   const auto load_a = [&](const int row, const int k) {
     gc::Vector<float, 1> values = {};
     if (row < 2000 && k < 77) {
@@ -50,7 +40,6 @@ __device__ __forceinline__ void pool_k1_fusion0(
     }
     return values;
   };
-  const auto a = Gemm::a<1, gc::Major::K>(load_a, first_row);
   const auto load_b = [&](const int column, const int k) {
     gc::Vector<float, 4> values = {};
     if (column < 1000 && k < 77) {
@@ -62,7 +51,6 @@ __device__ __forceinline__ void pool_k1_fusion0(
     }
     return values;
   };
-  const auto b = Gemm::b<4, gc::Major::MN>(load_b, first_column);
   const auto epilogue = [&](int row, int column) {
     const bool is_inside = row < 2000 && column < 1000;
     return [&, row, column, is_inside](const gc::Vector<float, 4>& sums) {
@@ -72,26 +60,60 @@ __device__ __forceinline__ void pool_k1_fusion0(
         for (int i = 0; i < 4; ++i) {
           pool_0[i] = sums[i];
         }
-        gc::store(&pool_out[row * 1000 + column], pool_0);
+        gc::store(&pool2_out[row * 1000 + column], pool_0);
       }
     };
   };
 
-  Gemm::mainloop(0, a, b, int(0), int(77));
-  Gemm::run_epilogue([&] {
-    gc::for_each_overlapped<8, 1>([&](unsigned round) { return Gemm::start_epilogue<4, 0>(epilogue, first_row, first_column, round); });
-  });
+  // Double buffering: the next tiles of A and B travel from memory while these are multiplied.
+  gc::FmaOperandTile<float, 128, 16, 1, gc::Major::K> a(gc::shared<float>());
+  gc::FmaOperandTile<float, 128, 16, 4, gc::Major::MN> b(a.end());
+  gc::FmaGemm<float, /*BlockM=*/128, /*BlockN=*/128, /*BlockK=*/16, /*ThreadM=*/8, /*ThreadN=*/8> gemm;
+  static_assert(a.shared_bytes + b.shared_bytes <= 33792 && gemm.shared_bytes <= 33792);
+  const auto fetch = [&](const int step) {
+    // Past the end it fetches the last tiles again, which costs less than a branch.
+    const int k = first_k + gc::minimum<int>(step, 4) * 16;
+    a.load_global(load_a, first_row, k);
+    b.load_global(load_b, first_column, k);
+  };
+  int stage = 0;
+  // The fetch comes before the barrier, or the compiler would put it off until it is needed.
+  const auto advance = [&](const int step) {
+    a.store_shared(stage);
+    b.store_shared(stage);
+    fetch(step + 1);
+    __syncthreads();
+  };
+  const auto mainloop = [&](const int first, const int end) {
+  #pragma unroll 1
+    for (int step = first; step < end; ++step) {
+      gemm.multiply_all_but_last(a, b, stage);
+      stage ^= 1;
+      advance(step + 1);
+      gemm.multiply_last(a, b, stage);
+    }
+  };
+  fetch(0);
+  advance(0);
+  gemm.prologue(a, b);
+  mainloop(0, 5);
+  gemm.run_epilogue<4>(epilogue, first_row, first_column);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
+extern "C" __global__ void __launch_bounds__(256, 1) pool_k0(
+    float* __restrict__ pool_out,
     const float* __restrict__ x_in,
     const float* __restrict__ pool_input_weight_in,
-    float* __restrict__ pool_out) {
+    float* __restrict__ pool2_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  pool_k1_fusion0(blockIdx.x, x_in, pool_input_weight_in, pool_out);
+  if (blockIdx.x < 1) {
+    pool_k0_fusion0(blockIdx.x, pool_out);
+  } else {
+    pool_k0_fusion1(blockIdx.x - 1, x_in, pool_input_weight_in, pool2_out);
+  }
 }
 
-// pool_k2: 125 blocks of 256 threads, with 8064 bytes of shared memory.
+// pool_k1: 125 blocks of 256 threads, with 8064 bytes of shared memory.
 //   pool_weight_in  float32[1000, 1000]
 //   pool_bias_in    float32[1000]
 //   pool_in         float32[1, 1000]
@@ -104,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
 #include "loops/mailbox.cuh"
 
 // Persistent loop of 2000 steps, on a grid of 125 blocks that mail each other the carry, with no barrier in a step.
-__device__ __forceinline__ void pool_k2_fusion0(
+__device__ __forceinline__ void pool_k1_fusion0(
     const int tile,
     const float* __restrict__ pool_weight_in,
     const float* __restrict__ pool_bias_in,
@@ -178,25 +200,25 @@ __device__ __forceinline__ void pool_k2_fusion0(
   for (int position = 1; position < 2000; ++position) run_step(position);
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) pool_k2(
+extern "C" __global__ void __launch_bounds__(256, 1) pool_k1(
     const float* __restrict__ pool_weight_in,
     const float* __restrict__ pool_bias_in,
     const float* __restrict__ pool_in,
     const float* __restrict__ pool2_in,
     uint8_t* pool_out,
     float* pool2_out) {
-  pool_k2_fusion0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
+  pool_k1_fusion0(blockIdx.x, pool_weight_in, pool_bias_in, pool_in, pool2_in, pool_out,
       pool2_out);
 }
 
-// pool_k3: 1954 blocks of 256 threads, with 0 bytes of shared memory.
+// pool_k2: 1954 blocks of 256 threads, with 0 bytes of shared memory.
 //   pool_in   float32[2000, 1, 1000]
 //   pool_out  float32[1, 2000, 1000]
 
 #include "graphc.cuh"
 
 // Map of 2000000, 4 to a thread.
-__device__ __forceinline__ void pool_k3_fusion0(
+__device__ __forceinline__ void pool_k2_fusion0(
     const int tile,
     const float* __restrict__ pool_in,
     float* __restrict__ pool_out) {
@@ -212,9 +234,9 @@ __device__ __forceinline__ void pool_k3_fusion0(
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) pool_k3(
+extern "C" __global__ void __launch_bounds__(256) pool_k2(
     const float* __restrict__ pool_in,
     float* __restrict__ pool_out) {
   if (!gc::wait_for_previous_kernel()) return;
-  pool_k3_fusion0(blockIdx.x, pool_in, pool_out);
+  pool_k2_fusion0(blockIdx.x, pool_in, pool_out);
 }

@@ -6,12 +6,14 @@ earlier one's result, and keep it in registers between passes if it fits.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphc.card import Card
 from graphc.codegen import spelling
 from graphc.codegen.buffers import HELD_WORDS, Buffers
+from graphc.codegen.statements import Declare
 from graphc.codegen.writer import FusionTracer, VectorLoop, Writer, vector_index
 from graphc.fusion.fusion import Fusion
 from graphc.ir.index import Index
@@ -27,6 +29,7 @@ from graphc.kernels.config import (
     power_of_two_above,
     widest_vector,
 )
+from graphc.kernels.reduce.mixed_order import run_of, tile_sums_in
 from graphc.kernels.reduce.ordered import RUN, OrderedReduce, lanes_for
 from graphc.ops.reduce import Reduce
 
@@ -53,7 +56,22 @@ class Accumulator:
 @dataclass(frozen=True)
 class Pass:
     vector_loop: VectorLoop
-    accumulators: list[Accumulator]
+    accumulators: list[Accumulator] = field(default_factory=list)
+    columns: list[int] = field(default_factory=list)  # the column sums whose terms it computes
+
+    def accumulate(self, total: Given, op: Reduce, term: Scalar) -> None:
+        loop = self.vector_loop
+        so_far = loop.value(total)
+        loop.assign(so_far.code, spelling.call(f"gc::{op.combine}", so_far, loop.value(term)))
+        identity = spelling.literal(op.identity(total.dtype), total.dtype).code
+        type_ = spelling.register_type(total.dtype)
+        self.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
+
+    def add_to_columns(self, number: int, term: Scalar) -> None:
+        loop, name = self.vector_loop, f"terms{number}"
+        loop.before.append(Declare("float", name, width=loop.width))
+        loop.assign(loop.element_of(name), loop.value(term))
+        self.columns.append(number)
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,8 @@ class ReduceConfig(KernelConfig):
     blocks: int = 1  # a cluster, whose registers hold a row that is too long for one block's
     is_ordered: bool = False  # see ordered.py
     staged_bytes: int = 0  # for a tile's results, if its threads' own stores would be fragments
+    column_sums: int = 0  # see mixed_order.py
+    turns: int = 1  # in which a block takes a run of rows, for those sums
 
     @staticmethod
     def choose(fusion: Fusion, shape: ReduceShape, card: Card) -> ReduceConfig:
@@ -92,6 +112,10 @@ class ReduceConfig(KernelConfig):
             to_coalesce = min(power_of_two_above(shape.length // widest), _CACHE_LINE_VECTORS)
             wanted = max(to_hold, min(to_fill, THREADS), to_coalesce)
             lanes = min(wanted, power_of_two_above(shape.length // width), _MOST_THREADS)
+            if sums := tile_sums_in(fusion.dag, fusion.group):
+                lanes = max(lanes, WARP)
+                turns = run_of(fusion.dag, sums[0]) * lanes // THREADS
+                return ReduceConfig(shape, width, lanes, 1, column_sums=len(sums), turns=turns)
             config = ReduceConfig(shape, width, lanes, 1)
             return config._with_staged_stores(fusion) if width < widest and lanes < WARP else config
         lane_stride = min(power_of_two_above(shape.inner // width), _CACHE_LINE_VECTORS)
@@ -159,7 +183,7 @@ class ReduceConfig(KernelConfig):
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.shape.count, self.rows_per_tile) * self.blocks
+        return ceil_div(self.shape.count, self.rows_per_tile * self.turns) * self.blocks
 
     @property
     def steps(self) -> int:
@@ -169,10 +193,25 @@ class ReduceConfig(KernelConfig):
     def headers(self) -> list[str]:
         if self.staged_bytes:
             return [staged.HEADER]
+        if self.column_sums:
+            return ["reduce/column_sums.cuh"]
         return ["reduce/cluster_group.cuh" if self.blocks > 1 else self.header]
 
     @property
+    def resident_blocks(self) -> int | None:
+        return 2 if self.column_sums else None
+
+    @property
+    def shares_launches(self) -> bool:
+        return super().shares_launches and not self.column_sums  # which fill shared memory
+
+    @property
     def shared_bytes(self) -> int:
+        return self.group_bytes + self.column_sums * self.tile_elements * 4
+
+    @property
+    def group_bytes(self) -> int:
+        """The shared memory in which lanes combine their totals, or stage their stores."""
         if self.blocks > 1:
             return 2 * (1 + self.lanes // WARP) * _WIDEST_ACCUMULATOR  # two inboxes
         if self.lanes == 1 or self.lanes * self.lane_stride <= WARP:
@@ -201,10 +240,12 @@ class ReduceConfig(KernelConfig):
         shape = self.shape
         row = vector_index("row", shape.count, self.row_width)
         element = shape.offset(row, vector_index("at", shape.length, self.along_width))
-        tracer, terms = self._trace(fusion, row, element)
-        stores = {node: tracer.to_store[node] for node in fusion.writes}
+        columns = tile_sums_in(fusion.dag, fusion.group) if self.column_sums else []
+        tracer, terms = self._trace(fusion, row, element, columns)
+        addends = [tracer.read_at(fusion.dag.operands(node)[0], element) for node in columns]
+        stores = {node: tracer.to_store[node] for node in fusion.writes if node not in columns}
         full = self._full_writes(fusion)
-        roots = [*(term for _, term in terms.values()), *stores.values()]
+        roots = [*(term for _, term in terms.values()), *addends, *stores.values()]
         writer = Writer(fusion, tracer, buffers, roots, steps)
 
         # A pass can begin once the totals that it needs are known.
@@ -216,16 +257,14 @@ class ReduceConfig(KernelConfig):
         for total, (_, term) in terms.items():
             depths[total] = depth(term)
         # Stores wait for the last pass, since they may overwrite what the others read.
-        last = max(*depths.values(), depth(*(stores[node] for node in full)))
-        passes = [Pass(writer.vector_loop(self.width, "at"), []) for _ in range(last + 1)]
-        for total in sorted(terms, key=depths.__getitem__):
-            (op, term), current = terms[total], passes[depths[total]]
-            so_far = current.vector_loop.value(total)
-            combined = spelling.call(f"gc::{op.combine}", so_far, current.vector_loop.value(term))
-            current.vector_loop.assign(so_far.code, combined)
-            identity = spelling.literal(op.identity(total.dtype), total.dtype).code
-            type_ = spelling.register_type(total.dtype)
-            current.accumulators.append(Accumulator(total.name, type_, op.combine, identity))
+        last = max(*depths.values(), depth(*addends, *(stores[node] for node in full)))
+        passes = [Pass(writer.vector_loop(self.width, "at")) for _ in range(last + 1)]
+        for number, current in enumerate(passes):
+            for total in (x for x in terms if depths[x] == number):
+                current.accumulate(total, *terms[total])
+            for column, addend in enumerate(addends):
+                if depth(addend) == number:
+                    current.add_to_columns(column, addend)
         copies = staged.staged_stores(
             fusion, buffers, full * bool(self.staged_bytes), self.tile_elements
         )
@@ -242,18 +281,19 @@ class ReduceConfig(KernelConfig):
         return writer, {
             "passes": passes,
             "per_row": per_row,
+            "columns": [buffers[node] for node in columns],
             "is_unrolled": steps is not None,
             "staged": list(copies.values()),
             "widest": widest_vector(fusion),
         }
 
     def _trace(
-        self, fusion: Fusion, row: Index, element: Index
+        self, fusion: Fusion, row: Index, element: Index, columns: Container[int]
     ) -> tuple[FusionTracer, dict[Given, tuple[Reduce, Scalar]]]:
         """The members' expressions, and for each reduction's total the term that it takes in."""
         dag, tracer = fusion.dag, FusionTracer(fusion)
         terms: dict[Given, tuple[Reduce, Scalar]] = {}
-        for member in fusion.group.members:
+        for member in (node for node in fusion.group.members if node not in columns):
             op, type_ = dag[member].op, dag[member].type
             if isinstance(op, Reduce):
                 total = Given(type_.dtype, f"{op.name}{len(terms)}", row, self.row_width > 1)
@@ -265,7 +305,9 @@ class ReduceConfig(KernelConfig):
 
     def __str__(self) -> str:
         kind = "rows" if self.is_rows else "columns"
-        return f"{self.shape.count} {kind} of {self.shape.length}, {self.lanes} threads to each"
+        text = f"{self.shape.count} {kind} of {self.shape.length}, {self.lanes} threads to each"
+        run = self.rows_per_tile * self.turns
+        return text + f", and the column sums of every {run}" * bool(self.column_sums)
 
 
 def _needs_second_pass(fusion: Fusion, shape: ReduceShape) -> bool:

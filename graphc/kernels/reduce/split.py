@@ -16,12 +16,13 @@ from graphc.ir.dag import Computation
 from graphc.ir.op import Op
 from graphc.ir.reduce_shape import ReduceShape
 from graphc.ir.types import with_axis
+from graphc.kernels.reduce.mixed_order import runs_of_column_sums, tile_sums
 from graphc.kernels.reduce.ordered import in_order
 from graphc.ops.core import Builder, Value
 from graphc.ops.movement import moveaxis, reshape
-from graphc.ops.reduce import CumulativeSum, Reduce
+from graphc.ops.reduce import CumulativeSum, Reduce, Sum
 from graphc.ops.slicing import narrow, pad
-from graphc.passes.simplify import simplify
+from graphc.passes.simplify import simplify, simplify_nodes
 
 _BLOCK_LIMIT = 1 << 16  # one block reads this many elements in about the time of two launches
 _LEAST_SPLIT = 1 << 13  # elements
@@ -31,16 +32,24 @@ _COLUMNS = 64  # of 16 bits, which a block takes
 _ALIGNMENT = 8  # splits start where vector loads can
 
 
-def split_long_sums(computation: Computation, card: Card) -> Computation:
-    def rule(graph: Builder, op: Op, operands: Sequence[Value]) -> Value | None:
-        match op:
+def split_long_sums(computation: Computation, card: Card, may_mix_orders: bool) -> Computation:
+    runs = runs_of_column_sums(computation, card) if may_mix_orders else {}
+
+    def rule(graph: Builder, node: int, operands: Sequence[Value]) -> Value | None:
+        match op := computation.dag[node].op:
+            case Reduce() if node in runs:
+                (x,), total = operands, Sum((1,))
+                sums = tile_sums(x, op.reduce_shape(x.type), runs[node])
+                split = _split_reduction(total, sums, card)
+                totals = graph.apply(total, sums) if split is None else split
+                return reshape(totals, op.infer(x.type).shape)
             case Reduce():
                 return _split_reduction(op, operands[0], card)
             case CumulativeSum(axis):
                 return _split_cumsum(operands[0], axis, 1024 * card.multiprocessors)
         return None
 
-    return simplify(computation, rule)
+    return simplify_nodes(computation, rule)
 
 
 def split_in_order(computation: Computation) -> Computation:
