@@ -48,7 +48,7 @@ _LOWERED = {
     "tall": {"kernels.gemm.lowering._LEAST_TALL": 2},
     "direct wgmma": {
         "kernels.gemm.tiles.DirectWgmmaTile.mainloop_cycles": lambda *_: 1,
-        "kernels.gemm.tiles.DirectWgmmaTile.own_cycles": lambda *_: 1,
+        "kernels.gemm.tiles.DirectWgmmaTile.cycles": lambda *_: 1,
     },
     "3xFP16": {"kernels.gemm.float16._LEAST_SIZE": 2, "kernels.gemm.float16._LAUNCH_CYCLES": -1e9},
     "staged stores": {

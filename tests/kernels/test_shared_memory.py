@@ -52,8 +52,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_count_that_is_too_small_does_not_compile(case, monkeypatch):
     config, engine, function, shape, dtype = CASES[case]
-    count = config.shared_bytes.fget
-    monkeypatch.setattr(config, "shared_bytes", property(lambda self: count(self) // 2))
+    name = "group_bytes" if config is ReduceConfig else "shared_bytes"
+    count = getattr(config, name).fget
+    monkeypatch.setattr(config, name, property(lambda self: count(self) // 2))
     with (
         forcing(engine) if engine else nullcontext(),
         pytest.raises(graphc.Error, match=r"static.assert(ion)? failed"),

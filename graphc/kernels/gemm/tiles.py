@@ -22,8 +22,7 @@ _WGMMA_EFFICIENCY = 0.928  # the part of the tensor cores' peak that it reaches
 _TMA_CYCLES = {False: 2, True: 3.3}  # for one row of a stage, by whether it straddles
 _OF_OVERHANGING_BOXES = 3.5  # times those cycles
 _BOX_CYCLES = 600  # for four warps to load, split and store 64 x 32 elements
-# A shorter launch of direct wgmma would gain a microsecond or two, and double nvcc's time.
-_LEAST_LAUNCHED_STEPS = 8
+_WORTH_COMPILING = 4000  # cycles that a short direct wgmma must save, as nvcc takes twice as long
 _LIVE_SHARES = 0.3, 0.5, 0.7, 0.9, 1  # of a dynamic size's bound, which calls are taken to have
 
 
@@ -255,9 +254,11 @@ class DirectWgmmaTile(Tile):
         return max(boxes - 4, 4) * _BOX_CYCLES + 1000
 
     def own_cycles(self, problem: GemmProblem, card: Card) -> float:
-        if self.steps(problem) < _LEAST_LAUNCHED_STEPS:
-            return math.inf
         return self.mainloop_cycles(problem) + 1200 + self.block_m * self.block_n / 6
+
+    def cycles(self, problem: GemmProblem, card: Card) -> float:
+        is_short = self.steps(problem) < 8
+        return super().cycles(problem, card) + is_short * _WORTH_COMPILING
 
 
 @dataclass(frozen=True)
