@@ -217,7 +217,7 @@ GC_INLINE bool gives_zeros(Acc row_sum) {
 // l = sum exp(S - m) and o = sum exp(S - m) V. Both are multiplied by exp(m - m') when m becomes m', and O = o / l whatever m is.
 // So m need not be the true max, and moves only when a logit passes it by more than the threshold.
 // After the first step that is rare, so P is tried with the old m, and the step's max is sought only
-// if that P is too large.
+// if that P is too large, or if m moved in the step before.
 template <typename Engine, typename WorkTile, typename Softmax, typename Dropout>
 GC_INLINE auto attend(Engine& engine, const WorkTile& work, const Softmax& softmax, const Dropout& dropout, int first_step, int end_step) {
   using Acc = typename Engine::Acc;
@@ -270,8 +270,9 @@ GC_INLINE auto attend(Engine& engine, const WorkTile& work, const Softmax& softm
         unrolled<2>([&](int y) { shifts[y] = centers[y] ? 0 : shifts[y]; });
       }
       exponentiate();
+      const bool has_moved = step > first_step && rescale[0] * rescale[1] != 1;
       is_settled = softmax.rescale_threshold > 0 &&
-                   !any_lane(centers[0] || centers[1] || row_max[0] == softmax.lowest || row_max[1] == softmax.lowest);
+                   !any_lane(has_moved || centers[0] || centers[1] || row_max[0] == softmax.lowest || row_max[1] == softmax.lowest);
     }
     engine.end_turn(p_fragment.words);
     unrolled<2>([&](int y) { row_sum[y] += step_sum[y]; });
