@@ -8,7 +8,7 @@ from graphc import nn, optim
 from graphc.card import H100, Card
 from graphc.ir.dag import Computation
 from graphc.kernels.reduce import mixed_order
-from tests.helpers import TOLERANCES, assert_close, evaluate, normal, plan_of
+from tests.helpers import TOLERANCES, assert_close, evaluate, integers, normal, plan_of
 
 
 @pytest.fixture
@@ -86,6 +86,17 @@ def test_a_square_runs_sums_are_not_taken_for_its_rows(device, few_blocks):
     x = normal(3, 256, 256)
     assert fused_sums(plan_of(apply, x)) == [1]
     assert_close(evaluate(apply, x, on=device), apply(x.astype(float)), TOLERANCES["float32"])
+
+
+def test_the_terms_see_a_rows_state_before_its_update(device, few_blocks):
+    g = graphc.Graph()
+    x, scale = (integers(-9, 10, 24, n, dtype="float32") for n in (2048, 1))
+    state, given = g.param("scale", scale), g.input("x", x.shape)
+    total = given.sum(1, keepdims=True)
+    step = graphc.compile(((given - total) * state).sum(0), updates={state: total}, on=device)
+    assert fused_sums(step.plan()) == [1]
+    expected = ((x - x.sum(1, float, keepdims=True)) * scale).sum(0)
+    np.testing.assert_array_equal(step(x=x), expected)
 
 
 @pytest.mark.parametrize(("rows", "sums"), [(8192, [3]), (8 * 777, [3]), (8191, []), (1024, [])])

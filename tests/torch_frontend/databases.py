@@ -181,7 +181,7 @@ def verdict_of(name, case, on, exports=False):
     try:
         torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE)
     except AssertionError as error:
-        if "cuda" in on and matches_on_the_cpu(actual, case):
+        if "cuda" in on and name == "logcumsumexp" and matches_on_the_cpu(actual, case):
             return MATCHES, ""
         if name in _UNDEFINED or is_random(case):
             assert types_of(actual) == types_of(expected)
@@ -197,13 +197,13 @@ def verdict_of(name, case, on, exports=False):
 
 
 def matches_on_the_cpu(actual, case):
-    """PyTorch's own devices can differ by more than the tolerance, as for logcumsumexp."""
+    """For logcumsumexp's gradient, PyTorch's own devices differ by more than the tolerance."""
     tensors = [x.detach().cpu().requires_grad_(x.requires_grad) for x in case.tensors]
     try:
         expected = evaluated(case.function, case._replace(tensors=tensors))
         options = {"equal_nan": True, "check_device": False}
         torch.testing.assert_close(actual, expected, **options, **TOLERANCE)
-    except (AssertionError, RuntimeError):  # a module's params are still on the GPU
+    except AssertionError:
         return False
     return True
 
