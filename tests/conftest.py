@@ -68,6 +68,7 @@ def pytest_report_teststatus(report, config):
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection of garbage would search PyTorch and all the tests
+    gc.set_threshold(20_000)  # planning makes many small objects, and few cycles
 
 
 def pytest_runtest_setup(item):
@@ -93,7 +94,10 @@ def cuda_device(request):
 
 
 _WAYS = [("cpu", None), ("cpu", "replayed")]
-_WAYS += [("emulator", way) for way in (*WAYS, BY_ROWS)]
+_WAYS += [
+    pytest.param(("emulator", way), marks=[pytest.mark.slow] * (way in ("cluster", "mail")))
+    for way in (*WAYS, BY_ROWS)
+]
 _WAYS += [pytest.param(("cuda:0", way), marks=pytest.mark.gpu) for way in (*WAYS, BY_ROWS)]
 
 

@@ -11,7 +11,9 @@ from tests.fuzz.writer import Misfit, Writer
 from tests.helpers import ROOT, run_python
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 3)) for n in range(10)]
+)
 def test_random_graphs_agree_with_the_oracle(seed, cuda_device):
     findings = run_batch(cuda_device, seed)
     assert not findings.failures, "\n\n".join(map(str, findings.failures))

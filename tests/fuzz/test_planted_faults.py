@@ -63,17 +63,17 @@ FAULTS = {
     ),
     "a sunk transpose is wrong": wrapping(convolutions, "_sunk", loses_the_turn),
 }
+IN_PASSES = {"the first update wins", "a context's share is lost", "a sunk transpose is wrong"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found(fault):
+    device = "cpu" if fault in IN_PASSES else "emulator"
     with FAULTS[fault]:
-        failures = (
-            x for seed in range(40) for x in run_batch("emulator", seed, attempts=0).failures
-        )
+        failures = (x for seed in range(40) for x in run_batch(device, seed, attempts=0).failures)
         failure = next(failures)
-    assert not check("emulator", failure.trial, failure.texts).failures
+    assert not check(device, failure.trial, failure.texts).failures
 
 
 def recursing(real, sweep, scalar, level):

@@ -36,7 +36,7 @@ def every_tile():
             product = tiles.GemmProblem(1, 1, 1, 1, np.dtype(dtype_of(kind)), engine, 1, planes)
             if kind not in LACKS.get(engine, ()):
                 for number, tile in enumerate(tiles.candidates(product, H100)):
-                    is_slow = number > 0 and kind != "bfloat16"
+                    is_slow = number % 2 if kind == "bfloat16" else number > 0
                     yield pytest.param(kind, tile, marks=[pytest.mark.slow] * is_slow)
 
 

@@ -98,7 +98,7 @@ def test_convolutions_of_a_dynamic_batch(engine, channels, cuda_device):
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_attention(dtype, is_causal, cuda_device):
     # The cotangent is independent of the values: one along them cancels in the softmax's VJP.
     def apply(cotangent, *qkv):

@@ -142,7 +142,7 @@ def check_limits(plan, card, report):
         assert not code.is_grid_wide or code.blocks <= card.multiprocessors
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_nvcc_spills_nothing_and_uses_the_fast_instructions(name, arch, tmp_path):
     plan = PROGRAMS[name]().plan_for(card := Card.typical(arch), {})

@@ -46,7 +46,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
 def test_a_row_alone_and_among_others(model, dtype, device):
     y = model(graphc.Graph().input("x", ("batch", *MODELS[model]), dtype))

@@ -41,7 +41,9 @@ def test_params_equal_those_of_one_context_after_every_step(count, several):
         )
 
 
-@pytest.mark.parametrize("is_hybrid", [False, True], ids=["data", "hybrid"])
+@pytest.mark.parametrize(
+    "is_hybrid", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["data", "hybrid"]
+)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_with_any_optimizer_and_any_rows(optimizer, is_hybrid):
     step, reference = (
@@ -64,6 +66,11 @@ def text(rows, seed=0):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "several",
+    ["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("shares", "repeats", "cards"))],
+    indirect=True,
+)
 def test_a_transformer_that_no_one_context_holds(several, monkeypatch):
     reference = transformer("cpu", width=128, layers=8)
     step = transformer(contexts := several(4), width=128, layers=8)
