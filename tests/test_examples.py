@@ -48,6 +48,7 @@ def test_four_against_nine(host):
 
 
 @pytest.mark.parametrize(("name", "most"), [("digits", 0.12), ("speakers", 0.05)])
+@pytest.mark.slow
 def test_reservoirs(name, most, host):
     assert float(output_of(EXAMPLES / f"reservoir_{name}.py").split()[-1]) <= most
 

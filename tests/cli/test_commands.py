@@ -143,6 +143,7 @@ def test_a_7b_llama_fits_64_cards(graphc_json):
     assert all(12 * 6.7e9 / 64 < each["bytes"] < 80e9 for each in contexts)
 
 
+@pytest.mark.slow
 def test_fully_sharded_training_has_the_losses_of_one_context(graphc_json, tmp_path):
     tokens = (7 * np.arange(20)[:, None] + np.arange(17)) % 96
     np.savez(data := tmp_path / "text.npz", tokens=tokens[:, :-1], targets=tokens[:, 1:])

@@ -17,6 +17,7 @@ def launch(*options):
 
 
 @pytest.mark.parametrize("on", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_two_processes_resume_and_train_as_one_does(on, tmp_path):
     out, log = tmp_path / "weights", tmp_path / "log"
     options = {"batch": 17, "on": on, "progress": False}  # the last batch has one row

@@ -136,6 +136,7 @@ _MODELS = {
 
 
 @pytest.mark.parametrize("model", _MODELS)
+@pytest.mark.slow
 def test_the_sizes_that_fit_are_the_programs(exported, model):
     g = graphc.Graph()
     output = _MODELS[model](g.input("x", ("n",)), g.input("y", ("m",)))
@@ -222,6 +223,7 @@ def test_no_name_alters_the_c(exported, tmp_path):
         assert_same_bits(export.open(weights)(feed, größe=2), program(feed))
 
 
+@pytest.mark.slow
 def test_mutated_weights_under_the_address_sanitizer(driver, tmp_path):
     sanitizing = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
     strict = *library._FLAGS, *sanitizing, "-Wall", "-Wextra", "-Werror"

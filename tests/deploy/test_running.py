@@ -120,6 +120,7 @@ def test_a_loop_of_calls(cuda_device, exported, dynamic):
 
 
 @pytest.mark.parametrize("way", ["replayed", "grid", "cluster"])
+@pytest.mark.slow
 def test_a_recurrent_net_of_any_length(cuda_device, exported, way):
     x = graphc.Graph().input("x", (3, "time", 8))
     states, _ = nn.lstm(x, 16, name="lstm")

@@ -40,6 +40,7 @@ def test_training_steps_equal_those_of_exact_plans(device):
     train_both(device, [(3, 5), (4, 12), (1, 2), (2, 11)], dynamic={"batch": 4, "time": 12})
 
 
+@pytest.mark.slow
 def test_contexts_share_a_dynamic_batch(several):
     bounds = {"batch": 4, "time": 6}
     train_both(several(2), [(3, 5), (4, 6), (1, 2)], dynamic=bounds, parallel="data")

@@ -45,6 +45,7 @@ def test_on_several_contexts(parallel, several):
     assert_same_as_step_by_step(classifier(several(2), parallel=parallel))
 
 
+@pytest.mark.slow
 def test_its_bits_do_not_depend_on_how_the_steps_are_divided(looping):
     whole, divided = classifier(looping), classifier(looping)
     pieces = [divided.loop(steps(slice(*ends))) for ends in [(0, 1), (1, 1), (1, 7)]]

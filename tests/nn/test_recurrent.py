@@ -27,6 +27,7 @@ def padded_with_nan():
 
 
 @each_layer
+@pytest.mark.slow
 def test_each_sequence_comes_out_as_if_it_were_alone(kind, device):
     g = graphc.Graph()
     x = g.input("x", ("batch", "time", 7))

@@ -70,7 +70,7 @@ def test_values_and_gradients(op, device):
             assert_close(actual, expected, 1e-12)
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", sorted({example.op for example in EXAMPLES + smooth_examples()}))
 def test_gradients_match_finite_differences(op, order):
     checked = 0
@@ -113,6 +113,7 @@ def test_the_gradient_of_a_cast_has_the_operands_type():
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow
 def test_graphs_survive_a_trip_through_networkx_and_a_saved_model(op, tmp_path):
     for example in examples_of(op):
         inputs, feed = declare(*example.arrays)

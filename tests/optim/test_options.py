@@ -37,6 +37,7 @@ VARIANTS = pytest.mark.parametrize("options", [{"accumulation_steps": 2}, {"lazy
 
 
 @VARIANTS
+@pytest.mark.slow
 def test_a_run_that_is_resumed_between_two_updates_has_the_same_bits(options, device, tmp_path):
     (g, step), (resumed, later) = (
         classifier(everything(**options), "bfloat16", on=device) for _ in range(2)
@@ -54,6 +55,7 @@ def test_a_run_that_is_resumed_between_two_updates_has_the_same_bits(options, de
 
 @VARIANTS
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow
 def test_several_contexts_learn_what_one_does(options, sharded, several):
     results = []
     for where in ({}, {"on": several(2), "parallel": "data"}):

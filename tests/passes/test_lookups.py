@@ -44,6 +44,7 @@ def test_routed_rows_train_as_on_one_context(optimizer, several, monkeypatch):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.slow
 def test_bags_train_as_on_one_context(optimizer, several):
     step, reference = (step_of(on, optimizer, bags=True) for on in (several(3), "cpu"))
     assert_trains_alike(step, reference, feeds())

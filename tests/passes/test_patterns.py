@@ -133,6 +133,7 @@ def test_written_out_attention_is_fused_once_and_means_the_same(name):
 
 @pytest.mark.parametrize("name", ["bias", "finite fill", "NaN guard", "dropout", "repeated"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 4e-3), ("float32", 4e-6)])
+@pytest.mark.slow
 def test_the_kernels_compute_each_form(name, dtype, tolerance, cuda_device):
     apply, arrays = with_gradients(ATTENTIONS[name]), arrays_of(dtype)
     expected = as_written(apply, *(x.astype("float64") for x in arrays), training=True)

@@ -113,6 +113,7 @@ def saved(tmp_path_factory):
     return path, graphc.spawn(train, 3)
 
 
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_last_set_alone(saved):
     path, errors = saved
     for full, unseen in errors:

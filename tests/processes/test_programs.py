@@ -221,6 +221,7 @@ def perform(on, folder):
         pytest.param("cuda:0", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_scenes(on, tmp_path):
     passed = graphc.spawn(lambda: perform(on, tmp_path), RANKS)
     assert passed == [[each.__name__ for each in SCENES]] * RANKS

@@ -34,6 +34,7 @@ def test_interrupts_at_random_moments(device):
     assert interrupts_survived("at_random_moments", device, 2000) == 2000
 
 
+@pytest.mark.slow
 def test_an_interrupt_at_every_point_of_every_use(device):
     assert interrupts_survived("at_every_point", device, 1) > 500
 

@@ -146,6 +146,7 @@ def test_a_grid_is_no_larger_than_its_context(card):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("way", ["block", "grid", "mail"])
+@pytest.mark.slow
 def test_a_display_cuts_a_long_loop_into_stretches_with_the_same_bits(
     way, reverse, device, monkeypatch
 ):

@@ -29,7 +29,9 @@ def without_each_wait(plan):
             )
 
 
-@pytest.mark.parametrize("count", range(1, 9))
+@pytest.mark.parametrize(
+    "count", [*range(1, 5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 9))]
+)
 def test_random_graphs_mean_the_same_on_any_contexts(count, several):
     contexts = several(count)
     for seed in range(count * 100, count * 100 + (8 if "cpu" in contexts[0].name else 1)):

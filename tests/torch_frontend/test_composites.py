@@ -44,6 +44,7 @@ def test_through_the_backend(layer_and_input, device):
         assert_close(*pair)
 
 
+@pytest.mark.slow
 def test_through_from_torch(layer_and_input, device):
     layer, x = layer_and_input
     g = graphc.from_torch(layer, (x,))
