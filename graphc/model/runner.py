@@ -40,7 +40,6 @@ _Planner = Callable[[Setting, Sequence[Target]], Plan]
 _PLAIN = Array, np.ndarray
 _SHAPES_KEPT = 4096
 _PLANS_BEFORE_WARNING = 5
-_MOST_JOINT_BYTES = 32 << 20
 _MOST_UNROLLED, _MOST_UNROLLED_STEPS, _MOST_UNROLLED_BYTES = 32, 2048, 64 << 20
 
 
@@ -240,9 +239,7 @@ class Runner:
     ) -> LoadedPlan:
         schedule, targets = schedule or self._schedule_to_load(setting), self._targets_of(setting)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
-        # Small transfers take the host longer than the devices. Large ones suit the copy engines.
-        is_small = sum(x.reads[0].nbytes for x in schedule.transfers) <= _MOST_JOINT_BYTES
-        is_joint = is_loop or (setting.is_sharded and is_small)
+        is_joint = is_loop or setting.is_sharded  # the host could not keep ahead of so many parts
         contexts = self.contexts[: len(targets)]
         return LoadedPlan(schedule, contexts, self._store, replan, is_joint=is_joint)
 

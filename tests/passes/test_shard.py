@@ -172,6 +172,26 @@ def test_a_loop_has_the_bits_of_its_calls_and_takes_few_launches(source, paralle
         np.testing.assert_array_equal(param, called.graph.params[name])
 
 
+WIDE = 600  # a context's half of a layer is a large transfer
+
+
+def wide_layers(on, parallel=None):
+    x = graphc.Graph().input("x", ("batch", WIDE))
+    loss = graphc.mean(nn.dense(graphc.tanh(nn.dense(x, WIDE)), WIDE) ** 2)
+    return graphc.compile(loss, updates=optim.SGD(1.0).minimize(loss), on=on, parallel=parallel)
+
+
+@pytest.mark.parametrize("parallel", ["data", "fully_sharded"])
+@pytest.mark.slow
+def test_calls_and_loops_with_large_transfers_equal_those_on_one_context(parallel, several):
+    shared, alone = wide_layers(several(2), parallel), wide_layers("cpu")
+    steps = np.random.default_rng(0).standard_normal((7, 3, WIDE), np.float32)
+    losses = [*(shared(x=x) for x in steps[:3]), *shared.loop(x=steps[3:])]
+    np.testing.assert_allclose([float(x) for x in losses], alone.loop(x=steps), rtol=1e-5)
+    for name, param in shared.graph.params.items():
+        np.testing.assert_allclose(param, alone.graph.params[name], atol=1e-5)
+
+
 def test_a_loop_with_dynamic_sizes_odd_bytes_and_a_bad_index(several):
     g = graphc.Graph()
     x, ids = g.input("x", ("batch", "time"), "int8"), g.input("ids", ("batch",), "int32")

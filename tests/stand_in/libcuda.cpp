@@ -26,7 +26,8 @@ struct Context { int card; };
 struct Parameter { int offset, size; };
 struct Function { std::string name; int card, shared_bytes = 48 << 10, bytes = 0; std::map<int, Parameter> parameters; };
 struct Module { int card; std::map<std::string, Function> functions; };
-struct Node { Function* function; unsigned blocks, threads, shared_bytes; std::string arguments; };
+struct Memcpy { char *to, *from; size_t bytes; int card; };
+struct Node { Function* function; unsigned blocks, threads, shared_bytes; std::string arguments; Memcpy copy; };  // a kernel, or a copy
 struct Graph { std::vector<Node*> nodes; };
 struct Instance { std::vector<std::pair<Node*, Node>> nodes; };
 struct Stream { int card; Graph* capture; Node* newest; };
@@ -75,6 +76,16 @@ struct Copy2d {  // CUDA_MEMCPY2D
   size_t width, height;
 };
 
+struct Copy3d {  // CUDA_MEMCPY3D
+  struct {
+    size_t x, y, z, level;
+    int memory_type;
+    char *host, *device, *array, *reserved;
+    size_t pitch, height;
+  } from, to;
+  size_t width, height, depth;
+};
+
 int copy(char* to, const char* from, size_t bytes, bool is_allowed, Stream* stream) {
   if (is_foreign(stream)) return invalid_handle;
   return is_allowed ? (memmove(to, from, bytes), ok) : invalid_value;
@@ -87,6 +98,9 @@ std::string packed(const Function& function, void** arguments) {
 }
 
 void run(const Node& node) {
+  if (const Memcpy& x = node.copy; !node.function) {
+    return note("memcpy " + std::to_string(uintptr_t(x.to)) + " " + std::to_string(uintptr_t(x.from)) + " " + std::to_string(x.bytes), x.card);
+  }
   std::string line = "kernel " + node.function->name;
   for (const auto& [_, each] : node.function->parameters) {  // a tensor map begins with its address
     line += " " + std::to_string(*reinterpret_cast<const uint64_t*>(&node.arguments[each.offset]));
@@ -217,7 +231,9 @@ CALL(cuPointerGetAttribute, (int* card, int, const char* address), if ((*card = 
 IN_CONTEXT(cuMemcpyHtoDAsync_v2, (char* to, const char* from, size_t n, Stream* s), return copy(to, from, n, owner(to, n) == current(), s))
 IN_CONTEXT(cuMemcpyDtoHAsync_v2, (char* to, const char* from, size_t n, Stream* s), return copy(to, from, n, owner(from, n) == current(), s))
 IN_CONTEXT(cuMemcpyDtoDAsync_v2, (char* to, const char* from, size_t n, Stream* s),
-  return copy(to, from, n, owner(to, n) == current() && owner(from, n) == current(), s))
+  if (!s || !s->capture) return copy(to, from, n, owner(to, n) == current() && owner(from, n) == current(), s);
+  if (is_foreign(s) || owner(to, n) < 0 || owner(from, n) < 0) return invalid_value;
+  s->capture->nodes.push_back(s->newest = new Node{nullptr, 0, 0, 0, "", {to, const_cast<char*>(from), n, current()}}))
 IN_CONTEXT(cuMemsetD8Async, (char* to, unsigned char byte, size_t n, Stream* s),
   return copy(to, std::string(n, byte).data(), n, owner(to, n) == current(), s))
 IN_CONTEXT(cuMemcpy2DAsync_v2, (const Copy2d* x, Stream* s),
@@ -288,6 +304,13 @@ IN_CONTEXT(cuGraphInstantiateWithFlags, (Instance** instance, Graph* graph, uint
 IN_CONTEXT(cuGraphExecDestroy, (Instance* instance), delete instance)
 IN_CONTEXT(cuGraphExecKernelNodeSetParams_v2, (Instance* instance, Node* node, const NodeParameters* given),
   for (auto& [original, own] : instance->nodes) if (original == node) own.arguments = packed(*own.function, given->arguments))
+IN_CONTEXT(cuGraphMemcpyNodeGetParams, (Node* node, Copy3d* found),
+  *found = {}, found->to.device = node->copy.to, found->from.device = node->copy.from, found->width = node->copy.bytes)
+// Each end must stay in the memory of the context that it was captured with.
+IN_CONTEXT(cuGraphExecMemcpyNodeSetParams, (Instance* instance, Node* node, const Copy3d* x, Context* context),
+  if (owner(x->to.device, x->width) != owner(node->copy.to) || owner(x->from.device, x->width) != owner(node->copy.from)) return invalid_value;
+  for (auto& [original, own] : instance->nodes) if (original == node) own.copy = {x->to.device, x->from.device, x->width, context->card})
 IN_CONTEXT(cuGraphLaunch, (Instance* instance, Stream* stream),
-  if (is_foreign(stream) || instance->nodes[0].second.function->card != current()) return invalid_handle;
+  const Node& first = instance->nodes[0].second;
+  if (is_foreign(stream) || (first.function && first.function->card != current())) return invalid_handle;
   for (const auto& [_, node] : instance->nodes) run(node))

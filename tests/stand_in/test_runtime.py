@@ -16,6 +16,7 @@ from graphc.runtime.cuda.conditional import CONTROL, COPY
 from graphc.runtime.worker import Worker
 from tests.helpers import normal
 from tests.model.test_control_flow import collatz
+from tests.passes.test_shard import WIDE, wide_layers
 from tests.schedule.test_loops import invented_cell, persistent_in
 from tests.schedule.test_unrolling import UNITS, recurrent
 from tests.schedule.ways import running_loops
@@ -402,6 +403,32 @@ def test_a_loop_of_scans_on_two_cards_is_one_graph_where_the_driver_allows(
     assert any("control_loop" in x.arguments for x in calls) == is_one_graph
 
 
+@pytest.mark.parametrize(
+    "parallel",
+    [pytest.param(x, marks=machine("12.4", "a100", "a100")) for x in ("data", "fully_sharded")],
+)
+def test_a_sharded_call_is_one_graph_whose_large_transfers_use_the_copy_engines(parallel, driver):
+    step = wide_layers("cuda:all", parallel)
+    for _ in range(2):
+        driver.calls()
+        step(x=normal(4, WIDE)).sync()
+    calls = driver.calls("memcpy", "cuGraphLaunch", "cuMemcpyPeerAsync")
+    assert [x.name for x in calls if x.name != "memcpy"] == ["cuGraphLaunch"]
+    copies = [(x.card, *map(int, x.arguments)) for x in calls if x.name == "memcpy"]
+    assert all(driver.owner(to) == card for card, to, _, _ in copies)
+    crossing = [nbytes for card, _, source, nbytes in copies if driver.owner(source) == 1 - card]
+    sizes = [x.reads[0].nbytes for x in step.plan(batch=4).joined.transfers]
+    assert sorted(crossing) == sorted(x for x in sizes if x >= 256 << 10) != []
+
+
+@machine("12.4", "a100")
+def test_a_graph_that_the_driver_refuses_on_one_card_is_an_error(driver):
+    driver.fail("cuGraphInstantiateWithFlags", NOT_SUPPORTED)
+    with pytest.raises(graphc.Error, match="NOT_SUPPORTED"):
+        wide_layers("cuda:0/2", "data")(x=normal(4, WIDE))
+
+
+@pytest.mark.filterwarnings("error")
 @machine("12.4", "a100", "a100")
 def test_a_graph_across_cards_that_the_driver_refuses_runs_in_parts(driver):
     driver.fail("cuGraphInstantiateWithFlags", NOT_SUPPORTED)

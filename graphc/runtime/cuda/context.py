@@ -22,6 +22,7 @@ from graphc.artifact import (
     Schedule,
     Step,
     Transfer,
+    Use,
     has_endless_loop,
 )
 from graphc.errors import Error, byte_count
@@ -37,9 +38,10 @@ from graphc.runtime.cuda.conditional import (
 from graphc.runtime.cuda.events import CudaEvent
 from graphc.runtime.cuda.functions import load_functions
 from graphc.runtime.cuda.gpu import Gpu
-from graphc.runtime.cuda.graph import CaptureExchange, CudaGraph, LoadedKernels
+from graphc.runtime.cuda.graph import CaptureExchange, CudaGraph, LoadedKernels, suits_copy_engines
 from graphc.runtime.cuda.grids import GATE, Share
 from graphc.runtime.cuda.memory import CHUNK_BYTES, DevicePool, Lease, Staging
+from graphc.runtime.cuda.nodes import PLACEHOLDER_BYTES
 from graphc.runtime.host import bytes_of
 from graphc.runtime.interrupts import entry_point
 from graphc.runtime.stopping import stop_word
@@ -62,6 +64,17 @@ class _GraphLauncher:
 
     def __call__(self, stream: int, regions: Sequence[Buffer]) -> None:
         self._launch(self._lease, stream, regions)
+
+
+def _placeholders(schedule: Schedule, contexts: Sequence[Context]) -> dict[int, Buffer]:
+    """Return memory to stand for each region of a large transfer while it is captured.
+
+    Inputs get none: another library's memory may be of a kind to which a memcpy node cannot move.
+    """
+    allocate = functools.cache(lambda number: contexts[number].allocate(PLACEHOLDER_BYTES))
+    large = filter(suits_copy_engines, schedule.steps)
+    ends = {x.region: schedule.regions[x.region] for t in large for x in (*t.writes, *t.reads)}
+    return {n: allocate(region.context) for n, region in ends.items() if region.use != Use.INPUT}
 
 
 class CudaContext(Context):
@@ -219,7 +232,7 @@ class CudaContext(Context):
         return self._launcher({0: transfer}, {transfer.queue.context: own})
 
     def load_jointly(self, schedule: Schedule, contexts: Sequence[Context]) -> Launcher | None:
-        """Capture one CUDA graph, whose nodes keep their contexts. Its transfers are kernels."""
+        """Capture one CUDA graph, whose nodes keep their contexts."""
         steps, cards = schedule.steps, [x for x in contexts if isinstance(x, CudaContext)]
         if len(cards) < len(contexts) or not all(x.can_control_loops(schedule) for x in cards):
             return None
@@ -229,8 +242,16 @@ class CudaContext(Context):
         for number in {step.queue.context for step in steps}:
             own = [step for step in steps if step.queue.context == number]
             loaded[number] = cards[number]._load_kernels(own, schedule.functions_of(own))
-        with suppress(Error):  # no driver promises conditional nodes on several cards in one graph
-            return self._launcher(dict(enumerate(steps)), loaded)
+        placeholders = _placeholders(schedule, cards)
+        try:
+            return self._launcher(dict(enumerate(steps)), loaded, None, placeholders)
+        except Error:
+            if all(card.gpu is self.gpu for card in cards):
+                raise
+        # No driver promises every kind of node on several cards in one graph.
+        for number in list(loaded):
+            with cards[number].current:
+                del loaded[number]
         return None
 
     def load_with_exchanges(self, schedule: Schedule) -> Callable[[CaptureExchange], Launcher]:
@@ -270,10 +291,11 @@ class CudaContext(Context):
         steps: Submission,
         loaded: Mapping[int, LoadedKernels],
         exchange: CaptureExchange | None = None,
+        placeholders: Mapping[int, Buffer] | None = None,
     ) -> Launcher:
         with self._lock, self._current:
             self._destroy_retired()
-            graph = CudaGraph(steps, loaded, exchange)
+            graph = CudaGraph(steps, loaded, exchange, placeholders)
             return _GraphLauncher(Lease(graph, self._retired), self._launch)
 
     def enqueue(self, work: Callable[[int], object], stream: int) -> None:

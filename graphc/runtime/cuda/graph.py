@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeGuard
 
 from graphc.artifact import (
     Exchange,
-    GlobalFunction,
     Launch,
     Queue,
     Replay,
@@ -30,11 +27,13 @@ from graphc.runtime.cuda.conditional import (
     while_calls,
 )
 from graphc.runtime.cuda.driver import checked
-from graphc.runtime.cuda.functions import LoadedFunction, TensorMapArgument
+from graphc.runtime.cuda.functions import LoadedFunction
 from graphc.runtime.cuda.grids import Share, in_turns
+from graphc.runtime.cuda.nodes import CapturedNode, KernelNode, MemcpyNode
 
 _MOST_INSTANCES = 4
 _CALLS_REMEMBERED = 8
+_LEAST_MEMCPY_BYTES = 256 << 10
 
 CaptureExchange = Callable[[Exchange, Any], None]  # issues it on a stream, at fixed addresses
 _Addresses = tuple[int, ...]  # of the regions that a submission uses
@@ -50,42 +49,10 @@ class LoadedKernels(NamedTuple):
     stop: int  # the address of the word that endless loops poll
 
 
-class _Captured(NamedTuple):
-    """A kernel as it was captured, with zeros in place of its `arguments`."""
-
-    function: GlobalFunction
-    arguments: Sequence[Span | int]
-    handle: Any
-    peer: driver.Current | None  # its context, if that is not the one which launches the graph
-
-
-class _KernelNode:
-    """One kernel of the graph, with room for its arguments."""
-
-    def __init__(self, kernel: _Captured, slots: Mapping[int, int]) -> None:
-        self._bindings, self._handle = driver.load().bindings, kernel.handle
-        self._current = kernel.peer or nullcontext()
-        self.arguments = [
-            (slots[x.region], x.offset) if isinstance(x, Span) else (None, x % 2**64)
-            for x in kernel.arguments
-        ]
-        self._maps = [TensorMapArgument(each) for each in kernel.function.tensor_maps]
-        count = len(self.arguments)
-        self._pointers = np.zeros(count, np.uint64)
-        self._table = np.zeros(count + len(self._maps), np.uint64)
-        self._table[:count] = self._pointers.ctypes.data + 8 * np.arange(count)
-        self._parameters = checked(self._bindings.cuGraphKernelNodeGetParams(kernel.handle))
-        self._parameters.kernelParams = self._table.ctypes.data
-        self._parameters.extra = 0
-
-    def update(self, instance: Any, addresses: _Addresses) -> None:
-        pointers = [x if slot is None else addresses[slot] + x for slot, x in self.arguments]
-        self._pointers[:] = pointers
-        with self._current:
-            for position, each in enumerate(self._maps, len(pointers)):
-                self._table[position] = each.encoded(pointers[each.read])
-            update = self._bindings.cuGraphExecKernelNodeSetParams
-            checked(update(instance, self._handle, self._parameters))
+def suits_copy_engines(step: Step) -> TypeGuard[Transfer]:
+    """Whether it is a transfer of a fixed size, and so large that a kernel would hold others up."""
+    is_fixed = isinstance(step, Transfer) and not step.row_bytes
+    return is_fixed and step.reads[0].nbytes >= _LEAST_MEMCPY_BYTES
 
 
 class CudaGraph:
@@ -101,28 +68,27 @@ class CudaGraph:
         submission: Submission,
         loaded: Mapping[int, LoadedKernels],
         exchange: CaptureExchange | None = None,
+        placeholders: Mapping[int, Buffer] | None = None,
     ) -> None:
+        """A large transfer is a memcpy node if both its regions have `placeholders`."""
+        self._placeholders = placeholders or {}
         self._bindings, self._loaded, self._home = driver.load().bindings, dict(loaded), min(loaded)
         with_grids = {n: step for n, step in submission.items() if self._has_grid(step)}
         grids = {n: loaded[step.queue.context].share for n, step in with_grids.items()}
         self.grid_shares = frozenset(grids.values())
         made = defaultdict[int, list[Any]](list)
-        self._graph, kernels = self._capture(in_turns(submission, grids), exchange, made)
+        self._graph, nodes = self._capture(in_turns(submission, grids), exchange, made)
         self._release(made)
-        spans = (x for kernel in kernels for x in kernel.arguments if isinstance(x, Span))
-        self._regions = list({span.region for span in spans})
-        slots = {region: slot for slot, region in enumerate(self._regions)}
-        self._users: list[set[_KernelNode]] = [set() for _ in slots]
-        for node in (_KernelNode(kernel, slots) for kernel in kernels):
-            for slot, _ in node.arguments:
-                if slot is not None:
-                    self._users[slot].add(node)
+        self._users = defaultdict[int, set[CapturedNode]](set)  # of each region
+        for node in nodes:
+            for region in node.regions:
+                self._users[region].add(node)
         launched = [x for x in submission.values() if isinstance(x, Launch | Replay | Transfer)]
         self._written = {span.region for step in launched for span in step.writes}
         # The driver allows a graph with conditional nodes one instance, and NCCL counts on one.
         has_loops = any(isinstance(step, Replay) for step in launched)
         self._most_instances = 1 if exchange or has_loops else _MOST_INSTANCES
-        self._blank = (0,) * len(slots)
+        self._blank = (0,) * len(self._users)
         # The least recently used comes first. An interrupt must never find an instance outside.
         self._instances = OrderedDict({self._blank: self._instantiate()})
         self._missed: deque[_Addresses] = deque(maxlen=_CALLS_REMEMBERED)
@@ -130,7 +96,7 @@ class CudaGraph:
     def instance_for(self, regions: Sequence[Buffer]) -> Any:
         """Return the instance to launch on these regions; or None, after passing a failure on."""
         found = []
-        for number in self._regions:
+        for number in self._users:
             if (buffer := regions[number]).failures:
                 for region in self._written:
                     regions[region].failures[:] = buffer.failures[:1]
@@ -169,9 +135,10 @@ class CudaGraph:
                 instances[self._blank] = instances[old]
                 del instances[old]
         self._missed.append(addresses)
-        moved = (users for users, a, b in zip(self._users, old, addresses, strict=True) if a != b)
-        for node in set[_KernelNode]().union(*moved):
-            node.update(instances[self._blank], addresses)
+        new = dict(zip(self._users, addresses, strict=True))
+        moved = (self._users[n] for n, before in zip(new, old, strict=True) if new[n] != before)
+        for node in set[CapturedNode]().union(*moved):
+            node.update(instances[self._blank], new)
         instances[addresses] = instances[self._blank]
         del instances[self._blank]
         return instances[addresses]
@@ -181,8 +148,8 @@ class CudaGraph:
         submission: Submission,
         exchange: CaptureExchange | None,
         made: Mapping[int, list[Any]],
-    ) -> tuple[Any, list[_Captured]]:
-        """Return the graph, with null pointers for arguments, and its kernels.
+    ) -> tuple[Any, list[CapturedNode]]:
+        """Return the graph, which is yet to be patched, and its nodes.
 
         `made` gets each context's streams and events.
         """
@@ -201,7 +168,7 @@ class CudaGraph:
                 if number in awaited or peers.get(step.queue) == number:
                     events[number] = driver.new_event()
             made[step.queue.context].append((streams[step.queue], events.get(number)))
-        kernels, previous = list[_Captured](), dict[Queue, Any]()
+        nodes, previous = list[CapturedNode](), dict[Queue, Any]()
         with driver.capturing(streams[first]) as captured:
             if peers:
                 (start := driver.new_event()).record(streams[first])
@@ -215,13 +182,13 @@ class CudaGraph:
                         stream.wait_for_event(events[earlier])
                     if exchange and isinstance(step, Exchange):
                         exchange(step, stream)
-                    kernels += self._captured(step, stream)
-                    previous |= {step.queue: kernels[-1].handle} if self._starts_early(step) else {}
+                    nodes += self._captured(step, stream)
+                    previous |= {step.queue: nodes[-1].handle} if self._starts_early(step) else {}
                     if number in events:
                         events[number].record(stream)
             for number in peers.values():
                 streams[first].wait_for_event(events[number])
-        return captured[0], kernels
+        return captured[0], nodes
 
     def _peer(self, step: Step) -> driver.Current | None:
         context = step.queue.context
@@ -243,9 +210,13 @@ class CudaGraph:
         if previous is not None and self._starts_early(step):
             driver.depend_programmatically(stream, previous)
 
-    def _captured(self, step: Step, stream: Any) -> list[_Captured]:
+    def _captured(self, step: Step, stream: Any) -> list[CapturedNode]:
         if isinstance(step, Launch):
             return [self._kernel(step, step.function, step.arguments, stream)]
+        if suits_copy_engines(step) and all(
+            end.region in self._placeholders for end in (*step.writes, *step.reads)
+        ):
+            return [MemcpyNode(step, self._placeholders, stream, self._peer(step))]
         if isinstance(step, Transfer):
             rows = step.reads[1] if step.row_bytes else 0
             arguments = copy_arguments(step.writes[0], step.reads[0], rows, step.row_bytes)
@@ -254,7 +225,7 @@ class CudaGraph:
             return []
         return [x for part in range(len(step.parts)) for x in self._repeated(step, part, stream)]
 
-    def _repeated(self, loop: Replay, part: int, stream: Any) -> list[_Captured]:
+    def _repeated(self, loop: Replay, part: int, stream: Any) -> list[CapturedNode]:
         """Capture a part of a loop as a conditional node."""
         handle, previous = new_handle(stream), None
         before, after = while_calls(loop, part, int(handle), self._loaded[loop.queue.context].stop)
@@ -268,6 +239,6 @@ class CudaGraph:
 
     def _kernel(
         self, step: Step, name: str, arguments: Sequence[Span | int], stream: Any
-    ) -> _Captured:
-        (function := self._loaded[step.queue.context].functions[name]).launch_blank(stream)
-        return _Captured(function.spec, arguments, driver.newest_node(stream), self._peer(step))
+    ) -> CapturedNode:
+        function = self._loaded[step.queue.context].functions[name]
+        return KernelNode(function, arguments, stream, self._peer(step))
