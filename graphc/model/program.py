@@ -215,6 +215,10 @@ class Program(Closing, Public):
         """Start to plan and compile in the background. Any error is left to the first call."""
         Worker("preparing").submit(self._runner.prepare)
 
+    def plan_ahead(self, sizes: Mapping[str, int], repetition: Repetition | None = None) -> None:
+        """Plan for a first call or loop, whose kernels then compile beside the caller's work."""
+        self._runner.plan_ahead(sizes, repetition)
+
     def use_memory(self, memory: CallMemory) -> None:
         """Take results and scratch from another allocator, such as a framework's."""
         self._runner.memory = memory

@@ -74,6 +74,8 @@ class Runner:
         self._asked = self._dynamic = dynamic  # `cover` adds to what was asked for
         self._padded_calls = LruCache[_PaddedCall](_SHAPES_KEPT)
         self._loop_lengths = LruCache[int]()  # the steps in a call of `_run_unrolled`
+        self._planned_ahead: dict[Hashable, Schedule] = {}  # by the key of the setting
+        self._predictions = LruCache[float]()
         self._exact_sizes: list[Mapping[str, int]] = []  # of the first few plans
         self._last: _LastCall | None = None
         self.memory = CallMemory()
@@ -86,6 +88,10 @@ class Runner:
     @property
     def _is_alone(self) -> bool:
         return len(self.contexts) == 1
+
+    @property
+    def _is_planned(self) -> bool:
+        return bool(self._loaded or self._planned_ahead)
 
     def run_again(self, given: Mapping[str, Any]) -> list[Array] | None:
         """Enqueue a call whose inputs are just like the last one's, and so need no other checks."""
@@ -135,6 +141,13 @@ class Runner:
             schedule = self._schedule_to_load(self._setting_of({}, (), None))
             self.contexts[0].compile_all(schedule.functions_of(schedule.steps))
 
+    def plan_ahead(self, sizes: Mapping[str, int], repetition: Repetition | None) -> None:
+        """Plan for the first call, and start nvcc on the idle processors without waiting for it."""
+        with self._store.lock:
+            if self._is_alone and self.contexts[0].runs_cuda and not self._is_planned:
+                setting = self._serving(self._setting_of(sizes, (), repetition))
+                self._planned_ahead = {key_of(setting): self._schedule_to_load(setting)}
+
     def cover(self, largest: Mapping[str, int], steps: int | None) -> None:
         """Serve all sizes up to the `largest`, and all loops up to so many `steps`, by one plan."""
         dynamic = self._asked
@@ -169,7 +182,9 @@ class Runner:
         """Return the `predicted_seconds` of a plan, without making it if the cache knows them."""
         setting = self._setting_of(sizes, (), None)
         setting = self._asked.applied_to(setting) if self._asked else setting
-        return self._stored(setting, self.targets, self._plan).predicted_seconds()
+        stored = functools.partial(self._stored, setting, self.targets, self._plan)
+        with self._store.lock:
+            return self._predictions.lookup(key_of(setting), lambda: stored().predicted_seconds())
 
     def exported(
         self, sizes: Mapping[str, int], repetition: Repetition | None, targets: Sequence[Target]
@@ -198,6 +213,7 @@ class Runner:
     def close(self, reason: str = "the program is closed") -> None:
         with self._store.lock:
             self._refusal = reason
+            self._planned_ahead.clear()
             self._loaded.clear()
             self._last = None
             self.memory.clear()
@@ -237,6 +253,7 @@ class Runner:
     def _load(
         self, setting: Setting, schedule: Schedule | None = None, is_loop: bool = False
     ) -> LoadedPlan:
+        schedule = schedule or self._planned_ahead.pop(key_of(setting), None)
         schedule, targets = schedule or self._schedule_to_load(setting), self._targets_of(setting)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
         is_joint = is_loop or setting.is_sharded  # the host could not keep ahead of so many parts

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphc.model.program import Program
+from graphc.passes.specialize import Repetition
 from graphc.runtime.array import Array
 from graphc.training.data.dataset import Dataset, Feed
 from graphc.training.data.streaming import streamed
@@ -29,7 +30,9 @@ def feeds_for(
 ) -> Iterator[Feed]:
     """Yield the inputs of an epoch's calls, from its `first` step on, prefetched if that helps."""
     most = _steps_a_call(step, data, batch) if data.rows >= batch and not data.is_ragged else 0
-    step.cover(data.varying_sizes(batch), data.stack_length(batch, most) or None)
+    step.cover(data.varying_sizes(batch), (length := data.stack_length(batch, most)) or None)
+    if length:  # so that it compiles beside the shuffler
+        step.plan_ahead(_sizes(step, data, batch), Repetition(length, frozenset(data.columns)))
     feeds = data.feeds(batch, most, first, share)
     context, *others = step.contexts
     is_streamed = data.shuffler is None and context.runs_cuda and not others
@@ -42,6 +45,13 @@ def single_feeds(
     """Yield the batches one by one, for a `program` that is made to take them all on one plan."""
     program.cover(data.varying_sizes(batch))
     return data.feeds(batch, 0, first, share)
+
+
+def plan_single_feeds(program: Program, data: Dataset, batch: int) -> None:
+    """Let the kernels that `single_feeds` will need compile meanwhile."""
+    if not data.is_ragged:
+        program.cover(data.varying_sizes(batch))
+        program.plan_ahead(_sizes(program, data, min(batch, data.rows)))
 
 
 def launch(program: Program, feed: Feed) -> Any:
@@ -65,9 +75,12 @@ def collected(calls: Iterable[tuple[int, Array]]) -> Iterator[tuple[int, np.ndar
         yield oldest()
 
 
-def _steps_a_call(step: Program, data: Dataset, batch: int) -> int:
+def _sizes(program: Program, data: Dataset, batch: int) -> dict[str, int]:
     shapes = {name: (batch, *x.shape[1:]) for name, x in data.columns.items()}
-    shapes |= {name: x.shape for name, x in data.fixed.items()}
-    seconds = step.predicted_seconds(step.sizes_of(shapes))
+    return program.sizes_of(shapes | {name: x.shape for name, x in data.fixed.items()})
+
+
+def _steps_a_call(step: Program, data: Dataset, batch: int) -> int:
+    seconds = step.predicted_seconds(_sizes(step, data, batch))
     nbytes = data.row_bytes * batch
     return max(int(min(_SECONDS_A_CALL / max(seconds, 1e-6), _BYTES_A_CALL / max(nbytes, 1))), 1)

@@ -20,7 +20,7 @@ from graphc.training import interrupts
 from graphc.training.checkpointer import Checkpointer, Ranks
 from graphc.training.data.dataset import Dataset, Feed
 from graphc.training.display import Display
-from graphc.training.epoch import collected, feeds_for, launch, single_feeds
+from graphc.training.epoch import collected, feeds_for, launch, plan_single_feeds, single_feeds
 from graphc.training.job import Data, Job
 from graphc.training.means import ratio, weighed
 from graphc.training.metrics import Record
@@ -126,6 +126,8 @@ class Trainer:
             else:
                 with self._preparing("plan", "planning the training step"):
                     feeds = feeds_for(self.step, shuffled, job.batch, position.step, self._share)
+                    if self.data.held is not None:
+                        plan_single_feeds(self.evaluate, self.data.held, job.batch)
             for number, feed in enumerate(feeds, position.step + 1):
                 try:
                     yield feed.rows, self._launch(self.step, feed, "the training step")

@@ -1,8 +1,11 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import graphc
 from graphc import nn, optim
+from graphc.model.runner import Runner
 from graphc.training import epoch
 from graphc.training.data.dataset import Dataset
 from graphc.training.data.streaming import streamed
@@ -41,6 +44,24 @@ def test_a_leftover_batch_compiles_nothing_more(device):
     exact = train(regression(), holdout=0.38, batch=7, epochs=2, dynamic=False)
     assert found["losses"] == pytest.approx(exact["losses"], rel=1e-5)
     assert found["holdout"] == pytest.approx(exact["holdout"], rel=1e-5)
+
+
+@pytest.mark.parametrize("dynamic", [None, False])
+def test_the_step_and_the_report_are_planned_before_anything_is_loaded(dynamic, cuda_device):
+    def noting(name):
+        method = getattr(Runner, name)
+
+        def noted(*arguments):
+            order.append(name)
+            return method(*arguments)
+
+        return mock.patch.object(Runner, name, noted)
+
+    order = []
+    with noting("_schedule_to_load"), noting("_load"):
+        train(regression(), holdout=0.2, batch=10, epochs=2, on=cuda_device, dynamic=dynamic)
+    assert order[:3] == ["_schedule_to_load", "_schedule_to_load", "_load"]
+    assert order.count("_schedule_to_load") == order.count("_load")  # so neither was in vain
 
 
 def test_the_holdout_is_never_trained_on():
