@@ -55,7 +55,11 @@ _LOWERED = {
         "kernels.staged_stores.LEAST_ELEMENTS": 1,
         "kernels.pointwise.transpose._LEAST_STAGED_COLUMNS": 2,
     },
-    "buckets": {"spmd.shards._BUCKET_BYTES": 64, "spmd.weights._BUCKET_BYTES": (1, 1)},
+    "buckets": {
+        "spmd.shards._BUCKET_BYTES": 64,
+        "spmd.weights._BUCKET_BYTES": (1, 1),
+        "runtime.cuda.graph._LEAST_MEMCPY_BYTES": 8,
+    },
     "routed rows": {"spmd.lookups._LEAST_ROUTED_BYTES": 1},
     "all-reduces": {"spmd.collectives._SMALL_BYTES": 0, "spmd.collectives._MOST_IN_A_ROW": 1},
     "in place": {"ops.subscript._LEAST_BYTES": 0, "ops.subscript._LEAST_RATIO": 1},
