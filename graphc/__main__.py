@@ -5,7 +5,7 @@ import sys
 
 
 def run() -> int:
-    """Run the command line. What the imports make lives to the end, so no collection visits it."""
+    """Run the command line, with the imported modules frozen out of garbage collection."""
     gc.disable()
     from graphc.cli.main import main
 

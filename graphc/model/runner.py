@@ -89,10 +89,6 @@ class Runner:
     def _is_alone(self) -> bool:
         return len(self.contexts) == 1
 
-    @property
-    def _is_planned(self) -> bool:
-        return bool(self._loaded or self._planned_ahead)
-
     def run_again(self, given: Mapping[str, Any]) -> list[Array] | None:
         """Enqueue a call whose inputs are just like the last one's, and so need no other checks."""
         with self._store.lock:
@@ -144,7 +140,8 @@ class Runner:
     def plan_ahead(self, sizes: Mapping[str, int], repetition: Repetition | None) -> None:
         """Plan for the first call, and start nvcc on the idle processors without waiting for it."""
         with self._store.lock:
-            if self._is_alone and self.contexts[0].runs_cuda and not self._is_planned:
+            is_first = not (self._loaded or self._planned_ahead)
+            if is_first and self._is_alone and self.contexts[0].runs_cuda:
                 setting = self._serving(self._setting_of(sizes, (), repetition))
                 self._planned_ahead = {key_of(setting): self._schedule_to_load(setting)}
 
@@ -256,7 +253,7 @@ class Runner:
         schedule = schedule or self._planned_ahead.pop(key_of(setting), None)
         schedule, targets = schedule or self._schedule_to_load(setting), self._targets_of(setting)
         replan = functools.partial(make_plan, self._signature.computation, setting, targets)
-        is_joint = is_loop or setting.is_sharded  # the host could not keep ahead of so many parts
+        is_joint = is_loop or setting.is_sharded  # in parts, these are bound by the host
         contexts = self.contexts[: len(targets)]
         return LoadedPlan(schedule, contexts, self._store, replan, is_joint=is_joint)
 
