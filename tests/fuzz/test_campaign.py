@@ -12,7 +12,7 @@ from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 3)) for n in range(10)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(10)]
 )
 def test_random_graphs_agree_with_the_oracle(seed, cuda_device):
     findings = run_batch(cuda_device, seed)

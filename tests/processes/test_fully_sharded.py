@@ -127,6 +127,7 @@ def resumed(path, on, count):
     return trained(step, (2, 3), count)
 
 
+@pytest.mark.slow
 def test_it_restores_on_any_number_of_contexts_or_ranks(saved):
     path, reference = saved[0], step_on("cpu")
     trained(reference, range(2), 3)
