@@ -10,7 +10,7 @@ NVCC := $(if $(HAS_NVCC)$(HAS_GPU),,$(comma)nvcc)
 CUDA := $(if $(HAS_GPU),.venv/has-cuda)
 
 # A worker to each core leaves none for threads of BLAS, which would only spin.
-# The tests start hundreds of processes, and without bytecode each would compile graphc's source.
+# The tests start many processes, and without bytecode each would compile graphc's source.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto
 
 .PHONY: demo test test-full lint snapshots docs references
